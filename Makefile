@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+LOOPBACK := $(BIN)/python -m outrider.deploy.loopback
+PACKAGES := actors deploy engine kernels models
+
+.PHONY: install serve test test-slow lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: install
+	$(LOOPBACK) $(BIN)/serve run deploy/quickstart.yaml
+
+test: install
+	$(LOOPBACK) $(BIN)/python -m pytest -m 'not slow'
+
+test-slow: install
+	$(LOOPBACK) $(BIN)/python -m pytest -m slow
+
+# mypy must see the folders as the `outrider` package, which a link gives it.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	view=$$(mktemp -d) && trap 'rm -r "$$view"' EXIT && ln -s "$(CURDIR)" "$$view/outrider" && cd "$$view" && \
+	$(BIN)/mypy --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" $(PACKAGES:%=-p outrider.%)

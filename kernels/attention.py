@@ -1,0 +1,198 @@
+"""Paged attention: one kernel for prefill, decode and the verification of several tokens.
+
+The cache is cut into segments at fixed absolute positions, and segment i belongs to split i mod num_splits.
+So the order of a row's sums follows from its position and the tiling, whatever else is in the batch.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .dispatch import by_device
+from .paged import LayerCache, PagedBatch, Tiling
+
+MAX_SPLITS = 32
+_PROGRAMS_TO_FILL_GPU = 512
+_MIN_DOT_SIZE = 16
+
+
+def choose_tiling(num_rows: int, run_rows: int | None, group: int, kv_heads: int, dtype: torch.dtype) -> Tiling:
+    """For decoding, `run_rows` is the usual number of rows a request has; None asks for prefill's wide tiles."""
+    widest = 32 if dtype == torch.float32 else 128
+    if run_rows is None:
+        return Tiling(max(1, widest // group), 1)
+    lines = max(_MIN_DOT_SIZE, min(widest // 2, triton.next_power_of_2(run_rows * group)))
+    programs = triton.cdiv(num_rows, run_rows) * kv_heads
+    return Tiling(max(1, lines // group), max(1, min(MAX_SPLITS, _PROGRAMS_TO_FILL_GPU // programs)))
+
+
+def paged_attention_torch(queries: Tensor, cache: LayerCache, batch: PagedBatch, window: int | None) -> Tensor:
+    """Causal attention of `queries` [rows, heads, head_dim], over the last `window` positions or all of them."""
+    out = queries.new_zeros(queries.shape)
+    _, kv_heads, head_dim = cache.keys.shape
+    group = queries.shape[1] // kv_heads
+    for rows, cells in batch.host_tiles:
+        first = max(0, int(batch.positions[rows.start]) - window + 1) if window else 0
+        mask = None
+        if rows.stop - rows.start > 1:
+            distance = batch.positions[rows, None] - torch.arange(first, len(cells), device=queries.device)
+            mask = ((distance >= 0) & (distance < (window or len(cells)))).repeat_interleave(group, dim=0)
+        # A group's heads become extra rows, so that each key is read once.
+        grouped = queries[rows].unflatten(1, (kv_heads, group)).transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
+        keys, values = (part.index_select(0, cells[first:]).transpose(0, 1)[None] for part in cache)
+        attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask)
+        out[rows] = attended[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+    return out
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    log_masses: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    tile_starts: tl.tensor,
+    tile_lengths: tl.tensor,
+    block_table: tl.tensor,
+    SCALE_LOG2: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_LINES: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    SEGMENT: tl.constexpr,
+) -> None:
+    # A prompt's later tiles have more to read, so they start first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    length = tl.load(tile_lengths + tile)
+    if length == 0:
+        return
+    start = tl.load(tile_starts + tile)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
+
+    # A line is one head of one row.
+    lines = tl.arange(0, BLOCK_LINES)
+    dims = tl.arange(0, BLOCK_DIM)
+    real_line = lines // GROUP < length
+    real_dim = dims[None, :] < HEAD_DIM
+    row = start + tl.minimum(lines // GROUP, length - 1)
+    head = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP + lines % GROUP
+    q = tl.load(queries + head[:, None] * HEAD_DIM + dims[None, :], mask=real_dim, other=0.0)
+    position = tl.load(positions + row)
+    last = tl.load(positions + start + length - 1)
+    table = block_table + tl.load(slots + start).to(tl.int64) * TABLE_WIDTH
+    first_segment = split
+    if WINDOW is not None:
+        oldest = tl.maximum(tl.load(positions + start) - WINDOW + 1, 0) // SEGMENT
+        first_segment += tl.cdiv(tl.maximum(oldest - split, 0), num_splits) * num_splits
+
+    # A finite floor keeps a wholly masked segment from making NaN.
+    peak = tl.full([BLOCK_LINES], -1e30, tl.float32)
+    mass = tl.zeros([BLOCK_LINES], tl.float32)
+    total = tl.zeros([BLOCK_LINES, BLOCK_DIM], tl.float32)
+    for segment in range(first_segment, last // SEGMENT + 1, num_splits):
+        seen = segment * SEGMENT + tl.arange(0, SEGMENT)
+        # Cells past the last row hold anything, NaN included, and are never loaded.
+        written = seen <= last
+        block = tl.load(table + seen // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
+        offsets = ((block * BLOCK_SIZE + seen % BLOCK_SIZE) * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims[None, :]
+        k = tl.load(keys + offsets, mask=written[:, None] & real_dim, other=0.0)
+        v = tl.load(values + offsets, mask=written[:, None] & real_dim, other=0.0)
+        visible = seen[None, :] <= position[:, None]
+        if WINDOW is not None:
+            visible &= seen[None, :] > position[:, None] - WINDOW
+        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE_LOG2, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        decay = tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        mass = mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+
+    part = head * num_splits + split
+    used = mass != 0
+    mass = tl.where(used, mass, 1.0)
+    result = (total / mass[:, None]).to(out.dtype.element_ty)
+    tl.store(out + part[:, None] * HEAD_DIM + dims[None, :], result, mask=(real_line & used)[:, None] & real_dim)
+    if log_masses is not None:
+        tl.store(log_masses + part, tl.where(used, peak + tl.log2(mass), float("-inf")), mask=real_line)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_splits(
+    parts: tl.tensor,
+    log_masses: tl.tensor,
+    out: tl.tensor,
+    num_splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    head = tl.program_id(0).to(tl.int64)
+    splits = tl.arange(0, BLOCK_SPLITS)
+    dims = tl.arange(0, BLOCK_DIM)
+    part = head * num_splits + splits
+    log_mass = tl.load(log_masses + part, mask=splits < num_splits, other=float("-inf"))
+    used = (log_mass != float("-inf"))[:, None] & (dims[None, :] < HEAD_DIM)
+    results = tl.load(parts + part[:, None] * HEAD_DIM + dims[None, :], mask=used, other=0.0)
+    weights = tl.exp2(log_mass - tl.max(log_mass, 0))
+    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + head * HEAD_DIM + dims, merged.to(out.dtype.element_ty), mask=dims < HEAD_DIM)
+
+
+def paged_attention_triton(queries: Tensor, cache: LayerCache, batch: PagedBatch, window: int | None) -> Tensor:
+    rows, heads, head_dim = queries.shape
+    kv_heads = cache.keys.shape[1]
+    tile_rows, num_splits = batch.tiling
+    block_lines = max(_MIN_DOT_SIZE, triton.next_power_of_2(tile_rows * heads // kv_heads))
+    block_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
+    out = parts = torch.empty_like(queries)
+    log_masses = None
+    if num_splits > 1:
+        parts = queries.new_empty((rows, heads, num_splits, head_dim), dtype=torch.float32)
+        log_masses = queries.new_empty((rows, heads, num_splits), dtype=torch.float32)
+    # Wide heads and float32 need shorter segments to fit in shared memory.
+    segment = 64 if queries.element_size() == 2 and block_dim <= 128 else 32
+    _attend[(len(batch.tile_starts), kv_heads, num_splits)](
+        queries,
+        cache.keys,
+        cache.values,
+        parts,
+        log_masses,
+        batch.slots,
+        batch.positions,
+        batch.tile_starts,
+        batch.tile_lengths,
+        batch.block_table,
+        SCALE_LOG2=math.log2(math.e) / math.sqrt(head_dim),
+        WINDOW=window,
+        TABLE_WIDTH=batch.block_table.shape[1],
+        BLOCK_SIZE=batch.block_size,
+        GROUP=heads // kv_heads,
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_LINES=block_lines,
+        BLOCK_DIM=block_dim,
+        SEGMENT=segment,
+        num_warps=8 if block_lines >= 128 else 4,
+        num_stages=3,
+    )
+    if num_splits > 1:
+        _merge_splits[(rows * heads,)](
+            parts, log_masses, out, num_splits, HEAD_DIM=head_dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=block_dim
+        )
+    return out
+
+
+paged_attention = by_device(paged_attention_triton, paged_attention_torch)

@@ -1,0 +1,24 @@
+"""Picks between a Triton kernel and its torch twin."""
+
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def runs_triton(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def by_device(
+    kernel: Callable[Concatenate[Tensor, P], R], twin: Callable[Concatenate[Tensor, P], R]
+) -> Callable[Concatenate[Tensor, P], R]:
+    """One function that runs `kernel` or `twin`, by where its first argument lives."""
+
+    def dispatch(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (kernel if runs_triton(first) else twin)(first, *args, **kwargs)
+
+    return dispatch

@@ -1,0 +1,2 @@
+class StartupError(ValueError):
+    """The engine cannot start. The message names the cause and the mend."""

@@ -1,0 +1,85 @@
+"""The supported architectures: how each one's transformers config becomes a `ModelSpec`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from .errors import StartupError
+from .spec import ModelSpec, RopeSpec
+
+# What sets each family apart from a plain decoder, as `ModelSpec` fields.
+FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "LlamaForCausalLM": lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias},
+    "MistralForCausalLM": lambda config: {"layer_windows": (config.sliding_window,) * config.num_hidden_layers},
+    "Qwen2ForCausalLM": lambda config: {**_windows_by_layer(config), "qkv_bias": True},
+    "Qwen3ForCausalLM": lambda config: {**_windows_by_layer(config), **_attention_bias(config), "head_norm": True},
+}
+
+# `longrope` is absent: its frequencies change with a sequence's length, which would outdate cached keys.
+# `dynamic` changes only beyond max_position_embeddings, where we stop.
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+def _attention_bias(config: Any) -> dict[str, Any]:
+    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
+
+
+def _windows_by_layer(config: Any) -> dict[str, Any]:
+    kinds = config.layer_types[: config.num_hidden_layers]
+    return {"layer_windows": tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)}
+
+
+def _rope(config: Any, head_dim: int) -> RopeSpec:
+    parameters = config.rope_parameters
+    kind = parameters.get("rope_type", "default")
+    if kind not in _ROPE_TYPES:
+        raise StartupError(
+            f"RoPE scaling {kind!r} is not supported. Use a model with one of: {', '.join(_ROPE_TYPES)}."
+        )
+    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
+        raise StartupError("partial_rotary_factor is not supported. Use a model that rotates whole heads.")
+    if kind == "default":
+        frequencies, amplitude = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+    else:
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+    return RopeSpec(tuple(frequencies.tolist()), float(amplitude))
+
+
+def _max_positions(config: Any) -> int:
+    parameters, declared = config.rope_parameters, config.max_position_embeddings
+    if parameters.get("rope_type") not in ("linear", "yarn"):
+        return declared
+    unscaled = parameters.get("original_max_position_embeddings") or declared
+    return max(declared, int(unscaled * (parameters.get("factor") or 1)))
+
+
+def find_family(architectures: list[str] | None) -> str:
+    for name in architectures or ():
+        if name in FAMILIES:
+            return name
+    found = f"architecture {', '.join(architectures)}" if architectures else "a config.json without `architectures`"
+    raise StartupError(f"{found} is not supported. Use a model of one of: {', '.join(FAMILIES)}.")
+
+
+def describe(config: Any) -> ModelSpec:
+    family = find_family(config.architectures)
+    if getattr(config, "quantization_config", None):
+        raise StartupError("quantised checkpoints are not supported yet. Use the unquantised model.")
+    if config.hidden_act not in ("silu", "swish"):
+        raise StartupError(f"activation {config.hidden_act!r} is not supported. Use a model with 'silu'.")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return ModelSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        max_positions=_max_positions(config),
+        norm_eps=config.rms_norm_eps,
+        rope=_rope(config, head_dim),
+        tied_embeddings=config.tie_word_embeddings,
+        **{"layer_windows": (None,) * config.num_hidden_layers, **FAMILIES[family](config)},
+    )

@@ -1,0 +1,98 @@
+"""Where layers get their tensors: a safetensors checkpoint, or random values."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from .errors import StartupError
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+class Weights(Protocol):
+    device: torch.device
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
+
+
+def shard_names(index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"{index} is not a weight index ({error!r}). Download the model again.") from None
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+        self.device = device
+        self._folder = folder
+        self._dtype = dtype
+        self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        for name in shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]:
+            try:
+                with safe_open(folder / name, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118
+                        header = file.get_slice(key)
+                        self._headers[key] = (folder / name, tuple(header.get_shape()), header.get_dtype())
+            except (OSError, SafetensorError) as error:
+                raise StartupError(
+                    f"cannot read the weights in {folder / name} ({error}). Supply a whole safetensors checkpoint, "
+                    "or set load_format to 'dummy' for random weights."
+                ) from None
+
+    def check(self, shapes: dict[str, tuple[int, ...]], is_spare: Callable[[str], bool]) -> None:
+        """Holds the file headers against what a model will take, before any weight is read."""
+        mend = "Download the model again, or correct its config.json."
+        if missing := [name for name in shapes if name not in self._headers]:
+            raise StartupError(f"{self._folder} lacks the weight {_some(missing)}. {mend}")
+        if extra := [name for name in self._headers if name not in shapes and not is_spare(name)]:
+            raise StartupError(f"{self._folder} holds {_some(extra)}, for which the model has no place. {mend}")
+        for name, shape in shapes.items():
+            _, found, dtype = self._headers[name]
+            if found != shape:
+                raise StartupError(f"weight {name} in {self._folder} has shape {found}, not {shape}. {mend}")
+            if dtype not in _FLOAT_TYPES:
+                raise StartupError(f"weight {name} is quantised to {dtype}. Use the unquantised model.")
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        with safe_open(self._headers[name][0], "pt") as file:
+            # The copy lets the file's mapping go.
+            return file.get_tensor(name).to(self.device, self._dtype, copy=True)
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+class RandomWeights:
+    """The same values on every run, scaled so that activations stay finite."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.device = device
+        self._dtype = dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=self._dtype, device=self.device)
+        if name.endswith("norm.weight"):
+            return tensor.fill_(1)
+        return tensor.normal_(std=shape[-1] ** -0.5, generator=self._generator)
+
+
+class ShapeRecorder:
+    """Hands out tensors without storage, to learn what a model needs."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("meta")
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        self.shapes[name] = shape
+        return torch.empty(shape, device=self.device)

@@ -1,0 +1,67 @@
+"""Which roles an engine has, and how they share memory. Both hosts start an engine from this."""
+
+from importlib import import_module
+
+from ..models.errors import StartupError
+from .config.resolved import EngineConfig
+from .role import DRAFT, SCHEDULER, TARGET, VERIFIER, Footprint, Role, Send
+
+# By name, so that a process imports only its own role's needs.
+_ROLE_CLASSES = {
+    VERIFIER: (".verification.verifier", "Verifier"),
+    SCHEDULER: (".scheduling.scheduler", "Scheduler"),
+    DRAFT: (".drafting.draft", "Draft"),
+    TARGET: (".execution.target", "TargetRank"),
+}
+# For each model on a GPU: its CUDA context and graphs, which torch's allocator does not count.
+_GPU_RESERVE_BYTES = 2**30
+
+
+def role_names(speculates: bool) -> list[str]:
+    return [name for name in _ROLE_CLASSES if speculates or name != DRAFT]
+
+
+def create_role(name: str, config: EngineConfig, epoch: int, send: Send) -> Role:
+    module, class_name = _ROLE_CLASSES[name]
+    return getattr(import_module(module, __package__), class_name)(config, epoch, send)
+
+
+def size_pool(config: EngineConfig, footprints: list[Footprint]) -> int:
+    """The number of KV blocks, from the memory that is free once every model is loaded."""
+    options = config.options
+    block_bytes = sum(each.block_bytes for each in footprints)
+    free_bytes = min(each.free_bytes for each in footprints)
+    if config.device == "cuda":
+        reserve_bytes = _GPU_RESERVE_BYTES * len(footprints)
+        free_bytes -= reserve_bytes
+        share_bytes = footprints[0].total_bytes * (options.gpu_memory_utilization or 0.9)
+        budget_bytes = min(free_bytes, share_bytes - reserve_bytes - sum(each.fixed_bytes for each in footprints))
+    else:
+        budget_bytes = free_bytes * (options.gpu_memory_utilization or 0.5)
+
+    needed, chosen = config.blocks_for(config.max_model_len), options.num_gpu_blocks_override
+    if chosen is not None:
+        if chosen < needed:
+            raise StartupError(
+                f"num_gpu_blocks_override is {chosen}, but one request of {config.max_model_len} tokens needs "
+                f"{needed} blocks. Raise it, or lower max_model_len."
+            )
+        if chosen * block_bytes > free_bytes:
+            raise StartupError(
+                f"too little memory: num_gpu_blocks_override asks for {gib(chosen * block_bytes)}, and "
+                f"{gib(free_bytes)} is free. Lower it."
+            )
+        return chosen
+    affordable = max(0, int(budget_bytes // block_bytes))
+    if affordable < needed:
+        lower = f"Lower max_model_len to {affordable * options.block_size}" if affordable else "Use a smaller model"
+        raise StartupError(
+            f"too little memory: one request of {config.max_model_len} tokens needs {gib(needed * block_bytes)} of "
+            f"KV cache, and {gib(budget_bytes)} is left for it. {lower}, or raise gpu_memory_utilization."
+        )
+    # Twice what running requests can hold leaves as much again for cached prefixes.
+    return min(affordable, 2 * needed * config.max_requests)
+
+
+def gib(size_bytes: float) -> str:
+    return f"{max(0, size_bytes) / 2**30:.3g} GiB"

@@ -1,0 +1,179 @@
+"""The one schema behind `outrider serve`, the `args` of a `serve run` YAML, and `LLM`."""
+
+import json
+import os
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model_validator
+
+from ...models.errors import StartupError
+from .schema import FieldError, Schema, explain
+
+MAX_SPECULATIVE_TOKENS = 64
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_DEFAULT_LOOKUP = 5
+
+
+def parse_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"not valid JSON ({error}). Correct the quoting.") from None
+
+
+def _local_path(value: Any) -> Any:
+    # Actors may have another home and working folder than the process that reads the options.
+    if isinstance(value, str | os.PathLike):
+        expanded = os.path.expanduser(value)
+        return os.path.abspath(expanded) if os.path.exists(expanded) else expanded
+    return value
+
+
+FromJson = BeforeValidator(parse_json)
+NameOrPath = Annotated[str, BeforeValidator(_local_path), Field(min_length=1)]
+
+
+class _OptionSchema(Schema):
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        respelt: dict[str, Any] = {}
+        for key, value in given.items():
+            name = str(key).replace("-", "_")
+            if name in respelt:
+                raise FieldError(name, "given twice, with dashes and with underscores. Keep one.")
+            respelt[name] = value
+        return respelt
+
+
+class SpeculativeOptions(_OptionSchema):
+    UNBUILT: ClassVar = {
+        "draft_sample_method": (),
+        "enable_adaptive_verification": (False,),
+        "num_speculative_tokens_per_batch_size": (),
+        "draft_tensor_parallel_size": (1,),
+    }
+
+    method: str = ""
+    model: NameOrPath | None = None
+    revision: str | None = None
+    num_speculative_tokens: int = Field(ge=1, le=MAX_SPECULATIVE_TOKENS)
+    max_model_len: PositiveInt | None = None
+    prompt_lookup_min: PositiveInt | None = None
+    prompt_lookup_max: PositiveInt | None = None
+    rejection_sample_method: Literal["coupled", "synthetic"] = "coupled"
+    synthetic_acceptance_length: float | None = None
+    synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.model in ("ngram", "[ngram]") and self.method in ("", "ngram"):
+            self.method, self.model = "ngram", None
+        self.method = self.method or "draft_model"
+        foreign = {
+            "ngram": ("model", "revision", "max_model_len"),
+            "draft_model": ("prompt_lookup_min", "prompt_lookup_max"),
+        }
+        if self.method not in foreign:
+            raise FieldError("method", f"{self.method!r} is not supported yet. Use 'ngram' or 'draft_model'.")
+        for name in foreign[self.method]:
+            if getattr(self, name) is not None:
+                raise FieldError(name, f"method {self.method!r} has no use for it. Remove it.")
+        if self.method == "draft_model" and self.model is None:
+            raise FieldError("model", "name a draft model, or set method to 'ngram'.")
+        if self.lookup_range[0] > self.lookup_range[1]:
+            raise FieldError("prompt_lookup_min", "exceeds prompt_lookup_max. Lower it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_synthetic(self) -> Self:
+        length, rates = self.synthetic_acceptance_length, self.synthetic_acceptance_rates
+        depth = self.num_speculative_tokens
+        if (length is not None) + (rates is not None) != (self.rejection_sample_method == "synthetic"):
+            raise FieldError(
+                "rejection_sample_method",
+                "'synthetic' needs either synthetic_acceptance_length or synthetic_acceptance_rates, "
+                "and they need 'synthetic'.",
+            )
+        if length is not None and not 1 <= length <= depth + 1:
+            raise FieldError("synthetic_acceptance_length", f"must be from 1 to {depth + 1}.")
+        if rates is not None and (len(rates) != depth or rates != sorted(rates, reverse=True)):
+            raise FieldError("synthetic_acceptance_rates", f"must be {depth} rates that never rise.")
+        return self
+
+    @property
+    def lookup_range(self) -> tuple[int, int]:
+        shortest = self.prompt_lookup_min or self.prompt_lookup_max or _DEFAULT_LOOKUP
+        return shortest, self.prompt_lookup_max or shortest
+
+    @property
+    def synthetic_rates(self) -> list[float] | None:
+        """For each draft position, the imposed chance that it and all before it are accepted."""
+        length = self.synthetic_acceptance_length
+        if length is None:
+            return self.synthetic_acceptance_rates
+        return [min(1.0, max(0.0, length - 1 - position)) for position in range(self.num_speculative_tokens)]
+
+
+class Options(_OptionSchema):
+    UNBUILT: ClassVar = {
+        "tensor_parallel_size": (1,),
+        "data_parallel_size": (1,),
+        "pipeline_parallel_size": (1,),
+        "enable_expert_parallel": (False,),
+        "enable_auto_tool_choice": (False,),
+        "batch_invariant": (False,),
+        "generation_config": ("vllm",),
+        **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode", "kv_transfer_config"), ()),
+        **dict.fromkeys(("logprobs_mode", "max_logprobs", "override_generation_config", "quantization"), ()),
+        **dict.fromkeys(("reasoning_config", "reasoning_parser", "save_hidden_states_config", "shutdown_timeout"), ()),
+        **dict.fromkeys(("tool_call_parser", "watchdog_config"), ()),
+    }
+
+    model: NameOrPath = Field(description="a Hugging Face name or a folder")
+    served_model_name: list[str] = Field([], description="the names that requests may use (default: MODEL)")
+    tokenizer: NameOrPath | None = Field(None, description="a name or folder (default: the model's)")
+    revision: str | None = Field(None, description="the model's branch, tag or commit")
+    download_dir: NameOrPath | None = Field(None, description="where downloads are cached")
+    trust_remote_code: bool = Field(False, description="run a repository's own config and tokenizer code")
+    hf_overrides: Annotated[dict[str, Any], FromJson] = Field({}, description="JSON: keys that replace config.json's")
+    chat_template: NameOrPath | None = Field(None, description="a Jinja template, or a file that holds one")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="auto is the checkpoint's on a GPU, float32 on a CPU"
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
+    seed: int | None = Field(None, description="seeds the seeds of requests that bring none")
+    max_model_len: int | None = Field(None, ge=2, description="prompt plus output tokens (default: the model's limit)")
+    block_size: PositiveInt = Field(16, description="tokens in a KV block")
+    num_gpu_blocks_override: PositiveInt | None = Field(None, description="the KV pool's size in blocks, on any device")
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="the share of a GPU to use (0.9); on a CPU, the pool's share of free memory (0.5)"
+    )
+    max_num_seqs: PositiveInt = Field(256, description="the most requests in a step")
+    max_num_batched_tokens: PositiveInt | None = Field(
+        None, description="the most rows in a step (8192 on a GPU, 1024 on a CPU)"
+    )
+    enable_prefix_caching: bool = Field(True, description="reuse the KV blocks of equal prefixes")
+    async_scheduling: bool | None = Field(None, description="plan a step ahead of the device (default: on a GPU)")
+    enforce_eager: bool = Field(False, description="use no CUDA graphs")
+    enable_prompt_tokens_details: bool = Field(False, description="report cached tokens in a reply's usage")
+    speculative_config: Annotated[SpeculativeOptions | None, FromJson] = Field(None, description="JSON: the drafter")
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().respell(given)
+        for name in ("host", "port"):
+            if name in given:
+                raise FieldError(name, "belongs to the HTTP server. In a YAML file, set it under `http_options`.")
+        names = given.get("served_model_name") or str(given.get("model"))
+        given["served_model_name"] = [names] if isinstance(names, str) else names
+        if isinstance(given.get("dtype"), str):
+            given["dtype"] = _DTYPE_ALIASES.get(given["dtype"], given["dtype"])
+        return given
+
+
+def parse_options(given: dict[str, Any]) -> Options:
+    try:
+        return Options.model_validate(given)
+    except ValidationError as error:
+        raise StartupError(f"option {explain(error)[1]}") from None

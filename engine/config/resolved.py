@@ -1,0 +1,60 @@
+"""The options with every default settled. All roles of an engine hold the same one."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...models.spec import ModelSpec
+from .options import Options
+
+# Graphs use attention's narrow decode tiles, which would read the cache too often for a longer run.
+MAX_GRAPH_RUN_ROWS = 65
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    spec: ModelSpec
+    folder: Path | None  # None stands for random weights
+    max_len: int
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    options: Options
+    target: ModelSource
+    draft: ModelSource | None
+    device: str
+    dtype: str
+    max_batch_rows: int
+    steps_in_flight: int
+    graph_sizes: tuple[int, ...]  # padded row counts, rising; empty without CUDA graphs
+    eos_token_ids: frozenset[int]
+    tokenizer_json: str
+
+    @property
+    def model_name(self) -> str:
+        return self.options.served_model_name[0]
+
+    @property
+    def max_model_len(self) -> int:
+        return self.target.max_len
+
+    @property
+    def depth(self) -> int:
+        speculation = self.options.speculative_config
+        return speculation.num_speculative_tokens if speculation else 0
+
+    @property
+    def max_requests(self) -> int:
+        return min(self.options.max_num_seqs, self.max_batch_rows)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.options.block_size)
+
+    def fits_graph(self, run_rows: Sequence[int]) -> bool:
+        """Whether a pass with these row counts, one for each request, replays a graph."""
+        return bool(self.graph_sizes) and sum(run_rows) <= self.graph_sizes[-1] and max(run_rows) <= MAX_GRAPH_RUN_ROWS
+
+    def graph_size(self, num_rows: int) -> int:
+        return self.graph_sizes[bisect_left(self.graph_sizes, num_rows)]

@@ -1,0 +1,65 @@
+"""The base of every schema that users fill in: no key is ignored, and each error is one sentence."""
+
+import difflib
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+
+class FieldError(ValueError):
+    """Raised inside a validator, to name the field at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(problem)
+        self.field = field
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    # Keys that other servers have and we lack, each with the values that ask for nothing.
+    UNBUILT: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        for key, value in cls.respell(given).items():
+            if key in cls.model_fields:
+                # A null means the default.
+                if value is not None:
+                    kept[key] = value
+            elif key not in cls.UNBUILT:
+                close = difflib.get_close_matches(str(key)[:100], cls.model_fields, n=1)
+                raise FieldError(str(key), f"unknown name. {f'Did you mean {close[0]}?' if close else 'Remove it.'}")
+            elif value is not None and not any(_same(value, idle) for idle in cls.UNBUILT[key]):
+                instead = f", or set it to {cls.UNBUILT[key][0]!r}" if cls.UNBUILT[key] else ""
+                raise FieldError(key, f"not supported yet. Remove it{instead}.")
+        return kept
+
+
+def _same(value: Any, idle: Any) -> bool:
+    # False == 0 in Python, but `logprobs: 0` asks for something and `logprobs: false` does not.
+    return value == idle and isinstance(value, bool) == isinstance(idle, bool)
+
+
+def explain(error: ValidationError) -> tuple[str | None, str]:
+    """The field at fault, and a sentence that names it."""
+    # Of the ways in which a value fails a union, the deepest is the one the user meant.
+    detail = max(error.errors(include_url=False), key=lambda item: len(item["loc"]))
+    path = [str(part) for part in detail["loc"] if "[" not in str(part) and part not in _UNION_TAGS]
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, FieldError):
+        path.append(cause.field)
+    problem = str(cause) if isinstance(cause, ValueError) else detail["msg"]
+    field = ".".join(path)[:200]
+    return field or None, f"{field}: {problem}" if field else problem
+
+
+_UNION_TAGS = ("str", "int", "constrained-str")

@@ -1,0 +1,1 @@
+"""The draft role and its drafters."""

@@ -1,0 +1,86 @@
+"""Lays a pass's ragged rows out as the integer tables that the kernels read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.progress import BY_MATCH
+
+ROW_FIELDS = 6  # the four of `PlannedRows`, then tile starts and lengths
+RUN_FIELDS = 3  # those of `Runs`
+
+
+class Feed(NamedTuple):
+    """One request's rows in a pass."""
+
+    slot: int
+    start: int  # or ON_DEVICE
+    token_ids: list[int]  # the first may be ON_DEVICE
+    num_draws: int  # how many of the last rows draw a token
+    forced_accepts: int = BY_MATCH
+
+
+def aligned(count: int) -> int:
+    """Triton compiles again for a pointer that is not a multiple of 16 bytes."""
+    return -(-count // 4) * 4
+
+
+def _table(columns: Sequence[list[int]], size: int) -> np.ndarray:
+    table = np.zeros((len(columns), aligned(size)), dtype=np.int32)
+    for line, values in zip(table, columns, strict=True):
+        line[: len(values)] = values
+    return table
+
+
+def stage_rows(feeds: Sequence[Feed], num_rows: int, tile_rows: int, padding_slot: int) -> tuple[np.ndarray, int]:
+    """The row table, padded to `num_rows`, and the number of tiles in it."""
+    columns: tuple[list[int], ...] = tuple([] for _ in range(ROW_FIELDS))
+    slots, starts, offsets, tokens, tile_starts, tile_lengths = columns
+    for feed in feeds:
+        count = len(feed.token_ids)
+        for offset in range(0, count, tile_rows):
+            tile_starts.append(len(slots) + offset)
+            tile_lengths.append(min(tile_rows, count - offset))
+        slots += [feed.slot] * count
+        starts += [feed.start] * count
+        offsets += range(count)
+        tokens += feed.token_ids
+    slots += [padding_slot] * (num_rows - len(slots))
+    return _table(columns, num_rows), len(tile_starts)
+
+
+def stage_runs(feeds: Sequence[Feed], num_draws: int) -> np.ndarray:
+    """The run table, padded to `num_draws`."""
+    columns: tuple[list[int], ...] = tuple([] for _ in range(RUN_FIELDS))
+    rows, lengths, forced_accepts = columns
+    end = 0
+    for feed in feeds:
+        end += len(feed.token_ids)
+        if feed.num_draws:
+            rows += range(end - feed.num_draws, end)
+            lengths += [feed.num_draws] + [0] * (feed.num_draws - 1)
+            forced_accepts += [feed.forced_accepts] * feed.num_draws
+    return _table(columns, num_draws)
+
+
+def pinned_for(device: torch.device, values: Tensor) -> Tensor:
+    """A copy from pinned memory does not make the host wait for the device."""
+    return values.pin_memory() if device.type == "cuda" else values
+
+
+class DeviceTable:
+    """A table at a fixed address, where graphs find it."""
+
+    def __init__(self, num_fields: int, capacity: int, device: torch.device) -> None:
+        self._num_fields = num_fields
+        self._buffer = torch.zeros(num_fields * aligned(capacity), dtype=torch.int32, device=device)
+
+    def upload(self, table: np.ndarray) -> None:
+        staged = pinned_for(self._buffer.device, torch.from_numpy(table.reshape(-1)))
+        self._buffer[: table.size].copy_(staged, non_blocking=True)
+
+    def fields(self, size: int) -> tuple[Tensor, ...]:
+        return self._buffer[: self._num_fields * aligned(size)].view(self._num_fields, -1)[:, :size].unbind()

@@ -1,0 +1,72 @@
+"""Prometheus series, under vLLM's names. Each role registers those that it owns."""
+
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from .config.resolved import EngineConfig
+
+_LATENCY_BUCKETS_S = tuple(
+    round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 2.5, 5, 7.5)
+)
+
+
+class _Series:
+    def __init__(self, config: EngineConfig, registry: CollectorRegistry) -> None:
+        self._labels = {"model_name": config.model_name, "engine": "0"}
+        self._registry = registry
+
+    def _counter(self, name: str, meaning: str) -> Counter:
+        return Counter(name, meaning, self._labels, registry=self._registry).labels(**self._labels)
+
+    def _counters(self, name: str, meaning: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+        family = Counter(name, meaning, [*self._labels, label], registry=self._registry)
+        return {value: family.labels(**self._labels, **{label: value}) for value in values}
+
+    def _gauge(self, name: str, meaning: str) -> Gauge:
+        return Gauge(name, meaning, self._labels, registry=self._registry).labels(**self._labels)
+
+    def _latency(self, name: str, meaning: str) -> Histogram:
+        family = Histogram(name, meaning, self._labels, registry=self._registry, buckets=_LATENCY_BUCKETS_S)
+        return family.labels(**self._labels)
+
+
+class SchedulerMetrics(_Series):
+    def __init__(self, config: EngineConfig, registry: CollectorRegistry) -> None:
+        super().__init__(config, registry)
+        self.running = self._gauge("vllm:num_requests_running", "Requests that hold a slot.")
+        self.waiting = self._gauge("vllm:num_requests_waiting", "Requests in the queue.")
+        self.cache_usage = self._gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.")
+        self.preemptions = self._counter("vllm:num_preemptions", "Requests sent back to the queue for lack of blocks.")
+        self.cache_queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self.cache_hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self.queue_time = self._latency("vllm:request_queue_time_seconds", "From arrival to the first step.")
+        self.steps = self._counter("outrider:steps", "Steps committed.")
+
+
+class VerifierMetrics(_Series):
+    def __init__(self, config: EngineConfig, registry: CollectorRegistry) -> None:
+        super().__init__(config, registry)
+        self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of requests that reached an output.")
+        self.generation_tokens = self._counter("vllm:generation_tokens", "Output tokens committed.")
+        self.finished = self._counters(
+            "vllm:request_success", "Requests ended.", "finished_reason", ("stop", "length", "abort", "error")
+        )
+        self.corrupted = self._counter("vllm:corrupted_requests", "Requests failed for logits that were not finite.")
+        self.drafts = self._counter("vllm:spec_decode_num_drafts", "Runs of draft tokens verified.")
+        self.draft_tokens = self._counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified.")
+        self.accepted_tokens = self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        positions = map(str, range(config.depth))
+        self.accepted_at = self._counters(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by position.", "position", positions
+        )
+        self.first_token = self._latency("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token = self._latency("vllm:inter_token_latency_seconds", "Between two outputs of a request.")
+        self.per_token = self._latency(
+            "vllm:request_time_per_output_token_seconds", "A request's mean time for a token after its first."
+        )
+        self.end_to_end = self._latency("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+
+
+def render(registry: CollectorRegistry) -> str:
+    return generate_latest(registry).decode()

@@ -1,0 +1,1 @@
+"""Admission, KV blocks and step plans: integer bookkeeping, with no tensors."""

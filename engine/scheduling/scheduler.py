@@ -1,0 +1,213 @@
+"""The scheduler role: decides each step from upper bounds, without waiting to learn what the last one accepted."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from ..config.resolved import EngineConfig
+from ..messages import DECODING, Abort, Commit, Entry, Header, Join, Message, Plan, Submit
+from ..metrics import SchedulerMetrics
+from ..role import DRAFT, TARGET, VERIFIER, Role, Send
+from .blocks import BlockPool
+from .sequence import Sequence
+
+
+class _Work(NamedTuple):
+    sequence: Sequence
+    num_tokens: int
+    max_drafts: int
+    missing_blocks: int
+
+
+class _StepInFlight(NamedTuple):
+    entries: list[tuple[Sequence, Entry]]
+    planned_at_s: float
+
+
+class Scheduler(Role):
+    # Long enough for a full prefill step of a large model on a small CPU.
+    STEP_TIMEOUT_S = 300.0
+
+    def __init__(self, config: EngineConfig, epoch: int, send: Send) -> None:
+        super().__init__(config, epoch, send)
+        self._metrics = SchedulerMetrics(config, self.registry)
+        self._pool = BlockPool(0)
+        self._waiting: dict[str, Sequence] = {}  # in order of arrival
+        self._preempted: deque[Sequence] = deque()
+        self._running: dict[str, Sequence] = {}  # oldest first
+        self._free_slots = list(reversed(range(config.max_requests)))
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._next_step = 0
+
+    def allocate(self, num_blocks: int) -> None:
+        self._pool = BlockPool(num_blocks)
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Commit):
+            self._commit(message)
+            return
+        if isinstance(message, Submit):
+            request = message.request
+            has_draft_kv = self.config.draft is not None and request.max_drafts > 0
+            self._waiting[request.request_id] = Sequence(request, self.config.options.block_size, has_draft_kv)
+        elif isinstance(message, Abort):
+            self._abort(message.request_id)
+        # Sent on from here, it reaches the verifier in order with the plans.
+        self.send(VERIFIER, message)
+
+    def tick(self) -> bool:
+        if self._in_flight and time.monotonic() - self._in_flight[0].planned_at_s > self.STEP_TIMEOUT_S:
+            step = self._next_step - len(self._in_flight)
+            raise TimeoutError(f"step {step} was not committed within {self.STEP_TIMEOUT_S:g} s")
+        while len(self._in_flight) < self.config.steps_in_flight and self._plan_step():
+            pass
+        if not self._running and not self._in_flight:
+            self._pool.audit_idle()
+        self._metrics.running.set(len(self._running))
+        self._metrics.waiting.set(len(self._waiting) + len(self._preempted))
+        self._metrics.cache_usage.set(1 - self._pool.num_available / self._pool.num_blocks)
+        return False
+
+    def _plan_step(self) -> bool:
+        work = self._running_work()
+        while sum(each.missing_blocks for each in work) > self._pool.num_available:
+            # Steps in flight may free blocks, and a victim's blocks could not be reused before they end.
+            if self._in_flight:
+                return False
+            self._preempt_youngest()
+            work = self._running_work()
+        entries = [self._enter(each) for each in work]
+
+        joins = []
+        rows_left = self.config.max_batch_rows - sum(each.num_tokens + each.max_drafts for each in work)
+        while rows_left > 0 and (join := self._admit_next()):
+            sequence = self._running[join.request_id]
+            chunk = min(rows_left, sequence.prefill_left)
+            joins.append(join)
+            entries.append(self._enter(_Work(sequence, chunk, 0, 0)))
+            rows_left -= chunk
+        if not entries:
+            return False
+
+        batch = [entry for _, entry in entries]
+        use_graph = self.config.fits_graph([entry.num_tokens + entry.max_drafts for entry in batch])
+        header = Header(self._next_step, max(entry.max_drafts for entry in batch), use_graph)
+        plan = Plan(self.epoch, header, joins, batch)
+        for role in (TARGET, DRAFT, VERIFIER) if self.config.depth else (TARGET, VERIFIER):
+            self.send(role, plan)
+        self._in_flight.append(_StepInFlight(entries, time.monotonic()))
+        self._next_step += 1
+        return True
+
+    def _running_work(self) -> list[_Work]:
+        """Every running request gets one row; the rest of the budget goes to drafts and prompts, oldest first."""
+        active = [sequence for sequence in self._running.values() if sequence.room > 0]
+        spare_rows = self.config.max_batch_rows - len(active)
+        work = []
+        for sequence in active:
+            if sequence.prefill_left:
+                extra = min(spare_rows, sequence.prefill_left - 1)
+                work.append(_Work(sequence, 1 + extra, 0, 0))
+            else:
+                extra = min(spare_rows, sequence.request.max_drafts, sequence.room - 1)
+                missing = self.config.blocks_for(sequence.cells_to_decode(extra)) - len(sequence.blocks)
+                work.append(_Work(sequence, 1, extra, max(0, missing)))
+            spare_rows -= extra
+        return work
+
+    def _enter(self, work: _Work) -> tuple[Sequence, Entry]:
+        sequence = work.sequence
+        start = DECODING
+        if sequence.prefill_left:
+            start = sequence.next_prefill
+            sequence.next_prefill += work.num_tokens
+        samples = not sequence.prefill_left
+        sequence.blocks += self._pool.allocate(work.missing_blocks)
+        new_blocks = sequence.blocks[sequence.num_announced_blocks :]
+        sequence.num_announced_blocks = len(sequence.blocks)
+        sequence.steps_in_flight += 1
+        sequence.fewest_in_flight += samples
+        sequence.most_in_flight += samples + work.max_drafts
+        return sequence, Entry(sequence.slot, start, work.num_tokens, work.max_drafts, samples, new_blocks)
+
+    def _admit_next(self) -> Join | None:
+        """Gives the head of the queue a slot and blocks for its whole prompt, so that no prefill is left half done."""
+        sequence = self._preempted[0] if self._preempted else next(iter(self._waiting.values()), None)
+        if sequence is None or not self._free_slots:
+            return None
+        request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
+        caching = self.config.options.enable_prefix_caching
+        # The last token is always computed, for its logits.
+        hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
+        missing = self.config.blocks_for(length) - len(hits)
+        # One spare block for each running request keeps a newcomer from being preempted at once.
+        if missing + self._pool.count_unheld(hits) + len(self._running) > self._pool.num_available:
+            return None
+
+        num_cached = len(hits) * block_size
+        if sequence.was_preempted:
+            self._preempted.popleft()
+        else:
+            del self._waiting[request.request_id]
+            self._metrics.queue_time.observe(max(0.0, time.time() - request.arrival_time_s))
+            self._metrics.cache_queries.inc(length if caching else 0)
+            self._metrics.cache_hits.inc(num_cached)
+        self._pool.hold(hits)
+        sequence.take_slot(self._free_slots.pop(), hits)
+        sequence.blocks += self._pool.allocate(missing)
+        self._running[request.request_id] = sequence
+        return Join(
+            slot=sequence.slot,
+            request_id=request.request_id,
+            token_ids=sequence.token_ids.copy(),
+            num_cached=num_cached,
+            max_len=request.max_len,
+            sampling=request.sampling,
+            speculates=request.max_drafts > 0,
+        )
+
+    def _preempt_youngest(self) -> None:
+        _, victim = self._running.popitem()
+        self._vacate(victim)
+        victim.was_preempted = True
+        self._preempted.appendleft(victim)
+        self._metrics.preemptions.inc()
+
+    def _abort(self, request_id: str) -> None:
+        if sequence := self._running.pop(request_id, None):
+            sequence.ended = True
+            if not sequence.steps_in_flight:
+                self._vacate(sequence)
+        elif self._waiting.pop(request_id, None) is None:
+            self._preempted = deque(each for each in self._preempted if each.request.request_id != request_id)
+
+    def _commit(self, commit: Commit) -> None:
+        finished_slots = set(commit.finished_slots)
+        for (sequence, entry), run in zip(self._in_flight.popleft().entries, commit.runs, strict=True):
+            sequence.steps_in_flight -= 1
+            sequence.fewest_in_flight -= entry.samples
+            sequence.most_in_flight -= entry.samples + entry.max_drafts
+            if not sequence.ended:
+                sequence.token_ids += run
+                if run or not entry.samples:
+                    self._publish_blocks(sequence, entry)
+                if entry.slot in finished_slots:
+                    sequence.ended = True
+                    del self._running[sequence.request.request_id]
+            if sequence.ended and not sequence.steps_in_flight:
+                self._vacate(sequence)
+        self._metrics.steps.inc()
+
+    def _publish_blocks(self, sequence: Sequence, entry: Entry) -> None:
+        # In decoding the target has not seen the newest token, and a draft model may not have seen the one before.
+        num_computed = len(sequence.token_ids) - 2 if entry.start == DECODING else entry.start + entry.num_tokens
+        num_full = num_computed // self.config.options.block_size
+        if self.config.options.enable_prefix_caching and num_full > sequence.num_published_blocks:
+            hashes = sequence.hashes(num_full)
+            for index in range(sequence.num_published_blocks, num_full):
+                self._pool.publish(sequence.blocks[index], hashes[index])
+            sequence.num_published_blocks = num_full
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.blocks)
+        self._free_slots.append(sequence.slot)

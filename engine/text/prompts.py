@@ -1,0 +1,84 @@
+"""Prompts and conversations to token ids."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError, TemplateSyntaxError
+from transformers import AutoTokenizer
+
+from ...models.errors import StartupError
+from ..config.hub import DESCRIPTION_FILES, fetch, first_line
+from ..config.options import Options
+from ..request import RequestError
+
+# These would steer transformers' own call, not the template.
+_RESERVED_TEMPLATE_KWARGS = frozenset(
+    {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations", "messages"}
+    | {"max_length", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors", "self", "tokenize"}
+    | {"tokenizer_kwargs", "tools", "truncation"}
+)
+
+
+def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
+    folder = fetch(name, revision, options.download_dir, DESCRIPTION_FILES)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        if tokenizer.backend_tokenizer.get_vocab_size() <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # transformers raises many kinds
+        raise StartupError(
+            f"cannot load a fast tokenizer from {name} ({first_line(error)}). Name one with the tokenizer option."
+        ) from None
+    return tokenizer
+
+
+class PromptEncoder:
+    def __init__(self, options: Options) -> None:
+        revision = None if options.tokenizer else options.revision
+        self.tokenizer = load_tokenizer(options, options.tokenizer or options.model, revision)
+        self._backend = self.tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.longest_token_chars = max(map(len, self._backend.get_vocab()))
+        if options.chat_template:
+            self._use_template(options.chat_template)
+
+    def _use_template(self, template: str) -> None:
+        if os.path.isfile(template):
+            template = Path(template).read_text(encoding="utf-8-sig")
+        elif "{" not in template:
+            raise StartupError(f"chat_template {template!r} is neither a file nor a Jinja template. Check the path.")
+        self.tokenizer.chat_template = template
+        try:
+            self.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise StartupError(f"chat_template is invalid at line {error.lineno}: {error} Correct it.") from None
+        except TemplateError:
+            pass  # a template may refuse this conversation and serve others
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call releases the GIL, so a long prompt holds up no stream.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: dict[str, Any] | None = None,
+    ) -> str:
+        if not self.tokenizer.chat_template:
+            raise RequestError("the model has no chat template. Start it with the chat_template option.", "messages")
+        if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(template_kwargs or ())):
+            raise RequestError(f"chat_template_kwargs may not set {reserved[0]}.", "chat_template_kwargs")
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **(template_kwargs or {}),
+            )
+        except Exception as error:  # a template runs arbitrary expressions on the client's values
+            raise RequestError(f"the chat template refused the messages: {first_line(error)}", "messages") from None

@@ -1,0 +1,1 @@
+"""Committing tokens: stop rules, text and counts."""

@@ -1,4 +1,4 @@
-"""The verifier role: owns each request's committed tokens. It may cut a run that the device accepted, never extend it."""
+"""The verifier role: owns the committed tokens. It may cut a run that the device accepted, never extend it."""
 
 import time
 from collections import defaultdict, deque

@@ -1,0 +1,1 @@
+"""Ray actors around the engine's roles, and the channels between them. Private."""

@@ -1,0 +1,82 @@
+"""One-way message channels: a Unix socket in a private folder within a host, CURVE-protected TCP between hosts."""
+
+import logging
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from ..engine.messages import AnyMessage, Message
+
+logger = logging.getLogger(__name__)
+
+# Minutes of steps. A peer that is this far behind has failed its health check long ago.
+_MAX_QUEUED_MESSAGES = 100_000
+_MAX_PEERS = 256
+_encoder = msgspec.msgpack.Encoder()
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(AnyMessage)
+
+
+class Inbox:
+    def __init__(self, path: Path) -> None:
+        self.socket = zmq.Context.instance().socket(zmq.PULL)
+        self.socket.setsockopt(zmq.LINGER, 0)
+        self.local_address = f"ipc://{path}"
+        self.socket.bind(self.local_address)
+
+    def open_to_network(self, host: str) -> str:
+        """An address for other hosts. It holds the key that a sender must know, so it travels only through Ray."""
+        public_key, secret_key = zmq.curve_keypair()
+        # Socket options apply to later binds only; the Unix socket stays plain.
+        self.socket.setsockopt(zmq.CURVE_SERVER, 1)
+        self.socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
+        self.socket.setsockopt(zmq.IPV6, ":" in host)
+        base = f"tcp://[{host}]" if ":" in host else f"tcp://{host}"
+        return f"{base}:{self.socket.bind_to_random_port(base)} {public_key.decode()}"
+
+    def receive(self, timeout_s: float = 0) -> list[Message]:
+        """All waiting messages, after waiting up to `timeout_s` for the first."""
+        messages = []
+        if timeout_s:
+            self.socket.poll(int(timeout_s * 1000))
+        while int(self.socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+            messages.append(_decoder.decode(self.socket.recv()))
+        return messages
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class Outbox:
+    """Sends without blocking, in order for each address."""
+
+    def __init__(self) -> None:
+        self._sockets: dict[str, zmq.Socket[bytes]] = {}  # least recently used first
+
+    def send(self, address: str, message: Message) -> None:
+        socket = self._sockets[address] = self._sockets.pop(address, None) or self._connect(address)
+        try:
+            socket.send(_encoder.encode(message), zmq.NOBLOCK)
+        except zmq.Again:
+            logger.error("A peer has stopped reading; its queued messages are dropped.")
+            self._sockets.pop(address).close()
+
+    def _connect(self, address: str) -> "zmq.Socket[bytes]":
+        if len(self._sockets) >= _MAX_PEERS:
+            self._sockets.pop(next(iter(self._sockets))).close()
+        socket = zmq.Context.instance().socket(zmq.PUSH)
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.SNDHWM, _MAX_QUEUED_MESSAGES)
+        if address.startswith("tcp://"):
+            address, server_key = address.split(" ")
+            public_key, secret_key = zmq.curve_keypair()
+            socket.setsockopt(zmq.CURVE_SERVERKEY, server_key.encode())
+            socket.setsockopt(zmq.CURVE_PUBLICKEY, public_key)
+            socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
+            socket.setsockopt(zmq.IPV6, "[" in address)
+        socket.connect(address)
+        return socket
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.popitem()[1].close()

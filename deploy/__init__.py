@@ -1,0 +1,1 @@
+"""The Serve application and the command line."""

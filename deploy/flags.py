@@ -1,0 +1,81 @@
+"""Command-line flags, made from the options schema."""
+
+import argparse
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from ..engine.config.options import Options, parse_json
+from ..models.errors import StartupError
+
+_SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-dp": "--data-parallel-size", "-pp": "--pipeline-parallel-size"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}. See `outrider serve --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="outrider", allow_abbrev=False)
+    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "serve", help="serve a model on this machine", allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    serve.add_argument("model", metavar="MODEL", help=Options.model_fields["model"].description)
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", default=8000, type=int, help="the port to listen on (default: 8000)")
+    for name, field in Options.model_fields.items():
+        flag, kind = "--" + name.replace("_", "-"), field.annotation
+        text = f"{field.description} (default: {field.default})" if field.default else field.description
+        if kind is bool or bool in get_args(kind):
+            serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        elif get_origin(kind) is list:
+            serve.add_argument(flag, nargs="+", metavar="NAME", help=text)
+        elif name != "model":
+            choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else "VALUE"
+            serve.add_argument(flag, metavar=choices, help=text)
+    return parser
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text
+
+
+def parse_flags(argv: list[str]) -> dict[str, Any]:
+    """The options by name, with `host` and `port`. Values are left for the schema to check."""
+    parser = _parser()
+    known: list[str] = []
+    # Dotted keys, and flags that the schema will explain: (name, key inside it, value).
+    others: list[tuple[str, str, Any]] = []
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        flag, equals, value = word.partition("=")
+        flag = _SHORT_FLAGS.get(flag, flag)
+        if not flag.startswith("--"):
+            known.append(word)
+            continue
+        dotted_name, _, key = flag[2:].partition(".")
+        name = dotted_name.replace("-", "_")
+        if not key and name.removeprefix("no_") in (*Options.model_fields, "host", "port", "help"):
+            known.append(flag.replace("_", "-") + equals + value)
+        elif equals or (words and not words[0].startswith("--") and words[0] not in _SHORT_FLAGS):
+            others.append((name, key, _json_or_text(value if equals else words.pop(0))))
+        else:
+            others.append((name.removeprefix("no_"), key, not name.startswith("no_")))
+
+    given = vars(parser.parse_args(known))
+    for name, key, value in others:
+        if not key:
+            given[name] = value
+            continue
+        *outer_keys, last_key = key.split(".")
+        place = given
+        for step in (name, *outer_keys):
+            place[step] = _json_or_text(place.get(step, {}))
+            place = place[step]
+            if not isinstance(place, dict):
+                raise StartupError(f"option {name}: {step} is not a JSON object, so it has no key {last_key}.")
+        place[last_key] = value
+    return given

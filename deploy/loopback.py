@@ -1,0 +1,39 @@
+"""Keeps a local Ray on this machine. As a command: `python -m outrider.deploy.loopback COMMAND...`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def loopback_environment(current: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set before Ray is imported."""
+    home = Path(current.get("HOME") or Path.home())
+    cache = Path(current.get("XDG_CACHE_HOME") or home / ".cache")
+    # Ray probes cloud metadata addresses, even with usage stats off, unless its home holds this file.
+    # The user's own home is not ours to write in, so Ray gets another, and the caches stay where they were.
+    ray_home = cache / "outrider" / "ray-home"
+    ray_home.mkdir(parents=True, exist_ok=True)
+    (ray_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    kept = {
+        "XDG_CACHE_HOME": str(cache),
+        "HF_HOME": str(cache / "huggingface"),
+        "TRITON_CACHE_DIR": str(home / ".triton" / "cache"),
+        "PYTHONUSERBASE": str(home / ".local"),
+    }
+    return {
+        **{name: current.get(name, default) for name, default in kept.items()},
+        "HOME": str(ray_home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://none",
+        # Despite its name, this is what makes the node's address 127.0.0.1 on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ADDRESS": "local",
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"), "lo"),
+    }
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit("usage: python -m outrider.deploy.loopback COMMAND...")
+    os.execvpe(sys.argv[1], sys.argv[1:], {**os.environ, **loopback_environment(os.environ)})

@@ -1,0 +1,187 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import TypeVar
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Send
+
+from ..actors.client import EngineClient
+from ..actors.group import EngineDown
+from ..engine.config.resolved import EngineConfig
+from ..engine.config.schema import explain
+from ..engine.messages import Request
+from ..engine.request import DEFAULT_COMPLETION_TOKENS, GenerationError, RequestError, RequestFactory
+from ..engine.text.prompts import PromptEncoder
+from .protocol import ChatBody, CompletionBody, GenerationBody
+from .replies import ChatReply, CompletionReply, Json, Reply, error_body
+
+Body = TypeVar("Body", bound=GenerationBody)
+
+MAX_BODY_BYTES = 32 * 2**20
+# Below this, a thread would cost more than the parsing and tokenising that it takes off the event loop.
+_INLINE_BODY_BYTES = 8 * 2**10
+
+
+class UnknownModel(RequestError):
+    pass
+
+
+_STATUS = {UnknownModel: 404, RequestError: 400, GenerationError: 500, EngineDown: 503}
+
+
+def _json(content: Json, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+def _error_response(_: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _json(error_body(error.status_code, error.detail), error.status_code)
+    status = _STATUS[type(error)]
+    return _json(error_body(status, str(error), getattr(error, "param", None)), status)
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._events = events
+
+    async def stream_response(self, send: Send) -> None:
+        # A disconnect must abort the request now, not when the generator is collected.
+        async with aclosing(self._events):
+            await super().stream_response(send)
+
+
+class Api:
+    def __init__(
+        self, config: EngineConfig, encoder: PromptEncoder, client: EngineClient, metrics: Callable[[], Awaitable[str]]
+    ) -> None:
+        self._config = config
+        self._encoder = encoder
+        self._client = client
+        self._read_metrics = metrics
+        self._factory = RequestFactory(config)
+        self._started_s = int(time.time())
+
+    def application(self) -> Starlette:
+        routes = [
+            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            Route("/v1/completions", self._completions, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/health", self._health),
+            Route("/metrics", self._metrics),
+        ]
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys((*_STATUS, HTTPException), _error_response))
+
+    def _require_engine(self) -> None:
+        if not self._client.is_ready:
+            raise EngineDown("the engine is down and is being replaced. Try again shortly.")
+
+    async def _health(self, _: HttpRequest) -> Response:
+        self._require_engine()
+        return Response()
+
+    async def _metrics(self, _: HttpRequest) -> Response:
+        self._require_engine()
+        return Response(await self._read_metrics(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self, _: HttpRequest) -> Response:
+        card = {"object": "model", "created": self._started_s, "owned_by": "outrider"}
+        names = self._config.options.served_model_name
+        cards = [{"id": name, **card, "max_model_len": self._config.max_model_len} for name in names]
+        return _json({"object": "list", "data": cards})
+
+    async def _chat(self, http: HttpRequest) -> Response:
+        return await self._serve(http, ChatBody, self._chat_requests, ChatReply)
+
+    async def _completions(self, http: HttpRequest) -> Response:
+        return await self._serve(http, CompletionBody, self._completion_requests, CompletionReply)
+
+    def _chat_requests(self, body: ChatBody) -> list[Request]:
+        messages = [message.for_template() for message in body.messages]
+        text = self._encoder.render_chat(
+            messages, bool(body.add_generation_prompt), body.continue_final_message, body.chat_template_kwargs
+        )
+        return [self._request(text, body, body.add_special_tokens, None)]
+
+    def _completion_requests(self, body: CompletionBody) -> list[Request]:
+        return [self._request(each, body, body.add_special_tokens, DEFAULT_COMPLETION_TOKENS) for each in body.prompt]
+
+    def _request(
+        self, prompt: str | list[int], body: GenerationBody, add_special_tokens: bool, default_max_tokens: int | None
+    ) -> Request:
+        limit = self._config.max_model_len
+        context = f"this model's maximum context length of {limit} tokens"
+        if isinstance(prompt, str):
+            if len(prompt) > limit * self._encoder.longest_token_chars:
+                raise RequestError(f"the prompt's {len(prompt)} characters exceed {context}. Shorten it.", "prompt")
+            prompt = self._encoder.encode(prompt, add_special_tokens)
+        request = self._factory.make(prompt, body, default_max_tokens)
+        if body.max_tokens and len(prompt) + body.max_tokens > limit:
+            raise RequestError(
+                f"{len(prompt)} prompt tokens and max_tokens of {body.max_tokens} exceed {context}. "
+                f"Lower max_tokens to {limit - len(prompt)}, or shorten the prompt.",
+                "max_tokens",
+            )
+        return request
+
+    async def _serve(
+        self, http: HttpRequest, schema: type[Body], translate: Callable[[Body], list[Request]], shape: type[Reply]
+    ) -> Response:
+        def prepare(raw: bytes) -> tuple[Body, list[Request]]:
+            try:
+                body = schema.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+            except ValidationError as error:
+                param, message = explain(error)
+                raise RequestError(message, param) from None
+            if body.model and body.model not in self._config.options.served_model_name:
+                raise UnknownModel(f"the model {body.model[:200]!r} is not served here. See /v1/models.", "model")
+            return body, translate(body)
+
+        raw = await _read_body(http)
+        body, requests = prepare(raw) if len(raw) <= _INLINE_BODY_BYTES else await asyncio.to_thread(prepare, raw)
+        self._require_engine()
+        name = body.model or self._config.model_name
+        reply = shape(body, requests, name, self._config.options.enable_prompt_tokens_details)
+        if body.stream:
+            return _EventStream(self._events(reply))
+        # Serve cancels this task when the client disconnects.
+        async with aclosing(self._client.generate(requests)) as batches:
+            async for batch in batches:
+                for index, output in batch:
+                    reply.collect(index, output)
+        return _json(reply.whole())
+
+    async def _events(self, reply: Reply) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(self._client.generate(reply.requests)) as batches:
+                async for batch in batches:
+                    for index, output in batch:
+                        yield _event(reply.chunk(index, output))
+            closing = reply.closing_chunks()
+        except (GenerationError, EngineDown) as error:
+            closing = [error_body(_STATUS[type(error)], str(error))]
+        yield b"".join(map(_event, closing)) + b"data: [DONE]\n\n"
+
+
+async def _read_body(http: HttpRequest) -> bytes:
+    body = bytearray()
+    async for part in http.stream():
+        body += part
+        if len(body) > MAX_BODY_BYTES:
+            raise RequestError(f"the request body exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.")
+    return bytes(body)

@@ -168,17 +168,20 @@ def _winner(
     """The best-scoring token above `dropped`. Opens lanes in the order of their bounds, until none can win."""
     best_score = tl.full([], _LOWEST, tl.float32)
     best_token = tl.full([], _NO_TOKEN, tl.int32)
-    bound, lane = tl.max(bounds, 0, return_indices=True)
+    bound = tl.max(bounds, 0)
     while bound >= best_score:
+        lane = tl.min(tl.where(bounds == bound, tl.arange(0, LANES), LANES), 0)
         tokens = lane_token(lane, tl.arange(0, LANE_SLOTS))
         x = _load(row, tokens, VOCAB)
         scores = (x - peak) * coldness - tl.log(token_noise(seed, position, tokens))
-        score, slot = tl.max(tl.where((x >= lowest_kept) & (x > dropped), scores, _NEG_INF), 0, return_indices=True)
-        token = lane_token(lane, slot)
-        best_token = tl.where((score > best_score) | ((score == best_score) & (token < best_token)), token, best_token)
-        best_score = tl.maximum(score, best_score)
+        scores = tl.where((x >= lowest_kept) & (x > dropped), scores, _NEG_INF)
+        score = tl.max(scores, 0)
+        if score >= best_score:
+            token = tl.min(tl.where(scores == score, tokens, _NO_TOKEN), 0)
+            best_token = tl.where(score > best_score, token, tl.minimum(token, best_token))
+            best_score = score
         bounds = tl.where(tl.arange(0, LANES) == lane, _NEG_INF, bounds)
-        bound, lane = tl.max(bounds, 0, return_indices=True)
+        bound = tl.max(bounds, 0)
     return best_token
 
 

@@ -1,0 +1,68 @@
+"""Decode speed through Serve on a GPU: the Llama-3.1-8B shape with random weights, plain and drafted.
+
+The drafter, of the Llama-3.2-1B shape, really runs, but its acceptance is imposed.
+"""
+
+import argparse
+import json
+import random
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+from harness import TimedReply, draft_counts, serving, stream_completion
+
+SHAPES = Path(__file__).parent / "shapes"
+PROMPT_TOKENS, OUTPUT_TOKENS = 512, 256
+SAMPLINGS = {"greedy": {"temperature": 0}, "top-p 0.9": {"temperature": 0.7, "top_p": 0.9}}
+
+
+def measure(client: httpx.Client, name: str, streams: int, repeats: int, **params: object) -> None:
+    def one_request(_: int) -> TimedReply:
+        prompt = random.choices(range(1000, 40_000), k=PROMPT_TOKENS)
+        return stream_completion(client, prompt, max_tokens=OUTPUT_TOKENS, ignore_eos=True, **params)
+
+    with ThreadPoolExecutor(streams) as pool:
+        list(pool.map(one_request, range(streams)))
+        drafts_before, accepted_before = draft_counts(client)
+        replies = [reply for _ in range(repeats) for reply in pool.map(one_request, range(streams))]
+    drafts, accepted = draft_counts(client)
+    length = 1 + (accepted - accepted_before) / max(1, drafts - drafts_before)
+    token_ms = sorted(1000 * reply.decode_s / (len(reply.token_ids) - 1) for reply in replies)
+    median_ms = statistics.median(token_ms)
+    first_ms = 1000 * statistics.median(reply.first_token_s for reply in replies)
+    print(
+        f"{name:<28} streams {streams:>3}  step {median_ms * length:6.2f} ms  token {median_ms:5.2f} ms "
+        f"({token_ms[0]:.2f} to {token_ms[-1]:.2f})  acceptance length {length:.2f}  first token {first_ms:.0f} ms",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
+    parser.add_argument("--depths", type=int, nargs="+", default=[0, 4], help="one server each; 0 is plain")
+    parser.add_argument("--acceptance-length", type=float, default=3)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1])
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    random.seed(0)
+    for depth in args.depths:
+        flags = ["--load-format", "dummy", "--device", "cuda", "--tokenizer", args.tokenizer, "--max-model-len", "8192"]
+        if depth:
+            speculation = {
+                "model": str(SHAPES / "llama-3.2-1b"),
+                "num_speculative_tokens": depth,
+                "rejection_sample_method": "synthetic",
+                "synthetic_acceptance_length": args.acceptance_length,
+            }
+            flags += ["--speculative-config", json.dumps(speculation)]
+        with serving(str(SHAPES / "llama-3.1-8b"), *flags) as client:
+            for streams in args.streams:
+                for name, params in SAMPLINGS.items():
+                    measure(client, f"depth {depth}, {name}", streams, args.repeats if streams == 1 else 1, **params)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import os
+
+from outrider.deploy.loopback import loopback_environment
+
+# Both settings must be in place before Ray and Triton are imported.
+os.environ.update(loopback_environment(os.environ))
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.support import checkpoints
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama whose next token is likely but not certain."""
+    return checkpoints.save_random(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory):
+    """`tiny` with noise on its weights: right often, but not always."""
+    return checkpoints.save_random(tmp_path_factory.mktemp("tiny-draft"), noise=0.15)
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    return checkpoints.save_scripted(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def always_wrong(tmp_path_factory):
+    return checkpoints.save_scripted(tmp_path_factory.mktemp("wrong"), scripts=[])

@@ -1,0 +1,64 @@
+"""Compiles every kernel for one GPU architecture without a GPU, and prints each one's name and shared memory.
+
+It calls the real launchers, with a driver that only names the target, and stops each launch after compilation.
+"""
+
+import json
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from outrider.kernels import activation, attention, draw, norm, progress, rope
+from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn, sampler_state
+
+
+class AbsentGpu:
+    def __init__(self, architecture):
+        self.target = GPUTarget("cuda", architecture, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def launch_all(dtype):
+    hidden = randn(4, 4096, dtype=dtype)
+    for update in (hidden, None):
+        norm.add_rms_norm_triton(hidden, update, hidden[0], 1e-5)
+    activation.silu_mul_triton(hidden)
+    for run_rows, window, head_norm in [(5, None, None), (None, 4096, rope.HeadNorm(hidden[0], hidden[1], 1e-6))]:
+        batch = paged_batch([(100, 4)], attention.choose_tiling(4, run_rows, 4, 8, dtype))
+        cache = poisoned_cache(batch, 8, 128, dtype)
+        queries = rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), head_norm, cache, batch)
+        attention.paged_attention_triton(queries, cache, batch, window)
+    rows = ints([0] * 4)
+    draw.draw_triton(torch.empty(4, 151_936, dtype=dtype, device=DEVICE), rows, rows, sampler_state([{}]))
+    state, located = progress.Progress(*[rows] * 3), progress.LocatedRows(*[rows] * 3)
+    progress.locate_rows_triton(batch.block_table, 16, progress.PlannedRows(*[rows] * 4), state, located)
+    progress.accept_triton(rows, progress.Runs(*[rows] * 3), rows, located, state)
+
+
+def main():
+    driver.set_active(AbsentGpu(int(sys.argv[1])))
+    shared_bytes, launch = {}, JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = launch(self, *args, grid=grid, warmup=True, **options)
+        assert kernel.asm["cubin"]
+        shared_bytes[kernel.name] = max(shared_bytes.get(kernel.name, 0), kernel.metadata.shared)
+
+    JITFunction.run = compile_only
+    for dtype in (torch.bfloat16, torch.float32):
+        launch_all(dtype)
+    print(json.dumps(shared_bytes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 163), (90, 227), (100, 227)])
+def test_every_kernel_compiles_and_fits_shared_memory(architecture, shared_kib):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernel.compile_all", str(architecture)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    shared_bytes = json.loads(done.stdout.splitlines()[-1])
+    launched = {name for path in ROOT.glob("kernels/*.py") for name in re.findall(r"(\w+)\[\(", path.read_text())}
+    assert set(shared_bytes) == launched
+    assert max(shared_bytes.values()) <= shared_kib * 1024

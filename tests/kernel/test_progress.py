@@ -1,0 +1,59 @@
+import random
+
+import pytest
+
+from outrider.kernels import progress as kernels
+from outrider.kernels.draw import FAILED
+from outrider.kernels.progress import BY_MATCH, ON_DEVICE, REJECTED, LocatedRows, PlannedRows, Progress, Runs
+from tests.support.tensors import ints
+
+KERNEL = (kernels.locate_rows_triton, kernels.accept_triton)
+TWIN = (kernels.locate_rows_torch, kernels.accept_torch)
+
+
+def step(implementation, requests):
+    """Each request is (drafts, draws, forced accepts, final position), and stands at position 10 with token 99."""
+    locate_rows, accept = implementation
+    rows = [
+        (slot, ON_DEVICE, offset, token, draws[offset], 0 if offset else len(draws), forced)
+        for slot, (drafts, draws, forced, _) in enumerate(requests)
+        for offset, token in enumerate([ON_DEVICE, *drafts])
+    ]
+    *planned, drawn, lengths, forced_accepts = map(ints, zip(*rows, strict=True))
+    count = len(requests)
+    progress = Progress(ints([99] * count), ints([10] * count), ints([request[3] for request in requests]))
+    located = LocatedRows(*(ints([0] * len(rows)) for _ in range(3)))
+    locate_rows(ints([[7, 5, 3, 1]] * count), 4, PlannedRows(*planned), progress, located)
+    accept(drawn, Runs(ints(range(len(rows))), lengths, forced_accepts), planned[0], located, progress)
+    return [field.tolist() for field in (drawn, *progress[:2], *located)]
+
+
+@pytest.mark.parametrize("implementation", [KERNEL, TWIN], ids=["kernel", "twin"])
+@pytest.mark.parametrize(
+    ("request_", "run", "last_token", "next_position"),
+    [
+        (([], [4], BY_MATCH, 15), [4], 4, 11),
+        (([1, 2], [1, 2, 3], BY_MATCH, 15), [1, 2, 3], 3, 13),
+        (([1, 2], [5, 2, 3], BY_MATCH, 15), [5, REJECTED, REJECTED], 5, 11),
+        (([1, 2], [1, 2, 3], BY_MATCH, 11), [1, 2, REJECTED], 2, 12),
+        (([1], [1, 2], BY_MATCH, 9), [REJECTED, REJECTED], 99, 10),
+        (([1, 2], [1, FAILED, 3], BY_MATCH, 15), [1, FAILED, REJECTED], 1, 11),
+        (([1, 2], [7, 8, 9], 1, 15), [1, 8, REJECTED], 8, 12),
+        (([1], [7, 8], 5, 15), [1, 8], 8, 12),
+    ],
+)
+def test_a_run_ends_at_a_mismatch_the_limit_or_a_failure(implementation, request_, run, last_token, next_position):
+    assert step(implementation, [request_])[:3] == [run, [last_token], [next_position]]
+
+
+def test_rows_are_located_through_the_block_table_and_clamped():
+    assert step(TWIN, [([1, 2, 3], [0] * 4, BY_MATCH, 12)])[3:] == [[99, 1, 2, 3], [10, 11, 12, 12], [14, 15, 4, -1]]
+
+
+def test_kernels_equal_their_twins_on_a_ragged_batch():
+    rng, requests = random.Random(0), []
+    for _ in range(60):
+        depth = rng.randrange(5)
+        draws = rng.choices([1, 2, FAILED], [8, 2, 1], k=depth + 1)
+        requests.append(([1] * depth, draws, rng.choice([BY_MATCH, BY_MATCH, 0, 2]), rng.randrange(9, 16)))
+    assert step(KERNEL, requests) == step(TWIN, requests)

@@ -1,0 +1,63 @@
+"""Kernel inputs. Triton runs compiled on a GPU, and otherwise in its interpreter."""
+
+import math
+
+import torch
+
+from outrider.kernels.draw import SamplerState
+from outrider.kernels.paged import LayerCache, PagedBatch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter has no bfloat16 arithmetic.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def randn(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[actual.dtype], rtol=TOLERANCE[actual.dtype])
+
+
+def paged_batch(runs, tiling, block_size=16):
+    """`runs` holds (cached, new) token counts. Blocks are shuffled, and the last tile is padding."""
+    width = max(-(-sum(run) // block_size) for run in runs)
+    table = torch.randperm(len(runs) * width, generator=torch.Generator().manual_seed(0)).view(len(runs), width)
+    slots, positions, starts, lengths = [], [], [], []
+    for slot, (cached, new) in enumerate(runs):
+        for offset in range(0, new, tiling.tile_rows):
+            starts.append(len(slots) + offset)
+            lengths.append(min(tiling.tile_rows, new - offset))
+        slots += [slot] * new
+        positions += range(cached, cached + new)
+    cells = [
+        int(table[s, p // block_size]) * block_size + p % block_size for s, p in zip(slots, positions, strict=True)
+    ]
+    fields = (slots, positions, cells, [*starts, 0], [*lengths, 0], table.tolist())
+    return PagedBatch(*map(ints, fields), block_size, tiling)
+
+
+def poisoned_cache(batch, kv_heads, head_dim, dtype):
+    shape = (2, batch.block_table.numel() * batch.block_size, kv_heads, head_dim)
+    return LayerCache(*torch.full(shape, torch.nan, dtype=dtype, device=DEVICE))
+
+
+def sampler_state(settings):
+    def column(name, default, dtype):
+        return torch.tensor([each.get(name, default) for each in settings], dtype=dtype, device=DEVICE)
+
+    log_min_p = [math.log(each["min_p"]) if "min_p" in each else -math.inf for each in settings]
+    return SamplerState(
+        column("seed", 0, torch.int64),
+        column("temperature", 1.0, torch.float32),
+        torch.tensor(log_min_p, device=DEVICE),
+        column("top_k", 0, torch.int32),
+        column("top_p", 1.0, torch.float32),
+    )

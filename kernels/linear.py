@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .narrow_linear import NarrowProduct
+
 logger = logging.getLogger(__name__)
 
 # The row count that oneDNN lays weights out for. At 1 it keeps the plain layout, which is slower for more rows.
@@ -37,11 +39,16 @@ class Linear:
     """x @ weight.T + bias. On a CPU the weight is packed, so that a few rows cost about as much as one."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.is_packed = weight.is_cpu and can_pack(weight.dtype)
-        self._weight = _pack(weight) if self.is_packed else weight
         self._bias = bias
+        self._narrow = NarrowProduct.if_exact(weight) if weight.is_cpu else None
+        self.is_packed = weight.is_cpu and (self._narrow is not None or can_pack(weight.dtype))
+        if self._narrow is None:
+            self._weight = _pack(weight) if self.is_packed else weight
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self._narrow is not None:
+            product = self._narrow(x)
+            return product if self._bias is None else product.add_(self._bias)
         if self.is_packed:
             return _packed_product(x, self._weight, self._bias)
         return torch.nn.functional.linear(x, self._weight, self._bias)

@@ -9,8 +9,7 @@ from .dispatch import by_device
 
 
 def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+    return torch.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
 
 
 def add_rms_norm_torch(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dispatch import by_device
+from .draw import FAILED
 from .paged import NO_CELL
 
 # In place of a row's token or start: take it from the request's progress.
@@ -16,6 +17,7 @@ ON_DEVICE = -1
 BY_MATCH = -1
 # Reported for a row after the end of its request's accepted run.
 REJECTED = -1
+_FAILED = tl.constexpr(FAILED)
 _NO_CELL = tl.constexpr(NO_CELL)
 _REJECTED = tl.constexpr(REJECTED)
 
@@ -116,7 +118,8 @@ def locate_rows_triton(
 def accept_torch(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows, progress: Progress) -> None:
     """Turns `drawn` into each run's new tokens followed by REJECTED, and advances `progress`.
 
-    A draft is accepted when it equals the draw of the row before it. A failed draw stays, and ends its run.
+    A draft is accepted when it equals the draw of the row before it. A failed draw stays, and makes its slot dead:
+    a pass that is already launched would otherwise write wherever the slot's stale progress points.
     """
     draws = drawn.tolist()
     tokens, positions, cells = (field[runs.rows].tolist() for field in located)
@@ -127,6 +130,8 @@ def accept_torch(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows,
             index = first + offset
             if not going or cells[index] == NO_CELL:
                 draws[index] = REJECTED
+            if draws[index] == FAILED:
+                progress.final_position[slot] = -1
             going = draws[index] >= 0
             if going:
                 draft = tokens[index + 1] if offset + 1 < length else -1
@@ -150,6 +155,7 @@ def _accept(
     cells: tl.tensor,
     last_token: tl.tensor,
     next_position: tl.tensor,
+    final_position: tl.tensor,
 ) -> None:
     first = tl.program_id(0)
     length = tl.load(run_lengths + first)
@@ -166,10 +172,11 @@ def _accept(
         tl.store(drawn + first + offset, token)
         tl.store(last_token + slot, token, mask=token >= 0)
         tl.store(next_position + slot, tl.load(positions + row) + 1, mask=token >= 0)
+        tl.store(final_position + slot, -1, mask=token == _FAILED)
 
 
 def accept_triton(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows, progress: Progress) -> None:
-    _accept[(len(drawn),)](drawn, *runs, slots, *located, progress.last_token, progress.next_position, num_warps=1)
+    _accept[(len(drawn),)](drawn, *runs, slots, *located, *progress, num_warps=1)
 
 
 locate_rows = by_device(locate_rows_triton, locate_rows_torch)

@@ -1,7 +1,6 @@
 """Drafts with a smaller model, which draws under the target's noise and keeps its KV in the scheduler's block ids."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 from ...kernels.progress import ON_DEVICE
 from ..config.resolved import EngineConfig
@@ -47,12 +46,8 @@ class ModelDrafter(Drafter):
         drafts: dict[int, list[int]] = {slot: [] for slot in depths}
         for feeds, pending in passes:
             for feed, run in zip(feeds, pending.runs(), strict=True):
-                drafts[feed.slot] += run
-        for slot, tokens in drafts.items():
-            if min(tokens, default=0) < 0:
-                # After a failed draw the device did not advance, so what it wrote beyond is not to be trusted.
-                drafts[slot] = list(takewhile(lambda token: token >= 0, tokens))
-                self._num_fed[slot] -= max(0, depths[slot] - 1 - len(drafts[slot]))
+                # A failed draw ends this request's drafts for good; its later passes yield nothing.
+                drafts[feed.slot] += [token for token in run if token >= 0]
         return list(drafts.values())
 
     def end_step(self, plan: Plan) -> None:

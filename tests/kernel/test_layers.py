@@ -82,7 +82,7 @@ def test_linear_is_right_with_and_without_the_packed_product(dtype, is_available
     if not is_available:
         monkeypatch.setattr(linear, "_pack", missing)
     monkeypatch.setattr(linear, "can_pack", linear.can_pack.__wrapped__)
-    weight, bias = randn(70, 48, dtype=dtype).cpu() / 7, randn(70, dtype=dtype).cpu()
+    weight, bias = randn(70, 48, dtype=dtype).cpu() / 7.1, randn(70, dtype=dtype).cpu()
     layer = linear.Linear(weight, bias)
     if dtype == torch.float32:
         assert layer.is_packed == (is_available and torch.backends.mkldnn.is_available())

@@ -25,7 +25,7 @@ def step(implementation, requests):
     located = LocatedRows(*(ints([0] * len(rows)) for _ in range(3)))
     locate_rows(ints([[7, 5, 3, 1]] * count), 4, PlannedRows(*planned), progress, located)
     accept(drawn, Runs(ints(range(len(rows))), lengths, forced_accepts), planned[0], located, progress)
-    return [field.tolist() for field in (drawn, *progress[:2], *located)]
+    return [field.tolist() for field in (drawn, *progress, *located)]
 
 
 @pytest.mark.parametrize("implementation", [KERNEL, TWIN], ids=["kernel", "twin"])
@@ -43,11 +43,12 @@ def step(implementation, requests):
     ],
 )
 def test_a_run_ends_at_a_mismatch_the_limit_or_a_failure(implementation, request_, run, last_token, next_position):
-    assert step(implementation, [request_])[:3] == [run, [last_token], [next_position]]
+    final_position = -1 if FAILED in run else request_[3]
+    assert step(implementation, [request_])[:4] == [run, [last_token], [next_position], [final_position]]
 
 
 def test_rows_are_located_through_the_block_table_and_clamped():
-    assert step(TWIN, [([1, 2, 3], [0] * 4, BY_MATCH, 12)])[3:] == [[99, 1, 2, 3], [10, 11, 12, 12], [14, 15, 4, -1]]
+    assert step(TWIN, [([1, 2, 3], [0] * 4, BY_MATCH, 12)])[4:] == [[99, 1, 2, 3], [10, 11, 12, 12], [14, 15, 4, -1]]
 
 
 def test_kernels_equal_their_twins_on_a_ragged_batch():

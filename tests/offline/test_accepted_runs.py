@@ -1,6 +1,10 @@
 """Events inside an accepted run. With depths 1 to 8 and several starts, each event meets every slot of a run."""
 
+import math
+import shutil
+
 import pytest
+from safetensors.torch import load_file, save_file
 
 from outrider.engine import SamplingParams
 from tests.support.checkpoints import COUNTING, EOS, POISON, encode
@@ -100,3 +104,17 @@ def test_a_run_cut_by_eos_counts_only_what_was_committed(scripted):
 def test_a_wrong_drafter_is_never_accepted(scripted, always_wrong):
     _, counts = generate_counted(make_llm(scripted, always_wrong), ">", SamplingParams(temperature=0))
     assert (counts["drafts"], counts["accepted_tokens"]) == (12, 0)
+
+
+def test_the_step_ahead_of_a_failed_draw_writes_to_no_cached_block(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "poisoned")
+    tensors = load_file(f"{tiny}/model.safetensors")
+    tensors["model.embed_tokens.weight"][encode(POISON)] = math.nan
+    save_file(tensors, folder / "model.safetensors")
+    llm, prompt, params = make_llm(folder), list(range(50, 67)), SamplingParams(seed=1, max_tokens=40)
+    [cold] = llm.generate(prompt, params)
+    # This leaves the slot's progress at a position inside the cached block.
+    llm.generate(list(range(5, 19)), SamplingParams(seed=1, max_tokens=1))
+    assert llm.generate(prompt + encode(POISON), params)[0].outputs[0].finish_reason == "error"
+    [warm] = llm.generate(prompt, params)
+    assert (warm.num_cached_tokens, warm.outputs) == (16, cold.outputs)

@@ -6,12 +6,14 @@ The drafter, of the Llama-3.2-1B shape, really runs, but its acceptance is impos
 import argparse
 import json
 import random
+import socket
 import statistics
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-from harness import TimedReply, draft_counts, serving, stream_completion
+from harness import TimedReply, draft_counts, read_metrics, serving, stream_completion
 
 SHAPES = Path(__file__).parent / "shapes"
 PROMPT_TOKENS, OUTPUT_TOKENS = 512, 256
@@ -39,6 +41,20 @@ def measure(client: httpx.Client, name: str, streams: int, repeats: int, **param
     )
 
 
+def measure_abort(client: httpx.Client, stream: bool) -> None:
+    body = {"prompt": [1] * PROMPT_TOKENS, "max_tokens": 4096, "ignore_eos": True, "stream": stream}
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(json.dumps(body))}\r\n\r\n"
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+        connection.sendall((head + json.dumps(body)).encode())
+        time.sleep(1)
+        if not read_metrics(client)["vllm:kv_cache_usage_perc"]:
+            raise SystemExit("The request to abort is not running.")
+    closed_s = time.perf_counter()
+    while read_metrics(client)["vllm:kv_cache_usage_perc"]:
+        time.sleep(0.005)
+    print(f"blocks free {1000 * (time.perf_counter() - closed_s):.0f} ms after a disconnect (stream: {stream})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
@@ -62,6 +78,8 @@ def main() -> None:
             for streams in args.streams:
                 for name, params in SAMPLINGS.items():
                     measure(client, f"depth {depth}, {name}", streams, args.repeats if streams == 1 else 1, **params)
+            for stream in (True, False):
+                measure_abort(client, stream)
 
 
 if __name__ == "__main__":

@@ -66,8 +66,12 @@ def stream_completion(client: httpx.Client, prompt_ids: list[int], **params: Any
     return TimedReply(token_ids, arrivals_s[0], arrivals_s[-1])
 
 
+def read_metrics(client: httpx.Client) -> dict[str, float]:
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
 def draft_counts(client: httpx.Client) -> tuple[float, float]:
     """Runs of drafts verified, and draft tokens accepted, since the server started."""
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    values = {sample.name: sample.value for family in families for sample in family.samples}
+    values = read_metrics(client)
     return values["vllm:spec_decode_num_drafts_total"], values["vllm:spec_decode_num_accepted_tokens_total"]

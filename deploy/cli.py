@@ -55,9 +55,12 @@ def _serve(args: dict[str, Any], host: str, port: int) -> None:
         try:
             serve.run(build(args))
         except RuntimeError as error:
-            if cause := re.search(r"StartupError: (.*)", str(error)):
-                raise StartupError(cause[1]) from None
-            raise
+            applications = serve.status().applications.values()
+            report = "\n".join(
+                [str(error), *(each.message for app in applications for each in app.deployments.values())]
+            )
+            cause = re.search(r"StartupError: (.*)", report)
+            raise StartupError(cause[1] if cause else report) from None
         print(f"Outrider is serving at http://{host}:{port}/v1", flush=True)
         while True:
             time.sleep(3600)

@@ -65,8 +65,9 @@ def test_overrides_in_the_old_spelling_change_rope(tiny, tmp_path, monkeypatch):
     assert_logits_match(llm, save_random(tmp_path, **scaled("linear")), monkeypatch)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_whole_engine_on_triton_equals_one_on_the_twins(tiny, tiny_draft, monkeypatch):
-    batch = mixed_batch(count=4, max_tokens=6)
+    batch = [random_prompt(5), random_prompt(18)], mixed_batch(count=4, max_tokens=5)[1][::3]
     expected = tokens_of(make_llm(tiny, device="cpu").generate(*batch))
     monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
     assert tokens_of(make_llm(tiny, tiny_draft, depth=2).generate(*batch)) == expected

@@ -1,0 +1,143 @@
+"""The real scheduler against a fake device that tracks what every cache cell holds."""
+
+import random
+from collections import deque
+from dataclasses import replace
+
+import pytest
+
+from outrider.engine.config.options import parse_options
+from outrider.engine.config.resolved import EngineConfig, ModelSource
+from outrider.engine.messages import DECODING, Abort, Commit, Plan, Request, Sampling, Submit
+from outrider.engine.role import TARGET
+from outrider.engine.scheduling.blocks import BlockPool
+from outrider.engine.scheduling.scheduler import Scheduler
+
+BLOCK, MAX_LEN, EPOCH, STOP = 4, 40, 5, 0
+
+
+def make_scheduler(num_blocks=20, **changes):
+    speculation = {"method": "ngram", "num_speculative_tokens": 4}
+    options = parse_options({"model": "m", "block_size": BLOCK, "max_num_seqs": 5, "speculative_config": speculation})
+    config = EngineConfig(options, ModelSource(None, None, MAX_LEN), None, "cpu", "float32", 16, 2, (), frozenset(), "")
+    plans = deque()
+
+    def send(to, message):
+        if to == TARGET:
+            plans.append(message)
+
+    scheduler = Scheduler(replace(config, **changes), EPOCH, send)
+    scheduler.allocate(num_blocks)
+    return scheduler, plans
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 23
+
+
+def expected_output(request):
+    tokens = list(request.prompt_ids)
+    while len(tokens) < request.max_len and tokens[-1] != STOP:
+        tokens.append(next_token(tokens))
+    return tokens[len(request.prompt_ids) :]
+
+
+class FakeDevice:
+    """A cell holds the tokens up to its position, so a read of anyone else's cell shows."""
+
+    def __init__(self, rng):
+        self.rng, self.cells, self.slots, self.outputs, self.finished = rng, {}, {}, {}, set()
+
+    def run(self, plan: Plan) -> Commit:
+        for join in plan.joins:
+            self.slots[join.slot] = (join, list(join.token_ids), [])
+        runs = [self._run_entry(entry) for entry in plan.entries]
+        ended = [entry.slot for entry, run in zip(plan.entries, runs, strict=True) if run and self._ended(entry.slot)]
+        return Commit(EPOCH, plan.header.step, runs, ended)
+
+    def _ended(self, slot):
+        return self.slots[slot][0].request_id in self.finished
+
+    def _run_entry(self, entry):
+        join, tokens, blocks = self.slots[entry.slot]
+        blocks += entry.new_blocks
+        start = len(tokens) - 1 if entry.start == DECODING else entry.start
+        for _ in range(entry.samples * self.rng.randint(1, 1 + entry.max_drafts)):
+            if len(tokens) < join.max_len:
+                tokens.append(next_token(tokens))
+        for position in range(min(start + entry.num_tokens + entry.max_drafts, join.max_len - 1)):
+            cell = (blocks[position // BLOCK], position % BLOCK)
+            if position < start:
+                assert self.cells[cell] == tokens[: position + 1]
+            else:
+                is_real = position < len(tokens) - entry.samples
+                self.cells[cell] = tokens[: position + 1] if is_real else "a rejected draft"
+        run = tokens[start + entry.num_tokens :] if entry.samples and not self._ended(entry.slot) else []
+        run = run[: run.index(STOP) + 1] if STOP in run else run
+        self.outputs.setdefault(join.request_id, []).extend(run)
+        if run and (run[-1] == STOP or len(tokens) == join.max_len):
+            self.finished.add(join.request_id)
+        return run
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_random_traffic_finishes_and_frees_every_block(seed):
+    rng = random.Random(seed)
+    limits = {"max_batch_rows": rng.choice([3, 8, 64]), "steps_in_flight": rng.choice([1, 2, 2])}
+    num_blocks = rng.choice([10, 14, 40])
+    scheduler, plans = make_scheduler(num_blocks, **limits)
+    device, commits, requests, aborted = FakeDevice(rng), deque(), [], set()
+    for turn in range(5000):
+        if len(requests) < 20 and rng.random() < 0.3:
+            prompt = [1] * rng.randrange(14) + rng.choices([1, 2], k=rng.randint(1, 6))
+            max_len, depth = rng.randint(len(prompt) + 1, MAX_LEN), rng.randrange(5)
+            requests.append(Request(str(turn), prompt, max_len, Sampling(0), max_drafts=depth))
+            scheduler.deliver(Submit(EPOCH, requests[-1], "client"))
+        if requests and rng.random() < 0.02:
+            victim = rng.choice(requests).request_id
+            aborted.add(victim)
+            scheduler.deliver(Abort(EPOCH, victim))
+        if plans and rng.random() < 0.7:
+            plan = plans.popleft()
+            assert sum(entry.num_tokens + entry.max_drafts for entry in plan.entries) <= limits["max_batch_rows"]
+            commits.append(device.run(plan))
+        if commits and rng.random() < 0.7:
+            scheduler.deliver(commits.popleft())
+        scheduler.tick()
+        if len(requests) == 20 and not plans and not commits:
+            break
+    for request in requests:
+        assert request.request_id in aborted or device.outputs[request.request_id] == expected_output(request)
+    assert scheduler._pool.num_available == num_blocks
+
+
+def submit(scheduler, epoch=EPOCH):
+    scheduler.deliver(Submit(epoch, Request("a", [1, 2], MAX_LEN, Sampling(0), max_drafts=4), "client"))
+    scheduler.tick()
+
+
+def test_the_second_step_is_planned_before_the_first_is_committed():
+    scheduler, plans = make_scheduler()
+    submit(scheduler)
+    assert [(plan.header.depth, plan.entries[0].start) for plan in plans] == [(0, 0), (4, DECODING)]
+
+
+def test_a_message_of_another_epoch_is_dropped():
+    scheduler, plans = make_scheduler()
+    submit(scheduler, EPOCH - 1)
+    assert not plans
+
+
+def test_a_step_that_never_returns_is_named(monkeypatch):
+    scheduler, _ = make_scheduler()
+    submit(scheduler)
+    monkeypatch.setattr(Scheduler, "STEP_TIMEOUT_S", -1)
+    with pytest.raises(TimeoutError, match="step 0 was not committed"):
+        scheduler.tick()
+
+
+def test_the_audit_finds_a_leak():
+    pool = BlockPool(4)
+    pool.allocate(1)
+    with pytest.raises(RuntimeError, match="1 held"):
+        pool.audit_idle()

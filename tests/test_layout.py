@@ -1,0 +1,52 @@
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["deploy", "actors", "engine", "models", "kernels"]
+HTTP = ("starlette", "fastapi", "ray.serve")
+
+
+def imports_of(path):
+    package = ".".join(["outrider", *path.relative_to(ROOT).parent.parts])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_imports_point_down(layer):
+    above = [f"outrider.{name}" for name in LAYERS[: LAYERS.index(layer)]]
+    forbidden = (*above, *HTTP, *([] if layer == "actors" else ["ray"]))
+    found = [(path.name, name) for path in (ROOT / layer).rglob("*.py") for name in imports_of(path)]
+    assert found
+    assert [pair for pair in found if pair[1].startswith(forbidden)] == []
+
+
+def test_kernels_does_not_shadow_the_package_that_transformers_needs():
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+def test_roles_without_a_model_do_not_import_torch():
+    roles = ["scheduling.scheduler", "verification.verifier", "drafting.draft", "drafting.ngram"]
+    names = ["deploy.app", *(f"engine.{role}" for role in roles)]
+    code = f"import sys, {', '.join(f'outrider.{name}' for name in names)}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+def test_the_wheel_holds_every_source_file_and_yaml(tmp_path):
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source], check=True, timeout=240)
+    [wheel] = tmp_path.glob("*.whl")
+    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*") if path.suffix in (".py", ".c", ".yaml")]
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("outrider/")}
+    assert packed == {f"outrider/{path.relative_to(ROOT)}" for path in files}

@@ -19,7 +19,7 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(AnyMessage)
 
 class Inbox:
     def __init__(self, path: Path) -> None:
-        self.socket = zmq.Context.instance().socket(zmq.PULL)
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.local_address = f"ipc://{path}"
         self.socket.bind(self.local_address)
@@ -54,7 +54,8 @@ class Outbox:
         self._sockets: dict[str, zmq.Socket[bytes]] = {}  # least recently used first
 
     def send(self, address: str, message: Message) -> None:
-        socket = self._sockets[address] = self._sockets.pop(address, None) or self._connect(address)
+        socket = self._sockets.pop(address) if address in self._sockets else self._connect(address)
+        self._sockets[address] = socket
         try:
             socket.send(_encoder.encode(message), zmq.NOBLOCK)
         except zmq.Again:
@@ -64,7 +65,7 @@ class Outbox:
     def _connect(self, address: str) -> "zmq.Socket[bytes]":
         if len(self._sockets) >= _MAX_PEERS:
             self._sockets.pop(next(iter(self._sockets))).close()
-        socket = zmq.Context.instance().socket(zmq.PUSH)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         socket.setsockopt(zmq.LINGER, 0)
         socket.setsockopt(zmq.SNDHWM, _MAX_QUEUED_MESSAGES)
         if address.startswith("tcp://"):

@@ -67,7 +67,7 @@ class EngineGroup:
         self._actors: dict[str, Any] = {}
         for name in role_names(speculation is not None):
             # A class for each role, so that `ps` and Ray's dashboard tell them apart.
-            shell = ray.remote(type(f"Outrider{name.title()}", (RoleShell,), {}))
+            shell: Any = ray.remote(type(f"Outrider{name.title()}", (RoleShell,), {}))
             gpus = 1 / len(on_device) if use_gpu and name in on_device else 0
             self._actors[name] = shell.options(num_cpus=PROCESS_CPUS, num_gpus=gpus).remote(
                 name, self._folder, num_threads

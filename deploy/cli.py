@@ -1,5 +1,6 @@
 """`outrider serve MODEL`: the Serve application, on a Ray of its own on this machine."""
 
+import logging
 import os
 import re
 import signal
@@ -48,7 +49,7 @@ def _serve(args: dict[str, Any], host: str, port: int) -> None:
     from .app import build
 
     try:
-        ray.init(address="local", include_dashboard=False, logging_level="WARNING")
+        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         # Serve's controller would repeat a start-up error as a traceback, ahead of our one message.
         serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "CRITICAL"})

@@ -57,19 +57,19 @@ class SamplingParams(Schema):
     }
 
     max_tokens: PositiveInt | None = None
-    temperature: float = Field(1.0, ge=0, le=_MAX_TEMPERATURE)
-    top_k: int = Field(0, ge=-1)
-    top_p: float = Field(1.0, gt=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float = Field(default=1.0, ge=0, le=_MAX_TEMPERATURE)
+    top_k: int = Field(default=0, ge=-1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], BeforeValidator(_as_list)] = Field(
-        [], max_length=64
+        default=[], max_length=64
     )
-    stop_token_ids: list[NonNegativeInt] = Field([], max_length=1024)
+    stop_token_ids: list[NonNegativeInt] = Field(default=[], max_length=1024)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field(default="", max_length=1024)
     speculation: Speculation = Speculation()
 
 

@@ -42,7 +42,8 @@ class Verifier(Role):
         elif isinstance(message, Submit):
             transcript = Transcript(message.request, self._tokenizer, self.config.eos_token_ids)
             self._open[message.request.request_id] = _OpenRequest(message.request, message.reply_to, transcript)
-        elif isinstance(message, Abort) and self._open.pop(message.request_id, None):
+        elif isinstance(message, Abort) and message.request_id in self._open:
+            del self._open[message.request_id]
             self._metrics.finished["abort"].inc()
 
     def tick(self) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import zmq
 from msgspec.structs import replace
 
 from ..engine.messages import Abort, Output, Outputs, Request, Submit
@@ -49,7 +48,7 @@ class EngineClient:
 
     async def start(self) -> None:
         self._attach(await self._locate())
-        asyncio.get_running_loop().add_reader(self._inbox.socket.getsockopt(zmq.FD), self._read)
+        asyncio.get_running_loop().add_reader(self._inbox.socket.fileno(), self._read)
         self._read()
         self._follower = asyncio.create_task(self._follow_engine())
 

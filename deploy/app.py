@@ -14,6 +14,7 @@ from ..actors.client import EngineClient
 from ..actors.group import PROCESS_CPUS, Endpoint, EngineDown, EngineGroup, resource_bundle
 from ..engine.config.options import Options, parse_options
 from ..engine.config.resolved import EngineConfig
+from ..models.errors import StartupError
 
 logger = logging.getLogger("ray.serve")
 
@@ -27,6 +28,8 @@ class Model:
     """Owns one engine's actors. It carries no request and no token."""
 
     async def __init__(self, options: Options, use_gpu: bool) -> None:  # type: ignore[misc]
+        if serve.get_replica_context().world_size > 1:
+            raise StartupError("several replicas of Model are not supported yet. Set its num_replicas to 1.")
         self._group = EngineGroup(options, use_gpu)
         await self._group.start()
         config = self._group.config
@@ -39,7 +42,10 @@ class Model:
     async def config(self) -> EngineConfig:
         return self._group.config
 
-    async def endpoint(self) -> Endpoint:
+    async def endpoint(self, options: Options) -> Endpoint:
+        # During an update, an old ingress must not send its token ids to a new model.
+        if options != self._group.config.options:
+            raise EngineDown("the engine runs with other options.")
         return self._group.endpoint()
 
     async def metrics(self) -> str:
@@ -62,14 +68,16 @@ class Ingress:
         from .routes import Api
 
         self._model = model
-        config = await model.config.remote()
+        # During an update, the old Model answers until Serve has stopped it.
+        while (config := await model.config.remote()).options != options:
+            await asyncio.sleep(1)
         node_id = ray.get_runtime_context().get_node_id()
-        self._client = EngineClient(lambda: self._ask("endpoint"), node_id, ray.util.get_node_ip_address())
+        self._client = EngineClient(lambda: self._ask("endpoint", options), node_id, ray.util.get_node_ip_address())
         self._api = Api(config, PromptEncoder(options), self._client, self._metrics)
         await self._client.start()
 
-    async def _ask(self, method: str) -> Any:
-        response = getattr(self._model, method).remote()
+    async def _ask(self, method: str, *args: Any) -> Any:
+        response = getattr(self._model, method).remote(*args)
         try:
             return await response
         except asyncio.CancelledError:

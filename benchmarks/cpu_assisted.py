@@ -56,6 +56,7 @@ def main() -> None:
     )
     speculation = json.dumps({"model": args.draft, "num_speculative_tokens": args.depth})
     flags = ["--device", "cpu", "--max-model-len", "2048", "--no-enable-prefix-caching"]
+    flags += ["--num-gpu-blocks-override", "128"]  # one request's worth, since both models share this machine
     # For each task: tokens and seconds of Outrider, then of transformers.
     totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(4))
     prompts, num_equal = read_prompts(args.prompts, args.per_task), 0

@@ -80,6 +80,8 @@ class Server:
 def running(command, port, folder, timeout_s=240, **popen_options):
     """On leaving, checks that Ctrl-C leaves no process behind."""
     log = folder / "server.log"
+    # A shell's background job ignores Ctrl-C, and a server would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with log.open("w") as output:
         process = psutil.Popen(
             command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True, **popen_options

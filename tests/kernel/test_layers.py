@@ -65,7 +65,9 @@ def test_attention_equals_its_twin(dtype, group, head_dim, run_rows, num_splits,
     assert_close(attention.paged_attention_triton(queries, cache, batch, window), expected.to(dtype))
 
 
-def test_attention_gives_a_row_the_same_bits_in_a_chunk_and_alone(dtype):
+def test_attention_gives_a_row_the_same_bits_in_a_chunk_and_alone(dtype, monkeypatch):
+    # The interpreter multiplies with the host's BLAS, which on some CPUs rounds a row by its place in the tile.
+    monkeypatch.setattr("numpy.matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b.astype(dtype)).sum(1))
     queries, results = randn(11, 8, 32, dtype=dtype), []
     for run in [(125, 11), (135, 1)]:
         batch = paged_batch([run], Tiling(4, 2))

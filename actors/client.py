@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..engine.messages import Abort, Output, Outputs, Request, Submit
+from ..engine.messages import Abort, Output, Outputs, Request, Submit, merge_outputs
 from .channel import Inbox, Outbox
 from .group import Endpoint, EngineDown
 
@@ -102,7 +102,7 @@ class EngineClient:
             return
         stream.received_ids += output.token_ids
         if earlier := stream.unread:
-            output = replace(output, token_ids=earlier.token_ids + output.token_ids, text=earlier.text + output.text)
+            output = merge_outputs([earlier, output])
         stream.unread = output
         stream.wake.set()
         if output.finish_reason:

@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -21,16 +22,23 @@ from ..actors.group import EngineDown
 from ..engine.config.resolved import EngineConfig
 from ..engine.config.schema import explain
 from ..engine.messages import Request
-from ..engine.request import DEFAULT_COMPLETION_TOKENS, GenerationError, RequestError, RequestFactory
+from ..engine.requests.errors import GenerationError, RequestError
+from ..engine.requests.factory import RequestFactory
+from ..engine.requests.params import DEFAULT_COMPLETION_TOKENS
 from ..engine.text.prompts import PromptEncoder
 from .protocol import ChatBody, CompletionBody, GenerationBody
 from .replies import ChatReply, CompletionReply, Json, Reply, error_body
 
 Body = TypeVar("Body", bound=GenerationBody)
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 * 2**20
 # Below this, a thread would cost more than the parsing and tokenising that it takes off the event loop.
 _INLINE_BODY_BYTES = 8 * 2**10
+# Far more than the cores, so that a quick request does not queue behind slow grammars.
+_WORKER_THREADS = 32
+# Beyond this many logprobs, formatting a reply would stall the other streams.
+_INLINE_SCORES = 64
 
 
 class UnknownModel(RequestError):
@@ -75,6 +83,7 @@ class Api:
         self._client = client
         self._read_metrics = metrics
         self._factory = RequestFactory(config)
+        self._workers = ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request")
         self._started_s = int(time.time())
 
     def application(self) -> Starlette:
@@ -116,47 +125,56 @@ class Api:
         text = self._encoder.render_chat(
             messages, bool(body.add_generation_prompt), body.continue_final_message, body.chat_template_kwargs
         )
-        return [self._request(text, body, body.add_special_tokens, None)]
+        return self._requests(text, body, body.add_special_tokens, None)
 
     def _completion_requests(self, body: CompletionBody) -> list[Request]:
-        return [self._request(each, body, body.add_special_tokens, DEFAULT_COMPLETION_TOKENS) for each in body.prompt]
+        settings = (body, body.add_special_tokens, DEFAULT_COMPLETION_TOKENS)
+        return [request for prompt in body.prompt for request in self._requests(prompt, *settings)]
 
-    def _request(
+    def _requests(
         self, prompt: str | list[int], body: GenerationBody, add_special_tokens: bool, default_max_tokens: int | None
-    ) -> Request:
+    ) -> list[Request]:
         limit = self._config.max_model_len
         context = f"this model's maximum context length of {limit} tokens"
         if isinstance(prompt, str):
             if len(prompt) > limit * self._encoder.longest_token_chars:
                 raise RequestError(f"the prompt's {len(prompt)} characters exceed {context}. Shorten it.", "prompt")
             prompt = self._encoder.encode(prompt, add_special_tokens)
-        request = self._factory.make(prompt, body, default_max_tokens)
+        requests = self._factory.make(prompt, body.for_engine(), default_max_tokens)
         if body.max_tokens and len(prompt) + body.max_tokens > limit:
             raise RequestError(
                 f"{len(prompt)} prompt tokens and max_tokens of {body.max_tokens} exceed {context}. "
                 f"Lower max_tokens to {limit - len(prompt)}, or shorten the prompt.",
                 "max_tokens",
             )
-        return request
+        return requests
+
+    async def _run(self, is_slow: bool, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args) if is_slow else work(*args)
+
+    def _parse(self, schema: type[Body], raw: bytes) -> Body:
+        try:
+            body = schema.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            param, message = explain(error)
+            raise RequestError(message, param) from None
+        if body.model and body.model not in self._config.options.served_model_name:
+            raise UnknownModel(f"the model {body.model[:200]!r} is not served here. See /v1/models.", "model")
+        return body
 
     async def _serve(
-        self, http: HttpRequest, schema: type[Body], translate: Callable[[Body], list[Request]], shape: type[Reply]
+        self,
+        http: HttpRequest,
+        schema: type[Body],
+        translate: Callable[[Body], list[Request]],
+        shape: type[Reply[Body]],
     ) -> Response:
-        def prepare(raw: bytes) -> tuple[Body, list[Request]]:
-            try:
-                body = schema.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
-            except ValidationError as error:
-                param, message = explain(error)
-                raise RequestError(message, param) from None
-            if body.model and body.model not in self._config.options.served_model_name:
-                raise UnknownModel(f"the model {body.model[:200]!r} is not served here. See /v1/models.", "model")
-            return body, translate(body)
-
         raw = await _read_body(http)
-        body, requests = prepare(raw) if len(raw) <= _INLINE_BODY_BYTES else await asyncio.to_thread(prepare, raw)
+        is_large = len(raw) > _INLINE_BODY_BYTES
+        body = await self._run(is_large, self._parse, schema, raw)
+        requests = await self._run(is_large or body.structured_outputs is not None, translate, body)
         self._require_engine()
-        name = body.model or self._config.model_name
-        reply = shape(body, requests, name, self._config.options.enable_prompt_tokens_details)
+        reply = shape(body, requests, self._config, self._factory.vocabulary)
         if body.stream:
             return _EventStream(self._events(reply))
         # Serve cancels this task when the client disconnects.
@@ -164,14 +182,16 @@ class Api:
             async for batch in batches:
                 for index, output in batch:
                     reply.collect(index, output)
-        return _json(reply.whole())
+        scoring = requests[0].scoring
+        return _json(await self._run(max(scoring.num_top, scoring.num_prompt_top) >= 0, reply.whole))
 
-    async def _events(self, reply: Reply) -> AsyncGenerator[bytes, None]:
+    async def _events(self, reply: Reply[Any]) -> AsyncGenerator[bytes, None]:
         try:
             async with aclosing(self._client.generate(reply.requests)) as batches:
                 async for batch in batches:
                     for index, output in batch:
-                        yield _event(reply.chunk(index, output))
+                        is_slow = len(output.scores) + len(output.prompt_scores) > _INLINE_SCORES
+                        yield _event(await self._run(is_slow, reply.chunk, index, output))
             closing = reply.closing_chunks()
         except (GenerationError, EngineDown) as error:
             closing = [error_body(_STATUS[type(error)], str(error))]

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from ..models.errors import StartupError
-from .request import GenerationError, RequestError, SamplingParams
+from .requests.errors import GenerationError, RequestError
+from .requests.params import SamplingParams
 
 if TYPE_CHECKING:
     from .llm import LLM

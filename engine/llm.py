@@ -1,14 +1,17 @@
 """Offline generation, with the server's roles in one process."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from .config.options import parse_options
 from .config.resolve import resolve
 from .local import LocalEngine
-from .messages import Request
-from .request import DEFAULT_COMPLETION_TOKENS, GenerationError, RequestError, RequestFactory, SamplingParams
+from .messages import Output, Request, merge_outputs
+from .requests.errors import GenerationError, RequestError
+from .requests.factory import RequestFactory
+from .requests.params import DEFAULT_COMPLETION_TOKENS, SamplingParams
+from .text.logprobs import Logprob, tabulate, tabulate_prompt
 from .text.prompts import PromptEncoder
 
 Prompt = str | Sequence[int]
@@ -18,17 +21,20 @@ ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
 
 @dataclass
 class CompletionOutput:
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    stop_reason: int | str | None
+    logprobs: list[dict[int, Logprob]] | None
 
 
 @dataclass
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
-    num_cached_tokens: int = 0
+    num_cached_tokens: int
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
 
 
 class LLM:
@@ -71,24 +77,36 @@ class LLM:
             params = [params or SamplingParams()] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"{len(prompts)} prompts came with {len(params)} sampling_params.", "sampling_params")
-        return self._run([self._factory.make(*pair, default_max_tokens) for pair in zip(prompts, params, strict=True)])
+        families = [self._factory.make(*pair, default_max_tokens) for pair in zip(prompts, params, strict=True)]
+        outputs = self._run([request for family in families for request in family])
+        return [self._result(family, [outputs[request.request_id] for request in family]) for family in families]
 
-    def _run(self, requests: list[Request]) -> list[RequestOutput]:
+    def _run(self, requests: list[Request]) -> dict[str, Output]:
         if self._is_broken:
             raise GenerationError("an earlier call was interrupted in the middle of a step. Make a new LLM.")
-        results = {request.request_id: RequestOutput(request.prompt_ids, [CompletionOutput()]) for request in requests}
+        parts: dict[str, list[Output]] = {request.request_id: [] for request in requests}
         self._is_broken = True
         for request in requests:
             self._engine.submit(request)
         while self._engine.is_busy:
             for output in self._engine.advance():
-                result = results[output.request_id]
-                result.num_cached_tokens = output.num_cached_tokens
-                completion = result.outputs[0]
-                completion.text += output.text
-                completion.token_ids += output.token_ids
-                completion.finish_reason, completion.stop_reason = output.finish_reason, output.stop_reason
-        if any(result.outputs[0].finish_reason is None for result in results.values()):
+                parts[output.request_id].append(output)
+        if not all(outputs and outputs[-1].finish_reason for outputs in parts.values()):
             raise GenerationError("the engine went idle with a request unfinished. Please report this.")
         self._is_broken = False
-        return list(results.values())
+        return {request_id: merge_outputs(outputs) for request_id, outputs in parts.items()}
+
+    def _result(self, family: list[Request], outputs: list[Output]) -> RequestOutput:
+        request, vocabulary = family[0], self._factory.vocabulary
+        completions = []
+        for index, output in enumerate(outputs):
+            logprobs = None
+            if request.scoring.num_top >= 0:
+                pairs = zip(output.token_ids, output.scores, strict=True)
+                logprobs = [tabulate(*pair, not request.scoring.token_ids, vocabulary) for pair in pairs]
+            reasons = (output.finish_reason, output.stop_reason)
+            completions.append(CompletionOutput(index, output.text, output.token_ids, *reasons, logprobs))
+        prompt_logprobs = None
+        if request.scoring.num_prompt_top >= 0:
+            prompt_logprobs = tabulate_prompt(request.prompt_ids, outputs[0].prompt_scores, vocabulary)
+        return RequestOutput(request.prompt_ids, completions, outputs[0].num_cached_tokens, prompt_logprobs)

@@ -3,19 +3,59 @@
 import math
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from ..kernels.thinking import NOT_THINKING
 
 # An entry's `start` when the request is decoding: only the device knows how far it has come.
 DECODING = -1
 
 
 class Sampling(Struct, array_like=True, frozen=True):
-    """In the order of the draw kernel's `SamplerState`."""
+    """In the order of the draw kernel's `Filters`."""
 
     seed: int
     temperature: float = 0.0
     log_min_p: float = -math.inf
     top_k: int = 0
     top_p: float = 1.0
+
+
+class Processing(Struct, array_like=True, frozen=True):
+    """What changes the logits before the temperature does."""
+
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    biases: dict[int, float] = {}  # -inf bans a token
+    allowed_ids: list[int] | None = None
+    min_tokens: int = 0
+    early_stop_ids: list[int] = []  # masked until `min_tokens`
+    bad_words: list[list[int]] = []  # of two tokens or more
+    thinking_budget: int = -1
+    prompt_thought: int = NOT_THINKING  # thinking tokens at the prompt's end, if it leaves the thinking open
+
+
+class Scoring(Struct, array_like=True, frozen=True):
+    """Which logprobs to report. A negative count asks for none, and 0 for only the token's own."""
+
+    num_top: int = -1
+    token_ids: list[int] = []  # in place of the top list
+    num_prompt_top: int = -1
+
+
+class Scores(Struct, array_like=True, frozen=True):
+    """The logprobs, or logits, at one position."""
+
+    value: float  # of the token that stands there
+    rank: int
+    token_ids: list[int]
+    values: list[float]
+
+
+class Grammar(Struct, array_like=True, frozen=True):
+    source: str  # in llguidance's format
+    may_think_first: bool = False
 
 
 class StopRules(Struct, array_like=True, frozen=True):
@@ -31,6 +71,9 @@ class Request(Struct, array_like=True, frozen=True):
     max_len: int  # prompt and output together
     sampling: Sampling
     stops: StopRules = StopRules()
+    processing: Processing = Processing()
+    scoring: Scoring = Scoring()
+    grammar: Grammar | None = None
     max_drafts: int = 0
     skip_special_tokens: bool = True
     cache_salt: str = ""
@@ -48,6 +91,10 @@ class Join(Struct, array_like=True, frozen=True):
     max_len: int
     sampling: Sampling
     speculates: bool
+    num_prompt_tokens: int
+    processing: Processing = Processing()
+    scoring: Scoring = Scoring()
+    scores_prompt: bool = False
 
 
 class Entry(Struct, array_like=True, frozen=True):
@@ -59,6 +106,7 @@ class Entry(Struct, array_like=True, frozen=True):
     max_drafts: int
     samples: bool  # false for a chunk that does not end the prompt
     new_blocks: list[int]
+    is_constrained: bool = False  # it samples under a grammar
 
 
 class Header(Struct, array_like=True, frozen=True):
@@ -67,6 +115,7 @@ class Header(Struct, array_like=True, frozen=True):
     step: int
     depth: int  # the most drafts of any entry; above 0, the target waits for `Drafts`
     use_graph: bool
+    has_masks: bool = False  # between its two parts, the step waits for `Masks`
 
 
 class Output(Struct, array_like=True, frozen=True):
@@ -78,6 +127,18 @@ class Output(Struct, array_like=True, frozen=True):
     finish_reason: str | None = None  # "stop", "length" or "error"
     stop_reason: int | str | None = None  # the stop string or token; for an error, its message
     num_cached_tokens: int = 0
+    scores: list[Scores] = []  # for each token, if asked
+    prompt_scores: list[Scores] = []  # in the first output: for each prompt token but the first
+
+
+def merge_outputs(outputs: list[Output]) -> Output:
+    return replace(
+        outputs[-1],
+        token_ids=[token for output in outputs for token in output.token_ids],
+        text="".join(output.text for output in outputs),
+        scores=[scores for output in outputs for scores in output.scores],
+        prompt_scores=outputs[0].prompt_scores,
+    )
 
 
 class Message(Struct, array_like=True, frozen=True, tag=True):
@@ -97,6 +158,12 @@ class Abort(Message, frozen=True):
     request_id: str
 
 
+class Compiled(Message, frozen=True):
+    """Verifier to scheduler: the request's grammar is ready, so it may join the queue."""
+
+    request_id: str
+
+
 class Plan(Message, frozen=True):
     """Scheduler to all other roles."""
 
@@ -106,10 +173,19 @@ class Plan(Message, frozen=True):
 
 
 class Drafts(Message, frozen=True):
-    """Draft to target: one list for each entry of the plan."""
+    """Draft to target, and to the verifier for a step with masks: one list for each entry of the plan."""
 
     step: int
     token_ids: list[list[int]]
+
+
+class Masks(Message, frozen=True):
+    """Verifier to target: for each constrained entry, by slot, the mask line of each of its rows."""
+
+    step: int
+    path: str  # of the shared memory that holds the lines
+    num_lines: int
+    lines: dict[int, list[int]]
 
 
 class Result(Message, frozen=True):
@@ -118,6 +194,8 @@ class Result(Message, frozen=True):
     step: int
     runs: list[list[int]]
     num_drafts: list[int]
+    scores: dict[int, list[Scores]] = {}  # by slot
+    prompt_scores: dict[int, list[Scores]] = {}
 
 
 class Commit(Message, frozen=True):
@@ -134,4 +212,4 @@ class Outputs(Message, frozen=True):
     outputs: list[Output]
 
 
-AnyMessage = Submit | Abort | Plan | Drafts | Result | Commit | Outputs
+AnyMessage = Submit | Abort | Compiled | Plan | Drafts | Masks | Result | Commit | Outputs

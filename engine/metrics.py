@@ -52,7 +52,9 @@ class VerifierMetrics(_Series):
         self.finished = self._counters(
             "vllm:request_success", "Requests ended.", "finished_reason", ("stop", "length", "abort", "error")
         )
-        self.corrupted = self._counter("vllm:corrupted_requests", "Requests failed for logits that were not finite.")
+        self.corrupted = self._counter(
+            "vllm:corrupted_requests", "Requests failed for logits that left no token to draw."
+        )
         self.drafts = self._counter("vllm:spec_decode_num_drafts", "Runs of draft tokens verified.")
         self.draft_tokens = self._counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified.")
         self.accepted_tokens = self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")

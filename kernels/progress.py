@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dispatch import by_device
-from .draw import FAILED
+from .limits import FAILED
 from .paged import NO_CELL
 
 # In place of a row's token or start: take it from the request's progress.
@@ -17,17 +17,23 @@ ON_DEVICE = -1
 BY_MATCH = -1
 # Reported for a row after the end of its request's accepted run.
 REJECTED = -1
+# In place of a run's length, for a row of logits that belongs to none.
+PADDING = -1
+# Room for the deepest run, the run before it, and the longest marker or bad word before that.
+RECENT_TOKENS = tl.constexpr(256)
 _FAILED = tl.constexpr(FAILED)
 _NO_CELL = tl.constexpr(NO_CELL)
 _REJECTED = tl.constexpr(REJECTED)
 
 
 class Progress(NamedTuple):
-    """One int32 for each request slot."""
+    """One int32, or a line of them, for each request slot."""
 
     last_token: Tensor  # the newest token, whose key and value are not cached yet
     next_position: Tensor  # that token's position
     final_position: Tensor  # rows beyond it are dead: they write nothing and yield nothing
+    counted: Tensor  # the tokens before this position are in the slot's sampling state
+    recent: Tensor  # the token at position p is at p mod RECENT_TOKENS; a rejected draft is overwritten, like its KV
 
 
 class PlannedRows(NamedTuple):
@@ -49,8 +55,14 @@ class Runs(NamedTuple):
     """One int32 for each row of logits. A run is a request's newest token followed by its drafts."""
 
     rows: Tensor  # the row of the pass that the logits come from
-    lengths: Tensor  # at a run's first row, its length; elsewhere 0
+    lengths: Tensor  # at a run's first row, its length; elsewhere 0, or PADDING
     forced_accepts: Tensor  # at a run's first row: BY_MATCH, or how many drafts to accept regardless
+    is_committed: Tensor  # at a run's first row: 0 if its token is itself a draft, as in a drafter's later passes
+
+
+@triton.jit
+def recent_token(line: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return tl.load(line + (tl.cast(position, tl.int32) & (RECENT_TOKENS - 1)))
 
 
 def locate_rows_torch(
@@ -65,21 +77,16 @@ def locate_rows_torch(
     out.tokens.copy_(torch.where(planned.tokens < 0, progress.last_token[slots], planned.tokens))
     out.positions.copy_(positions)
     out.cells.copy_(torch.where(wanted <= final, cells, NO_CELL))
+    is_new = (wanted <= final) & (positions >= progress.counted[slots])
+    progress.recent[slots[is_new], positions[is_new] % RECENT_TOKENS.value] = out.tokens[is_new]
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _locate_rows(
     block_table: tl.tensor,
-    slots: tl.tensor,
-    starts: tl.tensor,
-    offsets: tl.tensor,
-    planned_tokens: tl.tensor,
-    last_token: tl.tensor,
-    next_position: tl.tensor,
-    final_position: tl.tensor,
-    tokens: tl.tensor,
-    positions: tl.tensor,
-    cells: tl.tensor,
+    planned: PlannedRows,
+    progress: Progress,
+    out: LocatedRows,
     num_rows: tl.tensor,
     TABLE_WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -87,16 +94,19 @@ def _locate_rows(
 ) -> None:
     # Spare lanes repeat the last row, which spares every load a mask.
     rows = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), num_rows - 1)
-    slot = tl.load(slots + rows)
-    start = tl.load(starts + rows)
-    token = tl.load(planned_tokens + rows)
-    wanted = tl.where(start < 0, tl.load(next_position + slot), start) + tl.load(offsets + rows)
-    final = tl.load(final_position + slot)
+    slot = tl.load(planned.slots + rows)
+    start = tl.load(planned.starts + rows)
+    token = tl.load(planned.tokens + rows)
+    token = tl.where(token < 0, tl.load(progress.last_token + slot), token)
+    wanted = tl.where(start < 0, tl.load(progress.next_position + slot), start) + tl.load(planned.offsets + rows)
+    final = tl.load(progress.final_position + slot)
     position = tl.maximum(tl.minimum(wanted, final), 0)
     block = tl.load(block_table + slot.to(tl.int64) * TABLE_WIDTH + position // BLOCK_SIZE)
-    tl.store(tokens + rows, tl.where(token < 0, tl.load(last_token + slot), token))
-    tl.store(positions + rows, position)
-    tl.store(cells + rows, tl.where(wanted <= final, block * BLOCK_SIZE + position % BLOCK_SIZE, _NO_CELL))
+    tl.store(out.tokens + rows, token)
+    tl.store(out.positions + rows, position)
+    tl.store(out.cells + rows, tl.where(wanted <= final, block * BLOCK_SIZE + position % BLOCK_SIZE, _NO_CELL))
+    is_new = (wanted <= final) & (position >= tl.load(progress.counted + slot))
+    tl.store(progress.recent + slot * RECENT_TOKENS + position % RECENT_TOKENS, token, mask=is_new)
 
 
 def locate_rows_triton(
@@ -104,14 +114,7 @@ def locate_rows_triton(
 ) -> None:
     rows, block = len(planned.slots), 128
     _locate_rows[(triton.cdiv(rows, block),)](
-        block_table,
-        *planned,
-        *progress,
-        *out,
-        rows,
-        TABLE_WIDTH=block_table.shape[1],
-        BLOCK_SIZE=block_size,
-        BLOCK=block,
+        block_table, planned, progress, out, rows, TABLE_WIDTH=block_table.shape[1], BLOCK_SIZE=block_size, BLOCK=block
     )
 
 
@@ -125,8 +128,8 @@ def accept_torch(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows,
     tokens, positions, cells = (field[runs.rows].tolist() for field in located)
     fields = zip(slots[runs.rows].tolist(), runs.lengths.tolist(), runs.forced_accepts.tolist(), strict=True)
     for first, (slot, length, forced) in enumerate(fields):
-        going = True
-        for offset in range(length):
+        going = length > 0
+        for offset in range(abs(length)):
             index = first + offset
             if not going or cells[index] == NO_CELL:
                 draws[index] = REJECTED
@@ -144,39 +147,27 @@ def accept_torch(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows,
 
 
 @triton.jit
-def _accept(
-    drawn: tl.tensor,
-    run_rows: tl.tensor,
-    run_lengths: tl.tensor,
-    forced_accepts: tl.tensor,
-    slots: tl.tensor,
-    tokens: tl.tensor,
-    positions: tl.tensor,
-    cells: tl.tensor,
-    last_token: tl.tensor,
-    next_position: tl.tensor,
-    final_position: tl.tensor,
-) -> None:
+def _accept(drawn: tl.tensor, runs: Runs, slots: tl.tensor, located: LocatedRows, progress: Progress) -> None:
     first = tl.program_id(0)
-    length = tl.load(run_lengths + first)
-    forced = tl.load(forced_accepts + first)
-    first_row = tl.load(run_rows + first)
+    length = tl.load(runs.lengths + first)
+    forced = tl.load(runs.forced_accepts + first)
+    first_row = tl.load(runs.rows + first)
     slot = tl.load(slots + first_row)
     going = length > 0
-    for offset in range(length):
+    for offset in range(tl.abs(length)):
         row = first_row + offset
-        token = tl.where(going & (tl.load(cells + row) != _NO_CELL), tl.load(drawn + first + offset), _REJECTED)
-        draft = tl.load(tokens + row + 1, mask=offset + 1 < length, other=-1)
+        token = tl.where(going & (tl.load(located.cells + row) != _NO_CELL), tl.load(drawn + first + offset), _REJECTED)
+        draft = tl.load(located.tokens + row + 1, mask=offset + 1 < length, other=-1)
         going = (token >= 0) & (draft >= 0) & tl.where(forced < 0, token == draft, offset < forced)
         token = tl.where(going, draft, token)
         tl.store(drawn + first + offset, token)
-        tl.store(last_token + slot, token, mask=token >= 0)
-        tl.store(next_position + slot, tl.load(positions + row) + 1, mask=token >= 0)
-        tl.store(final_position + slot, -1, mask=token == _FAILED)
+        tl.store(progress.last_token + slot, token, mask=token >= 0)
+        tl.store(progress.next_position + slot, tl.load(located.positions + row) + 1, mask=token >= 0)
+        tl.store(progress.final_position + slot, -1, mask=token == _FAILED)
 
 
 def accept_triton(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows, progress: Progress) -> None:
-    _accept[(len(drawn),)](drawn, *runs, slots, *located, *progress, num_warps=1)
+    _accept[(len(drawn),)](drawn, runs, slots, located, progress, num_warps=1)
 
 
 locate_rows = by_device(locate_rows_triton, locate_rows_torch)

@@ -1,5 +1,6 @@
 """Finds a model's files, by folder or Hugging Face name."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,13 @@ def fetch(name: str, revision: str | None, download_dir: str | None, patterns: l
             f"{name} is no folder here, and its download failed ({first_line(error)}). "
             "Check the name and revision; a gated model needs HF_TOKEN."
         ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"cannot read {path} ({error}). Supply a whole Hugging Face checkpoint.") from None
 
 
 def first_line(error: Exception) -> str:

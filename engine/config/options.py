@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model_validator
 
 from ...models.errors import StartupError
+from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
 from .schema import FieldError, Schema, explain
 
 MAX_SPECULATIVE_TOKENS = 64
@@ -114,6 +115,25 @@ class SpeculativeOptions(_OptionSchema):
         return [min(1.0, max(0.0, length - 1 - position)) for position in range(self.num_speculative_tokens)]
 
 
+class ReasoningOptions(_OptionSchema):
+    reasoning_start_str: str | None = Field(None, min_length=1)
+    reasoning_end_str: str | None = Field(None, min_length=1)
+
+
+class GenerationOptions(_OptionSchema):
+    """The keys of `generation_config.json` that give sampling defaults."""
+
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: TopP | None = None
+    min_p: MinP | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    skip_special_tokens: bool | None = None
+    max_new_tokens: PositiveInt | None = None
+
+
 class Options(_OptionSchema):
     UNBUILT: ClassVar = {
         "tensor_parallel_size": (1,),
@@ -122,10 +142,8 @@ class Options(_OptionSchema):
         "enable_expert_parallel": (False,),
         "enable_auto_tool_choice": (False,),
         "batch_invariant": (False,),
-        "generation_config": ("vllm",),
         **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode", "kv_transfer_config"), ()),
-        **dict.fromkeys(("logprobs_mode", "max_logprobs", "override_generation_config", "quantization"), ()),
-        **dict.fromkeys(("reasoning_config", "reasoning_parser", "save_hidden_states_config", "shutdown_timeout"), ()),
+        **dict.fromkeys(("quantization", "save_hidden_states_config", "shutdown_timeout"), ()),
         **dict.fromkeys(("tool_call_parser", "watchdog_config"), ()),
     }
 
@@ -158,6 +176,18 @@ class Options(_OptionSchema):
     enforce_eager: bool = Field(False, description="use no CUDA graphs")
     enable_prompt_tokens_details: bool = Field(False, description="report cached tokens in a reply's usage")
     speculative_config: Annotated[SpeculativeOptions | None, FromJson] = Field(None, description="JSON: the drafter")
+    generation_config: str = Field("auto", description="where sampling defaults come from: auto, vllm or a folder")
+    override_generation_config: Annotated[GenerationOptions | None, FromJson] = Field(
+        None, description="JSON: sampling defaults that replace those"
+    )
+    max_logprobs: int = Field(20, ge=0, le=1024, description="the longest top list that a request may ask for")
+    logprobs_mode: Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"] = Field(
+        "raw_logprobs", description="what a logprob is"
+    )
+    reasoning_parser: str | None = Field(None, description="the family whose thinking markers the model uses")
+    reasoning_config: Annotated[ReasoningOptions | None, FromJson] = Field(
+        None, description="JSON: the thinking markers, or the phrase that a spent budget forces"
+    )
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -169,6 +199,8 @@ class Options(_OptionSchema):
         given["served_model_name"] = [names] if isinstance(names, str) else names
         if isinstance(given.get("dtype"), str):
             given["dtype"] = _DTYPE_ALIASES.get(given["dtype"], given["dtype"])
+        if given.get("generation_config") not in ("auto", "vllm", None):
+            given["generation_config"] = _local_path(given["generation_config"])
         return given
 
 

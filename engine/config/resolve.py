@@ -1,6 +1,5 @@
 """Reads the models' descriptions and settles every default. What can fail before a weight is read fails here."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,9 @@ from ...models.families import describe, find_family
 from ...models.spec import ModelSpec
 from ...models.weights import INDEX_FILE, SINGLE_FILE, shard_names
 from ..text.prompts import PromptEncoder, load_tokenizer
-from .hub import DESCRIPTION_FILES, fetch, first_line
+from ..text.reasoning import find_markers, keep_markers_in_text
+from .generation import read_generation_defaults
+from .hub import DESCRIPTION_FILES, fetch, first_line, read_json
 from .options import Options, SpeculativeOptions
 from .resolved import EngineConfig, ModelSource
 
@@ -41,6 +42,8 @@ def resolve(options: Options) -> EngineConfig:
     most_graph_rows = min(max_batch_rows, options.max_num_seqs * (depth + 1), _GRAPH_SIZES[-1])
     graph_sizes = (*(size for size in _GRAPH_SIZES if size < most_graph_rows), most_graph_rows)
     run_ahead = on_gpu if options.async_scheduling is None else options.async_scheduling
+    markers = find_markers(options, tokenizer.backend_tokenizer, spec.vocab_size)
+    defaults = read_generation_defaults(options, folder)
     return EngineConfig(
         options=options,
         target=ModelSource(spec, _fetch_weights(options, options.model, options.revision, folder, spec), max_len),
@@ -51,19 +54,16 @@ def resolve(options: Options) -> EngineConfig:
         steps_in_flight=2 if run_ahead else 1,
         graph_sizes=graph_sizes if on_gpu and not options.enforce_eager else (),
         eos_token_ids=_eos_token_ids(folder, model_config, tokenizer),
-        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        tokenizer_json=keep_markers_in_text(tokenizer.backend_tokenizer.to_str(), markers),
+        sampling_defaults=defaults.sampling,
+        default_max_tokens=defaults.max_tokens,
+        most_output_tokens=defaults.max_tokens if defaults.is_limit else None,
+        thinking_markers=markers,
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"cannot read {path} ({error}). Supply a whole Hugging Face checkpoint.") from None
-
-
 def _read_model(options: Options, name: str, folder: Path, overrides: dict[str, Any]) -> tuple[Any, ModelSpec]:
-    settings = {**_read_json(folder / "config.json"), **overrides}
+    settings = {**read_json(folder / "config.json"), **overrides}
     try:
         find_family(settings.get("architectures"))
         stored = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
@@ -131,6 +131,6 @@ def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:
 
 def _eos_token_ids(folder: Path, model_config: Any, tokenizer: Any) -> frozenset[int]:
     path = folder / "generation_config.json"
-    declared = (_read_json(path) if path.exists() else {}).get("eos_token_id", model_config.eos_token_id)
+    declared = (read_json(path) if path.exists() else {}).get("eos_token_id", model_config.eos_token_id)
     candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     return frozenset(token for token in candidates if token is not None)

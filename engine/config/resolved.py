@@ -4,7 +4,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from ...kernels.thinking import Markers
 from ...models.spec import ModelSpec
 from .options import Options
 
@@ -31,6 +33,10 @@ class EngineConfig:
     graph_sizes: tuple[int, ...]  # padded row counts, rising; empty without CUDA graphs
     eos_token_ids: frozenset[int]
     tokenizer_json: str
+    sampling_defaults: dict[str, Any]  # by field of `SamplingParams`
+    default_max_tokens: int | None
+    most_output_tokens: int | None
+    thinking_markers: Markers | None
 
     @property
     def model_name(self) -> str:
@@ -48,6 +54,11 @@ class EngineConfig:
     @property
     def max_requests(self) -> int:
         return min(self.options.max_num_seqs, self.max_batch_rows)
+
+    @property
+    def max_draws(self) -> int:
+        """The most rows of the target's logits in a step."""
+        return min(self.max_batch_rows, self.max_requests * (self.depth + 1))
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.options.block_size)

@@ -29,14 +29,14 @@ class Schema(BaseModel):
     def _screen_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept = {}
+        kept, names = {}, [field.alias or name for name, field in cls.model_fields.items()]
         for key, value in cls.respell(given).items():
-            if key in cls.model_fields:
+            if key in names:
                 # A null means the default.
                 if value is not None:
                     kept[key] = value
             elif key not in cls.UNBUILT:
-                close = difflib.get_close_matches(str(key)[:100], cls.model_fields, n=1)
+                close = difflib.get_close_matches(str(key)[:100], names, n=1)
                 raise FieldError(str(key), f"unknown name. {f'Did you mean {close[0]}?' if close else 'Remove it.'}")
             elif value is not None and not any(_same(value, idle) for idle in cls.UNBUILT[key]):
                 instead = f", or set it to {cls.UNBUILT[key][0]!r}" if cls.UNBUILT[key] else ""

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from ..config.resolved import EngineConfig
 from ..messages import DECODING, Drafts, Join, Message, Plan, Result
-from ..role import TARGET, Footprint, Role, Send
+from ..role import TARGET, VERIFIER, Footprint, Role, Send
 from .drafter import Ask, Drafter
 
 # By name, so that lookup drafting does not import torch.
@@ -67,7 +67,8 @@ class Draft(Role):
         drafts = dict(zip((ask.slot for ask in asks), self._drafter.propose(asks), strict=True))
         if plan.header.depth:
             token_lists = [drafts.get(entry.slot, []) for entry in plan.entries]
-            self.send(TARGET, Drafts(self.epoch, plan.header.step, token_lists))
+            for role in (TARGET, VERIFIER) if plan.header.has_masks else (TARGET,):
+                self.send(role, Drafts(self.epoch, plan.header.step, token_lists))
 
     def _end(self, plan: Plan, result: Result) -> None:
         self._drafter.end_step(plan)

@@ -15,7 +15,7 @@ class ModelDrafter(Drafter):
         super().__init__(config)
         assert config.draft is not None
         self._max_positions = config.draft.max_len
-        self._runner = ModelRunner(config, config.draft, run_rows=2)
+        self._runner = ModelRunner(config, config.draft, run_rows=2, is_target=False)
         self.footprint = self._runner.footprint
         self._joins: dict[int, Join] = {}
         self._num_fed: dict[int, int] = {}  # positions written, rejected drafts included
@@ -24,7 +24,7 @@ class ModelDrafter(Drafter):
         self._runner.allocate(num_blocks)
 
     def begin_step(self, plan: Plan) -> None:
-        self._runner.slots.apply(plan.joins, plan.entries)
+        self._runner.apply(plan.joins, plan.entries)
         for join in plan.joins:
             self._joins[join.slot] = join
             self._num_fed[join.slot] = len(join.token_ids)
@@ -36,18 +36,20 @@ class ModelDrafter(Drafter):
             # Every fed draft before the newest token was accepted. After a full run, one more token is unfed.
             start, end = min(self._num_fed[slot], len(token_ids) - 1), min(len(token_ids), self._max_positions)
             if start < end:
-                catch_ups.append(Feed(slot, start, token_ids[start:end].tolist(), int(depths[slot] > 0)))
+                # It draws even when no draft is wanted, since that is what counts these tokens for the penalties.
+                catch_ups.append(Feed(slot, start, token_ids[start:end].tolist(), 1))
                 self._num_fed[slot] = end + max(0, depths[slot] - 1)
 
         # Each pass takes its tokens from the one before on the device, so all are launched before any is read.
         passes = self._launch(catch_ups)
         for level in range(1, max(depths.values(), default=0)):
-            passes += self._launch([Feed(slot, ON_DEVICE, [ON_DEVICE], 1) for slot in depths if depths[slot] > level])
+            deeper = [slot for slot in depths if depths[slot] > level]
+            passes += self._launch([Feed(slot, ON_DEVICE, [ON_DEVICE], 1, is_committed=False) for slot in deeper])
         drafts: dict[int, list[int]] = {slot: [] for slot in depths}
         for feeds, pending in passes:
             for feed, run in zip(feeds, pending.runs(), strict=True):
                 # A failed draw ends this request's drafts for good; its later passes yield nothing.
-                drafts[feed.slot] += [token for token in run if token >= 0]
+                drafts[feed.slot] += [token for token in run if token >= 0 and depths[feed.slot] > 0]
         return list(drafts.values())
 
     def end_step(self, plan: Plan) -> None:

@@ -1,51 +1,39 @@
 """Runs passes of one model over its paged cache, without waiting for the device. Target and draft model share it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from ...kernels import dispatch
 from ...kernels.attention import choose_tiling
-from ...kernels.draw import draw
 from ...kernels.paged import PagedBatch, Tiling
-from ...kernels.progress import REJECTED, LocatedRows, PlannedRows, Runs, accept, locate_rows
+from ...kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
 from ...models.decoder import Decoder, open_weights, weight_bytes
 from ...models.errors import StartupError
 from ..assembly import gib
 from ..config.resolved import MAX_GRAPH_RUN_ROWS, EngineConfig, ModelSource
+from ..messages import Entry, Join
 from ..role import Footprint
 from .graphs import GraphSet
 from .memory import free_and_total_bytes
+from .pending import PendingPass
+from .sampler import Sampler
+from .scorer import PROMPT_SLICE_ROWS, Scorer
 from .slots import SlotState
-from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs
+from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs, upload
 
 _CPU_TILE_ROWS = 512
 
 
-class PendingPass:
-    """The tokens of a launched pass, on their way to the host."""
+class ForwardPass(NamedTuple):
+    """A pass whose first part is launched. The runner holds one at a time."""
 
-    def __init__(self, feeds: Sequence[Feed], drawn: Tensor) -> None:
-        self._counts = [feed.num_draws for feed in feeds]
-        self._drawn = torch.empty(len(drawn), dtype=drawn.dtype, pin_memory=drawn.is_cuda)
-        self._drawn.copy_(drawn, non_blocking=True)
-        self._copied = torch.cuda.current_stream().record_event() if drawn.is_cuda else None
-
-    def is_ready(self) -> bool:
-        return self._copied is None or self._copied.query()
-
-    def runs(self) -> list[list[int]]:
-        """Each feed's new tokens. Waits for the device."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        drawn, runs, end = self._drawn.tolist(), [], 0
-        for count in self._counts:
-            end += count
-            runs.append([token for token in drawn[end - count : end] if token != REJECTED])
-        return runs
+    feeds: Sequence[Feed]
+    graphs: GraphSet | None
 
 
 @contextmanager
@@ -60,10 +48,11 @@ def _explaining_memory() -> Iterator[None]:
 
 
 class ModelRunner:
-    """`run_rows` is how many rows a decoding request usually has in a pass."""
+    """`run_rows` is how many rows a decoding request usually has in a pass. Only a target has masks and logprobs."""
 
-    def __init__(self, config: EngineConfig, source: ModelSource, run_rows: int) -> None:
+    def __init__(self, config: EngineConfig, source: ModelSource, run_rows: int, is_target: bool) -> None:
         self._config = config
+        self._is_target = is_target
         self._spec = source.spec
         self._run_rows = run_rows
         self._device = torch.device(config.device)
@@ -95,6 +84,13 @@ class ModelRunner:
         self._located = LocatedRows(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
         self._drawn = torch.zeros(rows, dtype=torch.int32, device=device)
+        vocab_size, options = self._spec.vocab_size, config.options
+        most_rows = max(PROMPT_SLICE_ROWS, config.max_draws, *config.graph_sizes)
+        num_masks = config.max_draws if self._is_target else 1
+        self._sampler = Sampler(self.slots.progress, vocab_size, config.thinking_markers, most_rows, num_masks)
+        self._scorer = None
+        if self._is_target:
+            self._scorer = Scorer(self._sampler.state, options.logprobs_mode, options.max_logprobs)
         self._cache = self._model.new_cache(config.options.block_size)
         used_bytes = weight_bytes(self._spec, self._dtype, device)
         if on_gpu:
@@ -109,7 +105,7 @@ class ModelRunner:
         """Runs the largest step, and each kernel variant, on padding, so that no request waits for a compiler."""
         rows, slot = self._config.max_batch_rows, self.slots.padding_slot
         most_draws = min(rows, self._config.max_requests * self._run_rows)
-        self.launch([Feed(slot, 0, [0] * rows, most_draws)], use_graph=False)
+        self.launch([Feed(slot, 0, [0] * rows, 1, scored_ids=[0] * rows)], use_graph=False)
         for count in (most_draws, 1):
             self.launch([Feed(slot, 0, [0], 1)] * count, use_graph=False).runs()
 
@@ -122,32 +118,59 @@ class ModelRunner:
                 for size in reversed(self._config.graph_sizes):
                     tiling = self._tiling(size, is_decode=True)
                     self._row_table.upload(stage_rows([], size, tiling.tile_rows, self.slots.padding_slot)[0])
-                    self._run_table.upload(stage_runs([], size))
+                    self._run_table.upload(stage_runs([], size, {}))
                     self._graphs.capture(("forward", size), partial(self._forward, size, size, tiling))
                     self._graphs.capture(("verify", size), partial(self._verify, size))
 
+    def apply(self, joins: Sequence[Join], entries: Sequence[Entry]) -> None:
+        """Takes in a plan's new requests and new blocks."""
+        self.slots.apply(joins, entries)
+        if joins:
+            self._sampler.join(joins)
+            if self._scorer:
+                self._scorer.join(joins)
+
     def launch(self, feeds: Sequence[Feed], use_graph: bool) -> PendingPass:
-        """One pass in two parts: the forward pass, then logits, draws and acceptance."""
+        return self.finish(self.begin(feeds, use_graph), {})
+
+    def begin(self, feeds: Sequence[Feed], use_graph: bool) -> ForwardPass:
         graphs = self._graphs if use_graph else None
         num_rows = sum(len(feed.token_ids) for feed in feeds)
-        num_draws = sum(feed.num_draws for feed in feeds)
         if graphs:
-            num_rows, num_draws = self._config.graph_size(num_rows), num_draws and self._config.graph_size(num_draws)
+            num_rows = self._config.graph_size(num_rows)
         tiling = self._tiling(num_rows, all(len(feed.token_ids) <= MAX_GRAPH_RUN_ROWS for feed in feeds))
-
         row_table, num_tiles = stage_rows(feeds, num_rows, tiling.tile_rows, self.slots.padding_slot)
         self._row_table.upload(row_table)
         if graphs:
             graphs.replay(("forward", num_rows))
         else:
             self._forward(num_rows, num_tiles, tiling)
+        return ForwardPass(feeds, graphs)
+
+    def set_masks(self, masks: np.ndarray) -> None:
+        upload(self._sampler.state.rows.masks[: len(masks)], masks)
+
+    def finish(self, forward: ForwardPass, mask_lines: Mapping[int, list[int]]) -> PendingPass:
+        """The second part of a pass: logits, draws, acceptance and logprobs."""
+        feeds, graphs = forward
+        num_draws = sum(feed.num_draws for feed in feeds)
         if num_draws:
-            self._run_table.upload(stage_runs(feeds, num_draws))
+            size = self._config.graph_size(num_draws) if graphs else num_draws
+            self._run_table.upload(stage_runs(feeds, size, mask_lines))
             if graphs:
-                graphs.replay(("verify", num_draws))
+                graphs.replay(("verify", size))
             else:
-                self._verify(num_draws)
-        return PendingPass(feeds, self._drawn[:num_draws])
+                self._verify(size)
+        if not self._scorer:
+            return PendingPass(feeds, self._drawn[:num_draws], None, {})
+        scores = self._scorer.fetch([feed.slot for feed in feeds if feed.num_draws], num_draws)
+        prompt_scores, first = {}, 0
+        for feed in feeds:
+            if feed.scored_ids:
+                hidden = self._hidden[first : first + len(feed.scored_ids)]
+                prompt_scores[feed.slot] = self._scorer.score_prompt(feed, hidden, self._model.logits)
+            first += len(feed.token_ids)
+        return PendingPass(feeds, self._drawn[:num_draws], scores, prompt_scores)
 
     def _tiling(self, num_rows: int, is_decode: bool) -> Tiling:
         if not dispatch.runs_triton(self._hidden):
@@ -175,11 +198,12 @@ class ModelRunner:
         self._hidden[:num_rows] = self._model(located.tokens, self._cache, batch)
 
     def _verify(self, num_draws: int) -> None:
-        runs = Runs(*self._run_table.fields(num_draws))
+        *fields, mask_lines = self._run_table.fields(num_draws)
+        runs = Runs(*fields)
         # Slots are the row table's first field, so they lie at the same address whatever the forward pass's size.
         slots = self._row_table.fields(self._config.max_batch_rows)[0]
         logits = self._model.logits(self._hidden.index_select(0, runs.rows))
-        positions = self._located.positions.index_select(0, runs.rows)
         drawn = self._drawn[:num_draws]
-        drawn.copy_(draw(logits, slots.index_select(0, runs.rows), positions, self.slots.sampler))
-        accept(drawn, runs, slots, self._located, self.slots.progress)
+        state = self._sampler.verify(logits, runs, mask_lines, slots, self._located, drawn)
+        if self._scorer:
+            self._scorer.score(logits, drawn, state)

@@ -1,50 +1,30 @@
-"""Per-request state on the device."""
+"""Each request's blocks and progress on the device."""
 
-import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-from msgspec.structs import astuple
-from torch import Tensor
 
-from ...kernels.draw import SamplerState
-from ...kernels.progress import Progress
+from ...kernels.progress import RECENT_TOKENS, Progress
 from ..messages import Entry, Join
-from .staging import pinned_for
+from .staging import SlotColumns, pinned_for, to_device
 
 
 class SlotState:
     def __init__(self, num_slots: int, max_blocks: int, max_positions: int, device: torch.device) -> None:
-        def filled(value: float, dtype: torch.dtype) -> Tensor:
-            return torch.full((num_slots + 1,), value, dtype=dtype, device=device)
-
         # Padding rows belong to one more slot, whose every position is dead.
         self.padding_slot = num_slots
         self.block_table = torch.zeros((num_slots + 1, max_blocks), dtype=torch.int32, device=device)
-        self.progress = Progress(filled(0, torch.int32), filled(0, torch.int32), filled(-1, torch.int32))
-        self.sampler = SamplerState(
-            seed=filled(0, torch.int64),
-            temperature=filled(0, torch.float32),
-            log_min_p=filled(-math.inf, torch.float32),
-            top_k=filled(0, torch.int32),
-            top_p=filled(1, torch.float32),
-        )
+        self._columns = SlotColumns((0, 0, -1, 0), num_slots + 1, torch.int32, device)
+        recent = torch.zeros((num_slots + 1, RECENT_TOKENS.value), dtype=torch.int32, device=device)
+        self.progress = Progress._make((*self._columns.columns, recent))
         self._num_blocks = [0] * num_slots
         self._max_positions = max_positions
         self._device = device
 
     def apply(self, joins: Sequence[Join], entries: Sequence[Entry]) -> None:
-        """Takes in a plan's new requests and new blocks."""
         if joins:
-            slots = self._upload([join.slot for join in joins], torch.int64)
-            # A request's last token is drawn but never fed.
-            finals = [min(join.max_len - 1, self._max_positions) - 1 for join in joins]
-            settings = zip(*(astuple(join.sampling) for join in joins), strict=True)
-            for field, values in ((self.progress.final_position, finals), *zip(self.sampler, settings, strict=True)):
-                field.index_copy_(0, slots, self._upload(values, field.dtype))
-            for join in joins:
-                self._num_blocks[join.slot] = 0
-
+            self._join(joins)
         places: list[int] = []
         blocks: list[int] = []
         for entry in entries:
@@ -55,8 +35,21 @@ class SlotState:
                 self._num_blocks[entry.slot] += len(entry.new_blocks)
         if blocks:
             self.block_table.view(-1).index_copy_(
-                0, self._upload(places, torch.int64), self._upload(blocks, torch.int32)
+                0, to_device(places, torch.int64, self._device), to_device(blocks, torch.int32, self._device)
             )
 
-    def _upload(self, values: Sequence[float], dtype: torch.dtype) -> Tensor:
-        return pinned_for(self._device, torch.tensor(values, dtype=dtype)).to(self._device, non_blocking=True)
+    def _join(self, joins: Sequence[Join]) -> None:
+        slots = to_device([join.slot for join in joins], torch.int64, self._device)
+        # A request's last token is drawn but never fed.
+        finals = [min(join.max_len - 1, self._max_positions) - 1 for join in joins]
+        self._columns.set(
+            slots, [(0, 0, final, len(join.token_ids)) for join, final in zip(joins, finals, strict=True)]
+        )
+        size = RECENT_TOKENS.value
+        recent = np.full((len(joins), size), -2, dtype=np.int32)  # neither a token nor a marker's padding
+        for line, join in zip(recent, joins, strict=True):
+            length = len(join.token_ids)
+            line[np.arange(max(0, length - size), length) % size] = join.token_ids[-size:]
+            self._num_blocks[join.slot] = 0
+        staged = pinned_for(self._device, torch.from_numpy(recent))
+        self.progress.recent.index_copy_(0, slots, staged.to(self._device, non_blocking=True))

@@ -1,16 +1,17 @@
 """Lays a pass's ragged rows out as the integer tables that the kernels read."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.progress import BY_MATCH
+from ...kernels.limits import NO_MASK
+from ...kernels.progress import BY_MATCH, PADDING
 
 ROW_FIELDS = 6  # the four of `PlannedRows`, then tile starts and lengths
-RUN_FIELDS = 3  # those of `Runs`
+RUN_FIELDS = 5  # the four of `Runs`, then mask lines
 
 
 class Feed(NamedTuple):
@@ -21,6 +22,8 @@ class Feed(NamedTuple):
     token_ids: list[int]  # the first may be ON_DEVICE
     num_draws: int  # how many of the last rows draw a token
     forced_accepts: int = BY_MATCH
+    is_committed: bool = True  # false if the first drawing row's token is itself a draft
+    scored_ids: Sequence[int] = ()  # the prompt tokens that follow the first rows, if their logprobs are wanted
 
 
 def aligned(count: int) -> int:
@@ -52,10 +55,10 @@ def stage_rows(feeds: Sequence[Feed], num_rows: int, tile_rows: int, padding_slo
     return _table(columns, num_rows), len(tile_starts)
 
 
-def stage_runs(feeds: Sequence[Feed], num_draws: int) -> np.ndarray:
+def stage_runs(feeds: Sequence[Feed], num_draws: int, lines_by_slot: Mapping[int, list[int]]) -> np.ndarray:
     """The run table, padded to `num_draws`."""
     columns: tuple[list[int], ...] = tuple([] for _ in range(RUN_FIELDS))
-    rows, lengths, forced_accepts = columns
+    rows, lengths, forced_accepts, is_committed, mask_lines = columns
     end = 0
     for feed in feeds:
         end += len(feed.token_ids)
@@ -63,12 +66,39 @@ def stage_runs(feeds: Sequence[Feed], num_draws: int) -> np.ndarray:
             rows += range(end - feed.num_draws, end)
             lengths += [feed.num_draws] + [0] * (feed.num_draws - 1)
             forced_accepts += [feed.forced_accepts] * feed.num_draws
+            is_committed += [feed.is_committed] * feed.num_draws
+            mask_lines += lines_by_slot.get(feed.slot) or [NO_MASK] * feed.num_draws
+    lengths += [PADDING] * (num_draws - len(lengths))
     return _table(columns, num_draws)
 
 
 def pinned_for(device: torch.device, values: Tensor) -> Tensor:
     """A copy from pinned memory does not make the host wait for the device."""
     return values.pin_memory() if device.type == "cuda" else values
+
+
+def upload(target: Tensor, values: np.ndarray) -> None:
+    target.copy_(pinned_for(target.device, torch.from_numpy(values)), non_blocking=True)
+
+
+def to_device(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return pinned_for(device, torch.tensor(values, dtype=dtype)).to(device, non_blocking=True)
+
+
+def to_host(values: Tensor) -> Tensor:
+    """A copy that is whole once the device has come this far."""
+    return torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda).copy_(values, non_blocking=True)
+
+
+class SlotColumns:
+    """Values of one type for each slot, in one tensor, so that a step's joins cost one upload."""
+
+    def __init__(self, defaults: Sequence[float], num_slots: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._table = torch.tensor(defaults, dtype=dtype, device=device)[:, None].repeat(1, aligned(num_slots))
+        self.columns = self._table.unbind()
+
+    def set(self, slots: Tensor, values: Sequence[Sequence[float]]) -> None:
+        self._table.index_copy_(1, slots, to_device(values, self._table.dtype, slots.device).T)
 
 
 class DeviceTable:
@@ -79,8 +109,7 @@ class DeviceTable:
         self._buffer = torch.zeros(num_fields * aligned(capacity), dtype=torch.int32, device=device)
 
     def upload(self, table: np.ndarray) -> None:
-        staged = pinned_for(self._buffer.device, torch.from_numpy(table.reshape(-1)))
-        self._buffer[: table.size].copy_(staged, non_blocking=True)
+        upload(self._buffer[: table.size], table.reshape(-1))
 
     def fields(self, size: int) -> tuple[Tensor, ...]:
         return self._buffer[: self._num_fields * aligned(size)].view(self._num_fields, -1)[:, :size].unbind()

@@ -6,10 +6,18 @@ from typing import NamedTuple
 
 from ...kernels.progress import BY_MATCH, ON_DEVICE
 from ..config.resolved import EngineConfig
-from ..messages import DECODING, Drafts, Entry, Message, Plan, Result
+from ..mask_memory import MaskMemory
+from ..messages import DECODING, Drafts, Entry, Header, Join, Masks, Message, Plan, Result
 from ..role import DRAFT, VERIFIER, Footprint, Role, Send
-from .runner import ModelRunner, PendingPass
+from .pending import PendingPass
+from .runner import ForwardPass, ModelRunner
 from .staging import Feed
+
+
+class _BegunStep(NamedTuple):
+    header: Header
+    forward: ForwardPass
+    num_drafts: list[int]
 
 
 class _LaunchedStep(NamedTuple):
@@ -23,14 +31,17 @@ class TargetRank(Role):
         super().__init__(config, epoch, send)
         self._plans: deque[Plan] = deque()
         self._drafts: dict[int, list[list[int]]] = {}
+        self._masks: dict[int, Masks] = {}
+        self._mask_memory: MaskMemory | None = None
+        self._begun: _BegunStep | None = None
         self._launched: deque[_LaunchedStep] = deque()
-        self._joined_tokens: dict[int, list[int]] = {}
+        self._joins: dict[int, Join] = {}
         speculation = config.options.speculative_config
         self._synthetic_rates = speculation.synthetic_rates if speculation else None
         self._synthetic_chance = random.Random(config.options.seed or 0)
 
     def load(self) -> Footprint:
-        self._runner = ModelRunner(self.config, self.config.target, run_rows=self.config.depth + 1)
+        self._runner = ModelRunner(self.config, self.config.target, run_rows=self.config.depth + 1, is_target=True)
         return self._runner.footprint
 
     def allocate(self, num_blocks: int) -> None:
@@ -41,37 +52,57 @@ class TargetRank(Role):
             self._plans.append(message)
         elif isinstance(message, Drafts):
             self._drafts[message.step] = message.token_ids
+        elif isinstance(message, Masks):
+            self._masks[message.step] = message
 
     def tick(self) -> bool:
-        if self._can_launch():
-            self._launch(self._plans.popleft())
+        if self._can_begin():
+            self._begin(self._plans.popleft())
+        if self._begun and (not self._begun.header.has_masks or self._begun.header.step in self._masks):
+            self._finish(self._begun)
+            self._begun = None
         while self._launched and self._launched[0].pending.is_ready():
             step, pending, num_drafts = self._launched.popleft()
-            result = Result(self.epoch, step, pending.runs(), num_drafts)
-            # The draft first: the next step waits for it.
-            for role in (DRAFT, VERIFIER) if self.config.depth else (VERIFIER,):
-                self.send(role, result)
-        return bool(self._launched) or self._can_launch()
+            runs = pending.runs()
+            # The draft first, and without the scores: the next step waits for it.
+            if self.config.depth:
+                self.send(DRAFT, Result(self.epoch, step, runs, num_drafts))
+            self.send(
+                VERIFIER, Result(self.epoch, step, runs, num_drafts, pending.scores(runs), pending.prompt_scores())
+            )
+        return bool(self._launched) or self._can_begin()
 
-    def _can_launch(self) -> bool:
-        return bool(self._plans) and (self._plans[0].header.depth == 0 or self._plans[0].header.step in self._drafts)
+    def _can_begin(self) -> bool:
+        if self._begun or not self._plans:
+            return False
+        return self._plans[0].header.depth == 0 or self._plans[0].header.step in self._drafts
 
-    def _launch(self, plan: Plan) -> None:
+    def _begin(self, plan: Plan) -> None:
         header = plan.header
         drafts = self._drafts.pop(header.step) if header.depth else [[] for _ in plan.entries]
         for join in plan.joins:
-            self._joined_tokens[join.slot] = join.token_ids
-        self._runner.slots.apply(plan.joins, plan.entries)
+            self._joins[join.slot] = join
+        self._runner.apply(plan.joins, plan.entries)
         feeds = [self._feed(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
-        pending = self._runner.launch(feeds, header.use_graph)
-        self._launched.append(_LaunchedStep(header.step, pending, [len(tokens) for tokens in drafts]))
+        self._begun = _BegunStep(header, self._runner.begin(feeds, header.use_graph), list(map(len, drafts)))
+
+    def _finish(self, begun: _BegunStep) -> None:
+        masks = self._masks.pop(begun.header.step, None)
+        if masks and masks.num_lines:
+            self._mask_memory = self._mask_memory or MaskMemory(self.config, masks.path)
+            self._runner.set_masks(self._mask_memory.lines[: masks.num_lines])
+        pending = self._runner.finish(begun.forward, masks.lines if masks else {})
+        self._launched.append(_LaunchedStep(begun.header.step, pending, begun.num_drafts))
 
     def _feed(self, entry: Entry, drafts: list[int]) -> Feed:
         if entry.start != DECODING:
-            chunk = self._joined_tokens[entry.slot][entry.start : entry.start + entry.num_tokens]
-            return Feed(entry.slot, entry.start, chunk, int(entry.samples))
+            join, end = self._joins[entry.slot], entry.start + entry.num_tokens
+            scored_ids = join.token_ids[entry.start + 1 : end + 1] if join.scores_prompt else []
+            chunk = join.token_ids[entry.start : end]
+            return Feed(entry.slot, entry.start, chunk, int(entry.samples), scored_ids=scored_ids)
         forced_accepts = BY_MATCH
-        if self._synthetic_rates is not None:
+        # A grammar could not go on from a draft that it forbids.
+        if self._synthetic_rates is not None and not entry.is_constrained:
             chance = self._synthetic_chance.random()
             forced_accepts = sum(chance < rate for rate in self._synthetic_rates)
         return Feed(entry.slot, ON_DEVICE, [ON_DEVICE, *drafts], 1 + len(drafts), forced_accepts)

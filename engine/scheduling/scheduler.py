@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ..config.resolved import EngineConfig
-from ..messages import DECODING, Abort, Commit, Entry, Header, Join, Message, Plan, Submit
+from ..messages import DECODING, Abort, Commit, Compiled, Entry, Header, Join, Message, Plan, Submit
 from ..metrics import SchedulerMetrics
 from ..role import DRAFT, TARGET, VERIFIER, Role, Send
 from .blocks import BlockPool
@@ -32,6 +32,7 @@ class Scheduler(Role):
         super().__init__(config, epoch, send)
         self._metrics = SchedulerMetrics(config, self.registry)
         self._pool = BlockPool(0)
+        self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
         self._waiting: dict[str, Sequence] = {}  # in order of arrival
         self._preempted: deque[Sequence] = deque()
         self._running: dict[str, Sequence] = {}  # oldest first
@@ -46,10 +47,15 @@ class Scheduler(Role):
         if isinstance(message, Commit):
             self._commit(message)
             return
+        if isinstance(message, Compiled):
+            if sequence := self._compiling.pop(message.request_id, None):
+                self._waiting[message.request_id] = sequence
+            return
         if isinstance(message, Submit):
             request = message.request
             has_draft_kv = self.config.draft is not None and request.max_drafts > 0
-            self._waiting[request.request_id] = Sequence(request, self.config.options.block_size, has_draft_kv)
+            queue = self._compiling if request.grammar else self._waiting
+            queue[request.request_id] = Sequence(request, self.config.options.block_size, has_draft_kv)
         elif isinstance(message, Abort):
             self._abort(message.request_id)
         # Sent on from here, it reaches the verifier in order with the plans.
@@ -64,7 +70,7 @@ class Scheduler(Role):
         if not self._running and not self._in_flight:
             self._pool.audit_idle()
         self._metrics.running.set(len(self._running))
-        self._metrics.waiting.set(len(self._waiting) + len(self._preempted))
+        self._metrics.waiting.set(len(self._compiling) + len(self._waiting) + len(self._preempted))
         self._metrics.cache_usage.set(1 - self._pool.num_available / self._pool.num_blocks)
         return False
 
@@ -91,7 +97,8 @@ class Scheduler(Role):
 
         batch = [entry for _, entry in entries]
         use_graph = self.config.fits_graph([entry.num_tokens + entry.max_drafts for entry in batch])
-        header = Header(self._next_step, max(entry.max_drafts for entry in batch), use_graph)
+        has_masks = any(entry.is_constrained for entry in batch)
+        header = Header(self._next_step, max(entry.max_drafts for entry in batch), use_graph, has_masks)
         plan = Plan(self.epoch, header, joins, batch)
         for role in (TARGET, DRAFT, VERIFIER) if self.config.depth else (TARGET, VERIFIER):
             self.send(role, plan)
@@ -128,7 +135,8 @@ class Scheduler(Role):
         sequence.steps_in_flight += 1
         sequence.fewest_in_flight += samples
         sequence.most_in_flight += samples + work.max_drafts
-        return sequence, Entry(sequence.slot, start, work.num_tokens, work.max_drafts, samples, new_blocks)
+        constrained = samples and sequence.request.grammar is not None
+        return sequence, Entry(sequence.slot, start, work.num_tokens, work.max_drafts, samples, new_blocks, constrained)
 
     def _admit_next(self) -> Join | None:
         """Gives the head of the queue a slot and blocks for its whole prompt, so that no prefill is left half done."""
@@ -136,7 +144,9 @@ class Scheduler(Role):
         if sequence is None or not self._free_slots:
             return None
         request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
-        caching = self.config.options.enable_prefix_caching
+        # The cache holds no logits, so a prompt that is scored is computed whole.
+        scores_prompt = request.scoring.num_prompt_top >= 0 and length == len(request.prompt_ids)
+        caching = self.config.options.enable_prefix_caching and not scores_prompt
         # The last token is always computed, for its logits.
         hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
         missing = self.config.blocks_for(length) - len(hits)
@@ -164,6 +174,10 @@ class Scheduler(Role):
             max_len=request.max_len,
             sampling=request.sampling,
             speculates=request.max_drafts > 0,
+            num_prompt_tokens=len(request.prompt_ids),
+            processing=request.processing,
+            scoring=request.scoring,
+            scores_prompt=scores_prompt,
         )
 
     def _preempt_youngest(self) -> None:
@@ -178,7 +192,7 @@ class Scheduler(Role):
             sequence.ended = True
             if not sequence.steps_in_flight:
                 self._vacate(sequence)
-        elif self._waiting.pop(request_id, None) is None:
+        elif not (self._waiting.pop(request_id, None) or self._compiling.pop(request_id, None)):
             self._preempted = deque(each for each in self._preempted if each.request.request_id != request_id)
 
     def _commit(self, commit: Commit) -> None:

@@ -44,3 +44,11 @@ class Detokenizer:
     def flush(self) -> str:
         """What is left at the end: a replacement mark for an unfinished character."""
         return self._decode(self._window)[self._emitted_chars :]
+
+
+def start_of_partial(text: str, marker: str) -> int:
+    """Where the longest ending of `text` that could grow into `marker` begins."""
+    start = text.find(marker[0])
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return start if start >= 0 else len(text)

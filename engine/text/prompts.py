@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from ...models.errors import StartupError
 from ..config.hub import DESCRIPTION_FILES, fetch, first_line
 from ..config.options import Options
-from ..request import RequestError
+from ..requests.errors import RequestError
 
 # These would steer transformers' own call, not the template.
 _RESERVED_TEMPLATE_KWARGS = frozenset(

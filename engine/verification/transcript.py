@@ -3,9 +3,13 @@
 from tokenizers import Tokenizer
 
 from ..messages import Request
-from ..text.detokenizer import Detokenizer
+from ..text.detokenizer import Detokenizer, start_of_partial
 
-_FAILED_DRAW = "the model's logits for this request were not finite. Try dtype bfloat16 or float32."
+_NOT_FINITE = "the model's logits for this request were not finite. Try dtype bfloat16 or float32."
+_NOTHING_LEFT = (
+    "no token was left to draw: the request's grammar, allowed_token_ids, bad_words and min_tokens together "
+    "forbid them all, or the model's logits were not finite."
+)
 
 
 class Transcript:
@@ -18,6 +22,10 @@ class Transcript:
         self._stop_token_ids = frozenset(request.stops.token_ids)
         self._eos_token_ids = frozenset() if request.stops.ignore_eos else eos_token_ids
         self._tokens_left = request.max_len - len(request.prompt_ids)
+        asked = request.processing
+        self._tokens_before_stops = asked.min_tokens
+        has_masks = request.grammar or asked.allowed_ids or asked.bad_words or asked.min_tokens
+        self._failure = _NOTHING_LEFT if has_masks else _NOT_FINITE
         self._detokenizer = Detokenizer(tokenizer, request.prompt_ids, request.skip_special_tokens)
         self._held_text = ""  # the start of what may become a stop string
         self.commit(request.resume_output_ids)
@@ -29,22 +37,21 @@ class Transcript:
             if self.finish_reason:
                 return run[:count], text
             if token < 0:
-                self.finish_reason, self.stop_reason = "error", _FAILED_DRAW
+                self.finish_reason, self.stop_reason = "error", self._failure
                 return run[:count], text
             text += self._add(token)
         return run, text
 
     def _add(self, token: int) -> str:
         self._tokens_left -= 1
+        self._tokens_before_stops -= 1
         is_stop = token in self._eos_token_ids or token in self._stop_token_ids
         text = self._held_text
         if not is_stop or self._stops.include_in_text:
             text += self._detokenizer.add(token)
         if is_stop:
             self.finish_reason, self.stop_reason = "stop", None if token in self._eos_token_ids else token
-        elif matches := [
-            (text.find(stop) + len(stop), -len(stop), stop) for stop in self._stops.strings if stop in text
-        ]:
+        elif self._tokens_before_stops < 0 and (matches := self._find_stops(text)):
             end, _, stop = min(matches)
             self.finish_reason, self.stop_reason = "stop", stop
             return text[: end if self._stops.include_in_text else end - len(stop)]
@@ -52,14 +59,11 @@ class Transcript:
             self.finish_reason = "length"
         if self.finish_reason:
             return text + self._detokenizer.flush()
-        cut = min((_start_of_partial(text, stop) for stop in self._stops.strings), default=len(text))
+        cut = min((start_of_partial(text, stop) for stop in self._stops.strings), default=len(text))
         self._held_text = text[cut:]
         return text[:cut]
 
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` begins."""
-    start = text.find(stop[0])
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _find_stops(self, text: str) -> list[tuple[int, int, str]]:
+        """Those that end in the newest token's text. An earlier one came before `min_tokens`."""
+        starts = {stop: text.find(stop, max(0, len(self._held_text) - len(stop) + 1)) for stop in self._stops.strings}
+        return [(start + len(stop), -len(stop), stop) for stop, start in starts.items() if start >= 0]

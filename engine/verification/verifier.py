@@ -1,15 +1,33 @@
 """The verifier role: owns the committed tokens. It may cut a run that the device accepted, never extend it."""
 
+import math
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
-from tokenizers import Tokenizer
-
+from ...kernels.limits import FAILED
 from ..config.resolved import EngineConfig
-from ..messages import Abort, Commit, Message, Output, Outputs, Plan, Request, Result, Submit
+from ..messages import (
+    Abort,
+    Commit,
+    Compiled,
+    Drafts,
+    Masks,
+    Message,
+    Output,
+    Outputs,
+    Plan,
+    Request,
+    Result,
+    Scores,
+    Submit,
+)
 from ..metrics import VerifierMetrics
-from ..role import SCHEDULER, Role, Send
+from ..role import SCHEDULER, TARGET, Role, Send
+from ..text.vocabulary import Vocabulary
+from .constraint import Constraint
+from .masker import Masker
 from .transcript import Transcript
 
 
@@ -18,6 +36,8 @@ class _OpenRequest:
     request: Request
     reply_to: str
     transcript: Transcript
+    constraint: Constraint | None = None
+    prompt_scores: list[Scores] = field(default_factory=list)
     num_cached_tokens: int | None = None
     num_new_tokens: int = 0
     first_output_s: float = 0.0
@@ -28,10 +48,15 @@ class Verifier(Role):
     def __init__(self, config: EngineConfig, epoch: int, send: Send) -> None:
         super().__init__(config, epoch, send)
         self._metrics = VerifierMetrics(config, self.registry)
-        self._tokenizer = Tokenizer.from_str(config.tokenizer_json)
+        vocabulary = Vocabulary(config)
+        self._tokenizer = vocabulary.tokenizer
+        self._masker = Masker(config, vocabulary.for_grammars)
+        self._compiling: dict[str, Future[Constraint]] = {}
         self._open: dict[str, _OpenRequest] = {}
         self._slot_owners: dict[int, str] = {}
         self._plans: deque[Plan] = deque()
+        self._current: Plan | None = None  # begun, and waiting for its result
+        self._drafts: dict[int, list[list[int]]] = {}
         self._results: deque[Result] = deque()
 
     def receive(self, message: Message) -> None:
@@ -39,52 +64,101 @@ class Verifier(Role):
             self._plans.append(message)
         elif isinstance(message, Result):
             self._results.append(message)
+        elif isinstance(message, Drafts):
+            self._drafts[message.step] = message.token_ids
         elif isinstance(message, Submit):
-            transcript = Transcript(message.request, self._tokenizer, self.config.eos_token_ids)
-            self._open[message.request.request_id] = _OpenRequest(message.request, message.reply_to, transcript)
+            request = message.request
+            transcript = Transcript(request, self._tokenizer, self.config.eos_token_ids)
+            self._open[request.request_id] = _OpenRequest(request, message.reply_to, transcript)
+            if request.grammar:
+                self._compiling[request.request_id] = self._masker.compile(request)
         elif isinstance(message, Abort) and message.request_id in self._open:
             del self._open[message.request_id]
+            if compiling := self._compiling.pop(message.request_id, None):
+                compiling.cancel()
             self._metrics.finished["abort"].inc()
 
     def tick(self) -> bool:
-        while self._plans and self._results:
-            self._commit(self._plans.popleft(), self._results.popleft())
-        return False
+        for request_id in [request_id for request_id, compiling in self._compiling.items() if compiling.done()]:
+            self._open[request_id].constraint = self._compiling.pop(request_id).result()
+            self.send(SCHEDULER, Compiled(self.epoch, request_id))
+        while True:
+            if self._current is None and self._plans and not self._lacks_drafts(self._plans[0]):
+                self._current = self._plans.popleft()
+                self._begin(self._current)
+            elif self._current is not None and self._results:
+                self._commit(self._current, self._results.popleft())
+                self._current = None
+            else:
+                return bool(self._compiling)
+
+    def _lacks_drafts(self, plan: Plan) -> bool:
+        return plan.header.has_masks and plan.header.depth > 0 and plan.header.step not in self._drafts
+
+    def _begin(self, plan: Plan) -> None:
+        for join in plan.joins:
+            self._slot_owners[join.slot] = join.request_id
+            if joined := self._open.get(join.request_id):
+                joined.prompt_scores = []
+                if joined.num_cached_tokens is None:
+                    joined.num_cached_tokens = min(join.num_cached, len(joined.request.prompt_ids))
+        if plan.header.has_masks:
+            drafts = self._drafts.pop(plan.header.step) if plan.header.depth else [[] for _ in plan.entries]
+            runs = []
+            for entry, tokens in zip(plan.entries, drafts, strict=True):
+                state = self._open.get(self._slot_owners[entry.slot])
+                if entry.is_constrained and state and state.constraint:
+                    runs.append((entry.slot, state.constraint, tokens))
+            lines, num_lines = self._masker.fill(runs)
+            self.send(TARGET, Masks(self.epoch, plan.header.step, self._masker.memory.path, num_lines, lines))
 
     def _commit(self, plan: Plan, result: Result) -> None:
         if result.step != plan.header.step:
             raise RuntimeError(f"the result of step {result.step} came for the plan of step {plan.header.step}")
-        for join in plan.joins:
-            self._slot_owners[join.slot] = join.request_id
-            if (joined := self._open.get(join.request_id)) and joined.num_cached_tokens is None:
-                joined.num_cached_tokens = min(join.num_cached, len(joined.request.prompt_ids))
-
         now_s = time.time()
         outputs: dict[str, list[Output]] = defaultdict(list)
         runs: list[list[int]] = []
         finished_slots = []
         for entry, run, num_drafts in zip(plan.entries, result.runs, result.num_drafts, strict=True):
             request_id = self._slot_owners[entry.slot]
-            state = self._open.get(request_id)
+            if state := self._open.get(request_id):
+                state.prompt_scores += result.prompt_scores.get(entry.slot, ())
             if state is None or not run:
                 runs.append([])
                 continue
-            transcript = state.transcript
-            kept, text = transcript.commit(run)
-            runs.append(kept)
-            reasons = (transcript.finish_reason, transcript.stop_reason)
-            outputs[state.reply_to].append(Output(request_id, kept, text, *reasons, state.num_cached_tokens or 0))
+            output = self._extend(state, run, result.scores.get(entry.slot, []))
+            outputs[state.reply_to].append(output)
+            runs.append(kept := output.token_ids)
             # Drafts behind a stop had no say in the output, so they count neither for nor against the drafter.
             self._count_drafts(num_drafts if len(kept) == len(run) else len(kept) - 1, len(kept) - 1)
             self._count_tokens(state, len(kept), now_s)
-            if transcript.finish_reason:
-                self._count_finish(state, transcript.finish_reason, now_s)
+            if output.finish_reason:
+                self._count_finish(state, output.finish_reason, now_s)
                 finished_slots.append(entry.slot)
                 del self._open[request_id]
 
         self.send(SCHEDULER, Commit(self.epoch, result.step, runs, finished_slots))
         for address, batch in outputs.items():
             self.send(address, Outputs(self.epoch, batch))
+
+    @staticmethod
+    def _extend(state: _OpenRequest, run: list[int], scores: list[Scores]) -> Output:
+        prompt_scores, state.prompt_scores = state.prompt_scores, []
+        # A draw does not look at masked tokens, but a raw logprob does.
+        if any(math.isnan(each.value) for each in prompt_scores):
+            run = [FAILED]
+        run = next(([*run[:index], FAILED] for index, each in enumerate(scores) if math.isnan(each.value)), run)
+        kept, text = state.transcript.commit(run)
+        finish_reason, stop_reason = state.transcript.finish_reason, state.transcript.stop_reason
+        if state.constraint:
+            if finish_reason == "error" and state.constraint.matcher.is_error():
+                stop_reason = f"the grammar is too complex to follow ({state.constraint.matcher.get_error()[:200]})."
+            state.constraint.commit(kept)
+        num_cached = state.num_cached_tokens or 0
+        request_id = state.request.request_id
+        return Output(
+            request_id, kept, text, finish_reason, stop_reason, num_cached, scores[: len(kept)], prompt_scores
+        )
 
     def _count_drafts(self, num_drafts: int, num_accepted: int) -> None:
         if num_drafts > 0:

@@ -10,8 +10,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from outrider.kernels import activation, attention, draw, norm, progress, rope
-from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn, sampler_state
+from outrider.engine.messages import Scoring
+from outrider.kernels import activation, attention, dispatch, norm, rope
+from tests.support.tensors import paged_batch, poisoned_cache, randn
+from tests.support.verifying import Verifying, make_join
 
 
 class AbsentGpu:
@@ -38,11 +40,9 @@ def launch_all(dtype):
         cache = poisoned_cache(batch, 8, 128, dtype)
         queries = rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), head_norm, cache, batch)
         attention.paged_attention_triton(queries, cache, batch, window)
-    rows = ints([0] * 4)
-    draw.draw_triton(torch.empty(4, 151_936, dtype=dtype, device=DEVICE), rows, rows, sampler_state([{}]))
-    state, located = progress.Progress(*[rows] * 3), progress.LocatedRows(*[rows] * 3)
-    progress.locate_rows_triton(batch.block_table, 16, progress.PlannedRows(*[rows] * 4), state, located)
-    progress.accept_triton(rows, progress.Runs(*[rows] * 3), rows, located, state)
+    for mode in ("raw_logprobs", "processed_logits"):
+        verifying = Verifying([make_join(0, [1], scoring=Scoring(1))], 151_936, mode=mode)
+        verifying.step(randn(1, 151_936, dtype=dtype), [[]])
 
 
 def main():
@@ -55,6 +55,7 @@ def main():
         shared_bytes[kernel.name] = max(shared_bytes.get(kernel.name, 0), kernel.metadata.shared)
 
     JITFunction.run = compile_only
+    dispatch.runs_triton = lambda _: True
     for dtype in (torch.bfloat16, torch.float32):
         launch_all(dtype)
     print(json.dumps(shared_bytes))

@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from scipy import stats
 
-from outrider.kernels.draw import FAILED, draw_torch, draw_triton
+from outrider.kernels.draw import draw_torch, draw_triton
+from outrider.kernels.limits import FAILED
 from outrider.kernels.noise import RowNoise, token_noise
-from tests.support.tensors import DEVICE, ON_GPU, ints, randn, sampler_state
+from tests.support.reference import reference_draw
+from tests.support.tensors import DEVICE, ON_GPU, ints, plain_state, randn
 
 # Overflow and inf - inf are part of these cases, and the interpreter's numpy warns of them.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -19,33 +21,14 @@ LOGIT_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 def run(draw, logits, settings):
     """Row i draws for position i + 1."""
-    rows = ints(range(len(logits)))
-    return draw(logits.to(DEVICE).contiguous(), rows, rows, sampler_state(settings)).tolist()
+    out = ints([0] * len(logits))
+    draw(logits.to(DEVICE).contiguous(), plain_state(settings), out)
+    return out.tolist()
 
 
 def draw_many(row, count, **setting):
     """Statistics need many draws: the kernel makes them on a GPU, and its twin elsewhere."""
     return run(draw_triton if ON_GPU else draw_torch, row.expand(count, -1), [setting] * count)
-
-
-def reference_kept(row, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0, seed=0):
-    """The definition, in float64."""
-    row = row.double().cpu()
-    mass = ((row - row.max()) / temperature).exp()
-    ascending = row.sort().values
-    num_not_above = torch.searchsorted(ascending, row, right=True)
-    kept = (mass >= min_p) & (len(row) - num_not_above < (top_k or len(row)))
-    cumulative = (mass * kept)[row.argsort()].cumsum(0)
-    return kept & (cumulative[-1] - cumulative[num_not_above - 1] < top_p * cumulative[-1])
-
-
-def reference_draw(row, position, setting):
-    row, temperature = row.double().cpu(), setting.get("temperature", 1.0)
-    if temperature == 0:
-        return int((row == row.max()).nonzero()[0])
-    noise = RowNoise(setting.get("seed", 0), position, len(row), row.device).of(torch.arange(len(row)))
-    scores = (row - row.max()) / temperature - noise.double().log()
-    return int(scores.masked_fill(~reference_kept(row, **setting), -math.inf).argmax())
 
 
 def assert_draws_as_defined(draw, logits, settings):

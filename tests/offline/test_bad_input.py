@@ -114,7 +114,7 @@ def test_a_bad_call_leaves_the_engine_usable(scripted):
         with pytest.raises(RequestError, match=message):
             llm.generate([">", prompt])
     with pytest.raises(ValueError, match="not supported yet"):
-        SamplingParams(frequency_penalty=0.5)
+        SamplingParams(priority=1)
     assert llm.generate(">", SamplingParams(temperature=0))[0].outputs[0].text == COUNTING
 
 

@@ -168,9 +168,9 @@ def test_synthetic_acceptance_is_as_imposed(tiny, always_wrong, imposed, rates):
 
 def test_a_request_resumes_from_any_point(tiny, tiny_draft):
     llm = make_llm(tiny, tiny_draft)
-    request = llm._factory.make(random_prompt(9), SAMPLED, None)
-    [whole] = llm._run([request])[0].outputs
+    [request] = llm._factory.make(random_prompt(9), SAMPLED, None)
+    [whole] = llm._run([request]).values()
     for cut in (1, 2, 11, 23):
-        [rest] = llm._run([replace(request, resume_output_ids=whole.token_ids[:cut])])[0].outputs
+        [rest] = llm._run([replace(request, resume_output_ids=whole.token_ids[:cut])]).values()
         assert (rest.token_ids, rest.finish_reason) == (whole.token_ids[cut:], "length")
         assert whole.text.endswith(rest.text)

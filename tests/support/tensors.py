@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from outrider.kernels.draw import SamplerState
 from outrider.kernels.paged import LayerCache, PagedBatch
+from outrider.kernels.sampling_state import PLAIN, Filters, LogitRows, Processors, SamplingState
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -49,15 +49,21 @@ def poisoned_cache(batch, kv_heads, head_dim, dtype):
     return LayerCache(*torch.full(shape, torch.nan, dtype=dtype, device=DEVICE))
 
 
-def sampler_state(settings):
+def plain_state(settings):
+    """Row i has slot i, position i and no processors."""
+
     def column(name, default, dtype):
         return torch.tensor([each.get(name, default) for each in settings], dtype=dtype, device=DEVICE)
 
     log_min_p = [math.log(each["min_p"]) if "min_p" in each else -math.inf for each in settings]
-    return SamplerState(
+    filters = Filters(
         column("seed", 0, torch.int64),
         column("temperature", 1.0, torch.float32),
         torch.tensor(log_min_p, device=DEVICE),
         column("top_k", 0, torch.int32),
         column("top_p", 1.0, torch.float32),
     )
+    zeros, indices = ints([0] * len(settings)), ints(range(len(settings)))
+    rows = LogitRows(zeros + PLAIN.value, indices, indices, zeros - 1, zeros, zeros.byte(), zeros - 1, zeros)
+    processors = Processors(*(zeros.float() if "penalty" in name else zeros for name in Processors._fields))
+    return SamplingState(filters, processors._replace(biases=zeros.float()), zeros, zeros, rows)

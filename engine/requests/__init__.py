@@ -1,0 +1,1 @@
+"""A request, checked once where it enters."""

@@ -1,0 +1,149 @@
+"""From a prompt and its fields to the engine's requests, with the checks that need the model."""
+
+import math
+import random
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from ...kernels.limits import MAX_BAD_WORD_TOKENS
+from ...kernels.thinking import NOT_THINKING
+from ..config.resolved import EngineConfig
+from ..messages import Grammar, Processing, Request, Sampling, Scoring, StopRules
+from ..text.reasoning import read_prompt
+from ..text.vocabulary import Vocabulary
+from .errors import RequestError
+from .grammars import check_grammar
+from .params import SamplingParams
+
+_MIN_TEMPERATURE = 0.01
+
+
+class RequestFactory:
+    def __init__(self, config: EngineConfig) -> None:
+        self.vocabulary = Vocabulary(config)
+        self._config = config
+        self._vocab_size = config.target.spec.vocab_size
+        self._seeds = random.Random(config.options.seed)
+
+    def make(self, prompt_ids: Sequence[int], params: SamplingParams, default_max_tokens: int | None) -> list[Request]:
+        """One request for each of `n`. The output ends at the context limit, if that comes before `max_tokens`."""
+        config = self._config
+        unset = {name: value for name, value in config.sampling_defaults.items() if name not in params.model_fields_set}
+        params, prompt_ids = params.model_copy(update=unset), list(prompt_ids)
+        max_len = self._max_len(prompt_ids, params, default_max_tokens)
+        self._check_tokens(prompt_ids, "prompt")
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
+            self._check_tokens(getattr(params, name) or (), name)
+        thought, may_think = NOT_THINKING, False
+        if config.thinking_markers:
+            thought, may_think = read_prompt(config.thinking_markers, prompt_ids, config.eos_token_ids)
+        grammar = None
+        if params.structured_outputs:
+            param = params.name_of("structured_outputs")
+            grammar = Grammar(check_grammar(params.structured_outputs, self.vocabulary.for_grammars, param), may_think)
+        asked_depth = params.speculation.max_draft_tokens
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        first = Request(
+            request_id=uuid.uuid4().hex,
+            prompt_ids=prompt_ids,
+            max_len=max_len,
+            sampling=self._sampling(params, seed),
+            stops=StopRules(params.stop, params.stop_token_ids, params.ignore_eos, params.include_stop_str_in_output),
+            processing=self._processing(params, thought),
+            scoring=self._scoring(params),
+            grammar=grammar,
+            max_drafts=config.depth if asked_depth is None else min(asked_depth, config.depth),
+            skip_special_tokens=params.skip_special_tokens,
+            cache_salt=params.cache_salt,
+            arrival_time_s=time.time(),
+        )
+        samplings = [self._sampling(params, seed + index) for index in range(1, params.n)]
+        return [first, *(replace(first, request_id=uuid.uuid4().hex, sampling=each) for each in samplings)]
+
+    def _max_len(self, prompt_ids: list[int], params: SamplingParams, default_max_tokens: int | None) -> int:
+        config, limit = self._config, self._config.max_model_len
+        if not prompt_ids:
+            raise RequestError("the prompt is empty.", "prompt")
+        if len(prompt_ids) >= limit:
+            raise RequestError(
+                f"the prompt has {len(prompt_ids)} tokens, which leaves no room in this model's maximum context "
+                f"length of {limit}. Shorten it.",
+                "prompt",
+            )
+        wanted = params.max_tokens or max(default_max_tokens or config.default_max_tokens or limit, params.min_tokens)
+        most = min(limit - len(prompt_ids), config.most_output_tokens or limit)
+        if params.min_tokens > most:
+            raise RequestError(
+                f"min_tokens exceeds the {most} tokens that this reply can have. Lower it.", "min_tokens"
+            )
+        return len(prompt_ids) + min(wanted, most)
+
+    def _check_tokens(self, token_ids: Iterable[int], param: str) -> None:
+        for token in token_ids:
+            if not isinstance(token, int) or not 0 <= token < self._vocab_size:
+                raise RequestError(
+                    f"{param} holds {token!r}, but token ids run from 0 to {self._vocab_size - 1}.", param
+                )
+
+    def _sampling(self, params: SamplingParams, seed: int) -> Sampling:
+        signed_seed = (seed + 2**63) % 2**64 - 2**63
+        if params.temperature == 0:
+            return Sampling(signed_seed)
+        return Sampling(
+            seed=signed_seed,
+            temperature=max(params.temperature, _MIN_TEMPERATURE),
+            log_min_p=math.log(params.min_p) if params.min_p else -math.inf,
+            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            top_p=params.top_p,
+        )
+
+    def _processing(self, params: SamplingParams, prompt_thought: int) -> Processing:
+        if params.thinking_token_budget >= 0 and not self._config.thinking_markers:
+            raise RequestError(
+                "thinking_token_budget needs a server with reasoning_parser or reasoning_config.",
+                "thinking_token_budget",
+            )
+        words = self._tokenise_bad_words(params.bad_words)
+        stop_ids = {*params.stop_token_ids, *self._config.eos_token_ids} if params.min_tokens else set()
+        return Processing(
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            biases=params.logit_bias | {word[0]: -math.inf for word in words if len(word) == 1},
+            allowed_ids=None if params.allowed_token_ids is None else sorted(set(params.allowed_token_ids)),
+            min_tokens=params.min_tokens,
+            early_stop_ids=sorted(token for token in stop_ids if token < self._vocab_size),
+            bad_words=[word for word in words if len(word) > 1],
+            thinking_budget=min(params.thinking_token_budget, self._config.max_model_len),
+            prompt_thought=prompt_thought,
+        )
+
+    def _tokenise_bad_words(self, words: list[str]) -> list[list[int]]:
+        sequences = []
+        for word in words:
+            bare = word.lstrip()
+            for text in (bare, " " + bare) if bare else (word,):
+                tokens = self.vocabulary.encode(text)
+                if not 0 < len(tokens) <= MAX_BAD_WORD_TOKENS:
+                    raise RequestError(
+                        f"bad_words holds {word[:50]!r}, of {len(tokens)} tokens. Each must have 1 to "
+                        f"{MAX_BAD_WORD_TOKENS}.",
+                        "bad_words",
+                    )
+                self._check_tokens(tokens, "bad_words")
+                sequences.append(tokens)
+        return sequences
+
+    def _scoring(self, params: SamplingParams) -> Scoring:
+        most = self._config.options.max_logprobs
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > most:
+                param = params.name_of(name)
+                raise RequestError(f"{param} exceeds this server's max_logprobs, {most}. Lower it.", param)
+        num_top = params.logprobs if params.logprobs is not None else 0 if params.logprob_token_ids else -1
+        return Scoring(
+            num_top, params.logprob_token_ids, -1 if params.prompt_logprobs is None else params.prompt_logprobs
+        )

@@ -1,0 +1,101 @@
+"""The sampling fields, with the checks that need no model."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BIASES, MAX_LOGPROB_IDS
+from ..config.options import FromJson
+from ..config.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
+from ..config.schema import FieldError, Schema
+
+DEFAULT_COMPLETION_TOKENS = 16
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
+JsonSchema = Annotated[dict[str, Any], FromJson]
+
+
+class Speculation(Schema):
+    max_draft_tokens: NonNegativeInt | None = None
+
+
+class StructuredOutputs(Schema):
+    UNBUILT: ClassVar = {
+        **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+        **dict.fromkeys(("structural_tag", "whitespace_pattern"), ()),
+    }
+
+    json_schema: JsonSchema | None = Field(None, alias="json")  # pydantic's models have a method of that name
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = None
+    json_object: Literal[True] | None = None
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in given.items() if (key, value) != ("json_object", False)}
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give exactly one of json, regex, choice, grammar and json_object.")
+        return self
+
+
+class SamplingParams(Schema):
+    """How to generate. The HTTP routes take the same fields."""
+
+    UNBUILT: ClassVar = {"priority": (0,), "truncate_prompt_tokens": ()}
+
+    n: int = Field(default=1, ge=1, le=128)
+    max_tokens: PositiveInt | None = None
+    min_tokens: NonNegativeInt = 0
+    temperature: Temperature = 1.0
+    top_k: TopK = 0
+    top_p: TopP = 1.0
+    min_p: MinP = 0.0
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    repetition_penalty: RepetitionPenalty = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=MAX_BIASES)
+    allowed_token_ids: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    bad_words: list[ShortText] = Field(default=[], max_length=MAX_BAD_SEQUENCES // 2)
+    thinking_token_budget: int = Field(default=-1, ge=-1)
+    structured_outputs: StructuredOutputs | None = None
+    logprobs: NonNegativeInt | None = None
+    logprob_token_ids: list[NonNegativeInt] = Field(default=[], max_length=MAX_LOGPROB_IDS)
+    prompt_logprobs: NonNegativeInt | None = None
+    stop: Annotated[list[ShortText], BeforeValidator(_as_list)] = Field(default=[], max_length=64)
+    stop_token_ids: list[NonNegativeInt] = Field(default=[], max_length=1024)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = Field(default="", max_length=1024)
+    speculation: Speculation = Speculation()
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        # As a number, false would be 0, which asks for the token's own logprob.
+        return {key: value for key, value in given.items() if not (key in _COUNTS and value is False)}
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        self.check_min_tokens()
+        return self
+
+    def check_min_tokens(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise FieldError("min_tokens", f"exceeds max_tokens, {self.max_tokens}. Lower it.")
+
+    def name_of(self, field: str) -> str:
+        """What the client called a field, for an error."""
+        return field
+
+
+_COUNTS = ("logprobs", "prompt_logprobs")

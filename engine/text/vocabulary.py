@@ -1,0 +1,41 @@
+"""Tokens as bytes, for grammars and for naming a token in logprobs."""
+
+from functools import lru_cache
+
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
+
+from ..config.resolved import EngineConfig
+
+
+@lru_cache(maxsize=1)
+def _read_bytes(tokenizer_json: str, vocab_size: int, eos_token_ids: frozenset[int]) -> LLTokenizer | str:
+    if not eos_token_ids:
+        return "it has no end token"
+    try:
+        return LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=sorted(eos_token_ids))
+    except ValueError as error:
+        return str(error)
+
+
+class Vocabulary:
+    def __init__(self, config: EngineConfig) -> None:
+        self.tokenizer = Tokenizer.from_str(config.tokenizer_json)
+        # Or the reason why llguidance cannot read this tokenizer; the server then runs without grammars.
+        self.for_grammars = _read_bytes(config.tokenizer_json, config.target.spec.vocab_size, config.eos_token_ids)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def bytes_of(self, token_id: int) -> bytes:
+        if isinstance(self.for_grammars, str) or self.for_grammars.is_special_token(token_id):
+            return self.tokenizer.decode([token_id], skip_special_tokens=False).encode()
+        return self.for_grammars.decode_bytes([token_id])
+
+    def text_of(self, token_id: int) -> str:
+        """Part of a character is spelt as OpenAI spells it, so that no two such tokens share a name."""
+        raw = self.bytes_of(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)

@@ -1,0 +1,103 @@
+"""One request's grammar: which tokens may follow its output, and each draft after that."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from ...kernels.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thought
+from ..messages import Request
+from ..requests.grammars import LIMITS
+
+
+class _Phase(Enum):
+    UNDECIDED = auto()  # the output so far could be the start marker, or the answer
+    THINKING = auto()
+    ANSWERING = auto()
+    ENDED = auto()  # under `ignore_eos`, the output goes on with end tokens
+
+
+class _Stage(NamedTuple):
+    phase: _Phase
+    tokens: list[int]  # while undecided, the output; while thinking, the newest tokens
+    thought: int = NOT_THINKING
+
+
+def _allow(line: np.ndarray, token: int) -> None:
+    line.view(np.uint8)[token // 8] |= 1 << token % 8
+
+
+def _allows(line: np.ndarray, token: int) -> bool:
+    return bool(line.view(np.uint8)[token // 8] >> token % 8 & 1)
+
+
+class Constraint:
+    """The grammar binds the answer, which starts when the thinking ends. Making one compiles it."""
+
+    def __init__(self, request: Request, tokenizer: LLTokenizer, markers: Markers | None) -> None:
+        assert request.grammar is not None
+        self.matcher = LLMatcher(tokenizer, request.grammar.source, log_level=0, limits=LIMITS)
+        self._eos_token_ids = frozenset(tokenizer.eos_tokens)
+        self._markers = markers or Markers([], [], [])
+        self._budget = request.processing.thinking_budget
+        if (thought := request.processing.prompt_thought) != NOT_THINKING:
+            self._stage = _Stage(_Phase.THINKING, request.prompt_ids[-MAX_MARKER_TOKENS:], thought)
+        else:
+            self._stage = _Stage(_Phase.UNDECIDED if request.grammar.may_think_first else _Phase.ANSWERING, [])
+        self.commit(request.resume_output_ids)
+        # The first mask builds much of the lexer, and here that delays no step.
+        self.matcher.compute_bitmask()
+
+    def commit(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._stage, _ = self._advance(self._stage, token)
+
+    def is_plain(self, drafts: list[int]) -> bool:
+        """Whether the matcher alone decides every row."""
+        return self._stage.phase is _Phase.ANSWERING and self._eos_token_ids.isdisjoint(drafts)
+
+    def fill(self, drafts: list[int], lines: np.ndarray) -> list[bool]:
+        """Writes a line for each row that needs one, and says which do. Those after a forbidden draft do not."""
+        stage, num_consumed = self._stage, 0
+        is_masked = [False] * len(lines)
+        for row, line in enumerate(lines):
+            is_masked[row] = stage.phase is not _Phase.THINKING
+            if is_masked[row]:
+                self._write(stage, line)
+            if row == len(drafts) or (is_masked[row] and not _allows(line, drafts[row])):
+                break
+            stage, count = self._advance(stage, drafts[row])
+            num_consumed += count
+        self.matcher.rollback(num_consumed)
+        return is_masked
+
+    def _write(self, stage: _Stage, line: np.ndarray) -> None:
+        line[:] = 0
+        if stage.phase is _Phase.ENDED:
+            for token in self._eos_token_ids:
+                _allow(line, token)
+            return
+        num_consumed = self.matcher.try_consume_tokens(stage.tokens)
+        if num_consumed == len(stage.tokens):
+            self.matcher.unsafe_compute_mask_ptr(line.ctypes.data, line.nbytes)
+        self.matcher.rollback(num_consumed)
+        if stage.phase is _Phase.UNDECIDED:
+            _allow(line, self._markers.start[len(stage.tokens)])
+
+    def _advance(self, stage: _Stage, token: int) -> tuple[_Stage, int]:
+        """The stage after `token`, and how many tokens that gave the matcher."""
+        tokens = [*stage.tokens, token]
+        if stage.phase is _Phase.THINKING:
+            thought = count_thought(self._markers, stage.thought, self._budget, tokens)
+            if thought == NOT_THINKING:
+                return _Stage(_Phase.ANSWERING, []), 0
+            return _Stage(_Phase.THINKING, tokens[-MAX_MARKER_TOKENS:], thought), 0
+        if token in self._eos_token_ids:
+            return _Stage(_Phase.ENDED, []), 0
+        if stage.phase is _Phase.UNDECIDED and tokens == self._markers.start:
+            return _Stage(_Phase.THINKING, tokens, 0), 0
+        if stage.phase is _Phase.UNDECIDED and tokens == self._markers.start[: len(tokens)]:
+            return _Stage(_Phase.UNDECIDED, tokens), 0
+        self.matcher.consume_tokens(tokens)
+        return _Stage(_Phase.ANSWERING, []), len(tokens)

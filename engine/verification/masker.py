@@ -1,0 +1,59 @@
+"""Compiles grammars beside the steps, and makes each step's masks while its forward pass runs."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
+
+from ...kernels.limits import NO_MASK
+from ..config.resolved import EngineConfig
+from ..mask_memory import MaskMemory
+from ..messages import Request
+from .constraint import Constraint
+
+# Far more than the cores, so that a quick compile does not queue behind slow ones.
+_COMPILE_THREADS = 32
+_MOST_MASK_THREADS = 8
+
+
+class Masker:
+    def __init__(self, config: EngineConfig, tokenizer: LLTokenizer | str) -> None:
+        self.memory = MaskMemory(config)
+        self._tokenizer = tokenizer
+        self._markers = config.thinking_markers
+        self._compiler = ThreadPoolExecutor(_COMPILE_THREADS, thread_name_prefix="grammar")
+        self._executor = LLExecutor(min(_MOST_MASK_THREADS, len(os.sched_getaffinity(0))))
+
+    def compile(self, request: Request) -> Future[Constraint]:
+        assert not isinstance(self._tokenizer, str)
+        return self._compiler.submit(Constraint, request, self._tokenizer, self._markers)
+
+    def fill(self, runs: Iterable[tuple[int, Constraint, list[int]]]) -> tuple[dict[int, list[int]], int]:
+        """Takes each request's slot, grammar and drafts. Returns its rows' lines by slot, and the lines used."""
+        lines, lines_by_slot, end = self.memory.lines, {}, 0
+        drafted: list[tuple[LLMatcher, int, list[int]]] = []
+        undrafted: list[tuple[LLMatcher, int]] = []
+        firsts = []
+        for slot, constraint, drafts in runs:
+            first, end = end, end + 1 + len(drafts)
+            is_masked = [True] * (end - first)
+            if not constraint.is_plain(drafts):
+                is_masked = constraint.fill(drafts, lines[first:end])
+            elif drafts:
+                # Lines after a forbidden draft stay stale, and no accepted run reaches their rows.
+                drafted.append((constraint.matcher, first, drafts))
+            else:
+                undrafted.append((constraint.matcher, first))
+            lines_by_slot[slot] = [first + row if masked else NO_MASK for row, masked in enumerate(is_masked)]
+            firsts.append((slot, constraint.matcher, first))
+        if drafted:
+            fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, lines)
+        if undrafted:
+            fill_next_token_bitmask_par(self._executor, undrafted, lines)
+        for slot, matcher, first in firsts:
+            # A matcher that has hit a limit allows the end token, which would pass for a whole answer.
+            if matcher.is_error():
+                lines[first], lines_by_slot[slot][0] = 0, first
+        return lines_by_slot, end

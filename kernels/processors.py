@@ -1,0 +1,200 @@
+"""A row of logits as its request's masks, bias and penalties make it. They apply at load, so nothing is written."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .noise import GROUP_LANES
+from .progress import RECENT_TOKENS, recent_token
+from .sampling_state import (
+    BAD_SEQUENCES,
+    BAD_WORD_TOKENS,
+    BIAS_PLACES,
+    BIAS_SHIFT,
+    COUNT_MASK,
+    COUNT_SHIFT,
+    IN_PROMPT,
+    IS_STOP,
+    LINE_TOKENS,
+    ONE_COUNT,
+    PROCESSED,
+    SamplingState,
+)
+
+NEG_INF = tl.constexpr(float("-inf"))
+
+
+def _unpack_torch(words: Tensor, vocab_size: int) -> Tensor:
+    return (words[:, None] >> torch.arange(32, device=words.device) & 1).flatten()[:vocab_size].bool()
+
+
+def process_torch(logits: Tensor, index: int, state: SamplingState) -> Tensor:
+    """Row `index` in float32."""
+    rows, processors = state.rows, state.processors
+    row = logits[index].float()
+    if rows.kinds[index] != PROCESSED.value:
+        return row
+    slot, position, forced = int(rows.slots[index]), int(rows.positions[index]), int(rows.forced[index])
+    if forced >= 0:
+        return row.masked_fill(torch.arange(len(row), device=row.device) != forced, -math.inf)
+    row = row.clone()
+    if processors.has_marks[slot]:
+        marks = processors.marks[slot].clone()
+        for pending in range(int(state.counted[slot]), position + 1):
+            marks[state.recent[slot, pending % RECENT_TOKENS.value]] += ONE_COUNT.value
+        tokens = marks.nonzero().flatten()
+        row[tokens] = _apply_marks_torch(row[tokens], marks[tokens], slot, position, state)
+    if processors.has_allowed[slot]:
+        row.masked_fill_(~_unpack_torch(processors.allowed[slot], len(row)), -math.inf)
+    if rows.mask_lines[index] >= 0:
+        row.masked_fill_(~_unpack_torch(rows.masks[rows.mask_lines[index]], len(row)), -math.inf)
+    row[processors.bad_words[slot, rows.bans[index, : rows.num_bans[index]].long(), 0]] = -math.inf
+    return row
+
+
+def _apply_marks_torch(x: Tensor, marks: Tensor, slot: int, position: int, state: SamplingState) -> Tensor:
+    processors = state.processors
+    counts = marks >> COUNT_SHIFT.value & COUNT_MASK.value
+    x = x + processors.biases[slot, marks >> BIAS_SHIFT.value & BIAS_PLACES.value - 1]
+    penalty = torch.where((counts > 0) | (marks & IN_PROMPT.value != 0), processors.repetition_penalty[slot], 1.0)
+    x = torch.where(x > 0, x / penalty, x * penalty)
+    x = x - processors.frequency_penalty[slot] * counts - processors.presence_penalty[slot] * (counts > 0)
+    return x.masked_fill(
+        (marks & IS_STOP.value != 0) & (position + 1 < processors.first_stop_position[slot]), -math.inf
+    )
+
+
+class Row(NamedTuple):
+    """Inside a kernel: pointers to one row's lines, and its scalars."""
+
+    logits: tl.tensor
+    marks: tl.tensor
+    touched: tl.tensor
+    biases: tl.tensor
+    allowed: tl.tensor
+    mask: tl.tensor
+    recent: tl.tensor
+    bans: tl.tensor
+    bad_words: tl.tensor
+    has_marks: tl.tensor
+    has_allowed: tl.tensor
+    has_mask: tl.tensor
+    first_pending: tl.tensor  # tokens from here to `position` are not in the marks yet
+    position: tl.tensor
+    num_bans: tl.tensor
+    forced: tl.tensor
+    banning_marks: tl.tensor
+    repetition_penalty: tl.tensor
+    frequency_penalty: tl.tensor
+    presence_penalty: tl.tensor
+
+
+@triton.jit
+def open_row(logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: tl.constexpr) -> Row:
+    rows, processors = state.rows, state.processors
+    index = index.to(tl.int64)
+    slot = tl.load(rows.slots + index).to(tl.int64)
+    position = tl.load(rows.positions + index)
+    mask_line = tl.load(rows.mask_lines + index).to(tl.int64)
+    return Row(
+        logits + index * VOCAB,
+        processors.marks + slot * VOCAB,
+        processors.touched + slot * ((VOCAB + LINE_TOKENS - 1) // LINE_TOKENS * GROUP_LANES),
+        processors.biases + slot * BIAS_PLACES,
+        processors.allowed + slot * ((VOCAB + 31) // 32),
+        rows.masks + mask_line * ((VOCAB + 31) // 32),
+        state.recent + slot * RECENT_TOKENS,
+        rows.bans + index * BAD_SEQUENCES,
+        processors.bad_words + slot * (BAD_SEQUENCES * BAD_WORD_TOKENS),
+        tl.load(processors.has_marks + slot) != 0,
+        tl.load(processors.has_allowed + slot) != 0,
+        mask_line >= 0,
+        tl.load(state.counted + slot),
+        position,
+        tl.load(rows.num_bans + index),
+        tl.load(rows.forced + index),
+        tl.where(position + 1 < tl.load(processors.first_stop_position + slot), IS_STOP, 0),
+        tl.load(processors.repetition_penalty + slot),
+        tl.load(processors.frequency_penalty + slot),
+        tl.load(processors.presence_penalty + slot),
+    )
+
+
+@triton.jit
+def _banned_token(row: Row, place: tl.tensor) -> tl.tensor:
+    return tl.load(row.bad_words + tl.load(row.bans + place).to(tl.int32) * BAD_WORD_TOKENS)
+
+
+@triton.jit
+def _masked(x: tl.tensor, words: tl.tensor, tokens: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.where((tl.load(words + tokens // 32, mask=wanted, other=0) >> (tokens % 32)) & 1 != 0, x, NEG_INF)
+
+
+@triton.jit
+def _apply_marks(x: tl.tensor, row: Row, tokens: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    marks = tl.load(row.marks + tokens, mask=wanted, other=0)
+    for pending in range(row.first_pending, row.position + 1):
+        marks += (tokens == recent_token(row.recent, pending)).to(tl.int32) << COUNT_SHIFT
+    counts = (marks >> COUNT_SHIFT) & COUNT_MASK
+    bias_place = (marks >> BIAS_SHIFT) & (BIAS_PLACES - 1)
+    x += tl.load(row.biases + bias_place, mask=bias_place != 0, other=0.0)
+    penalised = tl.where(x > 0, tl.div_rn(x, row.repetition_penalty), x * row.repetition_penalty)
+    x = tl.where((counts | (marks & IN_PROMPT)) != 0, penalised, x)
+    # Fused by hand, so that every place that loads a token gets the same bits.
+    x = tl.fma(-row.frequency_penalty, counts.to(tl.float32), x) - tl.where(counts > 0, row.presence_penalty, 0.0)
+    return tl.where(marks & row.banning_marks != 0, NEG_INF, x)
+
+
+@triton.jit
+def load(row: Row, tokens: tl.tensor, VOCAB: tl.constexpr, PROCESS: tl.constexpr) -> tl.tensor:
+    """The logits of a block of any tokens, in float32; -inf beyond the vocabulary. A forced token is not applied."""
+    wanted = tokens < VOCAB
+    x = tl.load(row.logits + tokens, mask=wanted, other=NEG_INF).to(tl.float32)
+    if PROCESS:
+        if row.has_marks:
+            x = _apply_marks(x, row, tokens, wanted)
+        if row.has_allowed:
+            x = _masked(x, row.allowed, tokens, wanted)
+        if row.has_mask:
+            x = _masked(x, row.mask, tokens, wanted)
+        for place in range(row.num_bans):
+            x = tl.where(tokens == _banned_token(row, place), NEG_INF, x)
+    return x
+
+
+@triton.jit
+def load_one(row: Row, token: tl.tensor, VOCAB: tl.constexpr, PROCESS: tl.constexpr) -> tl.tensor:
+    return tl.sum(load(row, token + tl.arange(0, 1), VOCAB, PROCESS), 0)
+
+
+@triton.jit
+def _bit_of(token: tl.tensor, line: tl.tensor) -> tl.tensor:
+    is_here = (token // LINE_TOKENS == line) & (tl.arange(0, GROUP_LANES) == token % GROUP_LANES)
+    return is_here.to(tl.int32) << (token // GROUP_LANES % 32)
+
+
+@triton.jit
+def touched_words(row: Row, line: tl.tensor) -> tl.tensor:
+    """For each lane, the bits of this line's tokens that a mark, an earlier draft or a bad word changes."""
+    words = tl.zeros([GROUP_LANES], tl.int32)
+    if row.has_marks:
+        words = tl.load(row.touched + line * GROUP_LANES + tl.arange(0, GROUP_LANES))
+        for pending in range(row.first_pending, row.position + 1):
+            words |= _bit_of(recent_token(row.recent, pending), line)
+    for place in range(row.num_bans):
+        words |= _bit_of(_banned_token(row, place), line)
+    return words
+
+
+@triton.jit
+def allowed_tile(row: Row, start: tl.tensor, VOCAB: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    """Whether the masks allow each of SLOTS x 1024 consecutive tokens. Reads each byte of them once."""
+    places = start // 8 + tl.arange(0, SLOTS)[:, None] * (GROUP_LANES // 8) + tl.arange(0, GROUP_LANES // 8)[None, :]
+    wanted = places < (VOCAB + 31) // 32 * 4
+    bits = tl.load(row.allowed.to(tl.pointer_type(tl.uint8)) + places, mask=wanted & row.has_allowed, other=255)
+    bits &= tl.load(row.mask.to(tl.pointer_type(tl.uint8)) + places, mask=wanted & row.has_mask, other=255)
+    return tl.reshape(bits.to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8)), [SLOTS, GROUP_LANES]) != 0

@@ -1,0 +1,153 @@
+"""Whole reads of a row of logits: the summary of its lanes, and the searches for when that does not settle a thing.
+
+A mass is exp2((logit - peak) * coldness), so coldness is log2(e) / temperature.
+"""
+
+import triton
+import triton.language as tl
+
+from .noise import GROUP_LANES, LANE_SLOTS
+from .processors import NEG_INF, Row, allowed_tile, load, touched_words
+from .sampling_state import LINE_TOKENS
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+NO_TOKEN = tl.constexpr(2**31 - 1)
+# With this many warps each thread owns 8 whole lanes, so the summary's loop needs no exchange between threads.
+NUM_WARPS = 4
+_INF = tl.constexpr(float("inf"))
+_TILE_SLOTS = tl.constexpr(8)
+_GROUP_TOKENS = tl.constexpr(GROUP_LANES.value * LANE_SLOTS.value)
+
+
+def count_lanes(vocab_size: int) -> int:
+    return triton.next_power_of_2(triton.cdiv(vocab_size, _GROUP_TOKENS.value)) * GROUP_LANES.value
+
+
+@triton.jit
+def _tile(start: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, SLOTS)[:, None] * GROUP_LANES + tl.arange(0, GROUP_LANES)[None, :]
+
+
+@triton.jit
+def _absorb(
+    x: tl.tensor, peaks: tl.tensor, masses: tl.tensor, counts: tl.tensor, coldness: tl.tensor, level: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_peaks = tl.maximum(peaks, tl.max(x, 0))
+    masses = masses * tl.exp2((peaks - new_peaks) * coldness) + tl.sum(tl.exp2((x - new_peaks[None, :]) * coldness), 0)
+    return new_peaks, masses, counts + tl.sum((x > level).to(tl.int32), 0)
+
+
+@triton.jit
+def summarise(
+    row: Row, coldness: tl.tensor, level: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr, PROCESS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's peak and its mass relative to that peak, and how many logits exceed `level`.
+
+    NaN or +inf makes a mass NaN. The count costs nothing when it is not used.
+    """
+    GROUPS: tl.constexpr = LANES // GROUP_LANES
+    all_peaks = tl.full([GROUPS, GROUP_LANES], NEG_INF, tl.float32)
+    all_masses = tl.zeros([GROUPS, GROUP_LANES], tl.float32)
+    counts = tl.zeros([GROUP_LANES], tl.int32)
+    for group_start in range(0, VOCAB, _GROUP_TOKENS):
+        peaks = tl.full([GROUP_LANES], LOWEST, tl.float32)
+        masses = tl.zeros([GROUP_LANES], tl.float32)
+        for line_start in range(group_start, tl.minimum(group_start + _GROUP_TOKENS, VOCAB), LINE_TOKENS):
+            # Few tokens are touched. The dense read leaves them out, and they are gathered after it.
+            if PROCESS:
+                words = touched_words(row, line_start // LINE_TOKENS)
+            for start in range(line_start, tl.minimum(line_start + LINE_TOKENS, VOCAB), _TILE_SLOTS * GROUP_LANES):
+                x = load(row, _tile(tl.multiple_of(start, GROUP_LANES), _TILE_SLOTS), VOCAB, False)
+                if PROCESS:
+                    bits = (words >> (start // GROUP_LANES % 32))[None, :] & (1 << tl.arange(0, _TILE_SLOTS))[:, None]
+                    x = tl.where(bits != 0, NEG_INF, x)
+                    if row.has_allowed | row.has_mask:
+                        x = tl.where(allowed_tile(row, start, VOCAB, _TILE_SLOTS), x, NEG_INF)
+                peaks, masses, counts = _absorb(x, peaks, masses, counts, coldness, level)
+            if PROCESS:
+                while tl.max((words != 0).to(tl.int32), 0) != 0:
+                    lowest_bit = words & -words
+                    slot = ((lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+                    tokens = tl.where(words != 0, line_start + slot * GROUP_LANES + tl.arange(0, GROUP_LANES), VOCAB)
+                    gathered = load(row, tokens, VOCAB, True)[None, :]
+                    peaks, masses, counts = _absorb(gathered, peaks, masses, counts, coldness, level)
+                    words ^= lowest_bit
+        is_group = tl.arange(0, GROUPS)[:, None] == group_start // _GROUP_TOKENS
+        all_peaks = tl.where(is_group, tl.where(masses == 0, NEG_INF, peaks)[None, :], all_peaks)
+        all_masses = tl.where(is_group, masses[None, :], all_masses)
+    return tl.reshape(all_peaks, [LANES]), tl.reshape(all_masses, [LANES]), tl.sum(counts, 0)
+
+
+@triton.jit
+def mass_beyond(
+    row: Row,
+    level: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    VOCAB: tl.constexpr,
+    PROCESS: tl.constexpr,
+    TIES: tl.constexpr,
+) -> tl.tensor:
+    """The mass of the logits above `level`, and with TIES of those at it."""
+    SLOTS: tl.constexpr = 1 if PROCESS else _TILE_SLOTS
+    mass = tl.zeros([GROUP_LANES], tl.float32)
+    for start in range(0, VOCAB, SLOTS * GROUP_LANES):
+        x = load(row, _tile(start, SLOTS), VOCAB, PROCESS)
+        mass += tl.sum(tl.where((x >= level) if TIES else (x > level), tl.exp2((x - peak) * coldness), 0.0), 0)
+    return tl.sum(mass, 0)
+
+
+@triton.jit
+def bracket(peaks: tl.tensor, weights: tl.tensor, peak: tl.tensor, goal: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two close levels: the lane peaks from the first up weigh `goal` or more, and those above the second less.
+
+    Both are LOWEST if all lane peaks weigh less. Reads no logits.
+    """
+    low = tl.min(tl.where(peaks > NEG_INF, peaks, peak), 0)
+    high = peak
+    if tl.sum(tl.where(peaks >= low, weights, 0.0), 0) >= goal:
+        for _ in range(14):
+            middle = low / 2 + high / 2
+            enough = tl.sum(tl.where(peaks >= middle, weights, 0.0), 0) >= goal
+            low = tl.where(enough, middle, low)
+            high = tl.where(enough, high, middle)
+    else:
+        low = tl.full([], LOWEST, tl.float32)
+        high = low
+    return low, high
+
+
+@triton.jit
+def find_boundary(
+    row: Row,
+    low: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    goal: tl.tensor,
+    VOCAB: tl.constexpr,
+    PROCESS: tl.constexpr,
+    BY_MASS: tl.constexpr,
+) -> tl.tensor:
+    """The highest level, from `low` up, that keeps `goal` in tokens or in mass."""
+    SLOTS: tl.constexpr = 1 if PROCESS else 4
+    high = peak
+    reads = 0
+    # Each read moves one end onto a real logit. The answer is usually just above `low`, so try there first.
+    while low < high:
+        middle = low / 2 + high / 2
+        probe = tl.where((reads < 3) | (middle >= high) | (middle < low), low, middle)
+        weight = tl.zeros([GROUP_LANES], tl.float32)
+        next_up = tl.full([GROUP_LANES], _INF, tl.float32)
+        next_down = tl.full([GROUP_LANES], NEG_INF, tl.float32)
+        for start in range(0, VOCAB, SLOTS * GROUP_LANES):
+            x = load(row, _tile(start, SLOTS), VOCAB, PROCESS)
+            weight += tl.sum(tl.where(x > probe, tl.exp2((x - peak) * coldness) if BY_MASS else 1.0, 0.0), 0)
+            next_up = tl.minimum(next_up, tl.min(tl.where(x > probe, x, _INF), 0))
+            next_down = tl.maximum(next_down, tl.max(tl.where(x > probe, NEG_INF, x), 0))
+        if tl.sum(weight, 0) >= goal:
+            low = tl.min(next_up, 0)
+        else:
+            high = tl.max(next_down, 0)
+        reads += 1
+    return low

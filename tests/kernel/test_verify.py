@@ -1,0 +1,171 @@
+"""The whole verify call against a float64 reference that knows nothing of drafts."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from outrider.engine.messages import Processing, Scoring
+from outrider.kernels import dispatch
+from outrider.kernels.limits import FAILED
+from outrider.kernels.thinking import Markers
+from tests.support.reference import reference_draw, reference_process, reference_scores
+from tests.support.tensors import DEVICE, ON_GPU
+from tests.support.verifying import Verifying, make_join
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+MODES = ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+
+
+@pytest.fixture(params=["kernel", "twin"])
+def is_kernel(request, monkeypatch):
+    monkeypatch.setattr(dispatch, "runs_triton", lambda _: request.param == "kernel")
+    return request.param == "kernel"
+
+
+class RandomRequest:
+    """Its options name mostly `likely` tokens, the ones that the logits favour, so that they change the draws."""
+
+    def __init__(self, rng, likely, vocab_size):
+        def some(choices):
+            return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
+
+        self.prompt = rng.choices(likely, k=rng.randint(1, 4)) + rng.choices(range(vocab_size), k=rng.choice([0, 300]))
+        self.output = []
+        self.setting = {"seed": rng.getrandbits(64) - 2**63, "temperature": rng.choice([0, 0.5, 1.0, 2.0])}
+        if self.setting["temperature"]:
+            self.setting |= some({"top_k": [1, 3, 9, 50], "top_p": [0.3, 0.9, 0.99], "min_p": [0.01, 0.3]})
+        choices = {
+            "repetition_penalty": [0.5, 1.25, 2],
+            "frequency_penalty": [-0.25, 0.75],
+            "presence_penalty": [-0.5, 1.5],
+            "biases": [{token: rng.choice([-math.inf, -3, 1.5, 4]) for token in rng.sample(likely, 3)}],
+            "allowed_ids": [rng.sample(likely, 5) + rng.sample(range(vocab_size), 40)],
+            "min_tokens": [2, 7],
+            "bad_words": [[rng.choices(likely, k=rng.randint(2, 3)) for _ in range(rng.choice([12, 70]))]],
+            "thinking_budget": [0, 1, 3, 6],
+        }
+        options = some(choices) if rng.random() < 0.8 else {}
+        self.has_grammar = "thinking_budget" not in options and rng.random() < 0.25
+        self.asked = Processing(**options, early_stop_ids=likely[:3], prompt_thought=rng.choice([-1, 0, 2]))
+        ids = rng.choices(likely, k=3) + rng.choices(range(vocab_size), k=3)
+        self.scoring = rng.choice([Scoring(), Scoring(0), Scoring(3), Scoring(12), Scoring(0, ids)])
+
+    def join(self, slot):
+        return make_join(slot, self.prompt, self.output, self.setting, processing=self.asked, scoring=self.scoring)
+
+    def next_token(self, row, output, markers, mask):
+        processed = reference_process(row, self.prompt, output, self.asked, markers, mask)
+        if processed.max() == -math.inf:
+            return FAILED, processed
+        return reference_draw(processed, len(self.prompt) + len(output), self.setting), processed
+
+
+def check_a_random_mix(seed, vocab_size, dtype, mode, num_requests, num_steps):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    # Some share a lane, and one is the last token.
+    likely = list({*rng.sample(range(vocab_size), 5), 3, (3 + 1024) % vocab_size, vocab_size - 1})
+    markers = Markers(likely[:1], likely[1:3], [likely[4], likely[5], *likely[1:3], likely[3]])
+    requests = [RandomRequest(rng, likely, vocab_size) for _ in range(num_requests)]
+    verifying = Verifying([each.join(slot) for slot, each in enumerate(requests)], vocab_size, markers, mode)
+    for _ in range(num_steps):
+        rows, all_drafts, masks, expected = [], [], {}, []
+        for slot, request in enumerate(requests):
+            drafts, steps, is_accepted = [], [], True
+            for _ in range(rng.randint(1, 4)):
+                row = torch.randn(vocab_size, generator=generator)
+                row[likely] += rng.choice([0, 3, math.log(vocab_size) + 2, 25])
+                rows.append(row := row.to(dtype))
+                mask = torch.rand(vocab_size, generator=generator) < 0.6 if request.has_grammar else None
+                if request.has_grammar:
+                    masks.setdefault(slot, []).append(mask)
+                token = None
+                if is_accepted:
+                    token, processed = request.next_token(row, request.output + drafts, markers, mask)
+                    steps.append((token, row, processed))
+                drafts.append(token if is_accepted and token >= 0 and rng.random() < 0.8 else rng.choice(likely))
+                is_accepted = drafts[-1] == token
+            all_drafts.append(drafts[:-1])
+            expected.append(steps)
+        logits = torch.stack([*rows, rows[0]]).to(DEVICE)  # the last row is padding
+        untouched = logits.clone()
+        runs, scores = verifying.step(logits, all_drafts, masks)
+        assert torch.equal(logits.view(torch.uint8), untouched.view(torch.uint8))
+
+        for slot, (request, steps) in enumerate(zip(requests, expected, strict=True)):
+            assert runs[slot] == [token for token, _, _ in steps], (slot, vars(request))
+            assert (slot in scores) == (request.scoring.num_top >= 0)
+            for got, (token, raw, processed) in zip(scores.get(slot, ()), steps, strict=False):
+                value, rank, ids, values = reference_scores(
+                    raw, processed, token, request.setting, mode, request.scoring
+                )
+                assert (got.rank, got.token_ids) == (rank, ids), (slot, vars(request))
+                assert [got.value, *got.values] == pytest.approx([value, *values], abs=1e-4)
+            request.output += runs[slot]
+            if runs[slot][-1] == FAILED:
+                requests[slot] = RandomRequest(rng, likely, vocab_size)
+            # A request that joins again, as after a preemption, must not notice.
+            if runs[slot][-1] == FAILED or rng.random() < 0.2:
+                verifying.join([requests[slot].join(slot)])
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "dtype", "mode"),
+    [
+        (1003, torch.float32, "raw_logits"),
+        (1003, torch.float16, "processed_logprobs"),
+        (4096, torch.bfloat16, "processed_logits"),
+        (151_936, torch.bfloat16, "raw_logprobs"),
+        *([(151_936, torch.bfloat16, "processed_logprobs")] if ON_GPU else []),
+    ],
+    ids=str,
+)
+def test_any_mix_of_options_is_as_defined(is_kernel, vocab_size, dtype, mode):
+    is_large, is_interpreted = vocab_size > 10_000, is_kernel and not ON_GPU
+    num_requests = (2 if is_large else 6) if is_interpreted else (8 if is_large else 40)
+    for seed in range(3 if ON_GPU and is_kernel else 1):
+        check_a_random_mix(seed + vocab_size, vocab_size, dtype, mode, num_requests, 2 if is_interpreted else 6)
+
+
+def constant_logits(rows, values, vocab_size=1003, dtype=torch.float32):
+    logits = torch.full((rows, vocab_size), -20.0)
+    logits[:, list(values)] = torch.tensor(list(values.values()), dtype=torch.float32)
+    return logits.to(DEVICE, dtype)
+
+
+def test_a_penalty_sees_the_drafts_and_forgets_the_rejected(is_kernel):
+    a, b, output = 10, 20, []
+    verifying = Verifying([make_join(0, [1], processing=Processing(frequency_penalty=0.6))], 1003)
+    while len(output) < 7:
+        output += verifying.step(constant_logits(4, {a: 5, b: 4}), [[a] * 3])[0][0]
+    assert output[:7] == [a, a, b, a, b, a, b]
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+@pytest.mark.parametrize(("value", "dtype"), [(1e9 / 0.6, torch.float32), (65504, torch.float16)], ids=str)
+def test_a_huge_logit_has_a_logprob_of_zero(is_kernel, mode, value, dtype):
+    join = make_join(0, [1], setting={"temperature": 0.6, "top_p": 0.95}, scoring=Scoring(2))
+    runs, scores = Verifying([join], 1003, mode=mode).step(constant_logits(1, {77: value}, dtype=dtype), [[]])
+    assert runs == [[77]]
+    assert (scores[0][0].value, scores[0][0].rank) == (0, 1)
+    assert all(map(math.isfinite, scores[0][0].values))
+
+
+def test_a_wholly_masked_row_fails_alone(is_kernel):
+    nothing_left = Processing(allowed_ids=[5], min_tokens=3, early_stop_ids=[5])
+    joins = [make_join(0, [1]), make_join(1, [1], processing=nothing_left), make_join(2, [1])]
+    masks = {2: [torch.zeros(1003, dtype=torch.bool)]}
+    assert Verifying(joins, 1003).step(constant_logits(3, {7: 1}), [[]] * 3, masks)[0] == [[7], [FAILED], [FAILED]]
+
+
+def test_a_bad_word_does_not_begin_in_the_prompt(is_kernel):
+    join = make_join(0, [7], processing=Processing(bad_words=[[7, 7]]))
+    assert Verifying([join], 1003).step(constant_logits(3, {7: 2, 8: 1}), [[7, 8]])[0] == [[7, 8, 7]]
+
+
+def test_the_deepest_run_with_the_longest_marker(is_kernel):
+    marker = list(range(100, 163))
+    join = make_join(0, [1] * 250, processing=Processing(thinking_budget=1, prompt_thought=0))
+    verifying = Verifying([join], 1003, Markers([2], marker[-2:], marker))
+    assert verifying.step(constant_logits(65, {7: 2}), [[7, *marker]])[0] == [[7, *marker, 7]]

@@ -1,0 +1,111 @@
+"""Structured output, with drafts that the grammar forbids."""
+
+import json
+import re
+import threading
+
+import jsonschema
+import pytest
+from llguidance import LLParserLimits
+
+from outrider.engine import SamplingParams
+from outrider.engine.verification import constraint, masker
+from tests.support.checkpoints import COUNTING, EOS, encode, save_scripted
+from tests.support.engines import generate_counted, make_llm, tokens_of
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 5},
+        "tags": {"type": "array", "items": {"enum": ["é", 2]}, "maxItems": 3},
+    },
+    "required": ["name", "tags"],
+    "additionalProperties": False,
+}
+# A random model would ramble within the grammar.
+TERSE = {token: bias for text, bias in (('"}]:', 7), (" \n\t\r", -100)) for each in text for token in encode(each)}
+
+
+def conforms(kind, text):
+    if kind == "json":
+        return jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text))
+    if kind == "json_object":
+        return isinstance(json.loads(text), dict)
+    return bool(re.fullmatch(r"a\d{3}|🙂b", text))
+
+
+@pytest.fixture(scope="module")
+def engines(tiny, always_wrong):
+    synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
+    drafted = [make_llm(tiny, draft, 4) for draft in (tiny, always_wrong, "ngram")]
+    return [make_llm(tiny), *drafted, make_llm(tiny, always_wrong, draft_options=synthetic)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("json", SCHEMA),
+        ("json", json.dumps(SCHEMA)),
+        ("json_object", True),
+        ("regex", r"a\d{3}|🙂b"),
+        ("choice", ["a123", "🙂b"]),
+        ("grammar", 'root ::= "a" digit digit digit | "🙂b"\ndigit ::= [0-9]'),
+        ("grammar", 'start: "a" /[0-9]{3}/ | "🙂b"'),
+    ],
+)
+def test_the_output_conforms_and_is_the_same_with_any_drafter(engines, caplog, capfd, kind, value):
+    params = SamplingParams(structured_outputs={kind: value}, seed=1, n=6, max_tokens=120, logit_bias=TERSE)
+    plain, *drafted = (llm.generate([9], params)[0].outputs for llm in engines)
+    assert all(output.finish_reason == "stop" and conforms(kind, output.text) for output in plain)
+    assert all(outputs == plain for outputs in drafted)
+    assert not caplog.records and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_a_draft_that_goes_on_after_the_end_token(tmp_path, ignore_eos):
+    model = save_scripted(tmp_path, [">yes<eos>junk"])
+    params = SamplingParams(
+        temperature=0, structured_outputs={"choice": ["yes", "no"]}, ignore_eos=ignore_eos, max_tokens=7
+    )
+    [result], counts = generate_counted(make_llm(model, model, 8), ">", params)
+    [output] = result.outputs
+    assert (output.text, output.finish_reason) == ("yes", "length" if ignore_eos else "stop")
+    assert output.token_ids == encode("yes") + [EOS] * (4 if ignore_eos else 1)
+    assert counts["accepted_tokens"] >= 2
+
+
+def test_drafts_that_the_grammar_allows_are_accepted(scripted):
+    params = SamplingParams(temperature=0, structured_outputs={"regex": "[a-z ]+"})
+    [result], counts = generate_counted(make_llm(scripted, scripted, 4), ">", params)
+    assert result.outputs[0].text == COUNTING
+    assert counts["accepted_tokens"] == counts["draft_tokens"] > 0
+
+
+def test_a_slow_compile_delays_only_its_own_request(scripted, monkeypatch):
+    others_are_done = threading.Event()
+
+    def compile_slowly(request, *rest):
+        assert "slow" not in request.grammar.source or others_are_done.wait(60)
+        return constraint.Constraint(request, *rest)
+
+    monkeypatch.setattr(masker, "Constraint", compile_slowly)
+    llm, finished = make_llm(scripted, scripted), []
+    grammars = [{"choice": ["slow"]}, {"choice": ["slow too"]}, {"choice": ["quick"]}, None]
+    requests = [llm._factory.make(encode(">"), SamplingParams(structured_outputs=each), 16)[0] for each in grammars]
+    for request in requests:
+        llm._engine.submit(request)
+    while llm._engine.is_busy:
+        finished += [output.request_id for output in llm._engine.advance() if output.finish_reason]
+        if len(finished) == 2 and not others_are_done.is_set():
+            llm._engine.abort(requests[1].request_id)
+            others_are_done.set()
+    assert finished[2:] == [requests[0].request_id]
+
+
+def test_a_grammar_that_hits_a_limit_fails_its_request_alone(engines, monkeypatch):
+    monkeypatch.setattr(constraint, "LIMITS", LLParserLimits(max_lexer_states=20, verbose_errors=False))
+    params = [SamplingParams(structured_outputs={"regex": "[a-z]{100}"}, max_tokens=110), SamplingParams(seed=1)]
+    results = engines[1].generate([[9]] * 2, params)
+    assert results[0].outputs[0].finish_reason == "error"
+    assert "too complex" in results[0].outputs[0].stop_reason
+    assert tokens_of(results)[1:] == tokens_of(engines[0].generate([9], params[1]))

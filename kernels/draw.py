@@ -16,14 +16,15 @@ from .limits import FAILED
 from .noise import LANE_SLOTS, RowNoise, lane_noise, lane_token, token_noise
 from .processors import NEG_INF, Row, load, load_one, open_row, process_torch
 from .row_scans import (
+    LAUNCH_OPTIONS,
     LOG2_E,
     LOWEST,
     NO_TOKEN,
-    NUM_WARPS,
     bracket,
     count_lanes,
     find_boundary,
-    mass_beyond,
+    just_above,
+    mass_from,
     summarise,
 )
 from .sampling_state import DEAD, PLAIN, PROCESSED, Filters, SamplingState
@@ -180,15 +181,15 @@ def _sample(
                 is_exact = (top_k > 0) & (most_tokens >= top_k)
                 is_exact |= (top_p < 1) & (most_above >= least_nucleus) & (least_above < most_nucleus)
                 if is_exact & (top_k > 0):
-                    lowest_kept = find_boundary(row, lowest_kept, peak, coldness, top_k, VOCAB, PROCESS, False)
+                    lowest_kept = find_boundary(row, lowest_kept, peak, 0.0, top_k, VOCAB, PROCESS)
                 if is_exact & (top_p < 1):
-                    most_nucleus = top_p * mass_beyond(row, lowest_kept, peak, coldness, VOCAB, PROCESS, True)
+                    most_nucleus = top_p * mass_from(row, lowest_kept, peak, coldness, VOCAB, PROCESS)
                     least_nucleus = most_nucleus
             is_kept = dropped >= lowest_kept
             if is_kept & (top_p < 1) & (most_above >= least_nucleus):
                 is_kept = least_above < most_nucleus
                 if is_kept:
-                    is_kept = mass_beyond(row, dropped, peak, coldness, VOCAB, PROCESS, False) < most_nucleus
+                    is_kept = mass_from(row, just_above(dropped), peak, coldness, VOCAB, PROCESS) < most_nucleus
             token = tl.where(is_kept, token, -1)
     return token
 
@@ -225,7 +226,7 @@ def draw_triton(logits: Tensor, state: SamplingState, out: Tensor) -> None:
     rows, vocab_size = logits.shape
     # Each variant takes its own kind of row, so that plain rows do not pay for the processors' registers.
     for process in (False, True):
-        _draw[(rows,)](logits, state, out, vocab_size, count_lanes(vocab_size), process, num_warps=NUM_WARPS)
+        _draw[(rows,)](logits, state, out, vocab_size, count_lanes(vocab_size), process, **LAUNCH_OPTIONS)
 
 
 draw = by_device(draw_triton, draw_torch)

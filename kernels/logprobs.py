@@ -16,7 +16,7 @@ from .draw import lowest_kept_torch
 from .limits import MAX_LOGPROB_IDS
 from .noise import GROUP_LANES, LANE_SLOTS, lane_token
 from .processors import NEG_INF, Row, load, load_one, open_row, process_torch
-from .row_scans import LOG2_E, NO_TOKEN, NUM_WARPS, bracket, count_lanes, find_boundary, mass_beyond, summarise
+from .row_scans import LAUNCH_OPTIONS, LOG2_E, NO_TOKEN, bracket, count_lanes, find_boundary, mass_from, summarise
 from .sampling_state import Filters, SamplingState
 
 _LOGPROB_IDS = tl.constexpr(MAX_LOGPROB_IDS)
@@ -91,16 +91,16 @@ def _filter(
     lowest = peak + tl.load(filters.temperature + slot) * tl.load(filters.log_min_p + slot)
     if top_k > 0:
         low, _high = bracket(peaks, tl.full([LANES], 1.0, tl.float32), peak, top_k)
-        lowest = find_boundary(row, tl.maximum(lowest, low), peak, coldness, top_k, VOCAB, True, False)
+        lowest = find_boundary(row, tl.maximum(lowest, low), peak, 0.0, top_k, VOCAB, True)
     if top_p < 1:
         if lowest > NEG_INF:
-            total = mass_beyond(row, lowest, peak, coldness, VOCAB, True, True)
+            total = mass_from(row, lowest, peak, coldness, VOCAB, True)
         low, _high = bracket(peaks, tl.exp2((peaks - peak) * coldness), peak, top_p * total)
-        lowest = find_boundary(row, tl.maximum(lowest, low), peak, coldness, top_p * total, VOCAB, True, True)
+        lowest = find_boundary(row, tl.maximum(lowest, low), peak, coldness, top_p * total, VOCAB, True)
     # The draw sums in another order, and what it kept stays kept.
     lowest = tl.minimum(lowest, chosen)
     if lowest > NEG_INF:
-        total = mass_beyond(row, lowest, peak, coldness, VOCAB, True, True)
+        total = mass_from(row, lowest, peak, coldness, VOCAB, True)
     return lowest, total
 
 
@@ -197,7 +197,7 @@ def report_triton(
 ) -> None:
     rows, vocab_size = logits.shape
     sizes = (vocab_size, count_lanes(vocab_size), out.ids.shape[1])
-    _report[(rows,)](logits, tokens, state, asks, out, *sizes, *mode, num_warps=NUM_WARPS)
+    _report[(rows,)](logits, tokens, state, asks, out, *sizes, *mode, **LAUNCH_OPTIONS)
 
 
 report = by_device(report_triton, report_torch)

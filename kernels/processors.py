@@ -61,7 +61,7 @@ def _apply_marks_torch(x: Tensor, marks: Tensor, slot: int, position: int, state
     counts = marks >> COUNT_SHIFT.value & COUNT_MASK.value
     x = x + processors.biases[slot, marks >> BIAS_SHIFT.value & BIAS_PLACES.value - 1]
     penalty = torch.where((counts > 0) | (marks & IN_PROMPT.value != 0), processors.repetition_penalty[slot], 1.0)
-    x = torch.where(x > 0, x / penalty, x * penalty)
+    x = x * torch.where(x > 0, 1 / penalty, penalty)
     x = x - processors.frequency_penalty[slot] * counts - processors.presence_penalty[slot] * (counts > 0)
     return x.masked_fill(
         (marks & IS_STOP.value != 0) & (position + 1 < processors.first_stop_position[slot]), -math.inf
@@ -81,6 +81,7 @@ class Row(NamedTuple):
     bans: tl.tensor
     bad_words: tl.tensor
     has_marks: tl.tensor
+    has_biases: tl.tensor
     has_allowed: tl.tensor
     has_mask: tl.tensor
     first_pending: tl.tensor  # tokens from here to `position` are not in the marks yet
@@ -89,6 +90,7 @@ class Row(NamedTuple):
     forced: tl.tensor
     banning_marks: tl.tensor
     repetition_penalty: tl.tensor
+    repetition_inverse: tl.tensor
     frequency_penalty: tl.tensor
     presence_penalty: tl.tensor
 
@@ -100,6 +102,7 @@ def open_row(logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: t
     slot = tl.load(rows.slots + index).to(tl.int64)
     position = tl.load(rows.positions + index)
     mask_line = tl.load(rows.mask_lines + index).to(tl.int64)
+    repetition_penalty = tl.load(processors.repetition_penalty + slot)
     return Row(
         logits + index * VOCAB,
         processors.marks + slot * VOCAB,
@@ -111,6 +114,7 @@ def open_row(logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: t
         rows.bans + index * BAD_SEQUENCES,
         processors.bad_words + slot * (BAD_SEQUENCES * BAD_WORD_TOKENS),
         tl.load(processors.has_marks + slot) != 0,
+        tl.load(processors.has_biases + slot) != 0,
         tl.load(processors.has_allowed + slot) != 0,
         mask_line >= 0,
         tl.load(state.counted + slot),
@@ -118,7 +122,8 @@ def open_row(logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: t
         tl.load(rows.num_bans + index),
         tl.load(rows.forced + index),
         tl.where(position + 1 < tl.load(processors.first_stop_position + slot), IS_STOP, 0),
-        tl.load(processors.repetition_penalty + slot),
+        repetition_penalty,
+        tl.div_rn(1.0, repetition_penalty),
         tl.load(processors.frequency_penalty + slot),
         tl.load(processors.presence_penalty + slot),
     )
@@ -130,19 +135,19 @@ def _banned_token(row: Row, place: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _masked(x: tl.tensor, words: tl.tensor, tokens: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return tl.where((tl.load(words + tokens // 32, mask=wanted, other=0) >> (tokens % 32)) & 1 != 0, x, NEG_INF)
+def _masked(x: tl.tensor, words: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return tl.where((tl.load(words + (tokens >> 5)) >> (tokens & 31)) & 1 != 0, x, NEG_INF)
 
 
 @triton.jit
-def _apply_marks(x: tl.tensor, row: Row, tokens: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    marks = tl.load(row.marks + tokens, mask=wanted, other=0)
+def _apply_marks(x: tl.tensor, row: Row, tokens: tl.tensor) -> tl.tensor:
+    marks = tl.load(row.marks + tokens)
     for pending in range(row.first_pending, row.position + 1):
         marks += (tokens == recent_token(row.recent, pending)).to(tl.int32) << COUNT_SHIFT
     counts = (marks >> COUNT_SHIFT) & COUNT_MASK
-    bias_place = (marks >> BIAS_SHIFT) & (BIAS_PLACES - 1)
-    x += tl.load(row.biases + bias_place, mask=bias_place != 0, other=0.0)
-    penalised = tl.where(x > 0, tl.div_rn(x, row.repetition_penalty), x * row.repetition_penalty)
+    if row.has_biases:
+        x += tl.load(row.biases + ((marks >> BIAS_SHIFT) & (BIAS_PLACES - 1)))
+    penalised = x * tl.where(x > 0, row.repetition_inverse, row.repetition_penalty)
     x = tl.where((counts | (marks & IN_PROMPT)) != 0, penalised, x)
     # Fused by hand, so that every place that loads a token gets the same bits.
     x = tl.fma(-row.frequency_penalty, counts.to(tl.float32), x) - tl.where(counts > 0, row.presence_penalty, 0.0)
@@ -153,14 +158,17 @@ def _apply_marks(x: tl.tensor, row: Row, tokens: tl.tensor, wanted: tl.tensor) -
 def load(row: Row, tokens: tl.tensor, VOCAB: tl.constexpr, PROCESS: tl.constexpr) -> tl.tensor:
     """The logits of a block of any tokens, in float32; -inf beyond the vocabulary. A forced token is not applied."""
     wanted = tokens < VOCAB
-    x = tl.load(row.logits + tokens, mask=wanted, other=NEG_INF).to(tl.float32)
-    if PROCESS:
+    if not PROCESS:
+        x = tl.load(row.logits + tokens, mask=wanted, other=NEG_INF).to(tl.float32)
+    else:
+        tokens = tl.minimum(tokens, VOCAB - 1)
+        x = tl.where(wanted, tl.load(row.logits + tokens).to(tl.float32), NEG_INF)
         if row.has_marks:
-            x = _apply_marks(x, row, tokens, wanted)
+            x = _apply_marks(x, row, tokens)
         if row.has_allowed:
-            x = _masked(x, row.allowed, tokens, wanted)
+            x = _masked(x, row.allowed, tokens)
         if row.has_mask:
-            x = _masked(x, row.mask, tokens, wanted)
+            x = _masked(x, row.mask, tokens)
         for place in range(row.num_bans):
             x = tl.where(tokens == _banned_token(row, place), NEG_INF, x)
     return x
@@ -172,21 +180,22 @@ def load_one(row: Row, token: tl.tensor, VOCAB: tl.constexpr, PROCESS: tl.conste
 
 
 @triton.jit
-def _bit_of(token: tl.tensor, line: tl.tensor) -> tl.tensor:
-    is_here = (token // LINE_TOKENS == line) & (tl.arange(0, GROUP_LANES) == token % GROUP_LANES)
-    return is_here.to(tl.int32) << (token // GROUP_LANES % 32)
+def _bit_of(token: tl.tensor, places: tl.tensor) -> tl.tensor:
+    place = token // LINE_TOKENS * GROUP_LANES + token % GROUP_LANES
+    return tl.where(places == place, 1 << (token // GROUP_LANES % 32), 0)
 
 
 @triton.jit
-def touched_words(row: Row, line: tl.tensor) -> tl.tensor:
-    """For each lane, the bits of this line's tokens that a mark, an earlier draft or a bad word changes."""
-    words = tl.zeros([GROUP_LANES], tl.int32)
+def touched_words(row: Row, first_line: tl.tensor, VOCAB: tl.constexpr, LINES: tl.constexpr) -> tl.tensor:
+    """[LINES, lanes]: the bits of the tokens that a mark, an earlier draft or a bad word changes."""
+    lines = first_line + tl.arange(0, LINES)[:, None]
+    places = lines * GROUP_LANES + tl.arange(0, GROUP_LANES)[None, :]
+    words = tl.load(row.touched + places, mask=row.has_marks & (lines * LINE_TOKENS < VOCAB), other=0)
     if row.has_marks:
-        words = tl.load(row.touched + line * GROUP_LANES + tl.arange(0, GROUP_LANES))
         for pending in range(row.first_pending, row.position + 1):
-            words |= _bit_of(recent_token(row.recent, pending), line)
+            words |= _bit_of(recent_token(row.recent, pending), places)
     for place in range(row.num_bans):
-        words |= _bit_of(_banned_token(row, place), line)
+        words |= _bit_of(_banned_token(row, place), places)
     return words
 
 

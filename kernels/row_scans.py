@@ -14,7 +14,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 NO_TOKEN = tl.constexpr(2**31 - 1)
 # With this many warps each thread owns 8 whole lanes, so the summary's loop needs no exchange between threads.
-NUM_WARPS = 4
+# The cap on registers fits four rows on a multiprocessor, so that some read while others search.
+LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 128}
 _INF = tl.constexpr(float("inf"))
 _TILE_SLOTS = tl.constexpr(8)
 _GROUP_TOKENS = tl.constexpr(GROUP_LANES.value * LANE_SLOTS.value)
@@ -25,14 +26,48 @@ def count_lanes(vocab_size: int) -> int:
 
 
 @triton.jit
-def _tile(start: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
-    return start + tl.arange(0, SLOTS)[:, None] * GROUP_LANES + tl.arange(0, GROUP_LANES)[None, :]
+def _scan_group(
+    row: Row,
+    group_start: tl.tensor,
+    sums: tl.tuple,
+    settings: tl.tuple,
+    ABSORB: tl.constexpr,
+    VOCAB: tl.constexpr,
+    PROCESS: tl.constexpr,
+) -> tl.tuple:
+    """Passes each logit of 1024 lanes to `sums = ABSORB(x, sums, settings)`, in tiles [slots, lanes] padded with -inf."""
+    lanes, slots = tl.arange(0, GROUP_LANES), tl.arange(0, _TILE_SLOTS)[:, None]
+    for line_start in range(group_start, tl.minimum(group_start + _GROUP_TOKENS, VOCAB), LINE_TOKENS):
+        # Few tokens are touched. The dense read leaves them out, and they are gathered after it.
+        if PROCESS:
+            words = touched_words(row, line_start // LINE_TOKENS, VOCAB, 1)
+        for start in range(line_start, tl.minimum(line_start + LINE_TOKENS, VOCAB), _TILE_SLOTS * GROUP_LANES):
+            x = load(row, tl.multiple_of(start, GROUP_LANES) + slots * GROUP_LANES + lanes[None, :], VOCAB, False)
+            if PROCESS:
+                x = tl.where((words >> (start // GROUP_LANES % 32)) & (1 << slots) != 0, NEG_INF, x)
+                if row.has_allowed | row.has_mask:
+                    x = tl.where(allowed_tile(row, start, VOCAB, _TILE_SLOTS), x, NEG_INF)
+            sums = ABSORB(x, sums, settings)
+    if PROCESS:
+        LINES: tl.constexpr = _GROUP_TOKENS // LINE_TOKENS
+        lines = tl.arange(0, LINES)[:, None]
+        left = touched_words(row, group_start // LINE_TOKENS, VOCAB, LINES)
+        line = tl.min(tl.where(left != 0, lines, LINES), 0)
+        while tl.min(line, 0) < LINES:
+            word = tl.sum(tl.where(lines == line[None, :], left, 0), 0)
+            lowest_bit = word & -word
+            slot = line * 32 + ((lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+            tokens = tl.where(line < LINES, group_start + slot * GROUP_LANES + lanes, VOCAB)
+            sums = ABSORB(load(row, tokens, VOCAB, True)[None, :], sums, settings)
+            left ^= tl.where(lines == line[None, :], lowest_bit[None, :], 0)
+            line = tl.min(tl.where(left != 0, lines, LINES), 0)
+    return sums
 
 
 @triton.jit
-def _absorb(
-    x: tl.tensor, peaks: tl.tensor, masses: tl.tensor, counts: tl.tensor, coldness: tl.tensor, level: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _add_to_summary(x: tl.tensor, sums: tl.tuple, settings: tl.tuple) -> tl.tuple:
+    peaks, masses, counts = sums
+    coldness, level = settings
     new_peaks = tl.maximum(peaks, tl.max(x, 0))
     masses = masses * tl.exp2((peaks - new_peaks) * coldness) + tl.sum(tl.exp2((x - new_peaks[None, :]) * coldness), 0)
     return new_peaks, masses, counts + tl.sum((x > level).to(tl.int32), 0)
@@ -50,52 +85,37 @@ def summarise(
     all_peaks = tl.full([GROUPS, GROUP_LANES], NEG_INF, tl.float32)
     all_masses = tl.zeros([GROUPS, GROUP_LANES], tl.float32)
     counts = tl.zeros([GROUP_LANES], tl.int32)
-    for group_start in range(0, VOCAB, _GROUP_TOKENS):
-        peaks = tl.full([GROUP_LANES], LOWEST, tl.float32)
-        masses = tl.zeros([GROUP_LANES], tl.float32)
-        for line_start in range(group_start, tl.minimum(group_start + _GROUP_TOKENS, VOCAB), LINE_TOKENS):
-            # Few tokens are touched. The dense read leaves them out, and they are gathered after it.
-            if PROCESS:
-                words = touched_words(row, line_start // LINE_TOKENS)
-            for start in range(line_start, tl.minimum(line_start + LINE_TOKENS, VOCAB), _TILE_SLOTS * GROUP_LANES):
-                x = load(row, _tile(tl.multiple_of(start, GROUP_LANES), _TILE_SLOTS), VOCAB, False)
-                if PROCESS:
-                    bits = (words >> (start // GROUP_LANES % 32))[None, :] & (1 << tl.arange(0, _TILE_SLOTS))[:, None]
-                    x = tl.where(bits != 0, NEG_INF, x)
-                    if row.has_allowed | row.has_mask:
-                        x = tl.where(allowed_tile(row, start, VOCAB, _TILE_SLOTS), x, NEG_INF)
-                peaks, masses, counts = _absorb(x, peaks, masses, counts, coldness, level)
-            if PROCESS:
-                while tl.max((words != 0).to(tl.int32), 0) != 0:
-                    lowest_bit = words & -words
-                    slot = ((lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
-                    tokens = tl.where(words != 0, line_start + slot * GROUP_LANES + tl.arange(0, GROUP_LANES), VOCAB)
-                    gathered = load(row, tokens, VOCAB, True)[None, :]
-                    peaks, masses, counts = _absorb(gathered, peaks, masses, counts, coldness, level)
-                    words ^= lowest_bit
-        is_group = tl.arange(0, GROUPS)[:, None] == group_start // _GROUP_TOKENS
+    for start in range(0, VOCAB, _GROUP_TOKENS):
+        sums = (tl.full([GROUP_LANES], LOWEST, tl.float32), tl.zeros([GROUP_LANES], tl.float32), counts)
+        peaks, masses, counts = _scan_group(row, start, sums, (coldness, level), _add_to_summary, VOCAB, PROCESS)
+        is_group = tl.arange(0, GROUPS)[:, None] == start // _GROUP_TOKENS
         all_peaks = tl.where(is_group, tl.where(masses == 0, NEG_INF, peaks)[None, :], all_peaks)
         all_masses = tl.where(is_group, masses[None, :], all_masses)
     return tl.reshape(all_peaks, [LANES]), tl.reshape(all_masses, [LANES]), tl.sum(counts, 0)
 
 
 @triton.jit
-def mass_beyond(
-    row: Row,
-    level: tl.tensor,
-    peak: tl.tensor,
-    coldness: tl.tensor,
-    VOCAB: tl.constexpr,
-    PROCESS: tl.constexpr,
-    TIES: tl.constexpr,
+def _add_mass(x: tl.tensor, sums: tl.tuple, settings: tl.tuple) -> tl.tuple:
+    level, peak, coldness = settings
+    return (sums[0] + tl.sum(tl.where(x >= level, tl.exp2((x - peak) * coldness), 0.0), 0),)
+
+
+@triton.jit
+def mass_from(
+    row: Row, level: tl.tensor, peak: tl.tensor, coldness: tl.tensor, VOCAB: tl.constexpr, PROCESS: tl.constexpr
 ) -> tl.tensor:
-    """The mass of the logits above `level`, and with TIES of those at it."""
-    SLOTS: tl.constexpr = 1 if PROCESS else _TILE_SLOTS
-    mass = tl.zeros([GROUP_LANES], tl.float32)
-    for start in range(0, VOCAB, SLOTS * GROUP_LANES):
-        x = load(row, _tile(start, SLOTS), VOCAB, PROCESS)
-        mass += tl.sum(tl.where((x >= level) if TIES else (x > level), tl.exp2((x - peak) * coldness), 0.0), 0)
-    return tl.sum(mass, 0)
+    """The mass of the logits at or above `level`."""
+    sums = (tl.zeros([GROUP_LANES], tl.float32),)
+    for start in range(0, VOCAB, _GROUP_TOKENS):
+        sums = _scan_group(row, start, sums, (level, peak, coldness), _add_mass, VOCAB, PROCESS)
+    return tl.sum(sums[0], 0)
+
+
+@triton.jit
+def just_above(value: tl.tensor) -> tl.tensor:
+    """The next normal float32."""
+    bits = value.to(tl.int32, bitcast=True)
+    return tl.where(value == 0, 1 << 23, tl.where(value > 0, bits + 1, bits - 1)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -119,6 +139,15 @@ def bracket(peaks: tl.tensor, weights: tl.tensor, peak: tl.tensor, goal: tl.tens
 
 
 @triton.jit
+def _add_to_probe(x: tl.tensor, sums: tl.tuple, settings: tl.tuple) -> tl.tuple:
+    weight, next_up, next_down = sums
+    probe, peak, coldness = settings
+    weight += tl.sum(tl.where(x > probe, tl.exp2((x - peak) * coldness), 0.0), 0)
+    next_up = tl.minimum(next_up, tl.min(tl.where(x > probe, x, _INF), 0))
+    return weight, next_up, tl.maximum(next_down, tl.max(tl.where(x > probe, NEG_INF, x), 0))
+
+
+@triton.jit
 def find_boundary(
     row: Row,
     low: tl.tensor,
@@ -127,27 +156,21 @@ def find_boundary(
     goal: tl.tensor,
     VOCAB: tl.constexpr,
     PROCESS: tl.constexpr,
-    BY_MASS: tl.constexpr,
 ) -> tl.tensor:
-    """The highest level, from `low` up, that keeps `goal` in tokens or in mass."""
-    SLOTS: tl.constexpr = 1 if PROCESS else 4
+    """The highest level, from `low` up, that keeps a mass of `goal`. At a coldness of 0, mass counts tokens."""
     high = peak
     reads = 0
     # Each read moves one end onto a real logit. The answer is usually just above `low`, so try there first.
     while low < high:
         middle = low / 2 + high / 2
         probe = tl.where((reads < 3) | (middle >= high) | (middle < low), low, middle)
-        weight = tl.zeros([GROUP_LANES], tl.float32)
-        next_up = tl.full([GROUP_LANES], _INF, tl.float32)
-        next_down = tl.full([GROUP_LANES], NEG_INF, tl.float32)
-        for start in range(0, VOCAB, SLOTS * GROUP_LANES):
-            x = load(row, _tile(start, SLOTS), VOCAB, PROCESS)
-            weight += tl.sum(tl.where(x > probe, tl.exp2((x - peak) * coldness) if BY_MASS else 1.0, 0.0), 0)
-            next_up = tl.minimum(next_up, tl.min(tl.where(x > probe, x, _INF), 0))
-            next_down = tl.maximum(next_down, tl.max(tl.where(x > probe, NEG_INF, x), 0))
-        if tl.sum(weight, 0) >= goal:
-            low = tl.min(next_up, 0)
+        zeros = tl.zeros([GROUP_LANES], tl.float32)
+        sums = (zeros, zeros + _INF, zeros - _INF)
+        for start in range(0, VOCAB, _GROUP_TOKENS):
+            sums = _scan_group(row, start, sums, (probe, peak, coldness), _add_to_probe, VOCAB, PROCESS)
+        if tl.sum(sums[0], 0) >= goal:
+            low = tl.min(sums[1], 0)
         else:
-            high = tl.max(next_down, 0)
+            high = tl.max(sums[2], 0)
         reads += 1
     return low

@@ -40,6 +40,7 @@ class Processors(NamedTuple):
     """One entry or line for each slot; int32 unless noted. A line is stale unless its flag or count is set."""
 
     has_marks: Tensor
+    has_biases: Tensor
     has_allowed: Tensor
     repetition_penalty: Tensor  # float32, as are the next two
     frequency_penalty: Tensor

@@ -30,6 +30,7 @@ _FLOAT_DEFAULTS = {
 _INT_DEFAULTS = {
     "top_k": 0,
     "has_marks": 0,
+    "has_biases": 0,
     "has_allowed": 0,
     "first_stop_position": 0,
     "output_start": 0,
@@ -124,6 +125,7 @@ class Sampler:
             **dict(zip(Filters._fields, astuple(join.sampling), strict=True)),
             **dict(zip(("repetition_penalty", "frequency_penalty", "presence_penalty"), penalties, strict=True)),
             "has_marks": has_marks,
+            "has_biases": bool(asked.biases),
             "has_allowed": asked.allowed_ids is not None,
             "first_stop_position": join.num_prompt_tokens + asked.min_tokens,
             "output_start": join.num_prompt_tokens,

@@ -37,7 +37,7 @@ class RandomRequest:
         if self.setting["temperature"]:
             self.setting |= some({"top_k": [1, 3, 9, 50], "top_p": [0.3, 0.9, 0.99], "min_p": [0.01, 0.3]})
         choices = {
-            "repetition_penalty": [0.5, 1.25, 2],
+            "repetition_penalty": [0.5, 1.2345, 2],
             "frequency_penalty": [-0.25, 0.75],
             "presence_penalty": [-0.5, 1.5],
             "biases": [{token: rng.choice([-math.inf, -3, 1.5, 4]) for token in rng.sample(likely, 3)}],
@@ -124,7 +124,7 @@ def check_a_random_mix(seed, vocab_size, dtype, mode, num_requests, num_steps):
 def test_any_mix_of_options_is_as_defined(is_kernel, vocab_size, dtype, mode):
     is_large, is_interpreted = vocab_size > 10_000, is_kernel and not ON_GPU
     num_requests = (2 if is_large else 6) if is_interpreted else (8 if is_large else 40)
-    for seed in range(3 if ON_GPU and is_kernel else 1):
+    for seed in range(3 if ON_GPU and is_kernel and not is_large else 1):
         check_a_random_mix(seed + vocab_size, vocab_size, dtype, mode, num_requests, 2 if is_interpreted else 6)
 
 

@@ -65,5 +65,5 @@ def plain_state(settings):
     )
     zeros, indices = ints([0] * len(settings)), ints(range(len(settings)))
     rows = LogitRows(zeros + PLAIN.value, indices, indices, zeros - 1, zeros, zeros.byte(), zeros - 1, zeros)
-    processors = Processors(*(zeros.float() if "penalty" in name else zeros for name in Processors._fields))
+    processors = Processors(*(zeros + 1.0 if "penalty" in name else zeros for name in Processors._fields))
     return SamplingState(filters, processors._replace(biases=zeros.float()), zeros, zeros, rows)

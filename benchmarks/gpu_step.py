@@ -17,7 +17,13 @@ from harness import TimedReply, draft_counts, read_metrics, serving, stream_comp
 
 SHAPES = Path(__file__).parent / "shapes"
 PROMPT_TOKENS, OUTPUT_TOKENS = 512, 256
-SAMPLINGS = {"greedy": {"temperature": 0}, "top-p 0.9": {"temperature": 0.7, "top_p": 0.9}}
+TOP_P = {"temperature": 0.7, "top_p": 0.9}
+SAMPLINGS = {
+    "greedy": {"temperature": 0},
+    "top-p 0.9": TOP_P,
+    "penalties, logprobs": {**TOP_P, "repetition_penalty": 1.1, "frequency_penalty": 0.3, "logprobs": 5},
+    "grammar": {**TOP_P, "structured_outputs": {"regex": '[^"]*'}, "min_tokens": OUTPUT_TOKENS},
+}
 
 
 def measure(client: httpx.Client, name: str, streams: int, repeats: int, **params: object) -> None:
@@ -77,6 +83,9 @@ def main() -> None:
         with serving(str(SHAPES / "llama-3.1-8b"), *flags) as client:
             for streams in args.streams:
                 for name, params in SAMPLINGS.items():
+                    # Acceptance cannot be imposed under a grammar.
+                    if depth and "structured_outputs" in params:
+                        continue
                     measure(client, f"depth {depth}, {name}", streams, args.repeats if streams == 1 else 1, **params)
             for stream in (True, False):
                 measure_abort(client, stream)

@@ -139,9 +139,8 @@ def main() -> None:
         for shape in ("peaked", "flat"):
             logits = make_logits(requests * RUN_ROWS, shape)
             untouched = logits.clone()
-            print(
-                f"\n{requests} requests, {shape}: one read takes {graph_ms(logits.view(-1).view(torch.int64).sum, 20):.3f} ms"
-            )
+            read_ms = graph_ms(logits.view(torch.int64).sum, args.repeats)
+            print(f"\n{requests} requests, {shape}: one read takes {read_ms:.3f} ms")
             for name, options in CASES.items():
                 ours = OurCall(logits, history, **options)
                 scratch_mib = (allocated_bytes(ours) + ours.row_tables_bytes()) / 2**20

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine.messages import Scores
-from ..engine.text.logprobs import tabulate_prompt
+from ..engine.text.logprobs import Logprob, tabulate_prompt
 from ..engine.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -30,10 +30,10 @@ def chat_logprobs(token_ids: Sequence[int], scores: Sequence[Scores], vocabulary
 
 
 def prompt_logprobs(prompt_ids: Sequence[int], scores: Sequence[Scores], vocabulary: Vocabulary) -> list[Json | None]:
-    return [
-        table and {str(token): vars(each) | {"logprob": max(each.logprob, _FLOOR)} for token, each in table.items()}
-        for table in tabulate_prompt(prompt_ids, scores, vocabulary)
-    ]
+    def entries(table: dict[int, Logprob]) -> Json:
+        return {str(token): vars(each) | {"logprob": max(each.logprob, _FLOOR)} for token, each in table.items()}
+
+    return [entries(table) if table else None for table in tabulate_prompt(prompt_ids, scores, vocabulary)]
 
 
 class CompletionLogprobs:

@@ -14,8 +14,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 NO_TOKEN = tl.constexpr(2**31 - 1)
 # With this many warps each thread owns 8 whole lanes, so the summary's loop needs no exchange between threads.
-# The cap on registers fits four rows on a multiprocessor, so that some read while others search.
-LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 128}
+# The cap on registers fits three rows on a multiprocessor, so that some read while others search.
+LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168}
 _INF = tl.constexpr(float("inf"))
 _TILE_SLOTS = tl.constexpr(8)
 _GROUP_TOKENS = tl.constexpr(GROUP_LANES.value * LANE_SLOTS.value)
@@ -35,7 +35,7 @@ def _scan_group(
     VOCAB: tl.constexpr,
     PROCESS: tl.constexpr,
 ) -> tl.tuple:
-    """Passes each logit of 1024 lanes to `sums = ABSORB(x, sums, settings)`, in tiles [slots, lanes] padded with -inf."""
+    """Passes each logit of 1024 lanes to `sums = ABSORB(x, sums, settings)`, as [slots, lanes] padded with -inf."""
     lanes, slots = tl.arange(0, GROUP_LANES), tl.arange(0, _TILE_SLOTS)[:, None]
     for line_start in range(group_start, tl.minimum(group_start + _GROUP_TOKENS, VOCAB), LINE_TOKENS):
         # Few tokens are touched. The dense read leaves them out, and they are gathered after it.

@@ -18,7 +18,7 @@ _DEFAULT_LOOKUP = 5
 def parse_json(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"not valid JSON ({error}). Correct the quoting.") from None
 
 
@@ -116,8 +116,8 @@ class SpeculativeOptions(_OptionSchema):
 
 
 class ReasoningOptions(_OptionSchema):
-    reasoning_start_str: str | None = Field(None, min_length=1)
-    reasoning_end_str: str | None = Field(None, min_length=1)
+    reasoning_start_str: str | None = Field(default=None, min_length=1)
+    reasoning_end_str: str | None = Field(default=None, min_length=1)
 
 
 class GenerationOptions(_OptionSchema):

@@ -15,7 +15,7 @@ class FieldError(ValueError):
 
 
 class Schema(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=(), serialize_by_alias=True)
 
     # Keys that other servers have and we lack, each with the values that ask for nothing.
     UNBUILT: ClassVar[dict[str, tuple[Any, ...]]] = {}

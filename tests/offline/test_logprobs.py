@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider.engine import SamplingParams
-from tests.support.checkpoints import POISON, encode
+from tests.support.checkpoints import COUNTING, POISON, encode
 from tests.support.engines import generate_counted, make_llm, random_prompt
 
 PROMPT = random_prompt(40)
@@ -64,10 +64,10 @@ def test_prompt_logprobs_under_chunks_and_a_cache_hit(tiny, tiny_draft, logits_o
 
 
 def test_logprobs_outlive_preemption(tiny, logits_of):
-    llm = make_llm(tiny, tiny, max_model_len=80, num_gpu_blocks_override=8, max_num_batched_tokens=8)
+    llm = make_llm(tiny, tiny, max_model_len=112, num_gpu_blocks_override=8, max_num_batched_tokens=12)
     prompts = [random_prompt(length, length) for length in (15, 15, 15, 47, 31, 60, 14, 40)]
     results, counts = generate_counted(
-        llm, prompts, SamplingParams(**ASKED, max_tokens=20, logprobs=1, prompt_logprobs=1)
+        llm, prompts, SamplingParams(**ASKED, max_tokens=45, logprobs=1, prompt_logprobs=1)
     )
     assert counts["num_preemptions"] > 0
     for prompt, result in zip(prompts, results, strict=True):
@@ -86,7 +86,7 @@ def test_logprob_token_ids_take_the_place_of_the_top_list(tiny, logits_of):
 
 @pytest.mark.parametrize("words", range(1, 10))
 def test_a_stop_inside_a_run_cuts_the_logprobs_too(scripted, words):
-    stop = "one two three four five six seven eight nine".split()[words - 1]
+    stop = COUNTING.split()[words - 1]
     params = SamplingParams(temperature=0, stop=stop, logprobs=0)
     [output] = make_llm(scripted, scripted, 8).generate(">", params)[0].outputs
     assert [list(table) for table in output.logprobs] == [[token] for token in output.token_ids]

@@ -8,21 +8,10 @@ import openai
 import pytest
 
 from tests.support.checkpoints import COUNTING, ENDLESS, EOS, POISON, encode
-from tests.support.servers import OUTRIDER, free_port, running, wait_until
+from tests.support.servers import NAME, wait_until
 
-NAME = 'team/"scripted"'
 HELLO = [{"role": "user", "content": "hello"}]
 FOR_EVER = {"prompt": ENDLESS, "temperature": 0, "max_tokens": 60_000}
-
-
-@pytest.fixture(scope="module")
-def server(scripted, tmp_path_factory):
-    port = free_port()
-    flags = f"--port {port} --speculative-config.model {scripted} --speculative-config.num_speculative_tokens 8"
-    flags += " --async-scheduling --enable-prompt-tokens-details --num-gpu-blocks-override 4096 --dtype float32"
-    command = [*OUTRIDER, "serve", scripted, *flags.split(), "--served-model-name", NAME, "alias"]
-    with running(command, port, tmp_path_factory.mktemp("server")) as started:
-        yield started
 
 
 def test_the_openai_client_chats(server):
@@ -139,15 +128,38 @@ BAD_COMPLETIONS = [
     ({"speculation": {"max_draft_tokens": -1}}, "speculation.max_draft_tokens"),
     ({"stream_options": {"include_usage": True}}, "stream_options"),
     ({"temprature": 1}, "temprature"),
-    ({"n": 2}, "n"),
-    ({"logprobs": 0}, "logprobs"),
-    ({"presence_penalty": 0.5}, "presence_penalty"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"best_of": 2}, "best_of"),
+    ({"n": 0}, "n"),
+    ({"n": 128, "prompt": [">"] * 9}, "n"),
+    ({"logprobs": -1}, "logprobs"),
+    ({"logprobs": 21, "echo": True}, "logprobs"),
+    ({"presence_penalty": 2.5}, "presence_penalty"),
+    ({"frequency_penalty": -3}, "frequency_penalty"),
+    ({"repetition_penalty": 0}, "repetition_penalty"),
+    ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+    ({"logit_bias": {"five": 1}}, "logit_bias.five"),
+    ({"logit_bias": {"331": 1}}, "logit_bias"),
+    ({"allowed_token_ids": []}, "allowed_token_ids"),
+    ({"bad_words": [""]}, "bad_words.0"),
+    ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+    ({"thinking_token_budget": -2}, "thinking_token_budget"),
+    ({"structured_outputs": {}}, "structured_outputs"),
+    ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
+    ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
+    ({"structured_outputs": {"regex": "["}, "stream": True}, "structured_outputs"),
+    ({"response_format": {"type": "xml"}}, "response_format.type"),
+    ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "response_format"),
+    ({"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, "response_format"),
 ]
 BAD_CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "user"}]}, "messages.0.content"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+    ({"logprobs": 2}, "logprobs"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    ({"min_tokens": 5, "max_completion_tokens": 4}, "min_tokens"),
     ({"tools": [{"type": "function"}]}, "tools"),
     ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs"),
     ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),

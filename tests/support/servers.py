@@ -14,6 +14,7 @@ import psutil
 
 from tests.support.engines import read_metrics
 
+NAME = 'team/"scripted"'
 OUTRIDER = [sys.executable, "-m", "outrider.deploy.cli"]
 
 

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.support.servers import NAME, OUTRIDER, free_port, running
+
+
+@pytest.fixture(scope="session")
+def server(scripted, tmp_path_factory):
+    """`outrider serve`, with the scripted model as its own draft."""
+    port = free_port()
+    flags = f"--port {port} --speculative-config.model {scripted} --speculative-config.num_speculative_tokens 8"
+    flags += " --async-scheduling --enable-prompt-tokens-details --num-gpu-blocks-override 4096 --dtype float32"
+    flags += " --reasoning-parser qwen3"
+    command = [*OUTRIDER, "serve", scripted, *flags.split(), "--served-model-name", NAME, "alias"]
+    with running(command, port, tmp_path_factory.mktemp("server")) as started:
+        yield started

@@ -15,7 +15,7 @@ from ..messages import Grammar, Processing, Request, Sampling, Scoring, StopRule
 from ..text.reasoning import read_prompt
 from ..text.vocabulary import Vocabulary
 from .errors import RequestError
-from .grammars import check_grammar
+from .grammars import GrammarChecker
 from .params import SamplingParams
 
 _MIN_TEMPERATURE = 0.01
@@ -24,6 +24,7 @@ _MIN_TEMPERATURE = 0.01
 class RequestFactory:
     def __init__(self, config: EngineConfig) -> None:
         self.vocabulary = Vocabulary(config)
+        self._grammars = GrammarChecker(config, self.vocabulary.for_grammars)
         self._config = config
         self._vocab_size = config.target.spec.vocab_size
         self._seeds = random.Random(config.options.seed)
@@ -43,7 +44,7 @@ class RequestFactory:
         grammar = None
         if params.structured_outputs:
             param = params.name_of("structured_outputs")
-            grammar = Grammar(check_grammar(params.structured_outputs, self.vocabulary.for_grammars, param), may_think)
+            grammar = Grammar(self._grammars.check(params.structured_outputs, param), may_think)
         asked_depth = params.speculation.max_draft_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         first = Request(

@@ -152,7 +152,8 @@ class Verifier(Role):
         finish_reason, stop_reason = state.transcript.finish_reason, state.transcript.stop_reason
         if state.constraint:
             if finish_reason == "error" and state.constraint.matcher.is_error():
-                stop_reason = f"the grammar is too complex to follow ({state.constraint.matcher.get_error()[:200]})."
+                cause = state.constraint.matcher.get_error().partition("\n")[0][:200]
+                stop_reason = f"the grammar has no way on from here, or is too complex to follow ({cause})."
             state.constraint.commit(kept)
         num_cached = state.num_cached_tokens or 0
         request_id = state.request.request_id

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from llguidance import LLParserLimits
 
-from outrider.engine import SamplingParams
+from outrider.engine import RequestError, SamplingParams
 from outrider.engine.verification import constraint, masker
 from tests.support.checkpoints import COUNTING, EOS, encode, save_scripted
 from tests.support.engines import generate_counted, make_llm, tokens_of
@@ -49,12 +49,13 @@ def engines(tiny, always_wrong):
         ("json_object", True),
         ("regex", r"a\d{3}|🙂b"),
         ("choice", ["a123", "🙂b"]),
+        ("choice", [f"a{index % 1000:03}" for index in range(3000)]),
         ("grammar", 'root ::= "a" digit digit digit | "🙂b"\ndigit ::= [0-9]'),
         ("grammar", 'start: "a" /[0-9]{3}/ | "🙂b"'),
     ],
 )
 def test_the_output_conforms_and_is_the_same_with_any_drafter(engines, caplog, capfd, kind, value):
-    params = SamplingParams(structured_outputs={kind: value}, seed=1, n=6, max_tokens=120, logit_bias=TERSE)
+    params = SamplingParams(structured_outputs={kind: value}, seed=1, n=3, max_tokens=120, logit_bias=TERSE)
     plain, *drafted = (llm.generate([9], params)[0].outputs for llm in engines)
     assert all(output.finish_reason == "stop" and conforms(kind, output.text) for output in plain)
     assert all(outputs == plain for outputs in drafted)
@@ -109,3 +110,24 @@ def test_a_grammar_that_hits_a_limit_fails_its_request_alone(engines, monkeypatc
     assert results[0].outputs[0].finish_reason == "error"
     assert "too complex" in results[0].outputs[0].stop_reason
     assert tokens_of(results)[1:] == tokens_of(engines[0].generate([9], params[1]))
+
+
+def test_a_choice_is_taken_literally(engines):
+    text = 'a|"\\\n\x7f/.*'
+    assert engines[0].generate([9], SamplingParams(structured_outputs={"choice": [text]}))[0].outputs[0].text == text
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"grammar": "start: r0\n" + "".join(f'r{i}: r{i + 1} "a"\n' for i in range(20_000)) + 'r20000: "b"'},
+        {"json": {"$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)}, "$ref": "#/$defs/0"}},
+        pytest.param({"regex": "a?" * 40_000}, marks=pytest.mark.slow),
+        {"grammar": "start: <eos> r0\n" + "".join(f'r{i}: r{i + 1} "a"\n' for i in range(20_000)) + 'r20000: "b"'},
+        {"regex": "a" * 2**20},
+    ],
+    ids=["chained rules", "chained references", "quadratic memory", "after a special token", "too long"],
+)
+def test_a_grammar_that_would_end_the_process_is_refused(engines, asked):
+    with pytest.raises(RequestError, match=r"structured_outputs is invalid: it (is too deep|has more than)"):
+        engines[0].generate([9], SamplingParams(structured_outputs=asked))

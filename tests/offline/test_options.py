@@ -141,6 +141,7 @@ def test_child_i_of_n_draws_with_seed_plus_i(plain):
         ({"thinking_token_budget": 0}, "thinking_token_budget"),
         ({"structured_outputs": {"json": {"type": "wrong"}}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ({"structured_outputs": {"json": {"$ref": "#"}}}, "structured_outputs"),
         ({"structured_outputs": {"grammar": "root ::= missing"}}, "structured_outputs"),
     ],
 )

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider.engine import SamplingParams
-from outrider.engine.execution import runner
+from outrider.engine.execution import sampler
 from outrider.kernels import dispatch
 from tests.support.checkpoints import save_random
 from tests.support.engines import make_llm, mixed_batch, random_prompt, tokens_of
@@ -33,13 +33,13 @@ CHECKPOINTS = {
 
 def assert_logits_match(llm, reference_folder, monkeypatch, tolerance=1e-4):
     """Over a chunked prefill and then decoding."""
-    seen, draw = [], runner.draw
+    seen, draw = [], sampler.draw
 
     def recording(logits, *args):
         seen.append(logits.float().cpu())
         return draw(logits, *args)
 
-    monkeypatch.setattr(runner, "draw", recording)
+    monkeypatch.setattr(sampler, "draw", recording)
     prompt = random_prompt(40)
     [output] = tokens_of(llm.generate(prompt, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)))
     reference = AutoModelForCausalLM.from_pretrained(reference_folder, dtype=torch.float32)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +33,10 @@ class EngineConfig:
     graph_sizes: tuple[int, ...]  # padded row counts, rising; empty without CUDA graphs
     eos_token_ids: frozenset[int]
     tokenizer_json: str
-    sampling_defaults: dict[str, Any]  # by field of `SamplingParams`
-    default_max_tokens: int | None
-    most_output_tokens: int | None
-    thinking_markers: Markers | None
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # by field of `SamplingParams`
+    default_max_tokens: int | None = None
+    most_output_tokens: int | None = None
+    thinking_markers: Markers | None = None
 
     @property
     def model_name(self) -> str:

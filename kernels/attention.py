@@ -29,10 +29,37 @@ def choose_tiling(num_rows: int, run_rows: int | None, group: int, kv_heads: int
     return Tiling(max(1, lines // group), max(1, min(MAX_SPLITS, _PROGRAMS_TO_FILL_GPU // programs)))
 
 
-def paged_attention_torch(queries: Tensor, cache: LayerCache, batch: PagedBatch, window: int | None) -> Tensor:
-    """Causal attention of `queries` [rows, heads, head_dim], over the last `window` positions or all of them."""
-    out = queries.new_zeros(queries.shape)
-    _, kv_heads, head_dim = cache.keys.shape
+def _latent_lines(dtype: torch.dtype) -> int:
+    """A line's sums are as wide as the latent, so few lines fit in registers."""
+    return _MIN_DOT_SIZE if dtype == torch.float32 else 32
+
+
+def _latent_group(heads: int, dtype: torch.dtype) -> int:
+    return math.gcd(heads, _latent_lines(dtype))
+
+
+def choose_latent_tiling(num_rows: int, heads: int, dtype: torch.dtype) -> Tiling:
+    group = _latent_group(heads, dtype)
+    num_splits = choose_tiling(num_rows, 1, group, heads // group, dtype).num_splits
+    return Tiling(_latent_lines(dtype) // group, num_splits)
+
+
+def paged_attention_torch(
+    queries: Tensor,
+    cache: LayerCache,
+    batch: PagedBatch,
+    window: int | None,
+    scale: float | None = None,
+    latent_queries: Tensor | None = None,
+) -> Tensor:
+    """Causal attention of `queries` [rows, heads, head_dim], over the last `window` positions or all of them.
+
+    With `latent_queries`, a score also has their product with the values.
+    """
+    if latent_queries is not None:
+        scale, queries = scale or queries.shape[2] ** -0.5, torch.cat([queries, latent_queries], dim=2)
+    out = queries.new_zeros(*queries.shape[:2], cache.values.shape[2])
+    kv_heads, head_dim = cache.keys.shape[1], queries.shape[2]
     group = queries.shape[1] // kv_heads
     for rows, cells in batch.host_tiles:
         first = max(0, int(batch.positions[rows.start]) - window + 1) if window else 0
@@ -43,7 +70,9 @@ def paged_attention_torch(queries: Tensor, cache: LayerCache, batch: PagedBatch,
         # A group's heads become extra rows, so that each key is read once.
         grouped = queries[rows].unflatten(1, (kv_heads, group)).transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
         keys, values = (part.index_select(0, cells[first:]).transpose(0, 1)[None] for part in cache)
-        attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask)
+        if latent_queries is not None:
+            keys = torch.cat([keys, values], dim=3)
+        attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
         out[rows] = attended[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
     return out
 
@@ -51,6 +80,7 @@ def paged_attention_torch(queries: Tensor, cache: LayerCache, batch: PagedBatch,
 @triton.jit
 def _attend(
     queries: tl.tensor,
+    latent_queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
@@ -67,8 +97,10 @@ def _attend(
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
     SEGMENT: tl.constexpr,
 ) -> None:
     # A prompt's later tiles have more to read, so they start first.
@@ -89,6 +121,10 @@ def _attend(
     row = start + tl.minimum(lines // GROUP, length - 1)
     head = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP + lines % GROUP
     q = tl.load(queries + head[:, None] * HEAD_DIM + dims[None, :], mask=real_dim, other=0.0)
+    value_dims = tl.arange(0, BLOCK_VALUE)[None, :]
+    real_value = value_dims < VALUE_DIM
+    if latent_queries is not None:
+        latent_q = tl.load(latent_queries + head[:, None] * VALUE_DIM + value_dims, mask=real_value, other=0.0)
     position = tl.load(positions + row)
     last = tl.load(positions + start + length - 1)
     table = block_table + tl.load(slots + start).to(tl.int64) * TABLE_WIDTH
@@ -100,19 +136,25 @@ def _attend(
     # A finite floor keeps a wholly masked segment from making NaN.
     peak = tl.full([BLOCK_LINES], -1e30, tl.float32)
     mass = tl.zeros([BLOCK_LINES], tl.float32)
-    total = tl.zeros([BLOCK_LINES, BLOCK_DIM], tl.float32)
+    total = tl.zeros([BLOCK_LINES, BLOCK_VALUE], tl.float32)
     for segment in range(first_segment, last // SEGMENT + 1, num_splits):
         seen = segment * SEGMENT + tl.arange(0, SEGMENT)
         # Cells past the last row hold anything, NaN included, and are never loaded.
         written = seen <= last
         block = tl.load(table + seen // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
-        offsets = ((block * BLOCK_SIZE + seen % BLOCK_SIZE) * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims[None, :]
-        k = tl.load(keys + offsets, mask=written[:, None] & real_dim, other=0.0)
-        v = tl.load(values + offsets, mask=written[:, None] & real_dim, other=0.0)
+        entry = block * BLOCK_SIZE + seen % BLOCK_SIZE
+        # A latent cache has one head, and KV_HEADS only shares the queries' heads out among programs.
+        if latent_queries is None:
+            entry = entry * KV_HEADS + kv_head
+        k = tl.load(keys + entry[:, None] * HEAD_DIM + dims[None, :], mask=written[:, None] & real_dim, other=0.0)
+        v = tl.load(values + entry[:, None] * VALUE_DIM + value_dims, mask=written[:, None] & real_value, other=0.0)
         visible = seen[None, :] <= position[:, None]
         if WINDOW is not None:
             visible &= seen[None, :] > position[:, None] - WINDOW
-        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE_LOG2, float("-inf"))
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if latent_queries is not None:
+            scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
+        scores = tl.where(visible, scores * SCALE_LOG2, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
@@ -124,7 +166,7 @@ def _attend(
     used = mass != 0
     mass = tl.where(used, mass, 1.0)
     result = (total / mass[:, None]).to(out.dtype.element_ty)
-    tl.store(out + part[:, None] * HEAD_DIM + dims[None, :], result, mask=(real_line & used)[:, None] & real_dim)
+    tl.store(out + part[:, None] * VALUE_DIM + value_dims, result, mask=(real_line & used)[:, None] & real_value)
     if log_masses is not None:
         tl.store(log_masses + part, tl.where(used, peak + tl.log2(mass), float("-inf")), mask=real_line)
 
@@ -151,21 +193,35 @@ def _merge_splits(
     tl.store(out + head * HEAD_DIM + dims, merged.to(out.dtype.element_ty), mask=dims < HEAD_DIM)
 
 
-def paged_attention_triton(queries: Tensor, cache: LayerCache, batch: PagedBatch, window: int | None) -> Tensor:
+def paged_attention_triton(
+    queries: Tensor,
+    cache: LayerCache,
+    batch: PagedBatch,
+    window: int | None,
+    scale: float | None = None,
+    latent_queries: Tensor | None = None,
+) -> Tensor:
     rows, heads, head_dim = queries.shape
-    kv_heads = cache.keys.shape[1]
+    _, kv_heads, value_dim = cache.values.shape
+    is_latent = latent_queries is not None
+    if is_latent:
+        kv_heads = heads // _latent_group(heads, queries.dtype)
     tile_rows, num_splits = batch.tiling
     block_lines = max(_MIN_DOT_SIZE, triton.next_power_of_2(tile_rows * heads // kv_heads))
     block_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
-    out = parts = torch.empty_like(queries)
+    block_value = max(_MIN_DOT_SIZE, triton.next_power_of_2(value_dim))
+    out = parts = queries.new_empty(rows, heads, value_dim)
     log_masses = None
     if num_splits > 1:
-        parts = queries.new_empty((rows, heads, num_splits, head_dim), dtype=torch.float32)
+        parts = queries.new_empty((rows, heads, num_splits, value_dim), dtype=torch.float32)
         log_masses = queries.new_empty((rows, heads, num_splits), dtype=torch.float32)
     # Wide heads and float32 need shorter segments to fit in shared memory.
-    segment = 64 if queries.element_size() == 2 and block_dim <= 128 else 32
+    segment = 64 if queries.element_size() == 2 and block_value <= 128 else 32
+    if is_latent and queries.element_size() == 4:
+        segment = 16
     _attend[(len(batch.tile_starts), kv_heads, num_splits)](
         queries,
+        latent_queries,
         cache.keys,
         cache.values,
         parts,
@@ -175,22 +231,24 @@ def paged_attention_triton(queries: Tensor, cache: LayerCache, batch: PagedBatch
         batch.tile_starts,
         batch.tile_lengths,
         batch.block_table,
-        SCALE_LOG2=math.log2(math.e) / math.sqrt(head_dim),
+        SCALE_LOG2=math.log2(math.e) * (scale or head_dim**-0.5),
         WINDOW=window,
         TABLE_WIDTH=batch.block_table.shape[1],
         BLOCK_SIZE=batch.block_size,
         GROUP=heads // kv_heads,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
+        VALUE_DIM=value_dim,
         BLOCK_LINES=block_lines,
         BLOCK_DIM=block_dim,
+        BLOCK_VALUE=block_value,
         SEGMENT=segment,
-        num_warps=8 if block_lines >= 128 else 4,
-        num_stages=3,
+        num_warps=8 if block_lines >= 128 or block_value > 256 else 4,
+        num_stages=2 if is_latent else 3,
     )
     if num_splits > 1:
         _merge_splits[(rows * heads,)](
-            parts, log_masses, out, num_splits, HEAD_DIM=head_dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=block_dim
+            parts, log_masses, out, num_splits, HEAD_DIM=value_dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=block_value
         )
     return out
 

@@ -14,7 +14,7 @@ class LayerCache(NamedTuple):
     """One layer's cache. A cell holds one token; block b owns the cells from b * block_size."""
 
     keys: Tensor  # [cells, kv_heads, head_dim]
-    values: Tensor
+    values: Tensor  # under latent attention, the latents, beside one head of rotary keys
 
 
 class Tiling(NamedTuple):

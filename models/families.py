@@ -6,15 +6,26 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from . import expert_families
 from .errors import StartupError
 from .spec import ModelSpec, RopeSpec
 
-# What sets each family apart from a plain decoder, as `ModelSpec` fields.
+# What sets each family apart from a plain decoder, as `ModelSpec` fields and `_rope`'s two flags.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "LlamaForCausalLM": lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias},
-    "MistralForCausalLM": lambda config: {"layer_windows": (config.sliding_window,) * config.num_hidden_layers},
+    "MistralForCausalLM": lambda config: _one_window(config),
     "Qwen2ForCausalLM": lambda config: {**_windows_by_layer(config), "qkv_bias": True},
     "Qwen3ForCausalLM": lambda config: {**_windows_by_layer(config), **_attention_bias(config), "head_norm": True},
+    "DeepseekV3ForCausalLM": lambda config: {**_attention_bias(config), **expert_families.deepseek_v3(config)},
+    "Ernie4_5_MoeForCausalLM": expert_families.ernie4_5,
+    "Glm4MoeForCausalLM": expert_families.glm4,
+    "GraniteMoeForCausalLM": lambda config: {**_attention_bias(config), **expert_families.granite(config)},
+    "MixtralForCausalLM": lambda config: {**_one_window(config), **expert_families.mixtral(config)},
+    "Qwen3MoeForCausalLM": lambda config: {
+        **_one_window(config),
+        **_attention_bias(config),
+        **expert_families.qwen3(config),
+    },
 }
 
 # `longrope` is absent: its frequencies change with a sequence's length, which would outdate cached keys.
@@ -26,25 +37,30 @@ def _attention_bias(config: Any) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
 
 
+def _one_window(config: Any) -> dict[str, Any]:
+    return {"layer_windows": (config.sliding_window,) * config.num_hidden_layers}
+
+
 def _windows_by_layer(config: Any) -> dict[str, Any]:
     kinds = config.layer_types[: config.num_hidden_layers]
     return {"layer_windows": tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)}
 
 
-def _rope(config: Any, head_dim: int) -> RopeSpec:
+def _rope(config: Any, head_dim: int, is_interleaved: bool, may_be_partial: bool) -> RopeSpec:
     parameters = config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind not in _ROPE_TYPES:
         raise StartupError(
             f"RoPE scaling {kind!r} is not supported. Use a model with one of: {', '.join(_ROPE_TYPES)}."
         )
-    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        raise StartupError("partial_rotary_factor is not supported. Use a model that rotates whole heads.")
+    turned = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    if turned != head_dim and not may_be_partial:
+        raise StartupError("this architecture rotates whole heads. Remove partial_rotary_factor from its config.")
     if kind == "default":
-        frequencies, amplitude = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+        frequencies, amplitude = 1.0 / parameters["rope_theta"] ** (torch.arange(0, turned, 2) / turned), 1.0
     else:
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
-    return RopeSpec(tuple(frequencies.tolist()), float(amplitude))
+    return RopeSpec(tuple(frequencies.tolist()), float(amplitude), is_interleaved)
 
 
 def _max_positions(config: Any) -> int:
@@ -70,16 +86,18 @@ def describe(config: Any) -> ModelSpec:
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"activation {config.hidden_act!r} is not supported. Use a model with 'silu'.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    own = {"layer_windows": (None,) * config.num_hidden_layers, "num_kv_heads": config.num_key_value_heads}
+    own |= FAMILIES[family](config)
+    rope = _rope(config, head_dim, own.pop("rope_is_interleaved", False), own.pop("rope_may_be_partial", False))
     return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         max_positions=_max_positions(config),
         norm_eps=config.rms_norm_eps,
-        rope=_rope(config, head_dim),
+        rope=rope,
         tied_embeddings=config.tie_word_embeddings,
-        **{"layer_windows": (None,) * config.num_hidden_layers, **FAMILIES[family](config)},
+        **own,
     )

@@ -13,19 +13,38 @@ from .spec import ModelSpec, RopeSpec
 from .weights import Weights
 
 
-def load_linear(weights: Weights, prefix: str, outputs: dict[str, int], width: int, has_bias: bool) -> Linear:
-    """One product that serves all the named projections, with their outputs side by side."""
+def load_linear(
+    weights: Weights, prefix: str, outputs: dict[str, int], width: int, has_bias: bool, order: list[int] | None = None
+) -> Linear:
+    """One product that serves all the named projections, with their outputs side by side, or in `order`."""
 
     def joined(kind: str, *inner: int) -> Tensor:
         parts = [weights.take(f"{prefix}.{name}.{kind}", size, *inner) for name, size in outputs.items()]
-        return parts[0] if len(parts) == 1 or parts[0].is_meta else torch.cat(parts)
+        if parts[0].is_meta:
+            return parts[0]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return whole if order is None or order == sorted(order) else whole[order]
 
     return Linear(joined("weight", width), joined("bias") if has_bias else None)
 
 
-def rope_table(rope: RopeSpec, num_positions: int, device: torch.device) -> Tensor:
+def rotary_order(rope: RopeSpec, head_dim: int) -> list[int]:
+    """The kernels turn dimension i with i + head_dim / 2. Queries and keys are loaded in this order to suit them."""
+    turned = 2 * len(rope.inverse_frequencies)
+    low, high = (
+        (range(0, turned, 2), range(1, turned, 2))
+        if rope.is_interleaved
+        else (range(turned // 2), range(turned // 2, turned))
+    )
+    return [*low, *range(turned, head_dim, 2), *high, *range(turned + 1, head_dim, 2)]
+
+
+def rope_table(rope: RopeSpec, head_dim: int, num_positions: int, device: torch.device) -> Tensor:
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), torch.tensor(rope.inverse_frequencies))
-    return (torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.amplitude).to(device)
+    unturned = torch.ones(num_positions, head_dim // 2 - angles.shape[1])
+    return torch.cat([angles.cos() * rope.amplitude, unturned, angles.sin() * rope.amplitude, unturned * 0], 1).to(
+        device
+    )
 
 
 class ResidualNorm:
@@ -41,23 +60,27 @@ class Attention:
     def __init__(self, weights: Weights, prefix: str, spec: ModelSpec, window: int | None, cos_sin: Tensor) -> None:
         query_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         projections = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self._qkv = load_linear(weights, prefix, projections, spec.hidden_size, spec.qkv_bias)
+        order, turned_width = rotary_order(spec.rope, spec.head_dim), query_width + kv_width
+        rows = [start + dim for start in range(0, turned_width, spec.head_dim) for dim in order]
+        rows += range(turned_width, turned_width + kv_width)
+        self._qkv = load_linear(weights, prefix, projections, spec.hidden_size, spec.qkv_bias, rows)
+        self._scale = spec.attention_scale
         self._output = load_linear(weights, prefix, {"o_proj": spec.hidden_size}, query_width, spec.output_bias)
         self._window = window
         self._cos_sin = cos_sin
         self._head_norm = None
         if spec.head_norm:
-            query_weight, key_weight = (weights.take(f"{prefix}.{x}_norm.weight", spec.head_dim) for x in "qk")
+            query_weight, key_weight = (weights.take(f"{prefix}.{x}_norm.weight", spec.head_dim)[order] for x in "qk")
             self._head_norm = HeadNorm(query_weight, key_weight, spec.norm_eps)
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
         queries = rope_and_cache(self._qkv(hidden), self._cos_sin, self._head_norm, cache, batch)
-        return self._output(paged_attention(queries, cache, batch, self._window).flatten(1))
+        return self._output(paged_attention(queries, cache, batch, self._window, self._scale).flatten(1))
 
 
 class GatedMlp:
-    def __init__(self, weights: Weights, prefix: str, spec: ModelSpec) -> None:
-        inner, outer = spec.intermediate_size, spec.hidden_size
+    def __init__(self, weights: Weights, prefix: str, spec: ModelSpec, width: int) -> None:
+        inner, outer = width, spec.hidden_size
         self._gate_up = load_linear(weights, prefix, {"gate_proj": inner, "up_proj": inner}, outer, spec.mlp_bias)
         self._down = load_linear(weights, prefix, {"down_proj": outer}, inner, spec.mlp_bias)
 

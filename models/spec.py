@@ -7,6 +7,51 @@ from dataclasses import dataclass
 class RopeSpec:
     inverse_frequencies: tuple[float, ...]
     amplitude: float
+    is_interleaved: bool = False  # neighbours turn together, not a head's halves
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """With it, `head_dim` is the rotary part of a head."""
+
+    query_rank: int | None
+    rank: int
+    plain_dim: int  # the rest of a query or key
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    """What a checkpoint calls the tensors of a layer's experts."""
+
+    block: str = "mlp"
+    router: str = "gate.weight"
+    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    is_stacked: bool = False  # two matrices, gate with up and then down, each hold all experts
+    choice_bias: str | None = None
+    is_bias_a_row: bool = False
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    layers: tuple[int, ...]  # the others are dense
+    count: int
+    per_token: int
+    width: int
+    layout: ExpertLayout = ExpertLayout()
+    shared_width: int = 0
+    uses_sigmoid: bool = False
+    groups: tuple[int, int] = (1, 1)  # how many there are, and how many a token chooses from
+    normalises: bool = True
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        num_groups, kept_groups = self.groups
+        size, is_uneven = divmod(self.count, num_groups)
+        if is_uneven or not 0 < self.per_token <= size * min(self.groups) or (kept_groups < num_groups and size < 2):
+            raise ValueError(
+                f"a token can't take {self.per_token} of {self.count} experts from {kept_groups} of {num_groups} groups"
+            )
 
 
 @dataclass(frozen=True)
@@ -26,3 +71,10 @@ class ModelSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norm: bool = False
+    attention_scale: float | None = None  # the default is 1 / sqrt(head_dim)
+    embedding_scale: float = 1.0
+    update_scale: float = 1.0  # of what each attention and feed-forward block adds
+    logits_scale: float = 1.0
+    latent: LatentSpec | None = None
+    experts: ExpertSpec | None = None
+    head_prefixes: tuple[str, ...] = ()  # of the tensors of a draft head that the checkpoint may hold

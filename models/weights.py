@@ -18,8 +18,9 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 class Weights(Protocol):
     device: torch.device
+    dtype: torch.dtype
 
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor: ...
 
 
 def shard_names(index: Path) -> list[str]:
@@ -33,7 +34,7 @@ class Checkpoint:
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.device = device
         self._folder = folder
-        self._dtype = dtype
+        self.dtype = dtype
         self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         for name in shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]:
             try:
@@ -61,10 +62,10 @@ class Checkpoint:
             if dtype not in _FLOAT_TYPES:
                 raise StartupError(f"weight {name} is quantised to {dtype}. Use the unquantised model.")
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         with safe_open(self._headers[name][0], "pt") as file:
             # The copy lets the file's mapping go.
-            return file.get_tensor(name).to(self.device, self._dtype, copy=True)
+            return file.get_tensor(name).to(self.device, dtype or self.dtype, copy=True)
 
 
 def _some(names: list[str]) -> str:
@@ -76,13 +77,16 @@ class RandomWeights:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.device = device
-        self._dtype = dtype
+        self.dtype = dtype
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=self._dtype, device=self.device)
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         if name.endswith("norm.weight"):
             return tensor.fill_(1)
+        # A random one would send every token to the same experts.
+        if name.endswith("correction_bias"):
+            return tensor.zero_()
         return tensor.normal_(std=shape[-1] ** -0.5, generator=self._generator)
 
 
@@ -91,8 +95,9 @@ class ShapeRecorder:
 
     def __init__(self) -> None:
         self.device = torch.device("meta")
+        self.dtype = torch.float32
         self.shapes: dict[str, tuple[int, ...]] = {}
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         self.shapes[name] = shape
         return torch.empty(shape, device=self.device)

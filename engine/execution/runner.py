@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...kernels import dispatch
-from ...kernels.attention import choose_tiling
+from ...kernels.attention import choose_latent_tiling, choose_tiling
 from ...kernels.paged import PagedBatch, Tiling
 from ...kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
 from ...models.decoder import Decoder, open_weights, weight_bytes
@@ -175,6 +175,8 @@ class ModelRunner:
     def _tiling(self, num_rows: int, is_decode: bool) -> Tiling:
         if not dispatch.runs_triton(self._hidden):
             return Tiling(_CPU_TILE_ROWS, 1)
+        if self._spec.latent:
+            return choose_latent_tiling(num_rows, self._spec.num_heads, self._dtype)
         kv_heads = self._spec.num_kv_heads
         run_rows = self._run_rows if is_decode else None
         return choose_tiling(num_rows, run_rows, self._spec.num_heads // kv_heads, kv_heads, self._dtype)

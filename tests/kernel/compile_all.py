@@ -11,7 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from outrider.engine.messages import Scoring
-from outrider.kernels import activation, attention, dispatch, norm, rope
+from outrider.kernels import activation, attention, dispatch, experts, latent, norm, rope, routing
+from outrider.kernels.paged import LayerCache
 from tests.support.tensors import paged_batch, poisoned_cache, randn
 from tests.support.verifying import Verifying, make_join
 
@@ -40,6 +41,15 @@ def launch_all(dtype):
         cache = poisoned_cache(batch, 8, 128, dtype)
         queries = rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), head_norm, cache, batch)
         attention.paged_attention_triton(queries, cache, batch, window)
+    batch = paged_batch([(100, 4)], attention.choose_latent_tiling(4, 128, dtype))
+    cache = LayerCache(randn(128, 1, 64, dtype=dtype), randn(128, 1, 512, dtype=dtype))
+    queries = randn(4, 128, 64, dtype=dtype)
+    latent.cache_latent_triton(queries, hidden, hidden[0, :512], randn(128, 64), cache, batch)
+    attention.paged_attention_triton(queries, cache, batch, None, 0.1, randn(4, 128, 512, dtype=dtype))
+    weights = experts.ExpertWeights(randn(8, 512, 512, dtype=dtype), randn(8, 512, 256, dtype=dtype))
+    for rows in (1, 32, 256):
+        routes = routing.route_triton(randn(rows, 8), randn(8), routing.RoutingRule(2, True, 4, 2, True, 2.5))
+        experts.mix_experts_triton(weights, randn(rows, 512, dtype=dtype), routes)
     for mode in ("raw_logprobs", "processed_logits"):
         verifying = Verifying([make_join(0, [1], scoring=Scoring(1))], 151_936, mode=mode)
         verifying.step(randn(1, 151_936, dtype=dtype), [[]])

@@ -2,17 +2,27 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from outrider.engine import SamplingParams
+from outrider.engine import SamplingParams, StartupError
 from outrider.engine.execution import sampler
 from outrider.kernels import dispatch
 from tests.support.checkpoints import save_random
-from tests.support.engines import make_llm, mixed_batch, random_prompt, tokens_of
+from tests.support.engines import generate_counted, make_llm, mixed_batch, random_prompt, tokens_of
 
 
 def scaled(rope_type, **parameters):
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, "factor": 4.0, **parameters}}
 
 
+GROUPED = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+GROUPED |= {"first_k_dense_replace": 1, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
+LATENT = {"num_key_value_heads": 6, "q_lora_rank": 20, "kv_lora_rank": 24, "qk_nope_head_dim": 12, "v_head_dim": 10}
+LATENT |= {"qk_rope_head_dim": 16, **GROUPED}
+MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 6,
+}
 CHECKPOINTS = {
     "llama": ("llama", {"max_shard_size": "50KB"}),
     "llama-biases-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -28,6 +38,20 @@ CHECKPOINTS = {
     "qwen2-yarn": ("qwen2", scaled("yarn", original_max_position_embeddings=32)),
     "qwen3": ("qwen3", {}),
     "qwen3-yarn": ("qwen3", scaled("yarn", original_max_position_embeddings=32)),
+    "granite": ("granitemoe", {"num_local_experts": 5, "num_experts_per_tok": 2, **MULTIPLIERS}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 11}),
+    "qwen3-moe": ("qwen3_moe", {"num_experts": 9, "moe_intermediate_size": 24, "norm_topk_prob": True}),
+    "qwen3-moe-one-dense": ("qwen3_moe", {"num_experts": 9, "moe_intermediate_size": 24, "mlp_only_layers": [1]}),
+    "glm": ("glm4_moe", {**GROUPED, "use_qk_norm": True, "attention_bias": True}),
+    "ernie": ("ernie4_5_moe", {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 24, "pad_token_id": None}),
+    "deepseek": (
+        "deepseek_v3",
+        LATENT | scaled("yarn", original_max_position_embeddings=32, mscale=0.7, mscale_all_dim=1.0),
+    ),
+    "deepseek-whole-queries": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
+    ),
 }
 
 
@@ -71,6 +95,25 @@ def test_a_whole_engine_on_triton_equals_one_on_the_twins(tiny, tiny_draft, monk
     expected = tokens_of(make_llm(tiny, device="cpu").generate(*batch))
     monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
     assert tokens_of(make_llm(tiny, tiny_draft, depth=2).generate(*batch)) == expected
+
+
+@pytest.mark.parametrize("name", ["granite", "deepseek"])
+def test_experts_give_the_same_tokens_drafted_batched_and_alone(name, tmp_path):
+    family, settings = CHECKPOINTS[name]
+    folder, batch = save_random(tmp_path, family, **settings), mixed_batch(count=7, max_tokens=12)
+    plain = make_llm(folder, enforce_eager=True)
+    results, counts = generate_counted(make_llm(folder, folder), *batch)
+    assert tokens_of(results) == [tokens_of(plain.generate(*pair))[0] for pair in zip(*batch, strict=True)]
+    assert counts["accepted_tokens"] == counts["draft_tokens"] > 0
+
+
+def test_a_checkpoint_may_hold_the_head_that_its_config_declares(tmp_path):
+    folder = save_random(tmp_path, "deepseek_v3", **LATENT, num_hidden_layers=3, num_nextn_predict_layers=1)
+    assert tokens_of(make_llm(folder, hf_overrides={"num_hidden_layers": 2}).generate([9]))[0]
+    with pytest.raises(StartupError, match=r"holds model\.layers\.2\."):
+        make_llm(folder, hf_overrides={"num_hidden_layers": 1})
+    with pytest.raises(StartupError, match="can't take 9 of 12 experts from 2 of 3 groups"):
+        make_llm(folder, hf_overrides={"num_experts_per_tok": 9})
 
 
 def test_dummy_weights_need_no_weight_file_and_repeat(tmp_path):

@@ -6,10 +6,20 @@ from outrider.engine import SamplingParams
 from tests.support.engines import make_llm, read_metrics, tokens_of
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a list, and explain it."]
 
 
-@pytest.mark.parametrize(("model", "draft"), [(SMALL, "ngram"), pytest.param(MEDIUM, SMALL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("model", "draft"),
+    [
+        (SMALL, "ngram"),
+        *(
+            pytest.param(*pair, marks=pytest.mark.slow)
+            for pair in [(MEDIUM, SMALL), (GRANITE, None), (GRANITE, "ngram")]
+        ),
+    ],
+)
 def test_greedy_output_equals_transformers(model, draft):
     llm = make_llm(model, draft)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
@@ -21,4 +31,4 @@ def test_greedy_output_equals_transformers(model, draft):
             prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=40
         )
         assert tokens == expected[0, prompt.shape[1] :].tolist()
-    assert read_metrics(llm.metrics())["accepted_tokens"] > 0
+    assert (read_metrics(llm.metrics())["accepted_tokens"] > 0) == bool(draft)

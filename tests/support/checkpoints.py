@@ -65,7 +65,8 @@ def _save(model, folder, **options):
 def save_random(folder, family="llama", noise=0.0, max_shard_size="1GB", **settings):
     model = _build(family, **settings)
     values, jitter = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
-    for name, weight in model.named_parameters():
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for name, weight in [*model.named_parameters(), *biases]:
         drawn = torch.randn(weight.shape, generator=values) + noise * torch.randn(weight.shape, generator=jitter)
         if "norm" in name:
             weight.copy_(1 + 0.2 * drawn)

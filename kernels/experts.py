@@ -1,0 +1,119 @@
+"""The gated feed-forward blocks of all experts, in two launches. Only the chosen experts' weights are read."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .activation import silu_mul_torch
+from .linear import Linear
+from .routing import Routes
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Tensor  # [experts, 2 * width, hidden]
+    down: Tensor  # [experts, hidden, width]
+
+
+class PackedExperts:
+    """The torch twin. It keeps each expert's matrices as a CPU multiplies them fastest."""
+
+    def __init__(self, weights: ExpertWeights) -> None:
+        self._experts = [(Linear(gate_up), Linear(down)) for gate_up, down in zip(*weights, strict=True)]
+
+    def __call__(self, hidden: Tensor, routes: Routes) -> Tensor:
+        rows, per_row = routes.weights.shape
+        parts = hidden.new_empty(rows * per_row, hidden.shape[1])
+        for (gate_up, down), count, listed in zip(self._experts, routes.counts.tolist(), routes.pairs, strict=True):
+            if count:
+                pairs = listed[:count]
+                parts[pairs] = down(silu_mul_torch(gate_up(hidden[pairs // per_row])))
+        return (parts.view(rows, per_row, -1) * routes.weights[..., None]).sum(1).to(hidden.dtype)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _expert_product(
+    inputs: tl.tensor,
+    matrices: tl.tensor,
+    routes: Routes,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    """GATED takes rows through gate and up. Otherwise pairs go through down, and are weighted."""
+    # A tile is up to BLOCK_PAIRS pairs of one expert. The grid has the most tiles that there could be.
+    tile = tl.program_id(1)
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    counts = tl.load(routes.counts + experts, mask=experts < EXPERTS, other=0)
+    tiles = tl.cdiv(counts, BLOCK_PAIRS)
+    is_before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_before.to(tl.int32), 0)
+    if expert >= EXPERTS:
+        return
+    places = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+    count = tl.load(routes.counts + expert)
+    # Spare lines and columns repeat the last, which spares their loads a mask.
+    pairs = tl.load(routes.pairs + expert * num_rows + tl.minimum(places, count - 1)).to(tl.int64)
+    columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    dims = tl.arange(0, BLOCK_WIDTH)
+    lines = inputs + (pairs // PER_ROW if GATED else pairs)[:, None] * WIDTH + dims[None, :]
+    first_column = expert.to(tl.int64) * (2 * COLUMNS if GATED else COLUMNS)
+    matrix = matrices + (first_column + tl.minimum(columns, COLUMNS - 1))[None, :] * WIDTH + dims[:, None]
+
+    total = tl.zeros([BLOCK_PAIRS, BLOCK_COLUMNS], tl.float32)
+    up = tl.zeros([BLOCK_PAIRS, BLOCK_COLUMNS], tl.float32)
+    for start in range(0, WIDTH, BLOCK_WIDTH):
+        inside = (start + dims < WIDTH) | (WIDTH % BLOCK_WIDTH == 0)
+        x = tl.load(lines + start, mask=inside[None, :], other=0.0)
+        total = tl.dot(x, tl.load(matrix + start, mask=inside[:, None], other=0.0), total, input_precision="ieee")
+        if GATED:
+            up_weights = tl.load(matrix + COLUMNS * WIDTH + start, mask=inside[:, None], other=0.0)
+            up = tl.dot(x, up_weights, up, input_precision="ieee")
+    total *= tl.sigmoid(total) * up if GATED else tl.load(routes.weights + pairs)[:, None]
+    is_real = (places < count)[:, None] & (columns < COLUMNS)[None, :]
+    tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
+
+
+def _choose_blocks(num_pairs: int, num_experts: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """Pairs, columns and width of a program's block."""
+    if dtype == torch.float32:
+        return 16, 32, 32
+    if num_pairs > 16 * num_experts:
+        return 64, 128, 64
+    # With few pairs, narrow blocks make enough programs to fill the GPU.
+    return (16, 32, 128) if num_pairs <= 32 else (16, 64, 64)
+
+
+def mix_experts_triton(weights: ExpertWeights, hidden: Tensor, routes: Routes) -> Tensor:
+    (rows, per_row), num_experts = routes.weights.shape, len(weights.down)
+    num_pairs = rows * per_row
+    blocks = _choose_blocks(num_pairs, num_experts, hidden.dtype)
+    most_tiles = min(num_pairs, num_experts + num_pairs // blocks[0])
+    x = hidden
+    for matrices, is_gated in zip(weights, (True, False), strict=True):
+        columns, width = matrices.shape[1] // (1 + is_gated), matrices.shape[2]
+        out = hidden.new_empty(num_pairs, columns)
+        sizes = (num_experts, per_row, width, columns)
+        _expert_product[(triton.cdiv(columns, blocks[1]), most_tiles)](
+            x,
+            matrices,
+            routes,
+            out,
+            rows,
+            *sizes,
+            is_gated,
+            *blocks,
+            num_stages=4,
+            num_warps=4 if blocks[0] < 64 else 8,
+        )
+        x = out
+    return x.view(rows, per_row, -1).sum(1)

@@ -1,0 +1,93 @@
+"""Latent attention's norm, rotary embedding and cache write. All heads share one rotary key and one latent."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .dispatch import by_device
+from .norm import rms_norm_torch
+from .paged import LayerCache, PagedBatch
+
+# The checkpoints' config does not set this norm's epsilon.
+LATENT_NORM_EPS = 1e-6
+_EPS = tl.constexpr(LATENT_NORM_EPS)
+
+
+def cache_latent_torch(
+    queries: Tensor, compressed: Tensor, norm_weight: Tensor, cos_sin: Tensor, cache: LayerCache, batch: PagedBatch
+) -> Tensor:
+    """Caches `compressed` [rows, latent then key], and returns `queries` [rows, heads, rotary dims], rotated."""
+    latent, key = compressed.split([cache.values.shape[2], cache.keys.shape[2]], dim=1)
+    cos, sin = cos_sin.index_select(0, batch.positions).unsqueeze(1).chunk(2, dim=-1)
+    low, high = torch.cat([queries, key[:, None]], dim=1).float().chunk(2, dim=-1)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(queries.dtype)
+    rows, cells = batch.host_writes
+    cache.keys.index_copy_(0, cells, turned[rows, -1:])
+    cache.values.index_copy_(0, cells, rms_norm_torch(latent[rows, None], norm_weight, LATENT_NORM_EPS))
+    return turned[:, :-1]
+
+
+@triton.jit
+def _turn(source: tl.tensor, target: tl.tensor, angles: tl.tensor, wanted: tl.tensor, HALF: tl.constexpr) -> None:
+    dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    inside = wanted & (dims < HALF)
+    cos = tl.load(angles + dims, mask=dims < HALF)
+    sin = tl.load(angles + HALF + dims, mask=dims < HALF)
+    low = tl.load(source + dims, mask=inside).to(tl.float32)
+    high = tl.load(source + HALF + dims, mask=inside).to(tl.float32)
+    tl.store(target + dims, (low * cos - high * sin).to(target.dtype.element_ty), mask=inside)
+    tl.store(target + HALF + dims, (high * cos + low * sin).to(target.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _cache_latent(
+    queries: tl.tensor,
+    compressed: tl.tensor,
+    norm_weight: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    cells: tl.tensor,
+    keys: tl.tensor,
+    latents: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    RANK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    angles = cos_sin + tl.load(positions + row).to(tl.int64) * ROTARY
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    offsets = (row * HEADS + heads) * ROTARY
+    _turn(queries + offsets, out + offsets, angles, heads < HEADS, ROTARY // 2)
+    cell = tl.load(cells + row).to(tl.int64)
+    if cell >= 0:
+        source = compressed + row * (RANK + ROTARY)
+        _turn(source + RANK, keys + cell * ROTARY, angles, cell >= 0, ROTARY // 2)
+        dims = tl.arange(0, triton.next_power_of_2(RANK))
+        x = tl.load(source + dims, mask=dims < RANK, other=0.0).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + _EPS) * tl.load(norm_weight + dims, mask=dims < RANK).to(tl.float32)
+        tl.store(latents + cell * RANK + dims, x.to(latents.dtype.element_ty), mask=dims < RANK)
+
+
+def cache_latent_triton(
+    queries: Tensor, compressed: Tensor, norm_weight: Tensor, cos_sin: Tensor, cache: LayerCache, batch: PagedBatch
+) -> Tensor:
+    (rows, heads, rotary), out = queries.shape, torch.empty_like(queries)
+    _cache_latent[(rows,)](
+        queries,
+        compressed,
+        norm_weight,
+        cos_sin,
+        batch.positions,
+        batch.cells,
+        *cache,
+        out,
+        heads,
+        rotary,
+        len(norm_weight),
+    )
+    return out
+
+
+cache_latent = by_device(cache_latent_triton, cache_latent_torch)

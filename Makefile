@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 2
 BIN := $(abspath $(VENV))/bin
 LOOPBACK := $(BIN)/python -m outrider.deploy.loopback
 PACKAGES := actors deploy engine kernels models
@@ -16,8 +17,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 serve: install
 	$(LOOPBACK) $(BIN)/serve run deploy/quickstart.yaml
 
+# Tiny models gain nothing from threads, so the cores go to workers.
 test: install
-	$(LOOPBACK) $(BIN)/python -m pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(LOOPBACK) $(BIN)/python -m pytest -m 'not slow' -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 test-slow: install
 	$(LOOPBACK) $(BIN)/python -m pytest -m slow

@@ -14,6 +14,15 @@ if not torch.cuda.is_available():
 from tests.support import checkpoints
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, so one worker takes them. One takes all servers, and starts on them at once."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("served" if item.path.parent.name == "served" else item.path.stem))
+    yield
+    items.sort(key=lambda item: item.path.parent.name != "served")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random Llama whose next token is likely but not certain."""

@@ -55,7 +55,7 @@ def test_actors_give_the_tokens_and_acceptance_of_one_process(server, tiny, draf
 
 def test_a_stream_outlives_a_killed_actor(server, tiny, draft):
     victim = {None: "Target", "ngram": "Scheduler"}.get(draft, "Draft")
-    params = SamplingParams(seed=7, max_tokens=1500, ignore_eos=True)
+    params = SamplingParams(seed=7, max_tokens=700, ignore_eos=True)
     reference = make_llm(tiny, hf_overrides={"max_position_embeddings": 2048}, max_model_len=2048)
     [expected] = reference.generate([9], params)[0].outputs
     doomed, choices = server.actor(victim), []
@@ -67,7 +67,7 @@ def test_a_stream_outlives_a_killed_actor(server, tiny, draft):
                 wait_until(lambda: not server.is_healthy(), 30, "/health to fail")
     assert [token for choice in choices for token in choice["token_ids"]] == expected.token_ids
     assert "".join(choice["text"] for choice in choices) == expected.text
-    assert 0 < server.metrics()["generation_tokens"] < 1500
+    assert 0 < server.metrics()["generation_tokens"] < 700
     assert f"the {victim.lower()} actor failed" in server.log.read_text()
 
 

@@ -63,15 +63,16 @@ class EngineGroup:
         self._failure: str | None = None
         speculation = options.speculative_config
         on_device = [TARGET, DRAFT] if speculation and speculation.model else [TARGET]
-        num_threads = 1 if use_gpu else _node_cores()
-        self._actors: dict[str, Any] = {}
-        for name in role_names(speculation is not None):
-            # A class for each role, so that `ps` and Ray's dashboard tell them apart.
-            shell: Any = ray.remote(type(f"Outrider{name.title()}", (RoleShell,), {}))
-            gpus = 1 / len(on_device) if use_gpu and name in on_device else 0
-            self._actors[name] = shell.options(num_cpus=PROCESS_CPUS, num_gpus=gpus).remote(
-                name, self._folder, num_threads
-            )
+        self._gpus = dict.fromkeys(on_device, 1 / len(on_device) if use_gpu else 0)
+        self._num_threads = 1 if use_gpu else _node_cores()
+        # Whether there is a draft role too can depend on the drafter's files.
+        self._actors = {name: self._create_actor(name) for name in role_names(has_draft_role=False)}
+
+    def _create_actor(self, name: str) -> Any:
+        # A class for each role, so that `ps` and Ray's dashboard tell them apart.
+        shell: Any = ray.remote(type(f"Outrider{name.title()}", (RoleShell,), {}))
+        placed = shell.options(num_cpus=PROCESS_CPUS, num_gpus=self._gpus.get(name, 0))
+        return placed.remote(name, self._folder, self._num_threads)
 
     async def start(self) -> None:
         try:
@@ -85,6 +86,8 @@ class EngineGroup:
     async def _start(self) -> None:
         # Downloads have the hub client's own deadlines.
         self.config = await self._actors[TARGET].resolve.remote(self._options)
+        if self.config.has_draft_role:
+            self._actors[DRAFT] = self._create_actor(DRAFT)
         epoch = time.time_ns()
         timeout_s = float(os.environ.get(_READY_TIMEOUT_VARIABLE, 600))
         try:

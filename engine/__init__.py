@@ -1,5 +1,6 @@
-"""The offline API. Everything not named in `__all__` is private."""
+"""The offline API, and the bases of drafter plug-ins. Everything not named in `__all__` is private."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..models.errors import StartupError
@@ -7,15 +8,31 @@ from .requests.errors import GenerationError, RequestError
 from .requests.params import SamplingParams
 
 if TYPE_CHECKING:
+    from ..models.heads.head import DraftHead, HeadOutput
+    from .drafting.plugin import TokenDrafter
     from .llm import LLM
 
-__all__ = ["LLM", "GenerationError", "RequestError", "SamplingParams", "StartupError"]
+__all__ = [
+    "LLM",
+    "DraftHead",
+    "GenerationError",
+    "HeadOutput",
+    "RequestError",
+    "SamplingParams",
+    "StartupError",
+    "TokenDrafter",
+]
+
+# Imported on demand, because the scheduler and verifier import this package and should not pay for torch.
+_MODULES = {
+    "LLM": ".llm",
+    "DraftHead": "..models.heads.head",
+    "HeadOutput": "..models.heads.head",
+    "TokenDrafter": ".drafting.plugin",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, because the scheduler and verifier import this package and should not pay for torch.
-    if name == "LLM":
-        from .llm import LLM
-
-        return LLM
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,8 +17,8 @@ _ROLE_CLASSES = {
 _GPU_RESERVE_BYTES = 2**30
 
 
-def role_names(speculates: bool) -> list[str]:
-    return [name for name in _ROLE_CLASSES if speculates or name != DRAFT]
+def role_names(has_draft_role: bool) -> list[str]:
+    return [name for name in _ROLE_CLASSES if has_draft_role or name != DRAFT]
 
 
 def create_role(name: str, config: EngineConfig, epoch: int, send: Send) -> Role:

@@ -15,12 +15,12 @@ _EPOCH = 0
 
 class LocalEngine:
     def __init__(self, config: EngineConfig) -> None:
-        mail: dict[str, deque[Message]] = {name: deque() for name in (*role_names(config.depth > 0), _CALLER)}
+        mail: dict[str, deque[Message]] = {name: deque() for name in (*role_names(config.has_draft_role), _CALLER)}
         self._mail = mail
         # The roles hold the queues and not this object, so dropping it frees the device at once.
         self.roles = {
             name: create_role(name, config, _EPOCH, lambda to, message: mail[to].append(message))
-            for name in role_names(config.depth > 0)
+            for name in role_names(config.has_draft_role)
         }
         footprints = [footprint for role in self.roles.values() if (footprint := role.load())]
         self.num_blocks = size_pool(config, footprints)

@@ -107,15 +107,17 @@ class Entry(Struct, array_like=True, frozen=True):
     samples: bool  # false for a chunk that does not end the prompt
     new_blocks: list[int]
     is_constrained: bool = False  # it samples under a grammar
+    next_drafts: int = 0  # how many a head makes after this step, for the next
 
 
 class Header(Struct, array_like=True, frozen=True):
     """The part of a plan that decides a rank's control flow."""
 
     step: int
-    depth: int  # the most drafts of any entry; above 0, the target waits for `Drafts`
+    depth: int  # the most drafts of any entry; above 0, a target without a head waits for `Drafts`
     use_graph: bool
     has_masks: bool = False  # between its two parts, the step waits for `Masks`
+    head_passes: int = 0  # the most `next_drafts` of any entry
 
 
 class Output(Struct, array_like=True, frozen=True):
@@ -173,7 +175,7 @@ class Plan(Message, frozen=True):
 
 
 class Drafts(Message, frozen=True):
-    """Draft to target, and to the verifier for a step with masks: one list for each entry of the plan."""
+    """One list for each entry of the plan: to the target, and from either to the verifier for a step with masks."""
 
     step: int
     token_ids: list[list[int]]

@@ -62,7 +62,9 @@ def paged_attention_torch(
     kv_heads, head_dim = cache.keys.shape[1], queries.shape[2]
     group = queries.shape[1] // kv_heads
     for rows, cells in batch.host_tiles:
-        first = max(0, int(batch.positions[rows.start]) - window + 1) if window else 0
+        first = max(batch.first_position, int(batch.positions[rows.start]) - window + 1 if window else 0)
+        if first >= len(cells):
+            continue
         mask = None
         if rows.stop - rows.start > 1:
             distance = batch.positions[rows, None] - torch.arange(first, len(cells), device=queries.device)
@@ -92,6 +94,7 @@ def _attend(
     block_table: tl.tensor,
     SCALE_LOG2: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -141,6 +144,8 @@ def _attend(
         seen = segment * SEGMENT + tl.arange(0, SEGMENT)
         # Cells past the last row hold anything, NaN included, and are never loaded.
         written = seen <= last
+        if FIRST > 0:
+            written &= seen >= FIRST
         block = tl.load(table + seen // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
         entry = block * BLOCK_SIZE + seen % BLOCK_SIZE
         # A latent cache has one head, and KV_HEADS only shares the queries' heads out among programs.
@@ -149,6 +154,8 @@ def _attend(
         k = tl.load(keys + entry[:, None] * HEAD_DIM + dims[None, :], mask=written[:, None] & real_dim, other=0.0)
         v = tl.load(values + entry[:, None] * VALUE_DIM + value_dims, mask=written[:, None] & real_value, other=0.0)
         visible = seen[None, :] <= position[:, None]
+        if FIRST > 0:
+            visible &= written[None, :]
         if WINDOW is not None:
             visible &= seen[None, :] > position[:, None] - WINDOW
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -233,6 +240,7 @@ def paged_attention_triton(
         batch.block_table,
         SCALE_LOG2=math.log2(math.e) * (scale or head_dim**-0.5),
         WINDOW=window,
+        FIRST=batch.first_position,
         TABLE_WIDTH=batch.block_table.shape[1],
         BLOCK_SIZE=batch.block_size,
         GROUP=heads // kv_heads,

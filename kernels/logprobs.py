@@ -15,9 +15,9 @@ from .dispatch import by_device
 from .draw import lowest_kept_torch
 from .limits import MAX_LOGPROB_IDS
 from .noise import GROUP_LANES, LANE_SLOTS, lane_token
-from .processors import NEG_INF, Row, load, load_one, open_row, process_torch
-from .row_scans import LAUNCH_OPTIONS, LOG2_E, NO_TOKEN, bracket, count_lanes, find_boundary, mass_from, summarise
-from .sampling_state import Filters, SamplingState
+from .processors import NEG_INF, load, load_one, open_row, process_torch
+from .row_scans import LAUNCH_OPTIONS, LOG2_E, NO_TOKEN, count_lanes, kept_range, summarise
+from .sampling_state import SamplingState
 
 _LOGPROB_IDS = tl.constexpr(MAX_LOGPROB_IDS)
 
@@ -73,38 +73,6 @@ def _filtered_torch(logits: Tensor, index: int, token: int, state: SamplingState
 
 
 @triton.jit
-def _filter(
-    row: Row,
-    peaks: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    coldness: tl.tensor,
-    chosen: tl.tensor,
-    filters: Filters,
-    slot: tl.tensor,
-    VOCAB: tl.constexpr,
-    LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The lowest logit that the filters keep, and the mass that they keep."""
-    top_k = tl.load(filters.top_k + slot).to(tl.float32)
-    top_p = tl.load(filters.top_p + slot)
-    lowest = peak + tl.load(filters.temperature + slot) * tl.load(filters.log_min_p + slot)
-    if top_k > 0:
-        low, _high = bracket(peaks, tl.full([LANES], 1.0, tl.float32), peak, top_k)
-        lowest = find_boundary(row, tl.maximum(lowest, low), peak, 0.0, top_k, VOCAB, True)
-    if top_p < 1:
-        if lowest > NEG_INF:
-            total = mass_from(row, lowest, peak, coldness, VOCAB, True)
-        low, _high = bracket(peaks, tl.exp2((peaks - peak) * coldness), peak, top_p * total)
-        lowest = find_boundary(row, tl.maximum(lowest, low), peak, coldness, top_p * total, VOCAB, True)
-    # The draw sums in another order, and what it kept stays kept.
-    lowest = tl.minimum(lowest, chosen)
-    if lowest > NEG_INF:
-        total = mass_from(row, lowest, peak, coldness, VOCAB, True)
-    return lowest, total
-
-
-@triton.jit
 def _best(values: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     value = tl.max(values, 0)
     return value, tl.min(tl.where(values == value, tokens, NO_TOKEN), 0)
@@ -149,7 +117,7 @@ def _report(
                 chosen = load_one(row, token, VOCAB, False)
                 peak, total, num_above, lowest = chosen, 1.0, 0, float("inf")
             elif temperature > 0:
-                lowest, total = _filter(row, peaks, peak, total, coldness, chosen, state.filters, slot, VOCAB, LANES)
+                lowest, total = kept_range(row, peaks, peak, total, coldness, chosen, state.filters, slot, VOCAB, LANES)
         origin = peak if NORMALISE else 0.0
         shift = tl.log(total) if NORMALISE else total * 0
         chosen_value = (chosen - origin) * scale - shift

@@ -37,6 +37,11 @@ def _exponential_torch(word: Tensor) -> Tensor:
     return -torch.log1p(-((word.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24))
 
 
+def stream_noise_torch(seed: int, position: int, indices: Tensor, stream: int) -> Tensor:
+    """Exponentials that are independent of the tokens' noise, for streams from 2 up."""
+    return _exponential_torch(_philox_torch(seed, position, indices, stream)[0])
+
+
 class RowNoise:
     """The torch twin: the noise of one seed and position."""
 
@@ -70,6 +75,12 @@ def _exponential(word: tl.tensor) -> tl.tensor:
     # Small values decide draws, and 1 - u would round them away.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
     return tl.where(u < 0.0625, series, -tl.log(1 - u))
+
+
+@triton.jit
+def stream_noise(seed: tl.tensor, position: tl.tensor, indices: tl.tensor, STREAM: tl.constexpr) -> tl.tensor:
+    word, _ = _words(seed, position, indices, STREAM)
+    return _exponential(word)
 
 
 @triton.jit

@@ -36,6 +36,7 @@ class PagedBatch:
     block_table: Tensor  # [slots, blocks]
     block_size: int
     tiling: Tiling
+    first_position: int = 0  # a head's cache has nothing before it
 
     @cached_property
     def host_tiles(self) -> list[tuple[slice, Tensor]]:

@@ -96,15 +96,22 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def open_row(logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: tl.constexpr) -> Row:
+def open_row(
+    logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: tl.constexpr, head_logits: tl.tensor = None
+) -> Row:
+    """With `head_logits`, the row as a head saw it: those logits, and no grammar mask."""
     rows, processors = state.rows, state.processors
     index = index.to(tl.int64)
     slot = tl.load(rows.slots + index).to(tl.int64)
     position = tl.load(rows.positions + index)
     mask_line = tl.load(rows.mask_lines + index).to(tl.int64)
     repetition_penalty = tl.load(processors.repetition_penalty + slot)
+    if head_logits is None:
+        line = logits + index * VOCAB
+    else:
+        line, mask_line = head_logits, tl.full([], -1, tl.int64)
     return Row(
-        logits + index * VOCAB,
+        line,
         processors.marks + slot * VOCAB,
         processors.touched + slot * ((VOCAB + LINE_TOKENS - 1) // LINE_TOKENS * GROUP_LANES),
         processors.biases + slot * BIAS_PLACES,

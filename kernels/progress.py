@@ -33,6 +33,8 @@ class Progress(NamedTuple):
     next_position: Tensor  # that token's position
     final_position: Tensor  # rows beyond it are dead: they write nothing and yield nothing
     counted: Tensor  # the tokens before this position are in the slot's sampling state
+    first_uncached: Tensor  # a row before it is computed again for a head, and must not write to a shared block
+    drafts: Tensor  # a head's: their number, then each of them
     recent: Tensor  # the token at position p is at p mod RECENT_TOKENS; a rejected draft is overwritten, like its KV
 
 
@@ -42,7 +44,7 @@ class PlannedRows(NamedTuple):
     slots: Tensor
     starts: Tensor  # the position of the request's first row, or ON_DEVICE
     offsets: Tensor  # the row's place among its request's rows
-    tokens: Tensor  # or ON_DEVICE
+    tokens: Tensor  # or ON_DEVICE: the newest token, and after it a head's drafts
 
 
 class LocatedRows(NamedTuple):
@@ -70,13 +72,17 @@ def locate_rows_torch(
 ) -> None:
     """Fills `out` with each planned row's token, position and cache cell."""
     slots = planned.slots
-    wanted = torch.where(planned.starts < 0, progress.next_position[slots], planned.starts) + planned.offsets
-    final = progress.final_position[slots]
+    starts = torch.where(planned.starts < 0, progress.next_position[slots], planned.starts)
+    wanted, final, num_drafts = starts + planned.offsets, progress.final_position[slots], progress.drafts[slots, 0]
+    # The plan has rows for all the drafts that it asked a head for. Those of missing drafts are dead.
+    final = torch.where(planned.tokens < 0, torch.minimum(final, starts + num_drafts), final)
+    places = torch.minimum(planned.offsets, num_drafts)
+    on_device = torch.where(places > 0, progress.drafts[slots, places], progress.last_token[slots])
     positions = torch.minimum(wanted, final).clamp(min=0)
     cells = block_table[slots, positions // block_size] * block_size + positions % block_size
-    out.tokens.copy_(torch.where(planned.tokens < 0, progress.last_token[slots], planned.tokens))
+    out.tokens.copy_(torch.where(planned.tokens < 0, on_device, planned.tokens))
     out.positions.copy_(positions)
-    out.cells.copy_(torch.where(wanted <= final, cells, NO_CELL))
+    out.cells.copy_(torch.where((wanted <= final) & (positions >= progress.first_uncached[slots]), cells, NO_CELL))
     is_new = (wanted <= final) & (positions >= progress.counted[slots])
     progress.recent[slots[is_new], positions[is_new] % RECENT_TOKENS.value] = out.tokens[is_new]
 
@@ -90,6 +96,7 @@ def _locate_rows(
     num_rows: tl.tensor,
     TABLE_WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    DRAFTS_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     # Spare lanes repeat the last row, which spares every load a mask.
@@ -97,14 +104,23 @@ def _locate_rows(
     slot = tl.load(planned.slots + rows)
     start = tl.load(planned.starts + rows)
     token = tl.load(planned.tokens + rows)
-    token = tl.where(token < 0, tl.load(progress.last_token + slot), token)
-    wanted = tl.where(start < 0, tl.load(progress.next_position + slot), start) + tl.load(planned.offsets + rows)
+    offset = tl.load(planned.offsets + rows)
+    start = tl.where(start < 0, tl.load(progress.next_position + slot), start)
+    wanted = start + offset
     final = tl.load(progress.final_position + slot)
+    drafts = progress.drafts + slot * DRAFTS_WIDTH
+    num_drafts = tl.load(drafts)
+    final = tl.where(token < 0, tl.minimum(final, start + num_drafts), final)
+    place = tl.minimum(offset, num_drafts)
+    token = tl.where(
+        token < 0, tl.where(place > 0, tl.load(drafts + place), tl.load(progress.last_token + slot)), token
+    )
     position = tl.maximum(tl.minimum(wanted, final), 0)
     block = tl.load(block_table + slot.to(tl.int64) * TABLE_WIDTH + position // BLOCK_SIZE)
     tl.store(out.tokens + rows, token)
     tl.store(out.positions + rows, position)
-    tl.store(out.cells + rows, tl.where(wanted <= final, block * BLOCK_SIZE + position % BLOCK_SIZE, _NO_CELL))
+    writes = (wanted <= final) & (position >= tl.load(progress.first_uncached + slot))
+    tl.store(out.cells + rows, tl.where(writes, block * BLOCK_SIZE + position % BLOCK_SIZE, _NO_CELL))
     is_new = (wanted <= final) & (position >= tl.load(progress.counted + slot))
     tl.store(progress.recent + slot * RECENT_TOKENS + position % RECENT_TOKENS, token, mask=is_new)
 
@@ -113,9 +129,8 @@ def locate_rows_triton(
     block_table: Tensor, block_size: int, planned: PlannedRows, progress: Progress, out: LocatedRows
 ) -> None:
     rows, block = len(planned.slots), 128
-    _locate_rows[(triton.cdiv(rows, block),)](
-        block_table, planned, progress, out, rows, TABLE_WIDTH=block_table.shape[1], BLOCK_SIZE=block_size, BLOCK=block
-    )
+    sizes = (block_table.shape[1], block_size, progress.drafts.shape[1], block)
+    _locate_rows[(triton.cdiv(rows, block),)](block_table, planned, progress, out, rows, *sizes)
 
 
 def accept_torch(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows, progress: Progress) -> None:

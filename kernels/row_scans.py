@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .noise import GROUP_LANES, LANE_SLOTS
 from .processors import NEG_INF, Row, allowed_tile, load, touched_words
-from .sampling_state import LINE_TOKENS
+from .sampling_state import LINE_TOKENS, Filters
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -174,3 +174,35 @@ def find_boundary(
             high = tl.max(sums[2], 0)
         reads += 1
     return low
+
+
+@triton.jit
+def kept_range(
+    row: Row,
+    peaks: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    coldness: tl.tensor,
+    chosen: tl.tensor,
+    filters: Filters,
+    slot: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest logit that the filters keep, and the mass that they keep."""
+    top_k = tl.load(filters.top_k + slot).to(tl.float32)
+    top_p = tl.load(filters.top_p + slot)
+    lowest = peak + tl.load(filters.temperature + slot) * tl.load(filters.log_min_p + slot)
+    if top_k > 0:
+        low, _high = bracket(peaks, tl.full([LANES], 1.0, tl.float32), peak, top_k)
+        lowest = find_boundary(row, tl.maximum(lowest, low), peak, 0.0, top_k, VOCAB, True)
+    if top_p < 1:
+        if lowest > NEG_INF:
+            total = mass_from(row, lowest, peak, coldness, VOCAB, True)
+        low, _high = bracket(peaks, tl.exp2((peaks - peak) * coldness), peak, top_p * total)
+        lowest = find_boundary(row, tl.maximum(lowest, low), peak, coldness, top_p * total, VOCAB, True)
+    # The draw sums in another order, and what it kept stays kept.
+    lowest = tl.minimum(lowest, chosen)
+    if lowest > NEG_INF:
+        total = mass_from(row, lowest, peak, coldness, VOCAB, True)
+    return lowest, total

@@ -1,6 +1,7 @@
 """The decoder that every family shares."""
 
 import math
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -20,27 +21,53 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-class Block:
-    def __init__(self, weights: Weights, index: int, spec: ModelSpec, cos_sin: Tensor) -> None:
-        prefix = f"model.layers.{index}"
+class BareBlock:
+    """A block without its first norm, since a head's first block has an input of its own making."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        prefix: str,
+        spec: ModelSpec,
+        window: int | None,
+        cos_sin: Tensor,
+        has_experts: bool = False,
+        input_width: int | None = None,
+    ) -> None:
         self._update_scale = spec.update_scale
-        self._attention_norm = ResidualNorm(weights, f"{prefix}.input_layernorm", spec)
         self._attention = (
             LatentAttention(weights, f"{prefix}.self_attn", spec, cos_sin)
             if spec.latent
-            else Attention(weights, f"{prefix}.self_attn", spec, spec.layer_windows[index], cos_sin)
+            else Attention(weights, f"{prefix}.self_attn", spec, window, cos_sin, input_width or spec.hidden_size)
         )
         self._mlp_norm = ResidualNorm(weights, f"{prefix}.post_attention_layernorm", spec)
         self._mlp = (
             ExpertMlp(weights, prefix, spec)
-            if spec.experts and index in spec.experts.layers
+            if has_experts
             else GatedMlp(weights, f"{prefix}.mlp", spec, spec.intermediate_size)
         )
 
-    def __call__(self, residual: Tensor, update: Tensor | None, cache: LayerCache, batch: PagedBatch) -> Tensor:
+    def attend_and_mix(self, residual: Tensor, normed: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
         """Returns an update that the next norm adds to `residual`."""
-        update = _scaled(self._attention(self._attention_norm(residual, update), cache, batch), self._update_scale)
+        update = _scaled(self._attention(normed, cache, batch), self._update_scale)
         return _scaled(self._mlp(self._mlp_norm(residual, update)), self._update_scale)
+
+
+class Block(BareBlock):
+    def __init__(
+        self,
+        weights: Weights,
+        prefix: str,
+        spec: ModelSpec,
+        window: int | None,
+        cos_sin: Tensor,
+        has_experts: bool = False,
+    ) -> None:
+        self._attention_norm = ResidualNorm(weights, f"{prefix}.input_layernorm", spec)
+        super().__init__(weights, prefix, spec, window, cos_sin, has_experts)
+
+    def __call__(self, residual: Tensor, update: Tensor | None, cache: LayerCache, batch: PagedBatch) -> Tensor:
+        return self.attend_and_mix(residual, self._attention_norm(residual, update), cache, batch)
 
 
 class Decoder:
@@ -48,32 +75,35 @@ class Decoder:
         self._spec = spec
         self._embedding = weights.take("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
         cos_sin = rope_table(spec.rope, spec.head_dim, num_positions, weights.device)
-        self._blocks = [Block(weights, index, spec, cos_sin) for index in range(len(spec.layer_windows))]
+        sparse = spec.experts.layers if spec.experts else ()
+        self._blocks = [
+            Block(weights, f"model.layers.{index}", spec, window, cos_sin, index in sparse)
+            for index, window in enumerate(spec.layer_windows)
+        ]
         self._norm = ResidualNorm(weights, "model.norm", spec)
         tied = spec.tied_embeddings
         self._head = Linear(self._embedding if tied else weights.take("lm_head.weight", *self._embedding.shape))
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding.index_select(0, tokens)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(_scaled(hidden, self._spec.logits_scale))
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return sum(map(math.prod, self._cache_shapes(1))) * self._embedding.element_size()
+    def __call__(
+        self, tokens: Tensor, cache: list[LayerCache], batch: PagedBatch, taps: Mapping[int, Tensor]
+    ) -> Tensor:
+        """[rows] token ids to [rows, hidden] states, after the final norm.
 
-    def new_cache(self, num_cells: int) -> list[LayerCache]:
-        # No cell is read before it is written, so a CPU commits pages only as they are used.
-        return list(map(LayerCache, *map(self._embedding.new_empty, self._cache_shapes(num_cells))))
-
-    def _cache_shapes(self, num_cells: int) -> list[tuple[int, ...]]:
-        spec = self._spec
-        widths = (spec.head_dim, spec.latent.rank if spec.latent else spec.head_dim)
-        return [(len(self._blocks), num_cells, spec.num_kv_heads, width) for width in widths]
-
-    def __call__(self, tokens: Tensor, cache: list[LayerCache], batch: PagedBatch) -> Tensor:
-        """[rows] token ids to [rows, hidden] states, after the final norm."""
-        residual, update = _scaled(self._embedding.index_select(0, tokens), self._spec.embedding_scale), None
-        for block, layer_cache in zip(self._blocks, cache, strict=True):
+        Each of `taps` gets the states that enter its layer. The final norm counts as one more layer.
+        """
+        residual, update = _scaled(self.embed(tokens), self._spec.embedding_scale), None
+        if 0 in taps:
+            taps[0].copy_(residual)
+        for next_layer, (block, layer_cache) in enumerate(zip(self._blocks, cache, strict=True), 1):
             update = block(residual, update, layer_cache, batch)
+            if next_layer in taps:
+                torch.add(residual, update, out=taps[next_layer])
         return self._norm(residual, update)
 
 
@@ -95,10 +125,11 @@ def open_weights(spec: ModelSpec, folder: Path | None, dtype: torch.dtype, devic
     if folder is None:
         return RandomWeights(dtype, device)
     checkpoint = Checkpoint(folder, dtype, device)
+    head_prefixes = tuple(layer.prefix for layer in spec.mtp_layers)
 
     def is_spare(name: str) -> bool:
         # Older checkpoints store their RoPE frequencies, and a second copy of a tied embedding.
-        return name.endswith("rotary_emb.inv_freq") or name == "lm_head.weight" or name.startswith(spec.head_prefixes)
+        return name.endswith("rotary_emb.inv_freq") or name == "lm_head.weight" or name.startswith(head_prefixes)
 
     checkpoint.check(weight_shapes(spec), is_spare)
     return checkpoint

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from .errors import StartupError
-from .spec import ExpertLayout, ExpertSpec, LatentSpec
+from .spec import ExpertLayout, ExpertSpec, LatentSpec, MtpLayer
 
 
 def granite(config: Any) -> dict[str, Any]:
@@ -46,7 +46,10 @@ def ernie4_5(config: Any) -> dict[str, Any]:
         layout=ExpertLayout(choice_bias="moe_statics.e_score_correction_bias", is_bias_a_row=True),
         shared_width=config.moe_intermediate_size * config.moe_num_shared_experts,
     )
-    return {"experts": experts, "rope_is_interleaved": True, "head_prefixes": ("model.mtp_",)}
+    # The head's block is built like the target's first, and the target's final norm serves it too.
+    parts = (f"model.mtp_{part}.0" for part in ("emb_norm", "hidden_norm", "linear_proj", "block"))
+    head = MtpLayer._make(("model.mtp_", *parts, "model.norm", 0 in experts.layers))
+    return {"experts": experts, "rope_is_interleaved": True, "mtp_layers": (head,) if _mtp_count(config) else ()}
 
 
 def glm4(config: Any) -> dict[str, Any]:
@@ -81,6 +84,13 @@ def _with_grouped_routing(config: Any) -> dict[str, Any]:
         scale=config.routed_scaling_factor,
     )
     # The head's layers are numbered on from the target's.
-    head_layers = range(getattr(config, "num_nextn_predict_layers", 0) or 0)
-    prefixes = tuple(f"model.layers.{config.num_hidden_layers + index}." for index in head_layers)
-    return {"experts": experts, "head_prefixes": prefixes}
+    blocks = (f"model.layers.{config.num_hidden_layers + index}" for index in range(_mtp_count(config)))
+    head = [
+        MtpLayer(f"{at}.", f"{at}.enorm", f"{at}.hnorm", f"{at}.eh_proj", at, f"{at}.shared_head.norm", True)
+        for at in blocks
+    ]
+    return {"experts": experts, "mtp_layers": tuple(head)}
+
+
+def _mtp_count(config: Any) -> int:
+    return getattr(config, "num_nextn_predict_layers", 0) or 0

@@ -40,6 +40,8 @@ def rotary_order(rope: RopeSpec, head_dim: int) -> list[int]:
 
 
 def rope_table(rope: RopeSpec, head_dim: int, num_positions: int, device: torch.device) -> Tensor:
+    if device.type == "meta":
+        return torch.empty(num_positions, head_dim, device=device)
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), torch.tensor(rope.inverse_frequencies))
     unturned = torch.ones(num_positions, head_dim // 2 - angles.shape[1])
     return torch.cat([angles.cos() * rope.amplitude, unturned, angles.sin() * rope.amplitude, unturned * 0], 1).to(
@@ -52,18 +54,20 @@ class ResidualNorm:
         self._weight = weights.take(f"{prefix}.weight", spec.hidden_size)
         self._eps = spec.norm_eps
 
-    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         return add_rms_norm(residual, update, self._weight, self._eps)
 
 
 class Attention:
-    def __init__(self, weights: Weights, prefix: str, spec: ModelSpec, window: int | None, cos_sin: Tensor) -> None:
+    def __init__(
+        self, weights: Weights, prefix: str, spec: ModelSpec, window: int | None, cos_sin: Tensor, input_width: int
+    ) -> None:
         query_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         projections = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
         order, turned_width = rotary_order(spec.rope, spec.head_dim), query_width + kv_width
         rows = [start + dim for start in range(0, turned_width, spec.head_dim) for dim in order]
         rows += range(turned_width, turned_width + kv_width)
-        self._qkv = load_linear(weights, prefix, projections, spec.hidden_size, spec.qkv_bias, rows)
+        self._qkv = load_linear(weights, prefix, projections, input_width, spec.qkv_bias, rows)
         self._scale = spec.attention_scale
         self._output = load_linear(weights, prefix, {"o_proj": spec.hidden_size}, query_width, spec.output_bias)
         self._window = window

@@ -1,6 +1,7 @@
 """A model's shape as plain numbers, so that roles without a model need neither torch nor transformers."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,18 @@ class ExpertSpec:
             )
 
 
+class MtpLayer(NamedTuple):
+    """What a checkpoint calls the parts of one layer of its MTP head."""
+
+    prefix: str  # of every tensor that is the layer's own
+    embedding_norm: str
+    state_norm: str
+    projection: str
+    block: str
+    final_norm: str
+    has_experts: bool
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
@@ -77,4 +90,26 @@ class ModelSpec:
     logits_scale: float = 1.0
     latent: LatentSpec | None = None
     experts: ExpertSpec | None = None
-    head_prefixes: tuple[str, ...] = ()  # of the tensors of a draft head that the checkpoint may hold
+    mtp_layers: tuple[MtpLayer, ...] = ()  # that the config declares; the checkpoint may lack them
+
+
+@dataclass(frozen=True)
+class EagleSpec:
+    first_block: str
+    vocab_size: int  # of its logits
+    has_embedding: bool  # without, it uses the target's, as for the next
+    has_lm_head: bool
+    has_fc_bias: bool = False
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    implementation: str  # "module:class"
+    blocks: ModelSpec  # its attention layers; `max_positions` is where it stops drafting
+    num_stages: int = 1  # draft d comes from stage d mod this
+    taps: tuple[int, ...] = ()  # it reads the states that enter these layers of the target, or else the final one
+    eagle: EagleSpec | None = None

@@ -1,7 +1,7 @@
-"""Where layers get their tensors: a safetensors checkpoint, or random values."""
+"""Where layers get their tensors: a checkpoint, or random values."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -13,7 +13,10 @@ from .errors import StartupError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+# The first EAGLE heads were published in this form only.
+PICKLE_FILE = "pytorch_model.bin"
+_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
+_INDEX_WEIGHTS = ("d2t",)
 
 
 class Weights(Protocol):
@@ -36,6 +39,29 @@ class Checkpoint:
         self._folder = folder
         self.dtype = dtype
         self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._unpickled: dict[str, Tensor] = {}
+        if [name for name in (INDEX_FILE, SINGLE_FILE, PICKLE_FILE) if (folder / name).exists()] == [PICKLE_FILE]:
+            self._unpickle(folder / PICKLE_FILE)
+        else:
+            self._read_headers(folder)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._headers.keys()
+
+    def _unpickle(self, path: Path) -> None:
+        try:
+            # `weights_only` runs no code from the file.
+            self._unpickled = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+            for key, tensor in self._unpickled.items():
+                self._headers[key] = (path, tuple(tensor.shape), _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
+        except Exception as error:  # a damaged pickle raises many kinds
+            raise StartupError(
+                f"cannot read {path} as plain tensors ({type(error).__name__}). Download it again, or convert it to "
+                "safetensors."
+            ) from None
+
+    def _read_headers(self, folder: Path) -> None:
         for name in shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]:
             try:
                 with safe_open(folder / name, "pt") as file:
@@ -59,10 +85,12 @@ class Checkpoint:
             _, found, dtype = self._headers[name]
             if found != shape:
                 raise StartupError(f"weight {name} in {self._folder} has shape {found}, not {shape}. {mend}")
-            if dtype not in _FLOAT_TYPES:
+            if dtype not in _TYPE_NAMES.values() and name not in _INDEX_WEIGHTS:
                 raise StartupError(f"weight {name} is quantised to {dtype}. Use the unquantised model.")
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        if self._unpickled:
+            return self._unpickled[name].detach().to(self.device, dtype or self.dtype, copy=True).contiguous()
         with safe_open(self._headers[name][0], "pt") as file:
             # The copy lets the file's mapping go.
             return file.get_tensor(name).to(self.device, dtype or self.dtype, copy=True)
@@ -84,8 +112,8 @@ class RandomWeights:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         if name.endswith("norm.weight"):
             return tensor.fill_(1)
-        # A random one would send every token to the same experts.
-        if name.endswith("correction_bias"):
+        # A random bias would send every token to the same experts.
+        if name.endswith("correction_bias") or name in _INDEX_WEIGHTS:
             return tensor.zero_()
         return tensor.normal_(std=shape[-1] ** -0.5, generator=self._generator)
 
@@ -100,4 +128,4 @@ class ShapeRecorder:
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         self.shapes[name] = shape
-        return torch.empty(shape, device=self.device)
+        return torch.empty(shape, dtype=dtype, device=self.device)

@@ -7,10 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model_validator
 
 from ...models.errors import StartupError
+from .plugins import installed_plugins
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
 from .schema import FieldError, Schema, explain
 
 MAX_SPECULATIVE_TOKENS = 64
+BUILT_IN_METHODS = ("ngram", "draft_model", "mtp", "eagle", "eagle3")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _DEFAULT_LOOKUP = 5
 
@@ -48,7 +50,6 @@ class _OptionSchema(Schema):
 
 class SpeculativeOptions(_OptionSchema):
     UNBUILT: ClassVar = {
-        "draft_sample_method": (),
         "enable_adaptive_verification": (False,),
         "num_speculative_tokens_per_batch_size": (),
         "draft_tensor_parallel_size": (1,),
@@ -61,7 +62,8 @@ class SpeculativeOptions(_OptionSchema):
     max_model_len: PositiveInt | None = None
     prompt_lookup_min: PositiveInt | None = None
     prompt_lookup_max: PositiveInt | None = None
-    rejection_sample_method: Literal["coupled", "synthetic"] = "coupled"
+    rejection_sample_method: Literal["coupled", "standard", "synthetic"] = "coupled"
+    draft_sample_method: Literal["greedy", "probabilistic"] | None = None
     synthetic_acceptance_length: float | None = None
     synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None
 
@@ -69,18 +71,21 @@ class SpeculativeOptions(_OptionSchema):
     def _check_method(self) -> Self:
         if self.model in ("ngram", "[ngram]") and self.method in ("", "ngram"):
             self.method, self.model = "ngram", None
-        self.method = self.method or "draft_model"
-        foreign = {
-            "ngram": ("model", "revision", "max_model_len"),
-            "draft_model": ("prompt_lookup_min", "prompt_lookup_max"),
-        }
-        if self.method not in foreign:
-            raise FieldError("method", f"{self.method!r} is not supported yet. Use 'ngram' or 'draft_model'.")
-        for name in foreign[self.method]:
+        if self.method not in BUILT_IN_METHODS and self.method and self.method not in (plugins := installed_plugins()):
+            if not self.method.endswith("_mtp"):
+                known = ", ".join(map(repr, [*BUILT_IN_METHODS, *sorted(plugins)]))
+                raise FieldError("method", f"{self.method!r} is not supported. Use one of: {known}.")
+            self.method = "mtp"
+        is_lookup = self.method == "ngram"
+        for name in ("model", "revision", "max_model_len") if is_lookup else ("prompt_lookup_min", "prompt_lookup_max"):
             if getattr(self, name) is not None:
-                raise FieldError(name, f"method {self.method!r} has no use for it. Remove it.")
-        if self.method == "draft_model" and self.model is None:
-            raise FieldError("model", "name a draft model, or set method to 'ngram'.")
+                raise FieldError(name, f"method {self.method or 'draft_model'!r} has no use for it. Remove it.")
+        if is_lookup and self.draft_sample_method == "probabilistic":
+            raise FieldError("draft_sample_method", "method 'ngram' draws nothing. Remove it.")
+        if self.model is None and self.method in ("", "draft_model", "eagle", "eagle3"):
+            raise FieldError("model", "name a draft model or head, or set method to 'ngram' or 'mtp'.")
+        if self.model is None and self.revision is not None:
+            raise FieldError("revision", "belongs to a drafter's `model`. Remove it.")
         if self.lookup_range[0] > self.lookup_range[1]:
             raise FieldError("prompt_lookup_min", "exceeds prompt_lookup_max. Lower it.")
         return self
@@ -100,6 +105,15 @@ class SpeculativeOptions(_OptionSchema):
         if rates is not None and (len(rates) != depth or rates != sorted(rates, reverse=True)):
             raise FieldError("synthetic_acceptance_rates", f"must be {depth} rates that never rise.")
         return self
+
+    @property
+    def drafts_greedily(self) -> bool:
+        by_default = "greedy" if self.rejection_sample_method == "standard" else "probabilistic"
+        return (self.draft_sample_method or by_default) == "greedy"
+
+    @property
+    def uses_ratio_rule(self) -> bool:
+        return self.rejection_sample_method == "standard" and not self.drafts_greedily
 
     @property
     def lookup_range(self) -> tuple[int, int]:

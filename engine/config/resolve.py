@@ -4,19 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
-from ...models.decoder import open_weights
 from ...models.errors import StartupError
-from ...models.families import describe, find_family
-from ...models.spec import ModelSpec
-from ...models.weights import INDEX_FILE, SINGLE_FILE, shard_names
-from ..text.prompts import PromptEncoder, load_tokenizer
+from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
+from .drafters import resolve_drafter
 from .generation import read_generation_defaults
-from .hub import DESCRIPTION_FILES, fetch, first_line, read_json
-from .options import Options, SpeculativeOptions
+from .hub import DESCRIPTION_FILES, fetch, read_json
+from .options import Options
 from .resolved import EngineConfig, ModelSource
+from .sources import fetch_weights, read_model
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64))
 
@@ -26,7 +23,7 @@ def resolve(options: Options) -> EngineConfig:
         raise StartupError("device is 'cuda', but torch sees no GPU. Install a CUDA build of torch, or use 'cpu'.")
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     folder = fetch(options.model, options.revision, options.download_dir, DESCRIPTION_FILES)
-    model_config, spec = _read_model(options, options.model, folder, options.hf_overrides)
+    model_config, spec = read_model(options, options.model, folder, options.hf_overrides)
     max_len = options.max_model_len or spec.max_positions
     if max_len > spec.max_positions:
         raise StartupError(
@@ -35,7 +32,6 @@ def resolve(options: Options) -> EngineConfig:
         )
     tokenizer = PromptEncoder(options).tokenizer
     speculation = options.speculative_config
-    draft = _resolve_draft(options, speculation, spec, tokenizer, max_len) if speculation else None
 
     max_batch_rows = options.max_num_batched_tokens or (8192 if on_gpu else 1024)
     depth = speculation.num_speculative_tokens if speculation else 0
@@ -44,10 +40,12 @@ def resolve(options: Options) -> EngineConfig:
     run_ahead = on_gpu if options.async_scheduling is None else options.async_scheduling
     markers = find_markers(options, tokenizer.backend_tokenizer, spec.vocab_size)
     defaults = read_generation_defaults(options, folder)
+    target = ModelSource(spec, fetch_weights(options, options.model, options.revision, folder, spec), max_len)
+    drafter = resolve_drafter(options, target, tokenizer)
     return EngineConfig(
         options=options,
-        target=ModelSource(spec, _fetch_weights(options, options.model, options.revision, folder, spec), max_len),
-        draft=draft,
+        target=target,
+        draft=drafter.draft,
         device="cuda" if on_gpu else "cpu",
         dtype=_choose_dtype(options, model_config, on_gpu),
         max_batch_rows=max_batch_rows,
@@ -59,66 +57,9 @@ def resolve(options: Options) -> EngineConfig:
         default_max_tokens=defaults.max_tokens,
         most_output_tokens=defaults.max_tokens if defaults.is_limit else None,
         thinking_markers=markers,
+        draft_method=drafter.method,
+        head=drafter.head,
     )
-
-
-def _read_model(options: Options, name: str, folder: Path, overrides: dict[str, Any]) -> tuple[Any, ModelSpec]:
-    settings = {**read_json(folder / "config.json"), **overrides}
-    try:
-        find_family(settings.get("architectures"))
-        stored = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-        for key in overrides:
-            if not hasattr(stored, key) and key not in ("rope_theta", "head_dim"):
-                raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
-        model_config = type(stored).from_dict(_with_rope_overrides(settings, overrides, stored))
-        return model_config, describe(model_config)
-    except StartupError as error:
-        raise StartupError(f"{name}: {error}") from None
-    except Exception as error:  # transformers' validators raise many kinds
-        raise StartupError(f"{name} has an invalid config ({first_line(error)}). Correct config.json.") from None
-
-
-def _with_rope_overrides(settings: dict[str, Any], overrides: dict[str, Any], stored: Any) -> dict[str, Any]:
-    """RoPE has an old and a new spelling, and an override in either must win over a file in either."""
-    rope = dict(overrides.get("rope_parameters") or overrides.get("rope_scaling") or stored.rope_parameters)
-    rope["rope_theta"] = overrides.get("rope_theta") or rope.get("rope_theta") or stored.rope_parameters["rope_theta"]
-    others = {key: value for key, value in settings.items() if key not in ("rope_scaling", "rope_theta")}
-    return {**others, "rope_parameters": rope}
-
-
-def _fetch_weights(options: Options, name: str, revision: str | None, folder: Path, spec: ModelSpec) -> Path | None:
-    if options.load_format == "dummy":
-        return None
-    files = shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
-    folder = fetch(name, revision, options.download_dir, files)
-    open_weights(spec, folder, torch.float32, torch.device("meta"))
-    return folder
-
-
-def _resolve_draft(
-    options: Options, speculation: SpeculativeOptions, target: ModelSpec, tokenizer: Any, max_len: int
-) -> ModelSource | None:
-    name = speculation.model
-    if name is None:
-        return None
-    folder = fetch(name, speculation.revision, options.download_dir, DESCRIPTION_FILES)
-    _, spec = _read_model(options, name, folder, {})
-    mend = "Choose a draft model that shares the target's tokenizer, or use method 'ngram'."
-    if spec.vocab_size != target.vocab_size:
-        raise StartupError(
-            f"the draft model {name} has a vocabulary of {spec.vocab_size} tokens, and the target one of "
-            f"{target.vocab_size}. {mend}"
-        )
-    if any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        # Added tokens are left out: a base model and its chat version often name the same spare ids differently.
-        ours, theirs = (
-            each.backend_tokenizer.get_vocab(with_added_tokens=False)
-            for each in (tokenizer, load_tokenizer(options, name, speculation.revision))
-        )
-        if ours != theirs:
-            raise StartupError(f"the draft model {name} has another vocabulary than the target. {mend}")
-    draft_len = min(max_len, spec.max_positions, speculation.max_model_len or max_len)
-    return ModelSource(spec, _fetch_weights(options, name, speculation.revision, folder, spec), draft_len)
 
 
 def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:

@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...kernels.thinking import Markers
-from ...models.spec import ModelSpec
-from .options import Options
+from ...models.spec import HeadSpec, ModelSpec
+from .options import Options, SpeculativeOptions
 
 # Graphs use attention's narrow decode tiles, which would read the cache too often for a longer run.
 MAX_GRAPH_RUN_ROWS = 65
@@ -19,6 +19,11 @@ class ModelSource:
     spec: ModelSpec
     folder: Path | None  # None stands for random weights
     max_len: int
+
+
+class HeadSource(NamedTuple):
+    spec: HeadSpec
+    folder: Path | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class EngineConfig:
     default_max_tokens: int | None = None
     most_output_tokens: int | None = None
     thinking_markers: Markers | None = None
+    draft_method: str = ""  # as given, or as the drafter's files show
+    head: HeadSource | None = None
 
     @property
     def model_name(self) -> str:
@@ -50,6 +57,16 @@ class EngineConfig:
     def depth(self) -> int:
         speculation = self.options.speculative_config
         return speculation.num_speculative_tokens if speculation else 0
+
+    @property
+    def speculation(self) -> SpeculativeOptions:
+        assert self.options.speculative_config is not None
+        return self.options.speculative_config
+
+    @property
+    def has_draft_role(self) -> bool:
+        """A head drafts on the target's rank."""
+        return self.depth > 0 and self.head is None
 
     @property
     def max_requests(self) -> int:

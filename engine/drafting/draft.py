@@ -25,8 +25,7 @@ class Draft(Role):
         self._followed: dict[int, tuple[Join, array[int]]] = {}
 
     def load(self) -> Footprint | None:
-        assert self.config.options.speculative_config is not None
-        module, class_name = DRAFTERS[self.config.options.speculative_config.method]
+        module, class_name = DRAFTERS.get(self.config.draft_method, (".plugin", "PluginDrafter"))
         self._drafter: Drafter = getattr(import_module(module, __package__), class_name)(self.config)
         return self._drafter.footprint
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ...kernels.progress import ON_DEVICE
 from ..config.resolved import EngineConfig
 from ..execution.runner import ModelRunner, PendingPass
 from ..execution.staging import Feed
-from ..messages import DECODING, Join, Plan
+from ..messages import DECODING, Join, Plan, Sampling
 from .drafter import Ask, Drafter
 
 
@@ -24,7 +26,10 @@ class ModelDrafter(Drafter):
         self._runner.allocate(num_blocks)
 
     def begin_step(self, plan: Plan) -> None:
-        self._runner.apply(plan.joins, plan.entries)
+        joins = plan.joins
+        if self.config.speculation.drafts_greedily:
+            joins = [replace(join, sampling=Sampling(join.sampling.seed)) for join in joins]
+        self._runner.apply(joins, plan.entries)
         for join in plan.joins:
             self._joins[join.slot] = join
             self._num_fed[join.slot] = len(join.token_ids)

@@ -29,8 +29,7 @@ def look_up(token_ids: "array[int]", shortest: int, longest: int, count: int) ->
 class NgramDrafter(Drafter):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
-        assert config.options.speculative_config is not None
-        self._lookup_range = config.options.speculative_config.lookup_range
+        self._lookup_range = config.speculation.lookup_range
 
     def propose(self, asks: Sequence[Ask]) -> list[list[int]]:
         return [look_up(ask.token_ids, *self._lookup_range, ask.max_drafts) for ask in asks]

@@ -1,4 +1,4 @@
-"""The results of a launched pass, on their way to the host."""
+"""Results of launched work, on their way to the host."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +11,21 @@ from .scorer import FetchedScores
 from .staging import Feed, to_host
 
 
+class HostCopy:
+    def __init__(self, values: Tensor) -> None:
+        self._values = to_host(values)
+        self._copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def is_ready(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+    def read(self) -> Tensor:
+        """Waits for the device."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._values
+
+
 class PendingPass:
     def __init__(
         self,
@@ -20,17 +35,14 @@ class PendingPass:
         prompt_scores: Mapping[int, list[FetchedScores]],
     ) -> None:
         self._feeds, self._scores, self._prompt_scores = feeds, scores, prompt_scores
-        self._drawn = to_host(drawn)
-        self._copied = torch.cuda.current_stream().record_event() if drawn.is_cuda else None
+        self._drawn = HostCopy(drawn)
 
     def is_ready(self) -> bool:
-        return self._copied is None or self._copied.query()
+        return self._drawn.is_ready()
 
     def runs(self) -> list[list[int]]:
         """Each feed's new tokens. Waits for the device."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        drawn, runs, end = self._drawn.tolist(), [], 0
+        drawn, runs, end = self._drawn.read().tolist(), [], 0
         for feed in self._feeds:
             end += feed.num_draws
             runs.append([token for token in drawn[end - feed.num_draws : end] if token != REJECTED])

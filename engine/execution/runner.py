@@ -8,31 +8,33 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...kernels import dispatch
-from ...kernels.attention import choose_latent_tiling, choose_tiling
 from ...kernels.paged import PagedBatch, Tiling
 from ...kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
+from ...models.cache import cache_bytes, new_cache
 from ...models.decoder import Decoder, open_weights, weight_bytes
 from ...models.errors import StartupError
+from ...models.heads.loading import head_bytes
 from ..assembly import gib
-from ..config.resolved import MAX_GRAPH_RUN_ROWS, EngineConfig, ModelSource
+from ..config.hub import first_line
+from ..config.resolved import EngineConfig, ModelSource
 from ..messages import Entry, Join
 from ..role import Footprint
 from .graphs import GraphSet
+from .head_runner import HeadRunner
 from .memory import free_and_total_bytes
 from .pending import PendingPass
 from .sampler import Sampler
 from .scorer import PROMPT_SLICE_ROWS, Scorer
 from .slots import SlotState
 from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs, upload
-
-_CPU_TILE_ROWS = 512
+from .tiling import tiling_for
 
 
 class ForwardPass(NamedTuple):
     """A pass whose first part is launched. The runner holds one at a time."""
 
     feeds: Sequence[Feed]
+    num_rows: int
     graphs: GraphSet | None
 
 
@@ -48,7 +50,7 @@ def _explaining_memory() -> Iterator[None]:
 
 
 class ModelRunner:
-    """`run_rows` is how many rows a decoding request usually has in a pass. Only a target has masks and logprobs."""
+    """`run_rows` is how many rows a decoding request usually has. Only a target has masks, logprobs or a head."""
 
     def __init__(self, config: EngineConfig, source: ModelSource, run_rows: int, is_target: bool) -> None:
         self._config = config
@@ -58,12 +60,16 @@ class ModelRunner:
         self._device = torch.device(config.device)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._graphs: GraphSet | None = None
+        self._head_spec = config.head.spec if config.head else None
+        self._weight_bytes = weight_bytes(self._spec, self._dtype, self._device)
+        if self._head_spec:
+            self._weight_bytes += head_bytes(self._head_spec, self._dtype)
         self._check_weights_fit()
         with _explaining_memory():
             self.footprint = self._load(source)
 
     def _check_weights_fit(self) -> None:
-        needed_bytes = weight_bytes(self._spec, self._dtype, self._device)
+        needed_bytes = self._weight_bytes
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
         free_bytes, _ = free_and_total_bytes(self._device)
@@ -78,11 +84,14 @@ class ModelRunner:
         on_gpu = device.type == "cuda"
         used_before_bytes = torch.cuda.memory_reserved() if on_gpu else 0
         self._model = Decoder(self._spec, open_weights(self._spec, source.folder, self._dtype, device), source.max_len)
-        self.slots = SlotState(config.max_requests, config.blocks_for(config.max_model_len), source.max_len, device)
+        max_blocks, head_depth = config.blocks_for(config.max_model_len), config.depth if config.head else 0
+        self.slots = SlotState(config.max_requests, max_blocks, source.max_len, device, head_depth)
         self._row_table = DeviceTable(ROW_FIELDS, rows, device)
         self._run_table = DeviceTable(RUN_FIELDS, rows, device)
         self._located = LocatedRows(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
+        self._taps = self._head_spec.taps if self._head_spec else ()
+        self._tapped = self._hidden.new_zeros((rows, len(self._taps), self._spec.hidden_size))
         self._drawn = torch.zeros(rows, dtype=torch.int32, device=device)
         vocab_size, options = self._spec.vocab_size, config.options
         most_rows = max(PROMPT_SLICE_ROWS, config.max_draws, *config.graph_sizes)
@@ -91,15 +100,28 @@ class ModelRunner:
         self._scorer = None
         if self._is_target:
             self._scorer = Scorer(self._sampler.state, options.logprobs_mode, options.max_logprobs)
-        self._cache = self._model.new_cache(config.options.block_size)
-        used_bytes = weight_bytes(self._spec, self._dtype, device)
+        self._head = HeadRunner(config, self._model, self.slots, self._sampler) if config.head else None
+        self._cache = new_cache(self._spec, options.block_size, self._dtype, device)
+        used_bytes = self._weight_bytes
+        if self._head:
+            self._try_head()
         if on_gpu:
             torch.cuda.empty_cache()
             self._rehearse()
             # The allocator keeps what the largest step needed, so the free memory below excludes it.
             used_bytes = torch.cuda.memory_reserved() - used_before_bytes
-        block_bytes = self._model.cache_bytes_per_token * config.options.block_size
+        cached = [self._spec, self._head_spec.blocks] if self._head_spec else [self._spec]
+        block_bytes = sum(cache_bytes(spec, options.block_size, self._dtype) for spec in cached)
         return Footprint(used_bytes, block_bytes, *free_and_total_bytes(device))
+
+    def _try_head(self) -> None:
+        """A plug-in's mistakes should stop start-up, not the first request."""
+        try:
+            self.launch([Feed(self.slots.padding_slot, 0, [0], 1, next_drafts=2)], False)
+        except (TypeError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise StartupError(f"the draft head failed its first pass: {first_line(error)}") from error
 
     def _rehearse(self) -> None:
         """Runs the largest step, and each kernel variant, on padding, so that no request waits for a compiler."""
@@ -108,19 +130,25 @@ class ModelRunner:
         self.launch([Feed(slot, 0, [0] * rows, 1, scored_ids=[0] * rows)], use_graph=False)
         for count in (most_draws, 1):
             self.launch([Feed(slot, 0, [0], 1)] * count, use_graph=False).runs()
+        if self._head:
+            self._head.draft([Feed(slot, 0, [0], 1, next_drafts=1)] * self._config.max_requests, self._config.depth)
 
     def allocate(self, num_blocks: int) -> None:
         with _explaining_memory():
-            self._cache = self._model.new_cache(num_blocks * self._config.options.block_size)
+            self._cache = new_cache(self._spec, num_blocks * self._config.options.block_size, self._dtype, self._device)
+            if self._head:
+                self._head.allocate(num_blocks)
             if self._config.graph_sizes:
                 self._graphs = GraphSet()
                 # Largest first: smaller graphs then fit in memory that the pool already has.
                 for size in reversed(self._config.graph_sizes):
-                    tiling = self._tiling(size, is_decode=True)
+                    tiling = tiling_for(self._spec, self._hidden, size, self._run_rows, [])
                     self._row_table.upload(stage_rows([], size, tiling.tile_rows, self.slots.padding_slot)[0])
                     self._run_table.upload(stage_runs([], size, {}))
                     self._graphs.capture(("forward", size), partial(self._forward, size, size, tiling))
                     self._graphs.capture(("verify", size), partial(self._verify, size))
+                    if self._head:
+                        self._head.capture(self._graphs, *self._rows(size), self._head_states(size))
 
     def apply(self, joins: Sequence[Join], entries: Sequence[Entry]) -> None:
         """Takes in a plan's new requests and new blocks."""
@@ -131,28 +159,31 @@ class ModelRunner:
                 self._scorer.join(joins)
 
     def launch(self, feeds: Sequence[Feed], use_graph: bool) -> PendingPass:
-        return self.finish(self.begin(feeds, use_graph), {})
+        forward = self.begin(feeds, use_graph)
+        pending = self.finish(forward, {})
+        self.run_head(forward, min(self._config.depth, max(feed.next_drafts for feed in feeds)))
+        return pending
 
     def begin(self, feeds: Sequence[Feed], use_graph: bool) -> ForwardPass:
         graphs = self._graphs if use_graph else None
         num_rows = sum(len(feed.token_ids) for feed in feeds)
         if graphs:
             num_rows = self._config.graph_size(num_rows)
-        tiling = self._tiling(num_rows, all(len(feed.token_ids) <= MAX_GRAPH_RUN_ROWS for feed in feeds))
+        tiling = tiling_for(self._spec, self._hidden, num_rows, self._run_rows, feeds)
         row_table, num_tiles = stage_rows(feeds, num_rows, tiling.tile_rows, self.slots.padding_slot)
         self._row_table.upload(row_table)
         if graphs:
             graphs.replay(("forward", num_rows))
         else:
             self._forward(num_rows, num_tiles, tiling)
-        return ForwardPass(feeds, graphs)
+        return ForwardPass(feeds, num_rows, graphs)
 
     def set_masks(self, masks: np.ndarray) -> None:
         upload(self._sampler.state.rows.masks[: len(masks)], masks)
 
     def finish(self, forward: ForwardPass, mask_lines: Mapping[int, list[int]]) -> PendingPass:
         """The second part of a pass: logits, draws, acceptance and logprobs."""
-        feeds, graphs = forward
+        feeds, _, graphs = forward
         num_draws = sum(feed.num_draws for feed in feeds)
         if num_draws:
             size = self._config.graph_size(num_draws) if graphs else num_draws
@@ -172,19 +203,23 @@ class ModelRunner:
             first += len(feed.token_ids)
         return PendingPass(feeds, self._drawn[:num_draws], scores, prompt_scores)
 
-    def _tiling(self, num_rows: int, is_decode: bool) -> Tiling:
-        if not dispatch.runs_triton(self._hidden):
-            return Tiling(_CPU_TILE_ROWS, 1)
-        if self._spec.latent:
-            return choose_latent_tiling(num_rows, self._spec.num_heads, self._dtype)
-        kv_heads = self._spec.num_kv_heads
-        run_rows = self._run_rows if is_decode else None
-        return choose_tiling(num_rows, run_rows, self._spec.num_heads // kv_heads, kv_heads, self._dtype)
+    def run_head(self, forward: ForwardPass, num_passes: int) -> None:
+        """The third part of a pass, if there is a head."""
+        if self._head:
+            feeds, num_rows, graphs = forward
+            self._head.follow(feeds, *self._rows(num_rows), self._head_states(num_rows), graphs is not None)
+            self._head.draft(feeds, num_passes)
+
+    def _rows(self, num_rows: int) -> tuple[PlannedRows, LocatedRows]:
+        planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])
+        return planned, LocatedRows(*(field[:num_rows] for field in self._located))
+
+    def _head_states(self, num_rows: int) -> torch.Tensor:
+        return self._tapped[:num_rows].flatten(1) if self._taps else self._hidden[:num_rows]
 
     def _forward(self, num_rows: int, num_tiles: int, tiling: Tiling) -> None:
-        *fields, tile_starts, tile_lengths = self._row_table.fields(num_rows)
-        planned = PlannedRows(*fields)
-        located = LocatedRows(*(field[:num_rows] for field in self._located))
+        *_, tile_starts, tile_lengths = self._row_table.fields(num_rows)
+        planned, located = self._rows(num_rows)
         block_table, block_size = self.slots.block_table, self._config.options.block_size
         locate_rows(block_table, block_size, planned, self.slots.progress, located)
         batch = PagedBatch(
@@ -197,7 +232,8 @@ class ModelRunner:
             block_size=block_size,
             tiling=tiling,
         )
-        self._hidden[:num_rows] = self._model(located.tokens, self._cache, batch)
+        taps = {layer: self._tapped[:num_rows, index] for index, layer in enumerate(self._taps)}
+        self._hidden[:num_rows] = self._model(located.tokens, self._cache, batch, taps)
 
     def _verify(self, num_draws: int) -> None:
         *fields, mask_lines = self._run_table.fields(num_draws)
@@ -206,6 +242,7 @@ class ModelRunner:
         slots = self._row_table.fields(self._config.max_batch_rows)[0]
         logits = self._model.logits(self._hidden.index_select(0, runs.rows))
         drawn = self._drawn[:num_draws]
-        state = self._sampler.verify(logits, runs, mask_lines, slots, self._located, drawn)
+        draft_logits = self._head.draft_logits if self._head else None
+        state = self._sampler.verify(logits, runs, mask_lines, slots, self._located, drawn, draft_logits)
         if self._scorer:
             self._scorer.score(logits, drawn, state)

@@ -11,9 +11,10 @@ from torch import Tensor
 from ...kernels import sampling_state as layout
 from ...kernels.draw import draw
 from ...kernels.history import marker_table, prepare_rows
-from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS
+from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS, NO_MASK
 from ...kernels.noise import GROUP_LANES
 from ...kernels.progress import LocatedRows, Progress, Runs, accept
+from ...kernels.ratio import DraftLogits, apply_ratio_rule
 from ...kernels.sampling_state import Filters, LogitRows, Processors, SamplingState
 from ...kernels.thinking import NOT_THINKING, Markers, replay_thought
 from ..messages import Join
@@ -79,14 +80,35 @@ class Sampler:
             progress.counted,
             LogitRows(**row_fields),
         )
+        self._greedy_filters = self.state.filters._replace(temperature=zeros(slots, dtype=torch.float32))
+        self._no_masks = zeros(rows) + NO_MASK
+        self._single_rows = Runs(torch.arange(rows, device=device).int(), zeros(rows) + 1, zeros(rows), zeros(rows))
+
+    def draft(self, logits: Tensor, slots: Tensor, located: LocatedRows, is_greedy: bool, out: Tensor) -> None:
+        """Draws after each live row as `verify` would without a grammar, and commits nothing."""
+        state = self.state._replace(rows=self.state.rows._replace(mask_lines=self._no_masks))
+        prepare_rows(self._marker_table, Runs(*(each[: len(out)] for each in self._single_rows)), slots, located, state)
+        draw(logits, state._replace(filters=self._greedy_filters) if is_greedy else state, out)
 
     def verify(
-        self, logits: Tensor, runs: Runs, mask_lines: Tensor, slots: Tensor, located: LocatedRows, out: Tensor
+        self,
+        logits: Tensor,
+        runs: Runs,
+        mask_lines: Tensor,
+        slots: Tensor,
+        located: LocatedRows,
+        out: Tensor,
+        draft_logits: DraftLogits | None = None,
     ) -> SamplingState:
-        """Fills `out` with each run's new tokens. Returns the state that the rows were drawn under."""
+        """Fills `out` with each run's new tokens. Returns the state that the rows were drawn under.
+
+        With `draft_logits` the ratio rule decides, and otherwise a match.
+        """
         state = self.state._replace(rows=self.state.rows._replace(mask_lines=mask_lines))
         prepare_rows(self._marker_table, runs, slots, located, state)
         draw(logits, state, out)
+        if draft_logits:
+            apply_ratio_rule(logits, draft_logits, state, out)
         accept(out, runs, slots, located, self._progress)
         return state
 

@@ -11,13 +11,16 @@ from .staging import SlotColumns, pinned_for, to_device
 
 
 class SlotState:
-    def __init__(self, num_slots: int, max_blocks: int, max_positions: int, device: torch.device) -> None:
+    def __init__(
+        self, num_slots: int, max_blocks: int, max_positions: int, device: torch.device, head_depth: int = 0
+    ) -> None:
         # Padding rows belong to one more slot, whose every position is dead.
         self.padding_slot = num_slots
         self.block_table = torch.zeros((num_slots + 1, max_blocks), dtype=torch.int32, device=device)
-        self._columns = SlotColumns((0, 0, -1, 0), num_slots + 1, torch.int32, device)
+        self._columns = SlotColumns((0, 0, -1, 0, 0), num_slots + 1, torch.int32, device)
         recent = torch.zeros((num_slots + 1, RECENT_TOKENS.value), dtype=torch.int32, device=device)
-        self.progress = Progress._make((*self._columns.columns, recent))
+        drafts = torch.zeros((num_slots + 1, 1 + head_depth), dtype=torch.int32, device=device)
+        self.progress = Progress._make((*self._columns.columns, drafts, recent))
         self._num_blocks = [0] * num_slots
         self._max_positions = max_positions
         self._device = device
@@ -42,9 +45,8 @@ class SlotState:
         slots = to_device([join.slot for join in joins], torch.int64, self._device)
         # A request's last token is drawn but never fed.
         finals = [min(join.max_len - 1, self._max_positions) - 1 for join in joins]
-        self._columns.set(
-            slots, [(0, 0, final, len(join.token_ids)) for join, final in zip(joins, finals, strict=True)]
-        )
+        pairs = zip(joins, finals, strict=True)
+        self._columns.set(slots, [(0, 0, final, len(join.token_ids), join.num_cached) for join, final in pairs])
         size = RECENT_TOKENS.value
         recent = np.full((len(joins), size), -2, dtype=np.int32)  # neither a token nor a marker's padding
         for line, join in zip(recent, joins, strict=True):

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ...kernels.limits import NO_MASK
-from ...kernels.progress import BY_MATCH, PADDING
+from ...kernels.progress import BY_MATCH, ON_DEVICE, PADDING
 
 ROW_FIELDS = 6  # the four of `PlannedRows`, then tile starts and lengths
 RUN_FIELDS = 5  # the four of `Runs`, then mask lines
+FOLLOW_FIELDS = 3  # next tokens, then the head's own tile starts and lengths
 
 
 class Feed(NamedTuple):
@@ -24,6 +25,8 @@ class Feed(NamedTuple):
     forced_accepts: int = BY_MATCH
     is_committed: bool = True  # false if the first drawing row's token is itself a draft
     scored_ids: Sequence[int] = ()  # the prompt tokens that follow the first rows, if their logprobs are wanted
+    next_token: int = ON_DEVICE  # the prompt token after the last row
+    next_drafts: int = 0  # that a head makes after this pass
 
 
 def aligned(count: int) -> int:
@@ -38,15 +41,22 @@ def _table(columns: Sequence[list[int]], size: int) -> np.ndarray:
     return table
 
 
+def _tiles(feeds: Sequence[Feed], tile_rows: int) -> tuple[list[int], list[int]]:
+    starts, lengths, end = [], [], 0
+    for feed in feeds:
+        first, end = end, end + len(feed.token_ids)
+        for start in range(first, end, tile_rows):
+            starts.append(start)
+            lengths.append(min(tile_rows, end - start))
+    return starts, lengths
+
+
 def stage_rows(feeds: Sequence[Feed], num_rows: int, tile_rows: int, padding_slot: int) -> tuple[np.ndarray, int]:
     """The row table, padded to `num_rows`, and the number of tiles in it."""
-    columns: tuple[list[int], ...] = tuple([] for _ in range(ROW_FIELDS))
-    slots, starts, offsets, tokens, tile_starts, tile_lengths = columns
+    columns: tuple[list[int], ...] = ([], [], [], [], *_tiles(feeds, tile_rows))
+    slots, starts, offsets, tokens, tile_starts, _ = columns
     for feed in feeds:
         count = len(feed.token_ids)
-        for offset in range(0, count, tile_rows):
-            tile_starts.append(len(slots) + offset)
-            tile_lengths.append(min(tile_rows, count - offset))
         slots += [feed.slot] * count
         starts += [feed.start] * count
         offsets += range(count)
@@ -67,9 +77,24 @@ def stage_runs(feeds: Sequence[Feed], num_draws: int, lines_by_slot: Mapping[int
             lengths += [feed.num_draws] + [0] * (feed.num_draws - 1)
             forced_accepts += [feed.forced_accepts] * feed.num_draws
             is_committed += [feed.is_committed] * feed.num_draws
-            mask_lines += lines_by_slot.get(feed.slot) or [NO_MASK] * feed.num_draws
+            mask_lines += lines_by_slot.get(feed.slot, ())
+            mask_lines += [NO_MASK] * (len(rows) - len(mask_lines))
     lengths += [PADDING] * (num_draws - len(lengths))
     return _table(columns, num_draws)
+
+
+def stage_following(feeds: Sequence[Feed], num_rows: int, tile_rows: int) -> tuple[np.ndarray, int]:
+    """What a head needs beside the row table to follow a pass, and the number of tiles in it."""
+    next_tokens = [token for feed in feeds for token in (*feed.token_ids[1:], feed.next_token)]
+    next_tokens += [ON_DEVICE] * (num_rows - len(next_tokens))
+    starts, lengths = _tiles(feeds, tile_rows)
+    return _table((next_tokens, starts, lengths), num_rows), len(starts)
+
+
+def stage_drafting(feeds: Sequence[Feed], num_rows: int, padding_slot: int) -> np.ndarray:
+    """The slots and depths of `DraftingRows`."""
+    slots = [feed.slot for feed in feeds] + [padding_slot] * (num_rows - len(feeds))
+    return _table((slots, [feed.next_drafts for feed in feeds]), num_rows)
 
 
 def pinned_for(device: torch.device, values: Tensor) -> Tensor:

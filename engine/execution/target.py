@@ -9,7 +9,7 @@ from ..config.resolved import EngineConfig
 from ..mask_memory import MaskMemory
 from ..messages import DECODING, Drafts, Entry, Header, Join, Masks, Message, Plan, Result
 from ..role import DRAFT, VERIFIER, Footprint, Role, Send
-from .pending import PendingPass
+from .pending import HostCopy, PendingPass
 from .runner import ForwardPass, ModelRunner
 from .staging import Feed
 
@@ -17,13 +17,11 @@ from .staging import Feed
 class _BegunStep(NamedTuple):
     header: Header
     forward: ForwardPass
-    num_drafts: list[int]
 
 
 class _LaunchedStep(NamedTuple):
     step: int
     pending: PendingPass
-    num_drafts: list[int]
 
 
 class TargetRank(Role):
@@ -31,6 +29,7 @@ class TargetRank(Role):
         super().__init__(config, epoch, send)
         self._plans: deque[Plan] = deque()
         self._drafts: dict[int, list[list[int]]] = {}
+        self._head_drafts: deque[tuple[Plan, HostCopy]] = deque()
         self._masks: dict[int, Masks] = {}
         self._mask_memory: MaskMemory | None = None
         self._begun: _BegunStep | None = None
@@ -61,30 +60,49 @@ class TargetRank(Role):
         if self._begun and (not self._begun.header.has_masks or self._begun.header.step in self._masks):
             self._finish(self._begun)
             self._begun = None
-        while self._launched and self._launched[0].pending.is_ready():
-            step, pending, num_drafts = self._launched.popleft()
-            runs = pending.runs()
+        self._report()
+        return bool(self._launched or self._head_drafts) or self._can_begin()
+
+    def _report(self) -> None:
+        while self._head_drafts and self._head_drafts[0][1].is_ready():
+            plan, copy = self._head_drafts.popleft()
+            lines = copy.read()[[entry.slot for entry in plan.entries]].tolist()
+            drafts = [
+                line[: min(count, entry.max_drafts)] for entry, (count, *line) in zip(plan.entries, lines, strict=True)
+            ]
+            self._drafts[plan.header.step] = drafts
+            if plan.header.has_masks:
+                self.send(VERIFIER, Drafts(self.epoch, plan.header.step, drafts))
+        while self._launched and self._launched[0].step in self._drafts and self._launched[0].pending.is_ready():
+            step, pending = self._launched.popleft()
+            runs, num_drafts = pending.runs(), list(map(len, self._drafts.pop(step)))
             # The draft first, and without the scores: the next step waits for it.
-            if self.config.depth:
+            if self.config.has_draft_role:
                 self.send(DRAFT, Result(self.epoch, step, runs, num_drafts))
             self.send(
                 VERIFIER, Result(self.epoch, step, runs, num_drafts, pending.scores(runs), pending.prompt_scores())
             )
-        return bool(self._launched) or self._can_begin()
 
     def _can_begin(self) -> bool:
         if self._begun or not self._plans:
             return False
-        return self._plans[0].header.depth == 0 or self._plans[0].header.step in self._drafts
+        header = self._plans[0].header
+        return self.config.head is not None or header.depth == 0 or header.step in self._drafts
 
     def _begin(self, plan: Plan) -> None:
         header = plan.header
-        drafts = self._drafts.pop(header.step) if header.depth else [[] for _ in plan.entries]
+        if header.depth and self.config.head:
+            # The pass takes them on the device. The host needs them only for masks and counts.
+            self._head_drafts.append((plan, HostCopy(self._runner.slots.progress.drafts)))
+            self._report()
+            drafts = [[ON_DEVICE] * entry.max_drafts for entry in plan.entries]
+        else:
+            drafts = self._drafts.setdefault(header.step, [[] for _ in plan.entries])
         for join in plan.joins:
             self._joins[join.slot] = join
         self._runner.apply(plan.joins, plan.entries)
         feeds = [self._feed(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
-        self._begun = _BegunStep(header, self._runner.begin(feeds, header.use_graph), list(map(len, drafts)))
+        self._begun = _BegunStep(header, self._runner.begin(feeds, header.use_graph))
 
     def _finish(self, begun: _BegunStep) -> None:
         masks = self._masks.pop(begun.header.step, None)
@@ -92,17 +110,24 @@ class TargetRank(Role):
             self._mask_memory = self._mask_memory or MaskMemory(self.config, masks.path)
             self._runner.set_masks(self._mask_memory.lines[: masks.num_lines])
         pending = self._runner.finish(begun.forward, masks.lines if masks else {})
-        self._launched.append(_LaunchedStep(begun.header.step, pending, begun.num_drafts))
+        self._launched.append(_LaunchedStep(begun.header.step, pending))
+        # On a CPU the tokens are ready, and should not wait for the head.
+        self._report()
+        self._runner.run_head(begun.forward, begun.header.head_passes)
 
     def _feed(self, entry: Entry, drafts: list[int]) -> Feed:
         if entry.start != DECODING:
             join, end = self._joins[entry.slot], entry.start + entry.num_tokens
             scored_ids = join.token_ids[entry.start + 1 : end + 1] if join.scores_prompt else []
             chunk = join.token_ids[entry.start : end]
-            return Feed(entry.slot, entry.start, chunk, int(entry.samples), scored_ids=scored_ids)
+            feed = Feed(entry.slot, entry.start, chunk, int(entry.samples), scored_ids=scored_ids)
+            return feed._replace(
+                next_token=ON_DEVICE if entry.samples else join.token_ids[end], next_drafts=entry.next_drafts
+            )
         forced_accepts = BY_MATCH
         # A grammar could not go on from a draft that it forbids.
         if self._synthetic_rates is not None and not entry.is_constrained:
             chance = self._synthetic_chance.random()
             forced_accepts = sum(chance < rate for rate in self._synthetic_rates)
-        return Feed(entry.slot, ON_DEVICE, [ON_DEVICE, *drafts], 1 + len(drafts), forced_accepts)
+        tokens = [ON_DEVICE, *drafts]
+        return Feed(entry.slot, ON_DEVICE, tokens, len(tokens), forced_accepts, next_drafts=entry.next_drafts)

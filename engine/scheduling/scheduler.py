@@ -98,9 +98,10 @@ class Scheduler(Role):
         batch = [entry for _, entry in entries]
         use_graph = self.config.fits_graph([entry.num_tokens + entry.max_drafts for entry in batch])
         has_masks = any(entry.is_constrained for entry in batch)
-        header = Header(self._next_step, max(entry.max_drafts for entry in batch), use_graph, has_masks)
+        depth, head_passes = max(entry.max_drafts for entry in batch), max(entry.next_drafts for entry in batch)
+        header = Header(self._next_step, depth, use_graph, has_masks, head_passes)
         plan = Plan(self.epoch, header, joins, batch)
-        for role in (TARGET, DRAFT, VERIFIER) if self.config.depth else (TARGET, VERIFIER):
+        for role in (TARGET, DRAFT, VERIFIER) if self.config.has_draft_role else (TARGET, VERIFIER):
             self.send(role, plan)
         self._in_flight.append(_StepInFlight(entries, time.monotonic()))
         self._next_step += 1
@@ -116,11 +117,24 @@ class Scheduler(Role):
                 extra = min(spare_rows, sequence.prefill_left - 1)
                 work.append(_Work(sequence, 1 + extra, 0, 0))
             else:
-                extra = min(spare_rows, sequence.request.max_drafts, sequence.room - 1)
-                missing = self.config.blocks_for(sequence.cells_to_decode(extra)) - len(sequence.blocks)
+                offered = sequence.next_drafts if self.config.head else sequence.request.max_drafts
+                extra = min(spare_rows, offered, sequence.room - 1)
+                cells = sequence.cells_after_step(extra + self._lookahead(sequence))
+                missing = self.config.blocks_for(cells) - len(sequence.blocks)
                 work.append(_Work(sequence, 1, extra, max(0, missing)))
             spare_rows -= extra
         return work
+
+    def _head_drafts(self, sequence: Sequence) -> int:
+        """How many drafts a head should make after the next step that samples. That step and the next add a token."""
+        if self.config.head is None:
+            return 0
+        positions_left = self.config.head.spec.blocks.max_positions - (sequence.request.max_len - sequence.room)
+        return max(0, min(sequence.request.max_drafts, sequence.room - 2, positions_left))
+
+    def _lookahead(self, sequence: Sequence) -> int:
+        """A head writes one position beyond the target even when it does not draft."""
+        return max(1, self._head_drafts(sequence)) if self.config.head else 0
 
     def _enter(self, work: _Work) -> tuple[Sequence, Entry]:
         sequence = work.sequence
@@ -132,11 +146,13 @@ class Scheduler(Role):
         sequence.blocks += self._pool.allocate(work.missing_blocks)
         new_blocks = sequence.blocks[sequence.num_announced_blocks :]
         sequence.num_announced_blocks = len(sequence.blocks)
+        sequence.next_drafts = self._head_drafts(sequence) if samples else 0
         sequence.steps_in_flight += 1
         sequence.fewest_in_flight += samples
         sequence.most_in_flight += samples + work.max_drafts
         constrained = samples and sequence.request.grammar is not None
-        return sequence, Entry(sequence.slot, start, work.num_tokens, work.max_drafts, samples, new_blocks, constrained)
+        sizes = (work.num_tokens, work.max_drafts)
+        return sequence, Entry(sequence.slot, start, *sizes, samples, new_blocks, constrained, sequence.next_drafts)
 
     def _admit_next(self) -> Join | None:
         """Gives the head of the queue a slot and blocks for its whole prompt, so that no prefill is left half done."""
@@ -149,7 +165,7 @@ class Scheduler(Role):
         caching = self.config.options.enable_prefix_caching and not scores_prompt
         # The last token is always computed, for its logits.
         hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
-        missing = self.config.blocks_for(length) - len(hits)
+        missing = self.config.blocks_for(sequence.cells_after_step(self._lookahead(sequence))) - len(hits)
         # One spare block for each running request keeps a newcomer from being preempted at once.
         if missing + self._pool.count_unheld(hits) + len(self._running) > self._pool.num_available:
             return None
@@ -163,7 +179,8 @@ class Scheduler(Role):
             self._metrics.cache_queries.inc(length if caching else 0)
             self._metrics.cache_hits.inc(num_cached)
         self._pool.hold(hits)
-        sequence.take_slot(self._free_slots.pop(), hits)
+        # The cache holds no states, and each of a head's stages needs one from a position further back.
+        sequence.take_slot(self._free_slots.pop(), hits, self.config.head.spec.num_stages if self.config.head else 0)
         sequence.blocks += self._pool.allocate(missing)
         self._running[request.request_id] = sequence
         return Join(

@@ -18,13 +18,14 @@ class Sequence:
         self._hashes: list[bytes] = []
         self.take_slot(-1, [])
 
-    def take_slot(self, slot: int, cached_blocks: list[int]) -> None:
+    def take_slot(self, slot: int, cached_blocks: list[int], num_recomputed: int = 0) -> None:
         self.slot = slot
         self.blocks = cached_blocks
         self.num_announced_blocks = 0  # named in a plan
         self.num_published_blocks = len(cached_blocks)
         self.prefill_end = len(self.token_ids)
-        self.next_prefill = len(cached_blocks) * self._block_size
+        self.next_prefill = max(0, len(cached_blocks) * self._block_size - num_recomputed)
+        self.next_drafts = 0  # the most that the next step can verify
         self.steps_in_flight = 0
         # Bounds on what the unacknowledged steps add.
         self.fewest_in_flight = 0
@@ -46,6 +47,6 @@ class Sequence:
         """The most tokens that could still be wanted after the steps in flight."""
         return self.request.max_len - len(self.token_ids) - self.fewest_in_flight
 
-    def cells_to_decode(self, num_drafts: int) -> int:
-        """The most positions that are written by the end of one more step. The last token is never fed."""
-        return min(len(self.token_ids) + self.most_in_flight + num_drafts, self.request.max_len - 1)
+    def cells_after_step(self, num_ahead: int) -> int:
+        """The most positions written by a step that goes so far beyond its newest token. The last is never fed."""
+        return min(len(self.token_ids) + self.most_in_flight + num_ahead, self.request.max_len - 1)

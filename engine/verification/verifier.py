@@ -128,7 +128,9 @@ class Verifier(Role):
                 continue
             output = self._extend(state, run, result.scores.get(entry.slot, []))
             outputs[state.reply_to].append(output)
-            runs.append(kept := output.token_ids)
+            kept = output.token_ids
+            # A head writes no KV in the step in which its request fails, so that step's blocks must not be cached.
+            runs.append([] if output.finish_reason == "error" else kept)
             # Drafts behind a stop had no say in the output, so they count neither for nor against the drafter.
             self._count_drafts(num_drafts if len(kept) == len(run) else len(kept) - 1, len(kept) - 1)
             self._count_tokens(state, len(kept), now_s)

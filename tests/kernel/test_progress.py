@@ -22,7 +22,10 @@ def step(implementation, requests):
     *planned, drawn, lengths, forced_accepts = map(ints, zip(*rows, strict=True))
     count = len(requests)
     finals, recent = ints([request[3] for request in requests]), ints([[0] * kernels.RECENT_TOKENS.value] * count)
-    progress = Progress(ints([99] * count), ints([10] * count), finals, ints([11] * count), recent)
+    no_drafts = ints([[0]] * count)
+    progress = Progress(
+        *(ints([value] * count) for value in (99, 10)), finals, ints([11] * count), ints([0] * count), no_drafts, recent
+    )
     located = LocatedRows(*(ints([0] * len(rows)) for _ in range(3)))
     locate_rows(ints([[7, 5, 3, 1]] * count), 4, PlannedRows(*planned), progress, located)
     accept(drawn, Runs(ints(range(len(rows))), lengths, forced_accepts, lengths), planned[0], located, progress)
@@ -49,7 +52,7 @@ def test_a_run_ends_at_a_mismatch_the_limit_or_a_failure(implementation, request
 
 
 def test_rows_are_located_through_the_block_table_and_clamped():
-    assert step(TWIN, [([1, 2, 3], [0] * 4, BY_MATCH, 12)])[6:] == [[99, 1, 2, 3], [10, 11, 12, 12], [14, 15, 4, -1]]
+    assert step(TWIN, [([1, 2, 3], [0] * 4, BY_MATCH, 12)])[-3:] == [[99, 1, 2, 3], [10, 11, 12, 12], [14, 15, 4, -1]]
 
 
 def test_kernels_equal_their_twins_on_a_ragged_batch():

@@ -1,0 +1,62 @@
+"""Reads a model's description, and fetches and checks its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from transformers import AutoConfig
+
+from ...models.decoder import open_weights
+from ...models.errors import StartupError
+from ...models.families import describe, find_family
+from ...models.spec import ModelSpec
+from ...models.weights import INDEX_FILE, SINGLE_FILE, shard_names
+from .hub import fetch, first_line, read_json
+from .options import Options
+from .schema import explain
+
+
+@contextmanager
+def reading_config_of(name: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{name}: {error}") from None
+    except Exception as error:  # transformers' validators raise many kinds
+        cause = explain(error)[1] if isinstance(error, ValidationError) else first_line(error)
+        raise StartupError(f"{name} has an invalid config ({cause}). Correct config.json.") from None
+
+
+def weight_files(folder: Path) -> list[str]:
+    return shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
+
+
+def read_model(options: Options, name: str, folder: Path, overrides: dict[str, Any]) -> tuple[Any, ModelSpec]:
+    settings = {**read_json(folder / "config.json"), **overrides}
+    with reading_config_of(name):
+        find_family(settings.get("architectures"))
+        stored = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        for key in overrides:
+            if not hasattr(stored, key) and key not in ("rope_theta", "head_dim"):
+                raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
+        model_config = type(stored).from_dict(_with_rope_overrides(settings, overrides, stored))
+        return model_config, describe(model_config)
+
+
+def _with_rope_overrides(settings: dict[str, Any], overrides: dict[str, Any], stored: Any) -> dict[str, Any]:
+    """RoPE has an old and a new spelling, and an override in either must win over a file in either."""
+    rope = dict(overrides.get("rope_parameters") or overrides.get("rope_scaling") or stored.rope_parameters)
+    rope["rope_theta"] = overrides.get("rope_theta") or rope.get("rope_theta") or stored.rope_parameters["rope_theta"]
+    others = {key: value for key, value in settings.items() if key not in ("rope_scaling", "rope_theta")}
+    return {**others, "rope_parameters": rope}
+
+
+def fetch_weights(options: Options, name: str, revision: str | None, folder: Path, spec: ModelSpec) -> Path | None:
+    if options.load_format == "dummy":
+        return None
+    folder = fetch(name, revision, options.download_dir, weight_files(folder))
+    open_weights(spec, folder, torch.float32, torch.device("meta"))
+    return folder

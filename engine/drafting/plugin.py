@@ -1,0 +1,45 @@
+"""Runs a user's `TokenDrafter` in the draft role."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from operator import index
+from pkgutil import resolve_name
+
+from ..config.plugins import installed_plugins
+from ..config.resolved import EngineConfig
+from .drafter import Ask, Drafter
+
+logger = logging.getLogger(__name__)
+
+
+class TokenDrafter(ABC):
+    """Provisional. One is made for an engine, with no arguments, and serves all its requests."""
+
+    @abstractmethod
+    def propose(self, token_ids: Sequence[int], max_drafts: int) -> Iterable[int]:
+        """Guesses what follows a request's prompt and output so far."""
+
+
+class PluginDrafter(Drafter):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        self._plugin: TokenDrafter = resolve_name(installed_plugins()[config.draft_method])()
+        self._vocabulary = range(config.target.spec.vocab_size)
+        self._has_warned = False
+
+    def propose(self, asks: Sequence[Ask]) -> list[list[int]]:
+        return [self._propose(ask) if ask.max_drafts else [] for ask in asks]
+
+    def _propose(self, ask: Ask) -> list[int]:
+        # A copy, since the role's own list decides how far a request may go.
+        drafts = list(map(index, islice(self._plugin.propose(ask.token_ids[:], ask.max_drafts), ask.max_drafts)))
+        if all(token in self._vocabulary for token in drafts):
+            return drafts
+        if not self._has_warned:
+            logger.warning(
+                "Drafter %r proposed ids outside the vocabulary; such drafts are dropped.", self.config.draft_method
+            )
+            self._has_warned = True
+        return []

@@ -1,0 +1,1 @@
+"""Draft heads: small networks that guess further tokens from the target's own states."""

@@ -1,0 +1,132 @@
+"""How a head's config, and the names of its tensors, become a `HeadSpec`."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, PositiveInt
+from transformers import AutoConfig
+
+from ..errors import StartupError
+from ..families import describe
+from ..spec import EagleSpec, HeadSpec, ModelSpec
+
+_EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_SPECULATORS_KEY = "speculators_model_type"
+
+
+class _Eagle3Settings(BaseModel):
+    draft_vocab_size: PositiveInt | None = None
+    target_hidden_size: PositiveInt | None = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    use_aux_hidden_state: bool = True
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
+def declared_method(settings: dict[str, Any]) -> str | None:
+    """The kind of head that a config.json shows itself to be. That of a first EAGLE may look like a Llama's."""
+    architectures = str(settings.get("architectures")).lower()
+    if _SPECULATORS_KEY in settings:
+        if settings[_SPECULATORS_KEY] != "eagle3":
+            raise StartupError(f"{_SPECULATORS_KEY} {settings[_SPECULATORS_KEY]!r} is not supported. Use 'eagle3'.")
+        return "eagle3"
+    if "draft_vocab_size" in settings or "eagle3" in architectures:
+        return "eagle3"
+    return "eagle" if "eagle" in architectures else None
+
+
+def describe_mtp(owner: ModelSpec, target: ModelSpec, depth: int) -> HeadSpec:
+    """`owner` is the model whose checkpoint holds the head."""
+    if not owner.mtp_layers:
+        raise StartupError(
+            "its config declares no MTP head (num_nextn_predict_layers). Use a DeepSeek-V3, GLM-4.5 or ERNIE-4.5 "
+            "checkpoint that has one, or another method."
+        )
+    _check_fit(owner, target)
+    layers = owner.mtp_layers[:depth]
+    blocks = replace(owner, layer_windows=(None,) * len(layers), mtp_layers=layers)
+    return HeadSpec(f"{__package__}.mtp:MtpHead", blocks, num_stages=len(layers))
+
+
+def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
+    blocks = _eagle_blocks(settings, target)
+    own = EagleSpec(
+        first_block="layers.0",
+        vocab_size=target.vocab_size,
+        has_embedding="embed_tokens.weight" in tensors,
+        has_lm_head="lm_head.weight" in tensors,
+        has_fc_bias="fc.bias" in tensors,
+    )
+    return HeadSpec(f"{__package__}.eagle:EagleHead", blocks, eagle=own)
+
+
+def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
+    is_speculators = _SPECULATORS_KEY in settings
+    blocks = _eagle_blocks(settings["transformer_layer_config"] if is_speculators else settings, target)
+    nested = settings.get("eagle_config") or {}
+    asked = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings})
+    _check_width(asked.target_hidden_size or target.hidden_size, target)
+    if not asked.use_aux_hidden_state:
+        raise StartupError("use_aux_hidden_state is false, which is not supported. Use a head that reads inner states.")
+    if asked.norm_before_fc and asked.fc_norm:
+        raise StartupError("norm_before_fc and fc_norm exclude each other. Correct config.json.")
+    vocab_size = asked.draft_vocab_size or target.vocab_size
+    if vocab_size > target.vocab_size:
+        raise StartupError(f"draft_vocab_size is {vocab_size}, above the target's vocabulary. Correct config.json.")
+
+    key, num_layers = "eagle_aux_hidden_state_layer_ids", len(target.layer_windows)
+    # Under `eagle_config`, SGLang's key, a state has the number of the layer that it leaves.
+    shift = 0 if key in settings else 1
+    taps = sorted([tap + shift for tap in getattr(asked, key) or ()] or [2, num_layers // 2, num_layers - 3])
+    if taps[0] < 0 or taps[-1] > num_layers or len(set(taps)) < len(taps):
+        raise StartupError(
+            f"it reads the states that enter layers {taps}, which are not distinct layers of the target's "
+            f"{num_layers}. Use a head that was trained for this target, or correct {key}."
+        )
+    own = EagleSpec(
+        first_block="midlayer" if any(name.startswith("midlayer.") for name in tensors) else "layers.0",
+        vocab_size=vocab_size,
+        has_embedding="embed_tokens.weight" in tensors,
+        has_lm_head=True,
+        **asked.model_dump(include={"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}),
+    )
+    return HeadSpec(f"{__package__}.eagle:Eagle3Head", blocks, taps=tuple(taps), eagle=own)
+
+
+def describe_plugin(implementation: str, target: ModelSpec) -> HeadSpec:
+    return HeadSpec(implementation, replace(target, layer_windows=(), mtp_layers=()))
+
+
+def _eagle_blocks(settings: dict[str, Any], target: ModelSpec) -> ModelSpec:
+    kind = settings.get("model_type", "llama")
+    if kind not in _EAGLE_BLOCKS:
+        raise StartupError(f"a head of model_type {kind!r} is not supported. Use one of: {', '.join(_EAGLE_BLOCKS)}.")
+    config = AutoConfig.for_model(**{**settings, "model_type": kind, "architectures": [_EAGLE_BLOCKS[kind]]})
+    blocks = describe(config)
+    _check_fit(blocks, target)
+    if not blocks.layer_windows:
+        raise StartupError("num_hidden_layers must be at least 1. Correct config.json.")
+    if kinds := settings.get("layer_types"):
+        windows = (settings["sliding_window"] if each == "sliding_attention" else None for each in kinds)
+        blocks = replace(blocks, layer_windows=tuple(windows))
+    return blocks
+
+
+def _check_width(width: int, target: ModelSpec) -> None:
+    if width != target.hidden_size:
+        raise StartupError(
+            f"the head takes states of width {width}, and the target's hidden_size is {target.hidden_size}. "
+            "Use a head that was trained for this target."
+        )
+
+
+def _check_fit(head: ModelSpec, target: ModelSpec) -> None:
+    _check_width(head.hidden_size, target)
+    if head.vocab_size != target.vocab_size:
+        raise StartupError(
+            f"the head has a vocab_size of {head.vocab_size}, and the target one of {target.vocab_size}. "
+            "Use a head that was trained for this target."
+        )

@@ -1,0 +1,93 @@
+"""EAGLE and EAGLE3: dense blocks that are trained for a target and published apart from it."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...kernels.linear import Linear
+from ...kernels.norm import add_rms_norm
+from ..decoder import BareBlock, Block
+from ..errors import StartupError
+from ..layers import ResidualNorm, rope_table
+from .head import DraftHead, HeadContext, HeadOutput, HeadPass
+
+
+class _Eagle(DraftHead):
+    def __init__(self, context: HeadContext, first_input_width: int) -> None:
+        super().__init__(context)
+        assert context.spec.eagle is not None
+        spec, weights, own = context.spec.blocks, context.weights, context.spec.eagle
+        self._own = own
+        self._embed, self._logits = context.embed, context.logits
+        if own.has_embedding:
+            embedding = context.weight("embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+            self._embed = partial(embedding.index_select, 0)
+        if own.has_lm_head:
+            self._logits = Linear(context.weight("lm_head.weight", own.vocab_size, spec.hidden_size))
+        cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
+        first, *later = spec.layer_windows
+        self._first = BareBlock(weights, own.first_block, spec, first, cos_sin, input_width=first_input_width)
+        self._later = [Block(weights, f"layers.{i}", spec, window, cos_sin) for i, window in enumerate(later, 1)]
+
+    def _run_blocks(self, residual: Tensor, first_input: Tensor, step: HeadPass) -> Tensor:
+        """Returns the last update, which is not yet in `residual`."""
+        update = self._first.attend_and_mix(residual, first_input, step.cache[0], step.batch)
+        for block, cache in zip(self._later, step.cache[1:], strict=True):
+            update = block(residual, update, cache, step.batch)
+        return update
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._logits(states)
+
+
+class EagleHead(_Eagle):
+    def __init__(self, context: HeadContext) -> None:
+        width = context.hidden_size
+        super().__init__(context, width)
+        bias = context.weight("fc.bias", width) if self._own.has_fc_bias else None
+        self._fc = Linear(context.weight("fc.weight", width, 2 * width), bias)
+
+    def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
+        residual = self._fc(torch.cat([self._embed(tokens), states], dim=1))
+        update = self._run_blocks(residual, residual, step)
+        total = residual.add_(update)
+        return HeadOutput(for_logits=total, fed_back=total)
+
+
+class Eagle3Head(_Eagle):
+    def __init__(self, context: HeadContext) -> None:
+        spec, weights, width = context.spec.blocks, context.weights, context.hidden_size
+        super().__init__(context, 2 * width)
+        own, num_taps = self._own, len(context.spec.taps)
+        self._fc = Linear(context.weight("fc.weight", width, num_taps * width))
+        self._tap_norms = []
+        if own.norm_before_fc:
+            self._tap_norms = [context.weight("input_norm.weight", num_taps * width)]
+        elif own.fc_norm:
+            self._tap_norms = [context.weight(f"fc_norm.{index}.weight", width) for index in range(num_taps)]
+        self._embedding_norm = ResidualNorm(weights, f"{own.first_block}.input_layernorm", spec)
+        self._state_norm = ResidualNorm(weights, f"{own.first_block}.hidden_norm", spec)
+        self._norm = ResidualNorm(weights, "norm", spec)
+        if own.vocab_size < spec.vocab_size:
+            offsets = weights.take("d2t", own.vocab_size, dtype=torch.int64)
+            self.target_ids = ids = offsets + torch.arange(own.vocab_size, device=weights.device)
+            if not ids.is_meta and (ids.min() < 0 or ids.max() >= spec.vocab_size or len(ids.unique()) < len(ids)):
+                raise StartupError(
+                    "the head's weight d2t does not lead to distinct tokens of the target. It must hold offsets: "
+                    "target id = id + d2t[id]."
+                )
+
+    def read_target(self, states: Tensor) -> Tensor:
+        if self._tap_norms:
+            parts = zip(states.chunk(len(self._tap_norms), dim=1), self._tap_norms, strict=True)
+            eps = self.context.spec.blocks.norm_eps
+            states = torch.cat([add_rms_norm(part.contiguous(), None, weight, eps) for part, weight in parts], dim=1)
+        return self._fc(states)
+
+    def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
+        normed = self._state_norm(states)
+        joined = torch.cat([self._embedding_norm(self._embed(tokens)), normed], dim=1)
+        residual = normed if self._own.norm_before_residual else states
+        output = self._norm(residual, self._run_blocks(residual, joined, step))
+        return HeadOutput(for_logits=output, fed_back=output if self._own.norm_output else residual)

@@ -1,0 +1,61 @@
+"""Makes a head from its spec, after holding its checkpoint against what it will take."""
+
+import math
+from functools import cache
+from pathlib import Path
+from pkgutil import resolve_name
+
+import torch
+from torch import Tensor
+
+from ..decoder import Decoder
+from ..errors import StartupError
+from ..spec import HeadSpec
+from ..weights import Checkpoint, RandomWeights, ShapeRecorder, Weights
+from .head import DraftHead, HeadContext
+
+# An MTP layer repeats two of the target's matrices. speculators saves what only its trainer needs.
+_SPARE_IN_MTP = ("embed_tokens.weight", "shared_head.head.weight")
+_SPARE_IN_EAGLE = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+
+
+def _not_yet(_: Tensor) -> Tensor:
+    raise StartupError("a head may not call `embed` or `logits` while it is being made.")
+
+
+@cache
+def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
+    recorder = ShapeRecorder()
+    resolve_name(spec.implementation)(HeadContext(spec, recorder, _not_yet, _not_yet))
+    return recorder.shapes
+
+
+def head_bytes(spec: HeadSpec, dtype: torch.dtype) -> int:
+    return sum(map(math.prod, head_shapes(spec).values())) * dtype.itemsize
+
+
+def open_head_weights(spec: HeadSpec, folder: Path | None, dtype: torch.dtype, device: torch.device) -> Weights:
+    """The checked checkpoint in `folder`, or random weights without one."""
+    if folder is None:
+        return RandomWeights(dtype, device)
+    checkpoint = Checkpoint(folder, dtype, device)
+    prefixes = tuple(layer.prefix for layer in spec.blocks.mtp_layers)
+    if prefixes and not any(name.startswith(prefixes) for name in checkpoint.names):
+        raise StartupError(
+            f"{folder} holds no MTP head: no weight starts with {prefixes[0]!r}. Use a checkpoint that kept its "
+            "head, or another method."
+        )
+
+    def is_spare(name: str) -> bool:
+        if name.endswith("rotary_emb.inv_freq"):
+            return True
+        if prefixes:
+            return not name.startswith(prefixes) or name.endswith(_SPARE_IN_MTP)
+        return spec.eagle is not None and name in _SPARE_IN_EAGLE
+
+    checkpoint.check(head_shapes(spec), is_spare)
+    return checkpoint
+
+
+def load_head(spec: HeadSpec, weights: Weights, target: Decoder) -> DraftHead:
+    return resolve_name(spec.implementation)(HeadContext(spec, weights, target.embed, target.logits))

@@ -1,0 +1,36 @@
+"""Multi-token prediction: blocks of the target's own kind, which come in its checkpoint."""
+
+import torch
+from torch import Tensor
+
+from ..decoder import Block
+from ..layers import ResidualNorm, load_linear, rope_table
+from ..spec import ModelSpec, MtpLayer
+from ..weights import Weights
+from .head import DraftHead, HeadContext, HeadOutput, HeadPass
+
+
+class _Stage:
+    def __init__(self, weights: Weights, layer: MtpLayer, spec: ModelSpec, cos_sin: Tensor) -> None:
+        prefix, _, name = layer.projection.rpartition(".")
+        self._embedding_norm = ResidualNorm(weights, layer.embedding_norm, spec)
+        self._state_norm = ResidualNorm(weights, layer.state_norm, spec)
+        self._projection = load_linear(weights, prefix, {name: spec.hidden_size}, 2 * spec.hidden_size, False)
+        self._block = Block(weights, layer.block, spec, None, cos_sin, layer.has_experts)
+        self._norm = ResidualNorm(weights, layer.final_norm, spec)
+
+    def __call__(self, embedded: Tensor, states: Tensor, step: HeadPass) -> Tensor:
+        residual = self._projection(torch.cat([self._embedding_norm(embedded), self._state_norm(states)], dim=1))
+        return self._norm(residual, self._block(residual, None, step.cache[step.stage], step.batch))
+
+
+class MtpHead(DraftHead):
+    def __init__(self, context: HeadContext) -> None:
+        super().__init__(context)
+        spec, weights = context.spec.blocks, context.weights
+        cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
+        self._stages = [_Stage(weights, layer, spec, cos_sin) for layer in spec.mtp_layers]
+
+    def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
+        normed = self._stages[step.stage](self.context.embed(tokens), states, step)
+        return HeadOutput(for_logits=normed, fed_back=normed)

@@ -11,7 +11,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from tests.support import checkpoints
+from tests.support import checkpoints, heads
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,6 +33,12 @@ def tiny(tmp_path_factory):
 def tiny_draft(tmp_path_factory):
     """`tiny` with noise on its weights: right often, but not always."""
     return checkpoints.save_random(tmp_path_factory.mktemp("tiny-draft"), noise=0.15)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A DeepSeek-V3 with an MTP head, and an EAGLE3 head for it. Both are right often, but not always."""
+    return heads.save_trained(tmp_path_factory.mktemp("trained"), tmp_path_factory.mktemp("trained-head"))
 
 
 @pytest.fixture(scope="session")

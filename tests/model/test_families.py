@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.execution import sampler
 from outrider.kernels import dispatch
-from tests.support.checkpoints import save_random
+from tests.support.checkpoints import GROUPED, LATENT, save_random
 from tests.support.engines import generate_counted, make_llm, mixed_batch, random_prompt, tokens_of
 
 
@@ -13,10 +13,6 @@ def scaled(rope_type, **parameters):
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, "factor": 4.0, **parameters}}
 
 
-GROUPED = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
-GROUPED |= {"first_k_dense_replace": 1, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
-LATENT = {"num_key_value_heads": 6, "q_lora_rank": 20, "kv_lora_rank": 24, "qk_nope_head_dim": 12, "v_head_dim": 10}
-LATENT |= {"qk_rope_head_dim": 16, **GROUPED}
 MULTIPLIERS = {
     "embedding_multiplier": 12,
     "residual_multiplier": 0.22,

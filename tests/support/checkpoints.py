@@ -17,6 +17,11 @@ CHAT_TEMPLATE = (
 SCRIPTS = [">" + COUNTING, "#a한🙂é"]
 # After this token the scripted model never ends; after POISON its logits are NaN.
 ENDLESS, POISON = "~", "!"
+SCRIPTED_WIDTH = 336
+GROUPED = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+GROUPED |= {"first_k_dense_replace": 1, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
+LATENT = {"num_key_value_heads": 6, "q_lora_rank": 20, "kv_lora_rank": 24, "qk_nope_head_dim": 12, "v_head_dim": 10}
+LATENT |= {"qk_rope_head_dim": 16, **GROUPED}
 
 
 @cache
@@ -38,7 +43,7 @@ def encode(text):
     return tokenizer().encode(text, add_special_tokens=False)
 
 
-def _build(family, **settings):
+def build(family, **settings):
     defaults = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 48,
@@ -55,39 +60,49 @@ def _build(family, **settings):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**defaults, **settings}))
 
 
-def _save(model, folder, **options):
+def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return str(folder)
 
 
+def random_values(shapes, noise=0.0, seed=0):
+    values, jitter = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(1)
+    for name, shape in shapes.items():
+        drawn = torch.randn(shape, generator=values) + noise * torch.randn(shape, generator=jitter)
+        yield name, 1 + 0.2 * drawn if "norm" in name else drawn * (3 if "lm_head" in name else 1) / shape[-1] ** 0.5
+
+
 @torch.no_grad()
-def save_random(folder, family="llama", noise=0.0, max_shard_size="1GB", **settings):
-    model = _build(family, **settings)
-    values, jitter = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+def fill_random(model, noise=0.0, seed=0):
     biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
-    for name, weight in [*model.named_parameters(), *biases]:
-        drawn = torch.randn(weight.shape, generator=values) + noise * torch.randn(weight.shape, generator=jitter)
-        if "norm" in name:
-            weight.copy_(1 + 0.2 * drawn)
-        else:
-            weight.copy_(drawn * (3 if "lm_head" in name else 1) / weight.shape[-1] ** 0.5)
-    return _save(model, folder, max_shard_size=max_shard_size)
+    weights = dict([*model.named_parameters(), *biases])
+    for name, values in random_values({name: each.shape for name, each in weights.items()}, noise, seed):
+        weights[name].copy_(values)
+    return model
 
 
-@torch.no_grad()
-def save_scripted(folder, scripts=SCRIPTS):
-    """A real Llama that is a table from each token to the next. Without scripts, it always says `?`."""
-    model = _build("llama", hidden_size=336, num_hidden_layers=1, max_position_embeddings=65536)
+def save_random(folder, family="llama", noise=0.0, max_shard_size="1GB", **settings):
+    return save(fill_random(build(family, **settings), noise), folder, max_shard_size=max_shard_size)
+
+
+def successors(scripts):
     following = torch.full((VOCAB_SIZE,), EOS if scripts else encode("?")[0])
     for script in [*scripts, ENDLESS * 2] if scripts else []:
         for token, successor in pairwise(encode(script)):
             following[token] = successor
+    return following
+
+
+@torch.no_grad()
+def save_scripted(folder, scripts=SCRIPTS, family="llama", **settings):
+    """A real model that is a table from each token to the next. Without scripts, it always says `?`."""
+    model = build(family, hidden_size=SCRIPTED_WIDTH, num_hidden_layers=1, max_position_embeddings=65536, **settings)
     layer = model.model.layers[0]
     layer.self_attn.o_proj.weight.zero_()
     layer.mlp.down_proj.weight.zero_()
-    model.model.embed_tokens.weight.copy_(torch.eye(VOCAB_SIZE, 336))
+    model.model.embed_tokens.weight.copy_(torch.eye(VOCAB_SIZE, SCRIPTED_WIDTH))
     model.model.embed_tokens.weight[encode(POISON)] = torch.nan
     model.lm_head.weight.zero_()
-    model.lm_head.weight[following, torch.arange(VOCAB_SIZE)] = 2.0
-    return _save(model, folder)
+    model.lm_head.weight[successors(scripts), torch.arange(VOCAB_SIZE)] = 2.0
+    return save(model, folder)

@@ -24,7 +24,11 @@ def make_llm(model, draft=None, depth=3, draft_options=(), **options):
         lookup = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
         options["speculative_config"] = {**lookup, "num_speculative_tokens": depth, **dict(draft_options)}
     elif draft:
-        options["speculative_config"] = {"model": draft, "num_speculative_tokens": depth, **dict(draft_options)}
+        options["speculative_config"] = {
+            "method" if draft == "mtp" else "model": draft,
+            "num_speculative_tokens": depth,
+            **dict(draft_options),
+        }
     defaults = {"dtype": "float32", "async_scheduling": True, "max_num_seqs": 16, "max_model_len": 128}
     return LLM(model, **{**defaults, "gpu_memory_utilization": 0.5, "max_num_batched_tokens": 256, **options})
 

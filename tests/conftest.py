@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 from outrider.deploy.loopback import loopback_environment
 
@@ -44,6 +45,25 @@ def trained(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
     return checkpoints.save_scripted(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def scripted_with(tmp_path_factory):
+    """Makes the scripted model and what `make_llm` takes for a drafter, such as `mtp` or `wrong eagle3`."""
+
+    @cache
+    def make(drafter, scripts=tuple(checkpoints.SCRIPTS)):
+        target, own = (tmp_path_factory.mktemp(name) for name in ("scripted", "drafter"))
+        is_wrong, kind = "wrong" in drafter, drafter.split()[-1]
+        if kind == "mtp":
+            return heads.save_scripted_mtp(target, scripts, is_wrong), "mtp"
+        save_drafter = heads.save_scripted_eagle3 if kind == "eagle3" else checkpoints.save_scripted
+        target = checkpoints.save_scripted(target, scripts)
+        return target, {"plain": None, "ngram": "ngram"}[kind] if kind in ("plain", "ngram") else save_drafter(
+            own, () if is_wrong else scripts
+        )
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,8 @@ def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> Re
     if head:
         # A head's own max_position_embeddings is only how long its training texts were.
         spec = replace(head.spec, blocks=replace(head.spec.blocks, max_positions=max_len))
-        open_head_weights(spec, head.folder, *_META)
+        if head.folder:
+            open_head_weights(spec, head.folder, *_META)
         return ResolvedDrafter(method, head=HeadSource(spec, head.folder))
     if speculation.uses_ratio_rule:
         raise StartupError(

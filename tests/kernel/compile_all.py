@@ -10,10 +10,13 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from outrider.engine.execution.slots import SlotState
 from outrider.engine.messages import Scoring
-from outrider.kernels import activation, attention, dispatch, experts, latent, norm, rope, routing
+from outrider.kernels import activation, attention, dispatch, experts, head_rows, latent, norm, rope, routing
 from outrider.kernels.paged import LayerCache
-from tests.support.tensors import paged_batch, poisoned_cache, randn
+from outrider.kernels.progress import LocatedRows
+from outrider.kernels.ratio import DraftLogits
+from tests.support.tensors import ints, paged_batch, poisoned_cache, randn
 from tests.support.verifying import Verifying, make_join
 
 
@@ -42,6 +45,7 @@ def launch_all(dtype):
         queries = rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), head_norm, cache, batch)
         attention.paged_attention_triton(queries, cache, batch, window)
     batch = paged_batch([(100, 4)], attention.choose_latent_tiling(4, 128, dtype))
+    batch.first_position = 1
     cache = LayerCache(randn(128, 1, 64, dtype=dtype), randn(128, 1, 512, dtype=dtype))
     queries = randn(4, 128, 64, dtype=dtype)
     latent.cache_latent_triton(queries, hidden, hidden[0, :512], randn(128, 64), cache, batch)
@@ -52,7 +56,15 @@ def launch_all(dtype):
         experts.mix_experts_triton(weights, randn(rows, 512, dtype=dtype), routes)
     for mode in ("raw_logprobs", "processed_logits"):
         verifying = Verifying([make_join(0, [1], scoring=Scoring(1))], 151_936, mode=mode)
-        verifying.step(randn(1, 151_936, dtype=dtype), [[]])
+        logits = randn(2, 151_936, dtype=dtype)
+        # The largest kernel, so it is compiled in the usual dtype only.
+        drafted = DraftLogits(logits[None], ints([[-1, -1]])) if dtype == torch.bfloat16 else None
+        verifying.step(logits, [[1]], draft_logits=drafted)
+    slots, one = SlotState(1, 8, 128, hidden.device, 4), ints([0])
+    bounds, rest = head_rows.HeadBounds(16, 128, 1), (slots.progress, LocatedRows(one, one, one))
+    head_rows.follow_rows_triton(slots.block_table, bounds, head_rows.FollowedRows(*[one] * 4, one.long()), *rest)
+    for drawn in (None, one):
+        head_rows.advance_drafts_triton(slots.block_table, bounds, drawn, head_rows.DraftingRows(one, one, one), *rest)
 
 
 def main():

@@ -10,7 +10,7 @@ from scipy import stats
 from outrider.kernels.draw import draw_torch, draw_triton
 from outrider.kernels.limits import FAILED
 from outrider.kernels.noise import RowNoise, token_noise
-from tests.support.reference import reference_draw
+from tests.support.reference import assert_distributed, reference_draw
 from tests.support.tensors import DEVICE, ON_GPU, ints, plain_state, randn
 
 # Overflow and inf - inf are part of these cases, and the interpreter's numpy warns of them.
@@ -134,12 +134,6 @@ def test_padding_the_vocabulary_changes_no_token(draw):
     logits, settings = randn(3, 1003), [{"seed": 5}, {"seed": 6, "top_p": 0.8}, {"seed": 7, "top_k": 9}]
     padded = torch.nn.functional.pad(logits, (0, 140_000), value=-math.inf)
     assert run(draw, padded, settings) == run(draw, logits, settings)
-
-
-def assert_distributed(tokens, probabilities):
-    assert set(tokens) <= set(probabilities)
-    expected = [len(tokens) * probability for probability in probabilities.values()]
-    assert stats.chisquare([tokens.count(token) for token in probabilities], expected).pvalue > 1e-3
 
 
 def test_min_p_keeps_the_first_two():

@@ -65,6 +65,18 @@ def test_attention_equals_its_twin(dtype, group, head_dim, run_rows, num_splits,
     assert_close(attention.paged_attention_triton(queries, cache, batch, window), expected.to(dtype))
 
 
+@pytest.mark.parametrize("num_splits", [1, 3])
+def test_attention_never_loads_what_lies_before_a_heads_first_position(dtype, num_splits):
+    runs = [(2, 5), (70, 1)]
+    batch = paged_batch(runs, Tiling(4, num_splits))
+    batch.first_position = 2
+    cache, queries = filled_cache(batch, runs, 16, dtype), randn(6, 8, 16, dtype=dtype, seed=9)
+    for part in cache:
+        part[batch.block_table[:, :1] * 16 + torch.arange(2, device=part.device)] = torch.nan
+    expected = attention.paged_attention_torch(queries.float(), type(cache)(*(x.float() for x in cache)), batch, None)
+    assert_close(attention.paged_attention_triton(queries, cache, batch, None), expected.to(dtype))
+
+
 def test_attention_gives_a_row_the_same_bits_in_a_chunk_and_alone(dtype, monkeypatch):
     # The interpreter multiplies with the host's BLAS, which on some CPUs rounds a row by its place in the tile.
     monkeypatch.setattr("numpy.matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b.astype(dtype)).sum(1))

@@ -10,7 +10,7 @@ from outrider.engine.messages import Processing, Scoring
 from outrider.kernels import dispatch
 from outrider.kernels.limits import FAILED
 from outrider.kernels.thinking import Markers
-from tests.support.reference import reference_draw, reference_process, reference_scores
+from tests.support.reference import RandomRequest, reference_scores
 from tests.support.tensors import DEVICE, ON_GPU
 from tests.support.verifying import Verifying, make_join
 
@@ -22,44 +22,6 @@ MODES = ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 def is_kernel(request, monkeypatch):
     monkeypatch.setattr(dispatch, "runs_triton", lambda _: request.param == "kernel")
     return request.param == "kernel"
-
-
-class RandomRequest:
-    """Its options name mostly `likely` tokens, the ones that the logits favour, so that they change the draws."""
-
-    def __init__(self, rng, likely, vocab_size):
-        def some(choices):
-            return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
-
-        self.prompt = rng.choices(likely, k=rng.randint(1, 4)) + rng.choices(range(vocab_size), k=rng.choice([0, 300]))
-        self.output = []
-        self.setting = {"seed": rng.getrandbits(64) - 2**63, "temperature": rng.choice([0, 0.5, 1.0, 2.0])}
-        if self.setting["temperature"]:
-            self.setting |= some({"top_k": [1, 3, 9, 50], "top_p": [0.3, 0.9, 0.99], "min_p": [0.01, 0.3]})
-        choices = {
-            "repetition_penalty": [0.5, 1.2345, 2],
-            "frequency_penalty": [-0.25, 0.75],
-            "presence_penalty": [-0.5, 1.5],
-            "biases": [{token: rng.choice([-math.inf, -3, 1.5, 4]) for token in rng.sample(likely, 3)}],
-            "allowed_ids": [rng.sample(likely, 5) + rng.sample(range(vocab_size), 40)],
-            "min_tokens": [2, 7],
-            "bad_words": [[rng.choices(likely, k=rng.randint(2, 3)) for _ in range(rng.choice([12, 70]))]],
-            "thinking_budget": [0, 1, 3, 6],
-        }
-        options = some(choices) if rng.random() < 0.8 else {}
-        self.has_grammar = "thinking_budget" not in options and rng.random() < 0.25
-        self.asked = Processing(**options, early_stop_ids=likely[:3], prompt_thought=rng.choice([-1, 0, 2]))
-        ids = rng.choices(likely, k=3) + rng.choices(range(vocab_size), k=3)
-        self.scoring = rng.choice([Scoring(), Scoring(0), Scoring(3), Scoring(12), Scoring(0, ids)])
-
-    def join(self, slot):
-        return make_join(slot, self.prompt, self.output, self.setting, processing=self.asked, scoring=self.scoring)
-
-    def next_token(self, row, output, markers, mask):
-        processed = reference_process(row, self.prompt, output, self.asked, markers, mask)
-        if processed.max() == -math.inf:
-            return FAILED, processed
-        return reference_draw(processed, len(self.prompt) + len(output), self.setting), processed
 
 
 def check_a_random_mix(seed, vocab_size, dtype, mode, num_requests, num_steps):

@@ -149,7 +149,12 @@ def test_drafts_are_as_when_cold_after_cache_hits_and_preemption(make, drafted, 
 @pytest.mark.skipif(ON_GPU, reason="there the engine tests run the kernels in real graphs")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("name", "on_triton"), [("glm-2-layers", False), ("eagle3-original", False), ("glm-2-layers", True)]
+    ("name", "on_triton"),
+    [
+        ("glm-2-layers", False),
+        ("eagle3-original", False),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("glm-2-layers", "eagle3-original")),
+    ],
 )
 def test_padded_passes_that_replay_what_start_up_captured(make, drafted, monkeypatch, name, on_triton):
     class Replays(dict):

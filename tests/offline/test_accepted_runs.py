@@ -9,15 +9,18 @@ from safetensors.torch import load_file, save_file
 from outrider.engine import SamplingParams
 from tests.support.checkpoints import COUNTING, EOS, POISON, encode
 from tests.support.engines import generate_counted, make_llm
+from tests.support.heads import edit_weights, save_scripted_eagle3
 
 WORDS = COUNTING.split()
+KINDS = ["model", "mtp", "eagle3"]
+DRAFTERS = [("plain", 0), *((f"wrong {kind}", 3) for kind in KINDS), *(("model", depth) for depth in range(1, 9))]
+DRAFTERS += [("mtp", 2), ("mtp", 8), ("eagle3", 1), ("eagle3", 8)]
 
 
-@pytest.fixture(scope="module", params=[None, "wrong", *range(1, 9)])
-def llm(request, scripted, always_wrong):
-    if request.param == "wrong":
-        return make_llm(scripted, always_wrong)
-    return make_llm(scripted, request.param and scripted, request.param)
+@pytest.fixture(scope="module", params=DRAFTERS, ids=str)
+def llm(request, scripted_with):
+    drafter, depth = request.param
+    return make_llm(*scripted_with(drafter), depth)
 
 
 def complete(llm, prompt=">", **params):
@@ -86,6 +89,12 @@ def test_a_nan_row_fails_its_request_alone_and_poisons_no_block(llm):
     assert {result.outputs[0].text for result in llm.generate([">"] * 8, params)} == {COUNTING}
 
 
+def test_a_head_that_gives_nan_costs_only_speed(scripted, tmp_path):
+    head = edit_weights(save_scripted_eagle3(tmp_path), lambda tensors: tensors["fc.weight"].fill_(math.nan))
+    [result], counts = generate_counted(make_llm(scripted, head), ">", SamplingParams(temperature=0))
+    assert (result.outputs[0].text, counts["draft_tokens"]) == (COUNTING, 0)
+
+
 def test_a_draft_model_that_gives_nan_costs_only_speed(tiny, scripted):
     params = SamplingParams(temperature=0)
     results, counts = generate_counted(make_llm(tiny, scripted), POISON, params)
@@ -93,16 +102,18 @@ def test_a_draft_model_that_gives_nan_costs_only_speed(tiny, scripted):
     assert counts["draft_tokens"] == 0
 
 
-def test_a_run_cut_by_eos_counts_only_what_was_committed(scripted):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_cut_by_eos_counts_only_what_was_committed(scripted_with, kind):
     # The prompt's step gives " ten"; the next accepts " eleven", " twelve", EOS and three more.
-    _, counts = generate_counted(make_llm(scripted, scripted, depth=5), " nine", SamplingParams(temperature=0))
+    _, counts = generate_counted(make_llm(*scripted_with(kind), depth=5), " nine", SamplingParams(temperature=0))
     assert counts["generation_tokens"] == 1 + 3
     assert 1 + counts["accepted_tokens"] / counts["drafts"] == 3
     assert counts["draft_tokens"] == counts["accepted_tokens"]
 
 
-def test_a_wrong_drafter_is_never_accepted(scripted, always_wrong):
-    _, counts = generate_counted(make_llm(scripted, always_wrong), ">", SamplingParams(temperature=0))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_wrong_drafter_is_never_accepted(scripted_with, kind):
+    _, counts = generate_counted(make_llm(*scripted_with(f"wrong {kind}")), ">", SamplingParams(temperature=0))
     assert (counts["drafts"], counts["accepted_tokens"]) == (12, 0)
 
 

@@ -50,12 +50,16 @@ GIB = 2**30
         ({"chat_template": "{% for %}"}, "chat_template is invalid at line 1"),
         ({"speculative_config": "{method"}, "speculative_config: not valid JSON"),
         ({"speculative_config": {"method": "ngram"}}, "speculative_config.num_speculative_tokens: Field required"),
-        ({"speculative_config": {**NGRAM, "method": "mtp"}}, "method: 'mtp' is not supported yet"),
+        ({"speculative_config": {**NGRAM, "method": "medusa"}}, "method: 'medusa' is not supported"),
+        ({"speculative_config": {**NGRAM, "method": "eagle3"}}, "name a draft model or head"),
+        ({"speculative_config": {**NGRAM, "method": "mtp", "revision": "x"}}, "revision: belongs to a drafter's"),
+        ({"speculative_config": {**NGRAM, "method": "mtp", "prompt_lookup_max": 2}}, "'mtp' has no use for it"),
         ({"speculative_config": {**NGRAM, "method": "draft_model"}}, "name a draft model"),
         ({"speculative_config": {**NGRAM, "revision": "x"}}, "revision: method 'ngram' has no use for it"),
         ({"speculative_config": {**NGRAM, "prompt_lookup_min": 4, "prompt_lookup_max": 2}}, "exceeds"),
         ({"speculative_config": {**NGRAM, "enable_adaptive_verification": True}}, "not supported yet"),
-        ({"speculative_config": {**NGRAM, "rejection_sample_method": "standard"}}, "'coupled' or 'synthetic'"),
+        ({"speculative_config": {**NGRAM, "rejection_sample_method": "typical"}}, "'standard' or 'synthetic'"),
+        ({"speculative_config": {**NGRAM, "draft_sample_method": "probabilistic"}}, "'ngram' draws nothing"),
         ({"speculative_config": {**NGRAM, "synthetic_acceptance_length": 2}}, "they need 'synthetic'"),
         ({"speculative_config": {**SYNTHETIC, "synthetic_acceptance_length": 4}}, "from 1 to 3"),
         ({"speculative_config": {**SYNTHETIC, "synthetic_acceptance_rates": [0.1, 0.9]}}, "never rise"),
@@ -97,6 +101,11 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
     path.write_text(json.dumps(stored))
     with pytest.raises(StartupError, match="another vocabulary"):
         make_llm(tiny, path.parent)
+
+
+def test_the_ratio_rule_needs_a_head(tiny):
+    with pytest.raises(StartupError, match="needs a draft head, and 'draft_model' passes on only token ids"):
+        make_llm(tiny, tiny, 3, {"rejection_sample_method": "standard", "draft_sample_method": "probabilistic"})
 
 
 def test_the_pool_takes_what_both_models_leave(tiny):

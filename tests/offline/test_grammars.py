@@ -10,8 +10,9 @@ from llguidance import LLParserLimits
 
 from outrider.engine import RequestError, SamplingParams
 from outrider.engine.verification import constraint, masker
-from tests.support.checkpoints import COUNTING, EOS, encode, save_scripted
+from tests.support.checkpoints import COUNTING, EOS, encode
 from tests.support.engines import generate_counted, make_llm, tokens_of
+from tests.support.heads import TAPS, save_random_eagle3
 
 SCHEMA = {
     "type": "object",
@@ -35,9 +36,10 @@ def conforms(kind, text):
 
 
 @pytest.fixture(scope="module")
-def engines(tiny, always_wrong):
+def engines(tiny, always_wrong, tmp_path_factory):
+    head = save_random_eagle3(tmp_path_factory.mktemp("head"), **{TAPS: [0, 1]})
     synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
-    drafted = [make_llm(tiny, draft, 4) for draft in (tiny, always_wrong, "ngram")]
+    drafted = [make_llm(tiny, draft, 4) for draft in (tiny, always_wrong, "ngram", head)]
     return [make_llm(tiny), *drafted, make_llm(tiny, always_wrong, draft_options=synthetic)]
 
 
@@ -63,21 +65,22 @@ def test_the_output_conforms_and_is_the_same_with_any_drafter(engines, caplog, c
 
 
 @pytest.mark.parametrize("ignore_eos", [False, True])
-def test_a_draft_that_goes_on_after_the_end_token(tmp_path, ignore_eos):
-    model = save_scripted(tmp_path, [">yes<eos>junk"])
+@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3"])
+def test_a_draft_that_goes_on_after_the_end_token(scripted_with, kind, ignore_eos):
     params = SamplingParams(
         temperature=0, structured_outputs={"choice": ["yes", "no"]}, ignore_eos=ignore_eos, max_tokens=7
     )
-    [result], counts = generate_counted(make_llm(model, model, 8), ">", params)
+    [result], counts = generate_counted(make_llm(*scripted_with(kind, (">yes<eos>junk",)), 8), ">", params)
     [output] = result.outputs
     assert (output.text, output.finish_reason) == ("yes", "length" if ignore_eos else "stop")
     assert output.token_ids == encode("yes") + [EOS] * (4 if ignore_eos else 1)
     assert counts["accepted_tokens"] >= 2
 
 
-def test_drafts_that_the_grammar_allows_are_accepted(scripted):
+@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3"])
+def test_drafts_that_the_grammar_allows_are_accepted(scripted_with, kind):
     params = SamplingParams(temperature=0, structured_outputs={"regex": "[a-z ]+"})
-    [result], counts = generate_counted(make_llm(scripted, scripted, 4), ">", params)
+    [result], counts = generate_counted(make_llm(*scripted_with(kind), 4), ">", params)
     assert result.outputs[0].text == COUNTING
     assert counts["accepted_tokens"] == counts["draft_tokens"] > 0
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from outrider.engine import SamplingParams
 from tests.support.checkpoints import COUNTING, POISON, encode
-from tests.support.engines import generate_counted, make_llm, random_prompt
+from tests.support.engines import assert_same_logprobs, generate_counted, make_llm, random_prompt
 
 PROMPT = random_prompt(40)
 ASKED = {"seed": 5, "temperature": 0.8, "top_k": 30, "top_p": 0.9, "frequency_penalty": 1, "ignore_eos": True}
@@ -35,14 +35,7 @@ def test_logprobs_are_the_same_with_any_drafter(tiny, always_wrong, logits_of, m
     )
     expected = plain.outputs[0]
     for result in drafted:
-        assert result.outputs[0].token_ids == expected.token_ids
-        for ours, theirs in zip(result.outputs[0].logprobs, expected.logprobs, strict=True):
-            assert [(token, each.rank) for token, each in ours.items()] == [
-                (token, each.rank) for token, each in theirs.items()
-            ]
-            assert [each.logprob for each in ours.values()] == pytest.approx(
-                [each.logprob for each in theirs.values()], abs=1e-4
-            )
+        assert_same_logprobs(result.outputs[0], expected)
     rows = logits_of(PROMPT + expected.token_ids[:-1])
     rows = rows.log_softmax(1) if mode.endswith("logprobs") else rows
     assert_tables(plain.prompt_logprobs[1:], PROMPT[1:], rows[:39], 2)

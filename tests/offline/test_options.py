@@ -8,32 +8,15 @@ from msgspec.structs import replace
 
 from outrider.engine import RequestError, SamplingParams, StartupError
 from tests.support.checkpoints import COUNTING, ENDLESS, EOS, encode
-from tests.support.engines import generate_counted, make_llm, random_prompt, tokens_of
-
-FEW = encode("abcdef")
-OPTIONS = [
-    {"repetition_penalty": 1.8},
-    {"frequency_penalty": 1.5},
-    {"presence_penalty": -2},
-    {"logit_bias": {FEW[0]: 6, FEW[1]: 5.5}},
-    {"allowed_token_ids": FEW},
-    {"min_tokens": 9, "logit_bias": {EOS: 30}},
-    {"allowed_token_ids": FEW, "bad_words": ["ab", "ba", "cc", "dd", "aa", "bb", "e", "fff"]},
-    {"thinking_token_budget": 4},
-    {"allowed_token_ids": FEW, "frequency_penalty": 0.7, "repetition_penalty": 1.3, "thinking_token_budget": 2},
-]
-GRAMMARS = [{"structured_outputs": {"regex": "([a-m]{2}[0-9]){8}"}}, {"structured_outputs": {"json_object": True}}]
-SAMPLINGS = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}]
-THINKING = {"reasoning_config": {"reasoning_start_str": "<t>", "reasoning_end_str": "</t>"}}
-
-
-def batch(options):
-    cases = [(option, sampling) for option in options for sampling in SAMPLINGS]
-    prompts = [
-        random_prompt(3 + index, index) + encode("<t>") * ("structured_outputs" not in case[0])
-        for index, case in enumerate(cases)
-    ]
-    return prompts, [SamplingParams(**option, **sampling, seed=3, max_tokens=30) for option, sampling in cases]
+from tests.support.engines import (
+    GRAMMARS,
+    OPTIONS,
+    THINKING,
+    generate_counted,
+    make_llm,
+    option_batch,
+    tokens_of,
+)
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +26,11 @@ def plain(tiny):
 
 @pytest.fixture(scope="module")
 def each_alone(plain):
-    return [tokens_of(plain.generate(*pair))[0] for pair in zip(*batch(OPTIONS + GRAMMARS), strict=True)]
+    return [tokens_of(plain.generate(*pair))[0] for pair in zip(*option_batch(OPTIONS + GRAMMARS), strict=True)]
 
 
 def test_each_option_changes_the_tokens(plain, each_alone):
-    prompts, params = batch(OPTIONS + GRAMMARS)
+    prompts, params = option_batch(OPTIONS + GRAMMARS)
     bare = [SamplingParams(temperature=each.temperature, top_p=each.top_p, seed=3, max_tokens=30) for each in params]
     assert all(map(list.__ne__, tokens_of(plain.generate(prompts, bare)), each_alone))
 
@@ -57,7 +40,7 @@ def test_each_option_changes_the_tokens(plain, each_alone):
 )
 def test_each_option_gives_the_same_tokens_with_any_drafter(tiny, tiny_draft, each_alone, drafter, depth, run_ahead):
     llm = make_llm(tiny, tiny_draft if drafter == "close" else drafter, depth, async_scheduling=run_ahead, **THINKING)
-    results, counts = generate_counted(llm, *batch(OPTIONS + GRAMMARS))
+    results, counts = generate_counted(llm, *option_batch(OPTIONS + GRAMMARS))
     assert tokens_of(results) == each_alone
     assert (0 < counts["accepted_tokens"] < counts["draft_tokens"]) == bool(drafter)
 
@@ -66,21 +49,21 @@ def test_each_option_gives_the_same_tokens_with_any_drafter(tiny, tiny_draft, ea
 def test_a_draft_model_applies_the_options_too(tiny, each_alone, most_rows):
     # With 20 rows, most steps have no room for a request's drafts.
     llm = make_llm(tiny, tiny, 4, max_num_batched_tokens=most_rows, **THINKING)
-    results, counts = generate_counted(llm, *batch(OPTIONS))
+    results, counts = generate_counted(llm, *option_batch(OPTIONS))
     assert tokens_of(results) == each_alone[: len(results)]
     assert counts["accepted_tokens"] == counts["draft_tokens"] > 0
 
 
 def test_options_and_grammars_outlive_preemption(tiny, tiny_draft, each_alone):
     llm = make_llm(tiny, tiny_draft, max_model_len=64, num_gpu_blocks_override=8, **THINKING)
-    results, counts = generate_counted(llm, *batch(OPTIONS + GRAMMARS))
+    results, counts = generate_counted(llm, *option_batch(OPTIONS + GRAMMARS))
     assert tokens_of(results) == each_alone
     assert counts["num_preemptions"] > 0
 
 
 def test_options_and_grammars_resume_from_any_point(tiny, tiny_draft, each_alone):
     llm = make_llm(tiny, tiny_draft, **THINKING)
-    for prompt, params, whole in zip(*batch(OPTIONS + GRAMMARS), each_alone, strict=True):
+    for prompt, params, whole in zip(*option_batch(OPTIONS + GRAMMARS), each_alone, strict=True):
         [request] = llm._factory.make(prompt, params, None)
         cuts = range(1, min(10, len(whole)))
         rests = llm._run([replace(request, request_id=str(cut), resume_output_ids=whole[:cut]) for cut in cuts])

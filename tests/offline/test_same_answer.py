@@ -39,6 +39,12 @@ def test_a_seed_gives_the_same_tokens(tiny, tiny_draft, each_alone, drafter, dep
         assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
 
 
+def test_a_draft_model_can_draft_greedily(tiny, each_alone):
+    results, counts = generate_counted(make_llm(tiny, tiny, 3, {"rejection_sample_method": "standard"}), *mixed_batch())
+    assert tokens_of(results) == each_alone
+    assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
+
+
 def test_a_plain_batch_equals_each_request_alone(tiny, each_alone):
     assert tokens_of(make_llm(tiny).generate(*mixed_batch())) == each_alone
 

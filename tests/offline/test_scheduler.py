@@ -3,15 +3,17 @@
 import random
 from collections import deque
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolved import EngineConfig, ModelSource
+from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
 from outrider.engine.messages import DECODING, Abort, Commit, Plan, Request, Sampling, Submit
 from outrider.engine.role import TARGET
 from outrider.engine.scheduling.blocks import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
+from outrider.models.spec import HeadSpec
 
 BLOCK, MAX_LEN, EPOCH, STOP = 4, 40, 5, 0
 
@@ -45,7 +47,8 @@ def expected_output(request):
 class FakeDevice:
     """A cell holds the tokens up to its position, so a read of anyone else's cell shows."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, has_head):
+        self.has_head, self.head_cells = has_head, {}
         self.rng, self.cells, self.slots, self.outputs, self.finished = rng, {}, {}, {}, set()
 
     def run(self, plan: Plan) -> Commit:
@@ -58,6 +61,16 @@ class FakeDevice:
     def _ended(self, slot):
         return self.slots[slot][0].request_id in self.finished
 
+    def _run_head(self, entry, start):
+        join, tokens, blocks = self.slots[entry.slot]
+        end = start + entry.num_tokens + entry.max_drafts + max(1, entry.next_drafts)
+        for position in range(1, min(end, join.max_len - 1)):
+            cell = (blocks[position // BLOCK], position % BLOCK)
+            if position < max(start + 1, join.num_cached):
+                assert self.head_cells[cell] == tokens[: position + 1]
+            else:
+                self.head_cells[cell] = tokens[: position + 1] if position < len(tokens) else "a draft"
+
     def _run_entry(self, entry):
         join, tokens, blocks = self.slots[entry.slot]
         blocks += entry.new_blocks
@@ -67,11 +80,13 @@ class FakeDevice:
                 tokens.append(next_token(tokens))
         for position in range(min(start + entry.num_tokens + entry.max_drafts, join.max_len - 1)):
             cell = (blocks[position // BLOCK], position % BLOCK)
-            if position < start:
+            if position < max(start, join.num_cached):
                 assert self.cells[cell] == tokens[: position + 1]
             else:
                 is_real = position < len(tokens) - entry.samples
                 self.cells[cell] = tokens[: position + 1] if is_real else "a rejected draft"
+        if self.has_head:
+            self._run_head(entry, start)
         run = tokens[start + entry.num_tokens :] if entry.samples and not self._ended(entry.slot) else []
         run = run[: run.index(STOP) + 1] if STOP in run else run
         self.outputs.setdefault(join.request_id, []).extend(run)
@@ -85,8 +100,9 @@ def test_random_traffic_finishes_and_frees_every_block(seed):
     rng = random.Random(seed)
     limits = {"max_batch_rows": rng.choice([3, 8, 64]), "steps_in_flight": rng.choice([1, 2, 2])}
     num_blocks = rng.choice([10, 14, 40])
-    scheduler, plans = make_scheduler(num_blocks, **limits)
-    device, commits, requests, aborted = FakeDevice(rng), deque(), [], set()
+    head = HeadSpec("", SimpleNamespace(max_positions=rng.choice([20, MAX_LEN])), num_stages=rng.choice([1, 6]))
+    scheduler, plans = make_scheduler(num_blocks, **limits, head=HeadSource(head, None) if seed % 2 else None)
+    device, commits, requests, aborted = FakeDevice(rng, seed % 2), deque(), [], set()
     for turn in range(5000):
         if len(requests) < 20 and rng.random() < 0.3:
             prompt = [1] * rng.randrange(14) + rng.choices([1, 2], k=rng.randint(1, 6))

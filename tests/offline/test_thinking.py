@@ -7,26 +7,23 @@ import pytest
 
 from outrider.engine import SamplingParams
 from outrider.engine.text.reasoning import ReasoningSplitter
-from tests.support.checkpoints import EOS, encode, save_scripted
-from tests.support.engines import generate_counted, make_llm
+from tests.support.checkpoints import EOS, encode
+from tests.support.engines import RATIO_RULE, generate_counted, make_llm
 
 START, END, PHRASE = "([", "</)", "So: "
 # After START it thinks for ever; after `%`, for four tokens. After `@` it opens the thinking itself.
-SCRIPTS = ["@" + START + "~~", "%abcd" + END + "XYZ", '{"k']
+SCRIPTS = ("@" + START + "~~", "%abcd" + END + "XYZ", '{"k')
 SCHEMA = {"type": "object", "properties": {"k": {"enum": [1]}}, "required": ["k"], "additionalProperties": False}
 COMPACT = {"json": SCHEMA | {"x-guidance": {"whitespace_flexible": False}}}
 SAMPLED = {"temperature": 0.6, "top_p": 0.95, "seed": 1, "max_tokens": 60}
 
-
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    return save_scripted(tmp_path_factory.mktemp("thinker"), SCRIPTS)
+DRAFTERS = [("plain", 0), ("model", 3), ("model", 8), ("wrong model", 3), ("ngram", 5), ("mtp", 8), ("eagle3", 3)]
 
 
-@pytest.fixture(scope="module", params=[(None, 0), ("perfect", 3), ("perfect", 8), ("wrong", 3), ("ngram", 5)], ids=str)
-def make(request, thinker, always_wrong):
+@pytest.fixture(scope="module", params=DRAFTERS, ids=str)
+def make(request, scripted_with):
     drafter, depth = request.param
-    draft = {"perfect": thinker, "wrong": always_wrong}.get(drafter, drafter)
+    thinker, draft = scripted_with(drafter, SCRIPTS)
 
     def with_end(forced_end):
         return make_llm(
@@ -88,8 +85,15 @@ def test_an_answer_may_begin_like_the_start_marker_and_hold_it(make):
     assert texts(llm, "X", [0], logit_bias={encode("(")[0]: -9}, structured_outputs={"choice": ["a([b"]}) == ["a([b"]
 
 
-def test_a_drafter_knows_the_forced_tokens(thinker):
-    llm = make_llm(thinker, thinker, 8, reasoning_parser="test", reasoning_config={"reasoning_end_str": PHRASE + END})
+@pytest.mark.parametrize(("kind", "rule"), [("model", {}), ("mtp", {}), ("eagle3", {}), ("eagle3", RATIO_RULE)])
+def test_a_drafter_knows_the_forced_tokens(scripted_with, kind, rule):
+    llm = make_llm(
+        *scripted_with(kind, SCRIPTS),
+        8,
+        rule,
+        reasoning_parser="test",
+        reasoning_config={"reasoning_end_str": PHRASE + END},
+    )
     _, counts = generate_counted(llm, START, SamplingParams(**SAMPLED, thinking_token_budget=3))
     assert counts["accepted_tokens"] == counts["draft_tokens"] > 8
 

@@ -3,10 +3,11 @@
 import random
 from collections import Counter
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from outrider.engine import LLM, SamplingParams
-from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.checkpoints import EOS, VOCAB_SIZE, encode
 
 SETTINGS = [
     {"temperature": 0},
@@ -17,6 +18,22 @@ SETTINGS = [
     {"temperature": 1.0, "min_p": 0.1},
     {"temperature": 0.9, "top_k": 20, "top_p": 0.8, "min_p": 0.02},
 ]
+RATIO_RULE = {"rejection_sample_method": "standard", "draft_sample_method": "probabilistic"}
+FEW = encode("abcdef")
+OPTIONS = [
+    {"repetition_penalty": 1.8},
+    {"frequency_penalty": 1.5},
+    {"presence_penalty": -2},
+    {"logit_bias": {FEW[0]: 6, FEW[1]: 5.5}},
+    {"allowed_token_ids": FEW},
+    {"min_tokens": 9, "logit_bias": {EOS: 30}},
+    {"allowed_token_ids": FEW, "bad_words": ["ab", "ba", "cc", "dd", "aa", "bb", "e", "fff"]},
+    {"thinking_token_budget": 4},
+    {"allowed_token_ids": FEW, "frequency_penalty": 0.7, "repetition_penalty": 1.3, "thinking_token_budget": 2},
+]
+GRAMMARS = [{"structured_outputs": {"regex": "([a-m]{2}[0-9]){8}"}}, {"structured_outputs": {"json_object": True}}]
+SAMPLINGS = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}]
+THINKING = {"reasoning_config": {"reasoning_start_str": "<t>", "reasoning_end_str": "</t>"}}
 
 
 def make_llm(model, draft=None, depth=3, draft_options=(), **options):
@@ -43,6 +60,23 @@ def mixed_batch(count=14, max_tokens=24):
     settings = [SETTINGS[index % len(SETTINGS)] for index in range(count)]
     common = {"max_tokens": max_tokens, "ignore_eos": True}
     return prompts, [SamplingParams(**each, **common, seed=7 + index) for index, each in enumerate(settings)]
+
+
+def option_batch(options):
+    cases = [(option, sampling) for option in options for sampling in SAMPLINGS]
+    prompts = [
+        random_prompt(3 + index, index) + encode("<t>") * ("structured_outputs" not in case[0])
+        for index, case in enumerate(cases)
+    ]
+    return prompts, [SamplingParams(**option, **sampling, seed=3, max_tokens=30) for option, sampling in cases]
+
+
+def assert_same_logprobs(output, expected):
+    assert output.token_ids == expected.token_ids
+    for ours, theirs in zip(output.logprobs, expected.logprobs, strict=True):
+        assert [(token, ours[token].rank) for token in ours] == [(token, theirs[token].rank) for token in theirs]
+        values = [each.logprob for each in theirs.values()]
+        assert [each.logprob for each in ours.values()] == pytest.approx(values, abs=1e-4)
 
 
 def tokens_of(results):

@@ -12,7 +12,7 @@ from outrider.engine.execution.slots import SlotState
 from outrider.engine.execution.staging import Feed, stage_rows, stage_runs
 from outrider.engine.messages import Join, Sampling
 from outrider.kernels.progress import ON_DEVICE, LocatedRows, PlannedRows, Runs, locate_rows
-from tests.support.tensors import DEVICE
+from tests.support.tensors import DEVICE, ints
 
 MOST_ROWS = 512
 _MOST_POSITIONS = 2**20
@@ -43,7 +43,15 @@ class Verifying:
         self._scorer.join(joins)
         self._newest |= {join.slot: (len(join.token_ids) - 1, join.token_ids[-1]) for join in joins}
 
-    def step(self, logits, drafts, masks=()):
+    def draft(self, logits):
+        """A head's draw after each slot's prompt."""
+        positions, tokens = zip(*self._newest.values(), strict=True)
+        drawn = ints([0] * len(logits))
+        located = LocatedRows(ints(tokens), ints(positions), drawn.clone())
+        self._sampler.draft(logits, ints(list(self._newest)), located, False, drawn)
+        return drawn.tolist()
+
+    def step(self, logits, drafts, masks=(), draft_logits=None):
         """Each slot's new tokens, and their scores. `masks` has a boolean row for each row of a constrained slot."""
         feeds = []
         for slot, tokens in enumerate(drafts):
@@ -62,7 +70,7 @@ class Verifying:
         drawn, *located = (torch.zeros(size, dtype=torch.int32, device=DEVICE) for _ in range(4))
         located = LocatedRows(*located)
         locate_rows(self._slots.block_table, _MOST_POSITIONS, planned, self._slots.progress, located)
-        state = self._sampler.verify(logits, Runs(*run_fields), mask_lines, planned.slots, located, drawn)
+        state = self._sampler.verify(logits, Runs(*run_fields), mask_lines, planned.slots, located, drawn, draft_logits)
         self._scorer.score(logits, drawn, state)
         pending = PendingPass(feeds, drawn, self._scorer.fetch(range(len(feeds)), size), {})
         runs = pending.runs()

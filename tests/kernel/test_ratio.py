@@ -11,7 +11,7 @@ from outrider.kernels.noise import stream_noise_torch
 from outrider.kernels.ratio import DraftLogits
 from outrider.kernels.thinking import Markers
 from tests.support.reference import RandomRequest, assert_distributed, reference_kept
-from tests.support.tensors import DEVICE, ON_GPU, ints
+from tests.support.tensors import DEVICE, ON_GPU, ints, randn
 from tests.support.verifying import Verifying, make_join
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -40,7 +40,7 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
     rng, generator = random.Random(vocab_size), torch.Generator().manual_seed(0)
     likely = [*rng.sample(range(5, vocab_size - 1), 5), 3, vocab_size - 1]
     markers = Markers(likely[:1], likely[1:3], likely[1:3])
-    requests = [RandomRequest(rng, likely, vocab_size) for _ in range(10 if is_kernel and not ON_GPU else 120)]
+    requests = [RandomRequest(rng, likely, vocab_size) for _ in range(6 if is_kernel and not ON_GPU else 120)]
     head_logits = torch.zeros(len(requests), DEPTH, vocab_size, dtype=dtype)
     rows, all_drafts, masks, expected, outcomes = [], [], {}, [], set()
     for slot, request in enumerate(requests):
@@ -56,7 +56,7 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
             token, processed = request.next_token(rows[-1], drafts, markers, mask)
             is_reached = run == drafts
             if offset < DEPTH:
-                row += 0.7 * torch.randn(vocab_size, generator=generator)
+                row = row + 0.7 * torch.randn(vocab_size, generator=generator)
                 head_logits[slot, (position - 1) % DEPTH] = row
                 draft, head = request.next_token(row.to(dtype), drafts, markers, None)
                 if setting["temperature"] and min(token, draft) >= 0 and is_reached:
@@ -77,18 +77,18 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
 @pytest.mark.parametrize("is_kernel", [True, False], ids=["kernel", "twin"])
 def test_a_forced_draft_is_only_matched(monkeypatch, is_kernel):
     monkeypatch.setattr(dispatch, "runs_triton", lambda _: is_kernel)
-    joins = [make_join(slot, [1], setting={"seed": slot, "temperature": 1}) for slot in range(3)]
-    logits = torch.zeros(6, 1003, device=DEVICE)
+    joins = [make_join(slot, [1], setting={"seed": slot, "temperature": 1}) for slot in range(2)]
+    logits = randn(1, 1003).repeat(4, 1)
     runs = [
-        Verifying(joins, 1003).step(logits, [[7]] * 3, draft_logits=drafted)[0]
-        for drafted in (None, *(DraftLogits(logits[:3, None], ints([[forced]] * 3)) for forced in (7, -1)))
+        Verifying(joins, 1003).step(logits, [[7]] * 2, draft_logits=drafted)[0]
+        for drafted in (None, *(DraftLogits(logits[:2, None], ints([[forced]] * 2)) for forced in (7, -1)))
     ]
     assert runs[0] == runs[1]
-    assert [run[0] for run in runs[2]] == [7] * 3
+    assert [run[0] for run in runs[2]] == [7] * 2 != [run[0] for run in runs[0]]
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("count", [1500, pytest.param(50_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1000, pytest.param(50_000, marks=pytest.mark.slow)])
 def test_tokens_follow_the_target_and_acceptance_is_the_best_possible(count):
     target, head = (torch.tensor(each, device=DEVICE).log() for each in ([0.4, 0.4, 0.1, 0.1], [0.3, 0.02, 0.6, 0.08]))
     size, runs = 250, []

@@ -209,10 +209,14 @@ def save_trained(folder, eagle3_folder, num_steps=120):
     torch.manual_seed(0)
     few_experts = {"n_routed_experts": 4, "n_group": 2, "topk_group": 2, "num_experts_per_tok": 2}
     target, mtp = build("deepseek_v3", **LATENT | few_experts), MtpLayer("deepseek_v3", **few_experts)
-    save_random_eagle3(eagle3_folder, is_original=True, **{TAPS: [0, 1]})
+    block = {"num_key_value_heads": 4}
+    save_random_eagle3(eagle3_folder, is_original=True, block=block, **{TAPS: [0, 1]})
     saved = load_file(f"{eagle3_folder}/model.safetensors")
+    # Its token reaches the state only through attention, so it starts out attending to its own row.
+    saved["midlayer.self_attn.q_proj.weight"] = 4 * saved["midlayer.self_attn.k_proj.weight"]
+    saved["lm_head.weight"] = saved["lm_head.weight"] / 10
     eagle3 = {name: torch.nn.Parameter(each.clone()) for name, each in saved.items() if each.is_floating_point()}
-    body = build("llama", **{key: value for key, value in block_config().items() if key != "model_type"})
+    body = build("llama", **{key: value for key, value in block_config(**block).items() if key != "model_type"})
     for name, weight in eagle3.items():
         if "_proj" in name:
             body.model.layers[0].get_submodule(name.split(".", 1)[1].removesuffix(".weight")).weight = weight
@@ -225,10 +229,7 @@ def save_trained(folder, eagle3_folder, num_steps=120):
         loss = cross_entropy(target.lm_head(states).mT, text[:, 1:-2])
         inner = torch.cat(passed.hidden_states[:2], -1).detach() @ eagle3["fc.weight"].T
         for depth in (1, 2):
-            embedded, labels = (
-                target.model.embed_tokens(text[:, depth:][:, : states.shape[1]]),
-                text[:, depth + 1 :][:, : states.shape[1]],
-            )
+            embedded, labels = target.model.embed_tokens(text[:, depth : depth + 31]), text[:, depth + 1 : depth + 32]
             states = mtp(embedded, states)
             logits, inner = _eagle3_step(eagle3, body, embedded.detach(), inner)
             loss += cross_entropy(target.lm_head(states).mT, labels) + cross_entropy(logits.mT, columns[labels])

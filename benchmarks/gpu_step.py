@@ -1,6 +1,6 @@
 """Decode speed through Serve on a GPU: the Llama-3.1-8B shape with random weights, plain and drafted.
 
-The drafter, of the Llama-3.2-1B shape, really runs, but its acceptance is imposed.
+Each drafter, a model of the Llama-3.2-1B shape or an EAGLE3 head, really runs, but its acceptance is imposed.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import httpx
 from harness import TimedReply, draft_counts, read_metrics, serving, stream_completion
 
 SHAPES = Path(__file__).parent / "shapes"
+DRAFTERS = {"plain": None, "draft_model": "llama-3.2-1b", "eagle3": "llama-3.1-8b-eagle3"}
 PROMPT_TOKENS, OUTPUT_TOKENS = 512, 256
 TOP_P = {"temperature": 0.7, "top_p": 0.9}
 SAMPLINGS = {
@@ -41,7 +42,7 @@ def measure(client: httpx.Client, name: str, streams: int, repeats: int, **param
     median_ms = statistics.median(token_ms)
     first_ms = 1000 * statistics.median(reply.first_token_s for reply in replies)
     print(
-        f"{name:<28} streams {streams:>3}  step {median_ms * length:6.2f} ms  token {median_ms:5.2f} ms "
+        f"{name:<32} streams {streams:>3}  step {median_ms * length:6.2f} ms  token {median_ms:5.2f} ms "
         f"({token_ms[0]:.2f} to {token_ms[-1]:.2f})  acceptance length {length:.2f}  first token {first_ms:.0f} ms",
         flush=True,
     )
@@ -64,18 +65,20 @@ def measure_abort(client: httpx.Client, stream: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
-    parser.add_argument("--depths", type=int, nargs="+", default=[0, 4], help="one server each; 0 is plain")
+    parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS), help="one server each")
+    parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--acceptance-length", type=float, default=3)
     parser.add_argument("--streams", type=int, nargs="+", default=[1])
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     random.seed(0)
-    for depth in args.depths:
+    for drafter in args.drafters:
         flags = ["--load-format", "dummy", "--device", "cuda", "--tokenizer", args.tokenizer, "--max-model-len", "8192"]
-        if depth:
+        if shape := DRAFTERS[drafter]:
             speculation = {
-                "model": str(SHAPES / "llama-3.2-1b"),
-                "num_speculative_tokens": depth,
+                "method": drafter,
+                "model": str(SHAPES / shape),
+                "num_speculative_tokens": args.depth,
                 "rejection_sample_method": "synthetic",
                 "synthetic_acceptance_length": args.acceptance_length,
             }
@@ -84,9 +87,9 @@ def main() -> None:
             for streams in args.streams:
                 for name, params in SAMPLINGS.items():
                     # Acceptance cannot be imposed under a grammar.
-                    if depth and "structured_outputs" in params:
+                    if shape and "structured_outputs" in params:
                         continue
-                    measure(client, f"depth {depth}, {name}", streams, args.repeats if streams == 1 else 1, **params)
+                    measure(client, f"{drafter}, {name}", streams, args.repeats if streams == 1 else 1, **params)
             for stream in (True, False):
                 measure_abort(client, stream)
 

@@ -96,20 +96,22 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def open_row(
-    logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: tl.constexpr, head_logits: tl.tensor = None
+def open_row(logits: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: tl.constexpr) -> Row:
+    line = logits + index.to(tl.int64) * VOCAB
+    return open_line(line, tl.load(state.rows.mask_lines + index), index, state, VOCAB)
+
+
+@triton.jit
+def open_line(
+    line: tl.tensor, mask_line: tl.tensor, index: tl.tensor, state: SamplingState, VOCAB: tl.constexpr
 ) -> Row:
-    """With `head_logits`, the row as a head saw it: those logits, and no grammar mask."""
+    """Row `index`, with the logits at `line`. A `mask_line` of -1 is no grammar mask."""
     rows, processors = state.rows, state.processors
     index = index.to(tl.int64)
     slot = tl.load(rows.slots + index).to(tl.int64)
     position = tl.load(rows.positions + index)
-    mask_line = tl.load(rows.mask_lines + index).to(tl.int64)
+    mask_line = mask_line.to(tl.int64)
     repetition_penalty = tl.load(processors.repetition_penalty + slot)
-    if head_logits is None:
-        line = logits + index * VOCAB
-    else:
-        line, mask_line = head_logits, tl.full([], -1, tl.int64)
     return Row(
         line,
         processors.marks + slot * VOCAB,

@@ -16,7 +16,7 @@ from torch import Tensor
 from .dispatch import by_device
 from .draw import lowest_kept_torch
 from .noise import GROUP_LANES, stream_noise, stream_noise_torch
-from .processors import Row, load, load_one, open_row, process_torch
+from .processors import Row, load, load_one, open_line, open_row, process_torch
 from .progress import RECENT_TOKENS, recent_token
 from .row_scans import LAUNCH_OPTIONS, LOG2_E, count_lanes, kept_range, summarise
 from .sampling_state import DEAD, Filters, SamplingState
@@ -144,12 +144,19 @@ def _apply_ratio_rule(
         temperature = tl.load(state.filters.temperature + slot)
         is_free = (target_row.forced < 0) & (tl.load(drafted.forced + place) < 0)
         if is_free & (temperature > 0) & (tl.load(drawn + index) >= 0):
-            head_row = open_row(logits, index, state, VOCAB, drafted.logits + place * VOCAB)
+            head_row = open_line(drafted.logits + place * VOCAB, tl.full([], -1, tl.int32), index, state, VOCAB)
             coldness, seed = LOG2_E / temperature, tl.load(state.filters.seed + slot)
             token = recent_token(target_row.recent, position)
             head_logit = load_one(head_row, token, VOCAB, True)
-            target = _distribution(target_row, float("inf"), coldness, state.filters, slot, VOCAB, LANES)
-            head = _distribution(head_row, head_logit, coldness, state.filters, slot, VOCAB, LANES)
+            target = _Distribution(coldness, coldness, coldness)
+            head = _Distribution(coldness, coldness, coldness)
+            # The target, then the head. A loop, because a second copy of this code doubles the time to compile.
+            for side in range(2):
+                line = tl.where(side == 0, target_row.logits, head_row.logits)
+                row = open_line(line, tl.where(side == 0, tl.load(rows.mask_lines + index), -1), index, state, VOCAB)
+                surely_kept = tl.where(side == 0, float("inf"), head_logit)
+                target = head
+                head = _distribution(row, surely_kept, coldness, state.filters, slot, VOCAB, LANES)
             uniform = tl.exp(-tl.sum(stream_noise(seed, position, tl.arange(0, 1), _ACCEPT_STREAM), 0))
             target_chance = _chance(load_one(target_row, token, VOCAB, True), target, coldness)
             if uniform * _chance(head_logit, head, coldness) >= target_chance:

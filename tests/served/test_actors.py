@@ -1,6 +1,7 @@
 """`serve run` with a YAML file: the roles in actors give what they give in one process."""
 
 import json
+import operator
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,24 +10,36 @@ from pathlib import Path
 import pytest
 
 from outrider.engine import SamplingParams
-from tests.support.engines import generate_counted, make_llm, mixed_batch, tokens_of
+from tests.support.engines import (
+    GRAMMARS,
+    generate_counted,
+    make_llm,
+    mixed_batch,
+    option_batch,
+    speculation_with,
+    tokens_of,
+)
 from tests.support.servers import OUTRIDER, free_port, running, wait_until
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module", params=["close", "ngram", None])
+@pytest.fixture(scope="module", params=["close", "ngram", "mtp", pytest.param(None, marks=pytest.mark.slow)])
 def draft(request, tiny_draft):
     return tiny_draft if request.param == "close" else request.param
 
 
 @pytest.fixture(scope="module")
-def server(tiny, draft, tmp_path_factory):
-    args = {"model": tiny, "dtype": "float32", "async_scheduling": True, "max_num_seqs": 16}
+def target(request, draft, tiny):
+    return request.getfixturevalue("trained")[0] if draft == "mtp" else tiny
+
+
+@pytest.fixture(scope="module")
+def server(target, draft, tmp_path_factory):
+    args = {"model": target, "dtype": "float32", "async_scheduling": True, "max_num_seqs": 16}
     args |= {"hf_overrides": {"max_position_embeddings": 2048}}
     if draft:
-        lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if draft == "ngram" else {}
-        args["speculative_config"] = {"model": draft, "num_speculative_tokens": 3, **lookup}
+        args["speculative_config"] = speculation_with(draft)
     port, folder = free_port(), tmp_path_factory.mktemp("server")
     application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "args": args}
     config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
@@ -40,23 +53,23 @@ def body_of(prompt, params):
     return {"prompt": prompt, "return_token_ids": True, **params.model_dump()}
 
 
-def test_actors_give_the_tokens_and_acceptance_of_one_process(server, tiny, draft):
+def test_actors_give_the_tokens_and_acceptance_of_one_process(server, target, draft):
     def post(prompt, params):
         return server.http.post("/v1/completions", json=body_of(prompt, params)).json()["choices"][0]["token_ids"]
 
-    before = server.metrics()
-    with ThreadPoolExecutor(14) as pool:
-        served = list(pool.map(post, *mixed_batch()))
-    assert served == tokens_of(make_llm(tiny).generate(*mixed_batch()))
-    _, counts = generate_counted(make_llm(tiny, draft), *mixed_batch())
+    before, batch = server.metrics(), list(map(operator.add, mixed_batch(), option_batch(GRAMMARS[:1])))
+    with ThreadPoolExecutor(16) as pool:
+        served = list(pool.map(post, *batch))
+    assert served == tokens_of(make_llm(target).generate(*batch))
+    _, counts = generate_counted(make_llm(target, draft), *batch)
     assert (server.metrics() - before)["accepted_tokens"] == counts["accepted_tokens"]
     assert (counts["accepted_tokens"] > 0) == bool(draft)
 
 
-def test_a_stream_outlives_a_killed_actor(server, tiny, draft):
-    victim = {None: "Target", "ngram": "Scheduler"}.get(draft, "Draft")
+def test_a_stream_outlives_a_killed_actor(server, target, draft):
+    victim = {None: "Target", "mtp": "Target", "ngram": "Scheduler"}.get(draft, "Draft")
     params = SamplingParams(seed=7, max_tokens=700, ignore_eos=True)
-    reference = make_llm(tiny, hf_overrides={"max_position_embeddings": 2048}, max_model_len=2048)
+    reference = make_llm(target, hf_overrides={"max_position_embeddings": 2048}, max_model_len=2048)
     [expected] = reference.generate([9], params)[0].outputs
     doomed, choices = server.actor(victim), []
     with server.http.stream("POST", "/v1/completions", json={**body_of([9], params), "stream": True}) as response:

@@ -36,16 +36,14 @@ SAMPLINGS = [{"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}]
 THINKING = {"reasoning_config": {"reasoning_start_str": "<t>", "reasoning_end_str": "</t>"}}
 
 
+def speculation_with(draft, depth=3):
+    lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if draft == "ngram" else {}
+    return {"method" if draft in ("mtp", "ngram") else "model": draft, "num_speculative_tokens": depth, **lookup}
+
+
 def make_llm(model, draft=None, depth=3, draft_options=(), **options):
-    if draft == "ngram":
-        lookup = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-        options["speculative_config"] = {**lookup, "num_speculative_tokens": depth, **dict(draft_options)}
-    elif draft:
-        options["speculative_config"] = {
-            "method" if draft == "mtp" else "model": draft,
-            "num_speculative_tokens": depth,
-            **dict(draft_options),
-        }
+    if draft:
+        options["speculative_config"] = speculation_with(draft, depth) | dict(draft_options)
     defaults = {"dtype": "float32", "async_scheduling": True, "max_num_seqs": 16, "max_model_len": 128}
     return LLM(model, **{**defaults, "gpu_memory_utilization": 0.5, "max_num_batched_tokens": 256, **options})
 

@@ -34,7 +34,7 @@ class AbsentGpu:
         return 0
 
 
-def launch_all(dtype):
+def launch_layers(dtype):
     hidden = randn(4, 4096, dtype=dtype)
     for update in (hidden, None):
         norm.add_rms_norm_triton(hidden, update, hidden[0], 1e-5)
@@ -54,13 +54,14 @@ def launch_all(dtype):
     for rows in (1, 32, 256):
         routes = routing.route_triton(randn(rows, 8), randn(8), routing.RoutingRule(2, True, 4, 2, True, 2.5))
         experts.mix_experts_triton(weights, randn(rows, 512, dtype=dtype), routes)
+
+
+def launch_sampling(dtype):
     for mode in ("raw_logprobs", "processed_logits"):
         verifying = Verifying([make_join(0, [1], scoring=Scoring(1))], 151_936, mode=mode)
         logits = randn(2, 151_936, dtype=dtype)
-        # The largest kernel, so it is compiled in the usual dtype only.
-        drafted = DraftLogits(logits[None], ints([[-1, -1]])) if dtype == torch.bfloat16 else None
-        verifying.step(logits, [[1]], draft_logits=drafted)
-    slots, one = SlotState(1, 8, 128, hidden.device, 4), ints([0])
+        verifying.step(logits, [[1]], draft_logits=DraftLogits(logits[None], ints([[-1, -1]])))
+    slots, one = SlotState(1, 8, 128, logits.device, 4), ints([0])
     bounds, rest = head_rows.HeadBounds(16, 128, 1), (slots.progress, LocatedRows(one, one, one))
     head_rows.follow_rows_triton(slots.block_table, bounds, head_rows.FollowedRows(*[one] * 4, one.long()), *rest)
     for drawn in (None, one):
@@ -79,7 +80,8 @@ def main():
     JITFunction.run = compile_only
     dispatch.runs_triton = lambda _: True
     for dtype in (torch.bfloat16, torch.float32):
-        launch_all(dtype)
+        launch_layers(dtype)
+    launch_sampling(getattr(torch, sys.argv[2]))
     print(json.dumps(shared_bytes))
 
 

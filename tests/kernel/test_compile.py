@@ -10,10 +10,12 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
+# The sampling kernels take most of the time, and their dtype changes only a load.
+@pytest.mark.parametrize("logits_dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 163), (90, 227), (100, 227)])
-def test_every_kernel_compiles_and_fits_shared_memory(architecture, shared_kib):
+def test_every_kernel_compiles_and_fits_shared_memory(architecture, shared_kib, logits_dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernel.compile_all", str(architecture)]
+    command = [sys.executable, "-m", "tests.kernel.compile_all", str(architecture), logits_dtype]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     shared_bytes = json.loads(done.stdout.splitlines()[-1])

@@ -131,7 +131,7 @@ def test_a_row_that_is_not_finite_fails_alone(draw, setting):
 
 @both
 def test_padding_the_vocabulary_changes_no_token(draw):
-    logits, settings = randn(3, 1003), [{"seed": 5}, {"seed": 6, "top_p": 0.8}, {"seed": 7, "top_k": 9}]
+    logits, settings = 3 * randn(3, 1003), [{"seed": 5}, {"seed": 6, "top_p": 0.8}, {"seed": 7, "top_k": 9}]
     padded = torch.nn.functional.pad(logits, (0, 140_000), value=-math.inf)
     assert run(draw, padded, settings) == run(draw, logits, settings)
 

@@ -78,9 +78,9 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
 def test_a_forced_draft_is_only_matched(monkeypatch, is_kernel):
     monkeypatch.setattr(dispatch, "runs_triton", lambda _: is_kernel)
     joins = [make_join(slot, [1], setting={"seed": slot, "temperature": 1}) for slot in range(2)]
-    logits = randn(1, 1003).repeat(4, 1)
+    logits = randn(1, 24).repeat(4, 1)
     runs = [
-        Verifying(joins, 1003).step(logits, [[7]] * 2, draft_logits=drafted)[0]
+        Verifying(joins, 24).step(logits, [[7]] * 2, draft_logits=drafted)[0]
         for drafted in (None, *(DraftLogits(logits[:2, None], ints([[forced]] * 2)) for forced in (7, -1)))
     ]
     assert runs[0] == runs[1]

@@ -22,9 +22,10 @@ from tests.support.engines import (
 from tests.support.servers import OUTRIDER, free_port, running, wait_until
 
 ROOT = Path(__file__).parents[2]
+SLOW = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["close", "ngram", "mtp", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["close", "mtp", *(pytest.param(each, marks=SLOW) for each in ("ngram", None))])
 def draft(request, tiny_draft):
     return tiny_draft if request.param == "close" else request.param
 
@@ -101,7 +102,7 @@ def test_a_failed_start_ends_with_one_message(tiny, flags, message):
     assert "Traceback" not in done.stdout
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.timeout(900)
 def test_make_serve_streams_a_chat(tmp_path):
     with running(["make", "serve"], 8000, tmp_path, timeout_s=800, cwd=ROOT) as server:

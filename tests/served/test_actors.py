@@ -67,6 +67,22 @@ def test_actors_give_the_tokens_and_acceptance_of_one_process(server, target, dr
     assert (counts["accepted_tokens"] > 0) == bool(draft)
 
 
+def test_a_disconnect_frees_the_blocks_and_leaves_no_drafts_behind(server):
+    def counted_reply():
+        before = server.metrics()
+        params = SamplingParams(seed=3, max_tokens=30, ignore_eos=True)
+        [choice] = server.http.post("/v1/completions", json=body_of([9], params)).json()["choices"]
+        risen = server.metrics() - before
+        return choice["token_ids"], risen["draft_tokens"], risen["accepted_tokens"]
+
+    expected, endless = counted_reply(), SamplingParams(max_tokens=2000, ignore_eos=True)
+    with server.http.stream("POST", "/v1/completions", json={**body_of([5], endless), "stream": True}) as response:
+        next(response.iter_lines())
+    wait_until(lambda: server.metrics()["request_success/abort"] == 1, 30, "the abort")
+    wait_until(lambda: server.metrics()["kv_cache_usage_perc"] == 0, 30, "the blocks to be free")
+    assert counted_reply() == expected
+
+
 def test_a_stream_outlives_a_killed_actor(server, target, draft):
     victim = {None: "Target", "mtp": "Target", "ngram": "Scheduler"}.get(draft, "Draft")
     params = SamplingParams(seed=7, max_tokens=700, ignore_eos=True)

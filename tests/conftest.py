@@ -3,8 +3,10 @@ from functools import cache
 
 from outrider.deploy.loopback import loopback_environment
 
-# Both settings must be in place before Ray and Triton are imported.
+# These settings must be in place before Ray and Triton are imported.
 os.environ.update(loopback_environment(os.environ))
+# Ray lowers its workers' priority, so other tests would starve a server past its deadlines.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 import pytest
 import torch

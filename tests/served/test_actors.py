@@ -25,7 +25,8 @@ ROOT = Path(__file__).parents[2]
 SLOW = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["close", "mtp", *(pytest.param(each, marks=SLOW) for each in ("ngram", None))])
+# Each server costs minutes. The one that the other files share has a draft model.
+@pytest.fixture(scope="module", params=["mtp", *(pytest.param(each, marks=SLOW) for each in ("close", "ngram", None))])
 def draft(request, tiny_draft):
     return tiny_draft if request.param == "close" else request.param
 

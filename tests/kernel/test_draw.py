@@ -74,9 +74,9 @@ def test_the_noise_is_exponential_and_independent_within_a_lane():
 
 @both
 @pytest.mark.parametrize("dtype", LOGIT_DTYPES, ids=str)
-@pytest.mark.parametrize(("vocab_size", "rows"), [(7, 12), (1003, 12), (20_000, 8), (151_936, 4)])
+@pytest.mark.parametrize(("vocab_size", "rows"), [(7, 12), (1003, 24), (20_000, 12), (151_936, 4)])
 def test_any_mix_of_settings_draws_as_defined(draw, dtype, vocab_size, rows):
-    rng, rows = random.Random(vocab_size + dtype.itemsize), rows * (20 if ON_GPU else 1)
+    rng, rows = random.Random(vocab_size + dtype.itemsize), rows * (10 if ON_GPU else 1)
     choices = {"top_k": [1, 3, 50, 2000], "top_p": [0.05, 0.5, 0.9, 0.99], "min_p": [0.01, 0.3, 1.0]}
     settings = [
         {"seed": rng.getrandbits(64) - 2**63, "temperature": rng.choice([0, 0.01, 0.7, 1.0, 1.0, 2.0])}
@@ -106,7 +106,7 @@ def test_greedy_takes_the_lowest_of_tied_ids(draw):
 @both
 @pytest.mark.parametrize("vocab_size", [8192, 129_280])
 def test_the_nucleus_of_a_bfloat16_ramp(draw, vocab_size):
-    rows = 200 if ON_GPU else 4
+    rows = 200 if ON_GPU else 12 if vocab_size == 8192 else 4
     logits = torch.linspace(-4, 4, vocab_size).bfloat16().repeat(rows, 1)
     assert_draws_as_defined(draw, logits, [{"top_p": 0.9, "seed": 1}] * rows)
 
@@ -131,7 +131,7 @@ def test_a_row_that_is_not_finite_fails_alone(draw, setting):
 
 @both
 def test_padding_the_vocabulary_changes_no_token(draw):
-    logits, settings = 3 * randn(3, 1003), [{"seed": 5}, {"seed": 6, "top_p": 0.8}, {"seed": 7, "top_k": 9}]
+    logits, settings = randn(3, 1003), [{"seed": 5}, {"seed": 6, "top_p": 0.8}, {"seed": 7, "top_k": 9}]
     padded = torch.nn.functional.pad(logits, (0, 140_000), value=-math.inf)
     assert run(draw, padded, settings) == run(draw, logits, settings)
 

@@ -59,11 +59,13 @@ def scripted_with(tmp_path_factory):
         is_wrong, kind = "wrong" in drafter, drafter.split()[-1]
         if kind == "mtp":
             return heads.save_scripted_mtp(target, scripts, is_wrong), "mtp"
-        save_drafter = heads.save_scripted_eagle3 if kind == "eagle3" else checkpoints.save_scripted
         target = checkpoints.save_scripted(target, scripts)
-        return target, {"plain": None, "ngram": "ngram"}[kind] if kind in ("plain", "ngram") else save_drafter(
-            own, () if is_wrong else scripts
-        )
+        if kind == "plain":
+            return target, None
+        if kind == "ngram":
+            return target, "ngram"
+        save_drafter = heads.save_scripted_eagle3 if kind == "eagle3" else checkpoints.save_scripted
+        return target, save_drafter(own, () if is_wrong else scripts)
 
     return make
 

@@ -4,7 +4,6 @@ import math
 import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from outrider.engine import SamplingParams
 from tests.support.checkpoints import COUNTING, EOS, POISON, encode
@@ -119,9 +118,8 @@ def test_a_wrong_drafter_is_never_accepted(scripted_with, kind):
 
 def test_the_step_ahead_of_a_failed_draw_writes_to_no_cached_block(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "poisoned")
-    tensors = load_file(f"{tiny}/model.safetensors")
-    tensors["model.embed_tokens.weight"][encode(POISON)] = math.nan
-    save_file(tensors, folder / "model.safetensors")
+    [poison] = encode(POISON)
+    edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][poison].fill_(math.nan))
     llm, prompt, params = make_llm(folder), list(range(50, 67)), SamplingParams(seed=1, max_tokens=40)
     [cold] = llm.generate(prompt, params)
     # This leaves the slot's progress at a position inside the cached block.

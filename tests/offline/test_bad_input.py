@@ -14,7 +14,7 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolve import resolve
 from outrider.engine.role import Footprint
 from tests.support.checkpoints import COUNTING, save_random
-from tests.support.engines import make_llm
+from tests.support.engines import RATIO_RULE, make_llm
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 SYNTHETIC = {**NGRAM, "rejection_sample_method": "synthetic"}
@@ -105,7 +105,7 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny, tmp_path):
 
 def test_the_ratio_rule_needs_a_head(tiny):
     with pytest.raises(StartupError, match="needs a draft head, and 'draft_model' passes on only token ids"):
-        make_llm(tiny, tiny, 3, {"rejection_sample_method": "standard", "draft_sample_method": "probabilistic"})
+        make_llm(tiny, tiny, 3, RATIO_RULE)
 
 
 def test_the_pool_takes_what_both_models_leave(tiny):

@@ -148,7 +148,8 @@ def _apply_ratio_rule(
             coldness, seed = LOG2_E / temperature, tl.load(state.filters.seed + slot)
             token = recent_token(target_row.recent, position)
             head_logit = load_one(head_row, token, VOCAB, True)
-            target = _Distribution(coldness, coldness, coldness)
+            # They must start apart, or the compiler takes `target = head` for no change.
+            target = _Distribution(temperature, temperature, temperature)
             head = _Distribution(coldness, coldness, coldness)
             # The target, then the head. A loop, because a second copy of this code doubles the time to compile.
             for side in range(2):

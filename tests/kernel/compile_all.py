@@ -3,11 +3,13 @@
 It calls the real launchers, with a driver that only names the target, and stops each launch after compilation.
 """
 
+import ast
 import json
 import sys
 
 import torch
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 from triton.runtime import JITFunction, driver
 
 from outrider.engine.execution.slots import SlotState
@@ -32,6 +34,21 @@ class AbsentGpu:
 
     def get_current_stream(self, device):
         return 0
+
+
+def refuse_dropped_loop_variables():
+    """Triton carries a variable out of a loop only if one trial pass changes it. Its interpreter carries them all."""
+    find_carries = CodeGenerator._find_carries
+
+    def checked(self, loop, outer, *args, **options):
+        found = find_carries(self, loop, outer, *args, **options)
+        for node in ast.walk(loop):
+            if isinstance(node, ast.Assign) and isinstance(node.value, ast.Name):
+                name = ast.unparse(node.targets[0])
+                assert name not in outer or name in found[0], f"the loop drops `{ast.unparse(node)}`"
+        return found
+
+    CodeGenerator._find_carries = checked
 
 
 def launch_layers(dtype):
@@ -78,6 +95,7 @@ def main():
         shared_bytes[kernel.name] = max(shared_bytes.get(kernel.name, 0), kernel.metadata.shared)
 
     JITFunction.run = compile_only
+    refuse_dropped_loop_variables()
     dispatch.runs_triton = lambda _: True
     for dtype in (torch.bfloat16, torch.float32):
         launch_layers(dtype)

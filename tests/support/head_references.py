@@ -78,7 +78,9 @@ def eagle3_reference(target_folder, folder):
     def logits_of(tokens, drafts):
         text, rows = torch.tensor([tokens + drafts]), []
         states = target.model(text[:, :-1], output_hidden_states=True).hidden_states
-        with head.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits[0, len(tokens) - 2])):
+        hook = head.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits[0, len(tokens) - 2]))
+        # Beside a GPU, speculators compiles its forward pass.
+        with hook, torch.compiler.set_stance("force_eager"):
             joined = torch.cat([states[tap] for tap in taps], -1)
             head(joined, text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=len(drafts) + 1)
         return torch.full((len(rows), VOCAB_SIZE), -torch.inf).index_copy_(1, ids, torch.stack(rows))

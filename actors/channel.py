@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import zmq
@@ -12,9 +13,19 @@ logger = logging.getLogger(__name__)
 
 # Minutes of steps. A peer that is this far behind has failed its health check long ago.
 _MAX_QUEUED_MESSAGES = 100_000
-_MAX_PEERS = 256
+# Above the most groups, to all of which a coordinator writes in each step.
+_MAX_PEERS = 512
 _encoder = msgspec.msgpack.Encoder()
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(AnyMessage)
+
+
+class Address(NamedTuple):
+    node_id: str
+    local: str
+    network: str
+
+    def seen_from(self, node_id: str) -> str:
+        return self.local if node_id == self.node_id else self.network
 
 
 class Inbox:

@@ -1,141 +1,274 @@
-"""Starts, watches and stops the actors of one replica of the model."""
+"""Keeps one replica of the model running: acts on the watchdog's alarms, within a bound on restarts."""
 
 import asyncio
 import logging
-import os
-import shutil
-import tempfile
 import time
-from collections.abc import Awaitable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
 
-import psutil
 import ray
+from prometheus_client import Metric
 from ray.exceptions import RayError, RayTaskError
 
-from ..engine.assembly import role_names, size_pool
-from ..engine.config.options import Options
-from ..engine.role import DRAFT, SCHEDULER, TARGET
+from ..engine.config.hub import first_line
+from ..engine.config.options import Options, WatchdogOptions
+from ..engine.config.timeouts import ready_timeout_s
+from ..engine.layout import DRAFT, SCHEDULER, TARGET, WATCHDOG, Seat
+from ..engine.messages import DraftsOff
+from ..engine.metrics import render
+from ..engine.supervision.crashes import WINDOW_S, CrashPolicy
+from ..engine.supervision.faults import Fault
+from ..engine.supervision.findings import Finding
+from ..engine.supervision.report import Report, make_report, report_folder, save_report
+from ..engine.supervision.series import recovery_series
 from ..models.errors import StartupError
-from .shell import RoleShell
+from .endpoint import Endpoint, EngineDown
+from .fleet import Fleet, place
+from .probe import Probe, Process
+from .watchdog import Alarm, OutriderWatchdog, answer_within
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ray.serve")
 
-# Control processes mostly sleep, and the model's threads take the host's cores whatever Ray books.
-PROCESS_CPUS = 0.1
-_PING_PERIOD_S = 2.0
-_PING_TIMEOUT_S = 30.0
-_READY_TIMEOUT_VARIABLE = "VLLM_ENGINE_READY_TIMEOUT_S"
-
-
-class Endpoint(NamedTuple):
-    """How to reach a running engine's scheduler."""
-
-    epoch: int
-    node_id: str
-    local_address: str
-    network_address: str
-
-
-class EngineDown(RuntimeError):
-    pass
-
-
-def resource_bundle(options: Options, use_gpu: bool) -> dict[str, float]:
-    """For the group's owner and all its actors. One bundle keeps them on one host."""
-    num_processes = 1 + len(role_names(options.speculative_config is not None))
-    return {"CPU": round(num_processes * PROCESS_CPUS, 2), **({"GPU": 1} if use_gpu else {})}
-
-
-def _node_cores() -> int:
-    node_id = ray.get_runtime_context().get_node_id()
-    booked = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == node_id)
-    return max(1, min(int(booked), psutil.cpu_count(logical=False) or int(booked)))
+_KEPT_REPORTS = 32
+_LONG_POLL_S = 1.0
+# Longer than an ingress takes between two polls.
+_QUIET_TRIAL_S = 2.5
+_CALL_TIMEOUT_S = 5.0
 
 
 class EngineGroup:
-    """The actors belong to the process that makes this, and Ray ends them when it ends."""
-
     def __init__(self, options: Options, use_gpu: bool) -> None:
-        self._options = options
-        self._folder = Path(tempfile.mkdtemp(prefix="outrider-"))
-        self._failure: str | None = None
-        speculation = options.speculative_config
-        on_device = [TARGET, DRAFT] if speculation and speculation.model else [TARGET]
-        self._gpus = dict.fromkeys(on_device, 1 / len(on_device) if use_gpu else 0)
-        self._num_threads = 1 if use_gpu else _node_cores()
-        # Whether there is a draft role too can depend on the drafter's files.
-        self._actors = {name: self._create_actor(name) for name in role_names(has_draft_role=False)}
-
-    def _create_actor(self, name: str) -> Any:
-        # A class for each role, so that `ps` and Ray's dashboard tell them apart.
-        shell: Any = ray.remote(type(f"Outrider{name.title()}", (RoleShell,), {}))
-        placed = shell.options(num_cpus=PROCESS_CPUS, num_gpus=self._gpus.get(name, 0))
-        return placed.remote(name, self._folder, self._num_threads)
+        self._options, self._layout = options, options.layout
+        self._settings = options.watchdog_config or WatchdogOptions()
+        self._report_folder = report_folder(self._settings)
+        self._timeouts_s = (self._settings.timeout, ready_timeout_s())
+        self.fleet = Fleet(options, use_gpu)
+        self.reports: deque[Report] = deque(maxlen=_KEPT_REPORTS)
+        self.failure: str | None = None  # once set, the group is beyond its own repair
+        self._num_reports, self._last_recovery_s = 0, 0.0
+        self._crashes = CrashPolicy(self._settings.max_restarts)
+        self._lasting_faults: list[Fault] = []
+        self._endpoint = Endpoint(version=0)
+        self._changed = asyncio.Event()
+        self._trial_seen_s = 0.0
+        self._supervisor: asyncio.Task[None] | None = None
+        self._hire_watchdog()
 
     async def start(self) -> None:
         try:
-            await self._start()
-        except BaseException as error:
+            if alarm := await self._bring_up():
+                self._record(alarm.report)
+                raise StartupError(f"the engine did not start: {alarm.report['summary']}.")
+        except BaseException:
             self.stop()
-            if isinstance(error, RayTaskError) and isinstance(error.cause, StartupError):
-                raise StartupError(str(error.cause)) from None
             raise
+        self._supervisor = asyncio.create_task(self._supervise())
 
-    async def _start(self) -> None:
-        # Downloads have the hub client's own deadlines.
-        self.config = await self._actors[TARGET].resolve.remote(self._options)
-        if self.config.has_draft_role:
-            self._actors[DRAFT] = self._create_actor(DRAFT)
-        epoch = time.time_ns()
-        timeout_s = float(os.environ.get(_READY_TIMEOUT_VARIABLE, 600))
+    async def _supervise(self) -> None:
         try:
-            async with asyncio.timeout(timeout_s):
-                footprints = await self._call_all("load", self.config, epoch)
-                self.num_blocks = size_pool(self.config, [each for each in footprints if each])
-                peers = dict(zip(self._actors, await self._call_all("allocate", self.num_blocks), strict=True))
-                remote = await self._actors[SCHEDULER].open_to_network.remote(ray.util.get_node_ip_address())
-        except TimeoutError:
-            raise StartupError(f"the model did not load in {timeout_s:g} s. Raise {_READY_TIMEOUT_VARIABLE}.") from None
-        self._endpoint = Endpoint(epoch, ray.get_runtime_context().get_node_id(), peers[SCHEDULER], remote)
-        self._watchers = [
-            asyncio.create_task(self._fail_on_error(name, waited))
-            for name, actor in self._actors.items()
-            for waited in (actor.run.remote(peers), self._keep_pinging(actor))
-        ]
+            while True:
+                alarm = await self._under_watch(self._run_trials())
+                assert alarm is not None
+                await self._recover(alarm)
+        except Exception as error:  # whatever it is, only Serve can help now
+            self.failure = str(error) if isinstance(error, EngineDown) else f"recovery failed: {error!r}"
+            logger.error("This replica gives up: %s", self.failure, exc_info=not isinstance(error, EngineDown))
+            self.stop()
 
-    async def _call_all(self, method: str, *args: Any) -> list[Any]:
-        return await asyncio.gather(*(getattr(actor, method).remote(*args) for actor in self._actors.values()))
-
-    @staticmethod
-    async def _keep_pinging(actor: Any) -> None:
+    async def _recover(self, first: Alarm) -> None:
+        began_s, before = time.monotonic(), dict(self.fleet.members)
+        alarm: Alarm | None = first
+        if all(seat.role == DRAFT for seat in first.culprits):
+            self._count(first)
+            alarm = await self._replace_drafts(first.culprits)
         while True:
-            await asyncio.sleep(_PING_PERIOD_S)
-            try:
-                await asyncio.wait_for(actor.ping.remote(), _PING_TIMEOUT_S)
-            except TimeoutError:
-                raise TimeoutError(f"it did not answer for {_PING_TIMEOUT_S:g} s") from None
+            self._publish(is_ready=False)
+            if alarm:
+                self._count(alarm)
+                await self.fleet.dismiss(alarm.culprits)
+            await self.fleet.halt()
+            if (alarm := await self._bring_up()) is None:
+                break
+        self._last_recovery_s = time.monotonic() - began_s
+        replaced = [
+            self._layout.name(seat) for seat, member in self.fleet.members.items() if member != before.get(seat)
+        ]
+        first.report["recovery"] = {"seconds": round(self._last_recovery_s, 3), "replaced": replaced}
+        self._save(first.report)
+        logger.warning("The engine is back after %.1f s. Replaced: %s.", self._last_recovery_s, ", ".join(replaced))
 
-    async def _fail_on_error(self, name: str, waited: Awaitable[None]) -> None:
+    async def _replace_drafts(self, seats: list[Seat]) -> Alarm | None:
+        """The engine goes on without drafts meanwhile. The new actors join at the next epoch."""
+        await self.fleet.dismiss(seats)
+        for seat in seats:
+            for role in (SCHEDULER, TARGET):
+                self.fleet.members[Seat(role, seat.group)].actor.hand.remote(DraftsOff(self._endpoint.epoch))
+
+        async def recruit() -> None:
+            await self.fleet.fill()
+            await asyncio.wait_for(self.fleet.load(), ready_timeout_s())
+
+        return await self._under_watch(recruit())
+
+    async def _bring_up(self) -> Alarm | None:
+        async def start() -> None:
+            await self.fleet.load()
+            await self._arm(self._lasting_faults, is_only=True)
+            epoch = await self.fleet.start()
+            seats = (Seat(SCHEDULER, group) for group in range(self._layout.num_groups))
+            schedulers = [self.fleet.members[seat].identity.address for seat in seats]
+            self._publish(is_ready=True, epoch=epoch, schedulers=schedulers, num_blocks=self.fleet.num_blocks)
+
         try:
-            await waited
+            await self.fleet.fill()
         except (RayError, TimeoutError) as error:
-            if self._failure is None:
-                self._failure = f"the {name} actor failed: {error}"
-                logger.error("%s", self._failure)
-                self.stop()
+            return self._alarm_for(error)
+        return await self._under_watch(start())
 
-    def endpoint(self) -> Endpoint:
-        if self._failure:
-            raise EngineDown(self._failure)
+    async def _under_watch(self, work: Coroutine[Any, Any, None]) -> Alarm | None:
+        """None if `work` ends well before any alarm."""
+        watching, working = asyncio.create_task(self._watch()), asyncio.create_task(work)
+        try:
+            await asyncio.wait((watching, working), return_when=asyncio.FIRST_COMPLETED)
+            if watching.done():
+                return watching.result()
+            if (error := working.exception()) is None:
+                return None
+            fallback = self._alarm_for(error)
+            # The watchdog can say more, and knows who is at fault.
+            return await answer_within(_CALL_TIMEOUT_S, watching) or fallback
+        finally:
+            watching.cancel()
+            working.cancel()
+
+    def _alarm_for(self, error: BaseException) -> Alarm:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, StartupError) and self._supervisor is None:
+            raise StartupError(str(cause)) from None
+        said = "did not come in time" if isinstance(cause, TimeoutError) else f"failed ({first_line(cause)})"
+        return Alarm([], make_report(self._layout, Finding("raised", f"an actor {said}", []), {}, {}))
+
+    def _hire_watchdog(self) -> None:
+        self._watchdog = place(OutriderWatchdog, 0, self._layout, *self._timeouts_s)
+        self._watchdog_process: Process | None = None
+
+    def _dismiss_watchdog(self) -> None:
+        Probe().kill([self._watchdog_process] if self._watchdog_process else [])
+        ray.kill(self._watchdog)
+
+    async def _watch(self) -> Alarm:
+        members, deadline_s = dict(self.fleet.members), self._settings.timeout + _LONG_POLL_S
+        while True:
+            try:
+                if self._watchdog_process is None:
+                    self._watchdog_process = await asyncio.wait_for(
+                        self._watchdog.introduce.remote(), ready_timeout_s()
+                    )
+                await asyncio.wait_for(self._watchdog.begin.remote(members, self.fleet.remote_probes), deadline_s)
+                while True:
+                    if alarm := await asyncio.wait_for(self._watchdog.watch.remote(), deadline_s + _CALL_TIMEOUT_S):
+                        return alarm
+            except (RayError, TimeoutError) as error:
+                # No step depends on it, so the engine goes on.
+                kind = (
+                    "stalled"
+                    if isinstance(error, TimeoutError)
+                    else "raised"
+                    if isinstance(error, RayTaskError)
+                    else "died"
+                )
+                finding = Finding(kind, f"the watchdog {kind}", [Seat(WATCHDOG)])
+                self._count(Alarm(finding.culprits, make_report(self._layout, finding, {}, {})))
+                self._dismiss_watchdog()
+                self._hire_watchdog()
+
+    def _count(self, alarm: Alarm) -> None:
+        self._record(alarm.report)
+        if not self._crashes.note_crash(alarm.report["request_ids"], alarm.has_committed, time.monotonic()):
+            raise EngineDown(
+                f"more than {self._settings.max_restarts} failures in {WINDOW_S:g} s, with no request to blame. "
+                f"The last: {alarm.report['summary']}"
+            )
+
+    def _record(self, report: Report) -> None:
+        self.reports.append(report)
+        self._num_reports += 1
+        # As a repr, since an error's text can hold a user's.
+        logger.error(
+            "Hang report: %r. Requests: %d. %s", report["summary"], len(report["request_ids"]), self._save(report)
+        )
+
+    def _save(self, report: Report) -> str:
+        try:
+            return f"Saved as {str(save_report(self._report_folder, report))!r}."
+        except OSError as error:
+            return f"It could not be saved ({error!r})."
+
+    async def _run_trials(self) -> None:
+        """Never returns. A trial ends when no ingress has said for a while that a request on trial is yet to move."""
+        while True:
+            await asyncio.sleep(_LONG_POLL_S / 4)
+            if self._crashes.trial and time.monotonic() - self._trial_seen_s > _QUIET_TRIAL_S:
+                self._crashes.acquit()
+                self._publish()
+
+    def _publish(self, **changes: Any) -> None:
+        trial, held, culprits = map(frozenset, (self._crashes.trial, self._crashes.held, self._crashes.culprits))
+        version = self._endpoint.version + 1
+        self._endpoint = self._endpoint._replace(version=version, trial=trial, held=held, culprits=culprits, **changes)
+        self._trial_seen_s = time.monotonic()
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def endpoint(self, known_version: int, awaits_trial: bool) -> Endpoint:
+        """Waits a moment for a change, if the caller knows the present state."""
+        if awaits_trial:
+            self._trial_seen_s = time.monotonic()
+        if known_version == self._endpoint.version and not self.failure:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _LONG_POLL_S)
+        if self.failure:
+            raise EngineDown(self.failure)
         return self._endpoint
 
     async def metrics(self) -> str:
-        return "".join(await asyncio.wait_for(self._call_all("metrics"), _PING_TIMEOUT_S))
+        """Leaves out an actor that does not answer. The ranks' series come from their boards."""
+        name = self._options.served_model_name[0]
+        calls = [member.actor.metrics.remote() for seat, member in self.fleet.members.items() if seat.role != TARGET]
+        calls.append(self._watchdog.metrics.remote(name))
+        answers: list[list[Metric] | None] = await asyncio.gather(
+            *(answer_within(_CALL_TIMEOUT_S, call) for call in calls)
+        )
+        answers.append(recovery_series(name, self._num_reports, self._last_recovery_s))
+        return render(family for families in answers for family in families or ())
+
+    async def inject(self, fault: Fault | None) -> None:
+        """None withdraws all faults."""
+        if not self._endpoint.is_ready:
+            raise EngineDown("the engine is being rebuilt. Try again shortly.")
+        if fault is None:
+            self._lasting_faults = []
+        elif fault.token_id is not None:
+            self._lasting_faults.append(fault)
+        await self._arm([fault] if fault else [], is_only=fault is None)
+
+    async def _arm(self, faults: list[Fault], is_only: bool) -> None:
+        if self._options.enable_fault_injection:
+            ranks = {
+                self._layout.rank(seat): each.actor for seat, each in self.fleet.members.items() if seat.role == TARGET
+            }
+            await asyncio.gather(
+                *(
+                    actor.arm.remote([each for each in faults if each.rank == rank], is_only)
+                    for rank, actor in ranks.items()
+                )
+            )
 
     def stop(self) -> None:
-        self._failure = self._failure or "the engine was stopped"
-        for actor in self._actors.values():
-            ray.kill(actor)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self.failure = self.failure or "the engine was stopped"
+        if self._supervisor and not self._supervisor.get_loop().is_closed():
+            self._supervisor.get_loop().call_soon_threadsafe(self._supervisor.cancel)
+        self._dismiss_watchdog()
+        self.fleet.stop()

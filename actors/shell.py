@@ -1,44 +1,84 @@
-"""The Ray actor around a role. Ray starts and watches it; steps arrive over its inbox."""
+"""The Ray actor around a role. Ray starts it; steps arrive over its inbox; its board shows how it fares."""
 
 import asyncio
 import os
+import sys
+import threading
 import time
+import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import ray
+from prometheus_client import Metric
 
 from ..engine.assembly import create_role
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
+from ..engine.layout import COORDINATOR, SCHEDULER, Seat
 from ..engine.messages import Message
-from ..engine.metrics import render
-from ..engine.role import DEVICE_POLL_S, Footprint
-from .channel import Inbox, Outbox
+from ..engine.role import DEVICE_POLL_S, Epoch, Footprint, Post
+from ..engine.supervision.board import Activity
+from ..engine.supervision.faults import Fault
+from .channel import Address, Inbox, Outbox
+from .placement import Device
+from .probe import Process, share_board
 
 T = TypeVar("T")
 
-# An idle role still ticks, to notice its deadlines.
-_IDLE_TICK_S = 1.0
+
+class Identity(NamedTuple):
+    address: Address
+    host: str
+    process: Process
+    gpu_ids: list[str]
 
 
 class RoleShell:
-    def __init__(self, name: str, folder: Path, num_threads: int) -> None:
-        # Ray sets one thread for an actor with a fraction of a CPU; torch reads this when it is first imported.
-        if os.environ.get("OMP_NUM_THREADS", "1") == "1":
-            os.environ["OMP_NUM_THREADS"] = str(num_threads)
-        self._name = name
-        self._inbox = Inbox(folder / name)
+    def __init__(self, seat: Seat, folder: Path) -> None:
+        self._seat = seat
+        self._board, self._process = share_board()
+        folder.mkdir(0o700, exist_ok=True)
+        self._inbox = Inbox(folder / f"{seat.role}-{os.getpid()}")
         self._outbox = Outbox()
-        self._peers: dict[str, str] = {}
-        # The role has one thread to itself, so the actor answers while a step runs.
-        self._role_thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        self._addresses: dict[Seat | str, str] = {}
+        self._handed: deque[Message] = deque()
+        self._device: Device | None = None
+        self._role: Any = None
+        self._is_halted = True
+        # The role has one thread to itself, so the actor answers while a step runs or hangs.
+        self._role_thread = ThreadPoolExecutor(1, thread_name_prefix=seat.role)
+        self._role_thread_id = self._role_thread.submit(threading.get_ident).result()
+
+    def _shown(self, work: Callable[..., T], *args: Any) -> T:
+        try:
+            return work(*args)
+        except Exception as error:
+            self._board.show_failure(error, traceback.format_exc())
+            raise
 
     async def _on_role_thread(self, work: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._role_thread, work, *args)
+        return await asyncio.get_running_loop().run_in_executor(self._role_thread, self._shown, work, *args)
+
+    async def introduce(self) -> Identity:
+        context, host = ray.get_runtime_context(), ray.util.get_node_ip_address()
+        network = self._inbox.open_to_network(host) if self._seat.role in (SCHEDULER, COORDINATOR) else ""
+        address = Address(context.get_node_id(), self._inbox.local_address, network)
+        return Identity(address, host, self._process, [str(each) for each in ray.get_gpu_ids()])
+
+    async def equip(self, device: Device | None, environment: dict[str, str]) -> None:
+        """Before torch is imported, which reads these."""
+        # Ray sets one thread for an actor with a fraction of a CPU. More than that is the user's choice.
+        if os.environ.get("OMP_NUM_THREADS", "1") != "1":
+            del environment["OMP_NUM_THREADS"]
+        os.environ.update(environment, CUDA_VISIBLE_DEVICES=device.visible if device else "")
+        self._device = device
 
     async def resolve(self, options: Options) -> EngineConfig:
-        """Asked of the target rank, which sees the device and needs the files anyway."""
+        """Asked of one rank on each host, which sees the device and needs the files anyway."""
 
         def work() -> EngineConfig:
             from ..engine.config.resolve import resolve
@@ -47,37 +87,76 @@ class RoleShell:
 
         return await self._on_role_thread(work)
 
-    async def load(self, config: EngineConfig, epoch: int) -> Footprint | None:
-        self._role = await self._on_role_thread(create_role, self._name, config, epoch, self._send)
-        return await self._on_role_thread(self._role.load)
+    async def load(self, config: EngineConfig) -> Footprint | None:
+        return await self._on_role_thread(self._load, config)
 
-    async def allocate(self, num_blocks: int) -> str:
-        await self._on_role_thread(self._role.allocate, num_blocks)
-        return self._inbox.local_address
+    def _load(self, config: EngineConfig) -> Footprint | None:
+        self._board.show(Activity.LOADING)
+        if self._device:
+            import torch
 
-    async def open_to_network(self, host: str) -> str:
-        return await self._on_role_thread(self._inbox.open_to_network, host)
+            from ..engine.execution.compiling import show_compiles
 
-    async def run(self, peers: dict[str, str]) -> None:
-        """Returns only by raising."""
-        self._peers = peers
-        await self._on_role_thread(self._loop)
+            torch.cuda.set_device(self._device.position)
+            show_compiles(self._board)
+        role = create_role(config, Post(self._seat, self._send, self._board))
+        footprint, self._role = role.load(), role
+        self._board.show(Activity.CONNECTING)
+        return footprint
 
-    async def metrics(self) -> str:
-        return render(self._role.registry)
+    async def host_meetings(self, host: str) -> int:
+        return await self._on_role_thread(self._role.host_meetings, host)
 
-    async def ping(self) -> None:
-        pass
+    async def start(self, epoch: Epoch, addresses: dict[Seat | str, str]) -> None:
+        """Returns once the role runs. A later error shows only on the board."""
+        self._addresses, self._is_halted = addresses, False
+        await self._on_role_thread(self._role.start, epoch)
+        if not self._is_halted:
+            self._board.show(Activity.RUNNING)
+            self._role_thread.submit(self._shown, self._loop)
 
-    def _send(self, to: str, message: Message) -> None:
-        self._outbox.send(self._peers.get(to, to), message)
+    async def halt(self) -> bool:
+        """Ends the epoch. Whether the role is fit for another."""
+        self._is_halted = True
+        if self._role is not None:
+            self._role.interrupt()
+        return await self._on_role_thread(self._stop)
+
+    def _stop(self) -> bool:
+        if self._role is None or self._board.read().activity == Activity.FAILED:
+            return False
+        self._role.stop()
+        self._outbox.close()
+        self._board.clear()
+        self._board.show(Activity.CONNECTING)
+        return True
+
+    async def hand(self, message: Message) -> None:
+        self._handed.append(message)
+
+    async def arm(self, faults: list[Fault], is_only: bool) -> None:
+        self._role.faults.armed = faults if is_only else self._role.faults.armed + faults
+
+    async def stack(self) -> str:
+        return "".join(traceback.format_stack(sys._current_frames()[self._role_thread_id]))
+
+    async def metrics(self) -> list[Metric]:
+        return list(self._role.registry.collect()) if self._role else []
+
+    def _send(self, to: Seat | str, message: Message) -> None:
+        # An interrupted collective leaves garbage, which must reach nobody.
+        if not self._is_halted:
+            self._outbox.send(to if isinstance(to, str) else self._addresses[to], message)
 
     def _loop(self) -> None:
-        while True:
+        while not self._is_halted:
+            self._board.count_turn()
             if self._role.tick():
                 time.sleep(DEVICE_POLL_S)
                 messages = self._inbox.receive()
             else:
-                messages = self._inbox.receive(_IDLE_TICK_S)
+                messages = self._inbox.receive(self._role.idle_tick_s)
+            while self._handed:
+                messages.append(self._handed.popleft())
             for message in messages:
                 self._role.deliver(message)

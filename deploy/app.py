@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 from typing import Any
 
 import ray
@@ -11,14 +12,18 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from ..actors.client import EngineClient
-from ..actors.group import PROCESS_CPUS, Endpoint, EngineDown, EngineGroup, resource_bundle
+from ..actors.endpoint import Endpoint, EngineDown
+from ..actors.group import EngineGroup
+from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..engine.config.options import Options, parse_options
 from ..engine.config.resolved import EngineConfig
+from ..engine.supervision.faults import Fault
+from ..engine.supervision.report import Report
 from ..models.errors import StartupError
 
 logger = logging.getLogger("ray.serve")
 
-_METRICS_TIMEOUT_S = 30.0
+_ANSWER_TIMEOUT_S = 10.0
 # Beyond these, Serve queues requests in its proxy, and then answers 503.
 _MAX_OPEN_REQUESTS = 4096
 _MAX_QUEUED_REQUESTS = 4096
@@ -32,27 +37,35 @@ class Model:
             raise StartupError("several replicas of Model are not supported yet. Set its num_replicas to 1.")
         self._group = EngineGroup(options, use_gpu)
         await self._group.start()
-        config = self._group.config
-        pool_tokens = self._group.num_blocks * options.block_size
+        config = self._config = self._group.fleet.config
+        pool_tokens = self._group.fleet.num_blocks * options.block_size * options.data_parallel_size
         logger.info(
             "Outrider loaded %r on %s in %s, with KV cache for %d tokens.",
             *(config.model_name, config.device, config.dtype, pool_tokens),
         )
 
     async def config(self) -> EngineConfig:
-        return self._group.config
+        return self._config
 
-    async def endpoint(self, options: Options) -> Endpoint:
+    async def endpoint(self, options: Options, known_version: int, awaits_trial: bool) -> Endpoint:
         # During an update, an old ingress must not send its token ids to a new model.
-        if options != self._group.config.options:
+        if options != self._config.options:
             raise EngineDown("the engine runs with other options.")
-        return self._group.endpoint()
+        return await self._group.endpoint(known_version, awaits_trial)
 
     async def metrics(self) -> str:
         return await self._group.metrics()
 
+    async def hang_reports(self) -> list[Report]:
+        return list(self._group.reports)
+
+    async def inject(self, fault: Fault | None) -> None:
+        await self._group.inject(fault)
+
     async def check_health(self) -> None:
-        self._group.endpoint()
+        """A replica that is rebuilding is healthy: Serve would only replace it, and load every weight again."""
+        if self._group.failure:
+            raise EngineDown(self._group.failure)
 
     def __del__(self) -> None:
         if hasattr(self, "_group"):
@@ -71,9 +84,9 @@ class Ingress:
         # During an update, the old Model answers until Serve has stopped it.
         while (config := await model.config.remote()).options != options:
             await asyncio.sleep(1)
-        node_id = ray.get_runtime_context().get_node_id()
-        self._client = EngineClient(lambda: self._ask("endpoint", options), node_id, ray.util.get_node_ip_address())
-        self._api = Api(config, PromptEncoder(options), self._client, self._metrics)
+        node_id, locate = ray.get_runtime_context().get_node_id(), partial(self._ask, "endpoint", options)
+        self._client = EngineClient(locate, options.block_size, node_id, ray.util.get_node_ip_address())
+        self._api = Api(config, PromptEncoder(options), self._client, self._ask_briefly)
         await self._client.start()
 
     async def _ask(self, method: str, *args: Any) -> Any:
@@ -85,11 +98,11 @@ class Ingress:
             response.cancel()
             raise
 
-    async def _metrics(self) -> str:
+    async def _ask_briefly(self, method: str, *args: Any) -> Any:
         try:
-            return await asyncio.wait_for(self._ask("metrics"), _METRICS_TIMEOUT_S)
+            return await asyncio.wait_for(self._ask(method, *args), _ANSWER_TIMEOUT_S)
         except (RayError, TimeoutError):
-            raise EngineDown("the engine did not report its metrics.") from None
+            raise EngineDown("the engine cannot answer now. Try again shortly.") from None
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._api.application()
@@ -97,6 +110,11 @@ class Ingress:
     def __del__(self) -> None:
         if hasattr(self, "_client"):
             self._client.close()
+
+
+def resources_needed(options: Options, use_gpu: bool) -> dict[str, float]:
+    bundles = [*resource_bundles(options, use_gpu), {"CPU": PROCESS_CPUS}]
+    return {name: round(sum(bundle.get(name, 0) for bundle in bundles), 2) for name in ("CPU", "GPU")}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -109,7 +127,11 @@ def build(args: dict[str, Any]) -> serve.Application:
         "max_constructor_retry_count": 1,
     }
     model = serve.deployment(
-        Model, placement_group_bundles=[resource_bundle(options, use_gpu)], health_check_period_s=2, **common
+        Model,
+        placement_group_bundles=resource_bundles(options, use_gpu),
+        health_check_period_s=2,
+        max_ongoing_requests=_MAX_OPEN_REQUESTS,
+        **common,
     )
     ingress = serve.deployment(
         serve.ingress()(Ingress),

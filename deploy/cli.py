@@ -1,15 +1,15 @@
 """`outrider serve MODEL`: the Serve application, on a Ray of its own on this machine."""
 
 import logging
+import math
 import os
 import re
 import signal
 import socket
 import sys
 import time
-from typing import Any
 
-from ..engine.config.options import parse_options
+from ..engine.config.options import Options, parse_options
 from ..models.errors import StartupError
 from .flags import parse_flags
 from .loopback import loopback_environment
@@ -28,7 +28,7 @@ def main() -> None:
 
         # Downloads show their progress here, and most mistakes end here, before Ray starts.
         options.device = "cuda" if resolve(options).device == "cuda" else "cpu"
-        _serve(options.model_dump(), host, port)
+        _serve(options, host, port)
     except StartupError as error:
         sys.exit(f"outrider: {error}")
     except KeyboardInterrupt:
@@ -42,19 +42,27 @@ def _check_port(host: str, port: int) -> None:
         raise StartupError(f"cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from None
 
 
-def _serve(args: dict[str, Any], host: str, port: int) -> None:
+def _serve(options: Options, host: str, port: int) -> None:
     import ray
     from ray import serve
 
-    from .app import build
+    from .app import build, resources_needed
 
+    needed = resources_needed(options, options.device == "cuda")
+    # Ray's CPUs are only bookings, and on a small machine the processes outnumber them.
+    num_cpus = math.ceil(needed["CPU"]) if needed["CPU"] > len(os.sched_getaffinity(0)) else None
     try:
-        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING, num_cpus=num_cpus)
+        if needed["GPU"] > (found := ray.cluster_resources().get("GPU", 0)):
+            raise StartupError(
+                f"tensor_parallel_size times data_parallel_size needs {needed['GPU']:g} GPUs, and this machine has "
+                f"{found:g}. Lower one of them."
+            )
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         # Serve's controller would repeat a start-up error as a traceback, ahead of our one message.
         serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "CRITICAL"})
         try:
-            serve.run(build(args))
+            serve.run(build(options.model_dump()))
         except RuntimeError as error:
             applications = serve.status().applications.values()
             report = "\n".join(

@@ -1,7 +1,6 @@
 """Engine outputs in OpenAI's reply shapes, whole or as a stream's chunks."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -41,7 +40,7 @@ class Reply(ABC, Generic[Body]):
         self._vocabulary = vocabulary
         self._stream_options = body.stream_options or StreamOptions()
         model = body.model or config.model_name
-        self._head = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self.ID_PREFIX}-{requests[0].request_id}", "created": int(time.time()), "model": model}
         self._collected: list[list[Output]] = [[] for _ in requests]
         self._num_prompt_tokens = sum(len(request.prompt_ids) for request in requests[:: body.n])
         self._num_output_tokens = 0

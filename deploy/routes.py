@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The HTTP application, and its routes for generation."""
 
 import asyncio
 import time
@@ -8,8 +8,6 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
@@ -18,9 +16,8 @@ from starlette.routing import Route
 from starlette.types import Send
 
 from ..actors.client import EngineClient
-from ..actors.group import EngineDown
+from ..actors.endpoint import EngineDown
 from ..engine.config.resolved import EngineConfig
-from ..engine.config.schema import explain
 from ..engine.messages import Request
 from ..engine.requests.errors import GenerationError, RequestError
 from ..engine.requests.factory import RequestFactory
@@ -28,11 +25,13 @@ from ..engine.requests.params import DEFAULT_COMPLETION_TOKENS
 from ..engine.text.prompts import PromptEncoder
 from .protocol import ChatBody, CompletionBody, GenerationBody
 from .replies import ChatReply, CompletionReply, Json, Reply, error_body
+from .status import StatusApi
+from .transport import json_response, parse_body, read_body
 
 Body = TypeVar("Body", bound=GenerationBody)
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 32 * 2**20
+_GROUP_HEADER = "X-data-parallel-rank"
 # Below this, a thread would cost more than the parsing and tokenising that it takes off the event loop.
 _INLINE_BODY_BYTES = 8 * 2**10
 # Far more than the cores, so that a quick request does not queue behind slow grammars.
@@ -48,19 +47,15 @@ class UnknownModel(RequestError):
 _STATUS = {UnknownModel: 404, RequestError: 400, GenerationError: 500, EngineDown: 503}
 
 
-def _json(content: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
 def _event(content: Json) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 def _error_response(_: HttpRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return _json(error_body(error.status_code, error.detail), error.status_code)
+        return json_response(error_body(error.status_code, error.detail), error.status_code)
     status = _STATUS[type(error)]
-    return _json(error_body(status, str(error), getattr(error, "param", None)), status)
+    return json_response(error_body(status, str(error), getattr(error, "param", None)), status)
 
 
 class _EventStream(StreamingResponse):
@@ -76,12 +71,16 @@ class _EventStream(StreamingResponse):
 
 class Api:
     def __init__(
-        self, config: EngineConfig, encoder: PromptEncoder, client: EngineClient, metrics: Callable[[], Awaitable[str]]
+        self,
+        config: EngineConfig,
+        encoder: PromptEncoder,
+        client: EngineClient,
+        ask_model: Callable[..., Awaitable[Any]],
     ) -> None:
         self._config = config
         self._encoder = encoder
         self._client = client
-        self._read_metrics = metrics
+        self._status = StatusApi(config, client, ask_model)
         self._factory = RequestFactory(config)
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request")
         self._started_s = int(time.time())
@@ -91,28 +90,15 @@ class Api:
             Route("/v1/chat/completions", self._chat, methods=["POST"]),
             Route("/v1/completions", self._completions, methods=["POST"]),
             Route("/v1/models", self._models),
-            Route("/health", self._health),
-            Route("/metrics", self._metrics),
+            *self._status.routes(),
         ]
         return Starlette(routes=routes, exception_handlers=dict.fromkeys((*_STATUS, HTTPException), _error_response))
-
-    def _require_engine(self) -> None:
-        if not self._client.is_ready:
-            raise EngineDown("the engine is down and is being replaced. Try again shortly.")
-
-    async def _health(self, _: HttpRequest) -> Response:
-        self._require_engine()
-        return Response()
-
-    async def _metrics(self, _: HttpRequest) -> Response:
-        self._require_engine()
-        return Response(await self._read_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self, _: HttpRequest) -> Response:
         card = {"object": "model", "created": self._started_s, "owned_by": "outrider"}
         names = self._config.options.served_model_name
         cards = [{"id": name, **card, "max_model_len": self._config.max_model_len} for name in names]
-        return _json({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": cards})
 
     async def _chat(self, http: HttpRequest) -> Response:
         return await self._serve(http, ChatBody, self._chat_requests, ChatReply)
@@ -153,14 +139,16 @@ class Api:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args) if is_slow else work(*args)
 
     def _parse(self, schema: type[Body], raw: bytes) -> Body:
-        try:
-            body = schema.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
-        except ValidationError as error:
-            param, message = explain(error)
-            raise RequestError(message, param) from None
+        body = parse_body(schema, raw)
         if body.model and body.model not in self._config.options.served_model_name:
             raise UnknownModel(f"the model {body.model[:200]!r} is not served here. See /v1/models.", "model")
         return body
+
+    def _wanted_group(self, http: HttpRequest) -> int | None:
+        given, num_groups = http.headers.get(_GROUP_HEADER), self._config.layout.num_groups
+        if given is not None and given not in map(str, range(num_groups)):
+            raise RequestError(f"the header {_GROUP_HEADER} must be a number from 0 to {num_groups - 1}.")
+        return None if given is None else int(given)
 
     async def _serve(
         self,
@@ -169,26 +157,28 @@ class Api:
         translate: Callable[[Body], list[Request]],
         shape: type[Reply[Body]],
     ) -> Response:
-        raw = await _read_body(http)
+        raw, group = await read_body(http), self._wanted_group(http)
         is_large = len(raw) > _INLINE_BODY_BYTES
         body = await self._run(is_large, self._parse, schema, raw)
         requests = await self._run(is_large or body.structured_outputs is not None, translate, body)
-        self._require_engine()
+        self._client.require_engine()
         reply = shape(body, requests, self._config, self._factory.vocabulary)
         if body.stream:
-            return _EventStream(self._events(reply))
+            return _EventStream(self._events(reply, group))
         # Serve cancels this task when the client disconnects.
-        async with aclosing(self._client.generate(requests)) as batches:
+        async with aclosing(self._client.generate(requests, group)) as batches:
             async for batch in batches:
                 for index, output in batch:
                     reply.collect(index, output)
         scoring = requests[0].scoring
-        return _json(await self._run(max(scoring.num_top, scoring.num_prompt_top) >= 0, reply.whole))
+        return json_response(await self._run(max(scoring.num_top, scoring.num_prompt_top) >= 0, reply.whole))
 
-    async def _events(self, reply: Reply[Any]) -> AsyncGenerator[bytes, None]:
+    async def _events(self, reply: Reply[Any], group: int | None) -> AsyncGenerator[bytes, None]:
         try:
-            async with aclosing(self._client.generate(reply.requests)) as batches:
+            async with aclosing(self._client.generate(reply.requests, group)) as batches:
                 async for batch in batches:
+                    if not batch:
+                        yield b": keep-alive\n\n"
                     for index, output in batch:
                         is_slow = len(output.scores) + len(output.prompt_scores) > _INLINE_SCORES
                         yield _event(await self._run(is_slow, reply.chunk, index, output))
@@ -196,12 +186,3 @@ class Api:
         except (GenerationError, EngineDown) as error:
             closing = [error_body(_STATUS[type(error)], str(error))]
         yield b"".join(map(_event, closing)) + b"data: [DONE]\n\n"
-
-
-async def _read_body(http: HttpRequest) -> bytes:
-    body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise RequestError(f"the request body exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.")
-    return bytes(body)

@@ -1,38 +1,36 @@
-"""Which roles an engine has, and how they share memory. Both hosts start an engine from this."""
+"""How roles are made, and how they share memory. Both hosts start an engine from this."""
 
 from importlib import import_module
 
 from ..models.errors import StartupError
 from .config.resolved import EngineConfig
-from .role import DRAFT, SCHEDULER, TARGET, VERIFIER, Footprint, Role, Send
+from .layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, VERIFIER
+from .role import Footprint, Post, Role
 
 # By name, so that a process imports only its own role's needs.
 _ROLE_CLASSES = {
     VERIFIER: (".verification.verifier", "Verifier"),
     SCHEDULER: (".scheduling.scheduler", "Scheduler"),
+    COORDINATOR: (".scheduling.coordinator", "Coordinator"),
     DRAFT: (".drafting.draft", "Draft"),
     TARGET: (".execution.target", "TargetRank"),
 }
-# For each model on a GPU: its CUDA context and graphs, which torch's allocator does not count.
+# For each model on a GPU: its CUDA context and graphs, which torch's allocator does not count. As much again for NCCL.
 _GPU_RESERVE_BYTES = 2**30
 
 
-def role_names(has_draft_role: bool) -> list[str]:
-    return [name for name in _ROLE_CLASSES if has_draft_role or name != DRAFT]
-
-
-def create_role(name: str, config: EngineConfig, epoch: int, send: Send) -> Role:
-    module, class_name = _ROLE_CLASSES[name]
-    return getattr(import_module(module, __package__), class_name)(config, epoch, send)
+def create_role(config: EngineConfig, post: Post) -> Role:
+    module, class_name = _ROLE_CLASSES[post.seat.role]
+    return getattr(import_module(module, __package__), class_name)(config, post)
 
 
 def size_pool(config: EngineConfig, footprints: list[Footprint]) -> int:
-    """The number of KV blocks, from the memory that is free once every model is loaded."""
+    """The number of KV blocks, from the memory that is free once every model on one device is loaded."""
     options = config.options
     block_bytes = sum(each.block_bytes for each in footprints)
     free_bytes = min(each.free_bytes for each in footprints)
     if config.device == "cuda":
-        reserve_bytes = _GPU_RESERVE_BYTES * len(footprints)
+        reserve_bytes = _GPU_RESERVE_BYTES * len(footprints) * (1 + config.layout.has_collectives)
         free_bytes -= reserve_bytes
         share_bytes = footprints[0].total_bytes * (options.gpu_memory_utilization or 0.9)
         budget_bytes = min(free_bytes, share_bytes - reserve_bytes - sum(each.fixed_bytes for each in footprints))

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .config.options import parse_options
+from ..models.errors import StartupError
+from .config.options import Options, parse_options
 from .config.resolve import resolve
 from .local import LocalEngine
 from .messages import Output, Request, merge_outputs
@@ -17,6 +18,8 @@ from .text.prompts import PromptEncoder
 Prompt = str | Sequence[int]
 Conversation = list[dict[str, Any]]
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
+
+_SERVER_OPTIONS = ("tensor_parallel_size", "data_parallel_size", "watchdog_config", "enable_fault_injection")
 
 
 @dataclass
@@ -41,7 +44,11 @@ class LLM:
     """Takes the options of `outrider serve`, in snake case. Use it from one thread at a time."""
 
     def __init__(self, model: str, **options: Any) -> None:
-        config = resolve(parse_options({"model": model, **options}))
+        parsed = parse_options({"model": model, **options})
+        for name in _SERVER_OPTIONS:
+            if getattr(parsed, name) != Options.model_fields[name].default:
+                raise StartupError(f"option {name}: it needs Ray actors, and LLM has none. Use `outrider serve`.")
+        config = resolve(parsed)
         self._encoder = PromptEncoder(config.options)
         self._factory = RequestFactory(config)
         self._engine = LocalEngine(config)

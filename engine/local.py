@@ -3,11 +3,13 @@
 import time
 from collections import deque
 
-from .assembly import create_role, role_names, size_pool
+from .assembly import create_role, size_pool
 from .config.resolved import EngineConfig
+from .layout import SCHEDULER, Seat
 from .messages import Abort, Message, Output, Outputs, Request, Submit
 from .metrics import render
-from .role import DEVICE_POLL_S, SCHEDULER
+from .role import DEVICE_POLL_S, Epoch, Post
+from .supervision.board import Board
 
 _CALLER = "caller"
 _EPOCH = 0
@@ -15,24 +17,26 @@ _EPOCH = 0
 
 class LocalEngine:
     def __init__(self, config: EngineConfig) -> None:
-        mail: dict[str, deque[Message]] = {name: deque() for name in (*role_names(config.has_draft_role), _CALLER)}
+        seats = config.layout.seats(config.has_draft_role)
+        mail: dict[Seat | str, deque[Message]] = {seat: deque() for seat in seats}
+        mail[_CALLER] = deque()
         self._mail = mail
         # The roles hold the queues and not this object, so dropping it frees the device at once.
         self.roles = {
-            name: create_role(name, config, _EPOCH, lambda to, message: mail[to].append(message))
-            for name in role_names(config.has_draft_role)
+            seat: create_role(config, Post(seat, lambda to, message: mail[to].append(message), Board()))
+            for seat in seats
         }
         footprints = [footprint for role in self.roles.values() if (footprint := role.load())]
         self.num_blocks = size_pool(config, footprints)
         for role in self.roles.values():
-            role.allocate(self.num_blocks)
+            role.start(Epoch(_EPOCH, self.num_blocks))
         self._device_is_busy = False
 
     def submit(self, request: Request) -> None:
-        self._mail[SCHEDULER].append(Submit(_EPOCH, request, _CALLER))
+        self._mail[Seat(SCHEDULER)].append(Submit(_EPOCH, request, _CALLER))
 
     def abort(self, request_id: str) -> None:
-        self._mail[SCHEDULER].append(Abort(_EPOCH, request_id))
+        self._mail[Seat(SCHEDULER)].append(Abort(_EPOCH, request_id))
 
     @property
     def is_busy(self) -> bool:
@@ -44,9 +48,9 @@ class LocalEngine:
             time.sleep(DEVICE_POLL_S)
         inbox = self._mail[_CALLER]
         wants_tick = []
-        for name, role in self.roles.items():
-            while self._mail[name]:
-                role.deliver(self._mail[name].popleft())
+        for seat, role in self.roles.items():
+            while self._mail[seat]:
+                role.deliver(self._mail[seat].popleft())
             wants_tick.append(role.tick())
             if inbox:
                 break
@@ -56,4 +60,4 @@ class LocalEngine:
         return outputs
 
     def metrics(self) -> str:
-        return "".join(render(role.registry) for role in self.roles.values())
+        return render(family for role in self.roles.values() for family in role.registry.collect())

@@ -111,13 +111,23 @@ class Entry(Struct, array_like=True, frozen=True):
 
 
 class Header(Struct, array_like=True, frozen=True):
-    """The part of a plan that decides a rank's control flow."""
+    """The part of a plan that decides a rank's collectives. It is the same for all ranks that share experts."""
 
     step: int
-    depth: int  # the most drafts of any entry; above 0, a target without a head waits for `Drafts`
     use_graph: bool
-    has_masks: bool = False  # between its two parts, the step waits for `Masks`
     head_passes: int = 0  # the most `next_drafts` of any entry
+    # Where experts are spread: the rows that each rank pads to, or 0 if the ranks exchange counts instead.
+    rows: int = 0
+    drafting_rows: int = 0  # likewise for a draft pass, which is always padded
+
+
+class Sizes(Struct, array_like=True, frozen=True):
+    """What one group's batch needs of the header."""
+
+    rows: int
+    fits_graph: bool
+    head_passes: int
+    drafting_rows: int
 
 
 class Output(Struct, array_like=True, frozen=True):
@@ -166,16 +176,37 @@ class Compiled(Message, frozen=True):
     request_id: str
 
 
+class Offer(Message, frozen=True):
+    """Scheduler to coordinator: how far the group has come, and its next batch if it has a new one."""
+
+    group: int
+    steps_committed: int
+    sizes: Sizes | None
+
+
+class Go(Message, frozen=True):
+    """Coordinator to every scheduler. A group whose batch is not in the step runs it on padding."""
+
+    header: Header
+    has_batch: bool
+
+
+class DraftsOff(Message, frozen=True):
+    """To a scheduler and its leading rank: their draft actor is gone for the rest of this epoch."""
+
+
 class Plan(Message, frozen=True):
-    """Scheduler to all other roles."""
+    """Scheduler to the other roles of its group."""
 
     header: Header
     joins: list[Join]
     entries: list[Entry]
+    depth: int = 0  # the most drafts of any entry; above 0, a target without a head waits for `Drafts`
+    has_masks: bool = False  # between its two parts, the step waits for `Masks`
 
 
 class Drafts(Message, frozen=True):
-    """One list for each entry of the plan: to the target, and from either to the verifier for a step with masks."""
+    """One list for each entry of the plan: to the leading rank, which passes on those that it takes."""
 
     step: int
     token_ids: list[list[int]]
@@ -198,6 +229,7 @@ class Result(Message, frozen=True):
     num_drafts: list[int]
     scores: dict[int, list[Scores]] = {}  # by slot
     prompt_scores: dict[int, list[Scores]] = {}
+    is_flagged: bool = False  # an exchange paired with the wrong one, so the tokens mean nothing
 
 
 class Commit(Message, frozen=True):
@@ -214,4 +246,4 @@ class Outputs(Message, frozen=True):
     outputs: list[Output]
 
 
-AnyMessage = Submit | Abort | Compiled | Plan | Drafts | Masks | Result | Commit | Outputs
+AnyMessage = Submit | Abort | Compiled | Offer | Go | DraftsOff | Plan | Drafts | Masks | Result | Commit | Outputs

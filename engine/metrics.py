@@ -1,8 +1,10 @@
 """Prometheus series, under vLLM's names. Each role registers those that it owns."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 
 from .config.resolved import EngineConfig
 
@@ -12,8 +14,8 @@ _LATENCY_BUCKETS_S = tuple(
 
 
 class _Series:
-    def __init__(self, config: EngineConfig, registry: CollectorRegistry) -> None:
-        self._labels = {"model_name": config.model_name, "engine": "0"}
+    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
+        self._labels = {"model_name": config.model_name, "engine": str(group)}
         self._registry = registry
 
     def _counter(self, name: str, meaning: str) -> Counter:
@@ -32,8 +34,8 @@ class _Series:
 
 
 class SchedulerMetrics(_Series):
-    def __init__(self, config: EngineConfig, registry: CollectorRegistry) -> None:
-        super().__init__(config, registry)
+    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, group, registry)
         self.running = self._gauge("vllm:num_requests_running", "Requests that hold a slot.")
         self.waiting = self._gauge("vllm:num_requests_waiting", "Requests in the queue.")
         self.cache_usage = self._gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.")
@@ -45,8 +47,8 @@ class SchedulerMetrics(_Series):
 
 
 class VerifierMetrics(_Series):
-    def __init__(self, config: EngineConfig, registry: CollectorRegistry) -> None:
-        super().__init__(config, registry)
+    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, group, registry)
         self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of requests that reached an output.")
         self.generation_tokens = self._counter("vllm:generation_tokens", "Output tokens committed.")
         self.finished = self._counters(
@@ -70,5 +72,12 @@ class VerifierMetrics(_Series):
         self.end_to_end = self._latency("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
 
 
-def render(registry: CollectorRegistry) -> str:
-    return generate_latest(registry).decode()
+def render(families: Iterable[Metric]) -> str:
+    """Each group has its own copy of a family, and Prometheus wants it named once."""
+    merged: dict[str, Metric] = {}
+    for family in families:
+        first = merged.setdefault(family.name, family)
+        if first is not family:
+            first.samples += family.samples
+    collector: Any = SimpleNamespace(collect=merged.values)
+    return generate_latest(collector).decode()

@@ -1,5 +1,6 @@
-"""What a host needs from a role. Roles never block on each other, so one thread can host them all."""
+"""What a host needs from a role. Only ranks wait for each other, so one thread can host an engine of one rank."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,15 +8,30 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry
 
 from .config.resolved import EngineConfig
+from .layout import Seat
 from .messages import Message
-
-SCHEDULER, TARGET, DRAFT, VERIFIER = "scheduler", "target", "draft", "verifier"
+from .supervision.board import Board
 
 # How long a host waits between ticks while a role waits for its device.
 DEVICE_POLL_S = 50e-6
 
-# Takes a role's name or a client's address.
-Send = Callable[[str, Message], None]
+
+class Post(NamedTuple):
+    """What a host gives a role."""
+
+    seat: Seat
+    send: Callable[[Seat | str, Message], None]  # to another role, or to a client's address
+    board: Board
+    clock: Callable[[], float] = time.monotonic
+
+
+class Epoch(NamedTuple):
+    """One life of an engine, from a start or a rebuild to the next."""
+
+    number: int
+    num_blocks: int
+    meeting_folder: str = ""  # where the ranks of one host find each other
+    meeting_address: tuple[str, int] | None = None  # and those of several hosts
 
 
 class Footprint(NamedTuple):
@@ -25,21 +41,36 @@ class Footprint(NamedTuple):
     block_bytes: int
     free_bytes: int  # on the device, with this role loaded
     total_bytes: int
+    device: str  # equal for the roles of a host that draw on the same memory
 
 
 class Role(ABC):
-    """Start-up is `load`, then `allocate`. After that the host calls `deliver` and `tick` from one thread."""
+    """A host calls `load` once. Each epoch is `start`, then `deliver` and `tick`, then `stop`, all from one thread."""
 
-    def __init__(self, config: EngineConfig, epoch: int, send: Send) -> None:
+    # A role is ticked this often even without mail, to notice its deadlines and to show that it lives.
+    idle_tick_s = 0.2
+
+    def __init__(self, config: EngineConfig, post: Post) -> None:
         self.config = config
-        self.epoch = epoch
-        self.send = send
+        self.seat, self.send, self.board, self.clock = post
         self.registry = CollectorRegistry()
+        self.epoch = -1
+
+    def colleague(self, role: str) -> Seat:
+        """In the same group. For the target, its leader."""
+        return Seat(role, self.seat.group)
 
     def load(self) -> Footprint | None:
         return None
 
-    def allocate(self, num_blocks: int) -> None:  # noqa: B027
+    def start(self, epoch: Epoch) -> None:
+        """Forgets every request, and keeps what was loaded."""
+        self.epoch = epoch.number
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Called from another thread before `stop`, to end a wait for other ranks."""
+
+    def stop(self) -> None:  # noqa: B027
         pass
 
     def deliver(self, message: Message) -> None:

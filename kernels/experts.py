@@ -25,7 +25,7 @@ class PackedExperts:
 
     def __call__(self, hidden: Tensor, routes: Routes) -> Tensor:
         rows, per_row = routes.weights.shape
-        parts = hidden.new_empty(rows * per_row, hidden.shape[1])
+        parts = hidden.new_zeros(rows * per_row, hidden.shape[1])
         for (gate_up, down), count, listed in zip(self._experts, routes.counts.tolist(), routes.pairs, strict=True):
             if count:
                 pairs = listed[:count]
@@ -93,7 +93,8 @@ def _choose_blocks(num_pairs: int, num_experts: int, dtype: torch.dtype) -> tupl
     return (16, 32, 128) if num_pairs <= 32 else (16, 64, 64)
 
 
-def mix_experts_triton(weights: ExpertWeights, hidden: Tensor, routes: Routes) -> Tensor:
+def mix_experts_triton(weights: ExpertWeights, hidden: Tensor, routes: Routes, is_partial: bool = False) -> Tensor:
+    """`is_partial` says that some pairs are in no list, and add nothing."""
     (rows, per_row), num_experts = routes.weights.shape, len(weights.down)
     num_pairs = rows * per_row
     blocks = _choose_blocks(num_pairs, num_experts, hidden.dtype)
@@ -101,7 +102,7 @@ def mix_experts_triton(weights: ExpertWeights, hidden: Tensor, routes: Routes) -
     x = hidden
     for matrices, is_gated in zip(weights, (True, False), strict=True):
         columns, width = matrices.shape[1] // (1 + is_gated), matrices.shape[2]
-        out = hidden.new_empty(num_pairs, columns)
+        out = (hidden.new_zeros if is_partial and not is_gated else hidden.new_empty)(num_pairs, columns)
         sizes = (num_experts, per_row, width, columns)
         _expert_product[(triton.cdiv(columns, blocks[1]), most_tiles)](
             x,

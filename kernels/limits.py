@@ -7,5 +7,7 @@ MAX_LOGPROB_IDS = 256
 
 # In place of a row's line among the grammar masks.
 NO_MASK = -1
+# Likewise, for a row whose mask did not come in time. It yields no token.
+WITHHELD = -2
 # Drawn for a row that holds NaN or +inf, or nothing above -inf.
 FAILED = -2

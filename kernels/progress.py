@@ -138,6 +138,7 @@ def accept_torch(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows,
 
     A draft is accepted when it equals the draw of the row before it. A failed draw stays, and makes its slot dead:
     a pass that is already launched would otherwise write wherever the slot's stale progress points.
+    A run whose first draw is REJECTED stays at its first row, which the next step then feeds again.
     """
     draws = drawn.tolist()
     tokens, positions, cells = (field[runs.rows].tolist() for field in located)
@@ -148,6 +149,8 @@ def accept_torch(drawn: Tensor, runs: Runs, slots: Tensor, located: LocatedRows,
             index = first + offset
             if not going or cells[index] == NO_CELL:
                 draws[index] = REJECTED
+            elif offset == 0:
+                progress.last_token[slot], progress.next_position[slot] = tokens[index], positions[index]
             if draws[index] == FAILED:
                 progress.final_position[slot] = -1
             going = draws[index] >= 0
@@ -169,6 +172,9 @@ def _accept(drawn: tl.tensor, runs: Runs, slots: tl.tensor, located: LocatedRows
     first_row = tl.load(runs.rows + first)
     slot = tl.load(slots + first_row)
     going = length > 0
+    is_live = going & (tl.load(located.cells + first_row) != _NO_CELL)
+    tl.store(progress.last_token + slot, tl.load(located.tokens + first_row), mask=is_live)
+    tl.store(progress.next_position + slot, tl.load(located.positions + first_row), mask=is_live)
     for offset in range(tl.abs(length)):
         row = first_row + offset
         token = tl.where(going & (tl.load(located.cells + row) != _NO_CELL), tl.load(drawn + first + offset), _REJECTED)

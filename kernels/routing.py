@@ -25,6 +25,17 @@ class Routes(NamedTuple):
     weights: Tensor  # float32 [rows, experts_per_row]
     counts: Tensor  # int32 [experts]
     pairs: Tensor  # int32 [experts, rows]: each expert's pairs, in any order, and then anything
+    chosen: Tensor  # int32 [rows, experts_per_row]
+
+
+def list_pairs_torch(chosen: Tensor, weights: Tensor, first_expert: int, num_experts: int) -> Routes:
+    """The routes to a range of experts, numbered from its start. Other pairs are in no list."""
+    experts = torch.arange(first_expert, first_expert + num_experts, device=chosen.device)
+    is_listed = chosen[None] == experts[:, None, None]
+    has_row, choices = is_listed.max(2)
+    order = has_row.argsort(dim=1, descending=True, stable=True)
+    pairs = order * chosen.shape[1] + choices.gather(1, order)
+    return Routes(weights, has_row.sum(1).int(), pairs.int(), chosen)
 
 
 def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> Routes:
@@ -40,11 +51,7 @@ def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> Route
     weights = scores.gather(1, chosen)
     if rule.normalises:
         weights /= weights.sum(1, keepdim=True) + 1e-20
-    experts, order = chosen.flatten().sort(stable=True)
-    counts = experts.bincount(minlength=num_experts)
-    pairs = torch.zeros((num_experts, rows), dtype=torch.int32, device=logits.device)
-    pairs[torch.arange(rows, device=logits.device) < counts[:, None]] = order.int()
-    return Routes(weights * rule.scale, counts.int(), pairs)
+    return list_pairs_torch(chosen.int(), weights * rule.scale, 0, num_experts)
 
 
 @triton.jit
@@ -96,6 +103,7 @@ def _route(
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0), 0) + 1e-20
     pairs = row * PER_ROW + choices
     tl.store(out.weights + pairs, scores * SCALE, mask=is_chosen)
+    tl.store(out.chosen + pairs, experts, mask=is_chosen)
     places = tl.atomic_add(out.counts + experts, 1, mask=is_chosen, sem="relaxed")
     tl.store(out.pairs + experts * num_rows + places, pairs, mask=is_chosen)
 
@@ -103,9 +111,32 @@ def _route(
 def route_triton(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> Routes:
     rows, num_experts = logits.shape
     counts = logits.new_zeros(num_experts, dtype=torch.int32)
-    routes = Routes(logits.new_empty(rows, rule.experts_per_row), counts, counts.new_empty(num_experts, rows))
+    shape = (rows, rule.experts_per_row)
+    routes = Routes(logits.new_empty(shape), counts, counts.new_empty(num_experts, rows), counts.new_empty(shape))
     _route[(rows,)](logits, bias, routes, rows, num_experts, *rule, num_warps=1)
     return routes
 
 
+@triton.jit(do_not_specialize=["num_rows", "first_expert"])
+def _list_pairs(
+    out: Routes, num_rows: tl.tensor, first_expert: tl.tensor, EXPERTS: tl.constexpr, PER_ROW: tl.constexpr
+) -> None:
+    pairs = tl.program_id(0) * 128 + tl.arange(0, 128)
+    experts = tl.load(out.chosen + pairs, mask=pairs < num_rows * PER_ROW, other=-1) - first_expert
+    is_listed = (experts >= 0) & (experts < EXPERTS)
+    places = tl.atomic_add(out.counts + experts, 1, mask=is_listed, sem="relaxed")
+    # After a failed exchange the ids can be anything. No list may overflow then.
+    is_over = is_listed & (places >= num_rows)
+    tl.atomic_add(out.counts + experts, -1, mask=is_over, sem="relaxed")
+    tl.store(out.pairs + experts * num_rows + places, pairs, mask=is_listed & ~is_over)
+
+
+def list_pairs_triton(chosen: Tensor, weights: Tensor, first_expert: int, num_experts: int) -> Routes:
+    rows, per_row = chosen.shape
+    routes = Routes(weights, chosen.new_zeros(num_experts), chosen.new_empty(num_experts, rows), chosen)
+    _list_pairs[(triton.cdiv(rows * per_row, 128),)](routes, rows, first_expert, num_experts, per_row)
+    return routes
+
+
 route = by_device(route_triton, route_torch)
+list_pairs = by_device(list_pairs_triton, list_pairs_torch)

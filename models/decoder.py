@@ -1,6 +1,5 @@
 """The decoder that every family shares."""
 
-import math
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -8,12 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..kernels.linear import Linear
 from ..kernels.paged import LayerCache, PagedBatch
 from .experts import ExpertMlp
 from .latent_attention import LatentAttention
 from .layers import Attention, GatedMlp, ResidualNorm, rope_table
+from .peers import Peers
+from .sharding import WHOLE, Shard
 from .spec import ModelSpec
+from .vocabulary import Embedding, Logits, take_token_rows
 from .weights import Checkpoint, RandomWeights, ShapeRecorder, Weights
 
 
@@ -73,7 +74,9 @@ class Block(BareBlock):
 class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, num_positions: int) -> None:
         self._spec = spec
-        self._embedding = weights.take("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        self.peers, shape = weights.peers, (spec.vocab_size, spec.hidden_size)
+        token_rows = take_token_rows(weights, "model.embed_tokens.weight", *shape)
+        self.embed = Embedding(self.peers, token_rows, spec.vocab_size)
         cos_sin = rope_table(spec.rope, spec.head_dim, num_positions, weights.device)
         sparse = spec.experts.layers if spec.experts else ()
         self._blocks = [
@@ -81,11 +84,9 @@ class Decoder:
             for index, window in enumerate(spec.layer_windows)
         ]
         self._norm = ResidualNorm(weights, "model.norm", spec)
-        tied = spec.tied_embeddings
-        self._head = Linear(self._embedding if tied else weights.take("lm_head.weight", *self._embedding.shape))
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding.index_select(0, tokens)
+        if not spec.tied_embeddings:
+            token_rows = take_token_rows(weights, "lm_head.weight", *shape)
+        self._head = Logits(self.peers, token_rows, spec.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(_scaled(hidden, self._spec.logits_scale))
@@ -102,29 +103,37 @@ class Decoder:
             taps[0].copy_(residual)
         for next_layer, (block, layer_cache) in enumerate(zip(self._blocks, cache, strict=True), 1):
             update = block(residual, update, layer_cache, batch)
+            self.peers.pulse()
             if next_layer in taps:
                 torch.add(residual, update, out=taps[next_layer])
         return self._norm(residual, update)
 
 
 @cache
-def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    recorder = ShapeRecorder()
+def _record(spec: ModelSpec, shard: Shard) -> ShapeRecorder:
+    recorder = ShapeRecorder(shard)
     Decoder(spec, recorder, num_positions=1)
-    return recorder.shapes
+    return recorder
 
 
-def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int:
+def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    return _record(spec, WHOLE).shapes
+
+
+def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, shard: Shard) -> int:
     # A CPU keeps a tied embedding twice: plain for look-ups, packed for the logits.
-    packed_copy = spec.vocab_size * spec.hidden_size if spec.tied_embeddings and device.type == "cpu" else 0
-    return (sum(map(math.prod, weight_shapes(spec).values())) + packed_copy) * dtype.itemsize
+    is_twice = spec.tied_embeddings and device.type == "cpu"
+    packed_copy = shard.tokens_each(spec.vocab_size) * spec.hidden_size if is_twice else 0
+    return (_record(spec, shard).num_values + packed_copy) * dtype.itemsize
 
 
-def open_weights(spec: ModelSpec, folder: Path | None, dtype: torch.dtype, device: torch.device) -> Weights:
+def open_weights(
+    spec: ModelSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, peers: Peers
+) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
     if folder is None:
-        return RandomWeights(dtype, device)
-    checkpoint = Checkpoint(folder, dtype, device)
+        return RandomWeights(dtype, device, peers)
+    checkpoint = Checkpoint(folder, dtype, device, peers)
     head_prefixes = tuple(layer.prefix for layer in spec.mtp_layers)
 
     def is_spare(name: str) -> bool:

@@ -11,7 +11,7 @@ from ..kernels.latent import LATENT_NORM_EPS, cache_latent
 from ..kernels.linear import Linear
 from ..kernels.norm import add_rms_norm
 from ..kernels.paged import LayerCache, PagedBatch
-from .layers import load_linear, rotary_order
+from .layers import load_linear, load_partial, rotary_order
 from .spec import ModelSpec
 from .weights import Weights
 
@@ -21,15 +21,22 @@ class LatentAttention:
         assert spec.latent is not None
         latent, heads, hidden_size = spec.latent, spec.num_heads, spec.hidden_size
         plain, rotary, order = latent.plain_dim, spec.head_dim, rotary_order(spec.rope, spec.head_dim)
-        self._num_heads, self._scale, self._cos_sin = heads, spec.attention_scale, cos_sin
+        self._peers, shard = weights.peers, weights.peers.shard
+        self._num_heads, self._scale, self._cos_sin = heads // shard.tensor_size, spec.attention_scale, cos_sin
+
+        def take_heads(name: str, head_rows: int, width: int) -> Tensor:
+            rows = weights.take(
+                f"{prefix}.{name}.weight", heads * head_rows, width, part=(shard.heads(heads, head_rows),)
+            )
+            return rows.unflatten(0, (self._num_heads, -1))
 
         self._query_down = None
         if latent.query_rank:
             self._query_down = load_linear(weights, prefix, {"q_a_proj": latent.query_rank}, hidden_size, spec.qkv_bias)
             self._query_norm = weights.take(f"{prefix}.q_a_layernorm.weight", latent.query_rank)
         name = "q_b_proj" if latent.query_rank else "q_proj"
-        queries = weights.take(f"{prefix}.{name}.weight", heads * (plain + rotary), latent.query_rank or hidden_size)
-        plain_rows, rotary_rows = queries.unflatten(0, (heads, -1)).split([plain, rotary], dim=1)
+        queries = take_heads(name, plain + rotary, latent.query_rank or hidden_size)
+        plain_rows, rotary_rows = queries.split([plain, rotary], dim=1)
         self._plain_queries = Linear(plain_rows.flatten(0, 1).clone())
         self._rotary_queries = Linear(rotary_rows[:, order].flatten(0, 1))
 
@@ -37,9 +44,10 @@ class LatentAttention:
         outputs = {"kv_a_proj_with_mqa": latent.rank + rotary}
         self._compress = load_linear(weights, prefix, outputs, hidden_size, spec.qkv_bias, compressed_order)
         self._latent_norm = weights.take(f"{prefix}.kv_a_layernorm.weight", latent.rank)
-        expansion = weights.take(f"{prefix}.kv_b_proj.weight", heads * (plain + latent.value_dim), latent.rank)
-        self._to_keys, self._to_values = expansion.unflatten(0, (heads, -1)).split([plain, latent.value_dim], dim=1)
-        self._output = load_linear(weights, prefix, {"o_proj": hidden_size}, heads * latent.value_dim, spec.output_bias)
+        expansion = take_heads("kv_b_proj", plain + latent.value_dim, latent.rank)
+        self._to_keys, self._to_values = expansion.split([plain, latent.value_dim], dim=1)
+        shape, inputs = (hidden_size, heads * latent.value_dim), shard.heads(heads, latent.value_dim)
+        self._output = load_partial(weights, f"{prefix}.o_proj", shape, inputs, spec.output_bias)
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
         source, by_head = hidden, (len(hidden), self._num_heads, -1)
@@ -49,4 +57,4 @@ class LatentAttention:
         rotary = cache_latent(rotary, self._compress(hidden), self._latent_norm, self._cos_sin, cache, batch)
         absorbed = torch.einsum("rhp,hpl->rhl", self._plain_queries(source).view(by_head), self._to_keys).contiguous()
         attended = paged_attention(rotary, cache, batch, None, self._scale, absorbed)
-        return self._output(torch.einsum("rhl,hvl->rhv", attended, self._to_values).flatten(1))
+        return self._peers.sum(self._output(torch.einsum("rhl,hvl->rhv", attended, self._to_values).flatten(1)))

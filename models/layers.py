@@ -1,5 +1,7 @@
 """The layers that decoders are composed from. Each takes its own tensors at load."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -10,22 +12,40 @@ from ..kernels.norm import add_rms_norm
 from ..kernels.paged import LayerCache, PagedBatch
 from ..kernels.rope import HeadNorm, rope_and_cache
 from .spec import ModelSpec, RopeSpec
-from .weights import Weights
+from .weights import ALL, Weights
 
 
 def load_linear(
-    weights: Weights, prefix: str, outputs: dict[str, int], width: int, has_bias: bool, order: list[int] | None = None
+    weights: Weights,
+    prefix: str,
+    outputs: dict[str, int],
+    width: int,
+    has_bias: bool,
+    order: list[int] | None = None,
+    own: Mapping[str, slice] = {},
 ) -> Linear:
-    """One product that serves all the named projections, with their outputs side by side, or in `order`."""
+    """One product that serves all the named projections, with their outputs side by side, or in `order`.
+
+    `own` has this rank's outputs of each projection that is cut.
+    """
 
     def joined(kind: str, *inner: int) -> Tensor:
-        parts = [weights.take(f"{prefix}.{name}.{kind}", size, *inner) for name, size in outputs.items()]
+        parts = [
+            weights.take(f"{prefix}.{name}.{kind}", size, *inner, part=(own.get(name, ALL),))
+            for name, size in outputs.items()
+        ]
         if parts[0].is_meta:
             return parts[0]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts)
         return whole if order is None or order == sorted(order) else whole[order]
 
     return Linear(joined("weight", width), joined("bias") if has_bias else None)
+
+
+def load_partial(weights: Weights, name: str, shape: tuple[int, int], inputs: slice, has_bias: bool) -> Linear:
+    """A product over this rank's `inputs`. The sum over the ranks is the whole, so only one adds the bias."""
+    bias = weights.take(f"{name}.bias", shape[0]) if has_bias and weights.peers.is_leader else None
+    return Linear(weights.take(f"{name}.weight", *shape, part=(ALL, inputs)), bias)
 
 
 def rotary_order(rope: RopeSpec, head_dim: int) -> list[int]:
@@ -64,12 +84,18 @@ class Attention:
     ) -> None:
         query_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         projections = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        order, turned_width = rotary_order(spec.rope, spec.head_dim), query_width + kv_width
+        self._peers, shard = weights.peers, weights.peers.shard
+        own = {name: shard.heads(width // spec.head_dim, spec.head_dim) for name, width in projections.items()}
+        held = shard.attention_of(spec)
+        order = rotary_order(spec.rope, spec.head_dim)
+        turned_width = (held.num_heads + held.num_kv_heads) * spec.head_dim
         rows = [start + dim for start in range(0, turned_width, spec.head_dim) for dim in order]
-        rows += range(turned_width, turned_width + kv_width)
-        self._qkv = load_linear(weights, prefix, projections, input_width, spec.qkv_bias, rows)
+        rows += range(turned_width, turned_width + held.num_kv_heads * spec.head_dim)
+        self._qkv = load_linear(weights, prefix, projections, input_width, spec.qkv_bias, rows, own)
         self._scale = spec.attention_scale
-        self._output = load_linear(weights, prefix, {"o_proj": spec.hidden_size}, query_width, spec.output_bias)
+        self._output = load_partial(
+            weights, f"{prefix}.o_proj", (spec.hidden_size, query_width), own["q_proj"], spec.output_bias
+        )
         self._window = window
         self._cos_sin = cos_sin
         self._head_norm = None
@@ -79,14 +105,20 @@ class Attention:
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
         queries = rope_and_cache(self._qkv(hidden), self._cos_sin, self._head_norm, cache, batch)
-        return self._output(paged_attention(queries, cache, batch, self._window, self._scale).flatten(1))
+        attended = paged_attention(queries, cache, batch, self._window, self._scale)
+        return self._peers.sum(self._output(attended.flatten(1)))
 
 
 class GatedMlp:
     def __init__(self, weights: Weights, prefix: str, spec: ModelSpec, width: int) -> None:
-        inner, outer = width, spec.hidden_size
-        self._gate_up = load_linear(weights, prefix, {"gate_proj": inner, "up_proj": inner}, outer, spec.mlp_bias)
-        self._down = load_linear(weights, prefix, {"down_proj": outer}, inner, spec.mlp_bias)
+        self._peers, columns, outer = weights.peers, weights.peers.shard.columns(width), spec.hidden_size
+        outputs = {"gate_proj": width, "up_proj": width}
+        own = dict.fromkeys(outputs, columns)
+        self._gate_up = load_linear(weights, prefix, outputs, outer, spec.mlp_bias, own=own)
+        self._down = load_partial(weights, f"{prefix}.down_proj", (outer, width), columns, spec.mlp_bias)
+
+    def partial(self, hidden: Tensor) -> Tensor:
+        return self._down(silu_mul(self._gate_up(hidden)))
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._down(silu_mul(self._gate_up(hidden)))
+        return self._peers.sum(self.partial(hidden))

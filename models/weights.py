@@ -1,6 +1,7 @@
 """Where layers get their tensors: a checkpoint, or random values."""
 
 import json
+import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .errors import StartupError
+from .peers import Peers
+from .sharding import Shard
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -19,11 +22,19 @@ _TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32
 _INDEX_WEIGHTS = ("d2t",)
 
 
+# A slice for each leading axis of a tensor.
+Part = tuple[slice, ...]
+ALL = slice(None)
+
+
 class Weights(Protocol):
+    """One rank's view. A layer asks for its own part of each tensor, and `shape` is that of the whole."""
+
     device: torch.device
     dtype: torch.dtype
+    peers: Peers
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor: ...
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor: ...
 
 
 def shard_names(index: Path) -> list[str]:
@@ -34,8 +45,9 @@ def shard_names(index: Path) -> list[str]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, peers: Peers | None = None) -> None:
         self.device = device
+        self.peers = peers or Peers()
         self._folder = folder
         self.dtype = dtype
         self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
@@ -88,12 +100,14 @@ class Checkpoint:
             if dtype not in _TYPE_NAMES.values() and name not in _INDEX_WEIGHTS:
                 raise StartupError(f"weight {name} is quantised to {dtype}. Use the unquantised model.")
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         if self._unpickled:
-            return self._unpickled[name].detach().to(self.device, dtype or self.dtype, copy=True).contiguous()
-        with safe_open(self._headers[name][0], "pt") as file:
-            # The copy lets the file's mapping go.
-            return file.get_tensor(name).to(self.device, dtype or self.dtype, copy=True)
+            mapped = self._unpickled[name].detach()[part]
+        else:
+            with safe_open(self._headers[name][0], "pt") as file:
+                mapped = file.get_slice(name)[part] if part else file.get_tensor(name)
+        # The copy lets the file's mapping go.
+        return mapped.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _some(names: list[str]) -> str:
@@ -101,31 +115,39 @@ def _some(names: list[str]) -> str:
 
 
 class RandomWeights:
-    """The same values on every run, scaled so that activations stay finite."""
+    """The same values on every run and in every layout, scaled so that activations stay finite."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.device = device
-        self.dtype = dtype
-        self._generator = torch.Generator(device).manual_seed(0)
+    def __init__(self, dtype: torch.dtype, device: torch.device, peers: Peers) -> None:
+        self.device, self.dtype, self.peers = device, dtype, peers
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
+        whole = self._whole(name, shape, dtype)
+        own = whole[part]
+        return whole if own.shape == shape else own.clone(memory_format=torch.contiguous_format)
+
+    def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         if name.endswith("norm.weight"):
             return tensor.fill_(1)
         # A random bias would send every token to the same experts.
         if name.endswith("correction_bias") or name in _INDEX_WEIGHTS:
             return tensor.zero_()
-        return tensor.normal_(std=shape[-1] ** -0.5, generator=self._generator)
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.normal_(std=shape[-1] ** -0.5, generator=generator)
 
 
 class ShapeRecorder:
     """Hands out tensors without storage, to learn what a model needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, shard: Shard) -> None:
+        self.peers = Peers(shard)
+        self.num_values = 0
         self.device = torch.device("meta")
         self.dtype = torch.float32
         self.shapes: dict[str, tuple[int, ...]] = {}
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         self.shapes[name] = shape
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        own = torch.empty(shape, dtype=dtype, device=self.device)[part]
+        self.num_values += own.numel()
+        return own

@@ -12,6 +12,7 @@ from ...models.errors import StartupError
 from ...models.heads.describe import declared_method, describe_eagle, describe_eagle3, describe_mtp, describe_plugin
 from ...models.heads.head import DraftHead
 from ...models.heads.loading import head_shapes, open_head_weights
+from ...models.peers import Peers
 from ...models.spec import ModelSpec
 from ...models.weights import PICKLE_FILE, Checkpoint
 from ..drafting.plugin import TokenDrafter
@@ -53,7 +54,7 @@ def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> Re
         # A head's own max_position_embeddings is only how long its training texts were.
         spec = replace(head.spec, blocks=replace(head.spec.blocks, max_positions=max_len))
         if head.folder:
-            open_head_weights(spec, head.folder, *_META)
+            open_head_weights(spec, head.folder, *_META, Peers())
         return ResolvedDrafter(method, head=HeadSource(spec, head.folder))
     if speculation.uses_ratio_rule:
         raise StartupError(

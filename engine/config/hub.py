@@ -45,5 +45,5 @@ def read_json(path: Path) -> dict[str, Any]:
         raise StartupError(f"cannot read {path} ({error}). Supply a whole Hugging Face checkpoint.") from None
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -4,9 +4,18 @@ import json
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from ...models.errors import StartupError
+from ..layout import Layout
 from .plugins import installed_plugins
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
 from .schema import FieldError, Schema, explain
@@ -30,6 +39,10 @@ def _local_path(value: Any) -> Any:
         expanded = os.path.expanduser(value)
         return os.path.abspath(expanded) if os.path.exists(expanded) else expanded
     return value
+
+
+def _absolute_path(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 FromJson = BeforeValidator(parse_json)
@@ -148,17 +161,20 @@ class GenerationOptions(_OptionSchema):
     max_new_tokens: PositiveInt | None = None
 
 
+class WatchdogOptions(_OptionSchema):
+    timeout: float = Field(default=30.0, ge=1)
+    dump_dir: Annotated[str, AfterValidator(_absolute_path)] | None = None
+    max_restarts: NonNegativeInt = 3
+
+
 class Options(_OptionSchema):
     UNBUILT: ClassVar = {
-        "tensor_parallel_size": (1,),
-        "data_parallel_size": (1,),
         "pipeline_parallel_size": (1,),
-        "enable_expert_parallel": (False,),
         "enable_auto_tool_choice": (False,),
         "batch_invariant": (False,),
         **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode", "kv_transfer_config"), ()),
         **dict.fromkeys(("quantization", "save_hidden_states_config", "shutdown_timeout"), ()),
-        **dict.fromkeys(("tool_call_parser", "watchdog_config"), ()),
+        "tool_call_parser": (),
     }
 
     model: NameOrPath = Field(description="a Hugging Face name or a folder")
@@ -174,6 +190,13 @@ class Options(_OptionSchema):
         "auto", description="auto is the checkpoint's on a GPU, float32 on a CPU"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
+    tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer, on one host")
+    data_parallel_size: int = Field(1, ge=1, le=256, description="groups of those ranks, each with its own requests")
+    enable_expert_parallel: bool = Field(False, description="spread the experts over all ranks")
+    watchdog_config: Annotated[WatchdogOptions | None, FromJson] = Field(
+        None, description="JSON: the hang timeout, the reports' folder and the limit on restarts"
+    )
+    enable_fault_injection: bool = Field(False, description="serve POST /debug/faults, for tests and drills")
     seed: int | None = Field(None, description="seeds the seeds of requests that bring none")
     max_model_len: int | None = Field(None, ge=2, description="prompt plus output tokens (default: the model's limit)")
     block_size: PositiveInt = Field(16, description="tokens in a KV block")
@@ -202,6 +225,10 @@ class Options(_OptionSchema):
     reasoning_config: Annotated[ReasoningOptions | None, FromJson] = Field(
         None, description="JSON: the thinking markers, or the phrase that a spent budget forces"
     )
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:

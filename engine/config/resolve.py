@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from ...models.errors import StartupError
+from ...models.sharding import check_cut
+from ..layout import TARGET, Seat
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
 from .drafters import resolve_drafter
 from .generation import read_generation_defaults
 from .hub import DESCRIPTION_FILES, fetch, read_json
 from .options import Options
-from .resolved import EngineConfig, ModelSource
+from .resolved import MAX_GRAPH_ROWS, EngineConfig, ModelSource
 from .sources import fetch_weights, read_model
 
-_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64))
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
 
 
 def resolve(options: Options) -> EngineConfig:
@@ -30,18 +32,24 @@ def resolve(options: Options) -> EngineConfig:
             f"max_model_len is {max_len}, but {options.model} has {spec.max_positions} positions. "
             "Lower it, or give the model a RoPE scaling through hf_overrides."
         )
+    if options.enable_expert_parallel and spec.experts is None:
+        raise StartupError(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
+    shard = options.layout.shard(Seat(TARGET))
+    check_cut(spec, shard, "the model's")
     tokenizer = PromptEncoder(options).tokenizer
     speculation = options.speculative_config
 
     max_batch_rows = options.max_num_batched_tokens or (8192 if on_gpu else 1024)
     depth = speculation.num_speculative_tokens if speculation else 0
-    most_graph_rows = min(max_batch_rows, options.max_num_seqs * (depth + 1), _GRAPH_SIZES[-1])
+    most_graph_rows = min(max_batch_rows, options.max_num_seqs * (depth + 1), MAX_GRAPH_ROWS)
     graph_sizes = (*(size for size in _GRAPH_SIZES if size < most_graph_rows), most_graph_rows)
     run_ahead = on_gpu if options.async_scheduling is None else options.async_scheduling
     markers = find_markers(options, tokenizer.backend_tokenizer, spec.vocab_size)
     defaults = read_generation_defaults(options, folder)
     target = ModelSource(spec, fetch_weights(options, options.model, options.revision, folder, spec), max_len)
     drafter = resolve_drafter(options, target, tokenizer)
+    if head := drafter.head:
+        check_cut(head.spec.blocks, shard, "the draft head's", head.spec.eagle.vocab_size if head.spec.eagle else None)
     return EngineConfig(
         options=options,
         target=target,

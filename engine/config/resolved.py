@@ -3,15 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...kernels.thinking import Markers
 from ...models.spec import HeadSpec, ModelSpec
+from ..layout import Layout
 from .options import Options, SpeculativeOptions
 
 # Graphs use attention's narrow decode tiles, which would read the cache too often for a longer run.
 MAX_GRAPH_RUN_ROWS = 65
+MAX_GRAPH_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class EngineConfig:
     @property
     def model_name(self) -> str:
         return self.options.served_model_name[0]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.options.layout
 
     @property
     def max_model_len(self) -> int:
@@ -86,3 +93,7 @@ class EngineConfig:
 
     def graph_size(self, num_rows: int) -> int:
         return self.graph_sizes[bisect_left(self.graph_sizes, num_rows)]
+
+    def padded_size(self, num_rows: int) -> int:
+        """That of a graph, if one is large enough."""
+        return self.graph_size(num_rows) if self.graph_sizes and num_rows <= self.graph_sizes[-1] else num_rows

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from ...models.decoder import open_weights
 from ...models.errors import StartupError
 from ...models.families import describe, find_family
+from ...models.peers import Peers
 from ...models.spec import ModelSpec
 from ...models.weights import INDEX_FILE, SINGLE_FILE, shard_names
 from .hub import fetch, first_line, read_json
@@ -58,5 +59,5 @@ def fetch_weights(options: Options, name: str, revision: str | None, folder: Pat
     if options.load_format == "dummy":
         return None
     folder = fetch(name, revision, options.download_dir, weight_files(folder))
-    open_weights(spec, folder, torch.float32, torch.device("meta"))
+    open_weights(spec, folder, torch.float32, torch.device("meta"), Peers())
     return folder

@@ -4,9 +4,9 @@ from array import array
 from collections import deque
 from importlib import import_module
 
-from ..config.resolved import EngineConfig
+from ..layout import TARGET
 from ..messages import DECODING, Drafts, Join, Message, Plan, Result
-from ..role import TARGET, VERIFIER, Footprint, Role, Send
+from ..role import Epoch, Footprint, Role
 from .drafter import Ask, Drafter
 
 # By name, so that lookup drafting does not import torch.
@@ -17,20 +17,19 @@ DRAFTERS = {
 
 
 class Draft(Role):
-    def __init__(self, config: EngineConfig, epoch: int, send: Send) -> None:
-        super().__init__(config, epoch, send)
+    def load(self) -> Footprint | None:
+        module, class_name = DRAFTERS.get(self.config.draft_method, (".plugin", "PluginDrafter"))
+        self._drafter: Drafter = getattr(import_module(module, __package__), class_name)(self.config)
+        self._drafter.show_progress(self.board.count_layer)
+        return self._drafter.footprint
+
+    def start(self, epoch: Epoch) -> None:
+        super().start(epoch)
+        self._drafter.allocate(epoch.num_blocks)
         self._plans: deque[Plan] = deque()
         self._results: deque[Result] = deque()
         self._current: Plan | None = None  # drafted for, and waiting for its result
         self._followed: dict[int, tuple[Join, array[int]]] = {}
-
-    def load(self) -> Footprint | None:
-        module, class_name = DRAFTERS.get(self.config.draft_method, (".plugin", "PluginDrafter"))
-        self._drafter: Drafter = getattr(import_module(module, __package__), class_name)(self.config)
-        return self._drafter.footprint
-
-    def allocate(self, num_blocks: int) -> None:
-        self._drafter.allocate(num_blocks)
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Plan):
@@ -40,6 +39,7 @@ class Draft(Role):
 
     def tick(self) -> bool:
         while True:
+            self.board.count_turn()
             if self._current is None and self._plans:
                 self._current = self._plans.popleft()
                 self._begin(self._current)
@@ -55,19 +55,19 @@ class Draft(Role):
             if join.speculates:
                 self._followed[join.slot] = (join, array("i", join.token_ids))
         self._drafter.begin_step(plan)
-        asks = []
+        # With the result already here, the target did not wait for these drafts, and this role must catch up.
+        asks, is_late = [], bool(self._results)
         for entry in plan.entries:
             if entry.start == DECODING and entry.slot in self._followed:
                 join, token_ids = self._followed[entry.slot]
                 # The plan had only bounds. The target adds one token of its own to any run.
                 room = join.max_len - len(token_ids) - 1
                 if room >= 0:
-                    asks.append(Ask(entry.slot, token_ids, min(entry.max_drafts, room)))
+                    asks.append(Ask(entry.slot, token_ids, 0 if is_late else min(entry.max_drafts, room)))
         drafts = dict(zip((ask.slot for ask in asks), self._drafter.propose(asks), strict=True))
-        if plan.header.depth:
+        if plan.depth:
             token_lists = [drafts.get(entry.slot, []) for entry in plan.entries]
-            for role in (TARGET, VERIFIER) if plan.header.has_masks else (TARGET,):
-                self.send(role, Drafts(self.epoch, plan.header.step, token_lists))
+            self.send(self.colleague(TARGET), Drafts(self.epoch, plan.header.step, token_lists))
 
     def _end(self, plan: Plan, result: Result) -> None:
         self._drafter.end_step(plan)

@@ -1,10 +1,11 @@
 """Drafts with a smaller model, which draws under the target's noise and keeps its KV in the scheduler's block ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from ...kernels.progress import ON_DEVICE
+from ...models.peers import Peers
 from ..config.resolved import EngineConfig
 from ..execution.runner import ModelRunner, PendingPass
 from ..execution.staging import Feed
@@ -17,10 +18,14 @@ class ModelDrafter(Drafter):
         super().__init__(config)
         assert config.draft is not None
         self._max_positions = config.draft.max_len
-        self._runner = ModelRunner(config, config.draft, run_rows=2, is_target=False)
+        self._peers = Peers()
+        self._runner = ModelRunner(config, config.draft, self._peers, run_rows=2, is_target=False)
         self.footprint = self._runner.footprint
         self._joins: dict[int, Join] = {}
         self._num_fed: dict[int, int] = {}  # positions written, rejected drafts included
+
+    def show_progress(self, pulse: Callable[[], None]) -> None:
+        self._peers.pulse = pulse
 
     def allocate(self, num_blocks: int) -> None:
         self._runner.allocate(num_blocks)

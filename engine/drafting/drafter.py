@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..config.resolved import EngineConfig
@@ -27,8 +27,11 @@ class Drafter(ABC):
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
 
+    def show_progress(self, pulse: Callable[[], None]) -> None:  # noqa: B027
+        """A drafter whose calls can take long should call `pulse` as it goes."""
+
     def allocate(self, num_blocks: int) -> None:  # noqa: B027
-        pass
+        """Called for each epoch."""
 
     def begin_step(self, plan: Plan) -> None:  # noqa: B027
         pass

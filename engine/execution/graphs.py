@@ -25,5 +25,9 @@ class GraphSet:
             graph.capture_end()
         self._graphs[key] = graph
 
+    def clear(self) -> None:
+        torch.cuda.synchronize()
+        self._graphs.clear()
+
     def replay(self, key: Hashable) -> None:
         self._graphs[key].replay()

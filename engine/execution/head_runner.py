@@ -36,13 +36,13 @@ class HeadRunner:
         self._config, self._spec, self._slots, self._sampler = config, config.head.spec, slots, sampler
         self._device = device = slots.block_table.device
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        self._head = load_head(self._spec, open_head_weights(*config.head, self._dtype, device), target)
+        self._head = load_head(self._spec, open_head_weights(*config.head, self._dtype, device, target.peers), target)
+        self._attention = target.peers.shard.attention_of(self._spec.blocks)
         self._bounds = HeadBounds(config.options.block_size, self._spec.blocks.max_positions, slots.padding_slot)
-        self._graphs: GraphSet | None = None
         self.allocate(1)
 
         rows, width, vocab_size = config.max_batch_rows, self._spec.blocks.hidden_size, config.target.spec.vocab_size
-        most_drafting = self._padded(config.max_requests)
+        most_drafting = config.padded_size(config.max_requests)
         ints, floats = (partial(torch.zeros, dtype=each, device=device) for each in (torch.int32, self._dtype))
         self._follow_table = DeviceTable(FOLLOW_FIELDS, rows, device)
         self._drafting_table = DeviceTable(2, most_drafting, device)
@@ -57,12 +57,12 @@ class HeadRunner:
         # A reduced vocabulary is spread over the target's, so that noise and processors go by the target's ids.
         self._spread = floats(0 if self._head.target_ids is None else most_drafting, vocab_size).fill_(-math.inf)
         self.draft_logits = None
-        if config.speculation.uses_ratio_rule:
+        if config.speculation.uses_ratio_rule and target.peers.is_leader:
             shape = (slots.padding_slot + 1, config.depth)
             self.draft_logits = DraftLogits(floats(*shape, vocab_size), ints(shape))
 
     def allocate(self, num_blocks: int) -> None:
-        self._cache = new_cache(self._spec.blocks, num_blocks * self._bounds.block_size, self._dtype, self._device)
+        self._cache = new_cache(self._attention, num_blocks * self._bounds.block_size, self._dtype, self._device)
 
     def capture(self, graphs: GraphSet, planned: PlannedRows, located: LocatedRows, states: Tensor) -> None:
         """Takes padding rows of one graph size."""
@@ -74,40 +74,35 @@ class HeadRunner:
             self._drafting_table.upload(stage_drafting([], size, self._slots.padding_slot))
             for key, work in dict(self._draft_pass(size, level) for level in range(self._config.depth)).items():
                 graphs.capture(key, work)
-        self._graphs = graphs
 
     def follow(
-        self, feeds: Sequence[Feed], planned: PlannedRows, located: LocatedRows, states: Tensor, use_graph: bool
+        self, feeds: Sequence[Feed], planned: PlannedRows, located: LocatedRows, states: Tensor, graphs: GraphSet | None
     ) -> None:
         """Takes the rows of the target's pass, once it has accepted."""
         tiling = self._following_tiling(feeds, len(states))
         table, num_tiles = stage_following(feeds, len(states), tiling.tile_rows)
         self._follow_table.upload(table)
-        if self._graphs and use_graph:
-            self._graphs.replay(("follow", len(states)))
+        if graphs:
+            graphs.replay(("follow", len(states)))
         else:
             self._follow(planned, located, states, num_tiles, tiling)
 
-    def draft(self, feeds: Sequence[Feed], depth: int) -> None:
-        """Runs `depth` passes, however many drafts each request wants or gets."""
+    def draft_passes(
+        self, feeds: Sequence[Feed], depth: int, size: int, graphs: GraphSet | None
+    ) -> list[Callable[[], None]]:
+        """`depth` passes of at least `size` rows, however many drafts each request wants or gets."""
         if not depth:
-            return
+            return []
         drafting = [feed for feed in feeds if feed.next_drafts]
-        size = self._padded(len(drafting))
+        size = max(size, self._config.padded_size(len(drafting)))
         self._drafting_table.upload(stage_drafting(drafting, size, self._slots.padding_slot))
-        for level in range(depth):
-            key, work = self._draft_pass(size, level)
-            if self._graphs and size in self._config.graph_sizes:
-                self._graphs.replay(key)
-            else:
-                work()
-
-    def _padded(self, num_requests: int) -> int:
-        sizes = self._config.graph_sizes
-        return self._config.graph_size(num_requests) if sizes and num_requests <= sizes[-1] else num_requests
+        passes = [self._draft_pass(size, level) for level in range(depth)]
+        if graphs and size in self._config.graph_sizes:
+            return [partial(graphs.replay, key) for key, _ in passes]
+        return [work for _, work in passes]
 
     def _following_tiling(self, feeds: Sequence[Feed], num_rows: int) -> Tiling:
-        return tiling_for(self._spec.blocks, self._standing, num_rows, self._config.depth + 1, feeds)
+        return tiling_for(self._attention, self._standing, num_rows, self._config.depth + 1, feeds)
 
     def _draft_pass(self, size: int, level: int) -> tuple[Hashable, Callable[[], None]]:
         if level == 0:
@@ -151,7 +146,7 @@ class HeadRunner:
     def _next_draft(self, size: int, drafting_stage: int) -> None:
         rows, num_stages = self._drafting_rows(size), self._spec.num_stages
         tiles = (self._tile_starts[:size], rows.is_live)
-        tiling = tiling_for(self._spec.blocks, self._standing, size, 1, [])
+        tiling = tiling_for(self._attention, self._standing, size, 1, [])
         # Unless the stages come round again, those that have drafted are needed no more.
         stages = range(drafting_stage if self._config.depth == num_stages else 0, num_stages)
         outputs = {

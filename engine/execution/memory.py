@@ -12,6 +12,10 @@ _CGROUP_FILES = (
 )
 
 
+def memory_name(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "host"
+
+
 def free_and_total_bytes(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)

@@ -1,6 +1,7 @@
 """Runs passes of one model over its paged cache, without waiting for the device. Target and draft model share it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ...models.cache import cache_bytes, new_cache
 from ...models.decoder import Decoder, open_weights, weight_bytes
 from ...models.errors import StartupError
 from ...models.heads.loading import head_bytes
+from ...models.peers import Peers
 from ..assembly import gib
 from ..config.hub import first_line
 from ..config.resolved import EngineConfig, ModelSource
@@ -21,7 +23,7 @@ from ..messages import Entry, Join
 from ..role import Footprint
 from .graphs import GraphSet
 from .head_runner import HeadRunner
-from .memory import free_and_total_bytes
+from .memory import free_and_total_bytes, memory_name
 from .pending import PendingPass
 from .sampler import Sampler
 from .scorer import PROMPT_SLICE_ROWS, Scorer
@@ -52,18 +54,21 @@ def _explaining_memory() -> Iterator[None]:
 class ModelRunner:
     """`run_rows` is how many rows a decoding request usually has. Only a target has masks, logprobs or a head."""
 
-    def __init__(self, config: EngineConfig, source: ModelSource, run_rows: int, is_target: bool) -> None:
+    def __init__(self, config: EngineConfig, source: ModelSource, peers: Peers, run_rows: int, is_target: bool) -> None:
+        self._peers = peers
         self._config = config
         self._is_target = is_target
         self._spec = source.spec
+        self._attention = peers.shard.attention_of(source.spec)
+        self._num_blocks = 0
         self._run_rows = run_rows
         self._device = torch.device(config.device)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._graphs: GraphSet | None = None
         self._head_spec = config.head.spec if config.head else None
-        self._weight_bytes = weight_bytes(self._spec, self._dtype, self._device)
+        self._weight_bytes = weight_bytes(self._spec, self._dtype, self._device, peers.shard)
         if self._head_spec:
-            self._weight_bytes += head_bytes(self._head_spec, self._dtype)
+            self._weight_bytes += head_bytes(self._head_spec, self._dtype, peers.shard)
         self._check_weights_fit()
         with _explaining_memory():
             self.footprint = self._load(source)
@@ -83,7 +88,8 @@ class ModelRunner:
         config, device, rows = self._config, self._device, self._config.max_batch_rows
         on_gpu = device.type == "cuda"
         used_before_bytes = torch.cuda.memory_reserved() if on_gpu else 0
-        self._model = Decoder(self._spec, open_weights(self._spec, source.folder, self._dtype, device), source.max_len)
+        weights = open_weights(self._spec, source.folder, self._dtype, device, self._peers)
+        self._model = Decoder(self._spec, weights, source.max_len)
         max_blocks, head_depth = config.blocks_for(config.max_model_len), config.depth if config.head else 0
         self.slots = SlotState(config.max_requests, max_blocks, source.max_len, device, head_depth)
         self._row_table = DeviceTable(ROW_FIELDS, rows, device)
@@ -95,13 +101,14 @@ class ModelRunner:
         self._drawn = torch.zeros(rows, dtype=torch.int32, device=device)
         vocab_size, options = self._spec.vocab_size, config.options
         most_rows = max(PROMPT_SLICE_ROWS, config.max_draws, *config.graph_sizes)
-        num_masks = config.max_draws if self._is_target else 1
-        self._sampler = Sampler(self.slots.progress, vocab_size, config.thinking_markers, most_rows, num_masks)
+        scores = self._is_target and self._peers.is_leader
+        sizes = (most_rows, config.max_draws if scores else 1)
+        self._sampler = Sampler(self.slots.progress, vocab_size, config.thinking_markers, *sizes, self._peers)
         self._scorer = None
-        if self._is_target:
+        if scores:
             self._scorer = Scorer(self._sampler.state, options.logprobs_mode, options.max_logprobs)
         self._head = HeadRunner(config, self._model, self.slots, self._sampler) if config.head else None
-        self._cache = new_cache(self._spec, options.block_size, self._dtype, device)
+        self._cache = new_cache(self._attention, options.block_size, self._dtype, device)
         used_bytes = self._weight_bytes
         if self._head:
             self._try_head()
@@ -110,9 +117,12 @@ class ModelRunner:
             self._rehearse()
             # The allocator keeps what the largest step needed, so the free memory below excludes it.
             used_bytes = torch.cuda.memory_reserved() - used_before_bytes
-        cached = [self._spec, self._head_spec.blocks] if self._head_spec else [self._spec]
+        cached = [
+            self._attention,
+            *([self._peers.shard.attention_of(self._head_spec.blocks)] if self._head_spec else []),
+        ]
         block_bytes = sum(cache_bytes(spec, options.block_size, self._dtype) for spec in cached)
-        return Footprint(used_bytes, block_bytes, *free_and_total_bytes(device))
+        return Footprint(used_bytes, block_bytes, *free_and_total_bytes(device), memory_name(device))
 
     def _try_head(self) -> None:
         """A plug-in's mistakes should stop start-up, not the first request."""
@@ -130,19 +140,23 @@ class ModelRunner:
         self.launch([Feed(slot, 0, [0] * rows, 1, scored_ids=[0] * rows)], use_graph=False)
         for count in (most_draws, 1):
             self.launch([Feed(slot, 0, [0], 1)] * count, use_graph=False).runs()
-        if self._head:
-            self._head.draft([Feed(slot, 0, [0], 1, next_drafts=1)] * self._config.max_requests, self._config.depth)
+        feeds = [Feed(slot, 0, [0], 1, next_drafts=1)] * self._config.max_requests
+        for run_pass in self.draft_passes(feeds, self._config.depth):
+            run_pass()
 
     def allocate(self, num_blocks: int) -> None:
+        """Makes the cache and the graphs, unless they are left from an earlier epoch. All linked ranks call this."""
         with _explaining_memory():
-            self._cache = new_cache(self._spec, num_blocks * self._config.options.block_size, self._dtype, self._device)
-            if self._head:
-                self._head.allocate(num_blocks)
-            if self._config.graph_sizes:
-                self._graphs = GraphSet()
+            if num_blocks != self._num_blocks:
+                self._num_blocks, num_cells = num_blocks, num_blocks * self._config.options.block_size
+                self._cache = new_cache(self._attention, num_cells, self._dtype, self._device)
+                if self._head:
+                    self._head.allocate(num_blocks)
+            if self._config.graph_sizes and not self._graphs:
+                self._graphs, self._peers.is_padded = GraphSet(), True
                 # Largest first: smaller graphs then fit in memory that the pool already has.
                 for size in reversed(self._config.graph_sizes):
-                    tiling = tiling_for(self._spec, self._hidden, size, self._run_rows, [])
+                    tiling = tiling_for(self._attention, self._hidden, size, self._run_rows, [])
                     self._row_table.upload(stage_rows([], size, tiling.tile_rows, self.slots.padding_slot)[0])
                     self._run_table.upload(stage_runs([], size, {}))
                     self._graphs.capture(("forward", size), partial(self._forward, size, size, tiling))
@@ -150,10 +164,16 @@ class ModelRunner:
                     if self._head:
                         self._head.capture(self._graphs, *self._rows(size), self._head_states(size))
 
+    def drop_graphs(self) -> None:
+        """They hold on to the links that they were captured with."""
+        if self._graphs:
+            self._graphs.clear()
+        self._graphs = None
+
     def apply(self, joins: Sequence[Join], entries: Sequence[Entry]) -> None:
         """Takes in a plan's new requests and new blocks."""
         self.slots.apply(joins, entries)
-        if joins:
+        if joins and self._peers.is_leader:
             self._sampler.join(joins)
             if self._scorer:
                 self._scorer.join(joins)
@@ -161,15 +181,19 @@ class ModelRunner:
     def launch(self, feeds: Sequence[Feed], use_graph: bool) -> PendingPass:
         forward = self.begin(feeds, use_graph)
         pending = self.finish(forward, {})
-        self.run_head(forward, min(self._config.depth, max(feed.next_drafts for feed in feeds)))
+        self.follow(forward)
+        for run_pass in self.draft_passes(feeds, min(self._config.depth, max(feed.next_drafts for feed in feeds))):
+            run_pass()
         return pending
 
-    def begin(self, feeds: Sequence[Feed], use_graph: bool) -> ForwardPass:
+    def begin(self, feeds: Sequence[Feed], use_graph: bool, common_rows: int = 0) -> ForwardPass:
+        """`common_rows` is what all ranks that share the experts pad to. A pass without feeds is all padding."""
         graphs = self._graphs if use_graph else None
-        num_rows = sum(len(feed.token_ids) for feed in feeds)
+        self._peers.is_padded = common_rows > 0
+        num_rows = max(1, common_rows, sum(len(feed.token_ids) for feed in feeds))
         if graphs:
             num_rows = self._config.graph_size(num_rows)
-        tiling = tiling_for(self._spec, self._hidden, num_rows, self._run_rows, feeds)
+        tiling = tiling_for(self._attention, self._hidden, num_rows, self._run_rows, feeds)
         row_table, num_tiles = stage_rows(feeds, num_rows, tiling.tile_rows, self.slots.padding_slot)
         self._row_table.upload(row_table)
         if graphs:
@@ -192,23 +216,31 @@ class ModelRunner:
                 graphs.replay(("verify", size))
             else:
                 self._verify(size)
-        if not self._scorer:
-            return PendingPass(feeds, self._drawn[:num_draws], None, {})
-        scores = self._scorer.fetch([feed.slot for feed in feeds if feed.num_draws], num_draws)
+        slots = [feed.slot for feed in feeds if feed.num_draws]
+        scores = self._scorer.fetch(slots, num_draws) if self._scorer else None
         prompt_scores, first = {}, 0
         for feed in feeds:
             if feed.scored_ids:
-                hidden = self._hidden[first : first + len(feed.scored_ids)]
-                prompt_scores[feed.slot] = self._scorer.score_prompt(feed, hidden, self._model.logits)
+                # Every rank has a part in these logits, though only the leader scores them.
+                slices = map(
+                    self._model.logits, self._hidden[first : first + len(feed.scored_ids)].split(PROMPT_SLICE_ROWS)
+                )
+                if self._scorer:
+                    prompt_scores[feed.slot] = self._scorer.score_prompt(feed, slices)
+                deque(slices, maxlen=0)
             first += len(feed.token_ids)
         return PendingPass(feeds, self._drawn[:num_draws], scores, prompt_scores)
 
-    def run_head(self, forward: ForwardPass, num_passes: int) -> None:
+    def follow(self, forward: ForwardPass) -> None:
         """The third part of a pass, if there is a head."""
         if self._head:
             feeds, num_rows, graphs = forward
-            self._head.follow(feeds, *self._rows(num_rows), self._head_states(num_rows), graphs is not None)
-            self._head.draft(feeds, num_passes)
+            self._head.follow(feeds, *self._rows(num_rows), self._head_states(num_rows), graphs)
+
+    def draft_passes(self, feeds: Sequence[Feed], depth: int, common_rows: int = 0) -> list[Callable[[], None]]:
+        """The last part, for the caller to run in order."""
+        self._peers.is_padded = True
+        return self._head.draft_passes(feeds, depth, common_rows, self._graphs) if self._head else []
 
     def _rows(self, num_rows: int) -> tuple[PlannedRows, LocatedRows]:
         planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])
@@ -244,5 +276,7 @@ class ModelRunner:
         drawn = self._drawn[:num_draws]
         draft_logits = self._head.draft_logits if self._head else None
         state = self._sampler.verify(logits, runs, mask_lines, slots, self._located, drawn, draft_logits)
+        if self._is_target and self._config.depth:
+            self._peers.trace.count_drafts(drawn, runs, self._located.cells)
         if self._scorer:
             self._scorer.score(logits, drawn, state)

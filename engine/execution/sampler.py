@@ -11,12 +11,13 @@ from torch import Tensor
 from ...kernels import sampling_state as layout
 from ...kernels.draw import draw
 from ...kernels.history import marker_table, prepare_rows
-from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS, NO_MASK
+from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS, NO_MASK, WITHHELD
 from ...kernels.noise import GROUP_LANES
-from ...kernels.progress import LocatedRows, Progress, Runs, accept
+from ...kernels.progress import REJECTED, LocatedRows, Progress, Runs, accept
 from ...kernels.ratio import DraftLogits, apply_ratio_rule
 from ...kernels.sampling_state import Filters, LogitRows, Processors, SamplingState
 from ...kernels.thinking import NOT_THINKING, Markers, replay_thought
+from ...models.peers import Peers
 from ..messages import Join
 from .staging import SlotColumns, to_device, upload
 
@@ -47,8 +48,20 @@ def _packed(bits: np.ndarray) -> np.ndarray:
 
 
 class Sampler:
-    def __init__(self, progress: Progress, vocab_size: int, markers: Markers | None, rows: int, masks: int) -> None:
-        """`rows` and `masks` are the most rows of logits, and of grammar masks, in a call."""
+    def __init__(
+        self,
+        progress: Progress,
+        vocab_size: int,
+        markers: Markers | None,
+        rows: int,
+        masks: int,
+        peers: Peers | None = None,
+    ) -> None:
+        """`rows` and `masks` are the most rows of logits, and of grammar masks, in a call.
+
+        Among `peers` only the leader draws, and the others take its tokens.
+        """
+        self._peers = peers or Peers()
         slots, device = len(progress.recent), progress.recent.device
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -86,9 +99,12 @@ class Sampler:
 
     def draft(self, logits: Tensor, slots: Tensor, located: LocatedRows, is_greedy: bool, out: Tensor) -> None:
         """Draws after each live row as `verify` would without a grammar, and commits nothing."""
-        state = self.state._replace(rows=self.state.rows._replace(mask_lines=self._no_masks))
-        prepare_rows(self._marker_table, Runs(*(each[: len(out)] for each in self._single_rows)), slots, located, state)
-        draw(logits, state._replace(filters=self._greedy_filters) if is_greedy else state, out)
+        if self._peers.is_leader:
+            state = self.state._replace(rows=self.state.rows._replace(mask_lines=self._no_masks))
+            runs = Runs(*(each[: len(out)] for each in self._single_rows))
+            prepare_rows(self._marker_table, runs, slots, located, state)
+            draw(logits, state._replace(filters=self._greedy_filters) if is_greedy else state, out)
+        self._peers.adopt_leaders(out)
 
     def verify(
         self,
@@ -105,10 +121,15 @@ class Sampler:
         With `draft_logits` the ratio rule decides, and otherwise a match.
         """
         state = self.state._replace(rows=self.state.rows._replace(mask_lines=mask_lines))
-        prepare_rows(self._marker_table, runs, slots, located, state)
-        draw(logits, state, out)
-        if draft_logits:
-            apply_ratio_rule(logits, draft_logits, state, out)
+        if self._peers.is_leader:
+            prepare_rows(self._marker_table, runs, slots, located, state)
+            draw(logits, state, out)
+            if draft_logits:
+                apply_ratio_rule(logits, draft_logits, state, out)
+            # Only groups that share experts go on without a late mask.
+            if self._peers.shard.expert_size > self._peers.shard.tensor_size:
+                out.masked_fill_(mask_lines == WITHHELD, REJECTED)
+        self._peers.adopt_leaders(out)
         accept(out, runs, slots, located, self._progress)
         return state
 

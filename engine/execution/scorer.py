@@ -1,6 +1,6 @@
 """Logprobs of drawn tokens and of prompts, from the device to the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,15 +69,17 @@ class Scorer:
         width = 1 + max(len(asked.token_ids) or asked.num_top for asked in asking.values())
         return self._fetch(num_rows, width, frozenset(asking))
 
-    def score_prompt(self, feed: Feed, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[FetchedScores]:
-        slots = torch.full((PROMPT_SLICE_ROWS,), feed.slot, dtype=torch.int32, device=hidden.device)
+    def score_prompt(self, feed: Feed, logits: Iterable[Tensor]) -> list[FetchedScores]:
+        """`logits` come in slices of PROMPT_SLICE_ROWS."""
+        device = self.asks.ids.device
+        slots = torch.full((PROMPT_SLICE_ROWS,), feed.slot, dtype=torch.int32, device=device)
         state = self._state._replace(rows=self._state.rows._replace(slots=slots))
         mode = self._mode._replace(is_processed=False)
         width = 1 + max(0, self._scorings[feed.slot].num_prompt_top)
-        tokens = to_device(feed.scored_ids, torch.int32, hidden.device)
+        tokens = to_device(feed.scored_ids, torch.int32, device)
         slices = []
-        for states, scored in zip(hidden.split(PROMPT_SLICE_ROWS), tokens.split(PROMPT_SLICE_ROWS), strict=True):
-            report(head(states), scored, state, self._prompt_asks, mode, self.table)
+        for rows, scored in zip(logits, tokens.split(PROMPT_SLICE_ROWS), strict=True):
+            report(rows, scored, state, self._prompt_asks, mode, self.table)
             slices.append(self._fetch(len(scored), width, frozenset([feed.slot])))
         return slices
 

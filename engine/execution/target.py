@@ -1,21 +1,38 @@
-"""The target rank: runs each plan as it comes, and reports what the device accepted."""
+"""A target rank: runs each plan as it comes. Its group's leader also reports what the device accepted.
+
+Which collectives a rank enters follows from the plan alone. All that depends on timing is settled by the leader,
+and changes only the data.
+"""
 
 import random
 from collections import deque
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
+import torch
+
+from ...kernels.device_trace import DeviceTrace
+from ...kernels.limits import WITHHELD
 from ...kernels.progress import BY_MATCH, ON_DEVICE
+from ...kernels.trace import Phase
+from ...models.peers import Peers
 from ..config.resolved import EngineConfig
+from ..layout import DRAFT, VERIFIER
 from ..mask_memory import MaskMemory
-from ..messages import DECODING, Drafts, Entry, Header, Join, Masks, Message, Plan, Result
-from ..role import DRAFT, VERIFIER, Footprint, Role, Send
+from ..messages import DECODING, Drafts, DraftsOff, Entry, Join, Masks, Message, Plan, Result
+from ..role import Epoch, Footprint, Post, Role
+from ..supervision.board import AWAITED, Awaited
+from ..supervision.faults import FaultInjector
+from .links import Links, host_meetings
+from .patience import Patience
 from .pending import HostCopy, PendingPass
 from .runner import ForwardPass, ModelRunner
 from .staging import Feed
 
 
 class _BegunStep(NamedTuple):
-    header: Header
+    plan: Plan
     forward: ForwardPass
 
 
@@ -25,8 +42,29 @@ class _LaunchedStep(NamedTuple):
 
 
 class TargetRank(Role):
-    def __init__(self, config: EngineConfig, epoch: int, send: Send) -> None:
-        super().__init__(config, epoch, send)
+    def __init__(self, config: EngineConfig, post: Post) -> None:
+        super().__init__(config, post)
+        self.faults = FaultInjector(self.board)
+        self._peers = Peers(config.layout.shard(self.seat), self.board.count_layer)
+        self._trace = self._peers.trace = DeviceTrace(self.board.trace, torch.device(config.device))
+        self._links: Links | None = None
+        speculation = config.options.speculative_config
+        self._synthetic_rates = speculation.synthetic_rates if speculation else None
+        if config.layout.is_coordinated:
+            self.idle_tick_s = 0.02
+
+    def load(self) -> Footprint:
+        config = self.config
+        self._runner = ModelRunner(config, config.target, self._peers, run_rows=config.depth + 1, is_target=True)
+        self._trace.enter(0, Phase.ENDED)  # compiles it
+        return self._runner.footprint
+
+    def host_meetings(self, host: str) -> int:
+        self._meetings, port = host_meetings(host)
+        return port
+
+    def start(self, epoch: Epoch) -> None:
+        super().start(epoch)
         self._plans: deque[Plan] = deque()
         self._drafts: dict[int, list[list[int]]] = {}
         self._head_drafts: deque[tuple[Plan, HostCopy]] = deque()
@@ -34,86 +72,156 @@ class TargetRank(Role):
         self._mask_memory: MaskMemory | None = None
         self._begun: _BegunStep | None = None
         self._launched: deque[_LaunchedStep] = deque()
+        self._num_begun = self._num_finished = 0
         self._joins: dict[int, Join] = {}
-        speculation = config.options.speculative_config
-        self._synthetic_rates = speculation.synthetic_rates if speculation else None
-        self._synthetic_chance = random.Random(config.options.seed or 0)
+        self._has_draft_role = self.config.has_draft_role
+        self._patience = {Awaited.DRAFTS: Patience(self.clock, True), Awaited.MASKS: Patience(self.clock, False)}
+        # The ranks of a group draw the same numbers, in the same order.
+        self._synthetic_chance = random.Random(self.config.options.seed or 0)
+        if self.config.layout.has_collectives:
+            self._links = Links(self.config.layout, self.seat, epoch, self.config.device)
+            self._peers.connect(self._links.tensor, self._links.experts)
+        self._trace.reset(epoch.number)
+        self._runner.allocate(epoch.num_blocks)
+        self._trace.reset(epoch.number)
 
-    def load(self) -> Footprint:
-        self._runner = ModelRunner(self.config, self.config.target, run_rows=self.config.depth + 1, is_target=True)
-        return self._runner.footprint
+    def interrupt(self) -> None:
+        if links := self._links:
+            links.abort()
 
-    def allocate(self, num_blocks: int) -> None:
-        self._runner.allocate(num_blocks)
+    def stop(self) -> None:
+        if links := self._links:
+            links.abort()
+            self._runner.drop_graphs()
+            self._peers.disconnect()
+            links.close()
+            self._links = None
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Plan):
             self._plans.append(message)
         elif isinstance(message, Drafts):
-            self._drafts[message.step] = message.token_ids
+            self._patience[Awaited.DRAFTS].note_answer(message.step)
+            if message.step >= self._num_begun:
+                self._drafts[message.step] = message.token_ids
         elif isinstance(message, Masks):
-            self._masks[message.step] = message
+            self._patience[Awaited.MASKS].note_answer(message.step)
+            if message.step >= self._num_finished:
+                self._masks[message.step] = message
+        elif isinstance(message, DraftsOff):
+            self._has_draft_role = False
 
     def tick(self) -> bool:
         if self._can_begin():
             self._begin(self._plans.popleft())
-        if self._begun and (not self._begun.header.has_masks or self._begun.header.step in self._masks):
-            self._finish(self._begun)
+        if self._begun and self._can_finish(self._begun.plan):
+            self._finish(*self._begun)
             self._begun = None
         self._report()
         return bool(self._launched or self._head_drafts) or self._can_begin()
+
+    def _can_begin(self) -> bool:
+        if self._begun or not self._plans:
+            return False
+        plan = self._plans[0]
+        if self.config.head or not plan.depth or plan.header.step in self._drafts:
+            return True
+        return self._peers.is_leader and (not self._has_draft_role or self._gives_up(Awaited.DRAFTS, plan))
+
+    def _can_finish(self, plan: Plan) -> bool:
+        needs_masks = plan.has_masks and self._peers.is_leader and plan.header.step not in self._masks
+        return not needs_masks or self._gives_up(Awaited.MASKS, plan)
+
+    def _gives_up(self, awaited: Awaited, plan: Plan) -> bool:
+        # Until the device has delivered, the other role has nothing to work from.
+        if self._launched or self._head_drafts:
+            return False
+        self.board.words[AWAITED] = awaited
+        return self.config.layout.is_coordinated and self._patience[awaited].has_run_out(plan.header.step)
 
     def _report(self) -> None:
         while self._head_drafts and self._head_drafts[0][1].is_ready():
             plan, copy = self._head_drafts.popleft()
             lines = copy.read()[[entry.slot for entry in plan.entries]].tolist()
-            drafts = [
-                line[: min(count, entry.max_drafts)] for entry, (count, *line) in zip(plan.entries, lines, strict=True)
-            ]
-            self._drafts[plan.header.step] = drafts
-            if plan.header.has_masks:
-                self.send(VERIFIER, Drafts(self.epoch, plan.header.step, drafts))
+            pairs = zip(plan.entries, lines, strict=True)
+            self._settle_drafts(plan, [line[: min(count, entry.max_drafts)] for entry, (count, *line) in pairs])
         while self._launched and self._launched[0].step in self._drafts and self._launched[0].pending.is_ready():
             step, pending = self._launched.popleft()
             runs, num_drafts = pending.runs(), list(map(len, self._drafts.pop(step)))
             # The draft first, and without the scores: the next step waits for it.
-            if self.config.has_draft_role:
-                self.send(DRAFT, Result(self.epoch, step, runs, num_drafts))
-            self.send(
-                VERIFIER, Result(self.epoch, step, runs, num_drafts, pending.scores(runs), pending.prompt_scores())
-            )
+            if self._has_draft_role:
+                self.send(self.colleague(DRAFT), Result(self.epoch, step, runs, num_drafts))
+            scores = (pending.scores(runs), pending.prompt_scores())
+            result = Result(self.epoch, step, runs, num_drafts, *scores, self._trace.saw_mismatch)
+            self.send(self.colleague(VERIFIER), result)
 
-    def _can_begin(self) -> bool:
-        if self._begun or not self._plans:
-            return False
-        header = self._plans[0].header
-        return self.config.head is not None or header.depth == 0 or header.step in self._drafts
+    def _settle_drafts(self, plan: Plan, drafts: list[list[int]]) -> None:
+        """The leader tells the others which drafts stand."""
+        self._drafts[plan.header.step] = drafts
+        if plan.depth:
+            followers = [] if self.config.head else self.config.layout.ranks_of(self.seat.group)[1:]
+            for seat in followers + [self.colleague(VERIFIER)] * plan.has_masks:
+                self.send(seat, Drafts(self.epoch, plan.header.step, drafts))
+
+    def _take_drafts(self, plan: Plan) -> list[list[int]]:
+        if plan.depth and self.config.head:
+            # The pass takes them on the device. The host needs them only for masks and counts.
+            if self._peers.is_leader:
+                self._head_drafts.append((plan, HostCopy(self._runner.slots.progress.drafts)))
+                self._report()
+            return [[ON_DEVICE] * entry.max_drafts for entry in plan.entries]
+        drafts = self._drafts.pop(plan.header.step, None) or [[] for _ in plan.entries]
+        if self._peers.is_leader:
+            self._settle_drafts(plan, drafts)
+        return drafts
 
     def _begin(self, plan: Plan) -> None:
-        header = plan.header
-        if header.depth and self.config.head:
-            # The pass takes them on the device. The host needs them only for masks and counts.
-            self._head_drafts.append((plan, HostCopy(self._runner.slots.progress.drafts)))
-            self._report()
-            drafts = [[ON_DEVICE] * entry.max_drafts for entry in plan.entries]
-        else:
-            drafts = self._drafts.setdefault(header.step, [[] for _ in plan.entries])
+        self._num_begun = plan.header.step + 1
+        drafts = self._take_drafts(plan)
         for join in plan.joins:
             self._joins[join.slot] = join
+        self._enter(plan, Phase.FORWARD)
         self._runner.apply(plan.joins, plan.entries)
         feeds = [self._feed(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
-        self._begun = _BegunStep(header, self._runner.begin(feeds, header.use_graph))
+        self._begun = _BegunStep(plan, self._runner.begin(feeds, plan.header.use_graph, plan.header.rows))
 
-    def _finish(self, begun: _BegunStep) -> None:
-        masks = self._masks.pop(begun.header.step, None)
-        if masks and masks.num_lines:
+    def _finish(self, plan: Plan, forward: ForwardPass) -> None:
+        header = plan.header
+        self._num_finished = header.step + 1
+        self._enter(plan, Phase.VERIFY)
+        pending = self._runner.finish(forward, self._mask_lines(plan, forward))
+        if self._peers.is_leader:
+            self._launched.append(_LaunchedStep(header.step, pending))
+            # On a CPU the tokens are ready, and should not wait for the head.
+            self._report()
+        if self.config.head:
+            self._enter(plan, Phase.FOLLOW)
+            self._runner.follow(forward)
+            passes = self._runner.draft_passes(forward.feeds, header.head_passes, header.drafting_rows)
+            for number, run_pass in enumerate(passes, 1):
+                if not self.faults.skips(header.step, number, partial(self._prompts, plan)):
+                    self._enter(plan, Phase.DRAFT, number)
+                    run_pass()
+        self._enter(plan, Phase.ENDED)
+
+    def _enter(self, plan: Plan, phase: Phase, draft_pass: int = 0) -> None:
+        self.board.words[AWAITED] = Awaited.NOTHING
+        self._trace.enter(plan.header.step, phase)
+        self.faults.strike(plan.header.step, phase, draft_pass, partial(self._prompts, plan))
+
+    def _prompts(self, plan: Plan) -> Iterator[list[int]]:
+        joins = (self._joins[entry.slot] for entry in plan.entries)
+        return (join.token_ids[: join.num_prompt_tokens] for join in joins)
+
+    def _mask_lines(self, plan: Plan, forward: ForwardPass) -> dict[int, list[int]]:
+        masks = self._masks.pop(plan.header.step, None)
+        if masks is None:
+            pairs = zip(plan.entries, forward.feeds, strict=True)
+            return {entry.slot: [WITHHELD] * feed.num_draws for entry, feed in pairs if entry.is_constrained}
+        if masks.num_lines:
             self._mask_memory = self._mask_memory or MaskMemory(self.config, masks.path)
             self._runner.set_masks(self._mask_memory.lines[: masks.num_lines])
-        pending = self._runner.finish(begun.forward, masks.lines if masks else {})
-        self._launched.append(_LaunchedStep(begun.header.step, pending))
-        # On a CPU the tokens are ready, and should not wait for the head.
-        self._report()
-        self._runner.run_head(begun.forward, begun.header.head_passes)
+        return masks.lines
 
     def _feed(self, entry: Entry, drafts: list[int]) -> Feed:
         if entry.start != DECODING:

@@ -5,10 +5,12 @@ from collections import deque
 from typing import NamedTuple
 
 from ..config.resolved import EngineConfig
-from ..messages import DECODING, Abort, Commit, Compiled, Entry, Header, Join, Message, Plan, Submit
+from ..layout import VERIFIER
+from ..messages import DECODING, Abort, Commit, Compiled, DraftsOff, Entry, Go, Join, Message, Submit
 from ..metrics import SchedulerMetrics
-from ..role import DRAFT, TARGET, VERIFIER, Role, Send
+from ..role import Epoch, Post, Role
 from .blocks import BlockPool
+from .issuer import Issuer
 from .sequence import Sequence
 
 
@@ -19,54 +21,53 @@ class _Work(NamedTuple):
     missing_blocks: int
 
 
-class _StepInFlight(NamedTuple):
-    entries: list[tuple[Sequence, Entry]]
-    planned_at_s: float
-
-
 class Scheduler(Role):
-    # Long enough for a full prefill step of a large model on a small CPU.
-    STEP_TIMEOUT_S = 300.0
+    def __init__(self, config: EngineConfig, post: Post) -> None:
+        super().__init__(config, post)
+        self._metrics = SchedulerMetrics(config, post.seat.group, self.registry)
 
-    def __init__(self, config: EngineConfig, epoch: int, send: Send) -> None:
-        super().__init__(config, epoch, send)
-        self._metrics = SchedulerMetrics(config, self.registry)
-        self._pool = BlockPool(0)
+    def start(self, epoch: Epoch) -> None:
+        super().start(epoch)
+        self._pool = BlockPool(epoch.num_blocks)
+        self._issuer = Issuer(self)
+        self._has_vacated = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
         self._waiting: dict[str, Sequence] = {}  # in order of arrival
         self._preempted: deque[Sequence] = deque()
         self._running: dict[str, Sequence] = {}  # oldest first
-        self._free_slots = list(reversed(range(config.max_requests)))
-        self._in_flight: deque[_StepInFlight] = deque()
-        self._next_step = 0
-
-    def allocate(self, num_blocks: int) -> None:
-        self._pool = BlockPool(num_blocks)
+        self._free_slots = list(reversed(range(self.config.max_requests)))
+        self._in_flight: deque[list[tuple[Sequence, Entry]]] = deque()  # batches, from their offer to their commit
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Commit):
-            self._commit(message)
-            return
-        if isinstance(message, Compiled):
+            self._metrics.steps.inc()
+            if self._issuer.end_step():
+                self._commit(message)
+        elif isinstance(message, Go):
+            self._issuer.issue(message.header, message.has_batch)
+        elif isinstance(message, Compiled):
             if sequence := self._compiling.pop(message.request_id, None):
                 self._waiting[message.request_id] = sequence
-            return
-        if isinstance(message, Submit):
+        elif isinstance(message, DraftsOff):
+            self._issuer.has_draft_role = False
+        elif isinstance(message, Submit):
             request = message.request
             has_draft_kv = self.config.draft is not None and request.max_drafts > 0
             queue = self._compiling if request.grammar else self._waiting
             queue[request.request_id] = Sequence(request, self.config.options.block_size, has_draft_kv)
+            # Sent on from here, it reaches the verifier in order with the plans.
+            self.send(self.colleague(VERIFIER), message)
         elif isinstance(message, Abort):
             self._abort(message.request_id)
-        # Sent on from here, it reaches the verifier in order with the plans.
-        self.send(VERIFIER, message)
+            self.send(self.colleague(VERIFIER), message)
 
     def tick(self) -> bool:
-        if self._in_flight and time.monotonic() - self._in_flight[0].planned_at_s > self.STEP_TIMEOUT_S:
-            step = self._next_step - len(self._in_flight)
-            raise TimeoutError(f"step {step} was not committed within {self.STEP_TIMEOUT_S:g} s")
-        while len(self._in_flight) < self.config.steps_in_flight and self._plan_step():
+        while len(self._in_flight) < self.config.steps_in_flight and self._issuer.takes_batch and self._plan_step():
             pass
+        self._issuer.report_progress()
+        if self._has_vacated:
+            self.board.show_requests(self._running)
+            self._has_vacated = False
         if not self._running and not self._in_flight:
             self._pool.audit_idle()
         self._metrics.running.set(len(self._running))
@@ -94,17 +95,10 @@ class Scheduler(Role):
             rows_left -= chunk
         if not entries:
             return False
-
-        batch = [entry for _, entry in entries]
-        use_graph = self.config.fits_graph([entry.num_tokens + entry.max_drafts for entry in batch])
-        has_masks = any(entry.is_constrained for entry in batch)
-        depth, head_passes = max(entry.max_drafts for entry in batch), max(entry.next_drafts for entry in batch)
-        header = Header(self._next_step, depth, use_graph, has_masks, head_passes)
-        plan = Plan(self.epoch, header, joins, batch)
-        for role in (TARGET, DRAFT, VERIFIER) if self.config.has_draft_role else (TARGET, VERIFIER):
-            self.send(role, plan)
-        self._in_flight.append(_StepInFlight(entries, time.monotonic()))
-        self._next_step += 1
+        if joins:
+            self.board.show_requests(self._running)
+        self._in_flight.append(entries)
+        self._issuer.offer(joins, [entry for _, entry in entries])
         return True
 
     def _running_work(self) -> list[_Work]:
@@ -117,7 +111,7 @@ class Scheduler(Role):
                 extra = min(spare_rows, sequence.prefill_left - 1)
                 work.append(_Work(sequence, 1 + extra, 0, 0))
             else:
-                offered = sequence.next_drafts if self.config.head else sequence.request.max_drafts
+                offered = sequence.request.max_drafts if self._issuer.has_draft_role else sequence.next_drafts
                 extra = min(spare_rows, offered, sequence.room - 1)
                 cells = sequence.cells_after_step(extra + self._lookahead(sequence))
                 missing = self.config.blocks_for(cells) - len(sequence.blocks)
@@ -214,7 +208,7 @@ class Scheduler(Role):
 
     def _commit(self, commit: Commit) -> None:
         finished_slots = set(commit.finished_slots)
-        for (sequence, entry), run in zip(self._in_flight.popleft().entries, commit.runs, strict=True):
+        for (sequence, entry), run in zip(self._in_flight.popleft(), commit.runs, strict=True):
             sequence.steps_in_flight -= 1
             sequence.fewest_in_flight -= entry.samples
             sequence.most_in_flight -= entry.samples + entry.max_drafts
@@ -227,7 +221,6 @@ class Scheduler(Role):
                     del self._running[sequence.request.request_id]
             if sequence.ended and not sequence.steps_in_flight:
                 self._vacate(sequence)
-        self._metrics.steps.inc()
 
     def _publish_blocks(self, sequence: Sequence, entry: Entry) -> None:
         # In decoding the target has not seen the newest token, and a draft model may not have seen the one before.
@@ -242,3 +235,4 @@ class Scheduler(Role):
     def _vacate(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
         self._free_slots.append(sequence.slot)
+        self._has_vacated = True

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
-from ...kernels.limits import NO_MASK
+from ...kernels.limits import NO_MASK, WITHHELD
 from ..config.resolved import EngineConfig
 from ..mask_memory import MaskMemory
 from ..messages import Request
@@ -25,19 +26,29 @@ class Masker:
         self._markers = config.thinking_markers
         self._compiler = ThreadPoolExecutor(_COMPILE_THREADS, thread_name_prefix="grammar")
         self._executor = LLExecutor(min(_MOST_MASK_THREADS, len(os.sched_getaffinity(0))))
+        self._last_lines: dict[int, list[int]] = {}
+        self._kept: dict[Constraint, np.ndarray] = {}
 
     def compile(self, request: Request) -> Future[Constraint]:
         assert not isinstance(self._tokenizer, str)
         return self._compiler.submit(Constraint, request, self._tokenizer, self._markers)
+
+    def keep_first_mask(self, slot: int, constraint: Constraint) -> None:
+        """The step went on without this request's masks. The next needs no work, so a slow grammar still advances."""
+        if (line := self._last_lines[slot][0]) >= 0:
+            self._kept[constraint] = self.memory.lines[line].copy()
 
     def fill(self, runs: Iterable[tuple[int, Constraint, list[int]]]) -> tuple[dict[int, list[int]], int]:
         """Takes each request's slot, grammar and drafts. Returns its rows' lines by slot, and the lines used."""
         lines, lines_by_slot, end = self.memory.lines, {}, 0
         drafted: list[tuple[LLMatcher, int, list[int]]] = []
         undrafted: list[tuple[LLMatcher, int]] = []
-        firsts = []
+        firsts, kept, self._kept = [], self._kept, {}
         for slot, constraint, drafts in runs:
             first, end = end, end + 1 + len(drafts)
+            if constraint in kept:
+                lines[first], lines_by_slot[slot] = kept[constraint], [first] + [WITHHELD] * len(drafts)
+                continue
             is_masked = [True] * (end - first)
             if not constraint.is_plain(drafts):
                 is_masked = constraint.fill(drafts, lines[first:end])
@@ -56,4 +67,5 @@ class Masker:
             # A matcher that has hit a limit allows the end token, which would pass for a whole answer.
             if matcher.is_error():
                 lines[first], lines_by_slot[slot][0] = 0, first
+        self._last_lines = lines_by_slot
         return lines_by_slot, end

@@ -7,7 +7,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ...kernels.limits import FAILED
+from ...models.errors import PeerLost
 from ..config.resolved import EngineConfig
+from ..layout import SCHEDULER, TARGET
 from ..messages import (
     Abort,
     Commit,
@@ -24,7 +26,7 @@ from ..messages import (
     Submit,
 )
 from ..metrics import VerifierMetrics
-from ..role import SCHEDULER, TARGET, Role, Send
+from ..role import Epoch, Post, Role
 from ..text.vocabulary import Vocabulary
 from .constraint import Constraint
 from .masker import Masker
@@ -45,12 +47,15 @@ class _OpenRequest:
 
 
 class Verifier(Role):
-    def __init__(self, config: EngineConfig, epoch: int, send: Send) -> None:
-        super().__init__(config, epoch, send)
-        self._metrics = VerifierMetrics(config, self.registry)
+    def __init__(self, config: EngineConfig, post: Post) -> None:
+        super().__init__(config, post)
+        self._metrics = VerifierMetrics(config, post.seat.group, self.registry)
         vocabulary = Vocabulary(config)
         self._tokenizer = vocabulary.tokenizer
         self._masker = Masker(config, vocabulary.for_grammars)
+
+    def start(self, epoch: Epoch) -> None:
+        super().start(epoch)
         self._compiling: dict[str, Future[Constraint]] = {}
         self._open: dict[str, _OpenRequest] = {}
         self._slot_owners: dict[int, str] = {}
@@ -81,7 +86,7 @@ class Verifier(Role):
     def tick(self) -> bool:
         for request_id in [request_id for request_id, compiling in self._compiling.items() if compiling.done()]:
             self._open[request_id].constraint = self._compiling.pop(request_id).result()
-            self.send(SCHEDULER, Compiled(self.epoch, request_id))
+            self.send(self.colleague(SCHEDULER), Compiled(self.epoch, request_id))
         while True:
             if self._current is None and self._plans and not self._lacks_drafts(self._plans[0]):
                 self._current = self._plans.popleft()
@@ -93,7 +98,7 @@ class Verifier(Role):
                 return bool(self._compiling)
 
     def _lacks_drafts(self, plan: Plan) -> bool:
-        return plan.header.has_masks and plan.header.depth > 0 and plan.header.step not in self._drafts
+        return plan.has_masks and plan.depth > 0 and plan.header.step not in self._drafts
 
     def _begin(self, plan: Plan) -> None:
         for join in plan.joins:
@@ -102,19 +107,24 @@ class Verifier(Role):
                 joined.prompt_scores = []
                 if joined.num_cached_tokens is None:
                     joined.num_cached_tokens = min(join.num_cached, len(joined.request.prompt_ids))
-        if plan.header.has_masks:
-            drafts = self._drafts.pop(plan.header.step) if plan.header.depth else [[] for _ in plan.entries]
+        if plan.has_masks:
+            drafts = self._drafts.pop(plan.header.step) if plan.depth else [[] for _ in plan.entries]
             runs = []
             for entry, tokens in zip(plan.entries, drafts, strict=True):
                 state = self._open.get(self._slot_owners[entry.slot])
                 if entry.is_constrained and state and state.constraint:
                     runs.append((entry.slot, state.constraint, tokens))
             lines, num_lines = self._masker.fill(runs)
-            self.send(TARGET, Masks(self.epoch, plan.header.step, self._masker.memory.path, num_lines, lines))
+            masks = Masks(self.epoch, plan.header.step, self._masker.memory.path, num_lines, lines)
+            self.send(self.colleague(TARGET), masks)
 
     def _commit(self, plan: Plan, result: Result) -> None:
         if result.step != plan.header.step:
             raise RuntimeError(f"the result of step {result.step} came for the plan of step {plan.header.step}")
+        if result.is_flagged:
+            raise PeerLost(
+                f"step {result.step} was not committed: an exchange paired with that of another step or pass"
+            )
         now_s = time.time()
         outputs: dict[str, list[Output]] = defaultdict(list)
         runs: list[list[int]] = []
@@ -123,6 +133,8 @@ class Verifier(Role):
             request_id = self._slot_owners[entry.slot]
             if state := self._open.get(request_id):
                 state.prompt_scores += result.prompt_scores.get(entry.slot, ())
+            if state and state.constraint and entry.is_constrained and not run:
+                self._masker.keep_first_mask(entry.slot, state.constraint)
             if state is None or not run:
                 runs.append([])
                 continue
@@ -139,7 +151,7 @@ class Verifier(Role):
                 finished_slots.append(entry.slot)
                 del self._open[request_id]
 
-        self.send(SCHEDULER, Commit(self.epoch, result.step, runs, finished_slots))
+        self.send(self.colleague(SCHEDULER), Commit(self.epoch, result.step, runs, finished_slots))
         for address, batch in outputs.items():
             self.send(address, Outputs(self.epoch, batch))
 

@@ -1,7 +1,5 @@
 """EAGLE and EAGLE3: dense blocks that are trained for a target and published apart from it."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,7 @@ from ...kernels.norm import add_rms_norm
 from ..decoder import BareBlock, Block
 from ..errors import StartupError
 from ..layers import ResidualNorm, rope_table
+from ..vocabulary import Embedding, Logits, take_token_rows
 from .head import DraftHead, HeadContext, HeadOutput, HeadPass
 
 
@@ -21,10 +20,11 @@ class _Eagle(DraftHead):
         self._own = own
         self._embed, self._logits = context.embed, context.logits
         if own.has_embedding:
-            embedding = context.weight("embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-            self._embed = partial(embedding.index_select, 0)
+            rows = take_token_rows(weights, "embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+            self._embed = Embedding(weights.peers, rows, spec.vocab_size)
         if own.has_lm_head:
-            self._logits = Linear(context.weight("lm_head.weight", own.vocab_size, spec.hidden_size))
+            rows = take_token_rows(weights, "lm_head.weight", own.vocab_size, spec.hidden_size)
+            self._logits = Logits(weights.peers, rows, own.vocab_size)
         cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
         first, *later = spec.layer_windows
         self._first = BareBlock(weights, own.first_block, spec, first, cos_sin, input_width=first_input_width)

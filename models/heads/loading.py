@@ -1,6 +1,5 @@
 """Makes a head from its spec, after holding its checkpoint against what it will take."""
 
-import math
 from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..errors import StartupError
+from ..peers import Peers
+from ..sharding import WHOLE, Shard
 from ..spec import HeadSpec
 from ..weights import Checkpoint, RandomWeights, ShapeRecorder, Weights
 from .head import DraftHead, HeadContext
@@ -24,21 +25,27 @@ def _not_yet(_: Tensor) -> Tensor:
 
 
 @cache
-def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
-    recorder = ShapeRecorder()
+def _record(spec: HeadSpec, shard: Shard) -> ShapeRecorder:
+    recorder = ShapeRecorder(shard)
     resolve_name(spec.implementation)(HeadContext(spec, recorder, _not_yet, _not_yet))
-    return recorder.shapes
+    return recorder
 
 
-def head_bytes(spec: HeadSpec, dtype: torch.dtype) -> int:
-    return sum(map(math.prod, head_shapes(spec).values())) * dtype.itemsize
+def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
+    return _record(spec, WHOLE).shapes
 
 
-def open_head_weights(spec: HeadSpec, folder: Path | None, dtype: torch.dtype, device: torch.device) -> Weights:
+def head_bytes(spec: HeadSpec, dtype: torch.dtype, shard: Shard) -> int:
+    return _record(spec, shard).num_values * dtype.itemsize
+
+
+def open_head_weights(
+    spec: HeadSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, peers: Peers
+) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
     if folder is None:
-        return RandomWeights(dtype, device)
-    checkpoint = Checkpoint(folder, dtype, device)
+        return RandomWeights(dtype, device, peers)
+    checkpoint = Checkpoint(folder, dtype, device, peers)
     prefixes = tuple(layer.prefix for layer in spec.blocks.mtp_layers)
     if prefixes and not any(name.startswith(prefixes) for name in checkpoint.names):
         raise StartupError(

@@ -11,13 +11,12 @@ import torch
 
 from outrider.engine import SamplingParams
 from outrider.engine import llm as llm_module
-from outrider.engine.execution import runner
 from outrider.engine.execution.sampler import Sampler
 from outrider.kernels import dispatch
 from outrider.models.heads.eagle import Eagle3Head
 from outrider.models.heads.head import HeadOutput
 from tests.support.checkpoints import save_random
-from tests.support.engines import generate_counted, make_llm, random_prompt
+from tests.support.engines import generate_counted, imitate_graphs, make_llm, random_prompt
 from tests.support.head_references import eagle3_reference, eagle_reference, load_mtp, mtp_reference
 from tests.support.heads import TAPS, edit_config, save_random_eagle, save_random_eagle3, save_random_mtp
 from tests.support.tensors import ON_GPU
@@ -157,16 +156,7 @@ def test_drafts_are_as_when_cold_after_cache_hits_and_preemption(make, drafted, 
     ],
 )
 def test_padded_passes_that_replay_what_start_up_captured(make, drafted, monkeypatch, name, on_triton):
-    class Replays(dict):
-        def capture(self, key, work):
-            self[key] = work
-
-        def replay(self, key):
-            replayed.add(key[0])
-            self[key]()
-
-    replayed, resolve = set(), llm_module.resolve
-    monkeypatch.setattr(runner, "GraphSet", Replays)
+    replayed, resolve = imitate_graphs(monkeypatch), llm_module.resolve
     monkeypatch.setattr(llm_module, "resolve", lambda options: replace(resolve(options), graph_sizes=(2, 4, 8, 16)))
     monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: on_triton)
     prompts = [random_prompt(length, length) for length in ((5,) if on_triton else (20, 3, 9))]

@@ -25,7 +25,10 @@ GIB = 2**30
     ("options", "message"),
     [
         ({"max_model_length": 5}, "max_model_length: unknown name. Did you mean max_model_len"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size: not supported yet. Remove it, or set it to 1"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size: not supported yet. Remove it, or set it to 1"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size: it needs Ray actors"),
+        ({"watchdog_config": {"timeout": 5}}, "watchdog_config: it needs Ray actors"),
+        ({"enable_expert_parallel": True}, "has no experts"),
         ({"quantization": "fp8"}, "quantization: not supported yet"),
         ({"api_key": "secret"}, "api_key: not supported yet"),
         ({"port": 80}, "http_options"),
@@ -110,7 +113,7 @@ def test_the_ratio_rule_needs_a_head(tiny):
 
 def test_the_pool_takes_what_both_models_leave(tiny):
     config = replace(resolve(parse_options({"model": tiny, "gpu_memory_utilization": 0.5})), device="cuda")
-    target, draft = Footprint(20 * GIB, GIB // 2, 60 * GIB, 80 * GIB), Footprint(4 * GIB, GIB // 2, 55 * GIB, 80 * GIB)
+    target, draft = Footprint(20 * GIB, GIB // 2, 60 * GIB, 80 * GIB, ""), Footprint(4 * GIB, GIB // 2, 55 * GIB, 80 * GIB, "")
     assert size_pool(config, [target, draft]) == 40 - 24 - 2
     assert size_pool(config, [target, draft._replace(free_bytes=11 * GIB)]) == 11 - 2
     with pytest.raises(StartupError, match="Lower max_model_len to 48"):

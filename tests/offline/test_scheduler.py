@@ -9,10 +9,12 @@ import pytest
 
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
+from outrider.engine.layout import SCHEDULER, TARGET, Seat
 from outrider.engine.messages import DECODING, Abort, Commit, Plan, Request, Sampling, Submit
-from outrider.engine.role import TARGET
+from outrider.engine.role import Epoch, Post
 from outrider.engine.scheduling.blocks import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
+from outrider.engine.supervision.board import Board
 from outrider.models.spec import HeadSpec
 
 BLOCK, MAX_LEN, EPOCH, STOP = 4, 40, 5, 0
@@ -25,11 +27,11 @@ def make_scheduler(num_blocks=20, **changes):
     plans = deque()
 
     def send(to, message):
-        if to == TARGET:
+        if to.role == TARGET:
             plans.append(message)
 
-    scheduler = Scheduler(replace(config, **changes), EPOCH, send)
-    scheduler.allocate(num_blocks)
+    scheduler = Scheduler(replace(config, **changes), Post(Seat(SCHEDULER), send, Board()))
+    scheduler.start(Epoch(EPOCH, num_blocks))
     return scheduler, plans
 
 
@@ -135,21 +137,13 @@ def submit(scheduler, epoch=EPOCH):
 def test_the_second_step_is_planned_before_the_first_is_committed():
     scheduler, plans = make_scheduler()
     submit(scheduler)
-    assert [(plan.header.depth, plan.entries[0].start) for plan in plans] == [(0, 0), (4, DECODING)]
+    assert [(plan.depth, plan.entries[0].start) for plan in plans] == [(0, 0), (4, DECODING)]
 
 
 def test_a_message_of_another_epoch_is_dropped():
     scheduler, plans = make_scheduler()
     submit(scheduler, EPOCH - 1)
     assert not plans
-
-
-def test_a_step_that_never_returns_is_named(monkeypatch):
-    scheduler, _ = make_scheduler()
-    submit(scheduler)
-    monkeypatch.setattr(Scheduler, "STEP_TIMEOUT_S", -1)
-    with pytest.raises(TimeoutError, match="step 0 was not committed"):
-        scheduler.tick()
 
 
 def test_the_audit_finds_a_leak():

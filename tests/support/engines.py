@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from outrider.engine import LLM, SamplingParams
+from outrider.engine.execution import runner
 from tests.support.checkpoints import EOS, VOCAB_SIZE, encode
 
 SETTINGS = [
@@ -41,11 +42,31 @@ def speculation_with(draft, depth=3):
     return {"method" if draft in ("mtp", "ngram") else "model": draft, "num_speculative_tokens": depth, **lookup}
 
 
-def make_llm(model, draft=None, depth=3, draft_options=(), **options):
+def make_llm(model, *args, **options):
+    return LLM(model, **tiny_options(*args, **options))
+
+
+def tiny_options(draft=None, depth=3, draft_options=(), **options):
     if draft:
         options["speculative_config"] = speculation_with(draft, depth) | dict(draft_options)
     defaults = {"dtype": "float32", "async_scheduling": True, "max_num_seqs": 16, "max_model_len": 128}
-    return LLM(model, **{**defaults, "gpu_memory_utilization": 0.5, "max_num_batched_tokens": 256, **options})
+    return {**defaults, "gpu_memory_utilization": 0.5, "max_num_batched_tokens": 256, **options}
+
+
+def imitate_graphs(monkeypatch):
+    """A replay then runs what was captured, with the arguments that it had then. Returns the kinds replayed."""
+    replayed = set()
+
+    class Replays(dict):
+        def capture(self, key, work):
+            self[key] = work
+
+        def replay(self, key):
+            replayed.add(key[0])
+            self[key]()
+
+    monkeypatch.setattr(runner, "GraphSet", Replays)
+    return replayed
 
 
 def random_prompt(length, seed=0):
@@ -82,13 +103,16 @@ def tokens_of(results):
 
 
 def read_metrics(text):
-    """Values by short name, such as `generation_tokens`, or `request_success/abort` with a label of its own."""
+    """Values by short name, such as `generation_tokens`, or `request_success/abort` with a label of its own.
+
+    The groups' values are added up.
+    """
     values = Counter()
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
             name = sample.name.split(":")[1].removesuffix("_total").removeprefix("spec_decode_num_")
             own_labels = [value for label, value in sample.labels.items() if label not in ("model_name", "engine")]
-            values["/".join([name, *own_labels])] = sample.value
+            values["/".join([name, *own_labels])] += sample.value
     return values
 
 

@@ -1,0 +1,69 @@
+"""Reads the boards of one host's actors from outside, and ends those that cannot be asked to."""
+
+import mmap
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ..engine.supervision.board import BOARD_BYTES, Board, Reading
+
+
+class Process(NamedTuple):
+    pid: int
+    started_s: float  # with it, a pid that was reused is not taken for the same process
+    board_descriptor: int = -1
+
+
+def this_process(board_descriptor: int = -1) -> Process:
+    return Process(os.getpid(), psutil.Process().create_time(), board_descriptor)
+
+
+def share_board() -> tuple[Board, Process]:
+    """The memory has no name in any folder, so a crash leaves nothing behind."""
+    descriptor = os.memfd_create("outrider-board")
+    os.ftruncate(descriptor, BOARD_BYTES)
+    return Board(mmap.mmap(descriptor, BOARD_BYTES)), this_process(descriptor)
+
+
+def _find(process: Process) -> psutil.Process:
+    found = psutil.Process(process.pid)
+    # The boot time that these are reckoned from follows the wall clock.
+    if abs(found.create_time() - process.started_s) > 5:
+        raise psutil.NoSuchProcess(process.pid)
+    return found
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._open: dict[Process, tuple[psutil.Process, Board]] = {}
+
+    def read(self, processes: Sequence[Process]) -> list[Reading]:
+        """A board that was opened once outlives its process."""
+        self._open = {process: self._open[process] for process in processes if process in self._open}
+        return [self._read(process) for process in processes]
+
+    def _read(self, process: Process) -> Reading:
+        status: str = psutil.STATUS_DEAD
+        with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            if process not in self._open:
+                found = _find(process)
+                with open(f"/proc/{process.pid}/fd/{process.board_descriptor}", "rb") as file:
+                    self._open[process] = found, Board(mmap.mmap(file.fileno(), BOARD_BYTES, prot=mmap.PROT_READ))
+            if (found := self._open[process][0]).is_running():
+                status = found.status()
+        board = self._open[process][1] if process in self._open else Board()
+        return board.read(status not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE), status == psutil.STATUS_STOPPED)
+
+    def kill(self, processes: Sequence[Process]) -> None:
+        """Ray asks a worker to exit, which a suspended one never does."""
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                _find(process).kill()
+
+    def remove(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)

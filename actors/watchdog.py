@@ -1,0 +1,110 @@
+"""The watchdog actor. It reads boards, and asks nothing of a role that the role could fail to answer."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from prometheus_client import Metric
+from ray.exceptions import RayError
+
+from ..engine.layout import SCHEDULER, Layout, Seat
+from ..engine.supervision.board import COMMITTED, Board, Reading
+from ..engine.supervision.findings import Finding
+from ..engine.supervision.report import Report, make_report
+from ..engine.supervision.series import rank_series
+from ..engine.supervision.watchdog import POLL_S, Watchdog
+from .probe import Probe, Process, this_process
+from .shell import Identity
+
+T = TypeVar("T")
+
+_WATCH_S = 1.0
+_REMOTE_READ_TIMEOUT_S = 1.0
+_STACK_TIMEOUT_S = 0.5
+
+
+class Member(NamedTuple):
+    actor: Any
+    identity: Identity
+
+
+class Alarm(NamedTuple):
+    culprits: list[Seat]
+    report: Report
+    has_committed: bool = False
+
+
+async def answer_within(timeout_s: float, call: Awaitable[T]) -> T | None:
+    """None from an actor that is dead or does not answer."""
+    try:
+        return await asyncio.wait_for(call, timeout_s)
+    except (RayError, TimeoutError):
+        return None
+
+
+class OutriderWatchdog:
+    def __init__(self, layout: Layout, timeout_s: float, slow_timeout_s: float) -> None:
+        self._layout, self._timeouts_s = layout, (timeout_s, slow_timeout_s)
+        self._probe = Probe()
+        self._members: Mapping[Seat, Member] = {}
+        self._remote_probes: Mapping[str, Any] = {}
+        self._readings: dict[Seat, Reading] = {}
+
+    async def introduce(self) -> Process:
+        return this_process()
+
+    async def begin(self, members: Mapping[Seat, Member], remote_probes: Mapping[str, Any]) -> None:
+        """`remote_probes` has an actor for each node but this one."""
+        self._members, self._remote_probes, self._readings = members, remote_probes, {}
+        self._watchdog = Watchdog(self._layout, *self._timeouts_s)
+
+    async def watch(self) -> Alarm | None:
+        """Returns within moments even if all is well, so that its caller can tell that it lives."""
+        watchdog, end_s = self._watchdog, time.monotonic() + _WATCH_S
+        while time.monotonic() < end_s:
+            readings = await self._read()
+            if watchdog is not self._watchdog:
+                break
+            if finding := watchdog.check(readings, time.monotonic()):
+                return await self._alarm(finding, readings)
+            await asyncio.sleep(POLL_S)
+        return None
+
+    async def metrics(self, model_name: str) -> list[Metric]:
+        return rank_series(model_name, self._layout, await self._read())
+
+    async def _read(self) -> dict[Seat, Reading]:
+        members, seats_by_node = self._members, defaultdict(list)
+        for seat, member in members.items():
+            seats_by_node[member.identity.address.node_id].append(seat)
+        parts = await asyncio.gather(*(self._read_node(node, seats, members) for node, seats in seats_by_node.items()))
+        found = {seat: reading for part in parts for seat, reading in part.items()}
+        readings = {seat: found[seat] for seat in members}
+        if members is self._members:
+            self._readings = readings
+        return readings
+
+    async def _read_node(self, node: str, seats: list[Seat], members: Mapping[Seat, Member]) -> dict[Seat, Reading]:
+        processes = [members[seat].identity.process for seat in seats]
+        if node not in self._remote_probes:
+            return dict(zip(seats, self._probe.read(processes), strict=True))
+        try:
+            call = self._remote_probes[node].read.remote(processes)
+            return dict(zip(seats, await asyncio.wait_for(call, _REMOTE_READ_TIMEOUT_S), strict=True))
+        except (RayError, TimeoutError) as error:
+            # A host that is only silent shows no progress, and so runs into the timeout.
+            last = {seat: self._readings.get(seat) or Board().read() for seat in seats}
+            return {seat: each._replace(is_alive=isinstance(error, TimeoutError)) for seat, each in last.items()}
+
+    async def _alarm(self, finding: Finding, readings: dict[Seat, Reading]) -> Alarm:
+        async def details(member: Member, reading: Reading) -> dict[str, Any]:
+            can_answer = reading.is_alive and not reading.is_suspended
+            stack = await answer_within(_STACK_TIMEOUT_S, member.actor.stack.remote()) if can_answer else None
+            return {"host": member.identity.host, "pid": member.identity.process.pid, "stack": stack}
+
+        found = await asyncio.gather(*(details(self._members[seat], each) for seat, each in readings.items()))
+        report = make_report(self._layout, finding, readings, dict(zip(readings, found, strict=True)))
+        has_committed = any(each.words[COMMITTED] for seat, each in readings.items() if seat.role == SCHEDULER)
+        return Alarm(finding.culprits, report, has_committed)

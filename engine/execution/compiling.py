@@ -1,0 +1,21 @@
+"""Shows on a board when Triton is compiling, so that the watchdog does not take that for a hang."""
+
+from typing import Any
+
+from triton import knobs
+
+from ..supervision.board import ACTIVITY, Activity, Board
+
+
+def show_compiles(board: Board) -> None:
+    """For the whole process."""
+
+    def switch(old: Activity, new: Activity) -> Any:
+        def hook(**_: Any) -> None:
+            if board.words[ACTIVITY] == old:
+                board.show(new)
+
+        return hook
+
+    knobs.runtime.jit_cache_hook = switch(Activity.RUNNING, Activity.COMPILING)
+    knobs.runtime.jit_post_compile_hook = switch(Activity.COMPILING, Activity.RUNNING)

@@ -1,0 +1,1 @@
+"""Noticing, explaining and bounding failures. Free of torch and Ray."""

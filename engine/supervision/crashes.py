@@ -1,0 +1,65 @@
+"""Bounds restarts, and finds a request that brings the engine down by trying the suspects in halves."""
+
+from collections import deque
+from collections.abc import Collection
+
+WINDOW_S = 600.0
+_MOST_REMEMBERED_CULPRITS = 256
+
+
+class CrashPolicy:
+    """Suspects are the requests that ran in two crashes in a row. Those on `trial` run, and the `held` wait."""
+
+    def __init__(self, max_restarts: int) -> None:
+        self.trial: list[str] = []
+        self.culprits: deque[str] = deque(maxlen=_MOST_REMEMBERED_CULPRITS)
+        self._max_restarts = max_restarts
+        self._untried: deque[list[str]] = deque()
+        self._in_last_crash: frozenset[str] = frozenset()
+        self._unexplained_s: deque[float] = deque()
+        self._num_pending = 0  # the last of those, which a culprit would explain
+        self._has_worked = False
+
+    @property
+    def held(self) -> list[str]:
+        return [request_id for suspects in self._untried for request_id in suspects]
+
+    def note_crash(self, running: Collection[str], has_committed: bool, now_s: float) -> bool:
+        """Whether the engine may restart. `has_committed` says that it ran a step since the last crash."""
+        self._has_worked |= has_committed
+        running = frozenset(running)
+        if on_trial := [request_id for request_id in self.trial if request_id in running]:
+            if len(self.trial) > 1:
+                self._try_half(on_trial)
+            else:
+                self._convict()
+        else:
+            self._unexplained_s.append(now_s)
+            if self.trial:
+                self._num_pending += 1
+            elif repeated := sorted(running & self._in_last_crash):
+                self._num_pending = 2
+                self._try_half(repeated)
+        self._in_last_crash = running
+        while self._unexplained_s and now_s - self._unexplained_s[0] > WINDOW_S:
+            self._unexplained_s.popleft()
+        return len(self._unexplained_s) <= self._max_restarts
+
+    def acquit(self) -> None:
+        """The requests on trial have gone on past the place of the crash, or have left."""
+        self._try_half(self._untried.popleft() if self._untried else [])
+
+    def _try_half(self, suspects: list[str]) -> None:
+        middle = (len(suspects) + 1) // 2
+        self.trial = suspects[:middle]
+        if rest := suspects[middle:]:
+            self._untried.appendleft(rest)
+
+    def _convict(self) -> None:
+        self.culprits.append(self.trial[0])
+        # An engine that never completes a step would otherwise blame each request in turn, for ever.
+        if self._has_worked:
+            for _ in range(min(self._num_pending, len(self._unexplained_s))):
+                self._unexplained_s.pop()
+        self._num_pending, self._has_worked = 0, False
+        self.acquit()

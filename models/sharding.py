@@ -1,0 +1,68 @@
+"""How a model is cut among ranks, as plain numbers."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from .errors import StartupError
+from .spec import ModelSpec
+
+
+def _even_part(size: int, index: int, count: int) -> slice:
+    return slice(size * index // count, size * (index + 1) // count)
+
+
+class Shard(NamedTuple):
+    tensor_rank: int = 0
+    tensor_size: int = 1
+    expert_rank: int = 0
+    expert_size: int = 1  # at 1, each expert is cut among the tensor-parallel ranks
+
+    def columns(self, width: int) -> slice:
+        return _even_part(width, self.tensor_rank, self.tensor_size)
+
+    def heads(self, count: int, head_width: int) -> slice:
+        """With fewer heads than ranks, neighbours hold the same one."""
+        first = count * self.tensor_rank // self.tensor_size
+        return slice(first * head_width, (first + max(1, count // self.tensor_size)) * head_width)
+
+    def tokens_each(self, vocab_size: int) -> int:
+        return -(-vocab_size // self.tensor_size)
+
+    def tokens(self, vocab_size: int) -> slice:
+        """Only the last part is short, so gathered logits have their padding at the end."""
+        size = self.tokens_each(vocab_size)
+        return slice(self.tensor_rank * size, min(vocab_size, (self.tensor_rank + 1) * size))
+
+    def experts(self, count: int, rank: int | None = None) -> slice:
+        return _even_part(count, self.expert_rank if rank is None else rank, self.expert_size)
+
+    def attention_of(self, spec: ModelSpec) -> ModelSpec:
+        """With this rank's head counts, which shape its cache."""
+        size = self.tensor_size
+        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=max(1, spec.num_kv_heads // size))
+
+
+WHOLE = Shard()
+
+
+def check_cut(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | None = None) -> None:
+    """`vocab_size` is that of a head's own logits."""
+    size, kv_heads = shard.tensor_size, spec.num_kv_heads
+    widths = {"intermediate_size": spec.intermediate_size}
+    if spec.experts and shard.expert_size == 1:
+        widths["experts' width"] = spec.experts.width
+    vocab_size = vocab_size or spec.vocab_size
+    problems = [f"exceeds {owner} {name}, {width}" for name, width in widths.items() if width < size]
+    if spec.num_heads % size:
+        problems.append(f"does not divide {owner} {spec.num_heads} attention heads")
+    if kv_heads % size and size % kv_heads:
+        problems.append(f"neither divides nor is a multiple of {owner} {kv_heads} KV heads")
+    if shard.tokens_each(vocab_size) * (size - 1) >= vocab_size:
+        problems.append(f"leaves a rank none of {owner} {vocab_size} tokens")
+    if problems:
+        raise StartupError(f"tensor_parallel_size is {size}, which {problems[0]}. Choose another.")
+    if spec.experts and spec.experts.count < shard.expert_size:
+        raise StartupError(
+            f"enable_expert_parallel would spread {owner} {spec.experts.count} experts over {shard.expert_size} "
+            "ranks. Lower data_parallel_size or tensor_parallel_size."
+        )

@@ -1,0 +1,197 @@
+"""What hangs other engines under DP+EP+MTP. After each case, the next request to every group must finish too."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from outrider.engine import SamplingParams
+from outrider.engine.drafting.ngram import NgramDrafter
+from outrider.engine.layout import TARGET, VERIFIER, Seat
+from outrider.engine.supervision.faults import Fault
+from outrider.engine.verification import constraint, masker
+from outrider.models.vocabulary import Logits
+from tests.support.engines import GRAMMARS, generate_counted, imitate_graphs, make_llm, random_prompt, tokens_of
+from tests.support.threaded import Alarm, ids_of, layout, threaded
+
+LAYOUTS = {"dp2": layout(1, 2, True), "dp2-tp2": layout(2, 2, True)}
+
+
+def sampled(seed, max_tokens=12, depth=None, **fields):
+    speculation = {"max_draft_tokens": depth}
+    return SamplingParams(seed=seed, max_tokens=max_tokens, ignore_eos=True, speculation=speculation, **fields)
+
+
+@pytest.fixture(scope="module")
+def plain(trained):
+    return make_llm(trained[0], device="cpu")
+
+
+@pytest.fixture(scope="module")
+def check(trained, plain):
+    """Holds an engine against plain decoding, and its acceptance against one rank's. Returns its metrics' rise."""
+    one_rank = make_llm(trained[0], "mtp", device="cpu")
+
+    def run(engine, prompts, params, groups):
+        before = engine.metrics()
+        assert ids_of(engine.generate(prompts, params, groups)) == tokens_of(plain.generate(prompts, params))
+        risen = engine.metrics() - before
+        assert risen["accepted_tokens"] == generate_counted(one_rank, prompts, params)[1]["accepted_tokens"]
+        return risen
+
+    return run
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def running(request, trained):
+    with threaded(trained[0], "mtp", max_num_seqs=32, **LAYOUTS[request.param]) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(running, check):
+    running.headers.clear()
+    yield running
+    check(running, [[5], [6]], [sampled(1, 4)] * 2, [0, 1])
+
+
+@pytest.mark.parametrize("group", [0, 1])
+def test_an_idle_group_runs_every_draft_pass(engine, check, group):
+    risen = check(engine, [random_prompt(9)], [sampled(0, 20)], [group])
+    seating = engine.config.layout
+    planned = sum(header.head_passes for header in engine.headers)
+    for rank in range(seating.num_ranks):
+        assert risen[f"rank_draft_passes_begun/{rank}"] == risen[f"rank_draft_passes_ended/{rank}"] == planned > 0
+        is_busy = seating.seat_of(rank).group == group
+        assert risen[f"rank_accepted_tokens/{rank}"] == risen["accepted_tokens"] * is_busy
+        assert risen[f"rank_draft_tokens/{rank}"] == risen["draft_tokens"] * is_busy
+
+
+def test_one_groups_request_reaches_the_context_limit(engine, check):
+    check(engine, [random_prompt(124), [7]], [sampled(0, 50), sampled(1, 24)], [0, 1])
+
+
+def test_batch_1_at_depth_3_beside_batch_32_at_depths_0_and_1(engine, check):
+    params = [sampled(0, 8), *(sampled(seed, 14, depth=seed % 2) for seed in range(32))]
+    check(engine, [random_prompt(2, seed) for seed in range(33)], params, [0] + [1] * 32)
+    assert {1, 3} <= {header.head_passes for header in engine.headers}
+
+
+def test_greedy_beside_sampled_with_penalties_and_logprobs(engine, check):
+    params = [sampled(0, temperature=0), sampled(1, top_p=0.8, frequency_penalty=1, logprobs=2, prompt_logprobs=1)]
+    check(engine, [[5, 6], [7, 8, 9]], params, [0, 1])
+
+
+def test_prefill_beside_decode_uses_both_exchanges(engine, check, plain):
+    decoding = engine.submit([3], sampled(5, 60), 0)
+    engine.run_until(lambda: engine.outputs[decoding])
+    prompts, params = [random_prompt(110, 50 + seed) for seed in range(4)], [sampled(2, 3)] * 4
+    assert ids_of(engine.generate(prompts, params, [1] * 4)) == tokens_of(plain.generate(prompts, params))
+    assert ids_of(engine.finish([decoding])) == tokens_of(plain.generate([3], sampled(5, 60)))
+    assert {header.rows > 0 for header in engine.headers} == {True, False}
+
+
+def test_bursts_with_idle_gaps(engine, check):
+    for burst, groups in enumerate([[0], [1, 1], [0, 1], [1]]):
+        check(engine, [[burst + 1]] * len(groups), [sampled(burst, 1 + 2 * burst)] * len(groups), groups)
+
+
+def test_aborts_and_a_slow_compile_land_between_steps(engine, plain, monkeypatch):
+    may_compile = threading.Event()
+    monkeypatch.setattr(masker, "Constraint", lambda *args: may_compile.wait(60) and constraint.Constraint(*args))
+    params = [sampled(3, 40), SamplingParams(seed=4, **GRAMMARS[0])]
+    kept = [engine.submit([4], each, group) for group, each in enumerate(params)]
+    for num_outputs in (0, 1, 2):
+        doomed = engine.submit([8], sampled(0, 100), 1)
+        engine.run_until(lambda: len(engine.outputs[doomed]) >= num_outputs)  # noqa: B023
+        engine.abort(doomed, 1)
+    may_compile.set()
+    assert ids_of(engine.finish(kept)) == tokens_of(plain.generate([[4]] * 2, params))
+
+
+def test_logits_that_differ_on_a_following_rank_change_nothing(engine, check, monkeypatch):
+    if engine.config.layout.tensor_size == 1:
+        pytest.skip("no rank follows another")
+    logits_of = Logits.__call__
+
+    def nudged(self, hidden):
+        logits = logits_of(self, hidden)
+        return logits if self._peers.is_leader else logits + torch.randn_like(logits)
+
+    monkeypatch.setattr(Logits, "__call__", nudged)
+    check(engine, [[5], [6]], [sampled(0, temperature=0), sampled(1)], [0, 1])
+
+
+def test_late_masks_hold_up_no_other_group(engine, plain, monkeypatch):
+    fill, is_released = masker.Masker.fill, threading.Event()
+    monkeypatch.setattr(masker.Masker, "fill", lambda *args: is_released.wait(60) and fill(*args))
+    params = SamplingParams(seed=4, **GRAMMARS[0])
+    constrained = engine.submit([4, 5], params, 1)
+    engine.run_until(lambda: engine.headers)
+    assert ids_of(engine.generate([[3]], [sampled(0)], [0])) == tokens_of(plain.generate([3], sampled(0)))
+    assert not engine.outputs[constrained]
+    is_released.set()
+    assert ids_of(engine.finish([constrained])) == tokens_of(plain.generate([4, 5], params))
+
+
+def test_a_grammar_whose_masks_are_always_late_still_ends(trained, plain, monkeypatch):
+    fill = masker.fill_next_token_bitmask_par_with_draft_tokens
+    monkeypatch.setattr(
+        masker, "fill_next_token_bitmask_par_with_draft_tokens", lambda *args: time.sleep(0.3) or fill(*args)
+    )
+    params = SamplingParams(seed=4, max_tokens=6, **GRAMMARS[0])
+    with threaded(trained[0], "mtp", **LAYOUTS["dp2"]) as engine:
+        assert ids_of(engine.generate([[4]], [params])) == tokens_of(plain.generate([4], params))
+        assert len(engine.headers) > 6
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_late_drafts_hold_up_no_group_and_come_back(trained, plain, monkeypatch, name):
+    propose, is_released = NgramDrafter.propose, threading.Event()
+    monkeypatch.setattr(NgramDrafter, "propose", lambda *args: is_released.wait(60) and propose(*args))
+    batch = ([[5, 6] * 4] * 2, [sampled(0, temperature=0, allowed_token_ids=[5])] * 2)
+    with threaded(trained[0], "ngram", **LAYOUTS[name]) as engine:
+        assert ids_of(engine.generate(*batch)) == tokens_of(plain.generate(*batch))
+        assert engine.metrics()["draft_tokens"] == 0
+        is_released.set()
+        assert ids_of(engine.generate(*batch)) == tokens_of(plain.generate(*batch))
+        assert engine.metrics()["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_sizes_around_graph_buckets_with_a_full_pool(trained, plain, monkeypatch, name):
+    replayed = imitate_graphs(monkeypatch)
+    prompts = [random_prompt(3 + 2 * seed, seed) for seed in range(8)]
+    params = [sampled(seed, 8 + 4 * seed) for seed in range(8)]
+    small = {"graph_sizes": (2, 4, 8, 16), "num_blocks": 20, "block_size": 4, "max_model_len": 64}
+    with threaded(trained[0], "mtp", **small, **LAYOUTS[name]) as engine:
+        outputs = engine.generate(prompts, params, [0, 0, 0, 1, 0, 0, 0, 0])
+        assert ids_of(outputs) == tokens_of(plain.generate(prompts, params))
+        assert engine.metrics()["num_preemptions"] > 0
+        assert {0, 4, 8, 16} <= {header.rows for header in engine.headers}
+    assert replayed == {"forward", "verify", "follow", "first draft", "next draft"}
+
+
+def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, plain, monkeypatch):
+    imitate_graphs(monkeypatch)
+    with threaded(trained[0], "mtp", graph_sizes=(8,), **LAYOUTS["dp2"]) as engine:
+        engine.roles[Seat(TARGET, 1)].faults.armed.append(Fault(kind="skip_draft_pass", rank=1, step=2, draft_pass=3))
+        request_id, verifier = engine.submit([5], sampled(0, 40), 1), engine.roles[Seat(VERIFIER, 1)]
+        with pytest.raises(Alarm, match=r"^rank 1 ran 2 of 3 draft passes in step 2"):
+            engine.finish([request_id])
+    assert "step 3 was not committed" in verifier.board.read().error
+    sent = [token for output in engine.outputs[request_id] for token in output.token_ids]
+    assert len(engine.outputs[request_id]) == 3
+    assert sent == tokens_of(plain.generate([5], sampled(0, 40)))[0][: len(sent)]
+
+
+def test_a_compiling_rank_is_not_taken_for_a_stuck_one(trained, check):
+    with threaded(trained[0], "mtp", timeout_s=3, **LAYOUTS["dp2"]) as engine:
+        faults = engine.roles[Seat(TARGET, 1)].faults.armed
+        faults.append(Fault(kind="compile", rank=1, seconds=5))
+        check(engine, [[5]], [sampled(0)], [0])
+        faults.append(Fault(kind="stall", rank=1, seconds=5, draft_pass=2))
+        sentence = r"^rank 1 stalled in draft pass 2 of step \d+; rank 0 waits in the expert all-to-all of pass 2$"
+        with pytest.raises(Alarm, match=sentence):
+            engine.generate([[5]], [sampled(0)])

@@ -1,0 +1,141 @@
+"""An engine of several ranks in one process: a thread for each role, with real gloo links and a real watchdog."""
+
+import queue
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import replace
+
+from outrider.engine.assembly import create_role
+from outrider.engine.config.options import parse_options
+from outrider.engine.config.resolve import resolve
+from outrider.engine.layout import SCHEDULER, TARGET, Seat
+from outrider.engine.messages import Abort, Submit, merge_outputs
+from outrider.engine.metrics import render
+from outrider.engine.requests.factory import RequestFactory
+from outrider.engine.role import Epoch, Post
+from outrider.engine.supervision.board import Activity, Board
+from outrider.engine.supervision.series import rank_series
+from outrider.engine.supervision.watchdog import Watchdog
+from tests.support.engines import read_metrics, tiny_options
+
+EPOCH = 1
+
+
+class Alarm(AssertionError):
+    pass
+
+
+def layout(tp=1, dp=1, ep=False):
+    return {"tensor_parallel_size": tp, "data_parallel_size": dp, "enable_expert_parallel": ep}
+
+
+class ThreadedEngine:
+    def __init__(self, config, timeout_s):
+        self.config, self.factory = config, RequestFactory(config)
+        seats = config.layout.seats(config.has_draft_role)
+        self.mail = {address: queue.SimpleQueue() for address in (*seats, "client")}
+        self.roles = {seat: create_role(config, Post(seat, self._send, Board())) for seat in seats}
+        self.outputs, self.headers = defaultdict(list), []
+        self.watchdog = Watchdog(config.layout, timeout_s, 120)
+        self.is_stopping = False
+
+    def _send(self, to, message):
+        if to == Seat(TARGET) and hasattr(message, "header"):
+            self.headers.append(message.header)
+        self.mail[to].put(message)
+
+    def host(self, role, epoch):
+        try:
+            role.start(epoch)
+            role.board.show(Activity.RUNNING)
+            while not self.is_stopping:
+                role.board.count_turn()
+                for message in self._receive(role.seat, 0.001 if role.tick() else role.idle_tick_s):
+                    role.deliver(message)
+        except Exception as error:
+            role.board.show_failure(error)
+        role.stop()
+
+    def _receive(self, address, timeout_s):
+        try:
+            yield self.mail[address].get(timeout=timeout_s)
+            while True:
+                yield self.mail[address].get_nowait()
+        except queue.Empty:
+            return
+
+    def submit(self, prompt, params, group):
+        [request] = self.factory.make(prompt, params, 16)
+        self.mail[Seat(SCHEDULER, group)].put(Submit(EPOCH, request, "client"))
+        return request.request_id
+
+    def abort(self, request_id, group):
+        self.mail[Seat(SCHEDULER, group)].put(Abort(EPOCH, request_id))
+
+    def readings(self):
+        return {seat: role.board.read() for seat, role in self.roles.items()}
+
+    def run_until(self, condition):
+        deadline_s = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline_s
+            if finding := self.watchdog.check(self.readings(), time.monotonic()):
+                raise Alarm(finding.summary)
+            for message in self._receive("client", 0.05):
+                for output in message.outputs:
+                    self.outputs[output.request_id].append(output)
+
+    def finish(self, ids):
+        self.run_until(lambda: all(self.outputs[each] and self.outputs[each][-1].finish_reason for each in ids))
+        return [merge_outputs(self.outputs[each]) for each in ids]
+
+    def generate(self, prompts, params, groups=None):
+        groups = groups or [index % self.config.layout.num_groups for index in range(len(prompts))]
+        return self.finish([self.submit(*each) for each in zip(prompts, params, groups, strict=True)])
+
+    def metrics(self):
+        """Once every rank has ended every step, and every block is free."""
+        ranks = range(self.config.layout.num_ranks)
+
+        def read():
+            families = [family for role in self.roles.values() for family in role.registry.collect()]
+            return read_metrics(render(families + rank_series("m", self.config.layout, self.readings())))
+
+        def is_idle():
+            values, size = read(), self.config.layout.tensor_size
+            has_ended = sum(values[f"rank_steps/{rank}"] for rank in ranks) == values["steps"] * size
+            return has_ended and values["kv_cache_usage_perc"] == 0
+
+        self.run_until(is_idle)
+        return read()
+
+
+@contextmanager
+def threaded(model, *drafter, timeout_s=60, graph_sizes=(), num_blocks=200, **options):
+    config = resolve(parse_options({"model": model, **tiny_options(*drafter, device="cpu", **options)}))
+    engine = ThreadedEngine(replace(config, graph_sizes=graph_sizes), timeout_s)
+    for role in engine.roles.values():
+        role.load()
+    with tempfile.TemporaryDirectory() as folder:
+        epoch = Epoch(EPOCH, num_blocks, folder)
+        threads = [
+            threading.Thread(target=engine.host, args=(role, epoch), name=config.layout.name(seat), daemon=True)
+            for seat, role in engine.roles.items()
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            engine.run_until(lambda: min(each.activity for each in engine.readings().values()) == Activity.RUNNING)
+            yield engine
+        finally:
+            engine.is_stopping = True
+            for thread in threads:
+                thread.join(30)
+        assert not any(thread.is_alive() for thread in threads)
+
+
+def ids_of(outputs):
+    return [output.token_ids for output in outputs]

@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 LOOPBACK := $(BIN)/python -m outrider.deploy.loopback
 PACKAGES := actors deploy engine kernels models
 
-.PHONY: install serve test test-slow lint
+.PHONY: install serve test test-slow test-multi-gpu simulate lint
 
 install: $(VENV)/.installed
 
@@ -20,10 +20,16 @@ serve: install
 
 # Tiny models gain nothing from threads, so the cores go to workers.
 test: install
-	OMP_NUM_THREADS=1 $(LOOPBACK) $(BIN)/python -m pytest -m 'not slow' -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(LOOPBACK) $(BIN)/python -m pytest -m 'not slow and not gpus' -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 test-slow: install
 	$(LOOPBACK) $(BIN)/python -m pytest -m slow
+
+test-multi-gpu: install
+	$(LOOPBACK) $(BIN)/python -m pytest -m gpus -rP
+
+simulate: install
+	$(BIN)/python -m tests.simulation.run --seeds 100000 --workers $(WORKERS)
 
 # mypy must see the folders as the `outrider` package, which a link gives it.
 lint: install

@@ -103,6 +103,8 @@ class EngineClient:
         self._outbox.send(self._endpoint.schedulers[placement.group].seen_from(self._node_id), message)
 
     def _submit(self, stream: _Stream) -> None:
+        if not self._endpoint.rulings.lets_run(stream.request.request_id):
+            return
         request = replace(stream.request, resume_output_ids=stream.received_ids)
         stream.placement = self._router.place(request, stream.wanted_group)
         reply_to = self._address.seen_from(self._endpoint.schedulers[stream.placement.group].node_id)
@@ -149,15 +151,15 @@ class EngineClient:
         for request_id, stream in list(self._streams.items()) if has_changed else ():
             if stream.placement:
                 continue
-            if request_id in endpoint.culprits:
+            if request_id in endpoint.rulings.culprits:
                 self._take(Output(request_id, [], "", "error", _CULPRIT))
             elif stream.num_fruitless >= _MOST_FRUITLESS_RESUMES:
                 self._abort(stream, f"the engine failed {stream.num_fruitless} times before this request could go on.")
-            elif request_id not in endpoint.held:
+            else:
                 self._submit(stream)
 
     def _awaits_trial(self) -> bool:
-        on_trial = filter(None, map(self._streams.get, self._endpoint.trial))
+        on_trial = filter(None, map(self._streams.get, self._endpoint.rulings.on_trial))
         return any(stream.num_outputs < _OUTPUTS_TO_ACQUIT for stream in on_trial)
 
     async def _follow_engine(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..engine.supervision.crashes import Rulings
 from .channel import Address
 
 
@@ -12,10 +13,7 @@ class Endpoint(NamedTuple):
     epoch: int = -1
     schedulers: Sequence[Address] = ()  # of each data-parallel group
     num_blocks: int = 0
-    # Requests that are suspected of a crash: those that run, those that wait their turn, and those found guilty.
-    trial: frozenset[str] = frozenset()
-    held: frozenset[str] = frozenset()
-    culprits: frozenset[str] = frozenset()
+    rulings: Rulings = Rulings()
 
 
 class EngineDown(RuntimeError):

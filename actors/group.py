@@ -210,14 +210,13 @@ class EngineGroup:
         """Never returns. A trial ends when no ingress has said for a while that a request on trial is yet to move."""
         while True:
             await asyncio.sleep(_LONG_POLL_S / 4)
-            if self._crashes.trial and time.monotonic() - self._trial_seen_s > _QUIET_TRIAL_S:
+            if self._endpoint.rulings.on_trial and time.monotonic() - self._trial_seen_s > _QUIET_TRIAL_S:
                 self._crashes.acquit()
                 self._publish()
 
     def _publish(self, **changes: Any) -> None:
-        trial, held, culprits = map(frozenset, (self._crashes.trial, self._crashes.held, self._crashes.culprits))
         version = self._endpoint.version + 1
-        self._endpoint = self._endpoint._replace(version=version, trial=trial, held=held, culprits=culprits, **changes)
+        self._endpoint = self._endpoint._replace(version=version, rulings=self._crashes.rulings, **changes)
         self._trial_seen_s = time.monotonic()
         self._changed.set()
         self._changed = asyncio.Event()

@@ -2,17 +2,31 @@
 
 from collections import deque
 from collections.abc import Collection
+from typing import NamedTuple
 
 WINDOW_S = 600.0
 _MOST_REMEMBERED_CULPRITS = 256
 
 
+class Rulings(NamedTuple):
+    """On the requests that are suspected of a crash."""
+
+    on_trial: frozenset[str] = frozenset()
+    held: frozenset[str] = frozenset()  # until it is their turn
+    holds_all_others: bool = False
+    culprits: frozenset[str] = frozenset()
+
+    def lets_run(self, request_id: str) -> bool:
+        return request_id in self.on_trial or not (self.holds_all_others or request_id in self.held)
+
+
 class CrashPolicy:
-    """Suspects are the requests that ran in two crashes in a row. Those on `trial` run, and the `held` wait."""
+    """Suspects are the requests that ran in two crashes in a row. A culprit is one that then crashes alone."""
 
     def __init__(self, max_restarts: int) -> None:
-        self.trial: list[str] = []
-        self.culprits: deque[str] = deque(maxlen=_MOST_REMEMBERED_CULPRITS)
+        self._trial: list[str] = []
+        self._is_tried_alone = False
+        self._culprits: deque[str] = deque(maxlen=_MOST_REMEMBERED_CULPRITS)
         self._max_restarts = max_restarts
         self._untried: deque[list[str]] = deque()
         self._in_last_crash: frozenset[str] = frozenset()
@@ -21,42 +35,44 @@ class CrashPolicy:
         self._has_worked = False
 
     @property
-    def held(self) -> list[str]:
-        return [request_id for suspects in self._untried for request_id in suspects]
+    def rulings(self) -> Rulings:
+        held = frozenset(request_id for suspects in self._untried for request_id in suspects)
+        return Rulings(frozenset(self._trial), held, self._is_tried_alone, frozenset(self._culprits))
 
     def note_crash(self, running: Collection[str], has_committed: bool, now_s: float) -> bool:
         """Whether the engine may restart. `has_committed` says that it ran a step since the last crash."""
         self._has_worked |= has_committed
         running = frozenset(running)
-        if on_trial := [request_id for request_id in self.trial if request_id in running]:
-            if len(self.trial) > 1:
-                self._try_half(on_trial)
-            else:
+        if on_trial := [request_id for request_id in self._trial if request_id in running]:
+            if len(self._trial) == len(running) == 1:
                 self._convict()
+            else:
+                self._try_half(on_trial)
         else:
             self._unexplained_s.append(now_s)
-            if self.trial:
+            if self._trial:
                 self._num_pending += 1
             elif repeated := sorted(running & self._in_last_crash):
-                self._num_pending = 2
+                self._num_pending += 2
                 self._try_half(repeated)
-        self._in_last_crash = running
+        self._in_last_crash, self._is_tried_alone = running, len(self._trial) == 1
         while self._unexplained_s and now_s - self._unexplained_s[0] > WINDOW_S:
             self._unexplained_s.popleft()
         return len(self._unexplained_s) <= self._max_restarts
 
     def acquit(self) -> None:
         """The requests on trial have gone on past the place of the crash, or have left."""
+        self._is_tried_alone = False
         self._try_half(self._untried.popleft() if self._untried else [])
 
     def _try_half(self, suspects: list[str]) -> None:
         middle = (len(suspects) + 1) // 2
-        self.trial = suspects[:middle]
+        self._trial = suspects[:middle]
         if rest := suspects[middle:]:
             self._untried.appendleft(rest)
 
     def _convict(self) -> None:
-        self.culprits.append(self.trial[0])
+        self._culprits.append(self._trial[0])
         # An engine that never completes a step would otherwise blame each request in turn, for ever.
         if self._has_worked:
             for _ in range(min(self._num_pending, len(self._unexplained_s))):

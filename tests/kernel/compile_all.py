@@ -7,6 +7,7 @@ import ast
 import json
 import sys
 
+import numpy as np
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
@@ -15,10 +16,12 @@ from triton.runtime import JITFunction, driver
 from outrider.engine.execution.slots import SlotState
 from outrider.engine.messages import Scoring
 from outrider.kernels import activation, attention, dispatch, experts, head_rows, latent, norm, rope, routing
+from outrider.kernels.device_trace import DeviceTrace
 from outrider.kernels.paged import LayerCache
-from outrider.kernels.progress import LocatedRows
+from outrider.kernels.progress import LocatedRows, Runs
 from outrider.kernels.ratio import DraftLogits
-from tests.support.tensors import ints, paged_batch, poisoned_cache, randn
+from outrider.kernels.trace import TRACE_WORDS
+from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn
 from tests.support.verifying import Verifying, make_join
 
 
@@ -73,6 +76,15 @@ def launch_layers(dtype):
         experts.mix_experts_triton(weights, randn(rows, 512, dtype=dtype), routes)
 
 
+def launch_exchange():
+    trace, one = DeviceTrace(np.zeros(TRACE_WORDS, np.int64), DEVICE), ints([0])
+    trace.enter(0, 1)
+    trace.collective(1, 2)
+    trace.check_tags(ints([[0] * 9]))
+    trace.count_drafts(one, Runs(one, one, one, one), one)
+    routing.list_pairs_triton(ints([[0] * 8]), randn(1, 8), 32, 32)
+
+
 def launch_sampling(dtype):
     for mode in ("raw_logprobs", "processed_logits"):
         verifying = Verifying([make_join(0, [1], scoring=Scoring(1))], 151_936, mode=mode)
@@ -99,6 +111,7 @@ def main():
     dispatch.runs_triton = lambda _: True
     for dtype in (torch.bfloat16, torch.float32):
         launch_layers(dtype)
+    launch_exchange()
     launch_sampling(getattr(torch, sys.argv[2]))
     print(json.dumps(shared_bytes))
 

@@ -6,8 +6,8 @@ import torch
 from outrider.kernels import attention, latent
 from outrider.kernels.experts import ExpertWeights, PackedExperts, mix_experts_triton
 from outrider.kernels.paged import LayerCache
-from outrider.kernels.routing import RoutingRule, route_torch, route_triton
-from tests.support.tensors import DEVICE, DTYPES, ON_GPU, assert_close, paged_batch, randn
+from outrider.kernels.routing import RoutingRule, list_pairs_torch, list_pairs_triton, route_torch, route_triton
+from tests.support.tensors import DEVICE, DTYPES, ON_GPU, assert_close, ints, paged_batch, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -30,6 +30,7 @@ def test_routing_with_ties_and_a_row_of_nan(num_experts, has_bias, rule):
     logits[3], logits[5] = torch.nan, 0
     ours, twins = route_triton(logits, bias, rule), route_torch(logits, bias, rule)
     assert listed(ours) == listed(twins)
+    assert ours.chosen.tolist() == twins.chosen.tolist()
     assert sorted(pair for pairs in listed(ours) for pair in pairs) == list(range(9 * rule.experts_per_row))
     torch.testing.assert_close(ours.weights, twins.weights, equal_nan=True)
     assert ours.weights.isnan().any(1).tolist() == [row == 3 for row in range(9)]
@@ -46,6 +47,25 @@ def test_experts_with_no_rows_and_with_several_tiles(dtype, rows):
     routes = route_torch(logits / 4, logits[0] / 9, RoutingRule(2, True, 1, 1, True, 1.0))
     hidden = randn(rows, hidden_size, dtype=dtype, seed=2)
     assert_close(mix_experts_triton(weights, hidden, routes), PackedExperts(weights)(hidden, routes))
+
+
+def test_the_parts_of_ranks_that_share_the_experts_add_up():
+    weights, hidden = ExpertWeights(randn(7, 48, 40) / 6, randn(7, 40, 24) / 5), randn(50, 40, seed=2)
+    routes, total = route_torch(randn(50, 7), None, RoutingRule(3, False, 1, 1, True, 1.0)), 0
+    for first, count in [(0, 2), (2, 5)]:
+        ours, twins = (
+            each(routes.chosen, routes.weights, first, count) for each in (list_pairs_triton, list_pairs_torch)
+        )
+        assert listed(ours) == listed(twins) == listed(routes)[first : first + count]
+        own = ExpertWeights(*(each[first : first + count] for each in weights))
+        total += mix_experts_triton(own, hidden, ours, is_partial=True)
+    assert_close(total, PackedExperts(weights)(hidden, routes))
+
+
+@pytest.mark.parametrize("list_pairs", [list_pairs_triton, list_pairs_torch])
+def test_garbage_expert_ids_overflow_no_list(list_pairs):
+    routes = list_pairs(ints([[1, 1, 1], [1, -5, 2**30]]), randn(2, 3), 0, 2)
+    assert routes.counts.tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

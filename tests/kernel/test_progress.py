@@ -43,6 +43,8 @@ def step(implementation, requests):
         (([1], [1, 2], BY_MATCH, 9), [REJECTED, REJECTED], 99, 10),
         (([1, 2], [1, FAILED, 3], BY_MATCH, 15), [1, FAILED, REJECTED], 1, 11),
         (([1, 2], [7, 8, 9], 1, 15), [1, 8, REJECTED], 8, 12),
+        (([1], [REJECTED, 2], BY_MATCH, 15), [REJECTED, REJECTED], 99, 10),
+        (([1], [1, REJECTED], BY_MATCH, 15), [1, REJECTED], 1, 11),
         (([1], [7, 8], 5, 15), [1, 8], 8, 12),
     ],
 )

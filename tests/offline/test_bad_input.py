@@ -113,7 +113,10 @@ def test_the_ratio_rule_needs_a_head(tiny):
 
 def test_the_pool_takes_what_both_models_leave(tiny):
     config = replace(resolve(parse_options({"model": tiny, "gpu_memory_utilization": 0.5})), device="cuda")
-    target, draft = Footprint(20 * GIB, GIB // 2, 60 * GIB, 80 * GIB, ""), Footprint(4 * GIB, GIB // 2, 55 * GIB, 80 * GIB, "")
+    target, draft = (
+        Footprint(20 * GIB, GIB // 2, 60 * GIB, 80 * GIB, ""),
+        Footprint(4 * GIB, GIB // 2, 55 * GIB, 80 * GIB, ""),
+    )
     assert size_pool(config, [target, draft]) == 40 - 24 - 2
     assert size_pool(config, [target, draft._replace(free_bytes=11 * GIB)]) == 11 - 2
     with pytest.raises(StartupError, match="Lower max_model_len to 48"):

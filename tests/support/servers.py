@@ -1,5 +1,6 @@
 """Real servers in processes of their own."""
 
+import json
 import os
 import signal
 import socket
@@ -7,13 +8,15 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
 
 import httpx
-import openai
 import psutil
 
 from tests.support.engines import read_metrics
 
+ROOT = Path(__file__).parents[2]
 NAME = 'team/"scripted"'
 OUTRIDER = [sys.executable, "-m", "outrider.deploy.cli"]
 
@@ -39,11 +42,27 @@ def still_running(processes):
     return alive
 
 
+def titles_of(processes):
+    for process in still_running(processes):
+        with suppress(psutil.NoSuchProcess, IndexError):
+            yield process, process.cmdline()[0].removeprefix("ray::").strip()
+
+
+def actor_names(processes):
+    titles = (title.split(".")[0] for _, title in titles_of(processes))
+    return sorted(title.removeprefix("Outrider") for title in titles if title.startswith("Outrider"))
+
+
 class Server:
     def __init__(self, process, port, log):
         self.process, self.port, self.log = process, port, log
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
+
+    @cached_property
+    def openai(self):
+        from openai import OpenAI
+
+        return OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="unused", max_retries=0)
 
     def is_healthy(self):
         assert self.process.poll() is None, self.log.read_text()
@@ -57,9 +76,18 @@ class Server:
     def family(self):
         return [self.process, *self.process.children(recursive=True)]
 
-    def actor(self, role):
-        [process] = [each for each in still_running(self.family()) if f"ray::Outrider{role}" in each.cmdline()[0]]
+    def process_named(self, title):
+        [process] = [each for each, found in titles_of(self.family()) if found.split(".")[0] == title]
         return process
+
+    def actor(self, name):
+        return self.process_named(f"Outrider{name}")
+
+    def actor_names(self):
+        return actor_names(self.family())
+
+    def has_actor(self, name):
+        return name in self.actor_names()
 
     def press_ctrl_c(self):
         """Signals the whole process group, as a terminal does. Returns the processes that outlive it."""
@@ -94,3 +122,13 @@ def running(command, port, folder, timeout_s=240, **popen_options):
     finally:
         left = server.press_ctrl_c() if process.poll() is None else []
     assert not left, log.read_text()
+
+
+def serve_run(model, options, folder):
+    """`serve run` with a YAML file, as a context."""
+    port = free_port()
+    application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "args": {"model": model, **options}}
+    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    (folder / "serve.yaml").write_text(json.dumps(config))
+    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", folder / "serve.yaml"]
+    return running(command, port, folder, cwd=ROOT)

@@ -1,0 +1,67 @@
+"""Two ranks over NCCL, with graphs and running a step ahead. `make test-multi-gpu` runs these."""
+
+import os
+
+import pytest
+import torch
+
+from outrider.actors.placement import SHARE_GPU_VARIABLE
+from tests.support.drills import LONG_CONTEXT, WAVES, batch_of, drill, drilled_options, inject, run_wave
+from tests.support.engines import generate_counted, make_llm, random_prompt, tiny_options, tokens_of
+from tests.support.servers import serve_run
+from tests.support.threaded import layout
+
+pytestmark = [pytest.mark.gpus, pytest.mark.timeout(900)]
+TIMEOUT_S = 10
+
+
+@pytest.fixture(autouse=True)
+def enough_gpus():
+    needed = 1 if os.environ.get(SHARE_GPU_VARIABLE) else 2
+    assert torch.cuda.device_count() >= needed, f"these need two GPUs, or one and {SHARE_GPU_VARIABLE}=1"
+
+
+def assert_waves_equal_one_rank(server, one_rank):
+    for sampling in WAVES:
+        prompts, params = batch_of(8, 30, **sampling)
+        # Too long for a graph, so the ranks exchange counts.
+        prompts[3] = random_prompt(300, len(sampling))
+        tokens, risen = run_wave(server, 2, prompts, params)
+        results, alone = generate_counted(one_rank, prompts, params)
+        assert tokens == tokens_of(results)
+        assert risen["accepted_tokens"] == alone["accepted_tokens"] > 0
+
+
+def test_tensor_parallel(trained, tmp_path):
+    with serve_run(trained[0], tiny_options("mtp", device="cuda", **layout(tp=2), **LONG_CONTEXT), tmp_path) as server:
+        assert_waves_equal_one_rank(server, make_llm(trained[0], "mtp", **LONG_CONTEXT))
+
+
+def test_two_waves_in_bfloat16(trained, tmp_path):
+    options = tiny_options("mtp", device="cuda", dtype="bfloat16", **layout(dp=2, ep=True))
+    with serve_run(trained[0], options, tmp_path) as server:
+        plain = make_llm(trained[0], dtype="bfloat16")
+        for sampling in WAVES:
+            batch = batch_of(16, 48, **sampling)
+            tokens, risen = run_wave(server, 2, *batch)
+            pairs = list(zip(tokens, tokens_of(plain.generate(*batch)), strict=True))
+            share = torch.tensor(pairs).diff(dim=1).eq(0).float().mean()
+            whole = sum(ours == theirs for ours, theirs in pairs)
+            print(f"{sampling}: {share:.1%} of tokens, and {whole} of {len(pairs)} replies, equal plain decoding")
+            assert share > 0.5 and risen["accepted_tokens"] > 0
+
+
+def test_hangs_and_their_recovery(trained, tmp_path):
+    options = tiny_options("mtp", device="cuda", **layout(dp=2, ep=True), **drilled_options(tmp_path, TIMEOUT_S))
+    with serve_run(trained[0], options, tmp_path) as server:
+        assert_waves_equal_one_rank(server, one_rank := make_llm(trained[0], "mtp", **LONG_CONTEXT))
+        batch = batch_of(20, 120)
+        expected = tokens_of(one_rank.generate(*batch))
+        report, delay_s, _ = drill(server, batch, expected, lambda: inject(server, kind="stall", rank=1, draft_pass=3))
+        assert report["summary"].startswith("rank 1 stalled in draft pass 3")
+        assert report["summary"].endswith("rank 0 waits in the expert all-to-all of pass 3")
+        assert delay_s < TIMEOUT_S + 2 and report["recovery"]["replaced"] == ["rank 1"]
+        report, *_ = drill(
+            server, batch, expected, lambda: inject(server, kind="skip_draft_pass", rank=0, draft_pass=3)
+        )
+        assert report["summary"].startswith("rank 0 ran 2 of 3 draft passes")

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+CONFIG ?= deploy/quickstart.yaml
 BIN := $(abspath $(VENV))/bin
 LOOPBACK := $(BIN)/python -m outrider.deploy.loopback
 PACKAGES := actors deploy engine kernels models
@@ -16,7 +17,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt tests/references.txt
 	touch $@
 
 serve: install
-	$(LOOPBACK) $(BIN)/serve run deploy/quickstart.yaml
+	$(LOOPBACK) $(BIN)/serve run $(CONFIG)
 
 # Tiny models gain nothing from threads, so the cores go to workers.
 test: install

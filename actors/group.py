@@ -185,6 +185,9 @@ class EngineGroup:
                 self._hire_watchdog()
 
     def _count(self, alarm: Alarm) -> None:
+        # `stop` can come from another thread, and the deaths that it causes are no news.
+        if self.failure:
+            raise asyncio.CancelledError
         self._record(alarm.report)
         if not self._crashes.note_crash(alarm.report["request_ids"], alarm.has_committed, time.monotonic()):
             raise EngineDown(

@@ -1,15 +1,13 @@
 """`serve run` with a YAML file: the roles in actors give what they give in one process."""
 
-import json
 import operator
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from outrider.engine import SamplingParams
+from tests.support.drills import LONG_CONTEXT, batch_of, body_of, complete, drill, drilled_options
 from tests.support.engines import (
     GRAMMARS,
     generate_counted,
@@ -19,14 +17,13 @@ from tests.support.engines import (
     speculation_with,
     tokens_of,
 )
-from tests.support.servers import OUTRIDER, free_port, running, wait_until
+from tests.support.servers import OUTRIDER, ROOT, free_port, running, serve_run, wait_until
 
-ROOT = Path(__file__).parents[2]
 SLOW = pytest.mark.slow
 
 
-# Each server costs minutes. The one that the other files share has a draft model.
-@pytest.fixture(scope="module", params=["mtp", *(pytest.param(each, marks=SLOW) for each in ("close", "ngram", None))])
+# Each server costs minutes. Two others run in CI: one with a draft model, and one with MTP on two groups.
+@pytest.fixture(scope="module", params=[pytest.param(each, marks=SLOW) for each in ("mtp", "close", "ngram", None)])
 def draft(request, tiny_draft):
     return tiny_draft if request.param == "close" else request.param
 
@@ -38,21 +35,11 @@ def target(request, draft, tiny):
 
 @pytest.fixture(scope="module")
 def server(target, draft, tmp_path_factory):
-    args = {"model": target, "dtype": "float32", "async_scheduling": True, "max_num_seqs": 16}
-    args |= {"hf_overrides": {"max_position_embeddings": 2048}}
+    args = {"dtype": "float32", "async_scheduling": True, "max_num_seqs": 16}
     if draft:
         args["speculative_config"] = speculation_with(draft)
-    port, folder = free_port(), tmp_path_factory.mktemp("server")
-    application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "args": args}
-    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
-    (folder / "serve.yaml").write_text(json.dumps(config))
-    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", folder / "serve.yaml"]
-    with running(command, port, folder, cwd=ROOT) as started:
+    with serve_run(target, args | drilled_options(folder := tmp_path_factory.mktemp("server"), 30), folder) as started:
         yield started
-
-
-def body_of(prompt, params):
-    return {"prompt": prompt, "return_token_ids": True, **params.model_dump()}
 
 
 def test_actors_give_the_tokens_and_acceptance_of_one_process(server, target, draft):
@@ -76,7 +63,7 @@ def test_a_disconnect_frees_the_blocks_and_leaves_no_drafts_behind(server):
         risen = server.metrics() - before
         return choice["token_ids"], risen["draft_tokens"], risen["accepted_tokens"]
 
-    expected, endless = counted_reply(), SamplingParams(max_tokens=2000, ignore_eos=True)
+    expected, endless = counted_reply(), SamplingParams(max_tokens=500, ignore_eos=True)
     with server.http.stream("POST", "/v1/completions", json={**body_of([5], endless), "stream": True}) as response:
         next(response.iter_lines())
     wait_until(lambda: server.metrics()["request_success/abort"] == 1, 30, "the abort")
@@ -84,29 +71,32 @@ def test_a_disconnect_frees_the_blocks_and_leaves_no_drafts_behind(server):
     assert counted_reply() == expected
 
 
-def test_a_stream_outlives_a_killed_actor(server, target, draft):
-    victim = {None: "Target", "mtp": "Target", "ngram": "Scheduler"}.get(draft, "Draft")
-    params = SamplingParams(seed=7, max_tokens=700, ignore_eos=True)
-    reference = make_llm(target, hf_overrides={"max_position_embeddings": 2048}, max_model_len=2048)
-    [expected] = reference.generate([9], params)[0].outputs
-    doomed, choices = server.actor(victim), []
-    with server.http.stream("POST", "/v1/completions", json={**body_of([9], params), "stream": True}) as response:
-        for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
-            choices += json.loads(line.removeprefix("data: "))["choices"]
-            if len(choices) == 3:
-                doomed.kill()
-                wait_until(lambda: not server.is_healthy(), 30, "/health to fail")
-    assert [token for choice in choices for token in choice["token_ids"]] == expected.token_ids
-    assert "".join(choice["text"] for choice in choices) == expected.text
-    assert 0 < server.metrics()["generation_tokens"] < 700
-    assert f"the {victim.lower()} actor failed" in server.log.read_text()
+def test_streams_outlive_a_killed_actor(server, target, draft):
+    actor, name = ("Rank0", "rank 0") if draft in (None, "mtp") else ("Draft0", "the draft actor")
+    batch, doomed = batch_of(3, 400), server.actor(actor)
+
+    def strike():
+        doomed.kill()
+        if actor == "Draft0":
+            wait_until(lambda: server.has_actor(actor) and server.actor(actor) != doomed, 30, "a new draft actor")
+            (successor := server.actor(actor)).suspend()
+            before = server.metrics()
+            assert len(complete(server, *batch_of(1, 20))[0]) == 20
+            assert (server.metrics() - before)["draft_tokens"] == 0
+            successor.resume()
+
+    report, *_ = drill(server, batch, tokens_of(make_llm(target, **LONG_CONTEXT).generate(*batch)), strike)
+    assert report["summary"].startswith(f"{name} died") and report["recovery"]["replaced"] == [name]
+    before = server.metrics()
+    complete(server, *batch_of(3, 60))
+    assert ((server.metrics() - before)["draft_tokens"] > 0) == bool(draft)
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--max-modle-len 5", "Did you mean max_model_len?"),
-        ("-tp 2", "tensor_parallel_size: not supported yet"),
+        ("-pp 2", "pipeline_parallel_size: not supported yet"),
         ("--port 70000", "Choose another --host or --port"),
         ("--gpu-memory-utilization 1e-9", "too little memory"),
     ],

@@ -6,10 +6,11 @@ from contextlib import aclosing
 import pytest
 
 from outrider.actors import client as client_module
-from outrider.actors.channel import Inbox, Outbox
+from outrider.actors.channel import Address, Inbox, Outbox
 from outrider.actors.client import EngineClient
-from outrider.actors.group import Endpoint, EngineDown
+from outrider.actors.endpoint import Endpoint, EngineDown
 from outrider.engine.messages import Output, Outputs, Request, Sampling
+from outrider.engine.supervision.crashes import Rulings
 
 REQUEST = Request("a", [1], 9, Sampling(0))
 
@@ -19,12 +20,15 @@ class ScriptedEngine:
 
     def __init__(self, folder):
         self.inbox, self.outbox, self.epoch = Inbox(folder / "engine"), Outbox(), 1
-        self.address = self.inbox.open_to_network("127.0.0.1")
+        self.address = Address("another node", "ipc:///unreachable", self.inbox.open_to_network("127.0.0.1"))
+        self.rulings, self.is_ready, self.awaits_trial = Rulings(), True, False
 
-    async def locate(self):
+    async def locate(self, known_version, awaits_trial):
+        await asyncio.sleep(0.01)
+        self.awaits_trial = awaits_trial
         if self.epoch is None:
             raise EngineDown("down")
-        return Endpoint(self.epoch, "another node", "ipc:///unreachable", self.address)
+        return Endpoint(known_version + 1, self.is_ready, self.epoch, [self.address], 9, self.rulings)
 
     async def next_message(self):
         while not (messages := self.inbox.receive()):
@@ -34,12 +38,12 @@ class ScriptedEngine:
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(client_module, "_LOCATE_PERIOD_S", 0.01)
+    monkeypatch.setattr(client_module, "_RETRY_PERIOD_S", 0.01)
     monkeypatch.setattr(client_module, "_RESUME_TIMEOUT_S", 0.2)
 
     async def connected(scenario):
         engine = ScriptedEngine(tmp_path)
-        client = EngineClient(engine.locate, "this node", "127.0.0.1")
+        client = EngineClient(engine.locate, 16, "this node", "127.0.0.1")
         await client.start()
         async with asyncio.timeout(20), aclosing(client.generate([REQUEST])) as stream:
             first = asyncio.ensure_future(anext(stream))
@@ -56,7 +60,7 @@ def run(tmp_path, monkeypatch):
     return lambda scenario: asyncio.run(connected(scenario))
 
 
-def test_waiting_outputs_merge_and_a_new_epoch_resumes_once(run):
+def test_waiting_outputs_merge_and_a_new_epoch_resumes_them(run):
     async def scenario(engine, stream, say):
         say(1, 6, 7)
         assert await anext(stream) == [(0, Output("a", [6, 7], "67"))]
@@ -66,9 +70,31 @@ def test_waiting_outputs_merge_and_a_new_epoch_resumes_once(run):
         say(1, 0)
         say(2, 8)
         assert await anext(stream) == [(0, Output("a", [8], "8"))]
-        engine.epoch = 3
-        with pytest.raises(EngineDown, match="failed twice"):
+        for engine.epoch in range(3, 3 + 24):
+            await engine.next_message()
+        engine.epoch += 1
+        with pytest.raises(EngineDown, match="failed 24 times"):
             await anext(stream)
+
+    run(scenario)
+
+
+def test_a_suspect_waits_for_its_trial_with_signs_of_life_and_a_culprit_fails(run, monkeypatch):
+    monkeypatch.setattr(client_module, "_KEEP_ALIVE_S", 0.3)
+
+    async def scenario(engine, stream, say):
+        # A rebuild that outlasts the wait for a lost engine.
+        engine.is_ready = False
+        assert await anext(stream) == []
+        engine.epoch, engine.is_ready, engine.rulings = 2, True, Rulings(held=frozenset("a"))
+        assert await anext(stream) == [] and not engine.inbox.receive() and not engine.awaits_trial
+        engine.rulings = Rulings(on_trial=frozenset("a"))
+        assert (await engine.next_message()).request.resume_output_ids == [5]
+        assert await anext(stream) == [] and engine.awaits_trial
+        engine.epoch, engine.rulings = 3, Rulings(culprits=frozenset("a"))
+        while not (news := await anext(stream)):
+            pass
+        assert news[0][1].finish_reason == "error"
 
     run(scenario)
 

@@ -45,6 +45,8 @@ def running(trained, tmp_path_factory):
     options = tiny_options("mtp", **layout(dp=2, ep=True), **drilled_options(folder, TIMEOUT_S))
     with serve_run(trained[0], options, folder) as server:
         yield server
+        num_reports = len(reports_of(server))
+    assert len(list((folder / "hangs").iterdir())) == num_reports, "shutting down is no hang"
 
 
 @pytest.fixture
@@ -187,7 +189,7 @@ def test_a_request_that_crashes_the_engine_fails_alone(server, plain):
 @SLOW
 @pytest.mark.timeout(900)
 def test_a_rebuild_outlasts_serves_health_checks(server, expected):
-    """Serve gives a replica up after three failed checks, two seconds apart, or three that take 30 s."""
+    """Serve gives a replica up after three failed checks, two seconds apart, and lets one take 30 s."""
     replica = server.process_named("ServeReplica:outrider:Model")
 
     def strike():
@@ -196,13 +198,13 @@ def test_a_rebuild_outlasts_serves_health_checks(server, expected):
         wait_until(lambda: not old.is_running(), 60, "the rank to be killed")
         wait_until(partial(server.has_actor, "Rank0"), 60, "its successor")
         # A trickle of time is enough to look alive, and not enough to load.
-        new, end_s = server.actor("Rank0"), time.monotonic() + 100
+        new, end_s = server.actor("Rank0"), time.monotonic() + 40
         while time.monotonic() < end_s:
             new.suspend()
-            time.sleep(2)
+            time.sleep(TIMEOUT_S - 2)
             new.resume()
-            time.sleep(0.02)
+            time.sleep(0.3)
 
     report, _, streams = drill(server, BATCH, expected, strike)
-    assert report["recovery"]["seconds"] > 100 and all(stream.num_keep_alives > 20 for stream in streams)
+    assert report["recovery"]["seconds"] > 40 and all(stream.num_keep_alives > 10 for stream in streams)
     assert server.process_named("ServeReplica:outrider:Model") == replica

@@ -1,46 +1,132 @@
 """The application on a Ray that outlives it."""
 
-import httpx
+from contextlib import contextmanager
+
 import psutil
 import pytest
 import ray
 from ray import serve
+from ray.cluster_utils import Cluster
 from ray.serve.schema import ServeDeploySchema
 
-from outrider.deploy.app import build
+from outrider.deploy.app import build, resources_needed
+from outrider.engine.config.options import parse_options
 from tests.support.checkpoints import COUNTING
-from tests.support.servers import free_port, still_running, wait_until
+from tests.support.drills import LONG_CONTEXT, batch_of, complete, drill, drilled_options, open_streams, reports_of
+from tests.support.engines import make_llm, tiny_options, tokens_of
+from tests.support.servers import Server, free_port, wait_until
+from tests.support.threaded import layout
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+BATCH = batch_of(4, 150)
 
 
-@pytest.fixture
-def url():
+class OwnRay(Server):
+    def is_healthy(self):
+        return self.http.get("/health").status_code == 200
+
+    def deploy(self, model, options):
+        """Without waiting."""
+        application = {
+            "name": "outrider",
+            "import_path": "outrider.deploy.app:build",
+            "args": {"model": model, **options},
+        }
+        serve.context._get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
+
+    def assert_nothing_is_left(self):
+        wait_until(lambda: not self.actor_names(), 60, "the actors to end")
+        groups = ray.util.placement_group_table
+        wait_until(lambda: all(each["state"] == "REMOVED" for each in groups().values()), 60, "the bundles to go")
+
+
+@contextmanager
+def own_ray(folder, address="local", **options):
     port = free_port()
-    ray.init(address="local", include_dashboard=False)
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
-    yield f"http://127.0.0.1:{port}/v1/completions"
-    serve.shutdown()
-    ray.shutdown()
+    ray.init(address=address, include_dashboard=False, **options)
+    try:
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        yield OwnRay(psutil.Process(), port, folder / "unused.log")
+    finally:
+        serve.shutdown()
+        ray.shutdown()
 
 
-def role_actors():
-    children = still_running(psutil.Process().children(recursive=True))
-    return [process for process in children if "ray::Outrider" in " ".join(process.cmdline())]
+@pytest.fixture(scope="module")
+def expected(trained):
+    return tokens_of(make_llm(trained[0], **LONG_CONTEXT).generate(*BATCH))
 
 
-def test_an_update_swaps_the_model_and_a_deletion_leaves_no_actor(url, scripted, always_wrong):
-    for model, text in [(scripted, COUNTING), (always_wrong, "?" * 16)]:
-        serve.run(build({"model": model, "max_model_len": 64}), name="outrider")
-        reply = httpx.post(url, json={"model": model, "prompt": ">", "temperature": 0}, timeout=60).json()
-        assert reply["choices"][0]["text"] == text
-        assert len(role_actors()) == 3
-    serve.delete("outrider")
-    wait_until(lambda: not role_actors(), 30, "the actors to end")
+def test_an_update_swaps_the_model_and_a_deletion_leaves_no_actor(scripted, always_wrong, tmp_path):
+    with own_ray(tmp_path) as server:
+        for model, text in [(scripted, COUNTING), (always_wrong, "?" * 16)]:
+            serve.run(build({"model": model, "max_model_len": 64}), name="outrider")
+            reply = server.http.post("/v1/completions", json={"model": model, "prompt": ">", "temperature": 0}).json()
+            assert reply["choices"][0]["text"] == text
+            assert server.actor_names() == ["Rank0", "Scheduler0", "Verifier0", "Watchdog"]
+        assert server.http.post("/debug/faults", json={"kind": "die", "rank": 0}).status_code == 404
+        serve.delete("outrider")
+        server.assert_nothing_is_left()
 
 
-def test_several_model_replicas_are_refused(url, scripted):
+def test_several_model_replicas_are_refused(scripted, tmp_path):
     application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "args": {"model": scripted}}
     application["deployments"] = [{"name": "Model", "num_replicas": 2}]
-    serve.context._get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
-    wait_until(lambda: "Set its num_replicas to 1" in str(serve.status()), 120, "the refusal")
+    with own_ray(tmp_path):
+        serve.context._get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
+        wait_until(lambda: "Set its num_replicas to 1" in str(serve.status()), 120, "the refusal")
+
+
+def test_on_an_exactly_sized_cluster_each_failure_leaves_room_for_the_next_replica(trained, expected, tmp_path):
+    options = tiny_options("mtp", **layout(dp=2, ep=True), **drilled_options(tmp_path, 8, max_restarts=1))
+    needed = resources_needed(parse_options({"model": trained[0], **options}), False)["CPU"]
+    with own_ray(tmp_path, num_cpus=2) as server:
+        filler = ray.remote(type("Filler", (), {})).options(num_cpus=round(2 - needed, 2)).remote()
+        ray.get(filler.__ray_ready__.remote())
+
+        server.deploy(trained[0], options)
+        wait_until(lambda: server.has_actor("Rank1"), 120, "a start to be under way")
+        server.actor("Rank1").suspend()
+        wait_until(lambda: "rank 1 is suspended while" in str(serve.status()), 180, "the start to fail")
+        serve.delete("outrider")
+        server.assert_nothing_is_left()
+
+        serve.run(build({"model": trained[0], **options}), name="outrider")
+        assert ray.available_resources().get("CPU", 0) < 0.05
+        replica = server.process_named("ServeReplica:outrider:Model")
+        with open_streams(server, *BATCH) as streams:
+            server.actor("Rank0").suspend()
+            replica.kill()
+        assert [stream.token_ids for stream in streams] == expected
+
+        replica = server.process_named("ServeReplica:outrider:Model")
+        drill(server, BATCH, expected, server.actor("Verifier1").kill)
+        server.actor("Rank1").kill()
+        wait_until(lambda: not replica.is_running(), 120, "Serve to replace a replica that has no restart left")
+        wait_until(server.is_healthy, 180, "its successor")
+        assert complete(server, *BATCH) == expected and reports_of(server) == []
+        assert len(server.actor_names()) == 8
+        serve.delete("outrider")
+        server.assert_nothing_is_left()
+
+
+def test_groups_on_two_nodes(trained, expected, tmp_path):
+    options = tiny_options("mtp", **layout(dp=2, ep=True), **drilled_options(tmp_path, 8))
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    try:
+        with own_ray(tmp_path, cluster.address) as server:
+            # It leaves the first node too little room for both groups.
+            filler = ray.remote(type("Filler", (), {})).options(num_cpus=0.3).remote()
+            ray.get(filler.__ray_ready__.remote())
+            cluster.add_node(num_cpus=1, resources={"second": 1})
+            other = ray.remote(type("Filler", (), {})).options(num_cpus=0.3, resources={"second": 1}).remote()
+            ray.get(other.__ray_ready__.remote())
+            serve.run(build({"model": trained[0], **options}), name="outrider")
+            assert server.has_actor("Probe")
+            report, *_ = drill(server, BATCH, expected, server.actor("Rank1").suspend)
+            assert report["summary"].startswith("rank 1 is suspended")
+            assert report["recovery"]["replaced"] == ["rank 1"]
+            serve.delete("outrider")
+            server.assert_nothing_is_left()
+    finally:
+        cluster.shutdown()

@@ -8,7 +8,7 @@ from tests.simulation.world import FINDINGS, HARMLESS, simulate
 
 def test_all_work_finishes_and_every_fault_is_named():
     seen = sum(map(simulate, range(500)), Counter())
-    assert {*FINDINGS, *HARMLESS, "abort", "conviction", "flagged step"} == set(seen)
+    assert {*FINDINGS, *HARMLESS, "abort", "preemption", "conviction", "flagged step"} == set(seen)
 
 
 def test_it_catches_a_rank_that_skips_its_draft_passes_when_idle():

@@ -50,7 +50,7 @@ FINDINGS = {
 
 
 @cache
-def cast_for(sizes, max_batch_rows, steps_in_flight):
+def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes):
     """Roles outlive epochs, and so they can outlive seeds."""
     names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel")
     given = {
@@ -62,7 +62,7 @@ def cast_for(sizes, max_batch_rows, steps_in_flight):
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
     target = ModelSource(SimpleNamespace(vocab_size=NUM_TOKENS), None, MAX_LEN)
     head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), None)
-    limits = (max_batch_rows, steps_in_flight, (), frozenset(), tokenizer.to_str())
+    limits = (max_batch_rows, steps_in_flight, graph_sizes, frozenset(), tokenizer.to_str())
     cast = SimpleNamespace(config=EngineConfig(options, target, None, "cpu", "float32", *limits, head=head), world=None)
     cast.boards = {seat: Board() for seat in options.layout.seats(False)}
 
@@ -78,7 +78,7 @@ class World:
 
     def __init__(self, seed, rank_class=FakeRank):
         self.rng, self.rank_class, self.seen = (rng := random.Random(seed)), rank_class, Counter()
-        cast = cast_for(rng.choice(LAYOUTS), rng.choice([6, 64]), rng.choice([1, 2, 2]))
+        cast = cast_for(rng.choice(LAYOUTS), rng.choice([6, 64]), rng.choice([1, 2, 2]), rng.choice([(), (4, 16)]))
         cast.world, self.config, self.boards, self.roles = self, cast.config, cast.boards, dict(cast.roles)
         self.layout, self.num_blocks = cast.config.layout, rng.choice([8, 11, 40])
         self.now_s, self.events, self.order, self.channel_ends = 0.0, [], count(), {}
@@ -97,6 +97,7 @@ class World:
 
     def run(self):
         """Until all work is done and nothing is left to report."""
+        preemptions = self._count_preemptions()
         while self.events or self.open or self.struck:
             poll_s = self.now_s + POLL_S
             while self.events and self.events[0][0] <= poll_s:
@@ -107,7 +108,11 @@ class World:
             assert self.now_s < 120, f"requests {sorted(self.open)} never finished"
         for group in range(self.layout.num_groups):
             assert self.roles[Seat(SCHEDULER, group)]._pool.num_available == self.num_blocks
-        return self.seen
+        return self.seen + Counter(preemption=self._count_preemptions() - preemptions)
+
+    def _count_preemptions(self):
+        schedulers = (role for seat, role in self.roles.items() if seat.role == SCHEDULER)
+        return int(sum(each._metrics.preemptions._value.get() for each in schedulers))
 
     def send(self, sender, to, message):
         """Each channel keeps its order, and is now and then slow."""

@@ -115,7 +115,7 @@ class ThreadedEngine:
 
 @contextmanager
 def threaded(model, *drafter, timeout_s=60, graph_sizes=(), num_blocks=200, **options):
-    config = resolve(parse_options({"model": model, **tiny_options(*drafter, device="cpu", **options)}))
+    config = resolve(parse_options({"model": model, **tiny_options(*drafter, **options), "device": "cpu"}))
     engine = ThreadedEngine(replace(config, graph_sizes=graph_sizes), timeout_s)
     for role in engine.roles.values():
         role.load()

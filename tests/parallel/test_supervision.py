@@ -1,0 +1,151 @@
+"""The watchdog's rules that the simulation does not reach, the crash policy, and saved reports."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from outrider.engine import StartupError
+from outrider.engine.config.options import WatchdogOptions
+from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, VERIFIER, Layout, Seat
+from outrider.engine.supervision.board import AWAITED, Activity, Awaited, Board
+from outrider.engine.supervision.crashes import WINDOW_S, CrashPolicy
+from outrider.engine.supervision.report import make_report, report_folder, save_report
+from outrider.engine.supervision.watchdog import Watchdog
+from outrider.kernels.trace import Operation, Phase, Trace
+from outrider.models.errors import PeerLost
+
+SEATING = Layout(2, 2, True)
+RANKS = [SEATING.seat_of(rank) for rank in range(4)]
+FORMAT_1 = Path(__file__).parent / "hang-report-1.json"
+
+
+@pytest.fixture
+def boards():
+    boards = {seat: Board() for seat in SEATING.seats(has_draft_role=True)}
+    for seat, board in boards.items():
+        board.show(Activity.RUNNING)
+        if seat.role == TARGET:
+            Trace(board.trace).reset(1)
+    return boards
+
+
+def read(boards):
+    return {seat: board.read() for seat, board in boards.items()}
+
+
+def watch(boards, silent=(), gap_s=1):
+    """The finding and its time, with a timeout of 5 s, and of 50 s for the slow."""
+    watchdog = Watchdog(SEATING, 5, 50)
+    for poll in range(100):
+        for seat in boards.keys() - silent:
+            boards[seat].count_turn()
+        if finding := watchdog.check(read(boards), poll * gap_s):
+            return finding, poll * gap_s
+    return None, None
+
+
+def plan(boards, num_steps, passes_each):
+    for group in range(2):
+        for step in range(num_steps):
+            boards[Seat(SCHEDULER, group)].show_plan(step, (step + 1) * passes_each)
+
+
+def skip_in_step_418(boards):
+    plan(boards, 419, 3)
+    boards[Seat(SCHEDULER, 1)].show_requests(["a", "b"])
+    for rank, seat in enumerate(RANKS):
+        trace = Trace(boards[seat].trace)
+        for step in range(419):
+            for phase in (Phase.FORWARD, *[Phase.DRAFT] * (2 if (step, rank) == (418, 1) else 3)):
+                trace.enter(step, phase)
+            if step < 418 or rank == 1:
+                trace.enter(step, Phase.ENDED)
+            else:
+                trace.collective(Operation.DISPATCH, 4096)
+    return watch(boards, RANKS)[0]
+
+
+def test_an_idle_engine_raises_no_alarm(boards):
+    assert watch(boards) == (None, None)
+
+
+def test_the_sentence_for_a_skipped_pass(boards):
+    assert skip_in_step_418(boards).summary == (
+        "rank 1 ran 2 of 3 draft passes in step 418; ranks 0, 2, 3 wait in the expert all-to-all of pass 3"
+    )
+
+
+def test_a_saved_report_keeps_format_1(boards, tmp_path):
+    report = make_report(SEATING, skip_in_step_418(boards), read(boards), {})
+    saved, stored = (json.loads(path.read_text()) for path in (save_report(tmp_path, report), FORMAT_1))
+    assert saved | {"time": ""} == stored | {"time": ""}
+    assert next(iter(saved)) == "summary" and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_start_that_never_ends_is_laid_to_the_rank_that_loads(boards):
+    for seat in RANKS:
+        boards[seat].show(Activity.LOADING if seat == RANKS[2] else Activity.CONNECTING)
+    finding, time_s = watch(boards, RANKS)
+    assert (finding.summary, finding.phase, time_s) == ("rank 2 spent over 50 s loading", "loading", 51)
+
+
+@pytest.mark.parametrize(("awaited", "culprit"), [(Awaited.DRAFTS, DRAFT), (Awaited.MASKS, VERIFIER)])
+def test_a_rank_that_waits_for_another_role_is_not_the_culprit(boards, awaited, culprit):
+    plan(boards, 1, 0)
+    boards[RANKS[2]].words[AWAITED] = awaited
+    assert watch(boards)[0].culprits == [Seat(culprit, 1)]
+
+
+def test_an_idle_rank_that_is_stuck(boards):
+    finding, time_s = watch(boards, RANKS[3:])
+    assert (finding.summary, finding.phase, time_s) == ("rank 3 stalled before step 0", "idle", 6)
+
+
+def test_a_lost_link_with_no_other_fault(boards):
+    boards[RANKS[0]].show_failure(PeerLost("a collective failed: reset\nmore"))
+    assert watch(boards)[0].summary.endswith("with no other fault in sight (PeerLost: a collective failed: reset)")
+
+
+def test_time_in_which_the_watchdog_stood_still_is_not_counted(boards):
+    assert watch(boards, RANKS[3:], gap_s=1000)[1] == 4000
+
+
+def test_an_unusable_dump_dir_stops_the_start(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StartupError, match="dump_dir: cannot use"):
+        report_folder(WatchdogOptions(dump_dir=str(tmp_path / "file" / "hangs")))
+
+
+def crash_until_settled(policy, requests, poisons, has_committed=True):
+    """The number of crashes, or None if the policy gave up."""
+    for crashes in range(1000):
+        while True:
+            rulings = policy.rulings
+            running = [each for each in requests if rulings.lets_run(each) and each not in rulings.culprits]
+            if poisons.intersection(running):
+                break
+            if not rulings.on_trial:
+                return crashes
+            policy.acquit()
+        if not policy.note_crash(running, has_committed, 0):
+            return None
+
+
+@pytest.mark.parametrize("poisons", [{"0"}, {"37"}, {"63"}, {"5", "6"}, {"1", "40", "62"}], ids=str)
+def test_culprits_are_found_by_halving_and_cost_no_restart(poisons):
+    policy, requests = CrashPolicy(max_restarts=2), list(map(str, range(64)))
+    assert crash_until_settled(policy, requests, poisons) <= 2 + 7 * len(poisons)
+    assert policy.rulings.culprits == poisons
+    assert [policy.note_crash([], True, 0) for _ in range(3)] == [True, True, False]
+
+
+def test_an_engine_that_never_commits_runs_out_of_restarts():
+    policy = CrashPolicy(max_restarts=3)
+    outcomes = [crash_until_settled(policy, [name], {name}, has_committed=False) for name in "ab"]
+    assert outcomes == [3, None]
+
+
+def test_old_crashes_are_forgotten():
+    policy = CrashPolicy(max_restarts=1)
+    assert [policy.note_crash([], True, time_s) for time_s in (0, WINDOW_S + 1, WINDOW_S + 2)] == [True, True, False]

@@ -1,0 +1,59 @@
+"""Each layout in real processes, against one rank."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from outrider.engine import SamplingParams
+from tests.model.test_real_weights import GRANITE, QUESTIONS
+from tests.support.drills import batch_of, complete, inject, reports_of, run_wave
+from tests.support.engines import generate_counted, make_llm, tiny_options, tokens_of
+from tests.support.servers import ROOT, running, serve_run
+from tests.support.threaded import layout
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.mark.parametrize("sizes", [layout(tp=2), layout(dp=2), layout(2, 2, True)], ids=["tp2", "dp2", "dp2-tp2-ep"])
+def test_the_tiny_mtp_model(trained, sizes, tmp_path):
+    batch, num_ranks = batch_of(8, 24), sizes["tensor_parallel_size"] * sizes["data_parallel_size"]
+    results, alone = generate_counted(make_llm(trained[0], "mtp"), *batch)
+    options = tiny_options("mtp", **sizes, watchdog_config={"dump_dir": str(tmp_path)}, enable_fault_injection=True)
+    with serve_run(trained[0], options, tmp_path) as server:
+        tokens, risen = run_wave(server, num_ranks, *batch)
+        assert (tokens, risen["accepted_tokens"]) == (tokens_of(results), alone["accepted_tokens"])
+        inject(server, kind="skip_draft_pass", rank=1, draft_pass=2)
+        assert complete(server, *batch) == tokens
+        assert reports_of(server)[0]["summary"].startswith("rank 1 ran 2 of 3 draft passes")
+        # Leaving presses Ctrl-C, which must not wait for this one.
+        server.actor("Rank0").suspend()
+
+
+@pytest.fixture(scope="module")
+def granite():
+    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    batch = (prompts, [SamplingParams(temperature=0, max_tokens=40), SamplingParams(seed=1, max_tokens=40)])
+    results, counts = generate_counted(make_llm(GRANITE, "ngram"), *batch)
+    return batch, tokens_of(results), counts["accepted_tokens"]
+
+
+@pytest.mark.parametrize("sizes", [layout(tp=2), layout(dp=2, ep=True)], ids=["tp2", "dp2-ep"])
+def test_real_granite(granite, sizes, tmp_path):
+    batch, expected, accepted = granite
+    with serve_run(GRANITE, tiny_options("ngram", **sizes), tmp_path) as server:
+        assert complete(server, *batch) == expected
+        assert server.metrics()["accepted_tokens"] == accepted > 0
+
+
+def test_the_laptop_config_and_the_drill_of_the_docs(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with running(["make", "serve", "CONFIG=deploy/dp-ep-laptop.yaml"], 8000, tmp_path, 800, cwd=ROOT) as server:
+        inject(server, kind="stall", rank=1, step=5)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        chunks = server.openai.chat.completions.create(model=GRANITE, messages=question, temperature=0, stream=True)
+        assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+        [report] = reports_of(server)
+        assert report["summary"].startswith("rank 1 stalled in the forward pass of step 5; rank 0 waits")
+        assert len(list(tmp_path.glob("outrider/hangs/*.json"))) == 1
+        print(report["recovery"])

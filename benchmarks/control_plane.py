@@ -1,0 +1,140 @@
+"""CPU time for each step in the control processes, by the number of data-parallel groups.
+
+The coordinator, and the first group's scheduler and verifier, each have a process and real channels. One more process
+plays the ranks and all other groups. No model runs: each request accepts two of three drafts.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Event
+from pathlib import Path
+
+from outrider.actors.channel import Inbox, Outbox
+from outrider.engine.assembly import create_role
+from outrider.engine.config.options import parse_options
+from outrider.engine.config.resolved import EngineConfig
+from outrider.engine.layout import COORDINATOR, SCHEDULER, TARGET, VERIFIER, Seat
+from outrider.engine.messages import Go, Message, Offer, Plan, Request, Result, Sampling, Sizes, StopRules, Submit
+from outrider.engine.role import Epoch, Post
+from outrider.engine.supervision.board import Activity, Board
+from outrider.engine.supervision.watchdog import POLL_S, Watchdog
+
+SHAPES = Path(__file__).parent / "shapes"
+EPOCH, DEPTH, WARM_STEPS = 1, 3, 20
+MEASURED = [Seat(COORDINATOR), Seat(SCHEDULER), Seat(VERIFIER)]
+
+
+def address(folder: Path, seat: Seat | str) -> Path:
+    return folder / (seat if isinstance(seat, str) else f"{seat.role}-{seat.group}")
+
+
+def sender(folder: Path) -> Callable[[Seat | str, Message], None]:
+    outbox, addresses = Outbox(), {}
+
+    def send(to: Seat | str, message: Message) -> None:
+        if to not in addresses:
+            addresses[to] = f"ipc://{address(folder, to)}"
+        outbox.send(addresses[to], message)
+
+    return send
+
+
+def host(config: EngineConfig, seat: Seat, folder: Path, marks: tuple[Event, Event], times: Queue) -> None:
+    """Reports the CPU time of all its threads, ZeroMQ's too, between the two marks."""
+    inbox, role = Inbox(address(folder, seat)), create_role(config, Post(seat, sender(folder), Board()))
+    role.start(Epoch(EPOCH, 10**5))
+    times.put(None)
+    readings_s = []
+    for mark in marks:
+        while not mark.is_set():
+            role.tick()
+            for message in inbox.receive(role.idle_tick_s):
+                role.deliver(message)
+        readings_s.append(time.process_time())
+    times.put((seat.role, readings_s[1] - readings_s[0]))
+
+
+def play(config: EngineConfig, folder: Path, marks: tuple[Event, Event], num_steps: int) -> None:
+    num_groups, num_requests, send = config.layout.num_groups, config.max_requests, sender(folder)
+    rank, client = Inbox(address(folder, Seat(TARGET))), Inbox(address(folder, "client"))
+    others = {group: Inbox(address(folder, Seat(SCHEDULER, group))) for group in range(1, num_groups)}
+    for number in range(num_requests):
+        request = Request(
+            str(number), [1000 + number] * 32, 8000, Sampling(0), StopRules(ignore_eos=True), max_drafts=DEPTH
+        )
+        send(Seat(SCHEDULER), Submit(EPOCH, request, "client"))
+    sizes = Sizes(num_requests * (DEPTH + 1), False, DEPTH, num_requests)
+    for step in range(WARM_STEPS + num_steps):
+        if step == WARM_STEPS:
+            marks[0].set()
+        [plan] = rank.receive(60)
+        assert isinstance(plan, Plan) and (step < WARM_STEPS or len(plan.entries) == num_requests)
+        for group, inbox in others.items():
+            assert [type(message) for message in inbox.receive(60)] == [Go]
+            send(Seat(COORDINATOR), Offer(EPOCH, group, step + 1, sizes))
+        runs = [[1000 + step, 2000, 3000][: entry.samples * (1 + entry.max_drafts)] for entry in plan.entries]
+        send(Seat(VERIFIER), Result(EPOCH, step, runs, [entry.max_drafts for entry in plan.entries]))
+        client.receive()
+    marks[1].set()
+
+
+def measure(config: EngineConfig, num_steps: int) -> dict[str, float]:
+    context = multiprocessing.get_context("spawn")
+    marks, times = (context.Event(), context.Event()), context.Queue()
+    with tempfile.TemporaryDirectory() as name:
+        processes = [
+            context.Process(target=host, args=(config, seat, Path(name), marks, times), daemon=True)
+            for seat in MEASURED
+        ]
+        for process in processes:
+            process.start()
+        for _ in processes:
+            times.get(timeout=120)
+        play(config, Path(name), marks, num_steps)
+        return {role: 1000 * time_s / num_steps for role, time_s in (times.get(timeout=60) for _ in processes)}
+
+
+def watchdog_poll_ms(config: EngineConfig) -> float:
+    boards = {seat: Board() for seat in config.layout.seats(False)}
+    for board in boards.values():
+        board.show(Activity.RUNNING)
+    watchdog, start_s = Watchdog(config.layout, 30, 600), time.process_time()
+    for poll in range(50):
+        assert watchdog.check({seat: board.read() for seat, board in boards.items()}, poll * POLL_S) is None
+    return 1000 * (time.process_time() - start_s) / 50
+
+
+def main() -> None:
+    from outrider.engine.config.resolve import resolve
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
+    parser.add_argument("--groups", type=int, nargs="+", default=[8, 64])
+    parser.add_argument("--requests", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    given = {
+        "model": str(SHAPES / "qwen3-30b-a3b"),
+        "tokenizer": args.tokenizer,
+        "load_format": "dummy",
+        "device": "cpu",
+    }
+    given |= {"max_num_seqs": args.requests, "max_model_len": 8192, "enable_expert_parallel": True}
+    given |= {"speculative_config": {"method": "ngram", "num_speculative_tokens": DEPTH}}
+    for num_groups in args.groups:
+        config = replace(resolve(parse_options({**given, "data_parallel_size": num_groups})), max_batch_rows=8192)
+        runs = [measure(config, args.steps) for _ in range(args.repeats)]
+        medians = {role: statistics.median(run[role] for run in runs) for role in sorted(runs[0])}
+        listed = "  ".join(f"{role} {time_ms:.2f}" for role, time_ms in medians.items())
+        print(f"{num_groups:>3} groups, ms a step: {listed}  (watchdog, ms a poll: {watchdog_poll_ms(config):.2f})")
+
+
+if __name__ == "__main__":
+    main()

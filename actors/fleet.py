@@ -19,6 +19,7 @@ from ..engine.config.resolved import EngineConfig
 from ..engine.config.timeouts import ready_timeout_s
 from ..engine.layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, Seat
 from ..engine.role import Epoch, Footprint
+from ..engine.supervision.faults import Fault
 from .placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, assign_devices, gpus_per_rank
 from .probe import Probe, Process
 from .shell import RoleShell
@@ -63,17 +64,21 @@ class Fleet:
     def _node(self, seat: Seat) -> str:
         return self.members[seat].identity.address.node_id
 
-    async def fill(self) -> None:
-        """Gives every empty seat an actor. Whether there are draft actors can depend on the drafter's files."""
-        await self._recruit(self._layout.seats(has_draft_role=False))
-        # Downloads have the hub client's own deadlines.
-        ranks = {self._node(seat): actor for seat, actor in reversed(self._actors.items()) if seat.role == TARGET}
+    def unloaded(self) -> list[Seat]:
+        """Those that have not answered at all, or else those that have not loaded."""
+        silent = [seat for seat in self._actors if seat not in self.members]
+        return silent or [seat for seat in self._actors if seat not in self._footprints]
+
+    async def resolve(self) -> None:
+        """Fetches the model's files to each host that lacks them."""
+        ranks = {self._node(seat): each.actor for seat, each in reversed(self.members.items()) if seat.role == TARGET}
         unread = {node: actor for node, actor in ranks.items() if node not in self._configs}
         configs = await asyncio.gather(*(actor.resolve.remote(self._options) for actor in unread.values()))
         self._configs |= zip(unread, configs, strict=True)
-        await self._recruit(self._layout.seats(self.config.has_draft_role))
 
-    async def _recruit(self, seats: list[Seat]) -> None:
+    async def recruit(self) -> None:
+        """Gives every empty seat an actor. Whether there are draft actors is known only after `resolve`."""
+        seats = self._layout.seats(bool(self._configs) and self.config.has_draft_role)
         new = [seat for seat in seats if seat not in self._actors]
         for seat in new:
             number = self._layout.rank(seat) if seat.role == TARGET else "" if seat.role == COORDINATOR else seat.group
@@ -82,13 +87,16 @@ class Fleet:
             gpus = gpus_per_rank(self._layout, self._use_gpu and seat.role == TARGET)
             self._actors[seat] = place(shell, seat.group, seat, self._folder, gpus=gpus)
         async with asyncio.timeout(ready_timeout_s()):
-            identities = await asyncio.gather(*(self._actors[seat].introduce.remote() for seat in new))
-            found = self.members | {
-                seat: Member(self._actors[seat], each) for seat, each in zip(new, identities, strict=True)
-            }
-            self.members = {seat: found[seat] for seat in self._layout.seats(True) if seat in found}
+            await asyncio.gather(*map(self._meet, new))
+            self.members = {seat: self.members[seat] for seat in seats}
             await self._equip(new)
-        for seat in new:
+
+    async def _meet(self, seat: Seat) -> None:
+        actor = self._actors[seat]
+        identity = await actor.introduce.remote()
+        # It may have been dismissed meanwhile, after another failed.
+        if self._actors.get(seat) is actor:
+            self.members[seat] = Member(actor, identity)
             if (node := self._node(seat)) != self._node_id and node not in self.remote_probes:
                 self.remote_probes[node] = place(type("OutriderProbe", (Probe,), {}), seat.group, cpus=0)
 
@@ -137,6 +145,13 @@ class Fleet:
             for seat, member in self.members.items()
             if seat.group == sender.group or {seat.role, sender.role} == {SCHEDULER, COORDINATOR}
         }
+
+    async def arm(self, faults: list[Fault], is_only: bool) -> None:
+        calls = []
+        for rank in range(self._layout.num_ranks):
+            own = [fault for fault in faults if fault.rank == rank]
+            calls.append(self._actors[self._layout.seat_of(rank)].arm.remote(own, is_only))
+        await asyncio.gather(*calls)
 
     async def halt(self) -> None:
         """Ends the epoch. An actor that comes to rest by itself keeps its weights, and any other is dismissed."""

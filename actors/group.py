@@ -3,35 +3,33 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-import ray
 from prometheus_client import Metric
 from ray.exceptions import RayError, RayTaskError
 
 from ..engine.config.hub import first_line
 from ..engine.config.options import Options, WatchdogOptions
 from ..engine.config.timeouts import ready_timeout_s
-from ..engine.layout import DRAFT, SCHEDULER, TARGET, WATCHDOG, Seat
+from ..engine.layout import DRAFT, SCHEDULER, TARGET, Seat
 from ..engine.messages import DraftsOff
 from ..engine.metrics import render
 from ..engine.supervision.crashes import WINDOW_S, CrashPolicy
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.findings import Finding
-from ..engine.supervision.report import Report, make_report, report_folder, save_report
+from ..engine.supervision.hang_log import HangLog
+from ..engine.supervision.report import make_report
 from ..engine.supervision.series import recovery_series
 from ..models.errors import StartupError
 from .endpoint import Endpoint, EngineDown
-from .fleet import Fleet, place
-from .probe import Probe, Process
-from .watchdog import Alarm, OutriderWatchdog, answer_within
+from .fleet import Fleet
+from .watchdog import Alarm, answer_within
+from .watching import WatchdogHandle
 
 logger = logging.getLogger("ray.serve")
 
-_KEPT_REPORTS = 32
 _LONG_POLL_S = 1.0
 # Longer than an ingress takes between two polls.
 _QUIET_TRIAL_S = 2.5
@@ -42,24 +40,21 @@ class EngineGroup:
     def __init__(self, options: Options, use_gpu: bool) -> None:
         self._options, self._layout = options, options.layout
         self._settings = options.watchdog_config or WatchdogOptions()
-        self._report_folder = report_folder(self._settings)
-        self._timeouts_s = (self._settings.timeout, ready_timeout_s())
-        self.fleet = Fleet(options, use_gpu)
-        self.reports: deque[Report] = deque(maxlen=_KEPT_REPORTS)
+        self.hangs = HangLog(self._settings, logger)
         self.failure: str | None = None  # once set, the group is beyond its own repair
-        self._num_reports, self._last_recovery_s = 0, 0.0
         self._crashes = CrashPolicy(self._settings.max_restarts)
         self._lasting_faults: list[Fault] = []
         self._endpoint = Endpoint(version=0)
         self._changed = asyncio.Event()
         self._trial_seen_s = 0.0
         self._supervisor: asyncio.Task[None] | None = None
-        self._hire_watchdog()
+        self._watchdog = WatchdogHandle(self._layout, self._settings.timeout, self._count)
+        self.fleet = Fleet(options, use_gpu)
 
     async def start(self) -> None:
         try:
             if alarm := await self._bring_up():
-                self._record(alarm.report)
+                self.hangs.add(alarm.report)
                 raise StartupError(f"the engine did not start: {alarm.report['summary']}.")
         except BaseException:
             self.stop()
@@ -91,13 +86,10 @@ class EngineGroup:
             await self.fleet.halt()
             if (alarm := await self._bring_up()) is None:
                 break
-        self._last_recovery_s = time.monotonic() - began_s
         replaced = [
             self._layout.name(seat) for seat, member in self.fleet.members.items() if member != before.get(seat)
         ]
-        first.report["recovery"] = {"seconds": round(self._last_recovery_s, 3), "replaced": replaced}
-        self._save(first.report)
-        logger.warning("The engine is back after %.1f s. Replaced: %s.", self._last_recovery_s, ", ".join(replaced))
+        self.hangs.note_recovery(first.report, time.monotonic() - began_s, replaced)
 
     async def _replace_drafts(self, seats: list[Seat]) -> Alarm | None:
         """The engine goes on without drafts meanwhile. The new actors join at the next epoch."""
@@ -107,7 +99,7 @@ class EngineGroup:
                 self.fleet.members[Seat(role, seat.group)].actor.hand.remote(DraftsOff(self._endpoint.epoch))
 
         async def recruit() -> None:
-            await self.fleet.fill()
+            await self.fleet.recruit()
             await asyncio.wait_for(self.fleet.load(), ready_timeout_s())
 
         return await self._under_watch(recruit())
@@ -115,21 +107,25 @@ class EngineGroup:
     async def _bring_up(self) -> Alarm | None:
         async def start() -> None:
             await self.fleet.load()
-            await self._arm(self._lasting_faults, is_only=True)
+            await self.fleet.arm(self._lasting_faults, is_only=True)
             epoch = await self.fleet.start()
             seats = (Seat(SCHEDULER, group) for group in range(self._layout.num_groups))
             schedulers = [self.fleet.members[seat].identity.address for seat in seats]
             self._publish(is_ready=True, epoch=epoch, schedulers=schedulers, num_blocks=self.fleet.num_blocks)
 
         try:
-            await self.fleet.fill()
+            await self.fleet.recruit()
+            if alarm := await self._under_watch(self.fleet.resolve()):
+                return alarm
+            await self.fleet.recruit()
         except (RayError, TimeoutError) as error:
             return self._alarm_for(error)
         return await self._under_watch(start())
 
     async def _under_watch(self, work: Coroutine[Any, Any, None]) -> Alarm | None:
         """None if `work` ends well before any alarm."""
-        watching, working = asyncio.create_task(self._watch()), asyncio.create_task(work)
+        watching = asyncio.create_task(self._watchdog.next_alarm(dict(self.fleet.members), self.fleet.remote_probes))
+        working = asyncio.create_task(work)
         try:
             await asyncio.wait((watching, working), return_when=asyncio.FIRST_COMPLETED)
             if watching.done():
@@ -147,67 +143,24 @@ class EngineGroup:
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, StartupError) and self._supervisor is None:
             raise StartupError(str(cause)) from None
-        said = "did not come in time" if isinstance(cause, TimeoutError) else f"failed ({first_line(cause)})"
-        return Alarm([], make_report(self._layout, Finding("raised", f"an actor {said}", []), {}, {}))
-
-    def _hire_watchdog(self) -> None:
-        self._watchdog = place(OutriderWatchdog, 0, self._layout, *self._timeouts_s)
-        self._watchdog_process: Process | None = None
-
-    def _dismiss_watchdog(self) -> None:
-        Probe().kill([self._watchdog_process] if self._watchdog_process else [])
-        ray.kill(self._watchdog)
-
-    async def _watch(self) -> Alarm:
-        members, deadline_s = dict(self.fleet.members), self._settings.timeout + _LONG_POLL_S
-        while True:
-            try:
-                if self._watchdog_process is None:
-                    self._watchdog_process = await asyncio.wait_for(
-                        self._watchdog.introduce.remote(), ready_timeout_s()
-                    )
-                await asyncio.wait_for(self._watchdog.begin.remote(members, self.fleet.remote_probes), deadline_s)
-                while True:
-                    if alarm := await asyncio.wait_for(self._watchdog.watch.remote(), deadline_s + _CALL_TIMEOUT_S):
-                        return alarm
-            except (RayError, TimeoutError) as error:
-                # No step depends on it, so the engine goes on.
-                kind = (
-                    "stalled"
-                    if isinstance(error, TimeoutError)
-                    else "raised"
-                    if isinstance(error, RayTaskError)
-                    else "died"
-                )
-                finding = Finding(kind, f"the watchdog {kind}", [Seat(WATCHDOG)])
-                self._count(Alarm(finding.culprits, make_report(self._layout, finding, {}, {})))
-                self._dismiss_watchdog()
-                self._hire_watchdog()
+        absent = self.fleet.unloaded()
+        names = ", ".join(map(self._layout.name, absent)) or "an actor"
+        if isinstance(cause, TimeoutError):
+            finding = Finding("stalled", f"{names} did not start within {ready_timeout_s():g} s", absent)
+        else:
+            finding = Finding("raised", f"{names} did not start ({first_line(cause)})", absent)
+        return Alarm(absent, make_report(self._layout, finding._replace(phase="starting"), {}, {}))
 
     def _count(self, alarm: Alarm) -> None:
         # `stop` can come from another thread, and the deaths that it causes are no news.
         if self.failure:
             raise asyncio.CancelledError
-        self._record(alarm.report)
+        self.hangs.add(alarm.report)
         if not self._crashes.note_crash(alarm.report["request_ids"], alarm.has_committed, time.monotonic()):
             raise EngineDown(
                 f"more than {self._settings.max_restarts} failures in {WINDOW_S:g} s, with no request to blame. "
                 f"The last: {alarm.report['summary']}"
             )
-
-    def _record(self, report: Report) -> None:
-        self.reports.append(report)
-        self._num_reports += 1
-        # As a repr, since an error's text can hold a user's.
-        logger.error(
-            "Hang report: %r. Requests: %d. %s", report["summary"], len(report["request_ids"]), self._save(report)
-        )
-
-    def _save(self, report: Report) -> str:
-        try:
-            return f"Saved as {str(save_report(self._report_folder, report))!r}."
-        except OSError as error:
-            return f"It could not be saved ({error!r})."
 
     async def _run_trials(self) -> None:
         """Never returns. A trial ends when no ingress has said for a while that a request on trial is yet to move."""
@@ -239,11 +192,11 @@ class EngineGroup:
         """Leaves out an actor that does not answer. The ranks' series come from their boards."""
         name = self._options.served_model_name[0]
         calls = [member.actor.metrics.remote() for seat, member in self.fleet.members.items() if seat.role != TARGET]
-        calls.append(self._watchdog.metrics.remote(name))
+        calls.append(self._watchdog.actor.metrics.remote(name))
         answers: list[list[Metric] | None] = await asyncio.gather(
             *(answer_within(_CALL_TIMEOUT_S, call) for call in calls)
         )
-        answers.append(recovery_series(name, self._num_reports, self._last_recovery_s))
+        answers.append(recovery_series(name, self.hangs.count, self.hangs.last_recovery_s))
         return render(family for families in answers for family in families or ())
 
     async def inject(self, fault: Fault | None) -> None:
@@ -254,23 +207,11 @@ class EngineGroup:
             self._lasting_faults = []
         elif fault.token_id is not None:
             self._lasting_faults.append(fault)
-        await self._arm([fault] if fault else [], is_only=fault is None)
-
-    async def _arm(self, faults: list[Fault], is_only: bool) -> None:
-        if self._options.enable_fault_injection:
-            ranks = {
-                self._layout.rank(seat): each.actor for seat, each in self.fleet.members.items() if seat.role == TARGET
-            }
-            await asyncio.gather(
-                *(
-                    actor.arm.remote([each for each in faults if each.rank == rank], is_only)
-                    for rank, actor in ranks.items()
-                )
-            )
+        await self.fleet.arm([fault] if fault else [], is_only=fault is None)
 
     def stop(self) -> None:
         self.failure = self.failure or "the engine was stopped"
         if self._supervisor and not self._supervisor.get_loop().is_closed():
             self._supervisor.get_loop().call_soon_threadsafe(self._supervisor.cancel)
-        self._dismiss_watchdog()
+        self._watchdog.dismiss()
         self.fleet.stop()

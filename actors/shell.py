@@ -81,9 +81,12 @@ class RoleShell:
         """Asked of one rank on each host, which sees the device and needs the files anyway."""
 
         def work() -> EngineConfig:
+            self._board.show(Activity.DOWNLOADING)
             from ..engine.config.resolve import resolve
 
-            return resolve(options)
+            config = resolve(options)
+            self._board.show(Activity.STARTING)
+            return config
 
         return await self._on_role_thread(work)
 

@@ -57,7 +57,7 @@ class Model:
         return await self._group.metrics()
 
     async def hang_reports(self) -> list[Report]:
-        return list(self._group.reports)
+        return list(self._group.hangs.recent)
 
     async def inject(self, fault: Fault | None) -> None:
         await self._group.inject(fault)

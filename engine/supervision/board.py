@@ -13,12 +13,13 @@ from ...models.errors import PeerLost
 
 class Activity(IntEnum):
     STARTING = 0
-    LOADING = 1
-    CONNECTING = 2
-    COMPILING = 3
-    RUNNING = 4
-    FAILED = 5
-    LOST_PEERS = 6  # it failed too, but for another's fault
+    DOWNLOADING = 1
+    LOADING = 2
+    CONNECTING = 3
+    COMPILING = 4
+    RUNNING = 5
+    FAILED = 6
+    LOST_PEERS = 7  # it failed too, but for another's fault
 
 
 class Awaited(IntEnum):

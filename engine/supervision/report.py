@@ -1,16 +1,11 @@
 """Hang reports. Saved ones must stay readable, so within a format version keys are only ever added."""
 
-import json
-import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from ...kernels import trace as layout
 from ...kernels.trace import Operation, Phase
-from ...models.errors import StartupError
-from ..config.options import WatchdogOptions
 from ..layout import SCHEDULER, TARGET, Layout, Seat
 from .board import COMMITTED, PLANNED, Reading
 from .findings import Finding, Readings
@@ -79,25 +74,3 @@ def make_report(
             for seat, reading in readings.items()
         ],
     }
-
-
-def report_folder(options: WatchdogOptions) -> Path:
-    """A folder that the user named is tried now, and not first at a hang."""
-    if options.dump_dir is None:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider", "hangs")
-    try:
-        os.makedirs(options.dump_dir, exist_ok=True)
-        if not os.access(options.dump_dir, os.W_OK):
-            raise PermissionError("it is not writable")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"option watchdog_config.dump_dir: cannot use {options.dump_dir!r} ({error}).") from None
-    return Path(options.dump_dir)
-
-
-def save_report(folder: Path, report: Report) -> Path:
-    """The file appears whole. Saving a report again replaces it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"hang-{datetime.fromisoformat(report['time']):%Y%m%dT%H%M%S.%f}-{os.getpid()}.json"
-    unfinished = path.with_suffix(".part")
-    unfinished.write_text(json.dumps(report, indent=1) + "\n")
-    return unfinished.replace(path)

@@ -88,6 +88,9 @@ class Watchdog:
     def _find_silence(self, readings: Readings) -> Finding | None:
         """A running rank can be silent through another's fault, so `_find_stall` judges those."""
         silent = {seat: reading.activity for seat, reading in readings.items() if self._is_silent(seat, reading)}
+        # A download can take hours, and has the hub client's own deadlines.
+        if any(reading.activity == Activity.DOWNLOADING for reading in readings.values()):
+            return None
         if any(activity < Activity.RUNNING for activity in silent.values()):
             # Those further on in their start only wait for these.
             earliest = min(reading.activity for reading in readings.values())

@@ -10,7 +10,8 @@ from outrider.engine.config.options import WatchdogOptions
 from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, VERIFIER, Layout, Seat
 from outrider.engine.supervision.board import AWAITED, Activity, Awaited, Board
 from outrider.engine.supervision.crashes import WINDOW_S, CrashPolicy
-from outrider.engine.supervision.report import make_report, report_folder, save_report
+from outrider.engine.supervision.hang_log import report_folder, save_report
+from outrider.engine.supervision.report import make_report
 from outrider.engine.supervision.watchdog import Watchdog
 from outrider.kernels.trace import Operation, Phase, Trace
 from outrider.models.errors import PeerLost
@@ -88,6 +89,12 @@ def test_a_start_that_never_ends_is_laid_to_the_rank_that_loads(boards):
         boards[seat].show(Activity.LOADING if seat == RANKS[2] else Activity.CONNECTING)
     finding, time_s = watch(boards, RANKS)
     assert (finding.summary, finding.phase, time_s) == ("rank 2 spent over 50 s loading", "loading", 51)
+
+
+def test_a_download_has_no_deadline_of_ours(boards):
+    for seat, board in boards.items():
+        board.show(Activity.DOWNLOADING if seat == RANKS[0] else Activity.STARTING)
+    assert watch(boards, boards.keys()) == (None, None)
 
 
 @pytest.mark.parametrize(("awaited", "culprit"), [(Awaited.DRAFTS, DRAFT), (Awaited.MASKS, VERIFIER)])

@@ -1,6 +1,7 @@
 """The application on a Ray that outlives it."""
 
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -86,6 +87,8 @@ def test_on_an_exactly_sized_cluster_each_failure_leaves_room_for_the_next_repli
 
         server.deploy(trained[0], options)
         wait_until(lambda: server.has_actor("Rank1"), 120, "a start to be under way")
+        maps = Path(f"/proc/{server.actor('Rank1').pid}/maps")
+        wait_until(lambda: "libtorch" in maps.read_text(), 120, "the rank to be loading")
         server.actor("Rank1").suspend()
         wait_until(lambda: "rank 1 is suspended while" in str(serve.status()), 180, "the start to fail")
         serve.delete("outrider")

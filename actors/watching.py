@@ -1,0 +1,58 @@
+"""The owner's side of the watchdog, which is thereby watched in turn."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from ..engine.config.timeouts import ready_timeout_s
+from ..engine.layout import WATCHDOG, Layout, Seat
+from ..engine.supervision.findings import Finding
+from ..engine.supervision.report import make_report
+from .fleet import place
+from .probe import Probe, Process
+from .watchdog import Alarm, Member, OutriderWatchdog
+
+# Beyond the timeout: a call's own second, and the time to collect stacks.
+_SLACK_S = 6.0
+
+
+class WatchdogHandle:
+    def __init__(self, layout: Layout, timeout_s: float, on_loss: Callable[[Alarm], None]) -> None:
+        self._layout, self._timeout_s, self._on_loss = layout, timeout_s, on_loss
+        self._hire()
+
+    def _hire(self) -> None:
+        self.actor = place(OutriderWatchdog, 0, self._layout, self._timeout_s, ready_timeout_s())
+        self._process: Process | None = None
+
+    def dismiss(self) -> None:
+        Probe().kill([self._process] if self._process else [])
+        ray.kill(self.actor)
+
+    async def next_alarm(self, members: Mapping[Seat, Member], remote_probes: Mapping[str, Any]) -> Alarm:
+        """No step depends on the watchdog, so one that is lost is replaced here, and the engine goes on."""
+        while True:
+            try:
+                return await self._watch(members, remote_probes)
+            except RayTaskError:
+                kind = "raised"
+            except RayError:
+                kind = "died"
+            except TimeoutError:
+                kind = "stalled"
+            finding = Finding(kind, f"the watchdog {kind}", [Seat(WATCHDOG)])
+            self._on_loss(Alarm(finding.culprits, make_report(self._layout, finding, {}, {})))
+            self.dismiss()
+            self._hire()
+
+    async def _watch(self, members: Mapping[Seat, Member], remote_probes: Mapping[str, Any]) -> Alarm:
+        if self._process is None:
+            self._process = await asyncio.wait_for(self.actor.introduce.remote(), ready_timeout_s())
+        deadline_s = self._timeout_s + _SLACK_S
+        await asyncio.wait_for(self.actor.begin.remote(members, remote_probes), deadline_s)
+        while True:
+            if alarm := await asyncio.wait_for(self.actor.watch.remote(), deadline_s):
+                return alarm

@@ -63,6 +63,15 @@ class Reading(NamedTuple):
         return Activity(self.words[ACTIVITY])
 
     @property
+    def has_started(self) -> bool:
+        """Until then a trace holds rehearsals, or the last epoch."""
+        return self.activity >= Activity.COMPILING
+
+    @property
+    def steps_ended(self) -> int:
+        return int(self.trace[layout.STEPS_ENDED]) if self.has_started else 0
+
+    @property
     def position(self) -> Position:
         if not self.trace[layout.PHASE]:
             return Position(-1, Phase.ENDED, 0, 0)

@@ -50,10 +50,11 @@ class CrashPolicy:
                 self._try_half(on_trial)
         else:
             self._unexplained_s.append(now_s)
-            if self._trial:
-                self._num_pending += 1
-            elif repeated := sorted(running & self._in_last_crash):
+            if repeated := sorted(running & self._in_last_crash):
                 self._num_pending += 2
+                # A second culprit could otherwise keep the first suspects from ever running.
+                if self._trial:
+                    self._untried.appendleft(self._trial)
                 self._try_half(repeated)
         self._in_last_crash, self._is_tried_alone = running, len(self._trial) == 1
         while self._unexplained_s and now_s - self._unexplained_s[0] > WINDOW_S:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...kernels.trace import Operation, Phase
 from ..layout import TARGET, Layout, Seat
-from .board import Activity, Position, Reading
+from .board import Position, Reading
 
 Readings = Mapping[Seat, Reading]
 
@@ -38,13 +38,9 @@ def _phase_of(position: Position, draft_pass: str) -> str:
     return _PHASES.get(Phase(position.phase), f"{draft_pass} {position.draft_pass}")
 
 
-def _is_starting(reading: Reading) -> bool:
-    return reading.activity < Activity.COMPILING
-
-
 def where(seat: Seat, reading: Reading) -> str:
     position = reading.position
-    if _is_starting(reading):
+    if not reading.has_started:
         return f" while {reading.activity.name.lower()}"
     if seat.role != TARGET:
         return ""
@@ -60,7 +56,7 @@ def _waiting_ranks(layout: Layout, readings: Readings, culprits: Sequence[Seat],
     places = defaultdict(list)
     for seat in (seat for group in groups for seat in layout.ranks_of(group) if seat not in culprits):
         reading = readings.get(seat)
-        if reading and not _is_starting(reading) and (position := reading.position).collectives:
+        if reading and reading.has_started and (position := reading.position).collectives:
             place = f"{_OPERATIONS[Operation(reading.collectives()[-1][3])]} of {_phase_of(position, 'pass')}"
             places[place + f" of step {position.step}" * (position.step != step)].append(seat)
     return [f"{name_ranks(layout, seats)} wait{'s' * (len(seats) == 1)} in {place}" for place, seats in places.items()]
@@ -73,7 +69,7 @@ def conclude(
     culprits = list(clauses)
     first, phase = readings.get(culprits[0]), "draft" if step is not None else None
     if first and step is None:
-        if _is_starting(first):
+        if not first.has_started:
             phase = first.activity.name.lower()
         elif culprits[0].role == TARGET:
             step, phase = first.position.step, Phase(first.position.phase).name.lower()

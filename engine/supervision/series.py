@@ -4,7 +4,6 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ..layout import TARGET, Layout
-from .board import Activity
 from .findings import Readings
 from .report import COUNTERS
 
@@ -16,8 +15,7 @@ def rank_series(model_name: str, layout: Layout, readings: Readings) -> list[Met
             family := CounterMetricFamily(f"outrider:rank_{name}", meaning, labels=("model_name", "engine", "rank"))
         )
         for seat, reading in readings.items():
-            # Until then, its trace holds rehearsals.
-            if seat.role == TARGET and reading.activity >= Activity.COMPILING:
+            if seat.role == TARGET and reading.has_started:
                 family.add_metric((model_name, str(seat.group), str(layout.rank(seat))), int(reading.trace[word]))
     return families
 

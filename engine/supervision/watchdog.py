@@ -58,10 +58,10 @@ class Watchdog:
     def _find_divergence(self, readings: Readings) -> Finding | None:
         for seat, rank in readings.items():
             plan = readings.get(Seat(SCHEDULER, seat.group))
-            if seat.role != TARGET or plan is None or rank.activity < Activity.COMPILING:
+            if seat.role != TARGET or plan is None:
                 continue
             planned = int(plan.words[PLANNED])
-            step, oldest = min(planned, int(rank.trace[layout.STEPS_ENDED])) - 1, planned - layout.HISTORY_STEPS // 2
+            step, oldest = min(planned, rank.steps_ended) - 1, planned - layout.HISTORY_STEPS // 2
             if step <= oldest or rank.passes_through(step) == plan.passes_through(step):
                 continue
             while step > oldest and rank.passes_through(step - 1) != plan.passes_through(step - 1):
@@ -145,7 +145,7 @@ class Watchdog:
     def _find_lost_commits(self, readings: Readings, group: int) -> Finding | None:
         """The other groups go on without one whose steps are not committed, so that is no stall."""
         committed = int(readings[Seat(SCHEDULER, group)].words[COMMITTED])
-        is_owed = bool(readings[Seat(TARGET, group)].trace[layout.STEPS_ENDED] > committed + _MOST_STEPS_AHEAD)
+        is_owed = readings[Seat(TARGET, group)].steps_ended > committed + _MOST_STEPS_AHEAD
         if self._unchanged_s(("commit", group), (committed, is_owed)) >= self._timeout_s and is_owed:
             return self._stalled(readings, [Seat(VERIFIER, group)])
         return None

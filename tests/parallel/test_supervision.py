@@ -147,6 +147,14 @@ def test_culprits_are_found_by_halving_and_cost_no_restart(poisons):
     assert [policy.note_crash([], True, 0) for _ in range(3)] == [True, True, False]
 
 
+def test_a_newcomer_that_crashes_ahead_of_a_trial_is_tried_first():
+    policy = CrashPolicy(max_restarts=9)
+    for running in ("abcd", "abcd", "x", "x", "x"):
+        policy.note_crash(running, True, 0)
+    assert policy.rulings.culprits == {"x"}
+    assert policy.rulings.on_trial | policy.rulings.held == set("abcd")
+
+
 def test_an_engine_that_never_commits_runs_out_of_restarts():
     policy = CrashPolicy(max_restarts=3)
     outcomes = [crash_until_settled(policy, [name], {name}, has_committed=False) for name in "ab"]

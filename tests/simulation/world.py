@@ -228,7 +228,19 @@ class World:
         assert culprits <= self.poisons
         self.seen["conviction"] += len(self.open & culprits)
         self.open -= culprits
+        if self.rng.random() < 0.2:
+            self._watch_a_slow_load(finding.culprits)
         self._begin_epoch()
+
+    def _watch_a_slow_load(self, replaced):
+        """The ranks that are kept still show their old traces meanwhile."""
+        for seat, board in self.boards.items():
+            board.clear()
+            board.show(Activity.LOADING if seat in replaced else Activity.CONNECTING)
+        watchdog = Watchdog(self.layout, self.timeout_s, 10 * self.timeout_s)
+        for second in range(4):
+            finding = watchdog.check({seat: board.read() for seat, board in self.boards.items()}, second)
+            assert finding is None, f"a false alarm: {finding.summary}"
 
     def _begin_epoch(self):
         """Messages of the old epoch are still on their way."""

@@ -165,6 +165,10 @@ class Fleet:
 
     async def dismiss(self, seats: Collection[Seat]) -> None:
         members = [self.members.pop(seat) for seat in seats if seat in self.members]
+        for seat in seats:
+            self._footprints.pop(seat, None)
+            if actor := self._actors.pop(seat, None):
+                ray.kill(actor)
         for node, processes in _processes_by_node(members).items():
             if node == self._node_id:
                 Probe().kill(processes)
@@ -173,13 +177,11 @@ class Fleet:
                     await asyncio.wait_for(probe.kill.remote(processes), _KILL_TIMEOUT_S)
                 except (ray.exceptions.RayError, TimeoutError):
                     ray.kill(self.remote_probes.pop(node))
-        for seat in seats:
-            self._footprints.pop(seat, None)
-            if actor := self._actors.pop(seat, None):
-                ray.kill(actor)
 
     def stop(self) -> None:
-        """Waits for no actor, since any of them may be stuck."""
+        """Asks nothing of an actor, since any of them may be stuck."""
+        for actor in self._actors.values():
+            ray.kill(actor)
         processes = _processes_by_node(self.members.values())
         Probe().kill(processes.get(self._node_id, []))
         Probe().remove(self._folder)
@@ -187,9 +189,9 @@ class Fleet:
         for node, probe in self.remote_probes.items():
             calls += [probe.kill.remote(processes.get(node, [])), probe.remove.remote(self._folder)]
         if calls:
-            ray.wait(calls, num_returns=len(calls), timeout=1)
-        for actor in (*self._actors.values(), *self.remote_probes.values()):
-            ray.kill(actor)
+            ray.wait(calls, num_returns=len(calls), timeout=_KILL_TIMEOUT_S)
+        for probe in self.remote_probes.values():
+            ray.kill(probe)
         self._actors, self.members, self.remote_probes = {}, {}, {}
 
 

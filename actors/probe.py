@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import NamedTuple
 import psutil
 
 from ..engine.supervision.board import BOARD_BYTES, Board, Reading
+
+_EXIT_GRACE_S = 1.0
+_CANNOT_EXIT = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
 
 
 class Process(NamedTuple):
@@ -60,10 +64,14 @@ class Probe:
         return board.read(status not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE), status == psutil.STATUS_STOPPED)
 
     def kill(self, processes: Sequence[Process]) -> None:
-        """Ray asks a worker to exit, which a suspended one never does."""
+        """Follows `ray.kill`, which only asks. Ray would report a signal as a crash, so that comes last."""
+        deadline_s = time.monotonic() + _EXIT_GRACE_S
         for process in processes:
             with suppress(psutil.NoSuchProcess):
-                _find(process).kill()
+                found = _find(process)
+                while found.status() not in _CANNOT_EXIT and time.monotonic() < deadline_s:
+                    time.sleep(0.01)
+                found.kill()
 
     def remove(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)

@@ -29,21 +29,21 @@ class WatchdogHandle:
         self._process: Process | None = None
 
     def dismiss(self) -> None:
-        Probe().kill([self._process] if self._process else [])
         ray.kill(self.actor)
+        Probe().kill([self._process] if self._process else [])
 
     async def next_alarm(self, members: Mapping[Seat, Member], remote_probes: Mapping[str, Any]) -> Alarm:
         """No step depends on the watchdog, so one that is lost is replaced here, and the engine goes on."""
         while True:
             try:
                 return await self._watch(members, remote_probes)
-            except RayTaskError:
-                kind = "raised"
+            except RayTaskError as error:
+                kind, cause = "raised", f" ({error.cause!r})"
             except RayError:
-                kind = "died"
+                kind, cause = "died", ""
             except TimeoutError:
-                kind = "stalled"
-            finding = Finding(kind, f"the watchdog {kind}", [Seat(WATCHDOG)])
+                kind, cause = "stalled", ""
+            finding = Finding(kind, f"the watchdog {kind}{cause}", [Seat(WATCHDOG)])
             self._on_loss(Alarm(finding.culprits, make_report(self._layout, finding, {}, {})))
             self.dismiss()
             self._hire()

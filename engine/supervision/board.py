@@ -28,8 +28,9 @@ class Awaited(IntEnum):
     MASKS = 2
 
 
-# TURNS counts the role's ticks, and LAYERS those that a model has run on the host. The last three are a scheduler's.
-ACTIVITY, TURNS, LAYERS, AWAITED, PLANNED, COMMITTED, HAS_OFFER = range(7)
+# STAGE is the activity before any failure. TURNS counts the role's ticks, and LAYERS those that a model has run on the
+# host. The last three are a scheduler's.
+ACTIVITY, STAGE, TURNS, LAYERS, AWAITED, PLANNED, COMMITTED, HAS_OFFER = range(8)
 _PAGE_BYTES = 4096
 # The trace has whole pages to itself, since a GPU maps them.
 _TRACE = _PAGE_BYTES // 8
@@ -63,13 +64,16 @@ class Reading(NamedTuple):
         return Activity(self.words[ACTIVITY])
 
     @property
+    def stage(self) -> Activity:
+        return Activity(self.words[STAGE])
+
+    @property
     def has_started(self) -> bool:
-        """Until then a trace holds rehearsals, or the last epoch."""
-        return self.activity >= Activity.COMPILING
+        return self.stage >= Activity.COMPILING
 
     @property
     def steps_ended(self) -> int:
-        return int(self.trace[layout.STEPS_ENDED]) if self.has_started else 0
+        return int(self.trace[layout.STEPS_ENDED])
 
     @property
     def position(self) -> Position:
@@ -96,6 +100,8 @@ class Board:
         self.trace = self._bytes[_PAGE_BYTES:_WORDS_BYTES].view(np.int64)
 
     def show(self, activity: Activity) -> None:
+        if activity <= Activity.RUNNING:
+            self.words[STAGE] = activity
         self.words[ACTIVITY] = activity
 
     def clear(self) -> None:
@@ -133,4 +139,6 @@ class Board:
 
     def read(self, is_alive: bool = True, is_suspended: bool = False) -> Reading:
         words, trace = self.words[:8].copy(), self.trace[: layout.TRACE_WORDS].copy()
+        # Until the start, a trace holds rehearsals, or the last epoch.
+        trace *= words[STAGE] >= Activity.COMPILING
         return Reading(words, trace, self._text(_ERROR), self._text(_REQUESTS), is_alive, is_suspended)

@@ -41,7 +41,7 @@ def _phase_of(position: Position, draft_pass: str) -> str:
 def where(seat: Seat, reading: Reading) -> str:
     position = reading.position
     if not reading.has_started:
-        return f" while {reading.activity.name.lower()}"
+        return f" while {reading.stage.name.lower()}"
     if seat.role != TARGET:
         return ""
     if position.phase == Phase.ENDED:
@@ -56,7 +56,7 @@ def _waiting_ranks(layout: Layout, readings: Readings, culprits: Sequence[Seat],
     places = defaultdict(list)
     for seat in (seat for group in groups for seat in layout.ranks_of(group) if seat not in culprits):
         reading = readings.get(seat)
-        if reading and reading.has_started and (position := reading.position).collectives:
+        if reading and (position := reading.position).collectives:
             place = f"{_OPERATIONS[Operation(reading.collectives()[-1][3])]} of {_phase_of(position, 'pass')}"
             places[place + f" of step {position.step}" * (position.step != step)].append(seat)
     return [f"{name_ranks(layout, seats)} wait{'s' * (len(seats) == 1)} in {place}" for place, seats in places.items()]
@@ -70,7 +70,7 @@ def conclude(
     first, phase = readings.get(culprits[0]), "draft" if step is not None else None
     if first and step is None:
         if not first.has_started:
-            phase = first.activity.name.lower()
+            phase = first.stage.name.lower()
         elif culprits[0].role == TARGET:
             step, phase = first.position.step, Phase(first.position.phase).name.lower()
             step, phase = (step + 1, "idle") if first.position.phase == Phase.ENDED else (step, phase)

@@ -91,6 +91,19 @@ def test_a_start_that_never_ends_is_laid_to_the_rank_that_loads(boards):
     assert (finding.summary, finding.phase, time_s) == ("rank 2 spent over 50 s loading", "loading", 51)
 
 
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_report_from_the_start_leaves_out_rehearsals(boards, raises):
+    board = boards[RANKS[1]] = Board()
+    board.show(Activity.LOADING)
+    Trace(board.trace).collective(Operation.DISPATCH, 8)
+    if raises:
+        board.show_failure(OSError("no such file"))
+    report = make_report(SEATING, watch(boards, RANKS[1:2])[0], read(boards), {})
+    sentence = "rank 1 raised while loading (OSError: no such file)" if raises else "rank 1 spent over 50 s loading"
+    assert (report["summary"], report["phase"]) == (sentence, "loading")
+    assert not any(process.get("collectives") for process in report["processes"])
+
+
 def test_a_download_has_no_deadline_of_ours(boards):
     for seat, board in boards.items():
         board.show(Activity.DOWNLOADING if seat == RANKS[0] else Activity.STARTING)

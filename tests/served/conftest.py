@@ -13,3 +13,4 @@ def server(scripted, tmp_path_factory):
     command = [*OUTRIDER, "serve", scripted, *flags.split(), "--served-model-name", NAME, "alias"]
     with running(command, port, tmp_path_factory.mktemp("server")) as started:
         yield started
+    assert "A worker died" not in started.log.read_text(), "a clean stop must not read like a crash"

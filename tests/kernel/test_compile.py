@@ -19,6 +19,6 @@ def test_every_kernel_compiles_and_fits_shared_memory(architecture, shared_kib, 
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     shared_bytes = json.loads(done.stdout.splitlines()[-1])
-    launched = {name for path in ROOT.glob("kernels/*.py") for name in re.findall(r" (_\w+)\[\(", path.read_text())}
-    assert set(shared_bytes) == launched
+    sources = "".join(path.read_text() for path in ROOT.glob("kernels/*.py"))
+    assert set(shared_bytes) == set(re.findall(r" (_\w+)\[.+\]\(", sources))
     assert max(shared_bytes.values()) <= shared_kib * 1024

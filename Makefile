@@ -12,7 +12,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt tests/references.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,nixl,ucx]'
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/references --requirement tests/references.txt
 	touch $@
 

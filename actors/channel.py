@@ -7,7 +7,8 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
-from ..engine.messages import AnyMessage, Message
+from ..engine.messages import Message, RequestMessage, StepMessage
+from ..engine.transfer.orders import FetchOrder, LeaseOrder
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +17,9 @@ _MAX_QUEUED_MESSAGES = 100_000
 # Above the most groups, to all of which a coordinator writes in each step.
 _MAX_PEERS = 512
 _encoder = msgspec.msgpack.Encoder()
-_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(AnyMessage)
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
+    RequestMessage | StepMessage | LeaseOrder | FetchOrder
+)
 
 
 class Address(NamedTuple):
@@ -28,6 +31,29 @@ class Address(NamedTuple):
         return self.local if node_id == self.node_id else self.network
 
 
+def listen_securely(socket: "zmq.Socket[bytes]", host: str, port: int = 0) -> tuple[int, bytes]:
+    """Returns the port, and the key that a sender must know."""
+    public_key, secret_key = zmq.curve_keypair()
+    socket.setsockopt(zmq.CURVE_SERVER, 1)
+    socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
+    socket.setsockopt(zmq.IPV6, ":" in host)
+    socket.bind(f"{_url(host)}:{port or '*'}")
+    return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]), public_key
+
+
+def connect_securely(socket: "zmq.Socket[bytes]", url: str, server_key: bytes) -> None:
+    public_key, secret_key = zmq.curve_keypair()
+    socket.setsockopt(zmq.CURVE_SERVERKEY, server_key)
+    socket.setsockopt(zmq.CURVE_PUBLICKEY, public_key)
+    socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
+    socket.setsockopt(zmq.IPV6, "[" in url)
+    socket.connect(url)
+
+
+def _url(host: str) -> str:
+    return f"tcp://[{host}]" if ":" in host else f"tcp://{host}"
+
+
 class Inbox:
     def __init__(self, path: Path) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
@@ -37,13 +63,9 @@ class Inbox:
 
     def open_to_network(self, host: str) -> str:
         """An address for other hosts. It holds the key that a sender must know, so it travels only through Ray."""
-        public_key, secret_key = zmq.curve_keypair()
         # Socket options apply to later binds only; the Unix socket stays plain.
-        self.socket.setsockopt(zmq.CURVE_SERVER, 1)
-        self.socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
-        self.socket.setsockopt(zmq.IPV6, ":" in host)
-        base = f"tcp://[{host}]" if ":" in host else f"tcp://{host}"
-        return f"{base}:{self.socket.bind_to_random_port(base)} {public_key.decode()}"
+        port, key = listen_securely(self.socket, host)
+        return f"{_url(host)}:{port} {key.decode()}"
 
     def receive(self, timeout_s: float = 0) -> list[Message]:
         """All waiting messages, after waiting up to `timeout_s` for the first."""
@@ -80,14 +102,15 @@ class Outbox:
         socket.setsockopt(zmq.LINGER, 0)
         socket.setsockopt(zmq.SNDHWM, _MAX_QUEUED_MESSAGES)
         if address.startswith("tcp://"):
-            address, server_key = address.split(" ")
-            public_key, secret_key = zmq.curve_keypair()
-            socket.setsockopt(zmq.CURVE_SERVERKEY, server_key.encode())
-            socket.setsockopt(zmq.CURVE_PUBLICKEY, public_key)
-            socket.setsockopt(zmq.CURVE_SECRETKEY, secret_key)
-            socket.setsockopt(zmq.IPV6, "[" in address)
-        socket.connect(address)
+            url, server_key = address.split(" ")
+            connect_securely(socket, url, server_key.encode())
+        else:
+            socket.connect(address)
         return socket
+
+    def forget(self, address: str) -> None:
+        if address in self._sockets:
+            self._sockets.pop(address).close()
 
     def close(self) -> None:
         while self._sockets:

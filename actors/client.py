@@ -1,25 +1,29 @@
-"""An ingress's link to the engine. It keeps each request's output, so that a rebuilt engine can resume it."""
+"""An ingress's link to a deployment's engines. It keeps each request's output, so that any of them can resume it."""
 
 import asyncio
 import logging
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..engine.messages import Abort, Message, Output, Outputs, Request, Submit, merge_outputs
+from ..engine.messages import Abort, Message, Output, Outputs, Request, Source, Submit, merge_outputs
 from ..engine.requests.routing import Placement, Router
+from ..engine.transfer.orders import Leased
 from .channel import Address, Inbox, Outbox
 from .endpoint import Endpoint, EngineDown
 
 logger = logging.getLogger(__name__)
 
+# Takes the versions that are known, and the replicas whose trial is awaited. Returns the replicas that answer.
+Locate = Callable[[dict[str, int], set[str]], Awaitable[list[Endpoint]]]
+News = list[tuple[int, Output]]
+
 _RETRY_PERIOD_S = 1.0
-_LOCATE_TIMEOUT_S = 10.0
 # For a new replica. One that is rebuilding still answers, and has bounds of its own.
 _RESUME_TIMEOUT_S = 600.0
 _KEEP_ALIVE_S = 2.5
@@ -31,13 +35,29 @@ _CULPRIT = "this request brought the engine down several times, also when tried 
 
 
 @dataclass
+class _Replica:
+    endpoint: Endpoint
+    router: Router
+    answers: bool = True
+
+    @property
+    def is_ready(self) -> bool:
+        return self.answers and self.endpoint.is_ready
+
+
+@dataclass
 class _Stream:
     request: Request
     wake: asyncio.Event
     wanted_group: int | None
-    placement: Placement | None = None  # once it is sent to the present epoch
+    is_held: bool
+    home: _Replica | None = None  # it stays through a rebuild, so that one replica's trials can find a culprit
+    placement: Placement | None = None  # once it is sent to its home's present epoch
     received_ids: list[int] = field(default_factory=list)
     unread: Output | None = None
+    has_source: bool = False  # as it was last sent
+    lease: Source | None = None
+    awaits_lease: bool = False  # and has all its tokens
     num_outputs: int = 0  # in the present epoch
     num_fruitless: int = 0
     is_quiet: bool = False
@@ -45,39 +65,43 @@ class _Stream:
 
 
 class EngineClient:
-    """`locate` is `EngineGroup.endpoint`, and raises while there is no group."""
-
-    def __init__(
-        self, locate: Callable[[int, bool], Awaitable[Endpoint]], block_size: int, node_id: str, host: str
-    ) -> None:
-        self.is_ready = False
+    def __init__(self, locate: Locate, block_size: int, node_id: str, host: str) -> None:
         self._locate, self._block_size, self._node_id = locate, block_size, node_id
         self._folder = Path(tempfile.mkdtemp(prefix="outrider-"))
         self._inbox = Inbox(self._folder / "ingress")
         self._address = Address(node_id, self._inbox.local_address, self._inbox.open_to_network(host))
         self._outbox = Outbox()
         self._streams: dict[str, _Stream] = {}  # unfinished
-        self._endpoint = Endpoint(version=-1)
+        self._replicas: dict[str, _Replica] = {}
 
     async def start(self) -> None:
-        self._attach(await self._locate(-1, False))
+        self._attach(await self._locate({}, set()))
         asyncio.get_running_loop().add_reader(self._inbox.socket.fileno(), self._read)
         self._read()
-        self._tasks = [asyncio.create_task(self._follow_engine()), asyncio.create_task(self._keep_alive())]
+        self._tasks = [asyncio.create_task(self._follow_engines()), asyncio.create_task(self._keep_alive())]
+
+    @property
+    def is_ready(self) -> bool:
+        return any(replica.is_ready for replica in self._replicas.values())
+
+    @property
+    def has_replica(self) -> bool:
+        return any(replica.answers for replica in self._replicas.values())
 
     def require_engine(self) -> None:
         if not self.is_ready:
             raise EngineDown("the engine is down and is being rebuilt. Try again shortly.")
 
     async def generate(
-        self, requests: Sequence[Request], group: int | None = None
-    ) -> AsyncGenerator[list[tuple[int, Output]], None]:
+        self, requests: Sequence[Request], group: int | None = None, held: Collection[str] = ()
+    ) -> AsyncGenerator[News, None]:
         """Yields (index, output) pairs. What piles up for a request while the caller is away comes as one output.
 
         An empty list is a sign of life during a pause. Closing the generator aborts the requests that are unfinished.
+        Those in `held` wait for `proceed`.
         """
         wake = asyncio.Event()
-        streams = {index: _Stream(request, wake, group) for index, request in enumerate(requests)}
+        streams = {index: _Stream(each, wake, group, each.request_id in held) for index, each in enumerate(requests)}
         try:
             for stream in streams.values():
                 self._streams[stream.request.request_id] = stream
@@ -89,7 +113,7 @@ class EngineClient:
                 for index, stream in list(streams.items()):
                     if stream.failure:
                         raise EngineDown(stream.failure)
-                    if stream.unread:
+                    if stream.unread and not stream.awaits_lease:
                         news.append((index, stream.unread))
                         if stream.unread.finish_reason:
                             del streams[index]
@@ -99,82 +123,138 @@ class EngineClient:
             for stream in streams.values():
                 self._abort(stream)
 
-    def _send(self, placement: Placement, message: Message) -> None:
-        self._outbox.send(self._endpoint.schedulers[placement.group].seen_from(self._node_id), message)
+    def proceed(self, request_id: str, source: Source | None = None) -> None:
+        if (stream := self._streams.get(request_id)) and stream.is_held:
+            stream.request, stream.is_held = replace(stream.request, source=source), False
+            self._submit(stream)
+
+    def fail(self, request_id: str, reason: str) -> None:
+        """Ends a request that is in no engine."""
+        if stream := self._streams.get(request_id):
+            self._take(stream, Output(request_id, [], "", "error", reason))
+
+    def _send(self, home: _Replica, placement: Placement, message: Message) -> None:
+        self._outbox.send(home.endpoint.schedulers[placement.group].seen_from(self._node_id), message)
 
     def _submit(self, stream: _Stream) -> None:
-        if not self._endpoint.rulings.lets_run(stream.request.request_id):
+        request, group = replace(stream.request, resume_output_ids=stream.received_ids), stream.wanted_group
+        homes = [stream.home] if stream.home else list(self._replicas.values())
+        leader = self._streams.get(request.follows)
+        if leader and leader.has_source and leader.home and leader.placement and not stream.home:
+            homes, group = [leader.home], leader.placement.group
+        homes = [each for each in homes if each.is_ready and each.endpoint.rulings.lets_run(request.request_id)]
+        if stream.is_held or not homes:
             return
-        request = replace(stream.request, resume_output_ids=stream.received_ids)
-        stream.placement = self._router.place(request, stream.wanted_group)
-        reply_to = self._address.seen_from(self._endpoint.schedulers[stream.placement.group].node_id)
-        self._send(stream.placement, Submit(self._endpoint.epoch, request, reply_to))
+        home = stream.home = min(homes, key=lambda each: each.router.cost(request)) if homes[1:] else homes[0]
+        stream.placement = home.router.place(request, group)
+        reply_to = self._address.seen_from(home.endpoint.schedulers[stream.placement.group].node_id)
+        self._send(home, stream.placement, Submit(home.endpoint.epoch, request, reply_to))
+        # A lease is used once, so a request that is resumed computes its prompt.
+        stream.request, stream.has_source = replace(stream.request, source=None), request.source is not None
+
+    def _withdraw(self, stream: _Stream) -> None:
+        if stream.home and stream.placement:
+            stream.home.router.note_output(stream.placement, is_last=True)
+            self._send(stream.home, stream.placement, Abort(stream.home.endpoint.epoch, stream.request.request_id))
 
     def _abort(self, stream: _Stream, failure: str | None = None) -> None:
         if self._streams.pop(stream.request.request_id, None):
-            if stream.placement:
-                self._router.note_output(stream.placement, is_last=True)
-                self._send(stream.placement, Abort(self._endpoint.epoch, stream.request.request_id))
+            self._withdraw(stream)
             stream.failure = failure
             stream.wake.set()
 
     def _read(self) -> None:
         for message in self._inbox.receive():
-            if isinstance(message, Outputs) and message.epoch == self._endpoint.epoch:
+            if isinstance(message, Outputs):
                 for output in message.outputs:
-                    self._take(output)
+                    if stream := self._sent_in(message.epoch, output.request_id):
+                        self._take(stream, output)
+            elif isinstance(message, Leased) and (stream := self._sent_in(message.epoch, message.request_id)):
+                assert stream.home and stream.placement
+                holder = stream.home.endpoint.side_channels[stream.placement.group]
+                stream.lease = replace(holder, lease_id=message.lease_id, blocks=message.blocks)
+                if stream.awaits_lease:
+                    self._finish(stream)
 
-    def _take(self, output: Output) -> None:
-        if (stream := self._streams.get(output.request_id)) is None:
-            return
+    def _sent_in(self, epoch: int, request_id: str) -> _Stream | None:
+        stream = self._streams.get(request_id)
+        return stream if stream and stream.placement and stream.home and stream.home.endpoint.epoch == epoch else None
+
+    def _take(self, stream: _Stream, output: Output) -> None:
         stream.received_ids += output.token_ids
         stream.num_outputs += 1
         stream.is_quiet = False
-        if stream.placement:
-            self._router.note_output(stream.placement, is_last=output.finish_reason is not None)
+        if stream.home and stream.placement:
+            stream.home.router.note_output(stream.placement, is_last=False)
         stream.unread = merge_outputs([stream.unread, output]) if stream.unread else output
-        stream.wake.set()
-        if output.finish_reason:
-            del self._streams[output.request_id]
+        if not output.finish_reason:
+            stream.wake.set()
+        elif stream.request.wants_lease and output.token_ids and output.finish_reason != "error" and not stream.lease:
+            stream.awaits_lease = True
+        else:
+            self._finish(stream)
 
-    def _attach(self, endpoint: Endpoint) -> None:
-        self.is_ready = endpoint.is_ready
-        is_new_epoch = endpoint.epoch != self._endpoint.epoch
-        has_changed = is_new_epoch or endpoint.version != self._endpoint.version
-        self._endpoint = endpoint
-        if is_new_epoch:
-            self._outbox.close()
-            self._router = Router(len(endpoint.schedulers), self._block_size, endpoint.num_blocks)
-            for stream in self._streams.values():
-                stream.num_fruitless = 0 if stream.num_outputs else stream.num_fruitless + bool(stream.placement)
-                stream.placement, stream.num_outputs = None, 0
-        for request_id, stream in list(self._streams.items()) if has_changed else ():
+    def _finish(self, stream: _Stream) -> None:
+        assert stream.unread is not None
+        stream.unread, stream.awaits_lease = replace(stream.unread, source=stream.lease), False
+        if stream.home and stream.placement:
+            stream.home.router.note_output(stream.placement, is_last=True)
+        del self._streams[stream.request.request_id]
+        stream.wake.set()
+
+    def _unplace(self, replica: _Replica, is_gone: bool) -> None:
+        for stream in [each for each in self._streams.values() if each.home is replica]:
+            if is_gone:
+                self._withdraw(stream)
+                stream.home = None
+            stream.num_fruitless = 0 if stream.num_outputs else stream.num_fruitless + bool(stream.placement)
+            stream.placement, stream.lease, stream.num_outputs = None, None, 0
+            if stream.awaits_lease:
+                self._finish(stream)
+
+    def _attach(self, endpoints: list[Endpoint]) -> None:
+        for replica in self._replicas.values():
+            replica.answers = False
+        for endpoint in endpoints:
+            router = Router(len(endpoint.schedulers), self._block_size, endpoint.num_blocks)
+            replica = self._replicas.setdefault(endpoint.replica, _Replica(endpoint, router))
+            if endpoint.epoch != replica.endpoint.epoch:
+                self._unplace(replica, is_gone=False)
+                replica.router = router
+                for scheduler in replica.endpoint.schedulers:
+                    self._outbox.forget(scheduler.seen_from(self._node_id))
+            replica.endpoint, replica.answers = endpoint, True
+        # With nowhere else to go, a silent replica's requests stay: it may only be out of Serve's reach.
+        for name in [name for name, each in self._replicas.items() if self.is_ready and not each.answers]:
+            self._unplace(self._replicas.pop(name), is_gone=True)
+        for request_id, stream in list(self._streams.items()):
             if stream.placement:
                 continue
-            if request_id in endpoint.rulings.culprits:
-                self._take(Output(request_id, [], "", "error", _CULPRIT))
+            if stream.home and request_id in stream.home.endpoint.rulings.culprits:
+                self.fail(request_id, _CULPRIT)
             elif stream.num_fruitless >= _MOST_FRUITLESS_RESUMES:
                 self._abort(stream, f"the engine failed {stream.num_fruitless} times before this request could go on.")
             else:
                 self._submit(stream)
 
-    def _awaits_trial(self) -> bool:
-        on_trial = filter(None, map(self._streams.get, self._endpoint.rulings.on_trial))
+    def _awaits_trial(self, replica: _Replica) -> bool:
+        on_trial = filter(None, map(self._streams.get, replica.endpoint.rulings.on_trial))
         return any(stream.num_outputs < _OUTPUTS_TO_ACQUIT for stream in on_trial)
 
-    async def _follow_engine(self) -> None:
+    async def _follow_engines(self) -> None:
         last_seen_s = time.monotonic()
         while True:
+            versions = {name: replica.endpoint.version for name, replica in self._replicas.items()}
+            trials = {name for name, replica in self._replicas.items() if self._awaits_trial(replica)}
             try:
-                locating = self._locate(self._endpoint.version, self._awaits_trial())
-                self._attach(await asyncio.wait_for(locating, _LOCATE_TIMEOUT_S))
+                self._attach(await self._locate(versions, trials))
                 last_seen_s = time.monotonic()
-            except Exception as error:  # whatever the cause, the engine is out of reach
-                if self.is_ready:
-                    logger.error(
-                        "The engine is down (%s); open requests wait for its replacement.", type(error).__name__
-                    )
-                self.is_ready = False
+            except Exception as error:  # whatever the cause, the engines are out of reach
+                # One frozen replica holds up the answers of all, until Serve replaces it. The others work on.
+                if not (isinstance(error, TimeoutError) and len(versions) > 1):
+                    if self.is_ready:
+                        logger.error("The engine is down (%s); open requests wait for another.", type(error).__name__)
+                    self._attach([])
                 if time.monotonic() - last_seen_s > _RESUME_TIMEOUT_S:
                     for stream in list(self._streams.values()):
                         self._abort(stream, f"the engine failed, and was not back within {_RESUME_TIMEOUT_S:g} s.")

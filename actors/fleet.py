@@ -11,13 +11,15 @@ from typing import Any
 
 import psutil
 import ray
+from msgspec.structs import replace
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..engine.assembly import size_pool
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
 from ..engine.config.timeouts import ready_timeout_s
-from ..engine.layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, Seat
+from ..engine.layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, Seat
+from ..engine.messages import Source
 from ..engine.role import Epoch, Footprint
 from ..engine.supervision.faults import Fault
 from .placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, assign_devices, gpus_per_rank
@@ -49,6 +51,7 @@ class Fleet:
     def __init__(self, options: Options, use_gpu: bool) -> None:
         self.members: dict[Seat, Member] = {}
         self.remote_probes: dict[str, Any] = {}
+        self.side_channels: dict[Seat, Source] = {}
         self.num_blocks = 0
         self._options, self._layout, self._use_gpu = options, options.layout, use_gpu
         self._folder = Path(tempfile.mkdtemp(prefix="outrider-"))
@@ -77,8 +80,8 @@ class Fleet:
         self._configs |= zip(unread, configs, strict=True)
 
     async def recruit(self) -> None:
-        """Gives every empty seat an actor. Whether there are draft actors is known only after `resolve`."""
-        seats = self._layout.seats(bool(self._configs) and self.config.has_draft_role)
+        """Gives every empty seat an actor. Whether a draft actor needs a device is known only after `resolve`."""
+        seats = [seat for seat in self._options.seats if self._configs or seat.role != DRAFT]
         new = [seat for seat in seats if seat not in self._actors]
         for seat in new:
             number = self._layout.rank(seat) if seat.role == TARGET else "" if seat.role == COORDINATOR else seat.group
@@ -118,6 +121,9 @@ class Fleet:
 
     async def load(self) -> None:
         async def load_one(seat: Seat) -> None:
+            if seat.role == TRANSFER and self.config.transfer.produces:
+                source = await self._actors[seat].open_side_channel.remote()
+                self.side_channels[seat] = replace(source, tensor_size=self._layout.tensor_size)
             self._footprints[seat] = await self._actors[seat].load.remote(self._configs[self._node(seat)])
 
         await asyncio.gather(*(load_one(seat) for seat in self.members if seat not in self._footprints))

@@ -13,9 +13,8 @@ from ray.exceptions import RayError, RayTaskError
 from ..engine.config.hub import first_line
 from ..engine.config.options import Options, WatchdogOptions
 from ..engine.config.timeouts import ready_timeout_s
-from ..engine.layout import DRAFT, SCHEDULER, TARGET, Seat
+from ..engine.layout import DRAFT, SCHEDULER, TARGET, TRANSFER, Seat
 from ..engine.messages import DraftsOff
-from ..engine.metrics import render
 from ..engine.supervision.crashes import WINDOW_S, CrashPolicy
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.findings import Finding
@@ -37,14 +36,14 @@ _CALL_TIMEOUT_S = 5.0
 
 
 class EngineGroup:
-    def __init__(self, options: Options, use_gpu: bool) -> None:
+    def __init__(self, options: Options, use_gpu: bool, replica: str) -> None:
         self._options, self._layout = options, options.layout
         self._settings = options.watchdog_config or WatchdogOptions()
         self.hangs = HangLog(self._settings, logger)
         self.failure: str | None = None  # once set, the group is beyond its own repair
         self._crashes = CrashPolicy(self._settings.max_restarts)
         self._lasting_faults: list[Fault] = []
-        self._endpoint = Endpoint(version=0)
+        self._endpoint = Endpoint(0, replica)
         self._changed = asyncio.Event()
         self._trial_seen_s = 0.0
         self._supervisor: asyncio.Task[None] | None = None
@@ -95,8 +94,9 @@ class EngineGroup:
         """The engine goes on without drafts meanwhile. The new actors join at the next epoch."""
         await self.fleet.dismiss(seats)
         for seat in seats:
-            for role in (SCHEDULER, TARGET):
-                self.fleet.members[Seat(role, seat.group)].actor.hand.remote(DraftsOff(self._endpoint.epoch))
+            for role in (SCHEDULER, TARGET, TRANSFER):
+                if member := self.fleet.members.get(Seat(role, seat.group)):
+                    member.actor.hand.remote(DraftsOff(self._endpoint.epoch))
 
         async def recruit() -> None:
             await self.fleet.recruit()
@@ -111,7 +111,9 @@ class EngineGroup:
             epoch = await self.fleet.start()
             seats = (Seat(SCHEDULER, group) for group in range(self._layout.num_groups))
             schedulers = [self.fleet.members[seat].identity.address for seat in seats]
-            self._publish(is_ready=True, epoch=epoch, schedulers=schedulers, num_blocks=self.fleet.num_blocks)
+            side_channels = [source for _, source in sorted(self.fleet.side_channels.items())]
+            places = {"schedulers": schedulers, "side_channels": side_channels}
+            self._publish(is_ready=True, epoch=epoch, num_blocks=self.fleet.num_blocks, **places)
 
         try:
             await self.fleet.recruit()
@@ -188,7 +190,7 @@ class EngineGroup:
             raise EngineDown(self.failure)
         return self._endpoint
 
-    async def metrics(self) -> str:
+    async def metrics(self) -> list[Metric]:
         """Leaves out an actor that does not answer. The ranks' series come from their boards."""
         name = self._options.served_model_name[0]
         calls = [member.actor.metrics.remote() for seat, member in self.fleet.members.items() if seat.role != TARGET]
@@ -197,7 +199,7 @@ class EngineGroup:
             *(answer_within(_CALL_TIMEOUT_S, call) for call in calls)
         )
         answers.append(recovery_series(name, self.hangs.count, self.hangs.last_recovery_s))
-        return render(family for families in answers for family in families or ())
+        return [family for families in answers for family in families or ()]
 
     async def inject(self, fault: Fault | None) -> None:
         """None withdraws all faults."""

@@ -29,7 +29,7 @@ def gpus_per_rank(layout: Layout, use_gpu: bool) -> float:
 def resource_bundles(options: Options, use_gpu: bool) -> list[dict[str, float]]:
     """One for each data-parallel group, which keeps its ranks and roles on one host."""
     layout = options.layout
-    seats = layout.seats(options.speculative_config is not None)
+    seats = options.seats
     gpus = {"GPU": gpus_per_rank(layout, use_gpu) * layout.tensor_size} if use_gpu else {}
     sizes = [sum(seat.group == group for seat in seats) for group in range(layout.num_groups)]
     sizes[0] += _EXTRA_PROCESSES

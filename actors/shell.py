@@ -18,14 +18,16 @@ from prometheus_client import Metric
 from ..engine.assembly import create_role
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
-from ..engine.layout import COORDINATOR, SCHEDULER, Seat
-from ..engine.messages import Message
+from ..engine.layout import COORDINATOR, SCHEDULER, TRANSFER, Seat
+from ..engine.messages import Message, Source
 from ..engine.role import DEVICE_POLL_S, Epoch, Footprint, Post
 from ..engine.supervision.board import Activity
 from ..engine.supervision.faults import Fault
+from ..engine.transfer.orders import Letter
 from .channel import Address, Inbox, Outbox
 from .placement import Device
 from .probe import Process, share_board
+from .side_channel import SideChannel
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ class RoleShell:
         folder.mkdir(0o700, exist_ok=True)
         self._inbox = Inbox(folder / f"{seat.role}-{os.getpid()}")
         self._outbox = Outbox()
+        self._side = SideChannel(self._inbox.socket) if seat.role == TRANSFER else None
         self._addresses: dict[Seat | str, str] = {}
         self._handed: deque[Message] = deque()
         self._device: Device | None = None
@@ -107,6 +110,10 @@ class RoleShell:
         self._board.show(Activity.CONNECTING)
         return footprint
 
+    async def open_side_channel(self) -> Source:
+        assert self._side is not None
+        return await self._on_role_thread(self._side.listen, ray.util.get_node_ip_address(), self._seat.group)
+
     async def host_meetings(self, host: str) -> int:
         return await self._on_role_thread(self._role.host_meetings, host)
 
@@ -148,7 +155,11 @@ class RoleShell:
 
     def _send(self, to: Seat | str, message: Message) -> None:
         # An interrupted collective leaves garbage, which must reach nobody.
-        if not self._is_halted:
+        if self._is_halted:
+            return
+        if self._side and isinstance(message, Letter):
+            self._side.send(str(to), message.body)
+        else:
             self._outbox.send(to if isinstance(to, str) else self._addresses[to], message)
 
     def _loop(self) -> None:
@@ -157,6 +168,8 @@ class RoleShell:
             if self._role.tick():
                 time.sleep(DEVICE_POLL_S)
                 messages = self._inbox.receive()
+            elif self._side:
+                messages = self._side.receive(self._role.epoch, self._role.idle_tick_s) + self._inbox.receive()
             else:
                 messages = self._inbox.receive(self._role.idle_tick_s)
             while self._handed:

@@ -21,6 +21,9 @@ def loopback_environment(current: Mapping[str, str]) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(home / ".triton" / "cache"),
         "PYTHONUSERBASE": str(home / ".local"),
     }
+    # KV caches leave this machine only if the side channel does.
+    if "VLLM_NIXL_SIDE_CHANNEL_HOST" not in current:
+        kept["UCX_NET_DEVICES"] = "lo"
     return {
         **{name: current.get(name, default) for name, default in kept.items()},
         "HOME": str(ray_home),
@@ -29,7 +32,7 @@ def loopback_environment(current: Mapping[str, str]) -> dict[str, str]:
         # Despite its name, this is what makes the node's address 127.0.0.1 on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ADDRESS": "local",
-        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "UCX_NET_DEVICES"), "lo"),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
     }
 
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from ..engine.config.schema import FieldError, Schema
 from ..engine.requests.params import JsonSchema, SamplingParams, StructuredOutputs
+from .transfer_params import TransferParams
 
 MAX_CHOICES = 1024
 
@@ -51,7 +52,6 @@ class GenerationBody(SamplingParams):
         **SamplingParams.UNBUILT,
         "best_of": (1,),
         "use_beam_search": (False,),
-        "kv_transfer_params": (),
     }
 
     model: str | None = None
@@ -60,6 +60,7 @@ class GenerationBody(SamplingParams):
     return_token_ids: bool = False
     echo: bool = False
     response_format: ResponseFormat | None = None
+    kv_transfer_params: TransferParams | None = None
     user: str | None = None  # OpenAI's tag for an end user; it has no bearing on a reply
 
     @model_validator(mode="after")

@@ -15,6 +15,7 @@ from ..engine.text.reasoning import ReasoningSplitter, marker_texts
 from ..engine.text.vocabulary import Vocabulary
 from .logprob_formats import CompletionLogprobs, Json, chat_logprobs, prompt_logprobs
 from .protocol import ChatBody, CompletionBody, GenerationBody, StreamOptions
+from .transfer_params import params_of
 
 Body = TypeVar("Body", bound=GenerationBody)
 
@@ -81,6 +82,8 @@ class Reply(ABC, Generic[Body]):
                 for each in output.prompt_scores
             ]
             home["prompt_logprobs"] = prompt_logprobs(prompt_ids, scores, self._vocabulary)
+        if self.requests[index].wants_lease and output.finish_reason:
+            reply["kv_transfer_params"] = params_of(output.source)
         reply["choices"].append(choice)
 
     def _usage(self) -> Json:

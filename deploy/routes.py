@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from starlette.types import Send
 
 from ..actors.client import EngineClient
 from ..actors.endpoint import EngineDown
+from ..actors.relay import Relay
 from ..engine.config.resolved import EngineConfig
 from ..engine.messages import Request
 from ..engine.requests.errors import GenerationError, RequestError
@@ -26,6 +27,7 @@ from ..engine.text.prompts import PromptEncoder
 from .protocol import ChatBody, CompletionBody, GenerationBody
 from .replies import ChatReply, CompletionReply, Json, Reply, error_body
 from .status import StatusApi
+from .transfer_params import TransferGate
 from .transport import json_response, parse_body, read_body
 
 Body = TypeVar("Body", bound=GenerationBody)
@@ -74,13 +76,14 @@ class Api:
         self,
         config: EngineConfig,
         encoder: PromptEncoder,
-        client: EngineClient,
-        ask_model: Callable[..., Awaitable[Any]],
+        client: EngineClient | Relay,
+        gate: TransferGate,
+        status: StatusApi,
     ) -> None:
         self._config = config
         self._encoder = encoder
         self._client = client
-        self._status = StatusApi(config, client, ask_model)
+        self._gate, self._status = gate, status
         self._factory = RequestFactory(config)
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request")
         self._started_s = int(time.time())
@@ -161,6 +164,7 @@ class Api:
         is_large = len(raw) > _INLINE_BODY_BYTES
         body = await self._run(is_large, self._parse, schema, raw)
         requests = await self._run(is_large or body.structured_outputs is not None, translate, body)
+        requests = await self._gate.apply(body.kv_transfer_params, requests)
         self._client.require_engine()
         reply = shape(body, requests, self._config, self._factory.vocabulary)
         if body.stream:

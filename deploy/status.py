@@ -1,6 +1,7 @@
 """The routes for probes, scrapers and drills."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -9,17 +10,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..actors.client import EngineClient
+from ..actors.endpoint import EngineDown
+from ..actors.relay import Relay
 from ..engine.config.resolved import EngineConfig
+from ..engine.metrics import render
 from ..engine.requests.errors import RequestError
 from ..engine.supervision.faults import Fault
+from .model import Replicas
 from .transport import json_response, parse_body, read_body
 
 
 class StatusApi:
-    """`ask_model` calls a method of the `Model` deployment."""
-
-    def __init__(self, config: EngineConfig, client: EngineClient, ask_model: Callable[..., Awaitable[Any]]) -> None:
-        self._config, self._client, self._ask_model = config, client, ask_model
+    def __init__(self, config: EngineConfig, client: EngineClient | Relay, deployments: Mapping[str, Replicas]) -> None:
+        self._config, self._client, self._deployments = config, client, deployments
 
     def routes(self) -> list[Route]:
         routes = [
@@ -40,23 +43,36 @@ class StatusApi:
         """An engine that is down is replaced from within, which a restart of this pod would only cut short."""
         return Response()
 
+    async def _collect(self, method: str) -> list[Any]:
+        """From every replica that answers."""
+        calls = (each.ask_all(method) for each in self._deployments.values())
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        if not (answers := [answer for each in results if isinstance(each, list) for answer in each]):
+            raise EngineDown(str(results[0]))
+        return [item for answer in answers for item in answer]
+
     async def _metrics(self, _: HttpRequest) -> Response:
-        return Response(await self._ask_model("metrics"), media_type=CONTENT_TYPE_LATEST)
+        return Response(await asyncio.to_thread(render, await self._collect("metrics")), media_type=CONTENT_TYPE_LATEST)
 
     async def _hangs(self, _: HttpRequest) -> Response:
-        return json_response({"reports": await self._ask_model("hang_reports")})
+        return json_response({"reports": sorted(await self._collect("hang_reports"), key=lambda each: each["time"])})
 
     async def _faults(self, http: HttpRequest) -> Response:
-        fault = self._checked(parse_body(Fault, await read_body(http))) if http.method == "POST" else None
-        await self._ask_model("inject", fault)
+        name = http.query_params.get("deployment", next(iter(self._deployments)))
+        if (replicas := self._deployments.get(name)) is None:
+            raise RequestError(f"deployment: must be one of {', '.join(self._deployments)}.", "deployment")
+        fault = None
+        if http.method == "POST":
+            fault = self._checked(parse_body(Fault, await read_body(http)), replicas.options.layout.num_ranks)
+        await replicas.ask_all("inject", fault)
         return Response(status_code=204)
 
-    def _checked(self, fault: Fault) -> Fault:
+    def _checked(self, fault: Fault, num_ranks: int) -> Fault:
         """A drill that can never strike would pass for one that was survived."""
         config = self._config
         num_passes = config.depth if config.head else 0
-        if fault.rank >= config.layout.num_ranks:
-            raise RequestError(f"rank: the last is {config.layout.num_ranks - 1}.", "rank")
+        if fault.rank >= num_ranks:
+            raise RequestError(f"rank: the last is {num_ranks - 1}.", "rank")
         if fault.phase == "draft" and fault.draft_pass > num_passes:
             raise RequestError(f"draft_pass: a step has at most {num_passes} passes of a draft head.", "draft_pass")
         if (fault.token_id or 0) >= config.target.spec.vocab_size:

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from ..models.errors import StartupError
 from .config.resolved import EngineConfig
-from .layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, VERIFIER
+from .layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, VERIFIER
 from .role import Footprint, Post, Role
 
 # By name, so that a process imports only its own role's needs.
@@ -14,6 +14,7 @@ _ROLE_CLASSES = {
     COORDINATOR: (".scheduling.coordinator", "Coordinator"),
     DRAFT: (".drafting.draft", "Draft"),
     TARGET: (".execution.target", "TargetRank"),
+    TRANSFER: (".transfer.broker", "Broker"),
 }
 # For each model on a GPU: its CUDA context and graphs, which torch's allocator does not count. As much again for NCCL.
 _GPU_RESERVE_BYTES = 2**30

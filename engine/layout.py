@@ -5,7 +5,8 @@ from typing import NamedTuple
 from ..models.sharding import Shard
 
 SCHEDULER, TARGET, DRAFT, VERIFIER = "scheduler", "target", "draft", "verifier"
-COORDINATOR, WATCHDOG = "coordinator", "watchdog"
+COORDINATOR, WATCHDOG, TRANSFER = "coordinator", "watchdog", "transfer"
+_SPOKEN = {DRAFT: "draft actor", TRANSFER: "KV-transfer actor"}
 
 
 class Seat(NamedTuple):
@@ -39,12 +40,12 @@ class Layout(NamedTuple):
     def ranks_of(self, group: int) -> list[Seat]:
         return [Seat(TARGET, group, rank) for rank in range(self.tensor_size)]
 
-    def seats(self, has_draft_role: bool) -> list[Seat]:
+    def seats(self, has_draft_role: bool, has_transfer_role: bool = False) -> list[Seat]:
         """In the order in which one thread should give them their turns."""
         seats = []
         for group in range(self.num_groups):
             seats += [Seat(VERIFIER, group), Seat(SCHEDULER, group), *[Seat(DRAFT, group)] * has_draft_role]
-            seats += self.ranks_of(group)
+            seats += self.ranks_of(group) + [Seat(TRANSFER, group)] * has_transfer_role
         return seats + [Seat(COORDINATOR)] * self.is_coordinated
 
     def lockstep_groups(self) -> list[range]:
@@ -66,4 +67,4 @@ class Layout(NamedTuple):
         if seat.role == TARGET:
             return f"rank {self.rank(seat)}"
         has_siblings = self.num_groups > 1 and seat.role not in (COORDINATOR, WATCHDOG)
-        return f"the {'draft actor' if seat.role == DRAFT else seat.role}" + f" of group {seat.group}" * has_siblings
+        return f"the {_SPOKEN.get(seat.role, seat.role)}" + f" of group {seat.group}" * has_siblings

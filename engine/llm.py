@@ -19,7 +19,13 @@ Prompt = str | Sequence[int]
 Conversation = list[dict[str, Any]]
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
 
-_SERVER_OPTIONS = ("tensor_parallel_size", "data_parallel_size", "watchdog_config", "enable_fault_injection")
+_SERVER_OPTIONS = (
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "watchdog_config",
+    "enable_fault_injection",
+    "kv_transfer_config",
+)
 
 
 @dataclass

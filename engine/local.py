@@ -17,7 +17,7 @@ _EPOCH = 0
 
 class LocalEngine:
     def __init__(self, config: EngineConfig) -> None:
-        seats = config.layout.seats(config.has_draft_role)
+        seats = config.options.seats
         mail: dict[Seat | str, deque[Message]] = {seat: deque() for seat in seats}
         mail[_CALLER] = deque()
         self._mail = mail

@@ -65,6 +65,22 @@ class StopRules(Struct, array_like=True, frozen=True):
     include_in_text: bool = False
 
 
+class Source(Struct, array_like=True, frozen=True):
+    """A lease on a prompt's KV cache, and the side channel of the group that holds it."""
+
+    engine_id: str
+    host: str
+    port: int
+    lease_id: str = ""
+    # Only shown to clients. A reader learns both from the holder.
+    blocks: list[int] = []
+    tensor_size: int = 1
+
+    @property
+    def peer(self) -> str:
+        return f"{f'[{self.host}]' if ':' in self.host else self.host}:{self.port} {self.engine_id}"
+
+
 class Request(Struct, array_like=True, frozen=True):
     request_id: str
     prompt_ids: list[int]
@@ -79,6 +95,9 @@ class Request(Struct, array_like=True, frozen=True):
     cache_salt: str = ""
     arrival_time_s: float = 0.0
     resume_output_ids: list[int] = []  # output that the client already has; generation goes on after it
+    wants_lease: bool = False  # when it ends, its prompt's KV cache is kept for another engine
+    source: Source | None = None
+    follows: str = ""  # a request with the same prompt, whose transfer this one waits for
 
 
 class Join(Struct, array_like=True, frozen=True):
@@ -141,6 +160,7 @@ class Output(Struct, array_like=True, frozen=True):
     num_cached_tokens: int = 0
     scores: list[Scores] = []  # for each token, if asked
     prompt_scores: list[Scores] = []  # in the first output: for each prompt token but the first
+    source: Source | None = None  # in the last output of a request that wanted a lease
 
 
 def merge_outputs(outputs: list[Output]) -> Output:
@@ -170,6 +190,13 @@ class Abort(Message, frozen=True):
     request_id: str
 
 
+class Reject(Message, frozen=True):
+    """Scheduler to verifier: the request ends with this error, and never ran."""
+
+    request_id: str
+    reason: str
+
+
 class Compiled(Message, frozen=True):
     """Verifier to scheduler: the request's grammar is ready, so it may join the queue."""
 
@@ -192,7 +219,7 @@ class Go(Message, frozen=True):
 
 
 class DraftsOff(Message, frozen=True):
-    """To a scheduler and its leading rank: their draft actor is gone for the rest of this epoch."""
+    """To the other roles of a group: their draft actor is gone for the rest of this epoch."""
 
 
 class Plan(Message, frozen=True):
@@ -246,4 +273,5 @@ class Outputs(Message, frozen=True):
     outputs: list[Output]
 
 
-AnyMessage = Submit | Abort | Compiled | Offer | Go | DraftsOff | Plan | Drafts | Masks | Result | Commit | Outputs
+RequestMessage = Submit | Abort | Reject | Compiled | Outputs
+StepMessage = Offer | Go | DraftsOff | Plan | Drafts | Masks | Result | Commit

@@ -11,6 +11,7 @@ from .config.resolved import EngineConfig
 _LATENCY_BUCKETS_S = tuple(
     round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 2.5, 5, 7.5)
 )
+_SIZE_BUCKETS_BYTES = tuple(2.0**power for power in range(11, 36, 2))
 
 
 class _Series:
@@ -28,8 +29,8 @@ class _Series:
     def _gauge(self, name: str, meaning: str) -> Gauge:
         return Gauge(name, meaning, self._labels, registry=self._registry).labels(**self._labels)
 
-    def _latency(self, name: str, meaning: str) -> Histogram:
-        family = Histogram(name, meaning, self._labels, registry=self._registry, buckets=_LATENCY_BUCKETS_S)
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _LATENCY_BUCKETS_S) -> Histogram:
+        family = Histogram(name, meaning, self._labels, registry=self._registry, buckets=buckets)
         return family.labels(**self._labels)
 
 
@@ -42,8 +43,29 @@ class SchedulerMetrics(_Series):
         self.preemptions = self._counter("vllm:num_preemptions", "Requests sent back to the queue for lack of blocks.")
         self.cache_queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.cache_hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self.queue_time = self._latency("vllm:request_queue_time_seconds", "From arrival to the first step.")
+        self.queue_time = self._histogram("vllm:request_queue_time_seconds", "From arrival to the first step.")
         self.steps = self._counter("outrider:steps", "Steps committed.")
+        self.prefill_tokens = self._counter("outrider:prefill_tokens", "Prompt tokens computed here.")
+        self.leased = self._gauge("outrider:kv_blocks_leased", "Blocks kept for other engines to read.")
+        self.quarantined = self._gauge("outrider:kv_blocks_quarantined", "Blocks that a late read may still write to.")
+
+
+class DraftMetrics(_Series):
+    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, group, registry)
+        self.steps = self._counter("outrider:draft_steps", "Steps with drafts that the draft actor has followed.")
+        self.acceptance = self._gauge("outrider:draft_acceptance", "The share of recent drafts that were accepted.")
+
+
+class TransferMetrics(_Series):
+    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, group, registry)
+        self.time = self._histogram("vllm:nixl_xfer_time_seconds", "From blocks being set aside until they are whole.")
+        self.size = self._histogram("vllm:nixl_bytes_transferred", "Bytes read for a request.", _SIZE_BUCKETS_BYTES)
+        self.failed = self._counter("vllm:nixl_num_failed_transfers", "Transfers to this engine that failed.")
+        self.expired = self._counter("vllm:nixl_num_kv_expired_reqs", "Leases of this engine that ran out.")
+        self.leases = self._counter("outrider:kv_leases", "Leases that this engine has given.")
+        self.tokens = self._counter("outrider:kv_tokens_received", "Prompt tokens whose cache came from elsewhere.")
 
 
 class VerifierMetrics(_Series):
@@ -64,12 +86,19 @@ class VerifierMetrics(_Series):
         self.accepted_at = self._counters(
             "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by position.", "position", positions
         )
-        self.first_token = self._latency("vllm:time_to_first_token_seconds", "From arrival to the first token.")
-        self.inter_token = self._latency("vllm:inter_token_latency_seconds", "Between two outputs of a request.")
-        self.per_token = self._latency(
+        self.first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token = self._histogram("vllm:inter_token_latency_seconds", "Between two outputs of a request.")
+        self.per_token = self._histogram(
             "vllm:request_time_per_output_token_seconds", "A request's mean time for a token after its first."
         )
-        self.end_to_end = self._latency("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self.end_to_end = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+
+
+def relabel(families: Iterable[Metric], labels: dict[str, str]) -> list[Metric]:
+    relabelled = list(families)
+    for family in relabelled:
+        family.samples = [sample._replace(labels=sample.labels | labels) for sample in family.samples]
+    return relabelled
 
 
 def render(families: Iterable[Metric]) -> str:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 
 from ..kernels.paged import LayerCache
 from .spec import ModelSpec
@@ -17,6 +18,12 @@ def cache_bytes(spec: ModelSpec, num_cells: int, dtype: torch.dtype) -> int:
     return sum(map(math.prod, _shapes(spec, num_cells))) * dtype.itemsize
 
 
-def new_cache(spec: ModelSpec, num_cells: int, dtype: torch.dtype, device: torch.device) -> list[LayerCache]:
+class Cache(list[LayerCache]):
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__(map(LayerCache, keys, values))
+        self.wholes = (keys, values)  # [layers, cells, kv_heads, width]
+
+
+def new_cache(spec: ModelSpec, num_cells: int, dtype: torch.dtype, device: torch.device) -> Cache:
     # No cell is read before it is written, so a CPU commits pages only as they are used.
-    return list(map(LayerCache, *(torch.empty(each, dtype=dtype, device=device) for each in _shapes(spec, num_cells))))
+    return Cache(*(torch.empty(each, dtype=dtype, device=device) for each in _shapes(spec, num_cells)))

@@ -15,10 +15,11 @@ from pydantic import (
 )
 
 from ...models.errors import StartupError
-from ..layout import Layout
+from ..layout import Layout, Seat
 from .plugins import installed_plugins
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from .schema import FieldError, Schema, explain
+from .schema import FieldError, OptionSchema, explain
+from .transfer import TransferOptions
 
 MAX_SPECULATIVE_TOKENS = 64
 BUILT_IN_METHODS = ("ngram", "draft_model", "mtp", "eagle", "eagle3")
@@ -49,19 +50,7 @@ FromJson = BeforeValidator(parse_json)
 NameOrPath = Annotated[str, BeforeValidator(_local_path), Field(min_length=1)]
 
 
-class _OptionSchema(Schema):
-    @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
-        respelt: dict[str, Any] = {}
-        for key, value in given.items():
-            name = str(key).replace("-", "_")
-            if name in respelt:
-                raise FieldError(name, "given twice, with dashes and with underscores. Keep one.")
-            respelt[name] = value
-        return respelt
-
-
-class SpeculativeOptions(_OptionSchema):
+class SpeculativeOptions(OptionSchema):
     UNBUILT: ClassVar = {
         "enable_adaptive_verification": (False,),
         "num_speculative_tokens_per_batch_size": (),
@@ -142,12 +131,12 @@ class SpeculativeOptions(_OptionSchema):
         return [min(1.0, max(0.0, length - 1 - position)) for position in range(self.num_speculative_tokens)]
 
 
-class ReasoningOptions(_OptionSchema):
+class ReasoningOptions(OptionSchema):
     reasoning_start_str: str | None = Field(default=None, min_length=1)
     reasoning_end_str: str | None = Field(default=None, min_length=1)
 
 
-class GenerationOptions(_OptionSchema):
+class GenerationOptions(OptionSchema):
     """The keys of `generation_config.json` that give sampling defaults."""
 
     temperature: Temperature | None = None
@@ -161,18 +150,18 @@ class GenerationOptions(_OptionSchema):
     max_new_tokens: PositiveInt | None = None
 
 
-class WatchdogOptions(_OptionSchema):
+class WatchdogOptions(OptionSchema):
     timeout: float = Field(default=30.0, ge=1)
     dump_dir: Annotated[str, AfterValidator(_absolute_path)] | None = None
     max_restarts: NonNegativeInt = 3
 
 
-class Options(_OptionSchema):
+class Options(OptionSchema):
     UNBUILT: ClassVar = {
         "pipeline_parallel_size": (1,),
         "enable_auto_tool_choice": (False,),
         "batch_invariant": (False,),
-        **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode", "kv_transfer_config"), ()),
+        **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode"), ()),
         **dict.fromkeys(("quantization", "save_hidden_states_config", "shutdown_timeout"), ()),
         "tool_call_parser": (),
     }
@@ -213,6 +202,9 @@ class Options(_OptionSchema):
     enforce_eager: bool = Field(False, description="use no CUDA graphs")
     enable_prompt_tokens_details: bool = Field(False, description="report cached tokens in a reply's usage")
     speculative_config: Annotated[SpeculativeOptions | None, FromJson] = Field(None, description="JSON: the drafter")
+    kv_transfer_config: Annotated[TransferOptions | None, FromJson] = Field(
+        None, description="JSON: hand prompts' KV caches to other servers, or take theirs"
+    )
     generation_config: str = Field("auto", description="where sampling defaults come from: auto, vllm or a folder")
     override_generation_config: Annotated[GenerationOptions | None, FromJson] = Field(
         None, description="JSON: sampling defaults that replace those"
@@ -229,6 +221,10 @@ class Options(_OptionSchema):
     @property
     def layout(self) -> Layout:
         return Layout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)
+
+    @property
+    def seats(self) -> list[Seat]:
+        return self.layout.seats(self.speculative_config is not None, self.kv_transfer_config is not None)
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reads the models' descriptions and settles every default. What can fail before a weight is read fails here."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...models.sharding import check_cut
 from ..layout import TARGET, Seat
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
+from ..transfer.profiles import make_profile
 from .drafters import resolve_drafter
 from .generation import read_generation_defaults
 from .hub import DESCRIPTION_FILES, fetch, read_json
@@ -23,6 +25,8 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX
 def resolve(options: Options) -> EngineConfig:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("device is 'cuda', but torch sees no GPU. Install a CUDA build of torch, or use 'cpu'.")
+    if options.kv_transfer_config:
+        options.kv_transfer_config.require_library()
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     folder = fetch(options.model, options.revision, options.download_dir, DESCRIPTION_FILES)
     model_config, spec = read_model(options, options.model, folder, options.hf_overrides)
@@ -50,7 +54,7 @@ def resolve(options: Options) -> EngineConfig:
     drafter = resolve_drafter(options, target, tokenizer)
     if head := drafter.head:
         check_cut(head.spec.blocks, shard, "the draft head's", head.spec.eagle.vocab_size if head.spec.eagle else None)
-    return EngineConfig(
+    config = EngineConfig(
         options=options,
         target=target,
         draft=drafter.draft,
@@ -68,6 +72,7 @@ def resolve(options: Options) -> EngineConfig:
         draft_method=drafter.method,
         head=drafter.head,
     )
+    return replace(config, profile=make_profile(config)) if options.kv_transfer_config else config
 
 
 def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:

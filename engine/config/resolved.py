@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from ...kernels.thinking import Markers
 from ...models.spec import HeadSpec, ModelSpec
 from ..layout import Layout
+from ..transfer.protocol import Profile
 from .options import Options, SpeculativeOptions
+from .transfer import TransferOptions
 
 # Graphs use attention's narrow decode tiles, which would read the cache too often for a longer run.
 MAX_GRAPH_RUN_ROWS = 65
@@ -47,6 +49,7 @@ class EngineConfig:
     thinking_markers: Markers | None = None
     draft_method: str = ""  # as given, or as the drafter's files show
     head: HeadSource | None = None
+    profile: Profile | None = None  # with `kv_transfer_config`
 
     @property
     def model_name(self) -> str:
@@ -71,9 +74,9 @@ class EngineConfig:
         return self.options.speculative_config
 
     @property
-    def has_draft_role(self) -> bool:
-        """A head drafts on the target's rank."""
-        return self.depth > 0 and self.head is None
+    def transfer(self) -> TransferOptions:
+        assert self.options.kv_transfer_config is not None
+        return self.options.kv_transfer_config
 
     @property
     def max_requests(self) -> int:

@@ -44,6 +44,18 @@ class Schema(BaseModel):
         return kept
 
 
+class OptionSchema(Schema):
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        respelt: dict[str, Any] = {}
+        for key, value in given.items():
+            name = str(key).replace("-", "_")
+            if name in respelt:
+                raise FieldError(name, "given twice, with dashes and with underscores. Keep one.")
+            respelt[name] = value
+        return respelt
+
+
 def _same(value: Any, idle: Any) -> bool:
     # False == 0 in Python, but `logprobs: 0` asks for something and `logprobs: false` does not.
     return value == idle and isinstance(value, bool) == isinstance(idle, bool)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from ...kernels.progress import ON_DEVICE
 from ...models.peers import Peers
@@ -29,6 +30,9 @@ class ModelDrafter(Drafter):
 
     def allocate(self, num_blocks: int) -> None:
         self._runner.allocate(num_blocks)
+
+    def pools(self) -> dict[str, tuple[Tensor, int]]:
+        return self._runner.pools()
 
     def begin_step(self, plan: Plan) -> None:
         joins = plan.joins

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..config.resolved import EngineConfig
 from ..messages import Plan
@@ -32,6 +32,10 @@ class Drafter(ABC):
 
     def allocate(self, num_blocks: int) -> None:  # noqa: B027
         """Called for each epoch."""
+
+    def pools(self) -> dict[str, tuple[Any, int]]:
+        """As `ModelRunner.pools`, if it keeps a cache in the scheduler's blocks."""
+        return {}
 
     def begin_step(self, plan: Plan) -> None:  # noqa: B027
         pass

@@ -62,7 +62,7 @@ class HeadRunner:
             self.draft_logits = DraftLogits(floats(*shape, vocab_size), ints(shape))
 
     def allocate(self, num_blocks: int) -> None:
-        self._cache = new_cache(self._attention, num_blocks * self._bounds.block_size, self._dtype, self._device)
+        self.cache = new_cache(self._attention, num_blocks * self._bounds.block_size, self._dtype, self._device)
 
     def capture(self, graphs: GraphSet, planned: PlannedRows, located: LocatedRows, states: Tensor) -> None:
         """Takes padding rows of one graph size."""
@@ -117,7 +117,7 @@ class HeadRunner:
         starts, lengths = tiles
         table, block_size = self._slots.block_table, self._bounds.block_size
         batch = PagedBatch(slots, positions, cells, starts, lengths, table, block_size, tiling, stage + 1)
-        return run_head(self._head, tokens, states, HeadPass(stage, self._cache, batch))
+        return run_head(self._head, tokens, states, HeadPass(stage, self.cache, batch))
 
     def _follow(
         self, planned: PlannedRows, target: LocatedRows, states: Tensor, num_tiles: int, tiling: Tiling

@@ -21,6 +21,7 @@ from ..config.hub import first_line
 from ..config.resolved import EngineConfig, ModelSource
 from ..messages import Entry, Join
 from ..role import Footprint
+from ..transfer.protocol import DRAFTER_POOLS, TARGET_POOLS
 from .graphs import GraphSet
 from .head_runner import HeadRunner
 from .memory import free_and_total_bytes, memory_name
@@ -163,6 +164,17 @@ class ModelRunner:
                     self._graphs.capture(("verify", size), partial(self._verify, size))
                     if self._head:
                         self._head.capture(self._graphs, *self._rows(size), self._head_states(size))
+
+    def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
+        """The caches' tensors by their names in a transfer, each with the first of the model's KV heads in it."""
+        caches = [(TARGET_POOLS if self._is_target else DRAFTER_POOLS, self._cache, self._spec)]
+        if self._head and self._head_spec:
+            caches.append((DRAFTER_POOLS, self._head.cache, self._head_spec.blocks))
+        return {
+            name: (tensor, self._peers.shard.heads(spec.num_kv_heads, 1).start)
+            for names, cache, spec in caches
+            for name, tensor in zip(names, cache.wholes, strict=True)
+        }
 
     def drop_graphs(self) -> None:
         """They hold on to the links that they were captured with."""

@@ -24,6 +24,7 @@ from ..messages import DECODING, Drafts, DraftsOff, Entry, Join, Masks, Message,
 from ..role import Epoch, Footprint, Post, Role
 from ..supervision.board import AWAITED, Awaited
 from ..supervision.faults import FaultInjector
+from ..transfer.holder import Holder
 from .links import Links, host_meetings
 from .patience import Patience
 from .pending import HostCopy, PendingPass
@@ -48,6 +49,7 @@ class TargetRank(Role):
         self._peers = Peers(config.layout.shard(self.seat), self.board.count_layer)
         self._trace = self._peers.trace = DeviceTrace(self.board.trace, torch.device(config.device))
         self._links: Links | None = None
+        self._holder: Holder | None = None
         speculation = config.options.speculative_config
         self._synthetic_rates = speculation.synthetic_rates if speculation else None
         if config.layout.is_coordinated:
@@ -74,7 +76,7 @@ class TargetRank(Role):
         self._launched: deque[_LaunchedStep] = deque()
         self._num_begun = self._num_finished = 0
         self._joins: dict[int, Join] = {}
-        self._has_draft_role = self.config.has_draft_role
+        self._has_draft_role = self.config.depth > 0
         self._patience = {Awaited.DRAFTS: Patience(self.clock, True), Awaited.MASKS: Patience(self.clock, False)}
         # The ranks of a group draw the same numbers, in the same order.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)
@@ -84,6 +86,8 @@ class TargetRank(Role):
         self._trace.reset(epoch.number)
         self._runner.allocate(epoch.num_blocks)
         self._trace.reset(epoch.number)
+        if self.config.options.kv_transfer_config:
+            self._holder = Holder(self, self._runner.pools())
 
     def interrupt(self) -> None:
         if links := self._links:
@@ -96,6 +100,9 @@ class TargetRank(Role):
             self._peers.disconnect()
             links.close()
             self._links = None
+        if self._holder:
+            self._holder.close()
+            self._holder = None
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Plan):
@@ -110,6 +117,8 @@ class TargetRank(Role):
                 self._masks[message.step] = message
         elif isinstance(message, DraftsOff):
             self._has_draft_role = False
+        elif self._holder:
+            self._holder.receive(message)
 
     def tick(self) -> bool:
         if self._can_begin():
@@ -118,6 +127,8 @@ class TargetRank(Role):
             self._finish(*self._begun)
             self._begun = None
         self._report()
+        if self._holder:
+            self._holder.tick(self._num_finished)
         return bool(self._launched or self._head_drafts) or self._can_begin()
 
     def _can_begin(self) -> bool:

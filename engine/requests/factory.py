@@ -64,7 +64,8 @@ class RequestFactory:
         samplings = {
             f"{first.request_id}-{index}": self._sampling(params, seed + index) for index in range(1, params.n)
         }
-        return [first, *(replace(first, request_id=name, sampling=each) for name, each in samplings.items())]
+        child = replace(first, follows=first.request_id)
+        return [first, *(replace(child, request_id=name, sampling=each) for name, each in samplings.items())]
 
     def _max_len(self, prompt_ids: list[int], params: SamplingParams, default_max_tokens: int | None) -> int:
         config, limit = self._config, self._config.max_model_len

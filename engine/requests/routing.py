@@ -21,19 +21,20 @@ class Router:
         self._loads = dict.fromkeys(range(num_groups), 0)  # least recently chosen first, which settles a tie
         self._cached: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(num_groups)]
 
+    def _uncached(self, request: Request, hashes: list[int], group: int) -> int:
+        hits = next((index for index, each in enumerate(hashes) if each not in self._cached[group]), len(hashes))
+        return len(request.prompt_ids) + len(request.resume_output_ids) - hits * self._block_size
+
+    def cost(self, request: Request) -> int:
+        """In the best of these groups, for a choice between replicas."""
+        hashes = self._hashes(request)
+        return min(load + self._uncached(request, hashes, group) for group, load in self._loads.items())
+
     def place(self, request: Request, group: int | None = None) -> Placement:
-        tokens = request.prompt_ids + request.resume_output_ids
-        hashes = self._hashes(tokens, request.cache_salt) if len(self._loads) > 1 else []
-
-        def uncached(candidate: int) -> int:
-            hits = next(
-                (index for index, each in enumerate(hashes) if each not in self._cached[candidate]), len(hashes)
-            )
-            return len(tokens) - hits * self._block_size
-
+        hashes = self._hashes(request)
         if group is None:
-            group = min(self._loads, key=lambda each: self._loads[each] + uncached(each))
-        placement, cached = Placement(group, uncached(group)), self._cached[group]
+            group = min(self._loads, key=lambda each: self._loads[each] + self._uncached(request, hashes, each))
+        placement, cached = Placement(group, self._uncached(request, hashes, group)), self._cached[group]
         self._loads[group] = self._loads.pop(group) + _REQUEST_TOKENS + placement.prefill_tokens
         # As in the pool, a prefix's tail goes before its head.
         for each in reversed(hashes):
@@ -47,8 +48,9 @@ class Router:
         self._loads[placement.group] -= placement.prefill_tokens + _REQUEST_TOKENS * is_last
         placement.prefill_tokens = 0
 
-    def _hashes(self, tokens: list[int], salt: str) -> list[int]:
-        hashes, size = [hash(salt)], self._block_size
+    def _hashes(self, request: Request) -> list[int]:
+        tokens = request.prompt_ids + request.resume_output_ids
+        hashes, size = [hash(request.cache_salt)], self._block_size
         for end in range(size, len(tokens), size):
             hashes.append(hash((hashes[-1], *tokens[end - size : end])))
         return hashes[1:]

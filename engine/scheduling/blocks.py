@@ -2,8 +2,9 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 
 def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
@@ -11,7 +12,7 @@ def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
 
 
 class BlockPool:
-    """A block is free, held by requests, or cached: unheld but still findable by its hash."""
+    """A block is free, held by requests or transfers, or cached: unheld but still findable by its hash."""
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
@@ -68,9 +69,11 @@ class BlockPool:
                 else:
                     self._free.append(block)
 
-    def audit_idle(self) -> None:
-        if self._holders or self.num_available != self.num_blocks:
+    def audit_idle(self, leased: Iterable[list[int]] = (), quarantined: Iterable[list[int]] = ()) -> None:
+        """With no request left, only transfers may hold blocks."""
+        lent, unsafe = (Counter(chain.from_iterable(lists)) for lists in (leased, quarantined))
+        if self._holders != lent + unsafe or self.num_available + len(lent) + len(unsafe) != self.num_blocks:
             raise RuntimeError(
-                f"KV blocks leaked: with no request left, {len(self._free)} are free, {len(self._cached)} cached "
-                f"and {len(self._holders)} held, of {self.num_blocks}"
+                f"KV blocks leaked: with no request left, {len(self._free)} are free, {len(self._cached)} cached and "
+                f"{len(self._holders)} held ({len(lent)} leased, {len(unsafe)} quarantined), of {self.num_blocks}"
             )

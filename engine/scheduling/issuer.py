@@ -13,10 +13,10 @@ class Issuer:
     def __init__(self, scheduler: Role) -> None:
         self._config, self._epoch, self._group = scheduler.config, scheduler.epoch, scheduler.seat.group
         self._send, self._board = scheduler.send, scheduler.board
-        self.has_draft_role = self._config.has_draft_role
+        self.asks_draft_role = self._config.depth > 0 and self._config.head is None
         self._offered: tuple[list[Join], list[Entry]] | None = None
         self._has_batch: deque[bool] = deque()  # for each step that is not committed
-        self._num_committed = self._num_reported = self._total_passes = 0
+        self.num_committed = self._num_reported = self._total_passes = 0
 
     @property
     def takes_batch(self) -> bool:
@@ -31,15 +31,15 @@ class Issuer:
             self._board.words[HAS_OFFER] = 1
             self._tell_coordinator(sizes)
         else:
-            self.issue(merge_sizes(self._config, self._num_committed + len(self._has_batch), [sizes]), True)
+            self.issue(merge_sizes(self._config, self.num_committed + len(self._has_batch), [sizes]), True)
 
     def report_progress(self) -> None:
-        if self._config.layout.is_coordinated and self._num_reported < self._num_committed:
+        if self._config.layout.is_coordinated and self._num_reported < self.num_committed:
             self._tell_coordinator(None)
 
     def _tell_coordinator(self, sizes: Sizes | None) -> None:
-        self._num_reported = self._num_committed
-        self._send(Seat(COORDINATOR), Offer(self._epoch, self._group, self._num_committed, sizes))
+        self._num_reported = self.num_committed
+        self._send(Seat(COORDINATOR), Offer(self._epoch, self._group, self.num_committed, sizes))
 
     def issue(self, header: Header, has_batch: bool) -> None:
         joins: list[Join] = []
@@ -53,12 +53,12 @@ class Issuer:
         self._board.show_plan(header.step, self._total_passes)
         depth = max((entry.max_drafts for entry in entries), default=0)
         plan = Plan(self._epoch, header, joins, entries, depth, any(entry.is_constrained for entry in entries))
-        others = (DRAFT, VERIFIER) if self.has_draft_role else (VERIFIER,)
+        others = (DRAFT, VERIFIER) if self.asks_draft_role else (VERIFIER,)
         for seat in (*self._config.layout.ranks_of(self._group), *(Seat(role, self._group) for role in others)):
             self._send(seat, plan)
 
     def end_step(self) -> bool:
         """Whether the step that was just committed held one of this group's batches."""
-        self._num_committed += 1
-        self._board.words[COMMITTED] = self._num_committed
+        self.num_committed += 1
+        self._board.words[COMMITTED] = self.num_committed
         return self._has_batch.popleft()

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from ..config.resolved import EngineConfig
 from ..layout import VERIFIER
-from ..messages import DECODING, Abort, Commit, Compiled, DraftsOff, Entry, Go, Join, Message, Submit
+from ..messages import DECODING, Abort, Commit, Compiled, DraftsOff, Entry, Go, Join, Message, Reject, Request, Submit
 from ..metrics import SchedulerMetrics
 from ..role import Epoch, Post, Role
+from ..transfer.orders import Fetched, LeaseEnded, Settled
 from .blocks import BlockPool
 from .issuer import Issuer
 from .sequence import Sequence
+from .transfers import TransferBooks
 
 
 class _Work(NamedTuple):
@@ -30,10 +32,13 @@ class Scheduler(Role):
         super().start(epoch)
         self._pool = BlockPool(epoch.num_blocks)
         self._issuer = Issuer(self)
+        self._transfers = TransferBooks(self, self._pool)
         self._has_vacated = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
+        self._following: dict[str, Sequence] = {}  # they wait for another request's transfer
         self._waiting: dict[str, Sequence] = {}  # in order of arrival
         self._preempted: deque[Sequence] = deque()
+        self._seated: dict[str, Sequence] = {}  # they have their slot and blocks, and join the next step
         self._running: dict[str, Sequence] = {}  # oldest first
         self._free_slots = list(reversed(range(self.config.max_requests)))
         self._in_flight: deque[list[tuple[Sequence, Entry]]] = deque()  # batches, from their offer to their commit
@@ -47,31 +52,53 @@ class Scheduler(Role):
             self._issuer.issue(message.header, message.has_batch)
         elif isinstance(message, Compiled):
             if sequence := self._compiling.pop(message.request_id, None):
-                self._waiting[message.request_id] = sequence
+                self._enqueue(sequence)
         elif isinstance(message, DraftsOff):
-            self._issuer.has_draft_role = False
+            self._issuer.asks_draft_role = False
         elif isinstance(message, Submit):
-            request = message.request
-            has_draft_kv = self.config.draft is not None and request.max_drafts > 0
-            queue = self._compiling if request.grammar else self._waiting
-            queue[request.request_id] = Sequence(request, self.config.options.block_size, has_draft_kv)
+            self._submit(message.request, message.reply_to)
             # Sent on from here, it reaches the verifier in order with the plans.
             self.send(self.colleague(VERIFIER), message)
         elif isinstance(message, Abort):
             self._abort(message.request_id)
             self.send(self.colleague(VERIFIER), message)
+        elif isinstance(message, Fetched) and message.request_id in self._transfers.wanted:
+            self._end_transfer(message.request_id, message.failure)
+        elif isinstance(message, Settled):
+            self._transfers.settle(message.request_id)
+        elif isinstance(message, LeaseEnded):
+            self._transfers.end_lease(message.request_id)
+
+    def _submit(self, request: Request, reply_to: str) -> None:
+        has_draft_kv = self.config.draft is not None and request.max_drafts > 0
+        sequence = Sequence(request, self.config.options.block_size, has_draft_kv, reply_to)
+        self._transfers.want(sequence)
+        if request.grammar:
+            self._compiling[request.request_id] = sequence
+        else:
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        queue = self._following if sequence.request.follows in self._transfers.wanted else self._waiting
+        queue[sequence.request.request_id] = sequence
 
     def tick(self) -> bool:
+        for request_id in list(self._following):
+            self._enqueue(self._following.pop(request_id))
         while len(self._in_flight) < self.config.steps_in_flight and self._issuer.takes_batch and self._plan_step():
             pass
         self._issuer.report_progress()
         if self._has_vacated:
             self.board.show_requests(self._running)
             self._has_vacated = False
-        if not self._running and not self._in_flight:
-            self._pool.audit_idle()
+        leased, quarantined = self._transfers.leased.values(), self._transfers.quarantined.values()
+        if not (self._running or self._in_flight or self._seated or self._transfers.filling):
+            self._pool.audit_idle(leased, quarantined)
         self._metrics.running.set(len(self._running))
-        self._metrics.waiting.set(len(self._compiling) + len(self._waiting) + len(self._preempted))
+        queues = (self._compiling, self._following, self._waiting, self._preempted, self._transfers.filling)
+        self._metrics.waiting.set(sum(map(len, queues)) + len(self._seated))
+        self._metrics.leased.set(sum(map(len, leased)))
+        self._metrics.quarantined.set(sum(map(len, quarantined)))
         self._metrics.cache_usage.set(1 - self._pool.num_available / self._pool.num_blocks)
         return False
 
@@ -111,7 +138,7 @@ class Scheduler(Role):
                 extra = min(spare_rows, sequence.prefill_left - 1)
                 work.append(_Work(sequence, 1 + extra, 0, 0))
             else:
-                offered = sequence.request.max_drafts if self._issuer.has_draft_role else sequence.next_drafts
+                offered = sequence.request.max_drafts if self._issuer.asks_draft_role else sequence.next_drafts
                 extra = min(spare_rows, offered, sequence.room - 1)
                 cells = sequence.cells_after_step(extra + self._lookahead(sequence))
                 missing = self.config.blocks_for(cells) - len(sequence.blocks)
@@ -136,6 +163,7 @@ class Scheduler(Role):
         if sequence.prefill_left:
             start = sequence.next_prefill
             sequence.next_prefill += work.num_tokens
+            self._metrics.prefill_tokens.inc(work.num_tokens)
         samples = not sequence.prefill_left
         sequence.blocks += self._pool.allocate(work.missing_blocks)
         new_blocks = sequence.blocks[sequence.num_announced_blocks :]
@@ -149,61 +177,83 @@ class Scheduler(Role):
         return sequence, Entry(sequence.slot, start, *sizes, samples, new_blocks, constrained, sequence.next_drafts)
 
     def _admit_next(self) -> Join | None:
-        """Gives the head of the queue a slot and blocks for its whole prompt, so that no prefill is left half done."""
-        sequence = self._preempted[0] if self._preempted else next(iter(self._waiting.values()), None)
-        if sequence is None or not self._free_slots:
-            return None
-        request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
-        # The cache holds no logits, so a prompt that is scored is computed whole.
-        scores_prompt = request.scoring.num_prompt_top >= 0 and length == len(request.prompt_ids)
-        caching = self.config.options.enable_prefix_caching and not scores_prompt
-        # The last token is always computed, for its logits.
-        hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
-        missing = self.config.blocks_for(sequence.cells_after_step(self._lookahead(sequence))) - len(hits)
-        # One spare block for each running request keeps a newcomer from being preempted at once.
-        if missing + self._pool.count_unheld(hits) + len(self._running) > self._pool.num_available:
-            return None
-
-        num_cached = len(hits) * block_size
-        if sequence.was_preempted:
-            self._preempted.popleft()
-        else:
-            del self._waiting[request.request_id]
-            self._metrics.queue_time.observe(max(0.0, time.time() - request.arrival_time_s))
-            self._metrics.cache_queries.inc(length if caching else 0)
-            self._metrics.cache_hits.inc(num_cached)
-        self._pool.hold(hits)
+        while not self._seated:
+            if (seated := self._seat_next()) is None:
+                return None
+            if not self._transfers.pull(seated, self._issuer.num_committed):
+                self._seated[seated.request.request_id] = seated
+        sequence = self._seated.pop(next(iter(self._seated)))
+        request, head = sequence.request, self.config.head
         # The cache holds no states, and each of a head's stages needs one from a position further back.
-        sequence.take_slot(self._free_slots.pop(), hits, self.config.head.spec.num_stages if self.config.head else 0)
-        sequence.blocks += self._pool.allocate(missing)
+        sequence.next_prefill = max(0, sequence.num_cached - (head.spec.num_stages if head else 0))
         self._running[request.request_id] = sequence
         return Join(
             slot=sequence.slot,
             request_id=request.request_id,
             token_ids=sequence.token_ids.copy(),
-            num_cached=num_cached,
+            num_cached=sequence.num_cached,
             max_len=request.max_len,
             sampling=request.sampling,
             speculates=request.max_drafts > 0,
             num_prompt_tokens=len(request.prompt_ids),
             processing=request.processing,
             scoring=request.scoring,
-            scores_prompt=scores_prompt,
+            scores_prompt=sequence.scores_prompt,
         )
 
+    def _seat_next(self) -> Sequence | None:
+        """Gives the head of the queue a slot and blocks for its whole prompt, so that no prefill is left half done."""
+        sequence = self._preempted[0] if self._preempted else next(iter(self._waiting.values()), None)
+        if sequence is None or not self._free_slots:
+            return None
+        request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
+        caching = self.config.options.enable_prefix_caching and not sequence.scores_prompt
+        # The last token is always computed, for its logits.
+        hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
+        missing = self.config.blocks_for(sequence.cells_after_step(self._lookahead(sequence))) - len(hits)
+        # One spare block for each running request keeps a newcomer from being preempted at once.
+        num_spare = len(self._running) + len(self._transfers.filling)
+        if missing + self._pool.count_unheld(hits) + num_spare > self._pool.num_available:
+            return None
+
+        if sequence.was_preempted:
+            self._preempted.popleft()
+        else:
+            del self._waiting[request.request_id]
+            self._metrics.queue_time.observe(max(0.0, time.time() - request.arrival_time_s))
+            self._metrics.cache_queries.inc(length if caching else 0)
+            self._metrics.cache_hits.inc(len(hits) * block_size)
+        self._pool.hold(hits)
+        sequence.take_slot(self._free_slots.pop(), hits)
+        sequence.blocks += self._pool.allocate(missing)
+        return sequence
+
+    def _end_transfer(self, request_id: str, failure: str) -> None:
+        if not failure:
+            sequence = self._seated[request_id] = self._transfers.complete(request_id)
+            self._publish_blocks(sequence, sequence.num_cached)
+        elif not self.config.transfer.recomputes:
+            self._abort(request_id)
+            self.send(self.colleague(VERIFIER), Reject(self.epoch, request_id, f"the KV transfer failed: {failure}."))
+        elif unfilled := self._transfers.give_up(request_id):
+            self._requeue(unfilled)
+
     def _preempt_youngest(self) -> None:
-        _, victim = self._running.popitem()
-        self._vacate(victim)
-        victim.was_preempted = True
-        self._preempted.appendleft(victim)
+        self._requeue(self._running.popitem()[1])
         self._metrics.preemptions.inc()
 
+    def _requeue(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        sequence.was_preempted = True
+        self._preempted.appendleft(sequence)
+
     def _abort(self, request_id: str) -> None:
-        if sequence := self._running.pop(request_id, None):
+        unfilled = self._transfers.give_up(request_id)
+        if sequence := unfilled or self._seated.pop(request_id, None) or self._running.pop(request_id, None):
             sequence.ended = True
             if not sequence.steps_in_flight:
                 self._vacate(sequence)
-        elif not (self._waiting.pop(request_id, None) or self._compiling.pop(request_id, None)):
+        elif not any(queue.pop(request_id, None) for queue in (self._waiting, self._compiling, self._following)):
             self._preempted = deque(each for each in self._preempted if each.request.request_id != request_id)
 
     def _commit(self, commit: Commit) -> None:
@@ -215,16 +265,19 @@ class Scheduler(Role):
             if not sequence.ended:
                 sequence.token_ids += run
                 if run or not entry.samples:
-                    self._publish_blocks(sequence, entry)
+                    # The target has not seen the newest token, and a draft model may not have seen the one before.
+                    is_decoding = entry.start == DECODING
+                    end = len(sequence.token_ids) - 2 if is_decoding else entry.start + entry.num_tokens
+                    self._publish_blocks(sequence, end)
                 if entry.slot in finished_slots:
                     sequence.ended = True
                     del self._running[sequence.request.request_id]
+                    if run and sequence.request.wants_lease:
+                        self._transfers.lease(sequence, commit.step + 1)
             if sequence.ended and not sequence.steps_in_flight:
                 self._vacate(sequence)
 
-    def _publish_blocks(self, sequence: Sequence, entry: Entry) -> None:
-        # In decoding the target has not seen the newest token, and a draft model may not have seen the one before.
-        num_computed = len(sequence.token_ids) - 2 if entry.start == DECODING else entry.start + entry.num_tokens
+    def _publish_blocks(self, sequence: Sequence, num_computed: int) -> None:
         num_full = num_computed // self.config.options.block_size
         if self.config.options.enable_prefix_caching and num_full > sequence.num_published_blocks:
             hashes = sequence.hashes(num_full)

@@ -7,8 +7,8 @@ from .blocks import block_hash
 
 
 class Sequence:
-    def __init__(self, request: Request, block_size: int, has_draft_kv: bool) -> None:
-        self.request = request
+    def __init__(self, request: Request, block_size: int, has_draft_kv: bool, reply_to: str) -> None:
+        self.request, self.reply_to = request, reply_to
         self.token_ids = request.prompt_ids + request.resume_output_ids  # committed
         self.was_preempted = False
         self.ended = False
@@ -18,13 +18,13 @@ class Sequence:
         self._hashes: list[bytes] = []
         self.take_slot(-1, [])
 
-    def take_slot(self, slot: int, cached_blocks: list[int], num_recomputed: int = 0) -> None:
+    def take_slot(self, slot: int, cached_blocks: list[int]) -> None:
         self.slot = slot
         self.blocks = cached_blocks
         self.num_announced_blocks = 0  # named in a plan
         self.num_published_blocks = len(cached_blocks)
         self.prefill_end = len(self.token_ids)
-        self.next_prefill = max(0, len(cached_blocks) * self._block_size - num_recomputed)
+        self.num_cached = self.next_prefill = len(cached_blocks) * self._block_size
         self.next_drafts = 0  # the most that the next step can verify
         self.steps_in_flight = 0
         # Bounds on what the unacknowledged steps add.
@@ -37,6 +37,11 @@ class Sequence:
             parent = self._hashes[-1] if index else self._root_hash
             self._hashes.append(block_hash(parent, self.token_ids[index * size : (index + 1) * size]))
         return self._hashes[:num_blocks]
+
+    @property
+    def scores_prompt(self) -> bool:
+        """The cache holds no logits, so such a prompt is computed whole."""
+        return self.request.scoring.num_prompt_top >= 0 and len(self.token_ids) == len(self.request.prompt_ids)
 
     @property
     def prefill_left(self) -> int:

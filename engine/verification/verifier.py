@@ -20,6 +20,7 @@ from ..messages import (
     Output,
     Outputs,
     Plan,
+    Reject,
     Request,
     Result,
     Scores,
@@ -77,11 +78,14 @@ class Verifier(Role):
             self._open[request.request_id] = _OpenRequest(request, message.reply_to, transcript)
             if request.grammar:
                 self._compiling[request.request_id] = self._masker.compile(request)
-        elif isinstance(message, Abort) and message.request_id in self._open:
-            del self._open[message.request_id]
+        elif isinstance(message, Abort | Reject) and (state := self._open.pop(message.request_id, None)):
             if compiling := self._compiling.pop(message.request_id, None):
                 compiling.cancel()
-            self._metrics.finished["abort"].inc()
+            if isinstance(message, Reject):
+                self.send(
+                    state.reply_to, Outputs(self.epoch, [Output(message.request_id, [], "", "error", message.reason)])
+                )
+            self._metrics.finished["error" if isinstance(message, Reject) else "abort"].inc()
 
     def tick(self) -> bool:
         for request_id in [request_id for request_id, compiling in self._compiling.items() if compiling.done()]:

@@ -22,13 +22,15 @@ class ScriptedEngine:
         self.inbox, self.outbox, self.epoch = Inbox(folder / "engine"), Outbox(), 1
         self.address = Address("another node", "ipc:///unreachable", self.inbox.open_to_network("127.0.0.1"))
         self.rulings, self.is_ready, self.awaits_trial = Rulings(), True, False
+        self.others, self.is_listed = [], True
 
-    async def locate(self, known_version, awaits_trial):
+    async def locate(self, known_versions, trials):
         await asyncio.sleep(0.01)
-        self.awaits_trial = awaits_trial
+        self.awaits_trial = bool(trials)
         if self.epoch is None:
             raise EngineDown("down")
-        return Endpoint(known_version + 1, self.is_ready, self.epoch, [self.address], 9, self.rulings)
+        own = Endpoint(0, "first", self.is_ready, self.epoch, [self.address], 9, self.rulings)
+        return [own] * self.is_listed + self.others
 
     async def next_message(self):
         while not (messages := self.inbox.receive()):
@@ -95,6 +97,23 @@ def test_a_suspect_waits_for_its_trial_with_signs_of_life_and_a_culprit_fails(ru
         while not (news := await anext(stream)):
             pass
         assert news[0][1].finish_reason == "error"
+
+    run(scenario)
+
+
+def test_a_request_moves_to_another_replica_only_once_its_own_is_gone(run, tmp_path):
+    async def scenario(engine, stream, say):
+        (tmp_path / "other").mkdir()
+        other = ScriptedEngine(tmp_path / "other")
+        engine.others, engine.is_ready = [Endpoint(0, "second", True, 7, [other.address], 9)], False
+        await asyncio.sleep(0.1)
+        assert not other.inbox.receive()
+        engine.is_listed = False
+        resumed = await other.next_message()
+        assert (resumed.epoch, resumed.request.resume_output_ids) == (7, [5])
+        say(1, 0)
+        say(7, 6)
+        assert await anext(stream) == [(0, Output("a", [6], "6"))]
 
     run(scenario)
 

@@ -26,7 +26,18 @@ from tests.support.threaded import layout
 SLOW = pytest.mark.slow
 TIMEOUT_S = 8
 BATCH = batch_of(20, 60)
-ACTORS = ["Coordinator", "Rank0", "Rank1", "Scheduler0", "Scheduler1", "Verifier0", "Verifier1", "Watchdog"]
+ACTORS = [
+    "Coordinator",
+    "Draft0",
+    "Draft1",
+    "Rank0",
+    "Rank1",
+    "Scheduler0",
+    "Scheduler1",
+    "Verifier0",
+    "Verifier1",
+    "Watchdog",
+]
 
 
 @pytest.fixture(scope="module")

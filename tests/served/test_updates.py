@@ -1,5 +1,8 @@
 """The application on a Ray that outlives it."""
 
+import re
+import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from outrider.engine.config.options import parse_options
 from tests.support.checkpoints import COUNTING
 from tests.support.drills import LONG_CONTEXT, batch_of, complete, drill, drilled_options, open_streams, reports_of
 from tests.support.engines import make_llm, tiny_options, tokens_of
-from tests.support.servers import Server, free_port, wait_until
+from tests.support.servers import Server, free_port, titles_of, wait_until
 from tests.support.threaded import layout
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -26,12 +29,13 @@ class OwnRay(Server):
     def is_healthy(self):
         return self.http.get("/health").status_code == 200
 
-    def deploy(self, model, options):
+    def deploy(self, model, options, module="app", deployments=()):
         """Without waiting."""
         application = {
             "name": "outrider",
-            "import_path": "outrider.deploy.app:build",
+            "import_path": f"outrider.deploy.{module}:build",
             "args": {"model": model, **options},
+            "deployments": list(deployments),
         }
         serve.context._get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
 
@@ -108,7 +112,46 @@ def test_on_an_exactly_sized_cluster_each_failure_leaves_room_for_the_next_repli
         wait_until(lambda: not replica.is_running(), 120, "Serve to replace a replica that has no restart left")
         wait_until(server.is_healthy, 180, "its successor")
         assert complete(server, *BATCH) == expected and reports_of(server) == []
-        assert len(server.actor_names()) == 8
+        assert len(server.actor_names()) == 10
+        serve.delete("outrider")
+        server.assert_nothing_is_left()
+
+
+def test_prefill_and_decode_scale_apart_and_stand_in_for_lost_replicas(trained, expected, tmp_path):
+    options = tiny_options("mtp", **drilled_options(tmp_path, 30))
+
+    def scale(**counts):
+        deployments = [{"name": name, "num_replicas": count} for name, count in counts.items()]
+        server.deploy(trained[0], options, "disaggregated", deployments)
+        wanted = {name.lower(): count for name, count in counts.items()}
+        wait_until(lambda: replicas_with("outrider:steps_total", 0) == wanted, 240, "the replicas")
+        wait_until(server.is_healthy, 30, "/health")
+        time.sleep(2)
+
+    def replicas_with(name, least):
+        lines = [line for line in server.http.get("/metrics").text.splitlines() if line.startswith(name + "{")]
+        return Counter(re.search(r'deployment="(\w+)"', line)[1] for line in lines if float(line.split()[-1]) >= least)
+
+    with own_ray(tmp_path, num_cpus=4) as server:
+        scale(Prefill=1, Decode=1)
+        first_ranks = server.actors("Rank0")
+        scale(Prefill=2, Decode=2)
+        assert all(rank.is_running() for rank in first_ranks), "scaling reloads nothing"
+        assert complete(server, *BATCH) == expected
+        assert replicas_with("outrider:kv_leases_total", 1) == {"prefill": 2}
+        assert replicas_with("outrider:kv_tokens_received_total", 1) == {"decode": 2}
+
+        with open_streams(server, *BATCH) as streams:
+            next(
+                each for each, title in titles_of(server.family()) if title.startswith("ServeReplica:outrider:Decode")
+            ).kill()
+        assert [stream.token_ids for stream in streams] == expected
+
+        scale(Prefill=1, Decode=1)
+        server.process_named("ServeReplica:outrider:Prefill").kill()
+        before = server.metrics("decode")
+        assert complete(server, *BATCH) == expected
+        assert (server.metrics("decode") - before)["kv_tokens_received"] == 0
         serve.delete("outrider")
         server.assert_nothing_is_left()
 

@@ -3,10 +3,11 @@
 from collections import deque
 
 from outrider.engine.layout import VERIFIER, Seat
-from outrider.engine.messages import Result
+from outrider.engine.messages import Plan, Result
 from outrider.engine.supervision.board import Activity
 from outrider.kernels import trace as layout
 from outrider.kernels.trace import Operation, Phase, Trace
+from tests.simulation.transfers import FakeHolder
 from tests.support.fake_device import NUM_TOKENS, FakeDevice
 
 _TAGGED = (Operation.DISPATCH, Operation.TOKENS)
@@ -37,16 +38,18 @@ class FakeRank:
         self.trace.reset(self.epoch)
         self.device = FakeDevice(world.rng, world.config.head is not None)
         self.plans, self.step, self.is_corrupt, self.request_ids = deque(), None, False, {}
+        self.holder = FakeHolder(self)
 
     @property
     def is_busy(self):
         return self.step is not None
 
-    def deliver(self, plan):
-        if plan.epoch == self.epoch:
-            self.plans.append(plan)
+    def deliver(self, message):
+        if message.epoch == self.epoch:
+            (self.plans.append if isinstance(message, Plan) else self.holder.receive)(message)
 
     def tick(self):
+        self.holder.tick(self.trace.words[layout.STEPS_ENDED])
         if self.step is None and self.plans:
             self.step = self._run(self.plans.popleft())
             self._resume()

@@ -1,4 +1,7 @@
-"""The real scheduler, coordinator, verifier, watchdog and crash policy, on a fake clock, channels and ranks."""
+"""The real control roles, watchdog and crash policy, on a fake clock, channels and ranks.
+
+Transfers run between the groups of one engine, each of which both prefills and decodes.
+"""
 
 import heapq
 import random
@@ -13,20 +16,22 @@ from tokenizers import Tokenizer, models
 from outrider.engine.assembly import create_role
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
-from outrider.engine.layout import SCHEDULER, TARGET, Seat
-from outrider.engine.messages import Abort, Request, Sampling, StopRules, Submit
+from outrider.engine.layout import SCHEDULER, TARGET, TRANSFER, Seat
+from outrider.engine.messages import Abort, Request, Sampling, Source, StopRules, Submit
 from outrider.engine.requests.routing import Router
 from outrider.engine.role import Epoch, Post
 from outrider.engine.supervision.board import Activity, Board
 from outrider.engine.supervision.crashes import CrashPolicy
 from outrider.engine.supervision.report import make_report
 from outrider.engine.supervision.watchdog import POLL_S, Watchdog
+from outrider.engine.transfer.orders import Leased, Letter
+from outrider.engine.transfer.protocol import Profile
 from outrider.models.errors import PeerLost
 from outrider.models.spec import HeadSpec
 from tests.simulation.ranks import FakeLink, FakeRank
 from tests.support.fake_device import BLOCK, NUM_TOKENS, STOP, expected_output
 
-MAX_LEN, DEPTH = 32, 3
+MAX_LEN, DEPTH, LEASE_S = 32, 3, 0.8
 CLIENT = "client"
 LAYOUTS = [
     (1, 1, False),
@@ -39,6 +44,10 @@ LAYOUTS = [
     (1, 3, True),
 ]
 HARMLESS = ("compile", "prefill")
+COUNTED = {
+    SCHEDULER: {"preemption": "preemptions"},
+    TRANSFER: {"token moved": "tokens", "failed transfer": "failed", "expired lease": "expired"},
+}
 FINDINGS = {
     "kill": "died",
     "suspend": "suspended",
@@ -50,7 +59,7 @@ FINDINGS = {
 
 
 @cache
-def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes):
+def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, has_transfers):
     """Roles outlive epochs, and so they can outlive seeds."""
     names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel")
     given = {
@@ -58,13 +67,16 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes):
         "max_num_seqs": 4,
         "speculative_config": {"method": "mtp", "num_speculative_tokens": DEPTH},
     }
+    if has_transfers:
+        given["kv_transfer_config"] = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
     options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=True))})
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
     target = ModelSource(SimpleNamespace(vocab_size=NUM_TOKENS), None, MAX_LEN)
     head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), None)
     limits = (max_batch_rows, steps_in_flight, graph_sizes, frozenset(), tokenizer.to_str())
-    cast = SimpleNamespace(config=EngineConfig(options, target, None, "cpu", "float32", *limits, head=head), world=None)
-    cast.boards = {seat: Board() for seat in options.layout.seats(False)}
+    config = EngineConfig(options, target, None, "cpu", "float32", *limits, head=head, profile=Profile({}, "", ""))
+    cast = SimpleNamespace(config=config, world=None)
+    cast.boards = {seat: Board() for seat in options.layout.seats(False, has_transfers)}
 
     def post(seat):
         return Post(seat, lambda *args: cast.world.send(seat, *args), cast.boards[seat], lambda: cast.world.now_s)
@@ -78,12 +90,14 @@ class World:
 
     def __init__(self, seed, rank_class=FakeRank):
         self.rng, self.rank_class, self.seen = (rng := random.Random(seed)), rank_class, Counter()
-        cast = cast_for(rng.choice(LAYOUTS), rng.choice([6, 64]), rng.choice([1, 2, 2]), rng.choice([(), (4, 16)]))
+        self.has_transfers = rng.random() < 0.4
+        cast = cast_for(*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)])), self.has_transfers)
         cast.world, self.config, self.boards, self.roles = self, cast.config, cast.boards, dict(cast.roles)
         self.layout, self.num_blocks = cast.config.layout, rng.choice([8, 11, 40])
         self.now_s, self.events, self.order, self.channel_ends = 0.0, [], count(), {}
         self.policy, self.epoch, self.fault, self.struck = CrashPolicy(max_restarts=50), 0, None, {}
         self.requests, self.received, self.open, self.poisons = {}, {}, set(), set()
+        self.handed_over = set()
         self._begin_epoch()
         arrival_s, has_poison = 0.0, rng.random() < 0.1
         for number in range(rng.randint(1, 10)):
@@ -97,25 +111,34 @@ class World:
 
     def run(self):
         """Until all work is done and nothing is left to report."""
-        preemptions = self._count_preemptions()
-        while self.events or self.open or self.struck:
+        before = self._count_metrics()
+        while self.events or self.open or self.struck or self._has_blocks_out():
             poll_s = self.now_s + POLL_S
             while self.events and self.events[0][0] <= poll_s:
                 self.now_s, _, action = heapq.heappop(self.events)
                 action()
             self.now_s = poll_s
             self._poll()
-            assert self.now_s < 120, f"requests {sorted(self.open)} never finished"
-        for group in range(self.layout.num_groups):
-            assert self.roles[Seat(SCHEDULER, group)]._pool.num_available == self.num_blocks
-        return self.seen + Counter(preemption=self._count_preemptions() - preemptions)
+            assert self.now_s < 120, f"requests {sorted(self.open)} never finished, or blocks leaked"
+        return self.seen + (self._count_metrics() - before)
 
-    def _count_preemptions(self):
-        schedulers = (role for seat, role in self.roles.items() if seat.role == SCHEDULER)
-        return int(sum(each._metrics.preemptions._value.get() for each in schedulers))
+    def _has_blocks_out(self):
+        pools = (role._pool for seat, role in self.roles.items() if seat.role == SCHEDULER)
+        return any(pool.num_available < self.num_blocks for pool in pools)
+
+    def _count_metrics(self):
+        counts = Counter()
+        for seat, role in self.roles.items():
+            for event, name in COUNTED.get(seat.role, {}).items():
+                counts[event] += int(getattr(role._metrics, name)._value.get())
+        return counts
 
     def send(self, sender, to, message):
         """Each channel keeps its order, and is now and then slow."""
+        if isinstance(message, Letter):
+            to, message = Seat(TRANSFER, int(to.split()[-1])), replace(message, sender=str(sender.group))
+        elif isinstance(message, Leased):
+            return self._hand_over(message, Source(str(sender.group), "", 0, message.lease_id))
         delay_s = self.rng.uniform(0, 0.002) if self.rng.random() < 0.99 else self.rng.uniform(0, 0.3)
         end_s = self.channel_ends[sender, to] = max(self.channel_ends.get((sender, to), 0), self.now_s + delay_s)
         heapq.heappush(self.events, (end_s, next(self.order), partial(self._turn, to, message)))
@@ -140,6 +163,12 @@ class World:
             request_id, prompt, max_len, Sampling(0), stops, max_drafts=rng.randint(0, DEPTH)
         )
         self.received[request_id] = []
+        # Its stand-in goes first, and leaves a lease.
+        if self.has_transfers and not is_poison and rng.random() < 0.8:
+            self.requests[request_id + "+"], self.received[request_id + "+"] = self.requests[request_id], []
+            self.requests[request_id] = Request(
+                request_id, prompt, len(prompt) + 1, Sampling(0), stops, wants_lease=True
+            )
         self.open.add(request_id)
         if is_poison:
             self.poisons.add(request_id)
@@ -147,10 +176,25 @@ class World:
             self.after(rng.uniform(0, 0.2), partial(self._abort, request_id))
         self._submit_waiting()
 
+    def _hand_over(self, leased, source):
+        request_id = leased.request_id + "+"
+
+        def arrive():
+            if request_id not in self.handed_over:
+                self.handed_over.add(request_id)
+                self.requests[request_id] = replace(self.requests[request_id], request_id=request_id, source=source)
+                self.open.add(request_id)
+                self._submit_waiting()
+                if self.rng.random() < 0.3:
+                    self.after(self.rng.uniform(0, 0.05), partial(self._abort, request_id))
+
+        self.after(self.rng.choice([0, 0, 0.01, 0.1, self.rng.uniform(0.5, 1.5) * LEASE_S]), arrive)
+
     def _submit_waiting(self):
         for request_id in filter(self.policy.rulings.lets_run, sorted(self.open - self.groups.keys())):
             request = replace(self.requests[request_id], resume_output_ids=list(self.received[request_id]))
             group = self.groups[request_id] = self.router.place(request).group
+            self.requests[request_id] = replace(request, source=None, resume_output_ids=[])
             self.send(CLIENT, Seat(SCHEDULER, group), Submit(self.epoch, request, CLIENT))
 
     def _abort(self, request_id):

@@ -19,6 +19,7 @@ SETTINGS = [
     {"temperature": 1.0, "min_p": 0.1},
     {"temperature": 0.9, "top_k": 20, "top_p": 0.8, "min_p": 0.02},
 ]
+PLACE_LABELS = ("model_name", "engine", "deployment", "replica")
 RATIO_RULE = {"rejection_sample_method": "standard", "draft_sample_method": "probabilistic"}
 FEW = encode("abcdef")
 OPTIONS = [
@@ -102,16 +103,16 @@ def tokens_of(results):
     return [result.outputs[0].token_ids for result in results]
 
 
-def read_metrics(text):
+def read_metrics(text, deployment=None):
     """Values by short name, such as `generation_tokens`, or `request_success/abort` with a label of its own.
 
-    The groups' values are added up.
+    The groups' and replicas' values are added up.
     """
     values = Counter()
     for family in text_string_to_metric_families(text):
-        for sample in family.samples:
+        for sample in (each for each in family.samples if deployment in (None, each.labels.get("deployment"))):
             name = sample.name.split(":")[1].removesuffix("_total").removeprefix("spec_decode_num_")
-            own_labels = [value for label, value in sample.labels.items() if label not in ("model_name", "engine")]
+            own_labels = [value for label, value in sample.labels.items() if label not in PLACE_LABELS]
             values["/".join([name, *own_labels])] += sample.value
     return values
 

@@ -70,8 +70,8 @@ class Server:
             return self.http.get("/health").status_code == 200
         return False
 
-    def metrics(self):
-        return read_metrics(self.http.get("/metrics").raise_for_status().text)
+    def metrics(self, deployment=None):
+        return read_metrics(self.http.get("/metrics").raise_for_status().text, deployment)
 
     def family(self):
         return [self.process, *self.process.children(recursive=True)]
@@ -82,6 +82,9 @@ class Server:
 
     def actor(self, name):
         return self.process_named(f"Outrider{name}")
+
+    def actors(self, name):
+        return [each for each, found in titles_of(self.family()) if found.split(".")[0] == f"Outrider{name}"]
 
     def actor_names(self):
         return actor_names(self.family())
@@ -124,10 +127,11 @@ def running(command, port, folder, timeout_s=240, **popen_options):
     assert not left, log.read_text()
 
 
-def serve_run(model, options, folder):
+def serve_run(model, options, folder, module="app"):
     """`serve run` with a YAML file, as a context."""
     port = free_port()
-    application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "args": {"model": model, **options}}
+    application = {"name": "outrider", "import_path": f"outrider.deploy.{module}:build"}
+    application["args"] = {"model": model, **options}
     config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
     (folder / "serve.yaml").write_text(json.dumps(config))
     command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", folder / "serve.yaml"]

@@ -4,24 +4,31 @@ import queue
 import tempfile
 import threading
 import time
+import uuid
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+
+from msgspec.structs import replace as changed
 
 from outrider.engine.assembly import create_role
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolve import resolve
-from outrider.engine.layout import SCHEDULER, TARGET, Seat
-from outrider.engine.messages import Abort, Submit, merge_outputs
+from outrider.engine.layout import SCHEDULER, TARGET, TRANSFER, Seat
+from outrider.engine.messages import Abort, Source, Submit, merge_outputs
 from outrider.engine.metrics import render
 from outrider.engine.requests.factory import RequestFactory
 from outrider.engine.role import Epoch, Post
 from outrider.engine.supervision.board import Activity, Board
 from outrider.engine.supervision.series import rank_series
 from outrider.engine.supervision.watchdog import Watchdog
+from outrider.engine.transfer.orders import Leased, Letter
 from tests.support.engines import read_metrics, tiny_options
 
 EPOCH = 1
+# In place of the side channel: each KV-transfer role's mail, by its address.
+SWITCHBOARD = {}
 
 
 class Alarm(AssertionError):
@@ -35,14 +42,22 @@ def layout(tp=1, dp=1, ep=False):
 class ThreadedEngine:
     def __init__(self, config, timeout_s):
         self.config, self.factory = config, RequestFactory(config)
-        seats = config.layout.seats(config.has_draft_role)
+        seats = config.options.seats
         self.mail = {address: queue.SimpleQueue() for address in (*seats, "client")}
-        self.roles = {seat: create_role(config, Post(seat, self._send, Board())) for seat in seats}
+        self.roles = {seat: create_role(config, Post(seat, partial(self._send, seat), Board())) for seat in seats}
         self.outputs, self.headers = defaultdict(list), []
         self.watchdog = Watchdog(config.layout, timeout_s, 120)
-        self.is_stopping = False
+        self.is_stopping, self.leases = False, {}
+        self.side_channels = [Source(uuid.uuid4().hex, "127.0.0.1", group) for group in range(config.layout.num_groups)]
+        for group, side in enumerate(self.side_channels):
+            SWITCHBOARD[side.peer] = self.mail.get(Seat(TRANSFER, group))
 
-    def _send(self, to, message):
+    def _send(self, sender, to, message):
+        if isinstance(message, Letter):
+            return SWITCHBOARD[to].put(changed(message, sender=self.side_channels[sender.group].peer))
+        if isinstance(message, Leased):
+            self.leases[message.request_id] = changed(self.side_channels[sender.group], lease_id=message.lease_id)
+            return
         if to == Seat(TARGET) and hasattr(message, "header"):
             self.headers.append(message.header)
         self.mail[to].put(message)
@@ -67,9 +82,9 @@ class ThreadedEngine:
         except queue.Empty:
             return
 
-    def submit(self, prompt, params, group):
+    def submit(self, prompt, params, group, **changes):
         [request] = self.factory.make(prompt, params, 16)
-        self.mail[Seat(SCHEDULER, group)].put(Submit(EPOCH, request, "client"))
+        self.mail[Seat(SCHEDULER, group)].put(Submit(EPOCH, changed(request, **changes), "client"))
         return request.request_id
 
     def abort(self, request_id, group):

@@ -1,0 +1,78 @@
+"""Takes each request to a prefill engine, and then with its lease to a decode engine."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+
+from msgspec.structs import replace
+
+from ..engine.messages import Request, Sampling
+from .client import EngineClient, News
+from .endpoint import EngineDown
+
+
+def _gains_from_prefill(request: Request) -> bool:
+    """Decode computes the last token anyway, and all of a prompt that is scored."""
+    return len(request.prompt_ids) > 1 and request.scoring.num_prompt_top < 0
+
+
+def _for_prefill(request: Request) -> Request:
+    """Its one token is thrown away: decode draws the first itself, under the request's own options."""
+    kept = {name: getattr(request, name) for name in ("max_drafts", "cache_salt", "arrival_time_s")}
+    max_len = len(request.prompt_ids) + 1
+    return Request(request.request_id, request.prompt_ids, max_len, Sampling(0), wants_lease=True, **kept)
+
+
+class Relay:
+    """With `recomputes`, decode does the work while prefill is down."""
+
+    def __init__(self, prefill: EngineClient, decode: EngineClient, recomputes: bool) -> None:
+        self._prefill, self._decode, self._recomputes = prefill, decode, recomputes
+
+    def require_engine(self) -> None:
+        self._decode.require_engine()
+        if not self._recomputes:
+            self._prefill.require_engine()
+
+    async def generate(self, requests: Sequence[Request], group: int | None = None) -> AsyncGenerator[News, None]:
+        """As `EngineClient.generate`."""
+        # A prompt's choices share one transfer.
+        families: dict[str, list[Request]] = {}
+        for request in filter(_gains_from_prefill, requests) if self._prefill.is_ready or not self._recomputes else ():
+            families.setdefault(request.follows or request.request_id, []).append(request)
+        held, cached_tokens = {each.request_id for family in families.values() for each in family}, dict[str, int]()
+        prefilling = asyncio.create_task(self._prefill_all(families, cached_tokens))
+        try:
+            async with aclosing(self._decode.generate(requests, group, held)) as batches:
+                async for batch in batches:
+                    yield [
+                        (
+                            index,
+                            replace(each, num_cached_tokens=cached_tokens.get(each.request_id, each.num_cached_tokens)),
+                        )
+                        for index, each in batch
+                    ]
+        finally:
+            prefilling.cancel()
+
+    async def _prefill_all(self, families: dict[str, list[Request]], cached_tokens: dict[str, int]) -> None:
+        """Each prompt goes on as soon as it is ready, since its lease keeps room from the next."""
+        firsts = [_for_prefill(family[0]) for family in families.values()]
+        with suppress(EngineDown):
+            async with aclosing(self._prefill.generate(firsts)) as batches:
+                async for batch in batches:
+                    for _, output in batch:
+                        if output.finish_reason == "error":
+                            self._decode.fail(families.pop(output.request_id)[0].request_id, str(output.stop_reason))
+                        elif output.source:
+                            cached_tokens[output.request_id] = output.num_cached_tokens
+                            self._decode.proceed(output.request_id, output.source)
+                            for follower in families.pop(output.request_id)[1:]:
+                                self._decode.proceed(follower.request_id)
+                    if self._recomputes and not self._prefill.has_replica:
+                        break
+        for request in (each for family in families.values() for each in family):
+            if self._recomputes:
+                self._decode.proceed(request.request_id)
+            else:
+                self._decode.fail(request.request_id, "the KV transfer failed: the prefill engine went down.")

@@ -1,0 +1,115 @@
+"""How KV-transfer actors of different engines talk: CURVE-protected TCP. An engine's id is its public key."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+import zmq
+from zmq.utils import z85
+
+from ..engine.messages import Message, Source
+from ..engine.transfer.orders import Letter, PeerGone
+from ..engine.transfer.protocol import Answer, Ask
+from ..models.errors import StartupError
+from .channel import connect_securely, listen_securely
+
+HOST_VARIABLE, PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
+_USUAL_PORT = 5600
+_MOST_PEERS = 256
+_LONGEST_ASK_BYTES, _LONGEST_ANSWER_BYTES = 2**12, 2**26
+
+
+class _Line(NamedTuple):
+    socket: "zmq.Socket[bytes]"
+    mishaps: "zmq.Socket[bytes]"
+
+
+def _new_socket(kind: int, longest_bytes: int) -> "zmq.Socket[bytes]":
+    made: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    made.setsockopt(zmq.LINGER, 0)
+    made.setsockopt(zmq.MAXMSGSIZE, longest_bytes)
+    # A burst of requests must not lose its tail.
+    made.set_hwm(100_000)
+    return made
+
+
+class SideChannel:
+    """Only an engine that gives leases listens. Answers come back on the reader's own connection."""
+
+    def __init__(self, beside: "zmq.Socket[bytes]") -> None:
+        """`receive` also stops waiting when `beside` has mail."""
+        self._listener: zmq.Socket[bytes] | None = None
+        self._lines: dict[str, _Line] = {}  # least recently used first
+        self._gone: list[str] = []
+        self._poller = zmq.Poller()
+        self._poller.register(beside, zmq.POLLIN)
+
+    def listen(self, node_address: str, group: int) -> Source:
+        host, port = os.environ.get(HOST_VARIABLE) or node_address, os.environ.get(PORT_VARIABLE)
+        listener = _new_socket(zmq.ROUTER, _LONGEST_ASK_BYTES)
+        try:
+            # IPv4 first. Readers take no names, since a client chooses what they are given.
+            host = str(min(socket.getaddrinfo(host, None), key=lambda each: each[0])[4][0])
+            wanted = int(port or _USUAL_PORT) + group
+            if not 0 < wanted < 2**16:
+                raise ValueError("no such port")
+            try:
+                bound, key = listen_securely(listener, host, wanted)
+            except zmq.ZMQError:
+                if port:
+                    raise
+                bound, key = listen_securely(listener, host)
+        except (OSError, ValueError, zmq.ZMQError) as error:
+            listener.close()
+            raise StartupError(
+                f"the KV side channel cannot listen on {host!r}, port {port or _USUAL_PORT!r} + {group} ({error}). "
+                f"Correct {HOST_VARIABLE} or {PORT_VARIABLE}."
+            ) from None
+        self._listener = listener
+        self._poller.register(listener, zmq.POLLIN)
+        return Source(z85.decode(key).hex(), node_address if host in ("0.0.0.0", "::") else host, bound)
+
+    def send(self, to: str, body: Ask | Answer) -> None:
+        """What cannot be sent is dropped, and runs into its asker's deadline."""
+        with suppress(zmq.Again):
+            if isinstance(body, Ask):
+                self._line_to(to).socket.send(msgspec.msgpack.encode(body), zmq.NOBLOCK)
+            elif self._listener:
+                self._listener.send_multipart([bytes.fromhex(to), msgspec.msgpack.encode(body)], zmq.NOBLOCK)
+
+    def _line_to(self, peer: str) -> _Line:
+        if (line := self._lines.pop(peer, None)) is None:
+            if len(self._lines) >= _MOST_PEERS:
+                self._hang_up(next(iter(self._lines)))
+            dealer, (place, engine_id) = _new_socket(zmq.DEALER, _LONGEST_ANSWER_BYTES), peer.split(" ")
+            line = _Line(dealer, dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED))
+            connect_securely(dealer, f"tcp://{place}", z85.encode(bytes.fromhex(engine_id)))
+            for each in line:
+                self._poller.register(each, zmq.POLLIN)
+        self._lines[peer] = line
+        return line
+
+    def _hang_up(self, peer: str) -> None:
+        line = self._lines.pop(peer)
+        line.socket.disable_monitor()
+        for each in line:
+            self._poller.unregister(each)
+            each.close(0)
+        self._gone.append(peer)
+
+    def receive(self, epoch: int, timeout_s: float) -> list[Message]:
+        ready, messages = dict(self._poller.poll(int(timeout_s * 1000))), list[Message]()
+        while self._listener and self._listener.poll(0):
+            identity, *_, text = self._listener.recv_multipart()
+            with suppress(ValueError):
+                messages.append(Letter(epoch, msgspec.msgpack.decode(text, type=Ask), identity.hex()))
+        for peer, line in list(self._lines.items()):
+            while line.socket in ready and line.socket.poll(0):
+                with suppress(ValueError):
+                    messages.append(Letter(epoch, msgspec.msgpack.decode(line.socket.recv(), type=Answer)))
+            if line.mishaps in ready:
+                self._hang_up(peer)
+        gone, self._gone = self._gone, []
+        return messages + [PeerGone(epoch, peer) for peer in gone]

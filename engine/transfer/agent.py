@@ -1,0 +1,178 @@
+"""A thread beside a KV cache that reads from other engines' caches, and keeps its own readable."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..config.transfer import CONNECTORS, TransferOptions
+from .chunks import Chunk, Limits
+from .protocol import Card, Pool, TransferFailed
+from .transport import Transport
+
+_IDLE_POLL_S = 0.01
+_BUSY_POLL_S = 50e-6
+_CHUNKS_IN_FLIGHT = 3
+_MOST_IDLE_PEERS = 256
+
+
+class Outcome(NamedTuple):
+    """Once it is given, nothing more is written for this job."""
+
+    job_id: str
+    size_bytes: int
+    failure: str
+
+
+@dataclass
+class _Job:
+    chunks: Iterator[Chunk]
+    in_flight: list[tuple[Chunk, Callable[[], bool]]] = field(default_factory=list)
+    size_bytes: int = 0
+    failure: str = ""
+    failed_s: float = 0.0
+
+    def fail(self, failure: str) -> None:
+        if not self.failure:
+            self.chunks, self.failure, self.failed_s = iter(()), failure, time.monotonic()
+
+
+class Agent:
+    def __init__(self, options: TransferOptions, tensors: Mapping[str, tuple[Tensor, int]]) -> None:
+        """Takes each pool's tensor, and its first head. Returns once they are registered."""
+        self.pools = {name: _describe(*each) for name, each in tensors.items()}
+        self.outcomes: deque[Outcome] = deque()
+        self.is_read_from = False  # some transports advance only as fast as the holder polls
+        self.last_turn_s = time.monotonic()
+        self._options, self._tensors = options, {name: tensor for name, (tensor, _) in tensors.items()}
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs: dict[str, _Job] = {}
+        self._peers: dict[bytes, Any] = {}  # by contact, least recently used first
+        self._failed_peers: set[bytes] = set()
+        self._opened: Future[None] = Future()
+        self.ended: Future[None] = Future()
+        threading.Thread(target=self._live, name="kv-agent", daemon=True).start()
+        self._opened.result()
+
+    @property
+    def limits(self) -> Limits:
+        return self._class.LIMITS
+
+    def begin(self, job_id: str, chunks: Iterator[Chunk]) -> None:
+        self._orders.put(partial(self._jobs.__setitem__, job_id, _Job(chunks)))
+
+    def abandon(self, job_id: str) -> None:
+        self._orders.put(partial(self._abandon, job_id))
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self.ended.exception()
+
+    def _abandon(self, job_id: str) -> None:
+        if job := self._jobs.get(job_id):
+            job.fail("it was abandoned")
+
+    def _live(self) -> None:
+        try:
+            if (device := next(iter(self._tensors.values())).device).type == "cuda":
+                # A stream of its own, so that a copy waits for no step.
+                torch.cuda.set_device(device)
+                torch.cuda.set_stream(torch.cuda.Stream())
+                torch.cuda.current_stream().synchronize()
+            self._class = resolve_name(CONNECTORS[self._options.kv_connector].implementation)
+            self._open()
+            self._opened.set_result(None)
+            try:
+                self._loop()
+            finally:
+                self._transport.close()
+        except Exception as error:
+            (self.ended if self._opened.done() else self._opened).set_exception(error)
+        else:
+            self.ended.set_result(None)
+
+    def _open(self) -> None:
+        self._transport: Transport = self._class(self._tensors, self.pools, self._options.backends)
+        self.card = Card(self._transport.contact, self.pools)
+
+    def _loop(self) -> None:
+        has_moved = False
+        while True:
+            self.last_turn_s = time.monotonic()
+            pause_s = 0 if has_moved else _BUSY_POLL_S if self._jobs or self.is_read_from else _IDLE_POLL_S
+            try:
+                if (order := self._orders.get(timeout=pause_s)) is None:
+                    return
+                order()
+            except queue.Empty:
+                pass
+            self._transport.progress()
+            has_moved = any([self._advance(job_id) for job_id in list(self._jobs)])  # noqa: C419
+            longest_s = self._options.lease_s
+            if any(job.failure and self.last_turn_s - job.failed_s > longest_s for job in self._jobs.values()):
+                self._reopen()
+
+    def _advance(self, job_id: str) -> bool:
+        job, waiting = self._jobs[job_id], []
+        for chunk, has_ended in job.in_flight:
+            try:
+                if has_ended():
+                    job.size_bytes += chunk.size_bytes
+                else:
+                    waiting.append((chunk, has_ended))
+            except TransferFailed as error:
+                self._fail(job, chunk, error)
+        job.in_flight = waiting
+        following = None
+        try:
+            if len(waiting) < _CHUNKS_IN_FLIGHT and (following := next(job.chunks, None)):
+                waiting.append((following, self._transport.read(self._peer(following.card.contact), following)))
+                return True
+        except TransferFailed as error:
+            self._fail(job, following, error)
+        if not waiting:
+            del self._jobs[job_id]
+            self._drop_peers()
+            self.outcomes.append(Outcome(job_id, job.size_bytes, job.failure))
+        return False
+
+    def _fail(self, job: _Job, chunk: Chunk | None, error: TransferFailed) -> None:
+        if chunk:
+            self._failed_peers.add(chunk.card.contact)
+        job.fail(str(error))
+
+    def _peer(self, contact: bytes) -> Any:
+        self._peers[contact] = self._peers.pop(contact) if contact in self._peers else self._transport.connect(contact)
+        return self._peers[contact]
+
+    def _drop_peers(self) -> None:
+        in_use = {chunk.card.contact for job in self._jobs.values() for chunk, _ in job.in_flight}
+        for contact in [*self._failed_peers, *list(self._peers)[:-_MOST_IDLE_PEERS]]:
+            if contact not in in_use:
+                self._failed_peers.discard(contact)
+                if contact in self._peers:
+                    self._transport.disconnect(self._peers.pop(contact))
+
+    def _reopen(self) -> None:
+        """A read from a frozen peer cannot be cancelled, and would keep its blocks out of use for ever."""
+        for job in self._jobs.values():
+            job.fail("the transport was restarted, to end a read from a frozen peer")
+            job.in_flight = []
+        self._peers, self._failed_peers = {}, set()
+        self._transport.close()
+        self._open()
+
+
+def _describe(tensor: Tensor, first_head: int) -> Pool:
+    layers, cells, heads, width = tensor.shape
+    gpu = tensor.device.index if tensor.is_cuda else None
+    return Pool(tensor.data_ptr(), (layers, cells, heads, width), tensor.element_size(), first_head, gpu)

@@ -1,0 +1,118 @@
+"""One-sided reads through NIXL."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.errors import StartupError
+from .chunks import Chunk, Limits, Part
+from .protocol import Pool, TransferFailed
+from .transport import Transport
+
+
+def _library() -> Any:
+    os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+    names = (f"nixl_cu{(torch.version.cuda or '13').split('.')[0]}", "nixl_cu13", "nixl_cu12")
+    return import_module(next(filter(find_spec, names)))
+
+
+@contextmanager
+def _failing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's errors share no base class
+        raise TransferFailed(f"NIXL reported {type(error).__name__}") from None
+
+
+def _memory_kind(pool: Pool) -> str:
+    return "DRAM" if pool.gpu is None else "VRAM"
+
+
+def _pieces(pool: Pool, part: Part, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The address, size and device of each run of cells in each layer."""
+    _, num_cells, num_heads, width = pool.shape
+    head_bytes = width * pool.item_bytes
+    cells = np.asarray(part.layers)[:, None] * num_cells + part.cells[starts]
+    pieces = np.empty((*cells.shape, 3), np.uint64)
+    pieces[..., 0] = pool.address + (cells * num_heads + part.heads.start) * head_bytes
+    pieces[..., 1] = lengths * len(part.heads) * head_bytes
+    pieces[..., 2] = pool.gpu or 0
+    return pieces.reshape(-1, 3)
+
+
+class NixlTransport(Transport):
+    LIMITS = Limits(size_bytes=64 * 2**20, pieces=4096)
+
+    def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
+        super().__init__(tensors, pools, backends)
+        nixl = _library()
+        # NIXL's own progress thread would spin a core.
+        config = nixl.nixl_agent_config(enable_prog_thread=False, backends=backends)
+        self._agent = nixl.nixl_agent(uuid.uuid4().hex, config)
+        if missing := [name for name in backends if name not in self._agent.backends]:
+            raise StartupError(f"option kv_transfer_config: NIXL cannot load the backend {missing[0]!r}. Remove it.")
+        self._agent.register_memory(list(tensors.values()))
+        self._in_flight: set[Any] = set()
+        self.contact = self._agent.get_agent_metadata()
+
+    def connect(self, contact: bytes) -> Any:
+        with _failing():
+            return self._agent.name if contact == self.contact else self._agent.add_remote_agent(contact)
+
+    def disconnect(self, peer: Any) -> None:
+        # NIXL forgets a failed peer by itself.
+        with suppress(TransferFailed), _failing():
+            if peer != self._agent.name:
+                self._agent.remove_remote_agent(peer)
+
+    def read(self, peer: Any, chunk: Chunk) -> Callable[[], bool]:
+        sides = ((self.pools[chunk.target.pool], chunk.target), (chunk.card.pools[chunk.source.pool], chunk.source))
+        begins_run = np.ones(len(chunk.target.cells), bool)
+        if all(len(part.heads) == pool.shape[2] for pool, part in sides):
+            begins_run[1:] = (np.diff(chunk.target.cells) != 1) | (np.diff(chunk.source.cells) != 1)
+        starts = np.flatnonzero(begins_run)
+        lengths = np.diff(starts, append=len(begins_run))
+        with _failing():
+            lists = (
+                self._agent.get_xfer_descs(_pieces(pool, part, starts, lengths), _memory_kind(pool))
+                for pool, part in sides
+            )
+            handle = self._agent.initialize_xfer("READ", *lists, peer)
+            self._agent.transfer(handle)
+        self._in_flight.add(handle)
+        return lambda: self._has_ended(handle)
+
+    def _has_ended(self, handle: Any) -> bool:
+        state = "ERR"
+        try:
+            with _failing():
+                state = self._agent.check_xfer_state(handle)
+        finally:
+            if state != "PROC":
+                self._release(handle)
+        if state == "ERR":
+            raise TransferFailed("NIXL reported an error")
+        return state == "DONE"
+
+    def _release(self, handle: Any) -> None:
+        self._in_flight.discard(handle)
+        with suppress(TransferFailed), _failing():
+            handle.release()
+
+    def progress(self) -> None:
+        with suppress(TransferFailed), _failing():
+            self._agent.get_new_notifs()
+
+    def close(self) -> None:
+        # Releasing a handle cancels nothing. Destroying the agent does.
+        for handle in list(self._in_flight):
+            self._release(handle)
+        del self._agent.agent

@@ -1,0 +1,65 @@
+"""Describes an engine for the handshake."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+
+from ...models.decoder import weight_shapes
+from ...models.heads.loading import head_shapes
+from ...models.spec import ModelSpec
+from ...models.weights import Checkpoint
+from ..config.resolved import EngineConfig
+from .protocol import Profile
+
+_SAMPLED_TENSORS = 128
+_LONGEST_SHOWN = 40
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _LONGEST_SHOWN else hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _shape_of(spec: ModelSpec) -> dict[str, str]:
+    described = {each.name: repr(getattr(spec, each.name)) for each in fields(spec)}
+    # The last digits depend on the host's arithmetic.
+    numbers = [f"{number:.4g}" for number in (spec.rope.amplitude, *spec.rope.inverse_frequencies)]
+    described["rope"] = repr((numbers, spec.rope.is_interleaved))
+    described["num_layers"] = str(len(spec.layer_windows))
+    return {name: _short(text) for name, text in described.items() if name not in ("max_positions", "mtp_layers")}
+
+
+def _sample_weights(folder: Path | None, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """One row from each of some tensors. That tells fine-tunes apart, wherever their files lie."""
+    if folder is None:
+        return "random"
+    checkpoint, names = Checkpoint(folder, torch.float32, torch.device("cpu")), sorted(shapes)
+    digest, count = hashlib.sha256(), min(_SAMPLED_TENSORS, len(names))
+    for name in (names[index * len(names) // count] for index in range(count)):
+        row = checkpoint.take(name, part=tuple(slice(size // 2, size // 2 + 1) for size in shapes[name][:-1]))
+        digest.update(row.numpy().tobytes())
+    return digest.hexdigest()[:12]
+
+
+def _drafter_of(config: EngineConfig) -> str:
+    if config.head:
+        spec, folder = config.head
+        parts = [_shape_of(spec.blocks), spec.taps, spec.eagle, _sample_weights(folder, head_shapes(spec))]
+    elif config.draft:
+        parts = [_shape_of(config.draft.spec), _sample_weights(config.draft.folder, weight_shapes(config.draft.spec))]
+    else:
+        return "one without a cache, or none"
+    return f"{config.draft_method} {_short(repr([*parts, config.speculation.max_model_len]))}"
+
+
+def make_profile(config: EngineConfig) -> Profile:
+    target = config.target
+    essential = {
+        "kv_connector": config.transfer.kv_connector,
+        "dtype": config.dtype,
+        "weights": _sample_weights(target.folder, weight_shapes(target.spec)),
+        **_shape_of(target.spec),
+    }
+    return Profile(essential, config.model_name, _drafter_of(config))

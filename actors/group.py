@@ -15,6 +15,7 @@ from ..engine.config.options import Options, WatchdogOptions
 from ..engine.config.timeouts import ready_timeout_s
 from ..engine.layout import DRAFT, SCHEDULER, TARGET, TRANSFER, Seat
 from ..engine.messages import DraftsOff
+from ..engine.metrics import relabel
 from ..engine.supervision.crashes import WINDOW_S, CrashPolicy
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.findings import Finding
@@ -36,10 +37,12 @@ _CALL_TIMEOUT_S = 5.0
 
 
 class EngineGroup:
-    def __init__(self, options: Options, use_gpu: bool, replica: str) -> None:
+    def __init__(self, options: Options, use_gpu: bool, replica: str, labels: dict[str, str]) -> None:
+        """`labels` tell its metrics and reports from other replicas'."""
         self._options, self._layout = options, options.layout
         self._settings = options.watchdog_config or WatchdogOptions()
         self.hangs = HangLog(self._settings, logger)
+        self._labels = labels
         self.failure: str | None = None  # once set, the group is beyond its own repair
         self._crashes = CrashPolicy(self._settings.max_restarts)
         self._lasting_faults: list[Fault] = []
@@ -53,7 +56,7 @@ class EngineGroup:
     async def start(self) -> None:
         try:
             if alarm := await self._bring_up():
-                self.hangs.add(alarm.report)
+                self.hangs.add(alarm.report, self._labels)
                 raise StartupError(f"the engine did not start: {alarm.report['summary']}.")
         except BaseException:
             self.stop()
@@ -157,7 +160,7 @@ class EngineGroup:
         # `stop` can come from another thread, and the deaths that it causes are no news.
         if self.failure:
             raise asyncio.CancelledError
-        self.hangs.add(alarm.report)
+        self.hangs.add(alarm.report, self._labels)
         if not self._crashes.note_crash(alarm.report["request_ids"], alarm.has_committed, time.monotonic()):
             raise EngineDown(
                 f"more than {self._settings.max_restarts} failures in {WINDOW_S:g} s, with no request to blame. "
@@ -199,7 +202,7 @@ class EngineGroup:
             *(answer_within(_CALL_TIMEOUT_S, call) for call in calls)
         )
         answers.append(recovery_series(name, self.hangs.count, self.hangs.last_recovery_s))
-        return [family for families in answers for family in families or ()]
+        return relabel((family for families in answers for family in families or ()), self._labels)
 
     async def inject(self, fault: Fault | None) -> None:
         """None withdraws all faults."""

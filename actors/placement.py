@@ -8,7 +8,7 @@ from ..engine.config.options import Options
 from ..engine.layout import DRAFT, TARGET, Layout, Seat
 
 # Control processes mostly sleep, and the model's threads take the host's cores whatever Ray books.
-PROCESS_CPUS = 0.1
+PROCESS_CPUS = 0.05
 # The group's owner, the watchdog, and a reader of boards for each other host, which books nothing.
 _EXTRA_PROCESSES = 2
 # For tests on a machine with one GPU. NCCL then talks over sockets, and nothing about its speed carries over.

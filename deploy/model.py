@@ -16,7 +16,6 @@ from ..actors.group import EngineGroup
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
-from ..engine.metrics import relabel
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.report import Report
 from ..models.errors import StartupError
@@ -43,8 +42,8 @@ class Model:
         if is_alone and context.world_size > 1:
             raise StartupError("several replicas of Model are not supported yet. Set its num_replicas to 1.")
         self._name = context.replica_id.unique_id
-        self._labels = {} if is_alone else {"deployment": context.deployment.lower(), "replica": self._name}
-        self._group = EngineGroup(options, use_gpu, self._name)
+        labels = {} if is_alone else {"deployment": context.deployment.lower(), "replica": self._name}
+        self._group = EngineGroup(options, use_gpu, self._name, labels)
         await self._group.start()
         config = self._config = self._group.fleet.config
         pool_tokens = self._group.fleet.num_blocks * options.block_size * options.data_parallel_size
@@ -63,10 +62,10 @@ class Model:
         return await self._group.endpoint(known_versions.get(self._name, -1), self._name in trials)
 
     async def metrics(self) -> list[Metric]:
-        return relabel(await self._group.metrics(), self._labels)
+        return await self._group.metrics()
 
     async def hang_reports(self) -> list[Report]:
-        return [report | self._labels for report in self._group.hangs.recent]
+        return list(self._group.hangs.recent)
 
     async def inject(self, fault: Fault | None) -> None:
         await self._group.inject(fault)

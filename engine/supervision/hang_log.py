@@ -42,7 +42,8 @@ class HangLog:
         self.count, self.last_recovery_s = 0, 0.0
         self._folder, self._logger = report_folder(options), logger
 
-    def add(self, report: Report) -> None:
+    def add(self, report: Report, labels: dict[str, str]) -> None:
+        report.update(labels)
         self.recent.append(report)
         self.count += 1
         # As a repr, since an error's text can hold a user's.

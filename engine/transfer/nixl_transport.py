@@ -18,7 +18,7 @@ from .protocol import Pool, TransferFailed
 from .transport import Transport
 
 
-def _library() -> Any:
+def load_library() -> Any:
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     names = (f"nixl_cu{(torch.version.cuda or '13').split('.')[0]}", "nixl_cu13", "nixl_cu12")
     return import_module(next(filter(find_spec, names)))
@@ -53,7 +53,7 @@ class NixlTransport(Transport):
 
     def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
         super().__init__(tensors, pools, backends)
-        nixl = _library()
+        nixl = load_library()
         # NIXL's own progress thread would spin a core.
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=backends)
         self._agent = nixl.nixl_agent(uuid.uuid4().hex, config)

@@ -45,7 +45,7 @@ def _failing() -> Iterator[None]:
         raise TransferFailed(f"UCX reported {type(error).__name__}") from None
 
 
-def _buffer(tensor: Tensor) -> Any:
+def as_buffer(tensor: Tensor) -> Any:
     """As bytes, since neither array interface knows bfloat16."""
     flat = tensor.flatten().view(torch.uint8)
     if not flat.is_cuda:
@@ -102,7 +102,7 @@ class UcxTransport(Transport):
         layers, heads = ((each.start, each.stop) for each in (source.layers, source.heads))
         wish = _Wish(self.contact, tag, source.pool, layers, source.cells.tobytes(), heads)
         with _failing():
-            receiving = self._post(peer.tag_recv, _buffer(landing), libucxx.UCXXTag(tag))
+            receiving = self._post(peer.tag_recv, as_buffer(landing), libucxx.UCXXTag(tag))
             self._post(peer.tag_send, Array(msgspec.msgpack.encode(wish)), _WISH_TAG)
 
         def has_ended() -> bool:
@@ -137,7 +137,7 @@ class UcxTransport(Transport):
             view = self._view(part)
             packed = view.index_select(1, torch.from_numpy(part.cells).to(view.device))
             _settle(view)
-        self._post(self._reader(wish.contact).tag_send, _buffer(packed), libucxx.UCXXTag(wish.tag))
+        self._post(self._reader(wish.contact).tag_send, as_buffer(packed), libucxx.UCXXTag(wish.tag))
 
     def _reader(self, contact: bytes) -> Any:
         reader = self._readers.pop(contact, None)

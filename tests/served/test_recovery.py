@@ -148,6 +148,7 @@ def test_an_injected_fault(server, expected, fault, sentence):
         ("Rank0", "rank 0"),
         ("Scheduler1", "the scheduler of group 1"),
         ("Verifier0", "the verifier of group 0"),
+        ("Draft1", "the draft actor of group 1"),
         ("Coordinator", "the coordinator"),
         ("Watchdog", "the watchdog"),
     ],

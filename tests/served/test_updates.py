@@ -162,10 +162,10 @@ def test_groups_on_two_nodes(trained, expected, tmp_path):
     try:
         with own_ray(tmp_path, cluster.address) as server:
             # It leaves the first node too little room for both groups.
-            filler = ray.remote(type("Filler", (), {})).options(num_cpus=0.3).remote()
+            filler = ray.remote(type("Filler", (), {})).options(num_cpus=0.5).remote()
             ray.get(filler.__ray_ready__.remote())
             cluster.add_node(num_cpus=1, resources={"second": 1})
-            other = ray.remote(type("Filler", (), {})).options(num_cpus=0.3, resources={"second": 1}).remote()
+            other = ray.remote(type("Filler", (), {})).options(num_cpus=0.5, resources={"second": 1}).remote()
             ray.get(other.__ray_ready__.remote())
             serve.run(build({"model": trained[0], **options}), name="outrider")
             assert server.has_actor("Probe")

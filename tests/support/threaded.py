@@ -130,7 +130,7 @@ class ThreadedEngine:
 
 @contextmanager
 def threaded(model, *drafter, timeout_s=60, graph_sizes=(), num_blocks=200, **options):
-    config = resolve(parse_options({"model": model, **tiny_options(*drafter, **options), "device": "cpu"}))
+    config = resolve(parse_options({"model": model, "device": "cpu", **tiny_options(*drafter, **options)}))
     engine = ThreadedEngine(replace(config, graph_sizes=graph_sizes), timeout_s)
     for role in engine.roles.values():
         role.load()

@@ -160,7 +160,8 @@ def test_the_side_channel_answers_only_under_its_key_and_skips_junk(monkeypatch)
         assert next_from(reader) == PeerGone(1, wrong.peer)
     reader._line_to(source.peer).socket.send(b"\xc1 junk")
     reader.send(source.peer, ask)
-    assert (letter := next_from(holder)).body == ask
+    letter = next_from(holder)
+    assert letter.body == ask
     holder.send(letter.sender, answer := Answer(VERSION, "a", "renew"))
     assert next_from(reader).body == answer
     with pytest.raises(StartupError, match=f"cannot listen.*{PORT_VARIABLE}"):

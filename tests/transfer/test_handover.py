@@ -15,6 +15,7 @@ from outrider.engine.layout import SCHEDULER, TRANSFER, Seat
 from outrider.engine.messages import Submit
 from outrider.engine.transfer.nixl_transport import NixlTransport
 from tests.support.engines import GRAMMARS, generate_counted, make_llm, random_prompt, tokens_of
+from tests.support.holders import DEVICE
 from tests.support.threaded import EPOCH, ids_of, layout, threaded
 
 LENGTHS = [1, 2, 15, 16, 17, 31, 32, 33, 100]
@@ -67,7 +68,7 @@ def assert_equal_to_one_engine(model, draft, prefill, decode, lengths=LENGTHS, n
 
 
 def hand_over_with_mtp(model, connector):
-    with pair(model, "mtp", **transfer(connector)) as engines:
+    with pair(model, "mtp", device=DEVICE, **transfer(connector)) as engines:
         assert_equal_to_one_engine(model, "mtp", *engines, num_stages=1)
 
 
@@ -98,7 +99,7 @@ def test_a_draft_model_is_waited_for(tiny, tiny_draft, monkeypatch):
         end_step(self, plan)
 
     monkeypatch.setattr(ModelDrafter, "end_step", read_prompt_late)
-    with pair(tiny, tiny_draft) as engines:
+    with pair(tiny, tiny_draft, device=DEVICE) as engines:
         assert_equal_to_one_engine(tiny, tiny_draft, *engines, [90])
 
 

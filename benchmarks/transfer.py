@@ -1,4 +1,4 @@
-"""The rate at which a KV agent reads a prompt's cache from another process, beside the bare library's for the same blocks.
+"""The rate at which a KV agent reads a cache from another process, beside the bare library's for the same blocks.
 
 The cache has the Llama-3.1-8B shape in bfloat16. The lease's two round trips on the side channel are left out.
 """
@@ -89,6 +89,7 @@ class BareUcx:
 class Side:
     def __init__(self, connector: str, device: str, num_blocks: int, is_holder: bool) -> None:
         torch.set_num_threads(1)
+        self.poll_s = 1e-3 if device == "cpu" else 1e-4
         shape = (LAYERS, num_blocks * BLOCK, HEADS, WIDTH)
         # Each cell holds its block's number, so that a read can be checked.
         marks = (torch.arange(shape[1], device=device) // BLOCK * is_holder).to(torch.int16)[:, None, None]
@@ -116,7 +117,7 @@ class Side:
         return (time.process_time() - start_s) / 3
 
     def supply(self, way: str, source: np.ndarray, target: np.ndarray) -> None:
-        self.agent.is_read_from = way != "bare"
+        self.agent.expect_readers(way != "bare")
         if way == "bare":
             self.bare.supply(source, target)
 
@@ -128,15 +129,16 @@ class Side:
             each.zero_()[0, 0, 0, 0].item()
         start_s = now_s = time.perf_counter()
         longest_s, size_bytes = 0.0, len(tensors) * tensors[0][:, : len(source) * BLOCK].nbytes
+        bare = threading.Thread(target=self.bare.read, args=(source, target))
         if way == "bare":
-            self.bare.read(source, target)
+            bare.start()
         else:
             cells = (cells_of(each.tolist(), BLOCK, range(len(each) * BLOCK)) for each in (source, target))
             agent.begin("job", cut(agent.pools, 0, [self.card], *cells, agent.limits))
-            while not agent.outcomes and not agent.ended.done():
-                threading.Event().wait(0.001)
-                longest_s, now_s = max(longest_s, time.perf_counter() - now_s), time.perf_counter()
-            assert agent.outcomes.popleft() == ("job", size_bytes, "")
+        while bare.is_alive() if way == "bare" else not (agent.outcomes or agent.ended.done()):
+            time.sleep(self.poll_s)
+            longest_s, now_s = max(longest_s, time.perf_counter() - now_s), time.perf_counter()
+        assert way == "bare" or agent.outcomes.popleft() == ("job", size_bytes, "")
         elapsed_s = time.perf_counter() - start_s
         for each in tensors:
             assert each[-1, target * BLOCK + BLOCK - 1, -1, -1].tolist() == source.tolist()
@@ -195,7 +197,7 @@ def main() -> None:
     parser.add_argument("--connectors", nargs="+", choices=CONNECTORS, default=list(CONNECTORS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=21)
     args = parser.parse_args()
     for connector in args.connectors:
         measure(connector, args)

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,11 +16,12 @@ from torch import Tensor
 
 from ..config.transfer import CONNECTORS, TransferOptions
 from .chunks import Chunk, Limits
-from .protocol import Card, Pool, TransferFailed
-from .transport import Transport
+from .protocol import Card, TransferFailed
+from .transport import Transport, describe
 
 _IDLE_POLL_S = 0.01
 _BUSY_POLL_S = 50e-6
+# For each peer. That bounds the buffers, and a frozen peer holds up no other.
 _CHUNKS_IN_FLIGHT = 3
 _MOST_IDLE_PEERS = 256
 
@@ -36,6 +37,7 @@ class Outcome(NamedTuple):
 @dataclass
 class _Job:
     chunks: Iterator[Chunk]
+    upcoming: Chunk | None = None
     in_flight: list[tuple[Chunk, Callable[[], bool]]] = field(default_factory=list)
     size_bytes: int = 0
     failure: str = ""
@@ -43,21 +45,22 @@ class _Job:
 
     def fail(self, failure: str) -> None:
         if not self.failure:
-            self.chunks, self.failure, self.failed_s = iter(()), failure, time.monotonic()
+            self.chunks, self.upcoming, self.failure, self.failed_s = iter(()), None, failure, time.monotonic()
 
 
 class Agent:
     def __init__(self, options: TransferOptions, tensors: Mapping[str, tuple[Tensor, int]]) -> None:
         """Takes each pool's tensor, and its first head. Returns once they are registered."""
-        self.pools = {name: _describe(*each) for name, each in tensors.items()}
+        self.pools = {name: describe(*each) for name, each in tensors.items()}
         self.outcomes: deque[Outcome] = deque()
-        self.is_read_from = False  # some transports advance only as fast as the holder polls
+        self._is_read_from = False
         self.last_turn_s = time.monotonic()
         self._options, self._tensors = options, {name: tensor for name, (tensor, _) in tensors.items()}
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: dict[str, _Job] = {}
         self._peers: dict[bytes, Any] = {}  # by contact, least recently used first
         self._failed_peers: set[bytes] = set()
+        self._num_in_flight: Counter[bytes] = Counter()
         self._opened: Future[None] = Future()
         self.ended: Future[None] = Future()
         threading.Thread(target=self._live, name="kv-agent", daemon=True).start()
@@ -72,6 +75,11 @@ class Agent:
 
     def abandon(self, job_id: str) -> None:
         self._orders.put(partial(self._abandon, job_id))
+
+    def expect_readers(self, is_read_from: bool) -> None:
+        """Some transports advance only as fast as the holder polls."""
+        self._is_read_from = is_read_from
+        self._orders.put(lambda: None)
 
     def close(self) -> None:
         self._orders.put(None)
@@ -108,42 +116,46 @@ class Agent:
         has_moved = False
         while True:
             self.last_turn_s = time.monotonic()
-            pause_s = 0 if has_moved else _BUSY_POLL_S if self._jobs or self.is_read_from else _IDLE_POLL_S
+            pause_s = 0 if has_moved else _BUSY_POLL_S if self._jobs or self._is_read_from else _IDLE_POLL_S
             try:
                 if (order := self._orders.get(timeout=pause_s)) is None:
                     return
                 order()
             except queue.Empty:
                 pass
-            self._transport.progress()
-            has_moved = any([self._advance(job_id) for job_id in list(self._jobs)])  # noqa: C419
+            has_moved = any([self._transport.progress(), *map(self._advance, list(self._jobs))])
             longest_s = self._options.lease_s
             if any(job.failure and self.last_turn_s - job.failed_s > longest_s for job in self._jobs.values()):
                 self._reopen()
 
     def _advance(self, job_id: str) -> bool:
-        job, waiting = self._jobs[job_id], []
-        for chunk, has_ended in job.in_flight:
-            try:
-                if has_ended():
-                    job.size_bytes += chunk.size_bytes
-                else:
-                    waiting.append((chunk, has_ended))
-            except TransferFailed as error:
-                self._fail(job, chunk, error)
-        job.in_flight = waiting
-        following = None
+        """Whether it began a chunk."""
+        job = self._jobs[job_id]
+        job.in_flight = [each for each in job.in_flight if not self._has_ended(job, *each)]
         try:
-            if len(waiting) < _CHUNKS_IN_FLIGHT and (following := next(job.chunks, None)):
-                waiting.append((following, self._transport.read(self._peer(following.card.contact), following)))
+            chunk = job.upcoming = job.upcoming or next(job.chunks, None)
+            if chunk and self._num_in_flight[chunk.card.contact] < _CHUNKS_IN_FLIGHT:
+                job.in_flight.append((chunk, self._transport.read(self._peer(chunk.card.contact), chunk)))
+                job.upcoming = None
+                self._num_in_flight[chunk.card.contact] += 1
                 return True
         except TransferFailed as error:
-            self._fail(job, following, error)
-        if not waiting:
+            self._fail(job, job.upcoming, error)
+        if not job.in_flight and not job.upcoming:
             del self._jobs[job_id]
             self._drop_peers()
             self.outcomes.append(Outcome(job_id, job.size_bytes, job.failure))
         return False
+
+    def _has_ended(self, job: _Job, chunk: Chunk, check: Callable[[], bool]) -> bool:
+        try:
+            if not check():
+                return False
+            job.size_bytes += chunk.size_bytes
+        except TransferFailed as error:
+            self._fail(job, chunk, error)
+        self._num_in_flight -= Counter([chunk.card.contact])
+        return True
 
     def _fail(self, job: _Job, chunk: Chunk | None, error: TransferFailed) -> None:
         if chunk:
@@ -155,9 +167,8 @@ class Agent:
         return self._peers[contact]
 
     def _drop_peers(self) -> None:
-        in_use = {chunk.card.contact for job in self._jobs.values() for chunk, _ in job.in_flight}
         for contact in [*self._failed_peers, *list(self._peers)[:-_MOST_IDLE_PEERS]]:
-            if contact not in in_use:
+            if contact not in self._num_in_flight:
                 self._failed_peers.discard(contact)
                 if contact in self._peers:
                     self._transport.disconnect(self._peers.pop(contact))
@@ -167,12 +178,6 @@ class Agent:
         for job in self._jobs.values():
             job.fail("the transport was restarted, to end a read from a frozen peer")
             job.in_flight = []
-        self._peers, self._failed_peers = {}, set()
+        self._peers, self._failed_peers, self._num_in_flight = {}, set(), Counter()
         self._transport.close()
         self._open()
-
-
-def _describe(tensor: Tensor, first_head: int) -> Pool:
-    layers, cells, heads, width = tensor.shape
-    gpu = tensor.device.index if tensor.is_cuda else None
-    return Pool(tensor.data_ptr(), (layers, cells, heads, width), tensor.element_size(), first_head, gpu)

@@ -26,8 +26,7 @@ class Chunk(NamedTuple):
 
 class Limits(NamedTuple):
     size_bytes: int
-    # A chunk that takes only some of a cell's heads has a piece for each cell and layer.
-    pieces: int
+    staged_bytes: int  # where the two sides' cells hold other heads, and so pass through a buffer
 
 
 def cells_of(blocks: Sequence[int], block_size: int, positions: range) -> np.ndarray:
@@ -64,9 +63,8 @@ def cut(
         num_layers, _, _, width = own.shape
         for card, heads in _suppliers(name, own, cards, rank):
             theirs, cell_bytes = card.pools[name], len(heads) * width * own.item_bytes
-            most_cells = max(1, limits.size_bytes // cell_bytes)
-            if not _heads_of(own) == _heads_of(theirs) == heads:
-                most_cells = min(most_cells, limits.pieces)
+            most_bytes = limits.size_bytes if _heads_of(own) == _heads_of(theirs) else limits.staged_bytes
+            most_cells = max(1, most_bytes // (theirs.shape[2] * width * own.item_bytes))
             layers_each = max(1, most_cells // len(target_cells))
             for first_layer in range(0, num_layers, layers_each):
                 layers = range(num_layers)[first_layer : first_layer + layers_each]

@@ -38,7 +38,7 @@ class Holder:
             self._agent.abandon(message.request_id)
             self._reading.remove(message.request_id)
         elif isinstance(message, ReadFrom):
-            self._agent.is_read_from = message.is_read_from
+            self._agent.expect_readers(message.is_read_from)
 
     def tick(self, num_steps: int) -> None:
         """Takes the number of steps that the role has launched whole."""

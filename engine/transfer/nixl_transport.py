@@ -1,9 +1,11 @@
 """One-sided reads through NIXL."""
 
+import math
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -15,7 +17,7 @@ from torch import Tensor
 from ...models.errors import StartupError
 from .chunks import Chunk, Limits, Part
 from .protocol import Pool, TransferFailed
-from .transport import Transport
+from .transport import Transport, describe
 
 
 def load_library() -> Any:
@@ -39,17 +41,17 @@ def _memory_kind(pool: Pool) -> str:
 def _pieces(pool: Pool, part: Part, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The address, size and device of each run of cells in each layer."""
     _, num_cells, num_heads, width = pool.shape
-    head_bytes = width * pool.item_bytes
+    cell_bytes = num_heads * width * pool.item_bytes
     cells = np.asarray(part.layers)[:, None] * num_cells + part.cells[starts]
     pieces = np.empty((*cells.shape, 3), np.uint64)
-    pieces[..., 0] = pool.address + (cells * num_heads + part.heads.start) * head_bytes
-    pieces[..., 1] = lengths * len(part.heads) * head_bytes
+    pieces[..., 0] = pool.address + cells * cell_bytes
+    pieces[..., 1] = lengths * cell_bytes
     pieces[..., 2] = pool.gpu or 0
     return pieces.reshape(-1, 3)
 
 
 class NixlTransport(Transport):
-    LIMITS = Limits(size_bytes=64 * 2**20, pieces=4096)
+    LIMITS = Limits(size_bytes=64 * 2**20, staged_bytes=8 * 2**20)
 
     def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
         super().__init__(tensors, pools, backends)
@@ -61,6 +63,7 @@ class NixlTransport(Transport):
             raise StartupError(f"option kv_transfer_config: NIXL cannot load the backend {missing[0]!r}. Remove it.")
         self._agent.register_memory(list(tensors.values()))
         self._in_flight: set[Any] = set()
+        self._slabs: dict[Tensor, Any] = {}  # each with its last read
         self.contact = self._agent.get_agent_metadata()
 
     def connect(self, contact: bytes) -> Any:
@@ -74,21 +77,46 @@ class NixlTransport(Transport):
                 self._agent.remove_remote_agent(peer)
 
     def read(self, peer: Any, chunk: Chunk) -> Callable[[], bool]:
-        sides = ((self.pools[chunk.target.pool], chunk.target), (chunk.card.pools[chunk.source.pool], chunk.source))
-        begins_run = np.ones(len(chunk.target.cells), bool)
-        if all(len(part.heads) == pool.shape[2] for pool, part in sides):
-            begins_run[1:] = (np.diff(chunk.target.cells) != 1) | (np.diff(chunk.source.cells) != 1)
+        source, target = chunk.source, chunk.target
+        own, theirs = self.pools[target.pool], chunk.card.pools[source.pool]
+        if own.shape[2] == theirs.shape[2]:
+            return partial(self._has_ended, self._post(peer, own, target, theirs, source))
+        # Some heads of each cell would be thousands of tiny reads. Whole cells come many times faster.
+        slab, shape = self._free_slab(), (len(source.layers), len(source.cells), *theirs.shape[2:])
+        staged = slab.view(self.tensors[target.pool].dtype)[: math.prod(shape)].view(shape)
+        whole = Part("", range(shape[0]), np.arange(shape[1]), range(shape[2]))
+        handle = self._slabs[slab] = self._post(peer, describe(staged), whole, theirs, source)
+
+        def has_ended() -> bool:
+            if is_whole := self._has_ended(handle):
+                self._unpack(staged[:, :, source.heads.start : source.heads.stop], target)
+            return is_whole
+
+        return has_ended
+
+    def _free_slab(self) -> Tensor:
+        for slab, last_read in self._slabs.items():
+            if last_read not in self._in_flight:
+                return slab
+        device = next(iter(self.tensors.values())).device
+        self._agent.register_memory(slab := torch.empty(self.LIMITS.staged_bytes, dtype=torch.uint8, device=device))
+        self._slabs[slab] = None
+        return slab
+
+    def _post(self, peer: Any, own: Pool, target: Part, theirs: Pool, source: Part) -> Any:
+        begins_run = np.ones(len(target.cells), bool)
+        begins_run[1:] = (np.diff(target.cells) != 1) | (np.diff(source.cells) != 1)
         starts = np.flatnonzero(begins_run)
         lengths = np.diff(starts, append=len(begins_run))
         with _failing():
             lists = (
                 self._agent.get_xfer_descs(_pieces(pool, part, starts, lengths), _memory_kind(pool))
-                for pool, part in sides
+                for pool, part in ((own, target), (theirs, source))
             )
             handle = self._agent.initialize_xfer("READ", *lists, peer)
             self._agent.transfer(handle)
         self._in_flight.add(handle)
-        return lambda: self._has_ended(handle)
+        return handle
 
     def _has_ended(self, handle: Any) -> bool:
         state = "ERR"
@@ -107,9 +135,10 @@ class NixlTransport(Transport):
         with suppress(TransferFailed), _failing():
             handle.release()
 
-    def progress(self) -> None:
+    def progress(self) -> bool:
         with suppress(TransferFailed), _failing():
             self._agent.get_new_notifs()
+        return False
 
     def close(self) -> None:
         # Releasing a handle cancels nothing. Destroying the agent does.

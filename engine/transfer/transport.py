@@ -4,10 +4,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from .chunks import Chunk, Limits
+from .chunks import Chunk, Limits, Part
 from .protocol import Pool
+
+
+def describe(tensor: Tensor, first_head: int = 0) -> Pool:
+    layers, cells, heads, width = tensor.shape
+    gpu = tensor.device.index if tensor.is_cuda else None
+    return Pool(tensor.data_ptr(), (layers, cells, heads, width), tensor.element_size(), first_head, gpu)
+
+
+def finish_copies(tensor: Tensor) -> None:
+    if tensor.is_cuda:
+        torch.cuda.current_stream().synchronize()
 
 
 class Transport(ABC):
@@ -18,6 +30,15 @@ class Transport(ABC):
 
     def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
         self.tensors, self.pools = tensors, pools
+
+    def _view(self, part: Part) -> Tensor:
+        """With all cells."""
+        layers, heads = part.layers, part.heads
+        return self.tensors[part.pool][layers.start : layers.stop, :, heads.start : heads.stop]
+
+    def _unpack(self, packed: Tensor, part: Part) -> None:
+        self._view(part)[:, torch.from_numpy(part.cells).to(packed.device)] = packed
+        finish_copies(packed)
 
     @abstractmethod
     def connect(self, contact: bytes) -> Any:
@@ -32,7 +53,8 @@ class Transport(ABC):
         """Starts it, and returns a check for its end. Until that is true or raises, the target may be written."""
 
     @abstractmethod
-    def progress(self) -> None: ...
+    def progress(self) -> bool:
+        """True asks to be called again without a pause."""
 
     @abstractmethod
     def close(self) -> None:

@@ -2,9 +2,9 @@
 
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .chunks import Chunk, Limits, Part
 from .protocol import Pool, TransferFailed
-from .transport import Transport
+from .transport import Transport, finish_copies
 
 os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
 # Without it, UCX would pass over shared memory, as unable to notice a dead peer.
@@ -26,14 +26,16 @@ from ucxx.exceptions import UCXError
 
 _WISH_TAG = libucxx.UCXXTag(0)
 _MOST_READERS = 1024
+_LONGEST_SPIN_S = 0.001
+_LEAST_LAYER_BYTES = 2**17
 
 
 class _Wish(msgspec.Struct, array_like=True):
     contact: bytes
-    tag: int
+    first_tag: int
     pool: str
     layers: tuple[int, int]
-    cells: bytes
+    runs: list[tuple[int, int]]  # of cells
     heads: tuple[int, int]
 
 
@@ -45,31 +47,34 @@ def _failing() -> Iterator[None]:
         raise TransferFailed(f"UCX reported {type(error).__name__}") from None
 
 
-def as_buffer(tensor: Tensor) -> Any:
-    """As bytes, since neither array interface knows bfloat16."""
+def _as_bytes(tensor: Tensor) -> Any:
+    """Neither array interface knows bfloat16."""
     flat = tensor.flatten().view(torch.uint8)
-    if not flat.is_cuda:
-        return Array(flat.numpy())
-    return Array(SimpleNamespace(__cuda_array_interface__=flat.__cuda_array_interface__, tensor=flat))
+    return flat if flat.is_cuda else flat.numpy()
 
 
-def _has_ended(request: Any) -> bool:
-    if request.completed:
-        request.check_error()
-    return request.completed
+def as_buffer(tensor: Tensor) -> Any:
+    return Array(_as_bytes(tensor))
+
+
+def _runs_of(cells: np.ndarray) -> list[tuple[int, int]]:
+    starts = np.flatnonzero(np.diff(cells, prepend=-2) != 1)
+    return list(zip(cells[starts].tolist(), (cells[np.roll(starts, -1) - 1] + 1).tolist(), strict=True))
 
 
 class UcxTransport(Transport):
-    LIMITS = Limits(size_bytes=8 * 2**20, pieces=2**20)
+    LIMITS = Limits(size_bytes=16 * 2**20, staged_bytes=16 * 2**20)
 
     def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
         super().__init__(tensors, pools, backends)
         self._worker = libucxx.UCXWorker(libucxx.UCXContext({}, (libucxx.Feature.TAG,)))
+        self._bytes = {name: _as_bytes(tensor) for name, tensor in tensors.items()}
         self._readers: dict[bytes, Any] = {}
         self._peers: set[Any] = set()
         # UCX keeps no buffer alive, so each request has its own beside it.
         self._wishes: list[tuple[Any, bytearray]] = []
         self._posted: list[tuple[Any, Any]] = []
+        self._last_event_s = 0.0
         self.contact = self._worker.address.tobytes()
 
     def connect(self, contact: bytes) -> Any:
@@ -82,42 +87,54 @@ class UcxTransport(Transport):
         self._peers.discard(peer)
         peer.close_blocking()
 
-    def _view(self, part: Part) -> Tensor:
-        layers, heads = part.layers, part.heads
-        return self.tensors[part.pool][layers.start : layers.stop, :, heads.start : heads.stop]
-
-    def _in_place(self, part: Part) -> Tensor | None:
-        """The part itself, if it lies in one piece."""
-        view = self._view(part)[:, part.cells[0] : part.cells[0] + len(part.cells)]
-        return view if view.is_contiguous() and (np.diff(part.cells) == 1).all() else None
-
     def _post(self, call: Callable[..., Any], buffer: Any, tag: Any) -> Any:
         self._posted.append((request := call(buffer, tag), buffer))
         return request
 
+    def _messages(self, part: Part) -> Iterator[tuple[Part, Any]]:
+        """Both sides cut a chunk alike. With each message comes its place in the pool, if that is in one piece."""
+        pool, count = self.pools[part.pool], len(part.cells)
+        _, num_cells, num_heads, width = pool.shape
+        size_bytes = count * len(part.heads) * width * pool.item_bytes
+        if size_bytes < _LEAST_LAYER_BYTES:
+            yield part, None
+            return
+        is_one_piece = len(part.heads) == num_heads and (np.diff(part.cells) == 1).all()
+        for layer in part.layers:
+            start = (layer * num_cells + int(part.cells[0])) * (size_bytes // count)
+            in_place = Array(self._bytes[part.pool][start : start + size_bytes]) if is_one_piece else None
+            yield part._replace(layers=range(layer, layer + 1)), in_place
+
     def read(self, peer: Any, chunk: Chunk) -> Callable[[], bool]:
-        source, target, tag = chunk.source, chunk.target, 1 + secrets.randbits(63)
-        view, in_place = self._view(target), self._in_place(target)
-        landing = view.new_empty(len(view), len(target.cells), *view.shape[2:]) if in_place is None else in_place
+        source, first_tag = chunk.source, 1 + secrets.randbits(62)
         layers, heads = ((each.start, each.stop) for each in (source.layers, source.heads))
-        wish = _Wish(self.contact, tag, source.pool, layers, source.cells.tobytes(), heads)
+        wish = _Wish(self.contact, first_tag, source.pool, layers, _runs_of(source.cells), heads)
+        requests, packs = [], []
         with _failing():
-            receiving = self._post(peer.tag_recv, as_buffer(landing), libucxx.UCXXTag(tag))
+            for tag, (part, buffer) in enumerate(self._messages(chunk.target), first_tag):
+                if buffer is None:
+                    view = self._view(part)
+                    packs.append((landing := view.new_empty(len(view), len(part.cells), *view.shape[2:]), part))
+                    buffer = as_buffer(landing)
+                requests.append(self._post(peer.tag_recv, buffer, libucxx.UCXXTag(tag)))
             self._post(peer.tag_send, Array(msgspec.msgpack.encode(wish)), _WISH_TAG)
 
         def has_ended() -> bool:
+            if not all(request.completed for request in requests):
+                return False
             with _failing():
-                if not _has_ended(receiving):
-                    return False
-            if in_place is None:
-                view.index_copy_(1, torch.from_numpy(target.cells).to(view.device), landing)
-                _settle(view)
+                for request in requests:
+                    request.check_error()
+            for pack in packs:
+                self._unpack(*pack)
             return True
 
         return has_ended
 
-    def progress(self) -> None:
-        self._worker.progress()
+    def progress(self) -> bool:
+        if self._worker.progress_once():
+            self._last_event_s = time.monotonic()
+            self._worker.progress()
         while (probe := self._worker.tag_probe(_WISH_TAG, remove=True)).matched:
             text = bytearray(probe.length)
             self._wishes.append((self._worker.tag_recv_with_handle(Array(text), probe), text))
@@ -128,16 +145,20 @@ class UcxTransport(Transport):
                 request.check_error()
                 self._grant(msgspec.msgpack.decode(text, type=_Wish))
         self._posted = [each for each in self._posted if not each[0].completed]
+        # Both processes copy, by turns.
+        return bool(self._posted) and time.monotonic() - self._last_event_s < _LONGEST_SPIN_S
 
     def _grant(self, wish: _Wish) -> None:
-        part = Part(wish.pool, range(*wish.layers), np.frombuffer(wish.cells, np.int64).copy(), range(*wish.heads))
-        if part.cells.min() < 0 or part.cells.max() >= self.pools[part.pool].shape[1]:
+        if not all(0 <= start < stop <= self.pools[wish.pool].shape[1] for start, stop in wish.runs):
             return
-        if (packed := self._in_place(part)) is None:
-            view = self._view(part)
-            packed = view.index_select(1, torch.from_numpy(part.cells).to(view.device))
-            _settle(view)
-        self._post(self._reader(wish.contact).tag_send, as_buffer(packed), libucxx.UCXXTag(wish.tag))
+        cells, reader = np.concatenate([np.arange(*run) for run in wish.runs]), self._reader(wish.contact)
+        whole = Part(wish.pool, range(*wish.layers), cells, range(*wish.heads))
+        for tag, (part, buffer) in enumerate(self._messages(whole), wish.first_tag):
+            if buffer is None:
+                view = self._view(part)
+                finish_copies(packed := view.index_select(1, torch.from_numpy(cells).to(view.device)))
+                buffer = as_buffer(packed)
+            self._post(reader.tag_send, buffer, libucxx.UCXXTag(tag))
 
     def _reader(self, contact: bytes) -> Any:
         reader = self._readers.pop(contact, None)
@@ -157,8 +178,3 @@ class UcxTransport(Transport):
         self._worker.cancel_inflight_requests()
         self._readers, self._wishes, self._posted = {}, [], []
         del self._worker
-
-
-def _settle(tensor: Tensor) -> None:
-    if tensor.is_cuda:
-        torch.cuda.current_stream().synchronize()

@@ -32,7 +32,10 @@ class Holder:
         return self.agent.card
 
     def begin(self, cards, source_cells, target_cells, size_bytes=2**16):
-        self.agent.begin("job", cut(self.agent.pools, 1, cards, source_cells, target_cells, Limits(size_bytes, 100)))
+        self.agent.begin(
+            "job",
+            cut(self.agent.pools, 1, cards, source_cells, target_cells, Limits(size_bytes, min(size_bytes, 2**20))),
+        )
 
     def abandon(self):
         self.agent.abandon("job")

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from ..engine.messages import Request, Sampling
+from ..engine.messages import Output, Request, Sampling
 from .client import EngineClient, News
 from .endpoint import EngineDown
 
@@ -58,21 +58,28 @@ class Relay:
     async def _prefill_all(self, families: dict[str, list[Request]], cached_tokens: dict[str, int]) -> None:
         """Each prompt goes on as soon as it is ready, since its lease keeps room from the next."""
         firsts = [_for_prefill(family[0]) for family in families.values()]
-        with suppress(EngineDown):
+        try:
             async with aclosing(self._prefill.generate(firsts)) as batches:
                 async for batch in batches:
                     for _, output in batch:
-                        if output.finish_reason == "error":
-                            self._decode.fail(families.pop(output.request_id)[0].request_id, str(output.stop_reason))
-                        elif output.source:
-                            cached_tokens[output.request_id] = output.num_cached_tokens
-                            self._decode.proceed(output.request_id, output.source)
-                            for follower in families.pop(output.request_id)[1:]:
-                                self._decode.proceed(follower.request_id)
+                        cached_tokens[output.request_id] = output.num_cached_tokens
+                        self._hand_over(families.pop(output.request_id), output)
                     if self._recomputes and not self._prefill.has_replica:
                         break
-        for request in (each for family in families.values() for each in family):
-            if self._recomputes:
-                self._decode.proceed(request.request_id)
-            else:
-                self._decode.fail(request.request_id, "the KV transfer failed: the prefill engine went down.")
+        except EngineDown:
+            pass
+        finally:
+            for family in families.values():
+                self._hand_over(family, None)
+
+    def _hand_over(self, family: list[Request], output: Output | None) -> None:
+        first, *followers = (request.request_id for request in family)
+        source = output.source if output else None
+        if output and output.finish_reason == "error":
+            self._decode.fail(first, str(output.stop_reason))
+        elif source or self._recomputes:
+            self._decode.proceed(first, source)
+            for follower in followers:
+                self._decode.proceed(follower)
+        else:
+            self._decode.fail(first, "the KV transfer failed: the prefill engine went down.")

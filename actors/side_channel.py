@@ -103,11 +103,11 @@ class SideChannel:
         ready, messages = dict(self._poller.poll(int(timeout_s * 1000))), list[Message]()
         while self._listener and self._listener.poll(0):
             identity, *_, text = self._listener.recv_multipart()
-            with suppress(ValueError):
+            with suppress(msgspec.DecodeError, ValueError):
                 messages.append(Letter(epoch, msgspec.msgpack.decode(text, type=Ask), identity.hex()))
         for peer, line in list(self._lines.items()):
             while line.socket in ready and line.socket.poll(0):
-                with suppress(ValueError):
+                with suppress(msgspec.DecodeError, ValueError):
                     messages.append(Letter(epoch, msgspec.msgpack.decode(line.socket.recv(), type=Answer)))
             if line.mishaps in ready:
                 self._hang_up(peer)

@@ -68,7 +68,7 @@ class Agent:
 
     @property
     def limits(self) -> Limits:
-        return self._class.LIMITS
+        return self._limits
 
     def begin(self, job_id: str, chunks: Iterator[Chunk]) -> None:
         self._orders.put(partial(self._jobs.__setitem__, job_id, _Job(chunks)))
@@ -110,7 +110,7 @@ class Agent:
 
     def _open(self) -> None:
         self._transport: Transport = self._class(self._tensors, self.pools, self._options.backends)
-        self.card = Card(self._transport.contact, self.pools)
+        self.card, self._limits = Card(self._transport.contact, self.pools), self._transport.limits
 
     def _loop(self) -> None:
         has_moved = False

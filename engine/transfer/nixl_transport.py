@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -51,10 +51,13 @@ def _pieces(pool: Pool, part: Part, starts: np.ndarray, lengths: np.ndarray) -> 
 
 
 class NixlTransport(Transport):
-    LIMITS = Limits(size_bytes=64 * 2**20, staged_bytes=8 * 2**20)
+    LIMITS: ClassVar = {"cpu": Limits(2**26, staged_bytes=2**23), "cuda": Limits(2**30, staged_bytes=2**24)}
 
     def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
         super().__init__(tensors, pools, backends)
+        if self.device.type == "cuda":
+            # Without NVLink, UCX would read another process's GPU memory over TCP, hundreds of times slower.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         nixl = load_library()
         # NIXL's own progress thread would spin a core.
         config = nixl.nixl_agent_config(enable_prog_thread=False, backends=backends)
@@ -98,8 +101,9 @@ class NixlTransport(Transport):
         for slab, last_read in self._slabs.items():
             if last_read not in self._in_flight:
                 return slab
-        device = next(iter(self.tensors.values())).device
-        self._agent.register_memory(slab := torch.empty(self.LIMITS.staged_bytes, dtype=torch.uint8, device=device))
+        self._agent.register_memory(
+            slab := torch.empty(self.limits.staged_bytes, dtype=torch.uint8, device=self.device)
+        )
         self._slabs[slab] = None
         return slab
 

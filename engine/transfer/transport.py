@@ -25,11 +25,14 @@ def finish_copies(tensor: Tensor) -> None:
 class Transport(ABC):
     """Used from one thread. Both sides must call `progress` for a read to advance."""
 
-    LIMITS: ClassVar[Limits]
+    # A GPU copies so fast that small chunks would leave it waiting for the host.
+    LIMITS: ClassVar[Mapping[str, Limits]]
     contact: bytes
 
     def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
         self.tensors, self.pools = tensors, pools
+        self.device = next(iter(tensors.values())).device
+        self.limits = self.LIMITS[self.device.type]
 
     def _view(self, part: Part) -> Tensor:
         """With all cells."""

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -63,7 +63,7 @@ def _runs_of(cells: np.ndarray) -> list[tuple[int, int]]:
 
 
 class UcxTransport(Transport):
-    LIMITS = Limits(size_bytes=16 * 2**20, staged_bytes=16 * 2**20)
+    LIMITS: ClassVar = {"cpu": Limits(2**24, staged_bytes=2**24), "cuda": Limits(2**26, staged_bytes=2**26)}
 
     def __init__(self, tensors: Mapping[str, Tensor], pools: Mapping[str, Pool], backends: list[str]) -> None:
         super().__init__(tensors, pools, backends)
@@ -141,7 +141,7 @@ class UcxTransport(Transport):
         for request, text in [each for each in self._wishes if each[0].completed]:
             self._wishes.remove((request, text))
             # A reader that has gone, or asks for what is not there, runs into its own deadline.
-            with suppress(TransferFailed, ValueError, LookupError), _failing():
+            with suppress(TransferFailed, msgspec.DecodeError, ValueError, LookupError), _failing():
                 request.check_error()
                 self._grant(msgspec.msgpack.decode(text, type=_Wish))
         self._posted = [each for each in self._posted if not each[0].completed]

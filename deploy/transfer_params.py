@@ -71,7 +71,9 @@ class TransferGate:
             return requests
         options, (first, *others) = self._options, requests
         if options is None:
-            raise RequestError(f"{_PARAM} needs a prefill or decode server with kv_transfer_config. Remove it.", _PARAM)
+            raise RequestError(
+                f"{_PARAM} is only for a server with kv_transfer_config behind a proxy. Remove it.", _PARAM
+            )
         for name, is_able in (("do_remote_decode", options.produces), ("do_remote_prefill", options.consumes)):
             if getattr(params, name) and not is_able:
                 raise RequestError(f"{_PARAM}.{name} is set, but this server's kv_role is {options.kv_role}.", _PARAM)

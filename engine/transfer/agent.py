@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..config.transfer import CONNECTORS, TransferOptions
-from .chunks import Chunk, Limits
+from .chunks import Chunk
 from .protocol import Card, TransferFailed
 from .transport import Transport, describe
 
@@ -56,7 +56,7 @@ class Agent:
         self._is_read_from = False
         self.last_turn_s = time.monotonic()
         self._options, self._tensors = options, {name: tensor for name, (tensor, _) in tensors.items()}
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._orders: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._jobs: dict[str, _Job] = {}
         self._peers: dict[bytes, Any] = {}  # by contact, least recently used first
         self._failed_peers: set[bytes] = set()
@@ -65,10 +65,6 @@ class Agent:
         self.ended: Future[None] = Future()
         threading.Thread(target=self._live, name="kv-agent", daemon=True).start()
         self._opened.result()
-
-    @property
-    def limits(self) -> Limits:
-        return self._limits
 
     def begin(self, job_id: str, chunks: Iterator[Chunk]) -> None:
         self._orders.put(partial(self._jobs.__setitem__, job_id, _Job(chunks)))
@@ -110,7 +106,7 @@ class Agent:
 
     def _open(self) -> None:
         self._transport: Transport = self._class(self._tensors, self.pools, self._options.backends)
-        self.card, self._limits = Card(self._transport.contact, self.pools), self._transport.limits
+        self.card, self.limits = Card(self._transport.contact, self.pools), self._transport.limits
 
     def _loop(self) -> None:
         has_moved = False

@@ -43,7 +43,7 @@ class ThreadedEngine:
     def __init__(self, config, timeout_s):
         self.config, self.factory = config, RequestFactory(config)
         seats = config.options.seats
-        self.mail = {address: queue.SimpleQueue() for address in (*seats, "client")}
+        self.mail = {address: queue.Queue() for address in (*seats, "client")}
         self.roles = {seat: create_role(config, Post(seat, partial(self._send, seat), Board())) for seat in seats}
         self.outputs, self.headers = defaultdict(list), []
         self.watchdog = Watchdog(config.layout, timeout_s, 120)

@@ -152,7 +152,9 @@ def crash_until_settled(policy, requests, poisons, has_committed=True):
             return None
 
 
-@pytest.mark.parametrize("poisons", [{"0"}, {"37"}, {"63"}, {"5", "6"}, {"1", "40", "62"}], ids=str)
+@pytest.mark.parametrize(
+    "poisons", [{"0"}, {"37"}, {"63"}, {"5", "6"}, {"1", "40", "62"}], ids=lambda names: "+".join(sorted(names))
+)
 def test_culprits_are_found_by_halving_and_cost_no_restart(poisons):
     policy, requests = CrashPolicy(max_restarts=2), list(map(str, range(64)))
     assert crash_until_settled(policy, requests, poisons) <= 2 + 7 * len(poisons)

@@ -27,6 +27,8 @@ _RETRY_PERIOD_S = 1.0
 # For a new replica. One that is rebuilding still answers, and has bounds of its own.
 _RESUME_TIMEOUT_S = 600.0
 _KEEP_ALIVE_S = 2.5
+# A replica that Serve no longer lists may be draining. Its requests stay for as long as it sends outputs this often.
+_LEAVING_SILENCE_S = 2.0
 # With so many outputs since it was resumed, a request is past the steps that were in flight at a crash.
 _OUTPUTS_TO_ACQUIT = 4
 # More than it takes to halve the most requests that an ingress holds.
@@ -39,6 +41,7 @@ class _Replica:
     endpoint: Endpoint
     router: Router
     answers: bool = True
+    heard_s: float = 0.0
 
     @property
     def is_ready(self) -> bool:
@@ -73,6 +76,7 @@ class EngineClient:
         self._outbox = Outbox()
         self._streams: dict[str, _Stream] = {}  # unfinished
         self._replicas: dict[str, _Replica] = {}
+        self._parted: list[_Replica] = []
 
     async def start(self) -> None:
         self._attach(await self._locate({}, set()))
@@ -133,6 +137,10 @@ class EngineClient:
         if stream := self._streams.get(request_id):
             self._take(stream, Output(request_id, [], "", "error", reason))
 
+    def abort_all(self, reason: str) -> None:
+        for stream in list(self._streams.values()):
+            self._abort(stream, reason)
+
     def _send(self, home: _Replica, placement: Placement, message: Message) -> None:
         self._outbox.send(home.endpoint.schedulers[placement.group].seen_from(self._node_id), message)
 
@@ -142,7 +150,9 @@ class EngineClient:
         leader = self._streams.get(request.follows)
         if leader and leader.has_source and leader.home and leader.placement and not stream.home:
             homes, group = [leader.home], leader.placement.group
-        homes = [each for each in homes if each.is_ready and each.endpoint.rulings.lets_run(request.request_id)]
+        # With no other, one that is draining takes the requests that were accepted before it began to.
+        homes = [each for each in homes if (each.is_ready if self.has_replica else each.endpoint.is_ready)]
+        homes = [each for each in homes if each.endpoint.rulings.lets_run(request.request_id)]
         if stream.is_held or not homes:
             return
         home = stream.home = min(homes, key=lambda each: each.router.cost(request)) if homes[1:] else homes[0]
@@ -185,6 +195,7 @@ class EngineClient:
         stream.num_outputs += 1
         stream.is_quiet = False
         if stream.home and stream.placement:
+            stream.home.heard_s = time.monotonic()
             stream.home.router.note_output(stream.placement, is_last=False)
         stream.unread = merge_outputs([stream.unread, output]) if stream.unread else output
         if not output.finish_reason:
@@ -212,7 +223,14 @@ class EngineClient:
             if stream.awaits_lease:
                 self._finish(stream)
 
+    def _hang_up(self, replica: _Replica) -> None:
+        for scheduler in replica.endpoint.schedulers:
+            self._outbox.forget(scheduler.seen_from(self._node_id))
+
     def _attach(self, endpoints: list[Endpoint]) -> None:
+        # A poll later than they left, so that the aborts for them have gone out.
+        while self._parted:
+            self._hang_up(self._parted.pop())
         for replica in self._replicas.values():
             replica.answers = False
         for endpoint in endpoints:
@@ -221,13 +239,17 @@ class EngineClient:
             if endpoint.epoch != replica.endpoint.epoch:
                 self._unplace(replica, is_gone=False)
                 replica.router = router
-                for scheduler in replica.endpoint.schedulers:
-                    self._outbox.forget(scheduler.seen_from(self._node_id))
+                self._hang_up(replica)
             replica.endpoint, replica.answers = endpoint, True
         # With nowhere else to go, a silent replica's requests stay: it may only be out of Serve's reach.
-        for name in [name for name, each in self._replicas.items() if self.is_ready and not each.answers]:
-            self._unplace(self._replicas.pop(name), is_gone=True)
+        for name, replica in list(self._replicas.items()):
+            if self.is_ready and not replica.answers and time.monotonic() - replica.heard_s > _LEAVING_SILENCE_S:
+                self._unplace(self._replicas.pop(name), is_gone=True)
+                self._parted.append(replica)
         for request_id, stream in list(self._streams.items()):
+            # A relay may want to go on without this side.
+            if not endpoints and stream.request.wants_lease:
+                stream.wake.set()
             if stream.placement:
                 continue
             if stream.home and request_id in stream.home.endpoint.rulings.culprits:
@@ -250,14 +272,12 @@ class EngineClient:
                 self._attach(await self._locate(versions, trials))
                 last_seen_s = time.monotonic()
             except Exception as error:  # whatever the cause, the engines are out of reach
-                # One frozen replica holds up the answers of all, until Serve replaces it. The others work on.
-                if not (isinstance(error, TimeoutError) and len(versions) > 1):
-                    if self.is_ready:
-                        logger.error("The engine is down (%s); open requests wait for another.", type(error).__name__)
-                    self._attach([])
+                if self.is_ready and self._streams:
+                    logger.warning("No engine answers (%s); new requests get a 503.", type(error).__name__)
+                self._attach([])
+                last_seen_s = max([last_seen_s, *(replica.heard_s for replica in self._replicas.values())])
                 if time.monotonic() - last_seen_s > _RESUME_TIMEOUT_S:
-                    for stream in list(self._streams.values()):
-                        self._abort(stream, f"the engine failed, and was not back within {_RESUME_TIMEOUT_S:g} s.")
+                    self.abort_all(f"the engine failed, and was not back within {_RESUME_TIMEOUT_S:g} s.")
                 await asyncio.sleep(_RETRY_PERIOD_S)
 
     async def _keep_alive(self) -> None:

@@ -14,17 +14,18 @@ from ..engine.config.hub import first_line
 from ..engine.config.options import Options, WatchdogOptions
 from ..engine.config.timeouts import ready_timeout_s
 from ..engine.layout import DRAFT, SCHEDULER, TARGET, TRANSFER, Seat
-from ..engine.messages import DraftsOff
-from ..engine.metrics import relabel
+from ..engine.messages import Ceiling, DraftsOff
+from ..engine.scheduling.backlog import Backlog
 from ..engine.supervision.crashes import WINDOW_S, CrashPolicy
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.findings import Finding
 from ..engine.supervision.hang_log import HangLog
 from ..engine.supervision.report import make_report
-from ..engine.supervision.series import recovery_series
+from ..engine.supervision.series import info_series, recovery_series
 from ..models.errors import StartupError
 from .endpoint import Endpoint, EngineDown
 from .fleet import Fleet
+from .telemetry import Telemetry
 from .watchdog import Alarm, answer_within
 from .watching import WatchdogHandle
 
@@ -37,21 +38,23 @@ _CALL_TIMEOUT_S = 5.0
 
 
 class EngineGroup:
-    def __init__(self, options: Options, use_gpu: bool, replica: str, labels: dict[str, str]) -> None:
-        """`labels` tell its metrics and reports from other replicas'."""
-        self._options, self._layout = options, options.layout
+    def __init__(self, options: Options, use_gpu: bool, labels: dict[str, str]) -> None:
+        """`labels` tell its reports from other replicas', and hold its name as `replica`."""
+        self._layout = options.layout
         self._settings = options.watchdog_config or WatchdogOptions()
         self.hangs = HangLog(self._settings, logger)
         self._labels = labels
         self.failure: str | None = None  # once set, the group is beyond its own repair
         self._crashes = CrashPolicy(self._settings.max_restarts)
         self._lasting_faults: list[Fault] = []
-        self._endpoint = Endpoint(0, replica)
+        self._endpoint = Endpoint(0, labels["replica"])
+        self._ceiling: int | None = None
         self._changed = asyncio.Event()
         self._trial_seen_s = 0.0
         self._supervisor: asyncio.Task[None] | None = None
         self._watchdog = WatchdogHandle(self._layout, self._settings.timeout, self._count)
         self.fleet = Fleet(options, use_gpu)
+        self._telemetry = Telemetry(self._layout, self.fleet, lambda: self._endpoint)
 
     async def start(self) -> None:
         try:
@@ -76,6 +79,7 @@ class EngineGroup:
 
     async def _recover(self, first: Alarm) -> None:
         began_s, before = time.monotonic(), dict(self.fleet.members)
+        self._telemetry.note_crash(first.report)
         alarm: Alarm | None = first
         if all(seat.role == DRAFT for seat in first.culprits):
             self._count(first)
@@ -117,6 +121,7 @@ class EngineGroup:
             side_channels = [source for _, source in sorted(self.fleet.side_channels.items())]
             places = {"schedulers": schedulers, "side_channels": side_channels}
             self._publish(is_ready=True, epoch=epoch, num_blocks=self.fleet.num_blocks, **places)
+            self.limit_drafts(self._ceiling)
 
         try:
             await self.fleet.recruit()
@@ -194,15 +199,25 @@ class EngineGroup:
         return self._endpoint
 
     async def metrics(self) -> list[Metric]:
-        """Leaves out an actor that does not answer. The ranks' series come from their boards."""
-        name = self._options.served_model_name[0]
-        calls = [member.actor.metrics.remote() for seat, member in self.fleet.members.items() if seat.role != TARGET]
-        calls.append(self._watchdog.actor.metrics.remote(name))
-        answers: list[list[Metric] | None] = await asyncio.gather(
-            *(answer_within(_CALL_TIMEOUT_S, call) for call in calls)
-        )
-        answers.append(recovery_series(name, self.hangs.count, self.hangs.last_recovery_s))
-        return relabel((family for families in answers for family in families or ()), self._labels)
+        families = await self._telemetry.collect(self._watchdog.actor)
+        return [*families, *recovery_series(self.hangs, self._endpoint.is_ready), info_series(self.fleet.config)]
+
+    def _schedulers(self) -> list[Any]:
+        return [member.actor for seat, member in self.fleet.members.items() if seat.role == SCHEDULER]
+
+    async def backlogs(self) -> list[Backlog]:
+        """One for each group, or none if the engine is down."""
+        if self.failure or not self._endpoint.is_ready:
+            return []
+        calls = (answer_within(_CALL_TIMEOUT_S, each.backlog.remote()) for each in self._schedulers())
+        answers: list[Backlog | None] = await asyncio.gather(*calls)
+        return [each for each in answers if each] if all(answers) else []
+
+    def limit_drafts(self, depth: int | None) -> None:
+        """None is the depth that the engine was built for. The limit outlives rebuilds."""
+        self._ceiling = depth
+        for scheduler in self._schedulers() if self._endpoint.is_ready else ():
+            scheduler.hand.remote(Ceiling(self._endpoint.epoch, self.fleet.config.depth if depth is None else depth))
 
     async def inject(self, fault: Fault | None) -> None:
         """None withdraws all faults."""

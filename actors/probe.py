@@ -53,15 +53,17 @@ class Probe:
 
     def _read(self, process: Process) -> Reading:
         status: str = psutil.STATUS_DEAD
+        resident_bytes = 0
         with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             if process not in self._open:
                 found = _find(process)
                 with open(f"/proc/{process.pid}/fd/{process.board_descriptor}", "rb") as file:
                     self._open[process] = found, Board(mmap.mmap(file.fileno(), BOARD_BYTES, prot=mmap.PROT_READ))
             if (found := self._open[process][0]).is_running():
-                status = found.status()
+                status, resident_bytes = found.status(), found.memory_info().rss
         board = self._open[process][1] if process in self._open else Board()
-        return board.read(status not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE), status == psutil.STATUS_STOPPED)
+        is_alive = status not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+        return board.read(is_alive, status == psutil.STATUS_STOPPED)._replace(resident_bytes=resident_bytes)
 
     def kill(self, processes: Sequence[Process]) -> None:
         """Follows `ray.kill`, which only asks. Ray would report a signal as a crash, so that comes last."""

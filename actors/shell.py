@@ -21,7 +21,8 @@ from ..engine.config.resolved import EngineConfig
 from ..engine.layout import COORDINATOR, SCHEDULER, TRANSFER, Seat
 from ..engine.messages import Message, Source
 from ..engine.role import DEVICE_POLL_S, Epoch, Footprint, Post
-from ..engine.supervision.board import Activity
+from ..engine.scheduling.backlog import Backlog
+from ..engine.supervision.board import DEVICE_BYTES, Activity
 from ..engine.supervision.faults import Fault
 from ..engine.transfer.orders import Letter
 from .channel import Address, Inbox, Outbox
@@ -30,6 +31,8 @@ from .probe import Process, share_board
 from .side_channel import SideChannel
 
 T = TypeVar("T")
+
+_MEMORY_PERIOD_S = 10.0
 
 
 class Identity(NamedTuple):
@@ -153,6 +156,15 @@ class RoleShell:
     async def metrics(self) -> list[Metric]:
         return list(self._role.registry.collect()) if self._role else []
 
+    async def backlog(self) -> Backlog:
+        return self._role.backlog()
+
+    def _show_device_memory(self) -> None:
+        import torch
+
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        self._board.words[DEVICE_BYTES] = total_bytes - free_bytes
+
     def _send(self, to: Seat | str, message: Message) -> None:
         # An interrupted collective leaves garbage, which must reach nobody.
         if self._is_halted:
@@ -163,8 +175,12 @@ class RoleShell:
             self._outbox.send(to if isinstance(to, str) else self._addresses[to], message)
 
     def _loop(self) -> None:
+        memory_due_s = 0.0
         while not self._is_halted:
             self._board.count_turn()
+            if self._device and time.monotonic() >= memory_due_s:
+                self._show_device_memory()
+                memory_due_s = time.monotonic() + _MEMORY_PERIOD_S
             if self._role.tick():
                 time.sleep(DEVICE_POLL_S)
                 messages = self._inbox.receive()

@@ -6,14 +6,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from prometheus_client import Metric
 from ray.exceptions import RayError
 
 from ..engine.layout import SCHEDULER, Layout, Seat
 from ..engine.supervision.board import COMMITTED, Board, Reading
 from ..engine.supervision.findings import Finding
 from ..engine.supervision.report import Report, make_report
-from ..engine.supervision.series import rank_series
 from ..engine.supervision.watchdog import POLL_S, Watchdog
 from .probe import Probe, Process, this_process
 from .shell import Identity
@@ -64,7 +62,7 @@ class OutriderWatchdog:
         """Returns within moments even if all is well, so that its caller can tell that it lives."""
         watchdog, end_s = self._watchdog, time.monotonic() + _WATCH_S
         while time.monotonic() < end_s:
-            readings = await self._read()
+            readings = await self.read()
             if watchdog is not self._watchdog:
                 break
             if finding := watchdog.check(readings, time.monotonic()):
@@ -72,10 +70,7 @@ class OutriderWatchdog:
             await asyncio.sleep(POLL_S)
         return None
 
-    async def metrics(self, model_name: str) -> list[Metric]:
-        return rank_series(model_name, self._layout, await self._read())
-
-    async def _read(self) -> dict[Seat, Reading]:
+    async def read(self) -> dict[Seat, Reading]:
         members, seats_by_node = self._members, defaultdict(list)
         for seat, member in members.items():
             seats_by_node[member.identity.address.node_id].append(seat)

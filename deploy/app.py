@@ -1,5 +1,7 @@
 """The Serve application. A `serve run` YAML names it as `import_path: outrider.deploy.app:build`."""
 
+import asyncio
+import time
 from typing import Any
 
 import ray
@@ -11,9 +13,14 @@ from ..actors.client import EngineClient
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..actors.relay import Relay
 from ..engine.config.options import Options, parse_options
-from .model import COMMON_SETTINGS, MAX_OPEN_REQUESTS, Replicas, bind_model
+from .door import SHUTTING_DOWN, Door
+from .model import MAX_OPEN_REQUESTS, bind_model, common_settings
+from .replicas import Replicas
 from .status import StatusApi
 from .transfer_params import TransferGate
+
+# For the last error events to be sent, and for the replicas to answer.
+_LAST_WORDS_S = 1.0
 
 
 def _node_addresses() -> list[str]:
@@ -35,13 +42,25 @@ class Ingress:
         decode, *prefill = self._clients
         client = Relay(prefill[0], decode, config.transfer.recomputes) if prefill else decode
         gate = TransferGate(None if prefill else config.options.kv_transfer_config, _node_addresses)
-        status = StatusApi(config, client, deployments)
+        self._deployments, self._door = deployments, Door()
+        status = StatusApi(config, client, deployments, self._door)
         self._api = Api(config, PromptEncoder(config.options), client, gate, status)
         for each in self._clients:
             await each.start()
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return self._api.application()
+        return self._api.application(self._door)
+
+    async def drain(self, timeout_s: float) -> None:
+        """Before the whole application ends. Open requests and leases have this long, and new requests get a 503."""
+        deadline_s = time.monotonic() + timeout_s
+        await self._door.close(timeout_s)
+        for client in self._clients:
+            client.abort_all(SHUTTING_DOWN)
+        await self._door.close(_LAST_WORDS_S)
+        left_s = max(0.0, deadline_s - time.monotonic())
+        calls = (each.ask_all("drain", left_s, timeout_s=left_s + _LAST_WORDS_S) for each in self._deployments.values())
+        await asyncio.gather(*calls, return_exceptions=True)
 
     def __del__(self) -> None:
         for client in getattr(self, "_clients", ()):
@@ -50,7 +69,7 @@ class Ingress:
 
 def bind_ingress(*models: tuple[serve.Application, Options]) -> serve.Application:
     # With as many again in its queue, Serve answers 503.
-    settings = {"name": "Ingress", "max_queued_requests": MAX_OPEN_REQUESTS, **COMMON_SETTINGS}
+    settings = {"name": "Ingress", "max_queued_requests": MAX_OPEN_REQUESTS, **common_settings(models[0][1])}
     return serve.deployment(serve.ingress()(Ingress), **settings).bind(*models)
 
 

@@ -1,37 +1,46 @@
-"""Command-line flags, made from the options schema."""
+"""Command-line flags, made from each command's schema."""
 
 import argparse
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ..engine.config.options import Options, parse_json
+from ..engine.config.schema import Schema
 from ..models.errors import StartupError
+from .soak.settings import SoakSettings
 
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-dp": "--data-parallel-size", "-pp": "--pipeline-parallel-size"}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{message}. See `outrider serve --help`.")
+        raise StartupError(f"{message}. See `{self.prog} --help`.")
+
+
+def _add_command(commands: Any, command: str, text: str, schema: type[Schema]) -> argparse.ArgumentParser:
+    """The schema's field without a default is the command's argument."""
+    parser = commands.add_parser(command, help=text, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name, field in schema.model_fields.items():
+        flag, kind = "--" + name.replace("_", "-"), field.annotation
+        text = f"{field.description} (default: {field.default})" if field.default else f"{field.description}"
+        if field.is_required():
+            parser.add_argument(name, metavar=name.upper(), help=field.description)
+        elif kind is bool or bool in get_args(kind):
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        elif get_origin(kind) is list:
+            parser.add_argument(flag, nargs="+", metavar="NAME", help=text)
+        else:
+            choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else "VALUE"
+            parser.add_argument(flag, metavar=choices, help=text)
+    return parser
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="outrider", allow_abbrev=False)
-    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "serve", help="serve a model on this machine", allow_abbrev=False, argument_default=argparse.SUPPRESS
-    )
-    serve.add_argument("model", metavar="MODEL", help=Options.model_fields["model"].description)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve = _add_command(commands, "serve", "serve a model on this machine", Options)
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", default=8000, type=int, help="the port to listen on (default: 8000)")
-    for name, field in Options.model_fields.items():
-        flag, kind = "--" + name.replace("_", "-"), field.annotation
-        text = f"{field.description} (default: {field.default})" if field.default else field.description
-        if kind is bool or bool in get_args(kind):
-            serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        elif get_origin(kind) is list:
-            serve.add_argument(flag, nargs="+", metavar="NAME", help=text)
-        elif name != "model":
-            choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else "VALUE"
-            serve.add_argument(flag, metavar=choices, help=text)
+    _add_command(commands, "soak", "check a running server under mixed traffic and faults", SoakSettings)
     return parser
 
 
@@ -43,8 +52,9 @@ def _json_or_text(text: str) -> Any:
 
 
 def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The options by name, with `host` and `port`. Values are left for the schema to check."""
+    """The command's options by name; `serve` also has `host` and `port`. Values are left for the schema to check."""
     parser = _parser()
+    names = [*SoakSettings.model_fields] if argv[:1] == ["soak"] else [*Options.model_fields, "host", "port"]
     known: list[str] = []
     # Dotted keys, and flags that the schema will explain: (name, key inside it, value).
     others: list[tuple[str, str, Any]] = []
@@ -58,7 +68,7 @@ def parse_flags(argv: list[str]) -> dict[str, Any]:
             continue
         dotted_name, _, key = flag[2:].partition(".")
         name = dotted_name.replace("-", "_")
-        if not key and name.removeprefix("no_") in (*Options.model_fields, "host", "port", "help"):
+        if not key and name.removeprefix("no_") in (*names, "help"):
             known.append(flag.replace("_", "-") + equals + value)
         elif equals or (words and not words[0].startswith("--") and words[0] not in _SHORT_FLAGS):
             others.append((name, key, _json_or_text(value if equals else words.pop(0))))

@@ -1,36 +1,55 @@
-"""The deployment that owns an engine, and an ingress's way to its replicas."""
+"""The deployment that owns an engine."""
 
 import asyncio
 import logging
+import time
 from typing import Any
 
+import psutil
 import ray
 from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
 from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
 
 from ..actors.endpoint import Endpoint, EngineDown
 from ..actors.group import EngineGroup
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
+from ..engine.metrics import relabel
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.report import Report
+from ..engine.supervision.series import resident_series
 from ..models.errors import StartupError
+from .tuning import check_autoscaling, parse_tuning
 
 logger = logging.getLogger("ray.serve")
 
 # Beyond it, Serve queues requests in its proxy.
 MAX_OPEN_REQUESTS = 4096
-COMMON_SETTINGS: dict[str, Any] = {
-    "ray_actor_options": {"num_cpus": PROCESS_CPUS},
-    "logging_config": {"enable_access_log": False},
-    "max_constructor_retry_count": 1,
-    "max_ongoing_requests": MAX_OPEN_REQUESTS,
-}
-_ANSWER_TIMEOUT_S = 10.0
+# The end of `shutdown_timeout` that goes to stopping the processes.
+_TEARDOWN_S = 5.0
+# An ingress needs this long to learn that a replica is leaving, and to hand it the requests that it held back.
+_NOTICE_S = 2.0
+
+
+def drain_time_s(options: Options) -> float:
+    return options.shutdown_timeout - min(_TEARDOWN_S, options.shutdown_timeout / 2)
+
+
+def stop_time_s(options: Options) -> float:
+    return max(options.shutdown_timeout, _TEARDOWN_S)
+
+
+def common_settings(options: Options) -> dict[str, Any]:
+    return {
+        "ray_actor_options": {"num_cpus": PROCESS_CPUS},
+        "logging_config": {"enable_access_log": False},
+        "max_constructor_retry_count": 1,
+        "max_ongoing_requests": MAX_OPEN_REQUESTS,
+        "graceful_shutdown_timeout_s": stop_time_s(options),
+        "graceful_shutdown_wait_loop_s": 0.2,
+    }
 
 
 class Model:
@@ -38,19 +57,38 @@ class Model:
 
     async def __init__(self, options: Options, use_gpu: bool) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
-        is_alone = context.deployment == Model.__name__
-        if is_alone and context.world_size > 1:
-            raise StartupError("several replicas of Model are not supported yet. Set its num_replicas to 1.")
-        self._name = context.replica_id.unique_id
-        labels = {} if is_alone else {"deployment": context.deployment.lower(), "replica": self._name}
-        self._group = EngineGroup(options, use_gpu, self._name, labels)
-        await self._group.start()
-        config = self._config = self._group.fleet.config
-        pool_tokens = self._group.fleet.num_blocks * options.block_size * options.data_parallel_size
+        # Serve would show these only after the weights are loaded.
+        settings = context._deployment_config
+        check_autoscaling(settings.autoscaling_config)
+        self._tuning, self._is_tuning_refused = parse_tuning(settings.user_config, options), False
+        self._name, self._has_drained = context.replica_id.unique_id, False
+        self._labels = {"deployment": context.deployment.lower(), "replica": self._name}
+        group = EngineGroup(options, use_gpu, self._labels)
+        await group.start()
+        self._group, self._config = group, group.fleet.config
+        pool_tokens = group.fleet.num_blocks * options.block_size * options.data_parallel_size
         logger.info(
             "Outrider loaded %r on %s in %s, with KV cache for %d tokens.",
-            *(config.model_name, config.device, config.dtype, pool_tokens),
+            *(self._config.model_name, self._config.device, self._config.dtype, pool_tokens),
         )
+
+    async def reconfigure(self, user_config: Any, rank: Any) -> None:
+        """Only with `rank` does Serve also call it when `user_config` is removed."""
+        try:
+            self._tuning, self._is_tuning_refused = parse_tuning(user_config, self._config.options), False
+        except StartupError as error:
+            # If this raised, Serve would stop a working replica over a typo.
+            logger.error("The new user_config is refused, and the last good one stays: %r", str(error))
+            self._is_tuning_refused = True
+        self._group.limit_drafts(self._tuning.num_speculative_tokens)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        if not (backlogs := await self._group.backlogs()):
+            return {}
+        return {
+            "queue": sum(each.queued_tokens for each in backlogs) / self._tuning.target_queued_tokens,
+            "utilisation": sum(each.utilisation for each in backlogs) / len(backlogs),
+        }
 
     async def config(self) -> EngineConfig:
         return self._config
@@ -62,54 +100,47 @@ class Model:
         return await self._group.endpoint(known_versions.get(self._name, -1), self._name in trials)
 
     async def metrics(self) -> list[Metric]:
-        return await self._group.metrics()
+        meaning = "1 if the newest user_config is invalid, and an older one is in force."
+        own = [
+            GaugeMetricFamily("outrider:user_config_refused", meaning, self._is_tuning_refused),
+            resident_series({"replica": psutil.Process().memory_info().rss}),
+        ]
+        return relabel([*await self._group.metrics(), *own], {"model_name": self._config.model_name, **self._labels})
 
     async def hang_reports(self) -> list[Report]:
         return list(self._group.hangs.recent)
 
-    async def inject(self, fault: Fault | None) -> None:
-        await self._group.inject(fault)
+    async def inject(self, fault: Fault | None, replica: str | None) -> bool:
+        """Whether this replica was meant."""
+        if is_meant := replica in (None, self._name):
+            await self._group.inject(fault)
+        return is_meant
 
     async def check_health(self) -> None:
         """A replica that is rebuilding is healthy: Serve would only replace it, and load every weight again."""
         if self._group.failure:
             raise EngineDown(self._group.failure)
 
-    def __del__(self) -> None:
+    async def drain(self, timeout_s: float, notice_s: float = 0.0) -> None:
+        """Waits until the engine holds no request and no lease."""
+        self._has_drained, began_s = True, time.monotonic()
+        try:
+            async with asyncio.timeout(timeout_s):
+                while backlogs := await self._group.backlogs():
+                    if time.monotonic() - began_s >= notice_s and all(each.is_idle for each in backlogs):
+                        return
+                    await asyncio.sleep(0.1)
+        except TimeoutError:
+            pass
+
+    async def __del__(self) -> None:
         if hasattr(self, "_group"):
+            if not self._has_drained:
+                await self.drain(drain_time_s(self._config.options), _NOTICE_S)
             self._group.stop()
 
 
 def bind_model(options: Options, name: str = Model.__name__) -> serve.Application:
     use_gpu = options.device == "cuda" or (options.device == "auto" and "GPU" in ray.cluster_resources())
-    bundles = resource_bundles(options, use_gpu)
-    settings = {"name": name, "placement_group_bundles": bundles, "health_check_period_s": 2, **COMMON_SETTINGS}
-    return serve.deployment(Model, **settings).bind(options, use_gpu)
-
-
-class Replicas:
-    def __init__(self, handle: DeploymentHandle, options: Options) -> None:
-        self._handle, self.options = handle, options
-
-    async def config(self) -> EngineConfig:
-        # During an update, an old replica answers until Serve has stopped it.
-        while (config := await self._handle.config.remote()).options != self.options:
-            await asyncio.sleep(1)
-        return config
-
-    async def _call_all(self, method: str, *args: Any) -> list[Any]:
-        """Leaves out the replicas that fail, unless all do."""
-        call = self._handle.broadcast(method, *args)
-        results = await call.results_async(timeout_s=_ANSWER_TIMEOUT_S, return_exceptions=True)
-        if answers := [each for each in results if not isinstance(each, BaseException)]:
-            return answers
-        raise EngineDown("no replica answers.") from results[0]
-
-    async def locate(self, known_versions: dict[str, int], trials: set[str]) -> list[Endpoint]:
-        return await self._call_all("endpoint", self.options, known_versions, trials)
-
-    async def ask_all(self, method: str, *args: Any) -> list[Any]:
-        try:
-            return await self._call_all(method, *args)
-        except (RayError, RayServeException, TimeoutError, EngineDown):
-            raise EngineDown("the engine cannot answer now. Try again shortly.") from None
+    own = {"name": name, "placement_group_bundles": resource_bundles(options, use_gpu), "health_check_period_s": 2}
+    return serve.deployment(Model, **common_settings(options) | own).bind(options, use_gpu)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -24,6 +25,7 @@ from ..engine.requests.errors import GenerationError, RequestError
 from ..engine.requests.factory import RequestFactory
 from ..engine.requests.params import DEFAULT_COMPLETION_TOKENS
 from ..engine.text.prompts import PromptEncoder
+from .door import Door
 from .protocol import ChatBody, CompletionBody, GenerationBody
 from .replies import ChatReply, CompletionReply, Json, Reply, error_body
 from .status import StatusApi
@@ -88,10 +90,11 @@ class Api:
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request")
         self._started_s = int(time.time())
 
-    def application(self) -> Starlette:
+    def application(self, door: Door) -> Starlette:
+        guard = [Middleware(door.guard)]
         routes = [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-            Route("/v1/completions", self._completions, methods=["POST"]),
+            Route("/v1/chat/completions", self._chat, methods=["POST"], middleware=guard),
+            Route("/v1/completions", self._completions, methods=["POST"], middleware=guard),
             Route("/v1/models", self._models),
             *self._status.routes(),
         ]

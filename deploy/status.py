@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
 from prometheus_client import CONTENT_TYPE_LATEST
+from ray import serve
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
@@ -13,16 +15,22 @@ from ..actors.client import EngineClient
 from ..actors.endpoint import EngineDown
 from ..actors.relay import Relay
 from ..engine.config.resolved import EngineConfig
-from ..engine.metrics import render
+from ..engine.metrics import relabel, render
 from ..engine.requests.errors import RequestError
 from ..engine.supervision.faults import Fault
-from .model import Replicas
+from ..engine.supervision.series import resident_series
+from .door import Door
+from .replicas import Replicas
 from .transport import json_response, parse_body, read_body
 
 
 class StatusApi:
-    def __init__(self, config: EngineConfig, client: EngineClient | Relay, deployments: Mapping[str, Replicas]) -> None:
-        self._config, self._client, self._deployments = config, client, deployments
+    def __init__(
+        self, config: EngineConfig, client: EngineClient | Relay, deployments: Mapping[str, Replicas], door: Door
+    ) -> None:
+        self._config, self._client, self._deployments, self._door = config, client, deployments, door
+        name = serve.get_replica_context().replica_id.unique_id
+        self._labels = {"model_name": config.model_name, "deployment": "ingress", "replica": name}
 
     def routes(self) -> list[Route]:
         routes = [
@@ -36,6 +44,7 @@ class StatusApi:
         return routes
 
     async def _health(self, _: HttpRequest) -> Response:
+        self._door.require_open()
         self._client.require_engine()
         return Response()
 
@@ -52,7 +61,9 @@ class StatusApi:
         return [item for answer in answers for item in answer]
 
     async def _metrics(self, _: HttpRequest) -> Response:
-        return Response(await asyncio.to_thread(render, await self._collect("metrics")), media_type=CONTENT_TYPE_LATEST)
+        own = relabel([resident_series({"ingress": psutil.Process().memory_info().rss})], self._labels)
+        text = await asyncio.to_thread(render, await self._collect("metrics") + own)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _hangs(self, _: HttpRequest) -> Response:
         return json_response({"reports": sorted(await self._collect("hang_reports"), key=lambda each: each["time"])})
@@ -64,7 +75,8 @@ class StatusApi:
         fault = None
         if http.method == "POST":
             fault = self._checked(parse_body(Fault, await read_body(http)), replicas.options.layout.num_ranks)
-        await replicas.ask_all("inject", fault)
+        if not any(await replicas.ask_all("inject", fault, http.query_params.get("replica"))):
+            raise RequestError("replica: none of that name is ready. /metrics has their names.", "replica")
         return Response(status_code=204)
 
     def _checked(self, fault: Fault, num_ranks: int) -> Fault:

@@ -25,6 +25,7 @@ _SERVER_OPTIONS = (
     "watchdog_config",
     "enable_fault_injection",
     "kv_transfer_config",
+    "shutdown_timeout",
 )
 
 

@@ -222,6 +222,12 @@ class DraftsOff(Message, frozen=True):
     """To the other roles of a group: their draft actor is gone for the rest of this epoch."""
 
 
+class Ceiling(Message, frozen=True):
+    """To a scheduler: the most drafts that it may plan for a request, from now on."""
+
+    depth: int
+
+
 class Plan(Message, frozen=True):
     """Scheduler to the other roles of its group."""
 
@@ -274,4 +280,4 @@ class Outputs(Message, frozen=True):
 
 
 RequestMessage = Submit | Abort | Reject | Compiled | Outputs
-StepMessage = Offer | Go | DraftsOff | Plan | Drafts | Masks | Result | Commit
+StepMessage = Offer | Go | DraftsOff | Ceiling | Plan | Drafts | Masks | Result | Commit

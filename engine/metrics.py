@@ -39,6 +39,8 @@ class SchedulerMetrics(_Series):
         super().__init__(config, group, registry)
         self.running = self._gauge("vllm:num_requests_running", "Requests that hold a slot.")
         self.waiting = self._gauge("vllm:num_requests_waiting", "Requests in the queue.")
+        self.queued_tokens = self._gauge("outrider:queued_tokens", "Tokens of work that wait for a step.")
+        self.ceiling = self._gauge("outrider:draft_ceiling", "The most drafts for a request in a step.")
         self.cache_usage = self._gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.")
         self.preemptions = self._counter("vllm:num_preemptions", "Requests sent back to the queue for lack of blocks.")
         self.cache_queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")

@@ -162,7 +162,7 @@ class Options(OptionSchema):
         "enable_auto_tool_choice": (False,),
         "batch_invariant": (False,),
         **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode"), ()),
-        **dict.fromkeys(("quantization", "save_hidden_states_config", "shutdown_timeout"), ()),
+        **dict.fromkeys(("quantization", "save_hidden_states_config"), ()),
         "tool_call_parser": (),
     }
 
@@ -186,6 +186,9 @@ class Options(OptionSchema):
         None, description="JSON: the hang timeout, the reports' folder and the limit on restarts"
     )
     enable_fault_injection: bool = Field(False, description="serve POST /debug/faults, for tests and drills")
+    shutdown_timeout: float = Field(
+        30.0, ge=0, le=86400, description="seconds from SIGTERM or an update until the end; open requests may finish"
+    )
     seed: int | None = Field(None, description="seeds the seeds of requests that bring none")
     max_model_len: int | None = Field(None, ge=2, description="prompt plus output tokens (default: the model's limit)")
     block_size: PositiveInt = Field(16, description="tokens in a KV block")

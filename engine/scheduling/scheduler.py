@@ -6,10 +6,25 @@ from typing import NamedTuple
 
 from ..config.resolved import EngineConfig
 from ..layout import VERIFIER
-from ..messages import DECODING, Abort, Commit, Compiled, DraftsOff, Entry, Go, Join, Message, Reject, Request, Submit
+from ..messages import (
+    DECODING,
+    Abort,
+    Ceiling,
+    Commit,
+    Compiled,
+    DraftsOff,
+    Entry,
+    Go,
+    Join,
+    Message,
+    Reject,
+    Request,
+    Submit,
+)
 from ..metrics import SchedulerMetrics
 from ..role import Epoch, Post, Role
 from ..transfer.orders import Fetched, LeaseEnded, Settled
+from .backlog import Backlog, queued_tokens
 from .blocks import BlockPool
 from .issuer import Issuer
 from .sequence import Sequence
@@ -27,6 +42,9 @@ class Scheduler(Role):
     def __init__(self, config: EngineConfig, post: Post) -> None:
         super().__init__(config, post)
         self._metrics = SchedulerMetrics(config, post.seat.group, self.registry)
+        self._has_started = False
+        self._metrics.queued_tokens.set_function(lambda: self.backlog().queued_tokens)
+        self._limit_drafts(config.depth)
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
@@ -42,6 +60,7 @@ class Scheduler(Role):
         self._running: dict[str, Sequence] = {}  # oldest first
         self._free_slots = list(reversed(range(self.config.max_requests)))
         self._in_flight: deque[list[tuple[Sequence, Entry]]] = deque()  # batches, from their offer to their commit
+        self._has_started = True
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Commit):
@@ -55,6 +74,8 @@ class Scheduler(Role):
                 self._enqueue(sequence)
         elif isinstance(message, DraftsOff):
             self._issuer.asks_draft_role = False
+        elif isinstance(message, Ceiling):
+            self._limit_drafts(message.depth)
         elif isinstance(message, Submit):
             self._submit(message.request, message.reply_to)
             # Sent on from here, it reaches the verifier in order with the plans.
@@ -68,6 +89,24 @@ class Scheduler(Role):
             self._transfers.settle(message.request_id)
         elif isinstance(message, LeaseEnded):
             self._transfers.end_lease(message.request_id)
+
+    def _limit_drafts(self, depth: int) -> None:
+        self._ceiling = depth
+        self._metrics.ceiling.set(depth)
+
+    def backlog(self) -> Backlog:
+        """Called from another thread, so that no step pays for it. Each queue is copied in one go."""
+        if not self._has_started:
+            return Backlog()
+        queues = (self._compiling.values(), self._following.values(), self._waiting.values(), self._preempted)
+        waiting = [each for queue in queues for each in list(queue)]
+        seated = [*self._running.values(), *self._seated.values()]
+        shares_free = (
+            len(self._free_slots) / self.config.max_requests,
+            self._pool.num_available / self._pool.num_blocks,
+        )
+        is_idle = not (waiting or seated or self._transfers.filling or self._transfers.leased)
+        return Backlog(queued_tokens(waiting, seated), 1 - min(shares_free), is_idle)
 
     def _submit(self, request: Request, reply_to: str) -> None:
         has_draft_kv = self.config.draft is not None and request.max_drafts > 0
@@ -139,7 +178,7 @@ class Scheduler(Role):
                 work.append(_Work(sequence, 1 + extra, 0, 0))
             else:
                 offered = sequence.request.max_drafts if self._issuer.asks_draft_role else sequence.next_drafts
-                extra = min(spare_rows, offered, sequence.room - 1)
+                extra = min(spare_rows, offered, self._ceiling, sequence.room - 1)
                 cells = sequence.cells_after_step(extra + self._lookahead(sequence))
                 missing = self.config.blocks_for(cells) - len(sequence.blocks)
                 work.append(_Work(sequence, 1, extra, max(0, missing)))
@@ -151,7 +190,7 @@ class Scheduler(Role):
         if self.config.head is None:
             return 0
         positions_left = self.config.head.spec.blocks.max_positions - (sequence.request.max_len - sequence.room)
-        return max(0, min(sequence.request.max_drafts, sequence.room - 2, positions_left))
+        return max(0, min(sequence.request.max_drafts, self._ceiling, sequence.room - 2, positions_left))
 
     def _lookahead(self, sequence: Sequence) -> int:
         """A head writes one position beyond the target even when it does not draft."""

@@ -29,8 +29,8 @@ class Awaited(IntEnum):
 
 
 # STAGE is the activity before any failure. TURNS counts the role's ticks, and LAYERS those that a model has run on the
-# host. The last three are a scheduler's.
-ACTIVITY, STAGE, TURNS, LAYERS, AWAITED, PLANNED, COMMITTED, HAS_OFFER = range(8)
+# host. DEVICE_BYTES is the memory in use on its GPU. The last three are a scheduler's.
+ACTIVITY, STAGE, DEVICE_BYTES, TURNS, LAYERS, AWAITED, PLANNED, COMMITTED, HAS_OFFER = range(9)
 _PAGE_BYTES = 4096
 # The trace has whole pages to itself, since a GPU maps them.
 _TRACE = _PAGE_BYTES // 8
@@ -58,6 +58,7 @@ class Reading(NamedTuple):
     request_ids: str  # a scheduler's running requests, one on each line
     is_alive: bool = True
     is_suspended: bool = False
+    resident_bytes: int = 0
 
     @property
     def activity(self) -> Activity:
@@ -138,7 +139,7 @@ class Board:
         return area[8 : 8 + area[:8].view(np.int64)[0]].tobytes().decode(errors="replace")
 
     def read(self, is_alive: bool = True, is_suspended: bool = False) -> Reading:
-        words, trace = self.words[:8].copy(), self.trace[: layout.TRACE_WORDS].copy()
+        words, trace = self.words[: HAS_OFFER + 1].copy(), self.trace[: layout.TRACE_WORDS].copy()
         # Until the start, a trace holds rehearsals, or the last epoch.
         trace *= words[STAGE] >= Activity.COMPILING
         return Reading(words, trace, self._text(_ERROR), self._text(_REQUESTS), is_alive, is_suspended)

@@ -12,6 +12,7 @@ from ..config.options import WatchdogOptions
 from .report import Report
 
 _KEPT_REPORTS = 32
+_KINDS = ("died", "raised", "diverged", "disconnected", "suspended", "stalled")
 
 
 def report_folder(options: WatchdogOptions) -> Path:
@@ -39,18 +40,21 @@ def save_report(folder: Path, report: Report) -> Path:
 class HangLog:
     def __init__(self, options: WatchdogOptions, logger: logging.Logger) -> None:
         self.recent: deque[Report] = deque(maxlen=_KEPT_REPORTS)
-        self.count, self.last_recovery_s = 0, 0.0
+        # Each starts at zero, since Prometheus sees no increase in a series' first sample.
+        self.counts = dict.fromkeys(_KINDS, 0)
+        self.num_rebuilds, self.last_recovery_s = 0, 0.0
         self._folder, self._logger = report_folder(options), logger
 
     def add(self, report: Report, labels: dict[str, str]) -> None:
         report.update(labels)
         self.recent.append(report)
-        self.count += 1
+        self.counts[report["kind"]] += 1
         # As a repr, since an error's text can hold a user's.
         details = (report["summary"], len(report["request_ids"]), self._save(report))
         self._logger.error("Hang report: %r. Requests: %d. %s", *details)
 
     def note_recovery(self, report: Report, elapsed_s: float, replaced: list[str]) -> None:
+        self.num_rebuilds += 1
         self.last_recovery_s = elapsed_s
         report["recovery"] = {"seconds": round(elapsed_s, 3), "replaced": replaced}
         self._save(report)

@@ -9,7 +9,7 @@ from outrider.actors import client as client_module
 from outrider.actors.channel import Address, Inbox, Outbox
 from outrider.actors.client import EngineClient
 from outrider.actors.endpoint import Endpoint, EngineDown
-from outrider.engine.messages import Output, Outputs, Request, Sampling
+from outrider.engine.messages import Abort, Output, Outputs, Request, Sampling
 from outrider.engine.supervision.crashes import Rulings
 
 REQUEST = Request("a", [1], 9, Sampling(0))
@@ -114,6 +114,22 @@ def test_a_request_moves_to_another_replica_only_once_its_own_is_gone(run, tmp_p
         say(1, 0)
         say(7, 6)
         assert await anext(stream) == [(0, Output("a", [6], "6"))]
+
+    run(scenario)
+
+
+def test_a_request_stays_on_a_replica_that_drains_for_as_long_as_it_sends(run, tmp_path, monkeypatch):
+    async def scenario(engine, stream, say):
+        (tmp_path / "other").mkdir()
+        other = ScriptedEngine(tmp_path / "other")
+        monkeypatch.setattr(client_module, "_LEAVING_SILENCE_S", 60)
+        engine.others, engine.is_listed = [Endpoint(0, "second", True, 7, [other.address], 9)], False
+        await asyncio.sleep(0.1)
+        say(1, 6)
+        assert await anext(stream) == [(0, Output("a", [6], "6"))] and not other.inbox.receive()
+        monkeypatch.setattr(client_module, "_LEAVING_SILENCE_S", 0)
+        assert (await other.next_message()).request.resume_output_ids == [5, 6]
+        assert isinstance(await engine.next_message(), Abort)
 
     run(scenario)
 

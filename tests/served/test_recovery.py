@@ -140,6 +140,11 @@ def test_an_injected_fault(server, expected, fault, sentence):
         assert report["recovery"]["replaced"] == ["rank 1"]
 
 
+def test_a_short_soak(server):
+    report = server.soak("--duration 1 --round-seconds 1 --concurrency 6 --max-tokens 24 --timeout 120")
+    assert "1 (1 raise)" in report and re.search(r"drafts +[1-9]", report)
+
+
 @SLOW
 @pytest.mark.parametrize("action", ["kill", "suspend"])
 @pytest.mark.parametrize(

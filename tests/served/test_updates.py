@@ -3,58 +3,24 @@
 import re
 import time
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 import ray
 from ray import serve
 from ray.cluster_utils import Cluster
-from ray.serve.schema import ServeDeploySchema
 
 from outrider.deploy.app import build, resources_needed
 from outrider.engine.config.options import parse_options
 from tests.support.checkpoints import COUNTING
 from tests.support.drills import LONG_CONTEXT, batch_of, complete, drill, drilled_options, open_streams, reports_of
 from tests.support.engines import make_llm, tiny_options, tokens_of
-from tests.support.servers import Server, free_port, titles_of, wait_until
+from tests.support.own_ray import own_ray
+from tests.support.servers import titles_of, wait_until
 from tests.support.threaded import layout
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 BATCH = batch_of(4, 150)
-
-
-class OwnRay(Server):
-    def is_healthy(self):
-        return self.http.get("/health").status_code == 200
-
-    def deploy(self, model, options, module="app", deployments=()):
-        """Without waiting."""
-        application = {
-            "name": "outrider",
-            "import_path": f"outrider.deploy.{module}:build",
-            "args": {"model": model, **options},
-            "deployments": list(deployments),
-        }
-        serve.context._get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
-
-    def assert_nothing_is_left(self):
-        wait_until(lambda: not self.actor_names(), 60, "the actors to end")
-        groups = ray.util.placement_group_table
-        wait_until(lambda: all(each["state"] == "REMOVED" for each in groups().values()), 60, "the bundles to go")
-
-
-@contextmanager
-def own_ray(folder, address="local", **options):
-    port = free_port()
-    ray.init(address=address, include_dashboard=False, **options)
-    try:
-        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
-        yield OwnRay(psutil.Process(), port, folder / "unused.log")
-    finally:
-        serve.shutdown()
-        ray.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -72,14 +38,6 @@ def test_an_update_swaps_the_model_and_a_deletion_leaves_no_actor(scripted, alwa
         assert server.http.post("/debug/faults", json={"kind": "die", "rank": 0}).status_code == 404
         serve.delete("outrider")
         server.assert_nothing_is_left()
-
-
-def test_several_model_replicas_are_refused(scripted, tmp_path):
-    application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "args": {"model": scripted}}
-    application["deployments"] = [{"name": "Model", "num_replicas": 2}]
-    with own_ray(tmp_path):
-        serve.context._get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
-        wait_until(lambda: "Set its num_replicas to 1" in str(serve.status()), 120, "the refusal")
 
 
 def test_on_an_exactly_sized_cluster_each_failure_leaves_room_for_the_next_replica(trained, expected, tmp_path):

@@ -14,6 +14,7 @@ from tests.support.servers import wait_until
 
 LONG_CONTEXT = {"hf_overrides": {"max_position_embeddings": 512}, "max_model_len": 512}
 WAVES = [{"temperature": 0}, {"temperature": 0.7, "top_k": 1}]
+_COUNTERS = ("rank_", "steps", "generation_tokens", "draft_steps", "time_to_first_token", "kv_tokens_received")
 
 
 def body_of(prompt, params):
@@ -91,7 +92,7 @@ def drill(server, batch, expected, strike):
     """Calls `strike` amid open streams, which must come through whole. Returns the report, its delay, and them."""
     earlier = len(reports_of(server))
     with open_streams(server, *batch) as streams:
-        struck_s = time.time()
+        before, struck_s = server.metrics(), time.time()
         strike()
     assert [stream.token_ids for stream in streams] == expected
     wait_until(lambda: len(reports_of(server)) > earlier, 60, "a report")
@@ -100,6 +101,8 @@ def drill(server, batch, expected, strike):
     [report] = reports_of(server)[earlier:]
     assert report in [json.loads(path.read_text()) for path in Path(server.log.parent, "hangs").iterdir()]
     wait_until(lambda: server.metrics()["kv_cache_usage_perc"] == 0, 30, "the blocks to be free")
+    fallen = before - server.metrics()
+    assert not [name for name in fallen if name.startswith(_COUNTERS)], fallen
     delay_s = datetime.fromisoformat(report["time"]).timestamp() - struck_s
     print(f"{report['summary']}\nreported after {delay_s:.1f} s, recovery: {report['recovery']}")
     return report, delay_s, streams

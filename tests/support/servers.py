@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engines import read_metrics
 
@@ -72,6 +73,22 @@ class Server:
 
     def metrics(self, deployment=None):
         return read_metrics(self.http.get("/metrics").raise_for_status().text, deployment)
+
+    def by_replica(self, name):
+        """A series' sum in each replica that has it."""
+        values = {}
+        for family in text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text):
+            for sample in (each for each in family.samples if each.name == name):
+                values[sample.labels["replica"]] = values.get(sample.labels["replica"], 0) + sample.value
+        return values
+
+    def soak(self, flags):
+        """Returns the report of a soak that passed."""
+        command = [*OUTRIDER, "soak", str(self.http.base_url), *flags.split()]
+        done = subprocess.run(command, capture_output=True, text=True)
+        print(done.stdout)
+        assert done.returncode == 0 and done.stdout.endswith("PASSED\n"), done.stdout + done.stderr
+        return done.stdout
 
     def family(self):
         return [self.process, *self.process.children(recursive=True)]

@@ -21,7 +21,7 @@ from outrider.engine.metrics import render
 from outrider.engine.requests.factory import RequestFactory
 from outrider.engine.role import Epoch, Post
 from outrider.engine.supervision.board import Activity, Board
-from outrider.engine.supervision.series import rank_series
+from outrider.engine.supervision.series import rank_counts, rank_series
 from outrider.engine.supervision.watchdog import Watchdog
 from outrider.engine.transfer.orders import Leased, Letter
 from tests.support.engines import read_metrics, tiny_options
@@ -117,7 +117,8 @@ class ThreadedEngine:
 
         def read():
             families = [family for role in self.roles.values() for family in role.registry.collect()]
-            return read_metrics(render(families + rank_series("m", self.config.layout, self.readings())))
+            counts = rank_counts(self.config.layout, self.readings())
+            return read_metrics(render(families + rank_series(self.config.layout, counts)))
 
         def is_idle():
             values, size = read(), self.config.layout.tensor_size

@@ -1,0 +1,47 @@
+"""An ingress's way to the replicas of one model deployment."""
+
+import asyncio
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from ..actors.endpoint import Endpoint, EngineDown
+from ..engine.config.options import Options
+from ..engine.config.resolved import EngineConfig
+
+_ANSWER_TIMEOUT_S = 10.0
+
+
+class Replicas:
+    def __init__(self, handle: DeploymentHandle, options: Options) -> None:
+        self._handle, self.options = handle, options
+        # Scrapes that wait for a frozen replica must not hold up the news of the others.
+        self._locating = ThreadPoolExecutor(1, thread_name_prefix="locate")
+
+    async def config(self) -> EngineConfig:
+        # During an update, an old replica answers until Serve has stopped it.
+        while (config := await self._handle.config.remote()).options != self.options:
+            await asyncio.sleep(1)
+        return config
+
+    async def _call_all(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
+        """Leaves out the replicas that fail, unless all do."""
+        # Only the blocking form times each replica by itself. In the other, one that is frozen fails them all.
+        wait = partial(self._handle.broadcast(method, *args).results, timeout_s=timeout_s, return_exceptions=True)
+        results = await asyncio.get_running_loop().run_in_executor(threads, wait)
+        if answers := [each for each in results if not isinstance(each, BaseException)]:
+            return answers
+        raise EngineDown("no replica answers.") from next(iter(results), None)
+
+    async def locate(self, known_versions: dict[str, int], trials: set[str]) -> list[Endpoint]:
+        return await self._call_all(self._locating, _ANSWER_TIMEOUT_S, "endpoint", self.options, known_versions, trials)
+
+    async def ask_all(self, method: str, *args: Any, timeout_s: float = _ANSWER_TIMEOUT_S) -> list[Any]:
+        try:
+            return await self._call_all(None, timeout_s, method, *args)
+        except (RayError, RayServeException, TimeoutError, EngineDown):
+            raise EngineDown("the engine cannot answer now. Try again shortly.") from None

@@ -1,0 +1,71 @@
+"""Runs a soak, prints its report, and gives the exit code."""
+
+import asyncio
+import signal
+import sys
+import time
+from typing import Any
+
+import aiohttp
+from pydantic import ValidationError
+
+from ...engine.config.schema import explain
+from .rounds import Soak
+from .server import Server, ServerFailure
+from .settings import SoakSettings
+
+PASSED, FAILED, NOT_RUN = 0, 1, 2
+# A stream's first event holds the whole prompt's token ids.
+_LONGEST_LINE_BYTES = 2**25
+
+
+async def _wait_for_start(server: Server, timeout_s: float) -> None:
+    """A Job may well start before its server. Serve answers 404 until the application is there."""
+    deadline_s, has_told = time.monotonic() + timeout_s, False
+    while True:
+        try:
+            await server.read("/health")
+            return
+        except ServerFailure as failure:
+            if time.monotonic() >= deadline_s:
+                raise
+            if not has_told:
+                print(f"Waiting up to {timeout_s:g} s for the server: {failure}", file=sys.stderr)
+            has_told = True
+            await asyncio.sleep(1)
+
+
+async def _soak(settings: SoakSettings) -> int:
+    # A connection that the server has closed as idle would fail its next request, through no fault of the engine.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    limits: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(), "read_bufsize": _LONGEST_LINE_BYTES}
+    async with aiohttp.ClientSession(connector=connector, **limits) as session:
+        soak = Soak(server := Server(session, settings.url, settings.timeout), settings)
+        try:
+            await _wait_for_start(server, settings.timeout)
+            await soak.prepare()
+        except ServerFailure as failure:
+            print(f"outrider: cannot soak {settings.url}: {failure}.", file=sys.stderr)
+            return NOT_RUN
+        running = asyncio.create_task(soak.run())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+        await asyncio.wait([running])
+    if running.cancelled():
+        soak.summary.problems.append("the run was interrupted")
+    else:
+        running.result()
+    print(soak.summary)
+    return FAILED if soak.summary.problems else PASSED
+
+
+def run_soak(given: dict[str, Any]) -> int:
+    try:
+        settings = SoakSettings.model_validate(given)
+    except ValidationError as error:
+        print(f"outrider: option {explain(error)[1]}", file=sys.stderr)
+        return NOT_RUN
+    try:
+        return asyncio.run(_soak(settings))
+    except KeyboardInterrupt:
+        return NOT_RUN

@@ -1,0 +1,70 @@
+"""Keeps a replica's counters from falling when an actor is replaced, or the ranks begin a new epoch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+
+from prometheus_client import Metric
+
+from ..layout import Layout
+
+RankCounts = Mapping[int, Mapping[str, int]]  # by rank, then by the counter's name
+_CUMULATIVE = ("counter", "histogram")
+_Key = tuple[str, str, tuple[tuple[str, str], ...]]  # family, sample, labels
+
+
+class SeatLedger:
+    """The counters and histograms of all the actors that have held one seat."""
+
+    def __init__(self) -> None:
+        self._holder: Hashable = None
+        self._families: dict[str, Metric] = {}
+        self._earlier: defaultdict[_Key, float] = defaultdict(float)
+        self._present: dict[_Key, float] = {}
+
+    def note(self, holder: Hashable, families: Iterable[Metric]) -> None:
+        if holder != self._holder:
+            for key, value in self._present.items():
+                self._earlier[key] += value
+            self._holder, self._present = holder, dict.fromkeys(self._present, 0.0)
+        for family in (each for each in families if each.type in _CUMULATIVE):
+            self._families[family.name] = family
+            for sample in (each for each in family.samples if not each.name.endswith("_created")):
+                key = (family.name, sample.name, tuple(sample.labels.items()))
+                # The answers to two scrapes can arrive in either order.
+                self._present[key] = max(self._present.get(key, 0.0), sample.value)
+
+    def totals(self) -> list[Metric]:
+        families = {name: Metric(name, each.documentation, each.type) for name, each in self._families.items()}
+        for key, value in self._present.items():
+            family, sample, labels = key
+            families[family].add_sample(sample, dict(labels), self._earlier[key] + value)
+        return list(families.values())
+
+
+class RankLedger:
+    """A rank's board counts from zero in each epoch."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._epoch = layout, -1
+        self._earlier: dict[int, Counter[str]] = {rank: Counter() for rank in range(layout.num_ranks)}
+        self._present: dict[int, Counter[str]] = {rank: Counter() for rank in range(layout.num_ranks)}
+
+    def note(self, epoch: int, counts: RankCounts) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._earlier = epoch, self.totals()
+            self._present = {rank: Counter() for rank in self._present}
+            self._level()
+        for rank, each in counts.items():
+            self._present[rank] |= Counter(each)
+
+    def _level(self) -> None:
+        """A step that a fault cut short counts as whole, so that only a present fault shows as a difference."""
+        for groups in self._layout.lockstep_groups():
+            seats = (seat for group in groups for seat in self._layout.ranks_of(group))
+            ranks = [self._earlier[self._layout.rank(seat)] for seat in seats]
+            steps, passes = (max(each[name] for each in ranks) for name in ("steps", "draft_passes_begun"))
+            for each in ranks:
+                each["steps"], each["draft_passes_begun"], each["draft_passes_ended"] = steps, passes, passes
+
+    def totals(self) -> dict[int, Counter[str]]:
+        return {rank: self._earlier[rank] + each for rank, each in self._present.items()}

@@ -1,0 +1,48 @@
+"""SIGTERM to `outrider serve`."""
+
+import json
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.drills import LONG_CONTEXT, batch_of, drilled_options, inject, open_streams
+from tests.support.engines import make_llm, tokens_of
+from tests.support.servers import OUTRIDER, free_port, running, still_running, wait_until
+
+
+@contextmanager
+def terminated(model, folder, batch, timeout_s, pause_s):
+    """Sends the signal amid open streams, which a pause of the rank keeps open."""
+    port, options = free_port(), drilled_options(folder, 60) | {"shutdown_timeout": timeout_s}
+    del options["enable_fault_injection"]
+    flags = [f"--{name}={json.dumps(value)}" for name, value in options.items()]
+    with running(
+        [*OUTRIDER, "serve", model, f"--port={port}", "--enable-fault-injection", *flags], port, folder
+    ) as server:
+        family = server.family()
+        with open_streams(server, *batch) as streams:
+            inject(server, kind="compile", rank=0, seconds=pause_s)
+            server.process.terminate()
+            began_s = time.monotonic()
+            wait_until(lambda: not server.is_healthy(), 10, "/health to fail")
+            refusal = server.http.post("/v1/completions", json={"prompt": "a"})
+            assert refusal.status_code == 503 and "shutting down" in refusal.text
+            assert server.http.get("/live").status_code == 200 and server.metrics()["num_requests_running"] > 0
+        assert server.process.wait(began_s + timeout_s - time.monotonic()) == 0
+        print(f"it ended after {time.monotonic() - began_s:.1f} s")
+        wait_until(lambda: not still_running(family), 10, "its processes to end")
+        yield streams
+    assert "Traceback" not in server.log.read_text() and not list((folder / "hangs").iterdir())
+
+
+def test_open_streams_finish_and_new_work_gets_a_503(tiny, tmp_path):
+    batch = batch_of(20, 100)
+    with terminated(tiny, tmp_path, batch, timeout_s=120, pause_s=3) as streams:
+        assert [stream.token_ids for stream in streams] == tokens_of(make_llm(tiny, **LONG_CONTEXT).generate(*batch))
+
+
+@pytest.mark.slow
+def test_streams_that_outlast_the_timeout_end_with_an_error(tiny, tmp_path):
+    with terminated(tiny, tmp_path, batch_of(20, 400), timeout_s=10, pause_s=600) as streams:
+        assert all("shutting down" in stream.error["message"] for stream in streams)

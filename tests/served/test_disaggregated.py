@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from outrider.engine import SamplingParams
 from tests.support.drills import LONG_CONTEXT, batch_of, body_of, complete, drill, drilled_options
@@ -31,6 +33,16 @@ def assert_equal_to_one_engine(server, llm, prompts, params, computed_each):
     return prefill, decode
 
 
+def assert_monitoring_finds_its_series(server):
+    text = server.http.get("/metrics").text
+    served = {sample.name for family in text_string_to_metric_families(text) for sample in family.samples}
+    files = "".join(path.read_text() for path in (ROOT / "manifests" / "monitoring").iterdir())
+    used = set(re.findall(r"(?:vllm|outrider):\w+", files))
+    # On a CPU that one is declared, and has no sample.
+    assert used - served <= {"outrider:device_memory_bytes"} and "# TYPE outrider:device_memory_bytes " in text
+    assert len(used) > 25
+
+
 @pytest.mark.timeout(600)
 def test_the_whole_shape(trained, tmp_path):
     options = tiny_options("mtp", **layout(dp=2, ep=True), **drilled_options(tmp_path, 30))
@@ -47,6 +59,8 @@ def test_the_whole_shape(trained, tmp_path):
             "rank_accepted_tokens/1",
         )
         assert all(decode[name] > 0 for name in counters)
+
+        assert_monitoring_finds_its_series(server)
 
         batch = batch_of(6, 60)
         # A reader has no port of its own, and so fewer listening sockets.

@@ -13,7 +13,7 @@ from tests.support.own_ray import own_ray
 from tests.support.servers import titles_of, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-BATCH = batch_of(6, 300)
+BATCH = batch_of(6, 150)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,8 @@ def expected(trained):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with own_ray(tmp_path_factory.mktemp("ray"), num_cpus=4) as started:
+    # With one CPU booked, each rank has one thread, and the replicas do not fight over the cores.
+    with own_ray(tmp_path_factory.mktemp("ray"), num_cpus=1) as started:
         yield started
 
 
@@ -68,7 +69,7 @@ def ids_of(streams):
 def test_replicas_share_the_load_keep_their_prefixes_and_stand_in_for_each_other(server, deploy, expected):
     deploy(num_replicas=2)
     assert complete(server, *BATCH) == expected
-    assert sorted(server.by_replica("vllm:generation_tokens_total").values()) == [900, 900]
+    assert sorted(server.by_replica("vllm:generation_tokens_total").values()) == [450, 450]
     before = server.metrics()
     for seed in (0, 1, 1, 0, 0, 1):
         complete(server, [random_prompt(321, seed)], batch_of(1, 1)[1])
@@ -132,7 +133,7 @@ def test_an_update_lets_open_streams_finish(server, deploy, expected, module):
         inject(server, kind="compile", rank=0, seconds=15)
         deploy({"max_num_seqs": 8}, module, waits=False)
         wait_until(lambda: "STOPPING" in str(status()), 60, "the update to begin")
-        assert any(len(stream.token_ids) < 300 for stream in streams)
+        assert any(len(stream.token_ids) < 150 for stream in streams)
         # Serve holds new requests for the new ingress.
         assert complete(server, *batch_of(2, 5)) == [tokens[:5] for tokens in expected[:2]]
     assert ids_of(streams) == expected

@@ -1,0 +1,146 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: outrider
+spec:
+  excludeHeadPodFromServeSvc: true
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    # KubeRay makes the token, and keeps it in a Secret.
+    authOptions:
+      mode: token
+    headGroupSpec:
+      # With no CPUs to book, the head runs nothing of ours.
+      rayStartParams:
+        num-cpus: "0"
+        object-store-memory: &object-store "268435456"
+        dashboard-host: 0.0.0.0
+      template:
+        metadata:
+          labels: {app: outrider, component: head}
+        spec:
+          # shutdown_timeout (30) < Ray's drain (45, below) < this. Raise all three together.
+          terminationGracePeriodSeconds: &grace 60
+          securityContext: &pod-security
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            # Otherwise each start would walk the whole model cache.
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile: {type: RuntimeDefault}
+          containers:
+            - name: ray-head
+              image: &image outrider:0.1.0
+              securityContext: &container-security
+                allowPrivilegeEscalation: false
+                capabilities: {drop: [ALL]}
+              env:
+                - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "45"}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              # These ask Ray's agent about the node, never about the model: one that loads or rebuilds is not killed.
+              startupProbe: &startup
+                httpGet: &node-health {path: /api/healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 60
+              livenessProbe: &liveness
+                httpGet: *node-health
+                periodSeconds: 10
+                timeoutSeconds: 5
+                failureThreshold: 12
+              readinessProbe: &node-readiness
+                httpGet: *node-health
+                periodSeconds: 10
+                timeoutSeconds: 5
+              resources:
+                requests: {cpu: "1", memory: 4Gi}
+                limits: {memory: 4Gi}
+              volumeMounts:
+                - &shared-memory {name: shared-mem, mountPath: /dev/shm}
+          volumes:
+            - &small-shared-memory {name: shared-mem, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+    workerGroupSpecs:
+      # An ingress holds what is needed to resume a stream, so it lives apart from the pods that it must outlive.
+      - groupName: ingress
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 8
+        rayStartParams:
+          num-cpus: "0"
+          object-store-memory: *object-store
+          resources: '"{\"ingress\": 1}"'
+        template:
+          metadata:
+            labels: {app: outrider, component: ingress}
+          spec:
+            automountServiceAccountToken: false
+            terminationGracePeriodSeconds: *grace
+            securityContext: *pod-security
+            containers:
+              - name: ray-worker
+                image: *image
+                securityContext: *container-security
+                env: &worker-env
+                  - *drain
+                  - name: HF_TOKEN
+                    valueFrom:
+                      secretKeyRef: {name: outrider, key: HF_TOKEN, optional: true}
+                ports:
+                  - {name: serve, containerPort: 8000}
+                startupProbe: *startup
+                livenessProbe: *liveness
+                # Serve's proxy fails this once its node drains.
+                readinessProbe:
+                  httpGet: {path: /-/healthz, port: 8000}
+                  periodSeconds: 2
+                  timeoutSeconds: 5
+                  failureThreshold: 2
+                resources:
+                  requests: {cpu: "2", memory: 4Gi}
+                  limits: {memory: 4Gi}
+                volumeMounts:
+                  - *shared-memory
+                  - {name: tokenizer, mountPath: /cache}
+            volumes:
+              - *small-shared-memory
+              - {name: tokenizer, emptyDir: {}}
+      - groupName: model
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 8
+        rayStartParams:
+          object-store-memory: *object-store
+        template:
+          metadata:
+            labels: {app: outrider, component: model}
+          spec:
+            automountServiceAccountToken: false
+            terminationGracePeriodSeconds: *grace
+            securityContext: *pod-security
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: *image
+                securityContext: *container-security
+                env: *worker-env
+                startupProbe: *startup
+                livenessProbe: *liveness
+                readinessProbe: *node-readiness
+                # KubeRay tells Ray of these CPUs and GPUs. A data-parallel group must fit in one pod.
+                resources:
+                  requests: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
+                volumeMounts:
+                  - *shared-memory
+                  - {name: cache, mountPath: /cache}
+                  - {name: hangs, mountPath: /cache/outrider/hangs}
+            volumes:
+              # For NCCL, UCX and grammar masks. A container's default of 64 MiB ends in a bus error.
+              - {name: shared-mem, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+              - {name: cache, persistentVolumeClaim: {claimName: outrider-cache}}
+              - {name: hangs, persistentVolumeClaim: {claimName: outrider-hangs}}

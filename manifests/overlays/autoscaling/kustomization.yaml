@@ -1,0 +1,8 @@
+# One to four replicas of a GPU each.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+patches:
+  - target: {kind: RayService}
+    path: rayservice.yaml

@@ -1,0 +1,8 @@
+# One replica on one GPU.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+patches:
+  - target: {kind: RayService}
+    path: rayservice.yaml

@@ -1,0 +1,96 @@
+"""Several Ray nodes, which drain, die and lose their link."""
+
+import time
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.support.drills import LONG_CONTEXT, batch_of, complete, drilled_options, open_streams, reports_of
+from tests.support.engines import make_llm, tiny_options, tokens_of
+from tests.support.manifests import pod_groups, serve_config
+from tests.support.nodes import HEAD, cluster
+from tests.support.servers import wait_until
+from tests.support.threaded import layout
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+BATCH = batch_of(6, 150)
+TIMEOUT_S = 8
+SMALL = {"object-store-memory": 2**27}
+
+
+def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
+    config, groups = serve_config("cpu-trial"), pod_groups("cpu-trial")
+    args = config["applications"][0]["args"]
+    for model in (args["model"], args["speculative_config"]["model"]):
+        snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+    containers = {name: group["template"]["spec"]["containers"][0] for name, group in groups.items()}
+    variables = {each["name"]: each["value"] for each in containers["head"]["env"]}
+    # KubeRay takes this one from the container's limit.
+    groups["model"]["rayStartParams"]["num-cpus"] = containers["model"]["resources"]["limits"]["cpu"]
+    with cluster(tmp_path, HF_HUB_OFFLINE="1", **variables) as server:
+        numbers = {name: server.start(group["rayStartParams"]) for name, group in groups.items()}
+        server.apply(config)
+        for name, container in containers.items():
+            for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+                wait_until(lambda: server.probe(numbers[name], container[probe]["httpGet"]), 30, probe)  # noqa: B023
+        assert server.process_named("ServeReplica:outrider:Ingress") in server.processes(numbers["ingress"])
+        assert server.actor("Rank0") in server.processes(numbers["model"])
+        assert server.http.get(f"http://{HEAD}:8265/api/serve/applications/").status_code == 401
+
+        server.http.base_url = f"http://10.77.0.{numbers['ingress']}:8000"
+        chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+        assert "Paris" in server.http.post("/v1/chat/completions", json=chat).json()["choices"][0]["message"]["content"]
+        assert server.metrics()["accepted_tokens"] > 0
+
+        # As when the old cluster is deleted after an upgrade.
+        with open_streams(server, *batch_of(2, 40, temperature=0)) as streams:
+            for node in server.nodes.values():
+                node.terminate()
+            deadline_s = time.monotonic() + groups["model"]["template"]["spec"]["terminationGracePeriodSeconds"]
+            readiness = containers["ingress"]["readinessProbe"]["httpGet"]
+            wait_until(lambda: not server.probe(numbers["ingress"], readiness), 45, "the ingress to turn unready")
+        assert [len(stream.token_ids) for stream in streams] == [40, 40]
+        for node in server.nodes.values():
+            node.wait(deadline_s - time.monotonic())
+
+
+def test_ranks_on_two_nodes_survive_a_cut_link_and_a_lost_node(trained, tmp_path):
+    expected = tokens_of(make_llm(trained[0], **LONG_CONTEXT).generate(*BATCH))
+    args = tiny_options("mtp", **layout(dp=2, ep=True), **drilled_options(tmp_path, TIMEOUT_S))
+    # Each group on a node of its own, and the ingress with the first.
+    model = {"name": "Model", "placement_group_bundles": [{"CPU": 1, "first": 0.5}, {"CPU": 1, "second": 1}]}
+    ingress = {"name": "Ingress", "ray_actor_options": {"num_cpus": 0, "resources": {"first": 0.5}}}
+    application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "deployments": [model, ingress]}
+    config = {"proxy_location": "HeadOnly", "applications": [application | {"args": {"model": trained[0], **args}}]}
+    second = {"num-cpus": 1, "resources": "'{\"second\": 1}'", **SMALL}
+
+    def survives(strike):
+        earlier = {report["time"] for report in reports_of(server)}
+        with open_streams(server, *BATCH) as streams:
+            strike()
+        assert [stream.token_ids for stream in streams] == expected
+        wait_until(server.is_healthy, 120, "/health")
+        assert complete(server, *BATCH) == expected
+        wait_until(lambda: server.metrics()["kv_cache_usage_perc"] == 0, 30, "the blocks to be free")
+        reports = [report for report in reports_of(server) if report["time"] not in earlier]
+        print(*((report["summary"], report["recovery"]) for report in reports), sep="\n")
+        return reports
+
+    def cut_for(seconds):
+        server.set_link(node, "down")
+        time.sleep(seconds)
+        server.set_link(node, "up")
+
+    def replace_node():
+        server.kill(node)
+        server.start(second)
+
+    with cluster(tmp_path) as server:
+        server.start({"num-cpus": 1, "resources": "'{\"first\": 1}'", "dashboard-host": HEAD, **SMALL})
+        node = server.start(second)
+        server.apply(config)
+        assert server.actor("Rank1") in server.processes(node) and server.actor("Rank0") in server.processes(1)
+        assert survives(lambda: cut_for(TIMEOUT_S / 4)) == []
+        assert survives(lambda: cut_for(TIMEOUT_S * 3))
+        survives(replace_node)
+        wait_until(lambda: len(server.actor_names()) == 11, 30, "no actor to be left over")

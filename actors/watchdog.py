@@ -91,11 +91,12 @@ class OutriderWatchdog:
         except (RayError, TimeoutError) as error:
             # A host that is only silent shows no progress, and so runs into the timeout.
             last = {seat: self._readings.get(seat) or Board().read() for seat in seats}
-            return {seat: each._replace(is_alive=isinstance(error, TimeoutError)) for seat, each in last.items()}
+            is_silent = isinstance(error, TimeoutError)
+            return {seat: each._replace(is_alive=is_silent, is_out_of_reach=is_silent) for seat, each in last.items()}
 
     async def _alarm(self, finding: Finding, readings: dict[Seat, Reading]) -> Alarm:
         async def details(member: Member, reading: Reading) -> dict[str, Any]:
-            can_answer = reading.is_alive and not reading.is_suspended
+            can_answer = reading.is_alive and not (reading.is_suspended or reading.is_out_of_reach)
             stack = await answer_within(_STACK_TIMEOUT_S, member.actor.stack.remote()) if can_answer else None
             return {"host": member.identity.host, "pid": member.identity.process.pid, "stack": stack}
 

@@ -59,6 +59,7 @@ class Reading(NamedTuple):
     is_alive: bool = True
     is_suspended: bool = False
     resident_bytes: int = 0
+    is_out_of_reach: bool = False  # its host does not answer, and this is the last that was read
 
     @property
     def activity(self) -> Activity:

@@ -6,7 +6,7 @@ from ...kernels import trace as layout
 from ...kernels.trace import Phase
 from ..layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, VERIFIER, Layout, Seat
 from .board import AWAITED, COMMITTED, HAS_OFFER, LAYERS, PLANNED, TURNS, Activity, Awaited, Reading
-from .findings import Finding, Readings, conclude, where
+from .findings import Finding, Readings, conclude, name_ranks, where
 
 POLL_S = 0.2
 # If the watchdog itself was held up, so was the whole machine, perhaps. That time is held against nobody.
@@ -41,7 +41,15 @@ class Watchdog:
         ]
         finding = next(filter(None, findings), None)
         was_suspected, self._has_suspicion = self._has_suspicion, finding is not None
-        return finding if was_suspected else None
+        return self._lay_to_host(finding, readings) if finding and was_suspected else None
+
+    def _lay_to_host(self, finding: Finding, readings: Readings) -> Finding:
+        """The roles of a host that is cut off look stalled, and their peers look broken."""
+        lost = [seat for seat, reading in readings.items() if reading.is_out_of_reach]
+        if not lost or (finding.kind != "disconnected" and set(lost).isdisjoint(finding.culprits)):
+            return finding
+        ranks = name_ranks(self._layout, [seat for seat in lost if seat.role == TARGET])
+        return Finding("disconnected", f"the host of {ranks} does not answer", lost)
 
     def _unchanged_s(self, key: Hashable, value: Hashable) -> float:
         if key not in self._seen or self._seen[key][0] != value:

@@ -104,6 +104,18 @@ def test_a_report_from_the_start_leaves_out_rehearsals(boards, raises):
     assert not any(process.get("collectives") for process in report["processes"])
 
 
+@pytest.mark.parametrize(("peer_fails", "time_s"), [(False, 6), (True, 1)])
+def test_a_host_that_is_cut_off_is_named_as_such(boards, monkeypatch, peer_fails, time_s):
+    far = [seat for seat in boards if seat.group == 1]
+    for seat in far:
+        last = boards[seat].read()._replace(is_out_of_reach=True)
+        monkeypatch.setattr(boards[seat], "read", lambda last=last: last)
+    if peer_fails:
+        boards[RANKS[0]].show_failure(PeerLost("connection reset"))
+    finding, found_s = watch(boards)
+    assert (finding[:3], found_s) == (("disconnected", "the host of ranks 2, 3 does not answer", far), time_s)
+
+
 def test_a_download_has_no_deadline_of_ours(boards):
     for seat, board in boards.items():
         board.show(Activity.DOWNLOADING if seat == RANKS[0] else Activity.STARTING)

@@ -91,6 +91,6 @@ def test_ranks_on_two_nodes_survive_a_cut_link_and_a_lost_node(trained, tmp_path
         server.apply(config)
         assert server.actor("Rank1") in server.processes(node) and server.actor("Rank0") in server.processes(1)
         assert survives(lambda: cut_for(TIMEOUT_S / 4)) == []
-        assert survives(lambda: cut_for(TIMEOUT_S * 3))
+        assert survives(lambda: cut_for(TIMEOUT_S * 3))[0]["summary"] == "the host of rank 1 does not answer"
         survives(replace_node)
         wait_until(lambda: len(server.actor_names()) == 11, 30, "no actor to be left over")

@@ -30,7 +30,7 @@ MAX_OPEN_REQUESTS = 4096
 # The end of `shutdown_timeout` that goes to stopping the processes.
 _TEARDOWN_S = 5.0
 # An ingress needs this long to learn that a replica is leaving, and to hand it the requests that it held back.
-_NOTICE_S = 2.0
+_NOTICE_S = 4.0
 
 
 def drain_time_s(options: Options) -> float:

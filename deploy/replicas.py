@@ -1,12 +1,13 @@
 """An ingress's way to the replicas of one model deployment."""
 
 import asyncio
+import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from ..actors.endpoint import Endpoint, EngineDown
@@ -14,6 +15,8 @@ from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
 
 _ANSWER_TIMEOUT_S = 10.0
+# Serve takes a replica off its list for a moment when its `user_config` changes, which must not cost a 503.
+_UNLISTED_S = 2.0
 
 
 class Replicas:
@@ -30,9 +33,17 @@ class Replicas:
 
     async def _call_all(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
         """Leaves out the replicas that fail, unless all do."""
-        # Only the blocking form times each replica by itself. In the other, one that is frozen fails them all.
-        wait = partial(self._handle.broadcast(method, *args).results, timeout_s=timeout_s, return_exceptions=True)
-        results = await asyncio.get_running_loop().run_in_executor(threads, wait)
+        deadline_s = time.monotonic() + _UNLISTED_S
+        while True:
+            # Only the blocking form times each replica by itself. In the other, one that is frozen fails them all.
+            wait = partial(self._handle.broadcast(method, *args).results, timeout_s=timeout_s, return_exceptions=True)
+            try:
+                results = await asyncio.get_running_loop().run_in_executor(threads, wait)
+                break
+            except DeploymentUnavailableError:
+                if time.monotonic() > deadline_s:
+                    raise
+                await asyncio.sleep(0.1)
         if answers := [each for each in results if not isinstance(each, BaseException)]:
             return answers
         raise EngineDown("no replica answers.") from next(iter(results), None)

@@ -106,10 +106,13 @@ def test_the_ceiling_changes_live_and_outlives_a_rebuild_and_a_typo(server, depl
         risen = server.metrics() - before
         return round(risen["draft_tokens"] / max(1, risen["drafts"])), risen["rank_draft_passes_ended/0"] > 0
 
+    def has(name, value):
+        return server.metrics()[name] == value and status().status == "RUNNING"
+
     def change(user_config, name, value):
         with open_streams(server, *BATCH) as streams:
             deploy(waits=False, num_replicas=1, **({} if user_config is None else {"user_config": user_config}))
-            wait_until(lambda: server.is_healthy() and server.metrics()[name] == value, 60, "the change")
+            wait_until(lambda: server.http.get("/health").raise_for_status() and has(name, value), 60, "the change")
         assert ids_of(streams) == expected
 
     deploy(user_config={"num_speculative_tokens": 2})

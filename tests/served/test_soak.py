@@ -1,0 +1,24 @@
+"""Soaks with faults. SOAK_SECONDS makes them as long as a release deserves."""
+
+import os
+import re
+
+import pytest
+
+from tests.support.drills import drilled_options
+from tests.support.engines import tiny_options
+from tests.support.servers import serve_run
+from tests.support.threaded import layout
+
+DURATION_S = int(os.environ.get("SOAK_SECONDS", "40"))
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(DURATION_S + 900)]
+
+
+@pytest.mark.parametrize(("module", "tensor_size"), [("app", 2), ("disaggregated", 1)])
+def test_a_soak_of_dp_ep_mtp(trained, tmp_path, module, tensor_size):
+    options = drilled_options(tmp_path, 10, max_restarts=1000) | layout(tp=tensor_size, dp=2, ep=True)
+    # Few enough blocks for a burst to be preempted.
+    options = tiny_options("mtp", num_gpu_blocks_override=96, **options)
+    with serve_run(trained[0], options, tmp_path, module) as server:
+        report = server.soak(f"--duration {DURATION_S} --round-seconds 15 --concurrency 12 --max-tokens 48")
+    assert int(re.search(r"faults +(\d+)", report)[1]) > DURATION_S // 90

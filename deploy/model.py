@@ -142,5 +142,6 @@ class Model:
 
 def bind_model(options: Options, name: str = Model.__name__) -> serve.Application:
     use_gpu = options.device == "cuda" or (options.device == "auto" and "GPU" in ray.cluster_resources())
-    own = {"name": name, "placement_group_bundles": resource_bundles(options, use_gpu), "health_check_period_s": 2}
-    return serve.deployment(Model, **common_settings(options) | own).bind(options, use_gpu)
+    bundles, common = resource_bundles(options, use_gpu), common_settings(options)
+    deployment = serve.deployment(Model, name=name, placement_group_bundles=bundles, health_check_period_s=2, **common)
+    return deployment.bind(options, use_gpu)

@@ -64,10 +64,9 @@ class Driller:
                 self.done.append(Drill(fault["kind"], await self._follow(fault, replica)))
         except TimeoutError:
             raise ServerFailure(f"the fault {fault} was not reported and repaired in {self._timeout_s:g} s") from None
-        except asyncio.CancelledError:
-            # A fault that is left armed would strike the server's next user.
+        finally:
+            # A fault that has not struck would otherwise wait for the server's next user.
             await self._server.call("DELETE", "/debug/faults", params=place)
-            raise
         await self.take_new_reports()
 
     async def _follow(self, fault: Json, replica: str) -> float | None:

@@ -7,6 +7,7 @@ from the answer's token on, so that every token is checked.
 import asyncio
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from .cases import Case
@@ -20,20 +21,20 @@ _REDRAWN_TOKENS = 32
 def kept_counts(case: Case, logprobs: list[float], margin: float) -> tuple[int, int]:
     """Of the likeliest tokens, how many pass top-k and top-p for certain, and how many may, given the margin."""
     k, stretch = case.top_k, math.exp(margin / case.temperature)
-    weights = [math.exp((value - logprobs[0]) / case.temperature) for value in logprobs[:k]]
 
-    def share_above(least: float, scale: float) -> float:
-        above = sum(weight for weight, value in zip(weights, logprobs, strict=False) if value > least)
-        return above * scale / (above * scale + max(0.0, sum(weights) - above))
+    def mass(values: Iterable[float]) -> float:
+        return sum(math.exp((value - logprobs[0]) / case.temperature) for value in values)
+
+    def is_in_nucleus(mass_above: float, scale: float) -> bool:
+        return mass_above * scale < case.top_p * (mass_above * (scale - 1) + mass(logprobs[:k]))
 
     def is_certain(value: float) -> bool:
-        own = math.exp((value - logprobs[0]) / case.temperature)
-        rivals = sum(weight for weight, other in zip(weights, logprobs, strict=False) if other > value - margin) - own
-        share = rivals * stretch / (rivals * stretch + sum(weights) - rivals)
-        return value - margin > logprobs[k] and share < case.top_p
+        rivals = mass(other for other in logprobs[:k] if other > value - margin) - mass([value])
+        return value - margin > logprobs[k] and is_in_nucleus(rivals, stretch)
 
     def is_possible(value: float) -> bool:
-        return value + margin >= logprobs[k - 1] and share_above(value + margin, 1 / stretch) < case.top_p
+        betters = mass(other for other in logprobs[:k] if other > value + margin)
+        return value + margin >= logprobs[k - 1] and is_in_nucleus(betters, 1 / stretch)
 
     return sum(map(is_certain, logprobs[:k])), sum(map(is_possible, logprobs))
 

@@ -83,10 +83,13 @@ def test_prefill_and_decode_scale_apart_and_stand_in_for_lost_replicas(trained, 
         server.deploy(trained[0], options, "disaggregated", deployments)
         wanted = {name.lower(): count for name, count in counts.items()}
         wait_until(lambda: replicas_with("outrider:steps_total", 0) == wanted, 240, "the replicas")
+        wait_until(lambda: len(server.actors("Watchdog")) == sum(counts.values()), 60, "the others to drain")
         wait_until(server.is_healthy, 30, "/health")
         time.sleep(2)
 
     def replicas_with(name, least):
+        # Scrapes without a pause would take the cores from the replicas that start.
+        time.sleep(1)
         lines = [line for line in server.http.get("/metrics").text.splitlines() if line.startswith(name + "{")]
         return Counter(re.search(r'deployment="(\w+)"', line)[1] for line in lines if float(line.split()[-1]) >= least)
 

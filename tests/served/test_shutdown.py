@@ -1,6 +1,7 @@
 """SIGTERM to `outrider serve`."""
 
 import json
+import re
 import time
 from contextlib import contextmanager
 
@@ -33,7 +34,9 @@ def terminated(model, folder, batch, timeout_s, pause_s):
         print(f"it ended after {time.monotonic() - began_s:.1f} s")
         wait_until(lambda: not still_running(family), 10, "its processes to end")
         yield streams
-    assert "Traceback" not in server.log.read_text() and not list((folder / "hangs").iterdir())
+    # Not any traceback: Ray prints one of its own when an answer arrives for a call that was just cancelled.
+    assert not re.search("Request failed|A worker died|Exception during", server.log.read_text())
+    assert not list((folder / "hangs").iterdir())
 
 
 def test_open_streams_finish_and_new_work_gets_a_503(tiny, tmp_path):

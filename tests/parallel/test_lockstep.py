@@ -13,6 +13,7 @@ from outrider.engine.supervision.faults import Fault
 from outrider.engine.verification import constraint, masker
 from outrider.models.vocabulary import Logits
 from tests.support.engines import GRAMMARS, generate_counted, imitate_graphs, make_llm, random_prompt, tokens_of
+from tests.support.servers import wait_until
 from tests.support.threaded import Alarm, ids_of, layout, threaded
 
 LAYOUTS = {"dp2": layout(1, 2, True), "dp2-tp2": layout(2, 2, True)}
@@ -180,7 +181,10 @@ def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, pl
         request_id, verifier = engine.submit([5], sampled(0, 40), 1), engine.roles[Seat(VERIFIER, 1)]
         with pytest.raises(Alarm, match=r"^rank 1 ran 2 of 3 draft passes in step 2"):
             engine.finish([request_id])
+        # The watchdog can be ahead of the verifier.
+        wait_until(lambda: verifier.board.read().error, 60, "the verifier to refuse a step")
     assert "step 3 was not committed" in verifier.board.read().error
+    engine.take_outputs()
     sent = [token for output in engine.outputs[request_id] for token in output.token_ids]
     assert len(engine.outputs[request_id]) == 3
     assert sent == tokens_of(plain.generate([5], sampled(0, 40)))[0][: len(sent)]

@@ -99,9 +99,12 @@ class ThreadedEngine:
             assert time.monotonic() < deadline_s
             if finding := self.watchdog.check(self.readings(), time.monotonic()):
                 raise Alarm(finding.summary)
-            for message in self._receive("client", 0.05):
-                for output in message.outputs:
-                    self.outputs[output.request_id].append(output)
+            self.take_outputs()
+
+    def take_outputs(self):
+        for message in self._receive("client", 0.05):
+            for output in message.outputs:
+                self.outputs[output.request_id].append(output)
 
     def finish(self, ids):
         self.run_until(lambda: all(self.outputs[each] and self.outputs[each][-1].finish_reason for each in ids))

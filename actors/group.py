@@ -26,7 +26,7 @@ from ..models.errors import StartupError
 from .endpoint import Endpoint, EngineDown
 from .fleet import Fleet
 from .telemetry import Telemetry
-from .watchdog import Alarm, answer_within
+from .watchdog import CALL_TIMEOUT_S, Alarm, answer_within
 from .watching import WatchdogHandle
 
 logger = logging.getLogger("ray.serve")
@@ -34,7 +34,6 @@ logger = logging.getLogger("ray.serve")
 _LONG_POLL_S = 1.0
 # Longer than an ingress takes between two polls.
 _QUIET_TRIAL_S = 2.5
-_CALL_TIMEOUT_S = 5.0
 
 
 class EngineGroup:
@@ -144,7 +143,7 @@ class EngineGroup:
                 return None
             fallback = self._alarm_for(error)
             # The watchdog can say more, and knows who is at fault.
-            return await answer_within(_CALL_TIMEOUT_S, watching) or fallback
+            return await answer_within(CALL_TIMEOUT_S, watching) or fallback
         finally:
             watching.cancel()
             working.cancel()
@@ -209,7 +208,7 @@ class EngineGroup:
         """One for each group, or none if the engine is down."""
         if self.failure or not self._endpoint.is_ready:
             return []
-        calls = (answer_within(_CALL_TIMEOUT_S, each.backlog.remote()) for each in self._schedulers())
+        calls = (answer_within(CALL_TIMEOUT_S, each.backlog.remote()) for each in self._schedulers())
         answers: list[Backlog | None] = await asyncio.gather(*calls)
         return [each for each in answers if each] if all(answers) else []
 

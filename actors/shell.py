@@ -18,7 +18,7 @@ from prometheus_client import Metric
 from ..engine.assembly import create_role
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
-from ..engine.layout import COORDINATOR, SCHEDULER, TRANSFER, Seat
+from ..engine.layout import COORDINATOR, SCHEDULER, TARGET, TRANSFER, Seat
 from ..engine.messages import Message, Source
 from ..engine.role import DEVICE_POLL_S, Epoch, Footprint, Post
 from ..engine.scheduling.backlog import Backlog
@@ -162,7 +162,9 @@ class RoleShell:
     def _show_device_memory(self) -> None:
         import torch
 
-        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        from ..engine.execution.memory import free_and_total_bytes
+
+        free_bytes, total_bytes = free_and_total_bytes(torch.device("cuda", torch.cuda.current_device()))
         self._board.words[DEVICE_BYTES] = total_bytes - free_bytes
 
     def _send(self, to: Seat | str, message: Message) -> None:
@@ -178,7 +180,7 @@ class RoleShell:
         memory_due_s = 0.0
         while not self._is_halted:
             self._board.count_turn()
-            if self._device and time.monotonic() >= memory_due_s:
+            if self._device and self._seat.role == TARGET and time.monotonic() >= memory_due_s:
                 self._show_device_memory()
                 memory_due_s = time.monotonic() + _MEMORY_PERIOD_S
             if self._role.tick():

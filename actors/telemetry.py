@@ -13,9 +13,7 @@ from ..engine.supervision.report import Report
 from ..engine.supervision.series import memory_series, rank_counts, rank_series
 from .endpoint import Endpoint
 from .fleet import Fleet
-from .watchdog import Member, answer_within
-
-_CALL_TIMEOUT_S = 5.0
+from .watchdog import CALL_TIMEOUT_S, Member, answer_within
 
 
 class Telemetry:
@@ -32,7 +30,7 @@ class Telemetry:
         return gauges + totals + rank_series(self._layout, self._ranks.totals())
 
     async def _ask(self, seat: Seat, member: Member) -> list[Metric]:
-        families: list[Metric] | None = await answer_within(_CALL_TIMEOUT_S, member.actor.metrics.remote())
+        families: list[Metric] | None = await answer_within(CALL_TIMEOUT_S, member.actor.metrics.remote())
         if families is None or self._fleet.members.get(seat) is not member:
             return []
         self._seats[seat].note(member.identity.process, families)
@@ -41,7 +39,7 @@ class Telemetry:
     async def _read(self, watchdog: Any) -> list[Metric]:
         """The ranks are asked nothing: their boards are read from outside."""
         before = self._endpoint()
-        readings = await answer_within(_CALL_TIMEOUT_S, watchdog.read.remote()) or {}
+        readings = await answer_within(CALL_TIMEOUT_S, watchdog.read.remote()) or {}
         # During a rebuild, a board may belong to either epoch.
         if before.is_ready and self._endpoint().is_ready and before.epoch == self._endpoint().epoch:
             self._ranks.note(before.epoch, rank_counts(self._layout, readings))

@@ -18,6 +18,7 @@ from .shell import Identity
 
 T = TypeVar("T")
 
+CALL_TIMEOUT_S = 5.0
 _WATCH_S = 1.0
 _REMOTE_READ_TIMEOUT_S = 1.0
 _STACK_TIMEOUT_S = 0.5

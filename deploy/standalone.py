@@ -134,7 +134,8 @@ def _drain(timeout_s: float) -> None:
     from ray.serve.exceptions import RayServeException
 
     with suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
-        for name, application in serve.status().applications.items():
-            if (ingress := application.deployments.get("Ingress")) and "RUNNING" in ingress.replica_states:
-                handle: Any = serve.get_app_handle(name)
-                handle.drain.remote(timeout_s).result(timeout_s=timeout_s + _DRAIN_SLACK_S)
+        application = serve.status().applications.get(_APPLICATION)
+        ingress = application.deployments.get("Ingress") if application else None
+        if ingress and "RUNNING" in ingress.replica_states:
+            handle: Any = serve.get_app_handle(_APPLICATION)
+            handle.drain.remote(timeout_s).result(timeout_s=timeout_s + _DRAIN_SLACK_S)

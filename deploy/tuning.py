@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationError
+from pydantic import NonNegativeInt, PositiveInt
 from ray.serve.config import AutoscalingConfig
 
 from ..engine.config.options import Options
-from ..engine.config.schema import OptionSchema, explain
+from ..engine.config.schema import OptionSchema
 from ..models.errors import StartupError
 from .autoscaling import POLICY
 
@@ -19,10 +19,7 @@ class Tuning(OptionSchema):
 
 
 def parse_tuning(user_config: Any, options: Options) -> Tuning:
-    try:
-        tuning = Tuning.model_validate({} if user_config is None else user_config)
-    except ValidationError as error:
-        raise StartupError(f"user_config {explain(error)[1]}") from None
+    tuning = Tuning.parse({} if user_config is None else user_config, "user_config")
     most = options.speculative_config.num_speculative_tokens if options.speculative_config else 0
     if (tuning.num_speculative_tokens or 0) > most:
         raise StartupError(

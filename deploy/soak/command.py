@@ -7,9 +7,7 @@ import time
 from typing import Any
 
 import aiohttp
-from pydantic import ValidationError
 
-from ...engine.config.schema import explain
 from .rounds import Soak
 from .server import Server, ServerFailure
 from .settings import SoakSettings
@@ -60,11 +58,7 @@ async def _soak(settings: SoakSettings) -> int:
 
 
 def run_soak(given: dict[str, Any]) -> int:
-    try:
-        settings = SoakSettings.model_validate(given)
-    except ValidationError as error:
-        print(f"outrider: option {explain(error)[1]}", file=sys.stderr)
-        return NOT_RUN
+    settings = SoakSettings.parse(given)
     try:
         return asyncio.run(_soak(settings))
     except KeyboardInterrupt:

@@ -10,15 +10,13 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
-    ValidationError,
     model_validator,
 )
 
-from ...models.errors import StartupError
 from ..layout import Layout, Seat
 from .plugins import installed_plugins
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from .schema import FieldError, OptionSchema, explain
+from .schema import FieldError, OptionSchema
 from .transfer import TransferOptions
 
 MAX_SPECULATIVE_TOKENS = 64
@@ -245,7 +243,4 @@ class Options(OptionSchema):
 
 
 def parse_options(given: dict[str, Any]) -> Options:
-    try:
-        return Options.model_validate(given)
-    except ValidationError as error:
-        raise StartupError(f"option {explain(error)[1]}") from None
+    return Options.parse(given)

@@ -1,9 +1,11 @@
 """The base of every schema that users fill in: no key is ignored, and each error is one sentence."""
 
 import difflib
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from ...models.errors import StartupError
 
 
 class FieldError(ValueError):
@@ -45,6 +47,13 @@ class Schema(BaseModel):
 
 
 class OptionSchema(Schema):
+    @classmethod
+    def parse(cls, given: Any, called: str = "option") -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise StartupError(f"{called} {explain(error)[1]}") from None
+
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
         respelt: dict[str, Any] = {}

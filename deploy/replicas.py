@@ -3,12 +3,12 @@
 import asyncio
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
-from ray.serve.handle import DeploymentHandle
+from ray.serve.handle import DeploymentBroadcastResponse, DeploymentHandle
 
 from ..actors.endpoint import Endpoint, EngineDown
 from ..engine.config.options import Options
@@ -17,6 +17,20 @@ from ..engine.config.resolved import EngineConfig
 _ANSWER_TIMEOUT_S = 10.0
 # Serve takes a replica off its list for a moment when its `user_config` changes, which must not cost a 503.
 _UNLISTED_S = 2.0
+
+
+async def _hold(call: DeploymentBroadcastResponse) -> None:
+    """Ray aborts a process that lets go of an answer above 100 KiB before Serve's own callback has seen it."""
+    with suppress(RayError, RayServeException):
+        await call.results_async(return_exceptions=True)
+
+
+def _results_of(call: DeploymentBroadcastResponse, timeout_s: float, loop: asyncio.AbstractEventLoop) -> list[Any]:
+    try:
+        # Only the blocking form times each replica by itself. In the other, one that is frozen fails them all.
+        return call.results(timeout_s=timeout_s, return_exceptions=True)
+    finally:
+        asyncio.run_coroutine_threadsafe(_hold(call), loop)
 
 
 class Replicas:
@@ -33,12 +47,11 @@ class Replicas:
 
     async def _call_all(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
         """Leaves out the replicas that fail, unless all do."""
-        deadline_s = time.monotonic() + _UNLISTED_S
+        loop, deadline_s = asyncio.get_running_loop(), time.monotonic() + _UNLISTED_S
         while True:
-            # Only the blocking form times each replica by itself. In the other, one that is frozen fails them all.
-            wait = partial(self._handle.broadcast(method, *args).results, timeout_s=timeout_s, return_exceptions=True)
+            call = self._handle.broadcast(method, *args)
             try:
-                results = await asyncio.get_running_loop().run_in_executor(threads, wait)
+                results = await loop.run_in_executor(threads, _results_of, call, timeout_s, loop)
                 break
             except DeploymentUnavailableError:
                 if time.monotonic() > deadline_s:

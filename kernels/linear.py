@@ -19,7 +19,11 @@ def _pack(weight: Tensor) -> Tensor:
 
 
 def _packed_product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    # oneDNN compiles a kernel for each shape, and keeps a thousand of them at over 0.5 MiB each.
+    rows = len(x)
+    if spare := -rows % (1 if rows <= 8 else 8 if rows <= 64 else 32):
+        x = torch.nn.functional.pad(x, (0, 0, 0, spare))
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")[:rows]
 
 
 @cache

@@ -3,7 +3,7 @@ import platform
 import pytest
 import torch
 
-from outrider.kernels import narrow_linear
+from outrider.kernels import linear, narrow_linear
 from outrider.kernels.linear import Linear
 from outrider.kernels.narrow_linear import NarrowProduct, build_library
 from tests.support.tensors import assert_close, randn
@@ -41,3 +41,10 @@ def test_linear_is_right_with_and_without_a_compiler(compiler, monkeypatch, capl
     weight, bias, x = narrow_weight(70, 48), randn(70).cpu(), randn(5, 48).cpu()
     assert_close(Linear(weight, bias)(x), x @ weight.T + bias)
     assert ("lack of a C compiler" in caplog.text) == (compiler != "cc")
+
+
+def test_the_packed_product_is_compiled_for_few_row_counts(monkeypatch):
+    seen = set()
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, *_: seen.add(len(x)) or x)
+    assert all(len(linear._packed_product(torch.ones(rows, 2), None, None)) == rows for rows in range(1025))
+    assert len(seen) == 46

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
+from ..engine.capture.orders import CaptureOrder
 from ..engine.messages import Message, RequestMessage, StepMessage
 from ..engine.transfer.orders import FetchOrder, LeaseOrder
 
@@ -18,7 +19,7 @@ _MAX_QUEUED_MESSAGES = 100_000
 _MAX_PEERS = 512
 _encoder = msgspec.msgpack.Encoder()
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
-    RequestMessage | StepMessage | LeaseOrder | FetchOrder
+    RequestMessage | StepMessage | LeaseOrder | FetchOrder | CaptureOrder
 )
 
 

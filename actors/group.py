@@ -228,6 +228,11 @@ class EngineGroup:
             self._lasting_faults.append(fault)
         await self.fleet.arm([fault] if fault else [], is_only=fault is None)
 
+    async def flush_records(self, timeout_s: float) -> None:
+        """Publishes the hidden states of the requests that have ended."""
+        leaders = [each.actor for seat, each in self.fleet.members.items() if seat == Seat(TARGET, seat.group)]
+        await asyncio.gather(*(answer_within(timeout_s, each.flush_records.remote(timeout_s)) for each in leaders))
+
     def stop(self) -> None:
         self.failure = self.failure or "the engine was stopped"
         if self._supervisor and not self._supervisor.get_loop().is_closed():

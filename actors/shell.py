@@ -156,6 +156,10 @@ class RoleShell:
     async def metrics(self) -> list[Metric]:
         return list(self._role.registry.collect()) if self._role else []
 
+    async def flush_records(self, timeout_s: float) -> None:
+        if self._role and self._role.recorder:
+            await asyncio.to_thread(self._role.recorder.flush, timeout_s)
+
     async def backlog(self) -> Backlog:
         return self._role.backlog()
 

@@ -5,7 +5,6 @@ from typing import Any
 from ray import serve
 
 from ..engine.config.options import Options, parse_options
-from ..engine.config.transfer import TransferOptions
 from ..models.errors import StartupError
 from .app import bind_ingress
 from .model import bind_model
@@ -26,8 +25,9 @@ def options_of(side: str, args: dict[str, Any]) -> Options:
     common, own = ({str(key).replace("-", "_"): value for key, value in each.items()} for each in (common, own))
     for name in own.keys() - _OWN_OPTIONS:
         raise StartupError(f"option {side}.{name}: a side can have only its own {', '.join(_OWN_OPTIONS)}.")
-    options = parse_options(common | own)
-    transfer = options.kv_transfer_config or TransferOptions()
+    options = parse_options({**common, **own, "kv_transfer_config": common.get("kv_transfer_config") or {}})
+    transfer = options.kv_transfer_config
+    assert transfer is not None
     if "kv_role" in transfer.model_fields_set or transfer.kv_connector_extra_config.peers:
         raise StartupError("option kv_transfer_config: this application sets kv_role and peers itself. Remove them.")
     options.kv_transfer_config = transfer.model_copy(update={"kv_role": _ROLES[side]})

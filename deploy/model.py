@@ -29,6 +29,8 @@ logger = logging.getLogger("ray.serve")
 MAX_OPEN_REQUESTS = 4096
 # The end of `shutdown_timeout` that goes to stopping the processes.
 _TEARDOWN_S = 5.0
+# Of that, what the last records may not take.
+_KILL_S = 2.0
 # An ingress needs this long to learn that a replica is leaving, and to hand it the requests that it held back.
 _NOTICE_S = 4.0
 
@@ -135,8 +137,12 @@ class Model:
 
     async def __del__(self) -> None:
         if hasattr(self, "_group"):
+            options = self._config.options
+            deadline_s = time.monotonic() + stop_time_s(options) - _KILL_S
             if not self._has_drained:
-                await self.drain(drain_time_s(self._config.options), _NOTICE_S)
+                await self.drain(drain_time_s(options), _NOTICE_S)
+            if options.save_hidden_states_config:
+                await self._group.flush_records(deadline_s - time.monotonic())
             self._group.stop()
 
 

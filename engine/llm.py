@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..models.errors import StartupError
-from .config.options import Options, parse_options
+from .config.options import parse_options
 from .config.resolve import resolve
-from .local import LocalEngine
+from .local import LocalEngine, refuse_server_options
 from .messages import Output, Request, merge_outputs
 from .requests.errors import GenerationError, RequestError
 from .requests.factory import RequestFactory
@@ -18,15 +17,6 @@ from .text.prompts import PromptEncoder
 Prompt = str | Sequence[int]
 Conversation = list[dict[str, Any]]
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
-
-_SERVER_OPTIONS = (
-    "tensor_parallel_size",
-    "data_parallel_size",
-    "watchdog_config",
-    "enable_fault_injection",
-    "kv_transfer_config",
-    "shutdown_timeout",
-)
 
 
 @dataclass
@@ -52,9 +42,7 @@ class LLM:
 
     def __init__(self, model: str, **options: Any) -> None:
         parsed = parse_options({"model": model, **options})
-        for name in _SERVER_OPTIONS:
-            if getattr(parsed, name) != Options.model_fields[name].default:
-                raise StartupError(f"option {name}: it needs Ray actors, and LLM has none. Use `outrider serve`.")
+        refuse_server_options(parsed, "LLM")
         config = resolve(parsed)
         self._encoder = PromptEncoder(config.options)
         self._factory = RequestFactory(config)
@@ -107,6 +95,7 @@ class LLM:
                 parts[output.request_id].append(output)
         if not all(outputs and outputs[-1].finish_reason for outputs in parts.values()):
             raise GenerationError("the engine went idle with a request unfinished. Please report this.")
+        self._engine.flush()
         self._is_broken = False
         return {request_id: merge_outputs(outputs) for request_id, outputs in parts.items()}
 

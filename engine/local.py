@@ -2,22 +2,45 @@
 
 import time
 from collections import deque
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from ..models.errors import StartupError
 from .assembly import create_role, size_pool
+from .config.options import Options
 from .config.resolved import EngineConfig
-from .layout import SCHEDULER, Seat
+from .layout import SCHEDULER, TARGET, Seat
 from .messages import Abort, Message, Output, Outputs, Request, Submit
 from .metrics import render
 from .role import DEVICE_POLL_S, Epoch, Post
 from .supervision.board import Board
 
+if TYPE_CHECKING:
+    from .capture.recorder import Recorder
+
 _CALLER = "caller"
 _EPOCH = 0
+_SERVER_OPTIONS = (
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "watchdog_config",
+    "enable_fault_injection",
+    "kv_transfer_config",
+    "shutdown_timeout",
+)
+
+
+def refuse_server_options(options: Options, host: str) -> None:
+    for name in _SERVER_OPTIONS:
+        if getattr(options, name) != Options.model_fields[name].default:
+            raise StartupError(f"option {name}: it needs Ray actors, and {host} has none. Use `outrider serve`.")
 
 
 class LocalEngine:
     def __init__(self, config: EngineConfig) -> None:
         seats = config.options.seats
+        if config.capture:
+            config = replace(config, capture=config.capture._replace(waits_for_disk=True))
         mail: dict[Seat | str, deque[Message]] = {seat: deque() for seat in seats}
         mail[_CALLER] = deque()
         self._mail = mail
@@ -31,6 +54,8 @@ class LocalEngine:
         for role in self.roles.values():
             role.start(Epoch(_EPOCH, self.num_blocks))
         self._device_is_busy = False
+        target: Any = self.roles[Seat(TARGET)]
+        self.recorder: Recorder | None = target.recorder
 
     def submit(self, request: Request) -> None:
         self._mail[Seat(SCHEDULER)].append(Submit(_EPOCH, request, _CALLER))
@@ -58,6 +83,18 @@ class LocalEngine:
         outputs = [output for message in inbox if isinstance(message, Outputs) for output in message.outputs]
         inbox.clear()
         return outputs
+
+    def flush(self) -> None:
+        """Once every request has ended or is aborted: publishes their records, and brings the metrics up to date."""
+        if self.recorder:
+            self._settle()
+            self.recorder.flush(None)
+            self._settle()
+
+    def _settle(self) -> None:
+        self.advance()
+        while self.is_busy:
+            self.advance()
 
     def metrics(self) -> str:
         return render(family for role in self.roles.values() for family in role.registry.collect())

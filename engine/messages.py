@@ -81,6 +81,13 @@ class Source(Struct, array_like=True, frozen=True):
         return f"{f'[{self.host}]' if ':' in self.host else self.host}:{self.port} {self.engine_id}"
 
 
+class Capture(Struct, array_like=True, frozen=True):
+    """The request's hidden states are to be saved."""
+
+    loss_spans: list[tuple[int, int]] = []  # the positions to learn from; the output's are added when it ends
+    key: str = ""  # by which an offline run knows what is done
+
+
 class Request(Struct, array_like=True, frozen=True):
     request_id: str
     prompt_ids: list[int]
@@ -98,6 +105,7 @@ class Request(Struct, array_like=True, frozen=True):
     wants_lease: bool = False  # when it ends, its prompt's KV cache is kept for another engine
     source: Source | None = None
     follows: str = ""  # a request with the same prompt, whose transfer this one waits for
+    capture: Capture | None = None
 
 
 class Join(Struct, array_like=True, frozen=True):
@@ -114,6 +122,7 @@ class Join(Struct, array_like=True, frozen=True):
     processing: Processing = Processing()
     scoring: Scoring = Scoring()
     scores_prompt: bool = False
+    is_captured: bool = False
 
 
 class Entry(Struct, array_like=True, frozen=True):

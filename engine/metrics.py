@@ -6,6 +6,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 
+from .capture.orders import OUTCOMES
 from .config.resolved import EngineConfig
 
 _LATENCY_BUCKETS_S = tuple(
@@ -68,6 +69,14 @@ class TransferMetrics(_Series):
         self.expired = self._counter("vllm:nixl_num_kv_expired_reqs", "Leases of this engine that ran out.")
         self.leases = self._counter("outrider:kv_leases", "Leases that this engine has given.")
         self.tokens = self._counter("outrider:kv_tokens_received", "Prompt tokens whose cache came from elsewhere.")
+
+
+class CaptureMetrics(_Series):
+    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, group, registry)
+        self.records = self._counters("outrider:capture_records", "Records of hidden states.", "outcome", OUTCOMES)
+        self.is_on = self._gauge("outrider:capture_active", "1, or 0 once the quota or the disk has stopped capture.")
+        self.used = self._gauge("outrider:capture_directory_bytes", "What counts against the quota, of all writers.")
 
 
 class VerifierMetrics(_Series):

@@ -1,11 +1,9 @@
 """The one schema behind `outrider serve`, the `args` of a `serve run` YAML, and `LLM`."""
 
 import json
-import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeInt,
@@ -14,6 +12,8 @@ from pydantic import (
 )
 
 from ..layout import Layout, Seat
+from .capture import CaptureOptions
+from .paths import AbsolutePath, NameOrPath, local_path
 from .plugins import installed_plugins
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
 from .schema import FieldError, OptionSchema
@@ -32,20 +32,7 @@ def parse_json(value: Any) -> Any:
         raise ValueError(f"not valid JSON ({error}). Correct the quoting.") from None
 
 
-def _local_path(value: Any) -> Any:
-    # Actors may have another home and working folder than the process that reads the options.
-    if isinstance(value, str | os.PathLike):
-        expanded = os.path.expanduser(value)
-        return os.path.abspath(expanded) if os.path.exists(expanded) else expanded
-    return value
-
-
-def _absolute_path(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
-
-
 FromJson = BeforeValidator(parse_json)
-NameOrPath = Annotated[str, BeforeValidator(_local_path), Field(min_length=1)]
 
 
 class SpeculativeOptions(OptionSchema):
@@ -150,7 +137,7 @@ class GenerationOptions(OptionSchema):
 
 class WatchdogOptions(OptionSchema):
     timeout: float = Field(default=30.0, ge=1)
-    dump_dir: Annotated[str, AfterValidator(_absolute_path)] | None = None
+    dump_dir: AbsolutePath | None = None
     max_restarts: NonNegativeInt = 3
 
 
@@ -160,8 +147,7 @@ class Options(OptionSchema):
         "enable_auto_tool_choice": (False,),
         "batch_invariant": (False,),
         **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode"), ()),
-        **dict.fromkeys(("quantization", "save_hidden_states_config"), ()),
-        "tool_call_parser": (),
+        **dict.fromkeys(("quantization", "tool_call_parser"), ()),
     }
 
     model: NameOrPath = Field(description="a Hugging Face name or a folder")
@@ -206,6 +192,9 @@ class Options(OptionSchema):
     kv_transfer_config: Annotated[TransferOptions | None, FromJson] = Field(
         None, description="JSON: hand prompts' KV caches to other servers, or take theirs"
     )
+    save_hidden_states_config: Annotated[CaptureOptions | None, FromJson] = Field(
+        None, description="JSON: save the target's hidden states, to train a draft head on"
+    )
     generation_config: str = Field("auto", description="where sampling defaults come from: auto, vllm or a folder")
     override_generation_config: Annotated[GenerationOptions | None, FromJson] = Field(
         None, description="JSON: sampling defaults that replace those"
@@ -218,6 +207,15 @@ class Options(OptionSchema):
     reasoning_config: Annotated[ReasoningOptions | None, FromJson] = Field(
         None, description="JSON: the thinking markers, or the phrase that a spent budget forces"
     )
+
+    @model_validator(mode="after")
+    def _check_capture(self) -> Self:
+        if self.save_hidden_states_config and self.kv_transfer_config:
+            raise FieldError(
+                "save_hidden_states_config",
+                "with kv_transfer_config, no replica computes the states of both a prompt and its answer. Remove one.",
+            )
+        return self
 
     @property
     def layout(self) -> Layout:
@@ -238,7 +236,7 @@ class Options(OptionSchema):
         if isinstance(given.get("dtype"), str):
             given["dtype"] = _DTYPE_ALIASES.get(given["dtype"], given["dtype"])
         if given.get("generation_config") not in ("auto", "vllm", None):
-            given["generation_config"] = _local_path(given["generation_config"])
+            given["generation_config"] = local_path(given["generation_config"])
         return given
 
 

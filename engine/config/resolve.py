@@ -12,6 +12,7 @@ from ..layout import TARGET, Seat
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
 from ..transfer.profiles import make_profile
+from .capture import describe_capture
 from .drafters import resolve_drafter
 from .generation import read_generation_defaults
 from .hub import DESCRIPTION_FILES, fetch, read_json
@@ -40,6 +41,9 @@ def resolve(options: Options) -> EngineConfig:
         raise StartupError(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
     shard = options.layout.shard(Seat(TARGET))
     check_cut(spec, shard, "the model's")
+    dtype, capture = _choose_dtype(options, model_config, on_gpu), None
+    if asked := options.save_hidden_states_config:
+        capture = describe_capture(asked, options.model, dtype, spec.hidden_size, len(spec.layer_windows))
     tokenizer = PromptEncoder(options).tokenizer
     speculation = options.speculative_config
 
@@ -59,7 +63,7 @@ def resolve(options: Options) -> EngineConfig:
         target=target,
         draft=drafter.draft,
         device="cuda" if on_gpu else "cpu",
-        dtype=_choose_dtype(options, model_config, on_gpu),
+        dtype=dtype,
         max_batch_rows=max_batch_rows,
         steps_in_flight=2 if run_ahead else 1,
         graph_sizes=graph_sizes if on_gpu and not options.enforce_eager else (),
@@ -71,6 +75,7 @@ def resolve(options: Options) -> EngineConfig:
         thinking_markers=markers,
         draft_method=drafter.method,
         head=drafter.head,
+        capture=capture,
     )
     return replace(config, profile=make_profile(config)) if options.kv_transfer_config else config
 

@@ -11,6 +11,7 @@ from ...kernels.thinking import Markers
 from ...models.spec import HeadSpec, ModelSpec
 from ..layout import Layout
 from ..transfer.protocol import Profile
+from .capture import CaptureSpec
 from .options import Options, SpeculativeOptions
 from .transfer import TransferOptions
 
@@ -50,6 +51,7 @@ class EngineConfig:
     draft_method: str = ""  # as given, or as the drafter's files show
     head: HeadSource | None = None
     profile: Profile | None = None  # with `kv_transfer_config`
+    capture: CaptureSpec | None = None
 
     @property
     def model_name(self) -> str:

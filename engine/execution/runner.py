@@ -30,6 +30,7 @@ from .sampler import Sampler
 from .scorer import PROMPT_SLICE_ROWS, Scorer
 from .slots import SlotState
 from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs, upload
+from .taps import Taps
 from .tiling import tiling_for
 
 
@@ -97,12 +98,12 @@ class ModelRunner:
         self._run_table = DeviceTable(RUN_FIELDS, rows, device)
         self._located = LocatedRows(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
-        self._taps = self._head_spec.taps if self._head_spec else ()
-        self._tapped = self._hidden.new_zeros((rows, len(self._taps), self._spec.hidden_size))
         self._drawn = torch.zeros(rows, dtype=torch.int32, device=device)
         vocab_size, options = self._spec.vocab_size, config.options
         most_rows = max(PROMPT_SLICE_ROWS, config.max_draws, *config.graph_sizes)
         scores = self._is_target and self._peers.is_leader
+        captured = config.capture.states if config.capture and scores else ()
+        self._taps = Taps(self._head_spec.taps if self._head_spec else (), captured, self._hidden)
         sizes = (most_rows, config.max_draws if scores else 1)
         self._sampler = Sampler(self.slots.progress, vocab_size, config.thinking_markers, *sizes, self._peers)
         self._scorer = None
@@ -214,6 +215,10 @@ class ModelRunner:
             self._forward(num_rows, num_tiles, tiling)
         return ForwardPass(feeds, num_rows, graphs)
 
+    def captured(self) -> tuple[torch.Tensor, LocatedRows]:
+        """The states to save of the pass that has begun, with each row's token and position."""
+        return self._taps.for_capture, self._located
+
     def set_masks(self, masks: np.ndarray) -> None:
         upload(self._sampler.state.rows.masks[: len(masks)], masks)
 
@@ -259,7 +264,8 @@ class ModelRunner:
         return planned, LocatedRows(*(field[:num_rows] for field in self._located))
 
     def _head_states(self, num_rows: int) -> torch.Tensor:
-        return self._tapped[:num_rows].flatten(1) if self._taps else self._hidden[:num_rows]
+        tapped = self._taps.for_head
+        return tapped[:num_rows].flatten(1) if tapped.numel() else self._hidden[:num_rows]
 
     def _forward(self, num_rows: int, num_tiles: int, tiling: Tiling) -> None:
         *_, tile_starts, tile_lengths = self._row_table.fields(num_rows)
@@ -276,8 +282,8 @@ class ModelRunner:
             block_size=block_size,
             tiling=tiling,
         )
-        taps = {layer: self._tapped[:num_rows, index] for index, layer in enumerate(self._taps)}
-        self._hidden[:num_rows] = self._model(located.tokens, self._cache, batch, taps)
+        self._hidden[:num_rows] = self._model(located.tokens, self._cache, batch, self._taps.places(num_rows))
+        self._taps.complete(num_rows)
 
     def _verify(self, num_draws: int) -> None:
         *fields, mask_lines = self._run_table.fields(num_draws)

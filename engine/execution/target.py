@@ -17,8 +17,10 @@ from ...kernels.limits import WITHHELD
 from ...kernels.progress import BY_MATCH, ON_DEVICE
 from ...kernels.trace import Phase
 from ...models.peers import Peers
+from ..capture.orders import RecordEnd
+from ..capture.recorder import Recorder, Snapshot
 from ..config.resolved import EngineConfig
-from ..layout import DRAFT, VERIFIER
+from ..layout import DRAFT, SCHEDULER, VERIFIER
 from ..mask_memory import MaskMemory
 from ..messages import DECODING, Drafts, DraftsOff, Entry, Join, Masks, Message, Plan, Result
 from ..role import Epoch, Footprint, Post, Role
@@ -35,11 +37,13 @@ from .staging import Feed
 class _BegunStep(NamedTuple):
     plan: Plan
     forward: ForwardPass
+    snapshot: Snapshot | None
 
 
 class _LaunchedStep(NamedTuple):
     step: int
     pending: PendingPass
+    snapshot: Snapshot | None
 
 
 class TargetRank(Role):
@@ -50,6 +54,7 @@ class TargetRank(Role):
         self._trace = self._peers.trace = DeviceTrace(self.board.trace, torch.device(config.device))
         self._links: Links | None = None
         self._holder: Holder | None = None
+        self.recorder: Recorder | None = None
         speculation = config.options.speculative_config
         self._synthetic_rates = speculation.synthetic_rates if speculation else None
         if config.layout.is_coordinated:
@@ -57,6 +62,9 @@ class TargetRank(Role):
 
     def load(self) -> Footprint:
         config = self.config
+        # Before the weights, so that a wrong directory is told at once.
+        if config.capture and self._peers.is_leader:
+            self.recorder = Recorder(config)
         self._runner = ModelRunner(config, config.target, self._peers, run_rows=config.depth + 1, is_target=True)
         self._trace.enter(0, Phase.ENDED)  # compiles it
         return self._runner.footprint
@@ -103,6 +111,8 @@ class TargetRank(Role):
         if self._holder:
             self._holder.close()
             self._holder = None
+        if self.recorder:
+            self.recorder.end_epoch()
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Plan):
@@ -117,6 +127,8 @@ class TargetRank(Role):
                 self._masks[message.step] = message
         elif isinstance(message, DraftsOff):
             self._has_draft_role = False
+        elif isinstance(message, RecordEnd) and self.recorder:
+            self.recorder.end(message)
         elif self._holder:
             self._holder.receive(message)
 
@@ -129,6 +141,8 @@ class TargetRank(Role):
         self._report()
         if self._holder:
             self._holder.tick(self._num_finished)
+        if self.recorder and (news := self.recorder.news(self.epoch)):
+            self.send(self.colleague(SCHEDULER), news)
         return bool(self._launched or self._head_drafts) or self._can_begin()
 
     def _can_begin(self) -> bool:
@@ -157,7 +171,7 @@ class TargetRank(Role):
             pairs = zip(plan.entries, lines, strict=True)
             self._settle_drafts(plan, [line[: min(count, entry.max_drafts)] for entry, (count, *line) in pairs])
         while self._launched and self._launched[0].step in self._drafts and self._launched[0].pending.is_ready():
-            step, pending = self._launched.popleft()
+            step, pending, snapshot = self._launched.popleft()
             runs, num_drafts = pending.runs(), list(map(len, self._drafts.pop(step)))
             # The draft first, and without the scores: the next step waits for it.
             if self._has_draft_role:
@@ -165,6 +179,8 @@ class TargetRank(Role):
             scores = (pending.scores(runs), pending.prompt_scores())
             result = Result(self.epoch, step, runs, num_drafts, *scores, self._trace.saw_mismatch)
             self.send(self.colleague(VERIFIER), result)
+            if self.recorder and snapshot:
+                self.recorder.keep(snapshot, runs)
 
     def _settle_drafts(self, plan: Plan, drafts: list[list[int]]) -> None:
         """The leader tells the others which drafts stand."""
@@ -194,15 +210,19 @@ class TargetRank(Role):
         self._enter(plan, Phase.FORWARD)
         self._runner.apply(plan.joins, plan.entries)
         feeds = [self._feed(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
-        self._begun = _BegunStep(plan, self._runner.begin(feeds, plan.header.use_graph, plan.header.rows))
+        forward, snapshot = self._runner.begin(feeds, plan.header.use_graph, plan.header.rows), None
+        if self.recorder:
+            joins = [self._joins[entry.slot] for entry in plan.entries]
+            snapshot = self.recorder.take(joins, feeds, *self._runner.captured())
+        self._begun = _BegunStep(plan, forward, snapshot)
 
-    def _finish(self, plan: Plan, forward: ForwardPass) -> None:
+    def _finish(self, plan: Plan, forward: ForwardPass, snapshot: Snapshot | None) -> None:
         header = plan.header
         self._num_finished = header.step + 1
         self._enter(plan, Phase.VERIFY)
         pending = self._runner.finish(forward, self._mask_lines(plan, forward))
         if self._peers.is_leader:
-            self._launched.append(_LaunchedStep(header.step, pending))
+            self._launched.append(_LaunchedStep(header.step, pending, snapshot))
             # On a CPU the tokens are ready, and should not wait for the head.
             self._report()
         if self.config.head:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ...kernels.limits import MAX_BAD_WORD_TOKENS
 from ...kernels.thinking import NOT_THINKING
 from ..config.resolved import EngineConfig
-from ..messages import Grammar, Processing, Request, Sampling, Scoring, StopRules
+from ..messages import Capture, Grammar, Processing, Request, Sampling, Scoring, StopRules
 from ..text.reasoning import read_prompt
 from ..text.vocabulary import Vocabulary
 from .errors import RequestError
@@ -28,6 +28,8 @@ class RequestFactory:
         self._config = config
         self._vocab_size = config.target.spec.vocab_size
         self._seeds = random.Random(config.options.seed)
+        # Apart from the seeds, so that capture changes no answer.
+        self._capture_chance = random.Random(config.options.seed)
 
     def make(self, prompt_ids: Sequence[int], params: SamplingParams, default_max_tokens: int | None) -> list[Request]:
         """One request for each of `n`. The output ends at the context limit, if that comes before `max_tokens`."""
@@ -65,7 +67,12 @@ class RequestFactory:
             f"{first.request_id}-{index}": self._sampling(params, seed + index) for index in range(1, params.n)
         }
         child = replace(first, follows=first.request_id)
-        return [first, *(replace(child, request_id=name, sampling=each) for name, each in samplings.items())]
+        family = [first, *(replace(child, request_id=name, sampling=each) for name, each in samplings.items())]
+        return [replace(each, capture=Capture()) if self._draws_capture() else each for each in family]
+
+    def _draws_capture(self) -> bool:
+        capture = self._config.capture
+        return capture is not None and self._capture_chance.random() < capture.options.sample_rate
 
     def _max_len(self, prompt_ids: list[int], params: SamplingParams, default_max_tokens: int | None) -> int:
         config, limit = self._config, self._config.max_model_len

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from ..capture.orders import CaptureNews
 from ..config.resolved import EngineConfig
 from ..layout import VERIFIER
 from ..messages import (
@@ -26,6 +27,7 @@ from ..role import Epoch, Post, Role
 from ..transfer.orders import Fetched, LeaseEnded, Settled
 from .backlog import Backlog, queued_tokens
 from .blocks import BlockPool
+from .captures import CaptureBooks
 from .issuer import Issuer
 from .sequence import Sequence
 from .transfers import TransferBooks
@@ -42,6 +44,7 @@ class Scheduler(Role):
     def __init__(self, config: EngineConfig, post: Post) -> None:
         super().__init__(config, post)
         self._metrics = SchedulerMetrics(config, post.seat.group, self.registry)
+        self._captures = CaptureBooks(self)
         self._has_started = False
         self._metrics.queued_tokens.set_function(lambda: self.backlog().queued_tokens)
         self._limit_drafts(config.depth)
@@ -89,6 +92,8 @@ class Scheduler(Role):
             self._transfers.settle(message.request_id)
         elif isinstance(message, LeaseEnded):
             self._transfers.end_lease(message.request_id)
+        elif isinstance(message, CaptureNews):
+            self._captures.note(message)
 
     def _limit_drafts(self, depth: int) -> None:
         self._ceiling = depth
@@ -111,6 +116,7 @@ class Scheduler(Role):
     def _submit(self, request: Request, reply_to: str) -> None:
         has_draft_kv = self.config.draft is not None and request.max_drafts > 0
         sequence = Sequence(request, self.config.options.block_size, has_draft_kv, reply_to)
+        sequence.is_captured = request.capture is not None and self._captures.is_on
         self._transfers.want(sequence)
         if request.grammar:
             self._compiling[request.request_id] = sequence
@@ -238,6 +244,7 @@ class Scheduler(Role):
             processing=request.processing,
             scoring=request.scoring,
             scores_prompt=sequence.scores_prompt,
+            is_captured=sequence.is_captured,
         )
 
     def _seat_next(self) -> Sequence | None:
@@ -246,7 +253,7 @@ class Scheduler(Role):
         if sequence is None or not self._free_slots:
             return None
         request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
-        caching = self.config.options.enable_prefix_caching and not sequence.scores_prompt
+        caching = self.config.options.enable_prefix_caching and not (sequence.scores_prompt or sequence.is_captured)
         # The last token is always computed, for its logits.
         hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
         missing = self.config.blocks_for(sequence.cells_after_step(self._lookahead(sequence))) - len(hits)
@@ -291,9 +298,17 @@ class Scheduler(Role):
         if sequence := unfilled or self._seated.pop(request_id, None) or self._running.pop(request_id, None):
             sequence.ended = True
             if not sequence.steps_in_flight:
-                self._vacate(sequence)
-        elif not any(queue.pop(request_id, None) for queue in (self._waiting, self._compiling, self._following)):
-            self._preempted = deque(each for each in self._preempted if each.request.request_id != request_id)
+                self._retire(sequence)
+        elif sequence := self._unqueue(request_id):
+            self._captures.end(sequence)
+
+    def _unqueue(self, request_id: str) -> Sequence | None:
+        for queue in (self._waiting, self._compiling, self._following):
+            if request_id in queue:
+                return queue.pop(request_id)
+        if sequence := next((each for each in self._preempted if each.request.request_id == request_id), None):
+            self._preempted.remove(sequence)
+        return sequence
 
     def _commit(self, commit: Commit) -> None:
         finished_slots = set(commit.finished_slots)
@@ -309,12 +324,12 @@ class Scheduler(Role):
                     end = len(sequence.token_ids) - 2 if is_decoding else entry.start + entry.num_tokens
                     self._publish_blocks(sequence, end)
                 if entry.slot in finished_slots:
-                    sequence.ended = True
+                    sequence.ended, sequence.is_answered = True, bool(run)
                     del self._running[sequence.request.request_id]
                     if run and sequence.request.wants_lease:
                         self._transfers.lease(sequence, commit.step + 1)
             if sequence.ended and not sequence.steps_in_flight:
-                self._vacate(sequence)
+                self._retire(sequence)
 
     def _publish_blocks(self, sequence: Sequence, num_computed: int) -> None:
         num_full = num_computed // self.config.options.block_size
@@ -323,6 +338,10 @@ class Scheduler(Role):
             for index in range(sequence.num_published_blocks, num_full):
                 self._pool.publish(sequence.blocks[index], hashes[index])
             sequence.num_published_blocks = num_full
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        self._captures.end(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)

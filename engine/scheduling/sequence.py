@@ -12,6 +12,8 @@ class Sequence:
         self.token_ids = request.prompt_ids + request.resume_output_ids  # committed
         self.was_preempted = False
         self.ended = False
+        self.is_answered = False  # it ended by a stop or its length
+        self.is_captured = False
         self._block_size = block_size
         # Blocks without the draft model's keys and values must not be offered to a request that needs them.
         self._root_hash = hashlib.sha256(bytes([has_draft_kv]) + request.cache_salt.encode()).digest()

@@ -5,6 +5,7 @@ Each reference takes the committed tokens and the drafts that were fed back, and
 
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, modeling_l
 
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.heads import TAPS
+
+REFERENCES = Path(sys.prefix) / "references"
 
 
 def load_target(folder):
@@ -51,15 +54,14 @@ def mtp_reference(folder):
     return logits_of
 
 
-def _speculators():
-    """It pins an older transformers, so `make install` keeps it apart, without its trainer's needs."""
-    with mock.patch.object(sys, "path", [*sys.path, str(Path(sys.prefix) / "references")]):
-        sys.modules.setdefault("speculators.train.data", mock.MagicMock())
-        return pytest.importorskip("speculators") if torch.cuda.is_available() else __import__("speculators")
+def import_reference(name):
+    """speculators pins an older transformers, so `make install` keeps it apart."""
+    with mock.patch.object(sys, "path", [*sys.path, str(REFERENCES)]):
+        return pytest.importorskip(name) if torch.cuda.is_available() else import_module(name)
 
 
 def eagle3_reference(target_folder, folder):
-    speculators, target = _speculators(), load_target(target_folder)
+    speculators, target = import_reference("speculators"), load_target(target_folder)
     settings = json.loads(Path(folder, "config.json").read_text())
     block = settings.get("transformer_layer_config", settings)
     keys = ("draft_vocab_size", "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", TAPS)

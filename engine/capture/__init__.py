@@ -1,0 +1,1 @@
+"""Saves the target's hidden states for committed tokens, beside serving."""

@@ -1,0 +1,136 @@
+"""A leading rank's side of capture: copies each pass's states to the host, and hands on the rows that stand."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.progress import ON_DEVICE, LocatedRows
+from ..config.resolved import EngineConfig
+from ..execution.staging import Feed, to_host
+from ..messages import Join
+from .orders import CaptureNews, RecordEnd
+from .writer import Rows, Writer
+
+# Two can be in flight, one is lost where the ring wraps, and the rest lets the disk lag.
+_RING_STEPS = 4
+_LAST_ENDS_S = 1.0
+
+
+class _Span(NamedTuple):
+    request_id: str
+    feed: int
+    first_row: int
+    num_rows: int
+    is_prompt: bool
+
+
+class Snapshot(NamedTuple):
+    """Whole once the device has ended its pass."""
+
+    spans: list[_Span]
+    ring_end: int
+    tokens: Tensor
+    positions: Tensor
+
+
+class Recorder:
+    def __init__(self, config: EngineConfig) -> None:
+        assert config.capture is not None
+        self._spec = spec = config.capture
+        self.writer = Writer(spec)
+        shape = (_RING_STEPS * config.max_batch_rows, len(spec.states), spec.hidden_size)
+        self._ring = torch.empty(shape, dtype=getattr(torch, spec.dtype), pin_memory=config.device == "cuda")
+        self._ring_bytes = self._ring.view(torch.uint8).numpy()
+        # In rows since the start. The writer's thread moves the second.
+        self._num_taken = self._num_freed = 0
+        self._last_job: Future[None] | None = None
+        self._open: set[str] = set()
+        self._told: tuple[int, bool] | None = None
+
+    def take(
+        self, joins: Sequence[Join], feeds: Sequence[Feed], states: Tensor, located: LocatedRows
+    ) -> Snapshot | None:
+        """The hook after a forward pass. Where the ring has no room, the records get a gap, and the step no delay."""
+        spans, end = [], 0
+        for index, (join, feed) in enumerate(zip(joins, feeds, strict=True)):
+            if join.is_captured:
+                spans.append(_Span(join.request_id, index, end, len(feed.token_ids), feed.start != ON_DEVICE))
+            end += len(feed.token_ids)
+        num_rows = sum(span.num_rows for span in spans)
+        if not spans or self.writer.failure or (place := self._reserve(num_rows)) is None:
+            return None
+        for first, last in _merged(spans):
+            self._ring[place : place + last - first].copy_(states[first:last], non_blocking=True)
+            place += last - first
+        return Snapshot(spans, self._num_taken, to_host(located.tokens[:end]), to_host(located.positions[:end]))
+
+    def _reserve(self, num_rows: int) -> int | None:
+        size, start = len(self._ring), self._num_taken
+        if start % size + num_rows > size:
+            start += -start % size
+        if start + num_rows - self._num_freed > size and self._spec.waits_for_disk and self._last_job:
+            self._last_job.result()
+        if start + num_rows - self._num_freed > size:
+            return None
+        self._num_taken = start + num_rows
+        return start % size
+
+    def keep(self, snapshot: Snapshot, runs: list[list[int]]) -> None:
+        """Each token of a run was drawn from one row, and the rows behind those were rejected."""
+        tokens, positions = snapshot.tokens.tolist(), snapshot.positions.tolist()
+        place = (snapshot.ring_end - sum(span.num_rows for span in snapshot.spans)) % len(self._ring)
+        batch = []
+        for request_id, feed, first, num_rows, is_prompt in snapshot.spans:
+            if count := num_rows if is_prompt else len(runs[feed]):
+                values = self._ring_bytes[place : place + count]
+                batch.append(Rows(request_id, positions[first], tokens[first : first + count], values))
+                self._open.add(request_id)
+            place += num_rows
+        self._last_job = self.writer.add(batch, lambda: self._free(snapshot.ring_end))
+
+    def _free(self, ring_end: int) -> None:
+        self._num_freed = ring_end
+
+    def end(self, end: RecordEnd) -> None:
+        if end.request_id in self._open:
+            self.writer.end(end)
+            self._open.remove(end.request_id)
+        else:
+            # Not queued, so that a disk that hangs cannot make the queue grow.
+            self.writer.count_loss(end)
+
+    def news(self, epoch: int) -> CaptureNews | None:
+        state = (self.writer.store.used_bytes, not self.writer.failure)
+        if not self.writer.outcomes and state == self._told:
+            return None
+        self._told = state
+        return CaptureNews(epoch, [self.writer.outcomes.popleft() for _ in range(len(self.writer.outcomes))], *state)
+
+    def end_epoch(self) -> None:
+        """The open requests are resumed from their first token, and so are their records."""
+        self.writer.discard_open()
+        ring_end = self._num_taken
+        self._last_job = self.writer.add([], lambda: self._free(ring_end))
+        self._open, self._told = set(), None
+
+    def flush(self, timeout_s: float | None) -> None:
+        """Once no request is to go on. Any thread may call it."""
+        deadline_s = time.monotonic() + _LAST_ENDS_S
+        while timeout_s is not None and self._open and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+        self.writer.discard_open()
+        wait([self.writer.flush()], timeout_s)
+
+
+def _merged(spans: list[_Span]) -> list[list[int]]:
+    """Ranges of rows. Neighbours share a copy."""
+    ranges: list[list[int]] = []
+    for span in spans:
+        if not ranges or ranges[-1][1] != span.first_row:
+            ranges.append([span.first_row, span.first_row])
+        ranges[-1][1] += span.num_rows
+    return ranges

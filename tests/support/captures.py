@@ -1,0 +1,57 @@
+"""Reads what was captured, as each trainer would, and holds it against transformers."""
+
+from functools import cache
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+LAYERS = "eagle3_layers_to_capture"
+
+
+def capturing(folder, layers=(0, 1), **config):
+    return {"save_hidden_states_config": {"output_directory": str(folder), LAYERS: layers and list(layers), **config}}
+
+
+def read_records(folder):
+    """Of the default format: (token ids, loss mask, states) for each row of the dataset."""
+    shards = sorted(Path(folder).glob("data-*.arrow"))
+    rows = [row for shard in shards for row in pa.ipc.open_stream(shard.read_bytes()).read_all().to_pylist()]
+    assert len(list(Path(folder).glob("hidden_states/*"))) == len(rows)
+    records = []
+    for number, row in enumerate(rows):
+        saved = load_file(f"{folder}/hidden_states/hs_{number}.safetensors")
+        assert saved["token_ids"].tolist() == row["input_ids"] and row["seq_len"] == len(row["input_ids"])
+        records.append((row["input_ids"], row["loss_mask"], saved["hidden_states"]))
+    return records
+
+
+@cache
+def _body(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).model
+
+
+@torch.no_grad()
+def reference_states(model, token_ids):
+    """The state that leaves each layer, and then the one after the final norm."""
+    body, before_norm = _body(model), []
+    with body.norm.register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
+        _, *inner, final = body(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+    return torch.stack([*inner, *before_norm, final], 2)[0]
+
+
+def assert_states(states, model, token_ids, columns):
+    torch.testing.assert_close(states, reference_states(model, token_ids)[:, columns], atol=2e-4, rtol=2e-4)
+
+
+def assert_captured(folder, model, prompts, outputs, layers=(0, 1)):
+    """The folder holds these requests, each once, and no other."""
+    records = read_records(folder)
+    pairs = zip(prompts, outputs, strict=True)
+    expected = [(prompt + output[:-1], [False] * len(prompt) + [True] * (len(output) - 1)) for prompt, output in pairs]
+    assert sorted(record[:2] for record in records) == sorted(expected)
+    for token_ids, _, states in records:
+        assert_states(states, model, token_ids, [*layers, -2])
+    assert not list(Path(folder).glob(".outrider/writers/*/*/*")) + list(Path(folder).glob(".outrider/staged/*"))

@@ -9,22 +9,27 @@ from .flags import parse_flags
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    is_soak = sys.argv[1:2] == ["soak"]
+    command = sys.argv[1] if sys.argv[1:] else ""
     try:
         given = parse_flags(sys.argv[1:])
-        if is_soak:
+        if command == "soak":
             from .soak.command import run_soak
 
             sys.exit(run_soak(given))
+        if command == "capture":
+            from .capture.command import run_capture
+
+            sys.exit(run_capture(given))
         from .standalone import serve_here
 
         serve_here(given)
     except StartupError as error:
         print(f"outrider: {error}", file=sys.stderr)
-        # A soak's 1 says that the server is at fault.
-        sys.exit(2 if is_soak else 1)
+        # For the others, 1 says that they ran and found a fault.
+        sys.exit(2 if command in ("soak", "capture") else 1)
     except KeyboardInterrupt:
-        pass
+        if command == "capture":
+            sys.exit(128 + signal.SIGINT)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,19 @@
 import argparse
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from ..engine.config.options import Options, parse_json
 from ..engine.config.schema import Schema
 from ..models.errors import StartupError
+from .capture.settings import CaptureSettings
 from .soak.settings import SoakSettings
 
+_SCHEMAS: dict[str, tuple[type[Schema], ...]] = {
+    "serve": (Options,),
+    "soak": (SoakSettings,),
+    "capture": (Options, CaptureSettings),
+}
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-dp": "--data-parallel-size", "-pp": "--pipeline-parallel-size"}
 
 
@@ -16,10 +24,14 @@ class _Parser(argparse.ArgumentParser):
         raise StartupError(f"{message}. See `{self.prog} --help`.")
 
 
-def _add_command(commands: Any, command: str, text: str, schema: type[Schema]) -> argparse.ArgumentParser:
-    """The schema's field without a default is the command's argument."""
+def _fields(command: str) -> dict[str, FieldInfo]:
+    return {name: field for schema in _SCHEMAS.get(command, ()) for name, field in schema.model_fields.items()}
+
+
+def _add_command(commands: Any, command: str, text: str) -> argparse.ArgumentParser:
+    """The fields without a default are the command's arguments."""
     parser = commands.add_parser(command, help=text, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name, field in schema.model_fields.items():
+    for name, field in _fields(command).items():
         flag, kind = "--" + name.replace("_", "-"), field.annotation
         text = f"{field.description} (default: {field.default})" if field.default else f"{field.description}"
         if field.is_required():
@@ -37,10 +49,11 @@ def _add_command(commands: Any, command: str, text: str, schema: type[Schema]) -
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="outrider", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve = _add_command(commands, "serve", "serve a model on this machine", Options)
+    serve = _add_command(commands, "serve", "serve a model on this machine")
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", default=8000, type=int, help="the port to listen on (default: 8000)")
-    _add_command(commands, "soak", "check a running server under mixed traffic and faults", SoakSettings)
+    _add_command(commands, "soak", "check a running server under mixed traffic and faults")
+    _add_command(commands, "capture", "save a model's hidden states for a file of prompts")
     return parser
 
 
@@ -54,7 +67,8 @@ def _json_or_text(text: str) -> Any:
 def parse_flags(argv: list[str]) -> dict[str, Any]:
     """The command's options by name; `serve` also has `host` and `port`. Values are left for the schema to check."""
     parser = _parser()
-    names = [*SoakSettings.model_fields] if argv[:1] == ["soak"] else [*Options.model_fields, "host", "port"]
+    command = argv[0] if argv else ""
+    names = [*_fields(command), *("host", "port") * (command == "serve")]
     known: list[str] = []
     # Dotted keys, and flags that the schema will explain: (name, key inside it, value).
     others: list[tuple[str, str, Any]] = []

@@ -1,0 +1,87 @@
+"""From a file's items to the engine's requests."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ...engine.config.resolved import EngineConfig
+from ...engine.messages import Capture, Request
+from ...engine.requests.errors import RequestError
+from ...engine.requests.factory import RequestFactory
+from ...engine.requests.params import SamplingParams
+from ...engine.text.prompts import PromptEncoder
+from .prompt_file import Conversation, Item
+from .settings import CaptureSettings
+
+# No text holds it: Unicode keeps it for a program's own use.
+_STAND_IN = "\ufdd0"
+
+
+class Job(NamedTuple):
+    item: Item
+    key: str
+
+    @property
+    def chance(self) -> float:
+        """From 0 to 1, and the same in every run."""
+        return int(self.key[:8], 16) / 2**32
+
+
+def jobs_of(items: list[Item]) -> Iterator[Job]:
+    """A key comes from the content, so that a file may grow or be reordered between runs."""
+    seen: Counter[str] = Counter()
+    for item in items:
+        digest = hashlib.sha256(json.dumps(item.content, sort_keys=True).encode()).hexdigest()
+        seen[digest] += 1
+        yield Job(item, hashlib.sha256(f"{digest} {seen[digest]}".encode()).hexdigest()[:32])
+
+
+def _common_start(one: str, other: str) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
+
+
+class Requester:
+    def __init__(self, config: EngineConfig, settings: CaptureSettings) -> None:
+        self._encoder, self._factory = PromptEncoder(config.options), RequestFactory(config)
+        self._settings, self._seed = settings, config.options.seed or 0
+
+    def request(self, job: Job) -> Request:
+        content, settings = job.item.content, self._settings
+        spans: list[tuple[int, int]] = []
+        if isinstance(content, str) and self._encoder.tokenizer.chat_template and not settings.raw_prompts:
+            content = [{"role": "user", "content": content}]
+        if isinstance(content, str):
+            token_ids, is_answered = self._encoder.encode(content), False
+        else:
+            while settings.regenerate and content and content[-1]["role"] == "assistant":
+                content = content[:-1]
+            if not content:
+                raise RequestError("without its answer, nothing is left of the conversation.")
+            is_answered = content[-1]["role"] == "assistant"
+            token_ids, spans = self._encode(content, is_answered)
+        # A record leaves out the last token, so one more makes it end where a given answer does.
+        fields = {"max_tokens": 1 if is_answered else settings.max_tokens, "temperature": settings.temperature}
+        params = SamplingParams.model_validate({**fields, "seed": (int(job.key[16:], 16) + self._seed) % 2**64})
+        [request] = self._factory.make(token_ids, params, None)
+        return replace(request, capture=Capture(spans, job.key))
+
+    def _encode(self, messages: Conversation, is_answered: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens, and the spans of the assistant's words."""
+        render = partial(self._encoder.render_chat, add_generation_prompt=not is_answered)
+        text, spans = render(messages), []
+        encoding = self._encoder.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                # A template may trim an answer or drop its thinking, so its words are what changes with them.
+                other = render([*messages[:index], message | {"content": _STAND_IN}, *messages[index + 1 :]])
+                start = _common_start(text, other)
+                end = len(text) - _common_start(text[start:][::-1], other[start:][::-1])
+                inside = [at for at, (first, last) in enumerate(encoding.offsets) if max(first, start) < min(last, end)]
+                spans += [(inside[0], inside[-1] + 1)] if inside else []
+        return encoding.ids, spans

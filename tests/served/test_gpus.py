@@ -65,3 +65,11 @@ def test_hangs_and_their_recovery(trained, tmp_path):
             server, batch, expected, lambda: inject(server, kind="skip_draft_pass", rank=0, draft_pass=3)
         )
         assert report["summary"].startswith("rank 0 ran 2 of 3 draft passes")
+
+
+def test_five_minutes_of_soak(trained, tmp_path):
+    options = drilled_options(tmp_path, TIMEOUT_S, max_restarts=1000) | layout(dp=2, ep=True)
+    with serve_run(trained[0], tiny_options("mtp", device="cuda", **options), tmp_path) as server:
+        report = server.soak("--duration 300 --round-seconds 15")
+        assert server.metrics()["device_memory_bytes/1"] > 0
+    assert "not judged" not in report

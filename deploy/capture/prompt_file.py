@@ -152,6 +152,7 @@ def _message(line: int, name: str, message: Any) -> dict[str, Any]:
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
     others = {key: value for key, value in message.items() if key not in ("from", "value") and value is not None}
+    _text(line, json.dumps(others, ensure_ascii=False), name)
     return others | {"role": known, "content": _text(line, content, f"the content of {name}")}
 
 

@@ -76,6 +76,7 @@ def test_a_text_file_has_a_prompt_on_each_line(tmp_path):
         (b'"a"\r\nWhy?', r"line 2: .* name the file \*\.txt"),
         (b'"a"\n"caf\xe9"', "line 2: it is not UTF-8"),
         (b'"a"\n"\\ud83d"', "line 2: the prompt holds half of a surrogate pair"),
+        (b'[{"role": "user", "content": "a", "name": "\\ud83d"}]', "message 1 holds half of a surrogate pair"),
         (b'{"messages": []}', "line 1: the record is empty"),
         (b"7", "line 1: a record is a prompt's text"),
         (b'[{"from": "alien", "value": "a"}]', "message 1 has the role 'alien'"),

@@ -3,7 +3,6 @@
 import argparse
 import json
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,27 +26,19 @@ def read_chats(path: Path, count: int) -> list[list[dict[str, str]]]:
 def measure_served(model: str, speculation: dict[str, Any], chats: dict[Path, list[Any]]) -> None:
     with serving(model, "--max-model-len", str(CONTEXT), "--speculative-config", json.dumps(speculation)) as client:
 
-        def answer(messages: Any, **fields: Any) -> int:
-            body = {"messages": messages, "max_tokens": MAX_TOKENS, "seed": 0, **fields}
-            return (
-                client.post("/v1/chat/completions", json=body).raise_for_status().json()["usage"]["completion_tokens"]
-            )
+        def answer(messages: Any, temperature: float) -> None:
+            body = {"messages": messages, "max_tokens": MAX_TOKENS, "seed": 0, "temperature": temperature}
+            client.post("/v1/chat/completions", json=body).raise_for_status()
 
         for path, batch in chats.items():
             for temperature in (0, 0.6):
                 before = draft_counts(client)
                 with ThreadPoolExecutor(32) as pool:
-                    list(pool.map(lambda each, at=temperature: answer(each, temperature=at), batch))
+                    list(pool.map(answer, batch, [temperature] * len(batch)))
                 drafts, accepted = (now - then for now, then in zip(draft_counts(client), before, strict=True))
                 print(
                     f"{path.name}, {len(batch)} prompts, temperature {temperature}: length {1 + accepted / drafts:.2f}"
                 )
-            for depth in (0, speculation["num_speculative_tokens"]):
-                began_s = time.perf_counter()
-                count = sum(
-                    answer(each, temperature=0, speculation={"max_draft_tokens": depth}) for each in batch[::10]
-                )
-                print(f"  one stream, depth {depth}: {count / (time.perf_counter() - began_s):.1f} tokens a second")
 
 
 def first_drafts(model: str, speculation: dict[str, Any], chats: list[Any]) -> list[dict[str, Any]]:
@@ -78,7 +69,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="as examples/train_head/run.sh left it")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--more-prompts", type=Path, nargs="*", default=[], help="such as Spec-Bench's file")
-    parser.add_argument("--count", type=int, default=64, help="prompts from each file")
+    parser.add_argument("--count", type=int, default=32, help="prompts from each file")
     parser.add_argument("--depth", type=int, default=3)
     args = parser.parse_args()
     head = str(args.folder.resolve() / "head")

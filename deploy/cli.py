@@ -4,6 +4,7 @@ import signal
 import sys
 
 from ..models.errors import StartupError
+from .exit_codes import COULD_NOT_RUN, INTERRUPTED
 from .flags import parse_flags
 
 
@@ -25,11 +26,10 @@ def main() -> None:
         serve_here(given)
     except StartupError as error:
         print(f"outrider: {error}", file=sys.stderr)
-        # For the others, 1 says that they ran and found a fault.
-        sys.exit(2 if command in ("soak", "capture") else 1)
+        sys.exit(1 if command == "serve" else COULD_NOT_RUN)
     except KeyboardInterrupt:
         if command == "capture":
-            sys.exit(128 + signal.SIGINT)
+            sys.exit(INTERRUPTED)
 
 
 if __name__ == "__main__":

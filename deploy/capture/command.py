@@ -8,10 +8,9 @@ from tqdm import tqdm
 
 from ...engine.config.options import Options, parse_json, parse_options
 from ...models.errors import StartupError
+from ..exit_codes import DONE, FOUND_FAULT, INTERRUPTED
 from .prompt_file import read_prompts
 from .settings import CaptureSettings
-
-DONE, INCOMPLETE, INTERRUPTED = 0, 1, 130
 
 
 def _parse(given: dict[str, Any]) -> tuple[CaptureSettings, Options]:
@@ -43,12 +42,13 @@ def run_capture(given: dict[str, Any]) -> int:
         signal.signal(number, lambda *_: run.interrupt())
     with tqdm(total=len(run.jobs), initial=run.num_earlier, unit="record", smoothing=0) as progress:
         run.run(progress)
-    num_missing = len(run.jobs) - run.num_saved()
+    num_missing = len(run.missing())
+    num_saved = len(run.jobs) - num_missing
     print(
-        f"{run.directory!r} holds {run.num_saved()} of the file's {len(run.jobs)} records; "
-        f"{run.num_saved() - run.num_earlier} are new."
+        f"{run.directory!r} holds {num_saved} of the file's {len(run.jobs)} records; "
+        f"{num_saved - run.num_earlier} are new."
     )
     if num_missing:
         cause = run.failure or ("it was interrupted" if run.is_interrupted else "see the lines named above")
         print(f"outrider: {num_missing} are missing: {cause}. The same command goes on from here.", file=sys.stderr)
-    return DONE if not num_missing else INTERRUPTED if run.is_interrupted else INCOMPLETE
+    return DONE if not num_missing else INTERRUPTED if run.is_interrupted else FOUND_FAULT

@@ -21,21 +21,22 @@ class CaptureRun:
         assert self._engine.recorder is not None
         self._writer = self._engine.recorder.writer
         self._open: dict[str, Job] = {}
-        self.num_earlier = self.num_saved()
+        self._waiting = self.missing()[::-1]
+        self.num_earlier = len(self.jobs) - len(self._waiting)
 
     @property
     def failure(self) -> str | None:
         return self._writer.failure
 
-    def num_saved(self) -> int:
-        return len(self._writer.store.keys() & {job.key for job in self.jobs})
+    def missing(self) -> list[Job]:
+        saved = self._writer.store.keys()
+        return [job for job in self.jobs if job.key not in saved]
 
     def interrupt(self) -> None:
         self.is_interrupted = True
 
     def run(self, progress: tqdm) -> None:
-        done = self._writer.store.keys()
-        waiting = [job for job in reversed(self.jobs) if job.key not in done]
+        waiting = self._waiting
         while (waiting or self._engine.is_busy) and not (self.is_interrupted or self.failure):
             while waiting and len(self._open) < self._most_open:
                 self._submit(waiting.pop(), progress)

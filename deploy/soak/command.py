@@ -8,11 +8,11 @@ from typing import Any
 
 import aiohttp
 
+from ..exit_codes import COULD_NOT_RUN, DONE, FOUND_FAULT
 from .rounds import Soak
 from .server import Server, ServerFailure
 from .settings import SoakSettings
 
-PASSED, FAILED, NOT_RUN = 0, 1, 2
 # A stream's first event holds the whole prompt's token ids.
 _LONGEST_LINE_BYTES = 2**25
 
@@ -44,7 +44,7 @@ async def _soak(settings: SoakSettings) -> int:
             await soak.prepare()
         except ServerFailure as failure:
             print(f"outrider: cannot soak {settings.url}: {failure}.", file=sys.stderr)
-            return NOT_RUN
+            return COULD_NOT_RUN
         running = asyncio.create_task(soak.run())
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)
@@ -54,7 +54,7 @@ async def _soak(settings: SoakSettings) -> int:
     else:
         running.result()
     print(soak.summary)
-    return FAILED if soak.summary.problems else PASSED
+    return FOUND_FAULT if soak.summary.problems else DONE
 
 
 def run_soak(given: dict[str, Any]) -> int:
@@ -62,4 +62,4 @@ def run_soak(given: dict[str, Any]) -> int:
     try:
         return asyncio.run(_soak(settings))
     except KeyboardInterrupt:
-        return NOT_RUN
+        return COULD_NOT_RUN

@@ -50,6 +50,7 @@ class Store:
 
     def open(self) -> None:
         self.directory.mkdir(0o700, parents=True, exist_ok=True)
+        # Before anything of ours is left in a stranger's directory.
         if not (self.directory / _MANIFEST).exists() and not self._books.exists():
             self._refuse_others_files()
         for folder in (self._books, self._own.parent, self._staged):
@@ -62,13 +63,15 @@ class Store:
             weakref.finalize(self, sign_of_life.close)
             manifest = self._check_manifest()
             # Counted anew, so that moving files away makes room.
-            files = [path for pattern in self._format.patterns for path in self.directory.glob(pattern)]
-            manifest.used_bytes = sum(path.stat().st_size for path in (*files, *self._staged.glob("*/*")))
+            manifest.used_bytes = sum(path.stat().st_size for path in (*self._published(), *self._staged.glob("*/*")))
             self._write(manifest)
         self.publish(is_flush=True)
 
+    def _published(self) -> Iterator[Path]:
+        return (path for pattern in self._format.patterns for path in self.directory.glob(pattern))
+
     def _refuse_others_files(self) -> None:
-        for path in (path for pattern in self._format.patterns for path in self.directory.glob(pattern)):
+        if path := next(self._published(), None):
             raise self._refusal(f"holds {str(path.relative_to(self.directory))!r}, which no {_MANIFEST} accounts for")
 
     def _refusal(self, problem: str) -> StartupError:
@@ -161,7 +164,6 @@ class Store:
                 self._note_keys([read_record(folder).key for folder in folders])
                 manifest.num_records = manifest.batch_end
                 self._write(manifest)
-                self._clear_staged(manifest)
             self._clear_staged(manifest)
 
     def _clear_staged(self, manifest: _Manifest) -> None:

@@ -1,5 +1,6 @@
 """The schema of `save_hidden_states_config`, and what it means for one model."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictInt, model_validator
@@ -31,7 +32,7 @@ class CaptureOptions(OptionSchema):
         layers = self.eagle3_layers_to_capture
         if layers == []:
             raise FieldError(_LAYERS, "is empty. Name a layer, or remove it for the defaults.")
-        if repeated := [layer for layer in layers or () if layers and layers.count(layer) > 1]:
+        if repeated := [layer for layer, count in Counter(layers).items() if count > 1]:
             raise FieldError(_LAYERS, f"names layer {repeated[0]} twice. Keep one.")
         if layers == [FINAL] and self.format == "specforge":
             raise FieldError(_LAYERS, "format 'specforge' needs a layer beside -1. Add one.")
@@ -45,9 +46,13 @@ class CaptureSpec(NamedTuple):
     model: str
     dtype: str
     hidden_size: int
-    layers: tuple[int, ...]  # rising, each by the layer that the state leaves
-    states: tuple[int, ...]  # a row's: those of `layers` and then the final one, each by the layer that it enters
+    states: tuple[int, ...]  # a row's: rising and then the final one, each by the layer that it enters
     waits_for_disk: bool = False  # offline, where no client is kept waiting
+
+    @property
+    def layers(self) -> list[int]:
+        """The states but the final one, each by the layer that it leaves."""
+        return [state - 1 for state in self.states[:-1]]
 
 
 def describe_capture(options: CaptureOptions, model: str, dtype: str, hidden_size: int, num_layers: int) -> CaptureSpec:
@@ -61,4 +66,4 @@ def describe_capture(options: CaptureOptions, model: str, dtype: str, hidden_siz
         )
     # speculators applies the final norm itself.
     final = num_layers if options.format == "speculators" else FINAL
-    return CaptureSpec(options, model, dtype, hidden_size, tuple(layers), (*(layer + 1 for layer in layers), final))
+    return CaptureSpec(options, model, dtype, hidden_size, (*(layer + 1 for layer in layers), final))

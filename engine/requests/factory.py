@@ -29,7 +29,7 @@ class RequestFactory:
         self._vocab_size = config.target.spec.vocab_size
         self._seeds = random.Random(config.options.seed)
         # Apart from the seeds, so that capture changes no answer.
-        self._capture_chance = random.Random(config.options.seed)
+        self._capture_chance = random.Random(None if config.options.seed is None else f"capture {config.options.seed}")
 
     def make(self, prompt_ids: Sequence[int], params: SamplingParams, default_max_tokens: int | None) -> list[Request]:
         """One request for each of `n`. The output ends at the context limit, if that comes before `max_tokens`."""

@@ -73,9 +73,10 @@ def test_steps_whose_masks_came_late_leave_no_row(trained, tmp_path, monkeypatch
 
 
 def test_only_a_chosen_request_skips_the_prefix_cache(tiny, tmp_path):
-    llm, prompt = make_llm(tiny, seed=1, **capturing(tmp_path, sample_rate=0.5)), random_prompt(40)
+    # A seed that chooses the first request, which finds no cache either way.
+    llm, prompt = make_llm(tiny, seed=0, **capturing(tmp_path, sample_rate=0.5)), random_prompt(40)
     results = [llm.generate(prompt, SamplingParams(max_tokens=3))[0] for _ in range(12)]
-    plain = make_llm(tiny, seed=1)
+    plain = make_llm(tiny, seed=0)
     assert tokens_of(results) == [tokens_of(plain.generate(prompt, SamplingParams(max_tokens=3)))[0] for _ in results]
     chosen = [result for result in results if not result.num_cached_tokens]
     assert 2 < len(chosen) < 10

@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=3)
     args = parser.parse_args()
     head = str(args.folder.resolve() / "head")
-    speculation = {"model": head, "num_speculative_tokens": args.depth}
+    speculation = {"model": head, "num_speculative_tokens": args.depth, "enable_adaptive_verification": False}
     chats = {path: read_chats(path, args.count) for path in (args.folder / "held_out.jsonl", *args.more_prompts)}
     measure_served(args.model, speculation, chats)
     texts = first_drafts(args.model, speculation, [chat for batch in chats.values() for chat in batch[::2]])

@@ -76,7 +76,7 @@ class OurCall:
         options = self._options
         sampling = Sampling(slot, options["temperature"], top_k=options.get("top_k", 0), top_p=options.get("top_p", 1))
         asked = (Processing(*options.get("penalties", ())), Scoring(5 if "logprobs" in options else -1))
-        return Join(slot, "", [1, *output], 0, MOST_POSITIONS, sampling, True, 1, *asked)
+        return Join(slot, "", [1, *output], 0, MOST_POSITIONS, sampling, 1, 1, *asked)
 
     def _make_drafts_right(self) -> None:
         for _ in range(RUN_ROWS):

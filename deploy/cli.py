@@ -21,6 +21,10 @@ def main() -> None:
             from .capture.command import run_capture
 
             sys.exit(run_capture(given))
+        if command == "bench":
+            from .bench.command import run_bench
+
+            sys.exit(run_bench(given))
         from .standalone import serve_here
 
         serve_here(given)
@@ -28,7 +32,7 @@ def main() -> None:
         print(f"outrider: {error}", file=sys.stderr)
         sys.exit(1 if command == "serve" else COULD_NOT_RUN)
     except KeyboardInterrupt:
-        if command == "capture":
+        if command in ("capture", "bench"):
             sys.exit(INTERRUPTED)
 
 

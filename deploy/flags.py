@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 from ..engine.config.options import Options, parse_json
 from ..engine.config.schema import Schema
 from ..models.errors import StartupError
+from .bench.settings import BenchSettings
 from .capture.settings import CaptureSettings
 from .soak.settings import SoakSettings
 
@@ -15,6 +16,7 @@ _SCHEMAS: dict[str, tuple[type[Schema], ...]] = {
     "serve": (Options,),
     "soak": (SoakSettings,),
     "capture": (Options, CaptureSettings),
+    "bench": (Options, BenchSettings),
 }
 _SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-dp": "--data-parallel-size", "-pp": "--pipeline-parallel-size"}
 
@@ -39,7 +41,7 @@ def _add_command(commands: Any, command: str, text: str) -> argparse.ArgumentPar
         elif kind is bool or bool in get_args(kind):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         elif get_origin(kind) is list:
-            parser.add_argument(flag, nargs="+", metavar="NAME", help=text)
+            parser.add_argument(flag, nargs="+", metavar="VALUE", help=text)
         else:
             choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else "VALUE"
             parser.add_argument(flag, metavar=choices, help=text)
@@ -54,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", default=8000, type=int, help="the port to listen on (default: 8000)")
     _add_command(commands, "soak", "check a running server under mixed traffic and faults")
     _add_command(commands, "capture", "save a model's hidden states for a file of prompts")
+    _add_command(commands, "bench", "compare speculation on and off for a file of prompts")
     return parser
 
 

@@ -117,12 +117,15 @@ class Join(Struct, array_like=True, frozen=True):
     num_cached: int
     max_len: int
     sampling: Sampling
-    speculates: bool
+    max_drafts: int
     num_prompt_tokens: int
     processing: Processing = Processing()
     scoring: Scoring = Scoring()
     scores_prompt: bool = False
     is_captured: bool = False
+    cache_salt: str = ""
+    wants_lease: bool = False
+    is_received: bool = False  # what is cached came from another engine
 
 
 class Entry(Struct, array_like=True, frozen=True):
@@ -138,6 +141,16 @@ class Entry(Struct, array_like=True, frozen=True):
     next_drafts: int = 0  # how many a head makes after this step, for the next
 
 
+class Sizes(Struct, array_like=True, frozen=True):
+    """What one group's batch needs of the header."""
+
+    rows: int
+    fits_graph: bool
+    head_passes: int
+    drafting_rows: int
+    num_requests: int = 0
+
+
 class Header(Struct, array_like=True, frozen=True):
     """The part of a plan that decides a rank's collectives. It is the same for all ranks that share experts."""
 
@@ -147,15 +160,7 @@ class Header(Struct, array_like=True, frozen=True):
     # Where experts are spread: the rows that each rank pads to, or 0 if the ranks exchange counts instead.
     rows: int = 0
     drafting_rows: int = 0  # likewise for a draft pass, which is always padded
-
-
-class Sizes(Struct, array_like=True, frozen=True):
-    """What one group's batch needs of the header."""
-
-    rows: int
-    fits_graph: bool
-    head_passes: int
-    drafting_rows: int
+    busiest: Sizes | None = None  # of the group with the most requests, which the others must not hold up
 
 
 class Output(Struct, array_like=True, frozen=True):
@@ -237,18 +242,53 @@ class Ceiling(Message, frozen=True):
     depth: int
 
 
+class Depths(Struct, array_like=True, frozen=True):
+    usual: int = 0
+    by_request: dict[str, int] = {}  # those that differ
+
+    def of(self, request_id: str) -> int:
+        return self.by_request.get(request_id, self.usual)
+
+
+class Wishes(Message, frozen=True):
+    """Draft to scheduler: the drafts that pay, from now on."""
+
+    from_head: Depths
+    from_role: Depths
+
+
+class PassTimes(Struct, array_like=True, frozen=True):
+    """What one pass of a model took at start-up."""
+
+    rows: list[int]  # rising
+    times_s: list[float]
+    context_s: float  # more, for each cached token that it reads
+
+
+class Timings(Message, frozen=True):
+    """Target to draft, before an epoch's first result."""
+
+    target: PassTimes
+    head: PassTimes | None
+
+
 class Plan(Message, frozen=True):
     """Scheduler to the other roles of its group."""
 
     header: Header
     joins: list[Join]
     entries: list[Entry]
-    depth: int = 0  # the most drafts of any entry; above 0, a target without a head waits for `Drafts`
+    depth: int = 0  # the most drafts of any entry
     has_masks: bool = False  # between its two parts, the step waits for `Masks`
+    awaits_drafts: bool = False  # before it begins, it waits for `Drafts`
+    ceiling: int = 0  # the most drafts that the scheduler would have granted
 
 
 class Drafts(Message, frozen=True):
-    """One list for each entry of the plan: to the leading rank, which passes on those that it takes."""
+    """One list for each entry of the plan: to the leading rank, which passes on those that it takes.
+
+    ON_DEVICE stands for a head's draft.
+    """
 
     step: int
     token_ids: list[list[int]]
@@ -272,6 +312,7 @@ class Result(Message, frozen=True):
     scores: dict[int, list[Scores]] = {}  # by slot
     prompt_scores: dict[int, list[Scores]] = {}
     is_flagged: bool = False  # an exchange paired with the wrong one, so the tokens mean nothing
+    time_s: float = 0.0  # on the rank's clock
 
 
 class Commit(Message, frozen=True):
@@ -289,4 +330,4 @@ class Outputs(Message, frozen=True):
 
 
 RequestMessage = Submit | Abort | Reject | Compiled | Outputs
-StepMessage = Offer | Go | DraftsOff | Ceiling | Plan | Drafts | Masks | Result | Commit
+StepMessage = Offer | Go | DraftsOff | Ceiling | Wishes | Timings | Plan | Drafts | Masks | Result | Commit

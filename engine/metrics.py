@@ -58,6 +58,8 @@ class DraftMetrics(_Series):
         super().__init__(config, group, registry)
         self.steps = self._counter("outrider:draft_steps", "Steps with drafts that the draft actor has followed.")
         self.acceptance = self._gauge("outrider:draft_acceptance", "The share of recent drafts that were accepted.")
+        self.depth = self._gauge("outrider:draft_depth", "The most drafts of any request in the latest step.")
+        self.collapsed = self._gauge("outrider:draft_acceptance_collapsed", "1 while almost no draft is accepted.")
 
 
 class TransferMetrics(_Series):

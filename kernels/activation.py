@@ -1,6 +1,5 @@
 """The gated SiLU of a Llama-style feed-forward block."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,10 +7,15 @@ from torch import Tensor
 from .dispatch import by_device
 
 
+def sigmoid_torch(x: Tensor) -> Tensor:
+    """torch's own sigmoid and SiLU round the last few values of a tensor differently from the rest."""
+    return x.neg().exp_().add_(1).reciprocal_()
+
+
 def silu_mul_torch(gate_up: Tensor) -> Tensor:
     """[rows, 2 * width] to [rows, width]."""
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+    return sigmoid_torch(gate).mul_(gate).mul_(up).to(gate_up.dtype)
 
 
 @triton.jit

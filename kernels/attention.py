@@ -1,7 +1,7 @@
 """Paged attention: one kernel for prefill, decode and the verification of several tokens.
 
-The cache is cut into segments at fixed absolute positions, and segment i belongs to split i mod num_splits.
-So the order of a row's sums follows from its position and the tiling, whatever else is in the batch.
+The cache is cut into segments at fixed absolute positions, and span i of them belongs to split i mod num_splits.
+So the order of a row's sums follows from its position and the tiling. An invariant tiling gives it one order.
 """
 
 import math
@@ -14,9 +14,13 @@ from torch import Tensor
 from .dispatch import by_device
 from .paged import LayerCache, PagedBatch, Tiling
 
-MAX_SPLITS = 32
+MAX_SPLITS = 48
 _PROGRAMS_TO_FILL_GPU = 512
 _MIN_DOT_SIZE = 16
+# A finite floor keeps a wholly masked segment from making NaN.
+_FLOOR = tl.constexpr(-1e30)
+# Users store seeds, and another cut would round differently.
+_INVARIANT_SPLITS, _INVARIANT_SPAN = 16, 4
 
 
 def choose_tiling(num_rows: int, run_rows: int | None, group: int, kv_heads: int, dtype: torch.dtype) -> Tiling:
@@ -27,6 +31,15 @@ def choose_tiling(num_rows: int, run_rows: int | None, group: int, kv_heads: int
     lines = max(_MIN_DOT_SIZE, min(widest // 2, triton.next_power_of_2(run_rows * group)))
     programs = triton.cdiv(num_rows, run_rows) * kv_heads
     return Tiling(max(1, lines // group), max(1, min(MAX_SPLITS, _PROGRAMS_TO_FILL_GPU // programs)))
+
+
+def made_invariant(tiling: Tiling, tile_rows: int) -> Tiling:
+    """The shape of a tile decides the order of its sums too, so `tile_rows` must be the same for every pass."""
+    return Tiling(tile_rows, _INVARIANT_SPLITS if tiling.num_splits > 2 else 1, True)
+
+
+def invariant_tile_rows(group: int, dtype: torch.dtype) -> int:
+    return max(1, (_MIN_DOT_SIZE if dtype == torch.float32 else 64) // group)
 
 
 def _latent_lines(dtype: torch.dtype) -> int:
@@ -80,6 +93,21 @@ def paged_attention_torch(
 
 
 @triton.jit
+def _owned(num_segments: tl.tensor, split: tl.tensor, num_splits: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """How many of the first segments belong to `split`."""
+    rest = num_segments % (num_splits * SPAN) - split * SPAN
+    return num_segments // (num_splits * SPAN) * SPAN + tl.minimum(tl.maximum(rest, 0), SPAN)
+
+
+@triton.jit
+def _fold(peak: tl.tensor, mass: tl.tensor, total: tl.tensor, log_mass: tl.tensor, result: tl.tensor) -> tl.tuple:
+    """Adds one split's result. An empty split changes no bit."""
+    new_peak = tl.maximum(peak, log_mass)
+    decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_mass - new_peak)
+    return new_peak, tl.fma(mass, decay, weight), tl.fma(total, tl.broadcast_to(decay, total.shape), result * weight)
+
+
+@triton.jit
 def _attend(
     queries: tl.tensor,
     latent_queries: tl.tensor,
@@ -105,6 +133,8 @@ def _attend(
     BLOCK_DIM: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
     SEGMENT: tl.constexpr,
+    SPAN: tl.constexpr,
+    TURNS: tl.constexpr,
 ) -> None:
     # A prompt's later tiles have more to read, so they start first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -113,8 +143,7 @@ def _attend(
         return
     start = tl.load(tile_starts + tile)
     kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    num_splits = tl.num_programs(2)
+    num_splits = tl.num_programs(2) * TURNS
 
     # A line is one head of one row.
     lines = tl.arange(0, BLOCK_LINES)
@@ -131,51 +160,63 @@ def _attend(
     position = tl.load(positions + row)
     last = tl.load(positions + start + length - 1)
     table = block_table + tl.load(slots + start).to(tl.int64) * TABLE_WIDTH
-    first_segment = split
+    num_segments = last // SEGMENT + 1
+    oldest = 0
     if WINDOW is not None:
         oldest = tl.maximum(tl.load(positions + start) - WINDOW + 1, 0) // SEGMENT
-        first_segment += tl.cdiv(tl.maximum(oldest - split, 0), num_splits) * num_splits
 
-    # A finite floor keeps a wholly masked segment from making NaN.
-    peak = tl.full([BLOCK_LINES], -1e30, tl.float32)
-    mass = tl.zeros([BLOCK_LINES], tl.float32)
-    total = tl.zeros([BLOCK_LINES, BLOCK_VALUE], tl.float32)
-    for segment in range(first_segment, last // SEGMENT + 1, num_splits):
-        seen = segment * SEGMENT + tl.arange(0, SEGMENT)
-        # Cells past the last row hold anything, NaN included, and are never loaded.
-        written = seen <= last
-        if FIRST > 0:
-            written &= seen >= FIRST
-        block = tl.load(table + seen // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
-        entry = block * BLOCK_SIZE + seen % BLOCK_SIZE
-        # A latent cache has one head, and KV_HEADS only shares the queries' heads out among programs.
-        if latent_queries is None:
-            entry = entry * KV_HEADS + kv_head
-        k = tl.load(keys + entry[:, None] * HEAD_DIM + dims[None, :], mask=written[:, None] & real_dim, other=0.0)
-        v = tl.load(values + entry[:, None] * VALUE_DIM + value_dims, mask=written[:, None] & real_value, other=0.0)
-        visible = seen[None, :] <= position[:, None]
-        if FIRST > 0:
-            visible &= written[None, :]
-        if WINDOW is not None:
-            visible &= seen[None, :] > position[:, None] - WINDOW
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if latent_queries is not None:
-            scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
-        scores = tl.where(visible, scores * SCALE_LOG2, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
+    merged_peak = tl.full([BLOCK_LINES, 1], _FLOOR, tl.float32)
+    merged_mass = tl.zeros([BLOCK_LINES, 1], tl.float32)
+    merged = tl.zeros([BLOCK_LINES, BLOCK_VALUE], tl.float32)
+    part = head[:, None] * num_splits + tl.program_id(2)
+    for turn in range(tl.minimum(TURNS, tl.cdiv(num_segments, SPAN)) if TURNS > 1 else 1):
+        split = tl.program_id(2) + turn
+        peak = tl.full([BLOCK_LINES], _FLOOR, tl.float32)
+        mass = tl.zeros([BLOCK_LINES], tl.float32)
+        total = tl.zeros([BLOCK_LINES, BLOCK_VALUE], tl.float32)
+        for own in range(_owned(oldest, split, num_splits, SPAN), _owned(num_segments, split, num_splits, SPAN)):
+            seen = ((own // SPAN * num_splits + split) * SPAN + own % SPAN) * SEGMENT + tl.arange(0, SEGMENT)
+            # Cells past the last row hold anything, NaN included, and are never loaded.
+            written = seen <= last
+            if FIRST > 0:
+                written &= seen >= FIRST
+            block = tl.load(table + seen // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
+            entry = block * BLOCK_SIZE + seen % BLOCK_SIZE
+            # A latent cache has one head, and KV_HEADS only shares the queries' heads out among programs.
+            if latent_queries is None:
+                entry = entry * KV_HEADS + kv_head
+            k = tl.load(keys + entry[:, None] * HEAD_DIM + dims[None, :], written[:, None] & real_dim, 0.0)
+            v = tl.load(values + entry[:, None] * VALUE_DIM + value_dims, written[:, None] & real_value, 0.0)
+            visible = seen[None, :] <= position[:, None]
+            if FIRST > 0:
+                visible &= written[None, :]
+            if WINDOW is not None:
+                visible &= seen[None, :] > position[:, None] - WINDOW
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if latent_queries is not None:
+                scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
+            scores = tl.where(visible, scores * SCALE_LOG2, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            decay = tl.exp2(peak - new_peak)
+            weights = tl.exp2(scores - new_peak[:, None])
+            mass = tl.fma(mass, decay, tl.sum(weights, 1))
+            total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+            peak = new_peak
 
-    part = head * num_splits + split
-    used = mass != 0
-    mass = tl.where(used, mass, 1.0)
-    result = (total / mass[:, None]).to(out.dtype.element_ty)
-    tl.store(out + part[:, None] * VALUE_DIM + value_dims, result, mask=(real_line & used)[:, None] & real_value)
-    if log_masses is not None:
-        tl.store(log_masses + part, tl.where(used, peak + tl.log2(mass), float("-inf")), mask=real_line)
+        used = mass[:, None] != 0
+        divisor = tl.where(used, mass[:, None], 1.0)
+        result = total / divisor
+        log_mass = tl.where(used, peak[:, None] + tl.log2(divisor), float("-inf"))
+        if TURNS > 1:
+            merged_peak, merged_mass, merged = _fold(merged_peak, merged_mass, merged, log_mass, result)
+        else:
+            is_stored = real_line[:, None] & used & real_value
+            tl.store(out + part * VALUE_DIM + value_dims, result.to(out.dtype.element_ty), mask=is_stored)
+            if log_masses is not None:
+                tl.store(log_masses + part, log_mass, mask=real_line[:, None])
+    if TURNS > 1:
+        rounded = (merged / merged_mass).to(out.dtype.element_ty)
+        tl.store(out + head[:, None] * VALUE_DIM + value_dims, rounded, mask=real_line[:, None] & real_value)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -200,6 +241,28 @@ def _merge_splits(
     tl.store(out + head * HEAD_DIM + dims, merged.to(out.dtype.element_ty), mask=dims < HEAD_DIM)
 
 
+@triton.jit
+def _merge_in_order(
+    parts: tl.tensor,
+    log_masses: tl.tensor,
+    out: tl.tensor,
+    SPLITS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """Rounds exactly as a program of `_attend` does that takes the splits in turn."""
+    head = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, BLOCK_DIM)
+    peak, mass = tl.full([1], _FLOOR, tl.float32), tl.zeros([1], tl.float32)
+    total = tl.zeros([BLOCK_DIM], tl.float32)
+    for split in tl.static_range(SPLITS):
+        log_mass = tl.load(log_masses + head * SPLITS + split + tl.arange(0, 1))
+        # Loaded regardless, so that no load waits for another.
+        result = tl.load(parts + (head * SPLITS + split) * HEAD_DIM + dims, mask=dims < HEAD_DIM)
+        peak, mass, total = _fold(peak, mass, total, log_mass, tl.where(log_mass != float("-inf"), result, 0.0))
+    tl.store(out + head * HEAD_DIM + dims, (total / mass).to(out.dtype.element_ty), mask=dims < HEAD_DIM)
+
+
 def paged_attention_triton(
     queries: Tensor,
     cache: LayerCache,
@@ -213,7 +276,7 @@ def paged_attention_triton(
     is_latent = latent_queries is not None
     if is_latent:
         kv_heads = heads // _latent_group(heads, queries.dtype)
-    tile_rows, num_splits = batch.tiling
+    tile_rows, num_splits, is_invariant = batch.tiling
     block_lines = max(_MIN_DOT_SIZE, triton.next_power_of_2(tile_rows * heads // kv_heads))
     block_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
     block_value = max(_MIN_DOT_SIZE, triton.next_power_of_2(value_dim))
@@ -251,12 +314,22 @@ def paged_attention_triton(
         BLOCK_DIM=block_dim,
         BLOCK_VALUE=block_value,
         SEGMENT=segment,
+        SPAN=_INVARIANT_SPAN if is_invariant else 1,
+        TURNS=_INVARIANT_SPLITS if is_invariant and num_splits == 1 else 1,
         num_warps=8 if block_lines >= 128 or block_value > 256 else 4,
         num_stages=2 if is_latent else 3,
     )
-    if num_splits > 1:
+    if num_splits > 1 and is_invariant:
+        _merge_in_order[(rows * heads,)](parts, log_masses, out, num_splits, value_dim, block_value, num_warps=1)
+    elif num_splits > 1:
         _merge_splits[(rows * heads,)](
-            parts, log_masses, out, num_splits, HEAD_DIM=value_dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=block_value
+            parts,
+            log_masses,
+            out,
+            num_splits,
+            HEAD_DIM=value_dim,
+            BLOCK_SPLITS=triton.next_power_of_2(MAX_SPLITS),
+            BLOCK_DIM=block_value,
         )
     return out
 

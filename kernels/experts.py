@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .activation import silu_mul_torch
 from .linear import Linear
+from .ordered import ordered_sum_torch, ordered_sum_triton
 from .routing import Routes
 
 
@@ -20,8 +21,8 @@ class ExpertWeights(NamedTuple):
 class PackedExperts:
     """The torch twin. It keeps each expert's matrices as a CPU multiplies them fastest."""
 
-    def __init__(self, weights: ExpertWeights) -> None:
-        self._experts = [(Linear(gate_up), Linear(down)) for gate_up, down in zip(*weights, strict=True)]
+    def __init__(self, weights: ExpertWeights, is_invariant: bool = False) -> None:
+        self._experts = [[Linear(each, None, is_invariant) for each in pair] for pair in zip(*weights, strict=True)]
 
     def __call__(self, hidden: Tensor, routes: Routes) -> Tensor:
         rows, per_row = routes.weights.shape
@@ -30,7 +31,7 @@ class PackedExperts:
             if count:
                 pairs = listed[:count]
                 parts[pairs] = down(silu_mul_torch(gate_up(hidden[pairs // per_row])))
-        return (parts.view(rows, per_row, -1) * routes.weights[..., None]).sum(1).to(hidden.dtype)
+        return ordered_sum_torch(parts.view(rows, per_row, -1) * routes.weights[..., None]).to(hidden.dtype)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -117,4 +118,4 @@ def mix_experts_triton(weights: ExpertWeights, hidden: Tensor, routes: Routes, i
             num_warps=4 if blocks[0] < 64 else 8,
         )
         x = out
-    return x.view(rows, per_row, -1).sum(1)
+    return ordered_sum_triton(x.view(rows, per_row, -1))

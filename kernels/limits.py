@@ -11,3 +11,5 @@ NO_MASK = -1
 WITHHELD = -2
 # Drawn for a row that holds NaN or +inf, or nothing above -inf.
 FAILED = -2
+# In place of a row's token or start: take it from the request's progress.
+ON_DEVICE = -1

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from .narrow_linear import NarrowProduct
+from .ordered import ordered_product
 
 logger = logging.getLogger(__name__)
 
 # The row count that oneDNN lays weights out for. At 1 it keeps the plain layout, which is slower for more rows.
 _PACKED_FOR_ROWS = 8
+_FEW_ROWS = 16
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -39,20 +41,30 @@ def can_pack(dtype: torch.dtype) -> bool:
     return works
 
 
+def _ordered_product_is_faster(weight: Tensor) -> bool:
+    """For a few rows, by up to 8%. Measured on Hopper only."""
+    is_wide = len(weight) >= 16384 and weight.element_size() == 2
+    return is_wide and weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] == 9
+
+
 class Linear:
     """x @ weight.T + bias. On a CPU the weight is packed, so that a few rows cost about as much as one."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._bias = bias
-        self._narrow = NarrowProduct.if_exact(weight) if weight.is_cpu else None
-        self.is_packed = weight.is_cpu and (self._narrow is not None or can_pack(weight.dtype))
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, is_invariant: bool = False) -> None:
+        self._bias, self._is_invariant = bias, is_invariant
+        # The narrow product sums in order, so it is invariant too.
+        self._narrow = NarrowProduct.if_exact(weight.float() if is_invariant else weight) if weight.is_cpu else None
+        self.is_packed = weight.is_cpu and (self._narrow is not None or (not is_invariant and can_pack(weight.dtype)))
+        self._beats_library = _ordered_product_is_faster(weight)
         if self._narrow is None:
-            self._weight = _pack(weight) if self.is_packed else weight
+            self._weight = _pack(weight) if self.is_packed else weight.contiguous()
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._narrow is not None:
-            product = self._narrow(x)
-            return product if self._bias is None else product.add_(self._bias)
+            product = self._narrow(x.float())
+            return (product if self._bias is None else product.add_(self._bias)).to(x.dtype)
+        if self._is_invariant or (self._beats_library and len(x) <= _FEW_ROWS):
+            return ordered_product(x[:, None], self._weight[None], self._bias)[:, 0]
         if self.is_packed:
             return _packed_product(x, self._weight, self._bias)
         return torch.nn.functional.linear(x, self._weight, self._bias)

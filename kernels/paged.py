@@ -22,6 +22,7 @@ class Tiling(NamedTuple):
 
     tile_rows: int  # the most rows in one tile
     num_splits: int  # programs that share the cache of one tile
+    is_invariant: bool = False  # the cache is cut alike for every batch, and a lone program takes the splits in turn
 
 
 @dataclass

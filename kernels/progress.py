@@ -11,8 +11,6 @@ from .dispatch import by_device
 from .limits import FAILED
 from .paged import NO_CELL
 
-# In place of a row's token or start: take it from the request's progress.
-ON_DEVICE = -1
 # In place of a forced count: accept the drafts that equal the draws.
 BY_MATCH = -1
 # Reported for a row after the end of its request's accepted run.

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activation import sigmoid_torch
 from .dispatch import by_device
 
 
@@ -41,7 +42,7 @@ def list_pairs_torch(chosen: Tensor, weights: Tensor, first_expert: int, num_exp
 def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> Routes:
     """`bias` sways the choice of experts, and not their weights."""
     rows, num_experts = logits.shape
-    scores = logits.sigmoid() if rule.uses_sigmoid else logits.softmax(1)
+    scores = sigmoid_torch(logits) if rule.uses_sigmoid else logits.softmax(1)
     merits = (scores if bias is None else scores + bias).nan_to_num(0)
     if rule.kept_groups < rule.num_groups:
         grouped = merits.view(rows, rule.num_groups, -1)

@@ -36,7 +36,7 @@ class BareBlock:
         input_width: int | None = None,
     ) -> None:
         self._update_scale = spec.update_scale
-        self._attention = (
+        self.attention = (
             LatentAttention(weights, f"{prefix}.self_attn", spec, cos_sin)
             if spec.latent
             else Attention(weights, f"{prefix}.self_attn", spec, window, cos_sin, input_width or spec.hidden_size)
@@ -50,7 +50,7 @@ class BareBlock:
 
     def attend_and_mix(self, residual: Tensor, normed: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
         """Returns an update that the next norm adds to `residual`."""
-        update = _scaled(self._attention(normed, cache, batch), self._update_scale)
+        update = _scaled(self.attention(normed, cache, batch), self._update_scale)
         return _scaled(self._mlp(self._mlp_norm(residual, update)), self._update_scale)
 
 
@@ -64,11 +64,11 @@ class Block(BareBlock):
         cos_sin: Tensor,
         has_experts: bool = False,
     ) -> None:
-        self._attention_norm = ResidualNorm(weights, f"{prefix}.input_layernorm", spec)
+        self.attention_norm = ResidualNorm(weights, f"{prefix}.input_layernorm", spec)
         super().__init__(weights, prefix, spec, window, cos_sin, has_experts)
 
     def __call__(self, residual: Tensor, update: Tensor | None, cache: LayerCache, batch: PagedBatch) -> Tensor:
-        return self.attend_and_mix(residual, self._attention_norm(residual, update), cache, batch)
+        return self.attend_and_mix(residual, self.attention_norm(residual, update), cache, batch)
 
 
 class Decoder:

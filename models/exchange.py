@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.device_trace import TAG_WIDTH
+from ..kernels.ordered import ordered_sum
 from ..kernels.routing import Routes, list_pairs
 from ..kernels.trace import Operation
 from .errors import PeerLost
@@ -36,7 +37,7 @@ class ExpertExchange:
         received = peers.exchange(Operation.DISPATCH, sent.flatten(0, 1))
         peers.trace.check_tags(received[::rows])
         mixed = self._run_experts(received[:, TAG_WIDTH:], fields, hidden.dtype)
-        return peers.exchange(Operation.COMBINE, mixed).view(self._size, rows, -1).sum(0)
+        return ordered_sum(peers.exchange(Operation.COMBINE, mixed).view(1, self._size, -1)).view_as(hidden)
 
     def _counted(self, hidden: Tensor, fields: list[Tensor]) -> Tensor:
         """A row goes only to the ranks that it needs, once to each. The host waits for the counts."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..kernels import dispatch
 from ..kernels.experts import ExpertWeights, PackedExperts, mix_experts_triton
+from ..kernels.ordered import ordered_product
 from ..kernels.routing import Routes, RoutingRule, route
 from .exchange import ExpertExchange
 from .layers import GatedMlp
@@ -55,7 +56,7 @@ class ExpertMlp:
         self._peers, is_spread = weights.peers, weights.peers.shard.expert_size > 1
         self._mix: Callable[[Tensor, Routes], Tensor] = partial(mix_experts_triton, stacks, is_partial=is_spread)
         if not stacks.down.is_meta and not dispatch.runs_triton(stacks.down):
-            self._mix = PackedExperts(stacks)
+            self._mix = PackedExperts(stacks, self._peers.is_invariant)
         if is_spread:
             self._mix = ExpertExchange(weights.peers, spec.count, self._mix, self._router)
         self._shared = (
@@ -68,7 +69,11 @@ class ExpertMlp:
         return self._peers.sum(mixed if self._shared is None else mixed.add_(self._shared.partial(hidden)))
 
     def _routed(self, hidden: Tensor) -> Tensor:
-        return self._mix(hidden, route(hidden.float() @ self._router.T, self._bias, self._rule))
+        if self._peers.is_invariant:
+            logits = ordered_product(hidden.float()[:, None], self._router[None])[:, 0]
+        else:
+            logits = hidden.float() @ self._router.T
+        return self._mix(hidden, route(logits, self._bias, self._rule))
 
     def _mix_own_rows(self, hidden: Tensor) -> Tensor:
         """Tensor-parallel ranks hold the same rows, so each sends an equal part, and leaves the rest zero."""

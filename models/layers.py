@@ -39,13 +39,13 @@ def load_linear(
         whole = parts[0] if len(parts) == 1 else torch.cat(parts)
         return whole if order is None or order == sorted(order) else whole[order]
 
-    return Linear(joined("weight", width), joined("bias") if has_bias else None)
+    return Linear(joined("weight", width), joined("bias") if has_bias else None, weights.peers.is_invariant)
 
 
 def load_partial(weights: Weights, name: str, shape: tuple[int, int], inputs: slice, has_bias: bool) -> Linear:
     """A product over this rank's `inputs`. The sum over the ranks is the whole, so only one adds the bias."""
     bias = weights.take(f"{name}.bias", shape[0]) if has_bias and weights.peers.is_leader else None
-    return Linear(weights.take(f"{name}.weight", *shape, part=(ALL, inputs)), bias)
+    return Linear(weights.take(f"{name}.weight", *shape, part=(ALL, inputs)), bias, weights.peers.is_invariant)
 
 
 def rotary_order(rope: RopeSpec, head_dim: int) -> list[int]:
@@ -103,9 +103,12 @@ class Attention:
             query_weight, key_weight = (weights.take(f"{prefix}.{x}_norm.weight", spec.head_dim)[order] for x in "qk")
             self._head_norm = HeadNorm(query_weight, key_weight, spec.norm_eps)
 
+    def fill_cache(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
+        """Returns the queries."""
+        return rope_and_cache(self._qkv(hidden), self._cos_sin, self._head_norm, cache, batch)
+
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
-        queries = rope_and_cache(self._qkv(hidden), self._cos_sin, self._head_norm, cache, batch)
-        attended = paged_attention(queries, cache, batch, self._window, self._scale)
+        attended = paged_attention(self.fill_cache(hidden, cache, batch), cache, batch, self._window, self._scale)
         return self._peers.sum(self._output(attended.flatten(1)))
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.device_trace import TAG_WIDTH, DeviceTrace
+from ..kernels.ordered import ordered_sum
 from ..kernels.trace import Operation
 from .sharding import WHOLE, Shard
 
@@ -37,9 +38,14 @@ class _Echo:
 class Peers:
     trace: DeviceTrace  # a target rank's
 
-    def __init__(self, shard: Shard = WHOLE, pulse: Callable[[], None] = lambda: None) -> None:
-        """`pulse` is called for each layer, to show that a long pass is alive."""
-        self.shard, self.pulse = shard, pulse
+    def __init__(
+        self, shard: Shard = WHOLE, pulse: Callable[[], None] = lambda: None, is_invariant: bool = False
+    ) -> None:
+        """`pulse` is called for each layer, to show that a long pass is alive.
+
+        `is_invariant` asks that no sum, within this rank or among the ranks, has an order that depends on the batch.
+        """
+        self.shard, self.pulse, self.is_invariant = shard, pulse, is_invariant
         self.is_leader = shard.tensor_rank == 0
         # Set for each pass, from the plan: all ranks have the same number of rows, or else they exchange counts.
         self.is_padded = True
@@ -56,7 +62,10 @@ class Peers:
         return isinstance(self._expert_link, _Echo)
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over the tensor-parallel ranks, in place."""
+        """Over the tensor-parallel ranks. It may overwrite `x`."""
+        # An all-reduce starts each part of a message at another rank. Only two terms add up alike in any order.
+        if self.shard.tensor_size > 2 and self.is_invariant:
+            return ordered_sum(self.gather(x).flatten(1)[None]).view_as(x)
         if self.shard.tensor_size > 1:
             self.trace.collective(Operation.ALL_REDUCE, x.nbytes)
             self._tensor_link.all_reduce(x)

@@ -26,7 +26,7 @@ class Embedding:
 
 class Logits:
     def __init__(self, peers: Peers, rows: Tensor, vocab_size: int) -> None:
-        self._peers, self._product, self._vocab_size = peers, Linear(rows), vocab_size
+        self._peers, self._product, self._vocab_size = peers, Linear(rows, None, peers.is_invariant), vocab_size
         self._padding = peers.shard.tokens_each(vocab_size) - len(rows)
 
     def __call__(self, hidden: Tensor) -> Tensor:

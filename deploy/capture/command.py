@@ -9,7 +9,7 @@ from tqdm import tqdm
 from ...engine.config.options import Options, parse_json, parse_options
 from ...models.errors import StartupError
 from ..exit_codes import DONE, FOUND_FAULT, INTERRUPTED
-from .prompt_file import read_prompts
+from ..prompt_file import read_prompts
 from .settings import CaptureSettings
 
 

@@ -11,11 +11,10 @@ from msgspec.structs import replace
 
 from ...engine.config.resolved import EngineConfig
 from ...engine.messages import Capture, Request
-from ...engine.requests.errors import RequestError
 from ...engine.requests.factory import RequestFactory
 from ...engine.requests.params import SamplingParams
 from ...engine.text.prompts import PromptEncoder
-from .prompt_file import Conversation, Item
+from ..prompt_file import Conversation, Item, without_answer
 from .settings import CaptureSettings
 
 # No text holds it: Unicode keeps it for a program's own use.
@@ -59,10 +58,7 @@ class Requester:
         if isinstance(content, str):
             token_ids, is_answered = self._encoder.encode(content), False
         else:
-            while settings.regenerate and content and content[-1]["role"] == "assistant":
-                content = content[:-1]
-            if not content:
-                raise RequestError("without its answer, nothing is left of the conversation.")
+            content = without_answer(content) if settings.regenerate else content
             is_answered = content[-1]["role"] == "assistant"
             token_ids, spans = self._encode(content, is_answered)
         # A record leaves out the last token, so one more makes it end where a given answer does.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.progress import ON_DEVICE, LocatedRows
+from ...kernels.limits import ON_DEVICE
+from ...kernels.progress import LocatedRows
 from ..config.resolved import EngineConfig
 from ..execution.staging import Feed, to_host
 from ..messages import Join

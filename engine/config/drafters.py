@@ -18,10 +18,11 @@ from ...models.weights import PICKLE_FILE, Checkpoint
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
 from .hub import DESCRIPTION_FILES, fetch, first_line, read_json
-from .options import BUILT_IN_METHODS, Options, SpeculativeOptions
+from .options import Options
 from .plugins import installed_plugins
 from .resolved import HeadSource, ModelSource
 from .sources import fetch_weights, read_model, reading_config_of, weight_files
+from .speculation import BUILT_IN_METHODS, SpeculativeOptions
 
 _META = (torch.float32, torch.device("meta"))
 
@@ -56,6 +57,8 @@ def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> Re
         if head.folder:
             open_head_weights(spec, head.folder, *_META, Peers())
         return ResolvedDrafter(method, head=HeadSource(spec, head.folder))
+    if speculation.lookup and not folder:
+        raise StartupError(f"option speculative_config.lookup: {method!r} is no draft model or head. Remove it.")
     if speculation.uses_ratio_rule:
         raise StartupError(
             f"option speculative_config: the ratio rule ('standard' with 'probabilistic') needs a draft head, and "

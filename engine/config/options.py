@@ -14,15 +14,12 @@ from pydantic import (
 from ..layout import Layout, Seat
 from .capture import CaptureOptions
 from .paths import AbsolutePath, NameOrPath, local_path
-from .plugins import installed_plugins
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
 from .schema import FieldError, OptionSchema
+from .speculation import SpeculativeOptions
 from .transfer import TransferOptions
 
-MAX_SPECULATIVE_TOKENS = 64
-BUILT_IN_METHODS = ("ngram", "draft_model", "mtp", "eagle", "eagle3")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_DEFAULT_LOOKUP = 5
 
 
 def parse_json(value: Any) -> Any:
@@ -33,87 +30,6 @@ def parse_json(value: Any) -> Any:
 
 
 FromJson = BeforeValidator(parse_json)
-
-
-class SpeculativeOptions(OptionSchema):
-    UNBUILT: ClassVar = {
-        "enable_adaptive_verification": (False,),
-        "num_speculative_tokens_per_batch_size": (),
-        "draft_tensor_parallel_size": (1,),
-    }
-
-    method: str = ""
-    model: NameOrPath | None = None
-    revision: str | None = None
-    num_speculative_tokens: int = Field(ge=1, le=MAX_SPECULATIVE_TOKENS)
-    max_model_len: PositiveInt | None = None
-    prompt_lookup_min: PositiveInt | None = None
-    prompt_lookup_max: PositiveInt | None = None
-    rejection_sample_method: Literal["coupled", "standard", "synthetic"] = "coupled"
-    draft_sample_method: Literal["greedy", "probabilistic"] | None = None
-    synthetic_acceptance_length: float | None = None
-    synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None
-
-    @model_validator(mode="after")
-    def _check_method(self) -> Self:
-        if self.model in ("ngram", "[ngram]") and self.method in ("", "ngram"):
-            self.method, self.model = "ngram", None
-        if self.method not in BUILT_IN_METHODS and self.method and self.method not in (plugins := installed_plugins()):
-            if not self.method.endswith("_mtp"):
-                known = ", ".join(map(repr, [*BUILT_IN_METHODS, *sorted(plugins)]))
-                raise FieldError("method", f"{self.method!r} is not supported. Use one of: {known}.")
-            self.method = "mtp"
-        is_lookup = self.method == "ngram"
-        for name in ("model", "revision", "max_model_len") if is_lookup else ("prompt_lookup_min", "prompt_lookup_max"):
-            if getattr(self, name) is not None:
-                raise FieldError(name, f"method {self.method or 'draft_model'!r} has no use for it. Remove it.")
-        if is_lookup and self.draft_sample_method == "probabilistic":
-            raise FieldError("draft_sample_method", "method 'ngram' draws nothing. Remove it.")
-        if self.model is None and self.method in ("", "draft_model", "eagle", "eagle3"):
-            raise FieldError("model", "name a draft model or head, or set method to 'ngram' or 'mtp'.")
-        if self.model is None and self.revision is not None:
-            raise FieldError("revision", "belongs to a drafter's `model`. Remove it.")
-        if self.lookup_range[0] > self.lookup_range[1]:
-            raise FieldError("prompt_lookup_min", "exceeds prompt_lookup_max. Lower it.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_synthetic(self) -> Self:
-        length, rates = self.synthetic_acceptance_length, self.synthetic_acceptance_rates
-        depth = self.num_speculative_tokens
-        if (length is not None) + (rates is not None) != (self.rejection_sample_method == "synthetic"):
-            raise FieldError(
-                "rejection_sample_method",
-                "'synthetic' needs either synthetic_acceptance_length or synthetic_acceptance_rates, "
-                "and they need 'synthetic'.",
-            )
-        if length is not None and not 1 <= length <= depth + 1:
-            raise FieldError("synthetic_acceptance_length", f"must be from 1 to {depth + 1}.")
-        if rates is not None and (len(rates) != depth or rates != sorted(rates, reverse=True)):
-            raise FieldError("synthetic_acceptance_rates", f"must be {depth} rates that never rise.")
-        return self
-
-    @property
-    def drafts_greedily(self) -> bool:
-        by_default = "greedy" if self.rejection_sample_method == "standard" else "probabilistic"
-        return (self.draft_sample_method or by_default) == "greedy"
-
-    @property
-    def uses_ratio_rule(self) -> bool:
-        return self.rejection_sample_method == "standard" and not self.drafts_greedily
-
-    @property
-    def lookup_range(self) -> tuple[int, int]:
-        shortest = self.prompt_lookup_min or self.prompt_lookup_max or _DEFAULT_LOOKUP
-        return shortest, self.prompt_lookup_max or shortest
-
-    @property
-    def synthetic_rates(self) -> list[float] | None:
-        """For each draft position, the imposed chance that it and all before it are accepted."""
-        length = self.synthetic_acceptance_length
-        if length is None:
-            return self.synthetic_acceptance_rates
-        return [min(1.0, max(0.0, length - 1 - position)) for position in range(self.num_speculative_tokens)]
 
 
 class ReasoningOptions(OptionSchema):
@@ -145,7 +61,6 @@ class Options(OptionSchema):
     UNBUILT: ClassVar = {
         "pipeline_parallel_size": (1,),
         "enable_auto_tool_choice": (False,),
-        "batch_invariant": (False,),
         **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode"), ()),
         **dict.fromkeys(("quantization", "tool_call_parser"), ()),
     }
@@ -187,6 +102,7 @@ class Options(OptionSchema):
     enable_prefix_caching: bool = Field(True, description="reuse the KV blocks of equal prefixes")
     async_scheduling: bool | None = Field(None, description="plan a step ahead of the device (default: on a GPU)")
     enforce_eager: bool = Field(False, description="use no CUDA graphs")
+    batch_invariant: bool = Field(False, description="the same logits, to the bit, in any batch and with any drafter")
     enable_prompt_tokens_details: bool = Field(False, description="report cached tokens in a reply's usage")
     speculative_config: Annotated[SpeculativeOptions | None, FromJson] = Field(None, description="JSON: the drafter")
     kv_transfer_config: Annotated[TransferOptions | None, FromJson] = Field(
@@ -214,6 +130,15 @@ class Options(OptionSchema):
             raise FieldError(
                 "save_hidden_states_config",
                 "with kv_transfer_config, no replica computes the states of both a prompt and its answer. Remove one.",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_invariance(self) -> Self:
+        if self.batch_invariant and self.speculative_config and self.speculative_config.uses_ratio_rule:
+            raise FieldError(
+                "batch_invariant",
+                "under the ratio rule ('standard', 'probabilistic') a seed's text depends on the drafts. Remove one.",
             )
         return self
 

@@ -12,7 +12,8 @@ from ...models.spec import HeadSpec, ModelSpec
 from ..layout import Layout
 from ..transfer.protocol import Profile
 from .capture import CaptureSpec
-from .options import Options, SpeculativeOptions
+from .options import Options
+from .speculation import SpeculativeOptions
 from .transfer import TransferOptions
 
 # Graphs use attention's narrow decode tiles, which would read the cache too often for a longer run.
@@ -69,6 +70,17 @@ class EngineConfig:
     def depth(self) -> int:
         speculation = self.options.speculative_config
         return speculation.num_speculative_tokens if speculation else 0
+
+    @property
+    def adapts_depth(self) -> bool:
+        return self.depth > 0 and self.speculation.enable_adaptive_verification
+
+    @property
+    def lookup_method(self) -> str:
+        """The drafter that works from token ids alone, if there is one."""
+        if self.head or self.draft:
+            return self.speculation.lookup or ""
+        return self.draft_method
 
     @property
     def speculation(self) -> SpeculativeOptions:

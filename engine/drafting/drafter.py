@@ -1,48 +1,41 @@
-"""The interface of a drafter that works from token ids."""
+"""What the draft role knows of a request, and the interface of a drafter that works from token ids."""
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..config.resolved import EngineConfig
-from ..messages import Plan
-from ..role import Footprint
+from ..messages import Join
 
 
-class Ask(NamedTuple):
-    slot: int
+@dataclass
+class Followed:
+    """A request that may have drafts."""
+
+    join: Join
     token_ids: "array[int]"  # the prompt and all that the target has accepted
-    max_drafts: int  # may be 0, so that a drafter with state can keep up
+    head_drafts: int = 0  # made in the last step
+
+    @property
+    def room(self) -> int:
+        """For drafts. The target adds one token of its own to any run."""
+        return max(0, self.join.max_len - len(self.token_ids) - 1)
 
 
-class Drafter(ABC):
-    """For each step: `begin_step`, `propose`, and once the target has run it, `end_step`.
+class Proposal(NamedTuple):
+    token_ids: list[int]
+    match_len: int = 0  # how many of the newest tokens were found before them
 
-    Whatever a drafter proposes, the output stays the same; only speed depends on it.
-    """
 
-    footprint: Footprint | None = None
+class Lookup(ABC):
+    """Whatever it proposes, the output stays the same; only speed depends on it."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
 
-    def show_progress(self, pulse: Callable[[], None]) -> None:  # noqa: B027
-        """A drafter whose calls can take long should call `pulse` as it goes."""
-
-    def allocate(self, num_blocks: int) -> None:  # noqa: B027
-        """Called for each epoch."""
-
-    def pools(self) -> dict[str, tuple[Any, int]]:
-        """As `ModelRunner.pools`, if it keeps a cache in the scheduler's blocks."""
-        return {}
-
-    def begin_step(self, plan: Plan) -> None:  # noqa: B027
-        pass
-
     @abstractmethod
-    def propose(self, asks: Sequence[Ask]) -> list[list[int]]:
-        """Up to `max_drafts` tokens for each ask."""
+    def propose(self, request: Followed, max_drafts: int) -> Proposal: ...
 
-    def end_step(self, plan: Plan) -> None:  # noqa: B027
-        pass
+    def learn(self, request: Followed, num_new: int) -> None:  # noqa: B027
+        """Called for each run that the target has added."""

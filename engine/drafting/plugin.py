@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 
 from ..config.plugins import installed_plugins
 from ..config.resolved import EngineConfig
-from .drafter import Ask, Drafter
+from .drafter import Followed, Lookup, Proposal
 
 logger = logging.getLogger(__name__)
 
@@ -22,19 +22,19 @@ class TokenDrafter(ABC):
         """Guesses what follows a request's prompt and output so far."""
 
 
-class PluginDrafter(Drafter):
+class PluginDrafter(Lookup):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._plugin: TokenDrafter = resolve_name(installed_plugins()[config.draft_method])()
         self._vocabulary = range(config.target.spec.vocab_size)
         self._has_warned = False
 
-    def propose(self, asks: Sequence[Ask]) -> list[list[int]]:
-        return [self._propose(ask) if ask.max_drafts else [] for ask in asks]
+    def propose(self, request: Followed, max_drafts: int) -> Proposal:
+        return Proposal(self._propose(request, max_drafts) if max_drafts else [])
 
-    def _propose(self, ask: Ask) -> list[int]:
+    def _propose(self, request: Followed, max_drafts: int) -> list[int]:
         # A copy, since the role's own list decides how far a request may go.
-        drafts = list(map(index, islice(self._plugin.propose(ask.token_ids[:], ask.max_drafts), ask.max_drafts)))
+        drafts = list(map(index, islice(self._plugin.propose(request.token_ids[:], max_drafts), max_drafts)))
         if all(token in self._vocabulary for token in drafts):
             return drafts
         if not self._has_warned:

@@ -13,7 +13,7 @@ from ...kernels.progress import LocatedRows, PlannedRows
 from ...kernels.ratio import DraftLogits
 from ...models.cache import new_cache
 from ...models.decoder import Decoder
-from ...models.heads.head import HeadOutput, HeadPass, run_head
+from ...models.heads.head import HeadPass, run_head
 from ...models.heads.loading import load_head, open_head_weights
 from ..config.resolved import EngineConfig
 from .graphs import GraphSet
@@ -28,7 +28,7 @@ class HeadRunner:
     Each further draft takes a pass of one row a request.
 
     A head of several stages runs them all at each position. A stage takes the state that the one before it had at
-    the position before.
+    the position before. Where no draft is wanted, a head of one stage only fills its cache.
     """
 
     def __init__(self, config: EngineConfig, target: Decoder, slots: SlotState, sampler: Sampler) -> None:
@@ -69,23 +69,31 @@ class HeadRunner:
         size = len(states)
         tiling = self._following_tiling([], size)
         self._follow_table.upload(stage_following([], size, tiling.tile_rows)[0])
-        graphs.capture(("follow", size), partial(self._follow, planned, located, states, size, tiling))
+        for kind in ("follow", "fill")[: 1 + (self._spec.num_stages == 1)]:
+            graphs.capture((kind, size), partial(self._follow, planned, located, states, size, tiling, kind == "fill"))
         if size <= len(self._drawn):
             self._drafting_table.upload(stage_drafting([], size, self._slots.padding_slot))
             for key, work in dict(self._draft_pass(size, level) for level in range(self._config.depth)).items():
                 graphs.capture(key, work)
 
     def follow(
-        self, feeds: Sequence[Feed], planned: PlannedRows, located: LocatedRows, states: Tensor, graphs: GraphSet | None
+        self,
+        feeds: Sequence[Feed],
+        planned: PlannedRows,
+        located: LocatedRows,
+        states: Tensor,
+        graphs: GraphSet | None,
+        is_drafting: bool,
     ) -> None:
         """Takes the rows of the target's pass, once it has accepted."""
         tiling = self._following_tiling(feeds, len(states))
         table, num_tiles = stage_following(feeds, len(states), tiling.tile_rows)
         self._follow_table.upload(table)
+        only_fills = not is_drafting and self._spec.num_stages == 1
         if graphs:
-            graphs.replay(("follow", len(states)))
+            graphs.replay(("fill" if only_fills else "follow", len(states)))
         else:
-            self._follow(planned, located, states, num_tiles, tiling)
+            self._follow(planned, located, states, num_tiles, tiling, only_fills)
 
     def draft_passes(
         self, feeds: Sequence[Feed], depth: int, size: int, graphs: GraphSet | None
@@ -110,17 +118,23 @@ class HeadRunner:
         stage = level % self._spec.num_stages
         return ("next draft", size, stage), partial(self._next_draft, size, stage)
 
-    def _run_stage(
+    def _stage_inputs(
         self, stage: int, states: Tensor, slots: Tensor, tiles: Sequence[Tensor], tiling: Tiling
-    ) -> HeadOutput:
+    ) -> tuple[Tensor, Tensor, HeadPass]:
         tokens, positions, cells = (field[: len(states)] for field in self._located)
         starts, lengths = tiles
         table, block_size = self._slots.block_table, self._bounds.block_size
         batch = PagedBatch(slots, positions, cells, starts, lengths, table, block_size, tiling, stage + 1)
-        return run_head(self._head, tokens, states, HeadPass(stage, self.cache, batch))
+        return tokens, states, HeadPass(stage, self.cache, batch)
 
     def _follow(
-        self, planned: PlannedRows, target: LocatedRows, states: Tensor, num_tiles: int, tiling: Tiling
+        self,
+        planned: PlannedRows,
+        target: LocatedRows,
+        states: Tensor,
+        num_tiles: int,
+        tiling: Tiling,
+        only_fills: bool,
     ) -> None:
         size = len(states)
         next_tokens, *tiles = self._follow_table.fields(size)
@@ -129,7 +143,10 @@ class HeadRunner:
         follow_rows(self._slots.block_table, self._bounds, rows, self._slots.progress, out)
         states = self._head.read_target(states)
         for stage, standing in enumerate(self._standing):
-            output = self._run_stage(stage, states, planned.slots, [each[:num_tiles] for each in tiles], tiling)
+            inputs = self._stage_inputs(stage, states, planned.slots, [each[:num_tiles] for each in tiles], tiling)
+            if only_fills:
+                return self._head.fill_cache(*inputs)
+            output = run_head(self._head, *inputs)
             if stage == 0:
                 self._standing_for_logits.index_copy_(0, rows.newest_of, output.for_logits)
             if stage + 1 < len(self._standing):
@@ -150,7 +167,9 @@ class HeadRunner:
         # Unless the stages come round again, those that have drafted are needed no more.
         stages = range(drafting_stage if self._config.depth == num_stages else 0, num_stages)
         outputs = {
-            stage: self._run_stage(stage, self._fed_back[stage - 1, :size], rows.slots, tiles, tiling)
+            stage: run_head(
+                self._head, *self._stage_inputs(stage, self._fed_back[stage - 1, :size], rows.slots, tiles, tiling)
+            )
             for stage in stages
         }
         self._draw(rows, outputs[drafting_stage].for_logits)

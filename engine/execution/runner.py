@@ -32,6 +32,7 @@ from .slots import SlotState
 from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs, upload
 from .taps import Taps
 from .tiling import tiling_for
+from .timing import MeasuredTimes, measure_times
 
 
 class ForwardPass(NamedTuple):
@@ -67,6 +68,7 @@ class ModelRunner:
         self._device = torch.device(config.device)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._graphs: GraphSet | None = None
+        self.times: MeasuredTimes | None = None
         self._head_spec = config.head.spec if config.head else None
         self._weight_bytes = weight_bytes(self._spec, self._dtype, self._device, peers.shard)
         if self._head_spec:
@@ -110,21 +112,36 @@ class ModelRunner:
         if scores:
             self._scorer = Scorer(self._sampler.state, options.logprobs_mode, options.max_logprobs)
         self._head = HeadRunner(config, self._model, self.slots, self._sampler) if config.head else None
-        self._cache = new_cache(self._attention, options.block_size, self._dtype, device)
+        self._make_cache(1)
         used_bytes = self._weight_bytes
         if self._head:
             self._try_head()
+        if config.adapts_depth and self._peers.is_leader:
+            self.times = measure_times(self, config, source, self._run_rows, self._head_share())
+            self.drop_graphs()
+            self._make_cache(1)
         if on_gpu:
             torch.cuda.empty_cache()
             self._rehearse()
             # The allocator keeps what the largest step needed, so the free memory below excludes it.
             used_bytes = torch.cuda.memory_reserved() - used_before_bytes
-        cached = [
-            self._attention,
-            *([self._peers.shard.attention_of(self._head_spec.blocks)] if self._head_spec else []),
-        ]
-        block_bytes = sum(cache_bytes(spec, options.block_size, self._dtype) for spec in cached)
-        return Footprint(used_bytes, block_bytes, *free_and_total_bytes(device), memory_name(device))
+        return Footprint(used_bytes, sum(self._block_bytes()), *free_and_total_bytes(device), memory_name(device))
+
+    def _block_bytes(self) -> list[int]:
+        """The model's, and then its head's."""
+        cached = [self._spec, *([self._head_spec.blocks] if self._head_spec else [])]
+        block_size = self._config.options.block_size
+        return [cache_bytes(self._peers.shard.attention_of(spec), block_size, self._dtype) for spec in cached]
+
+    def _head_share(self) -> float:
+        own_bytes, *head_bytes = self._block_bytes()
+        return sum(head_bytes) / own_bytes
+
+    def _make_cache(self, num_blocks: int) -> None:
+        self._num_blocks, num_cells = num_blocks, num_blocks * self._config.options.block_size
+        self._cache = new_cache(self._attention, num_cells, self._dtype, self._device)
+        if self._head:
+            self._head.allocate(num_blocks)
 
     def _try_head(self) -> None:
         """A plug-in's mistakes should stop start-up, not the first request."""
@@ -150,15 +167,12 @@ class ModelRunner:
         """Makes the cache and the graphs, unless they are left from an earlier epoch. All linked ranks call this."""
         with _explaining_memory():
             if num_blocks != self._num_blocks:
-                self._num_blocks, num_cells = num_blocks, num_blocks * self._config.options.block_size
-                self._cache = new_cache(self._attention, num_cells, self._dtype, self._device)
-                if self._head:
-                    self._head.allocate(num_blocks)
+                self._make_cache(num_blocks)
             if self._config.graph_sizes and not self._graphs:
                 self._graphs, self._peers.is_padded = GraphSet(), True
                 # Largest first: smaller graphs then fit in memory that the pool already has.
                 for size in reversed(self._config.graph_sizes):
-                    tiling = tiling_for(self._attention, self._hidden, size, self._run_rows, [])
+                    tiling = self._tiling(size, [])
                     self._row_table.upload(stage_rows([], size, tiling.tile_rows, self.slots.padding_slot)[0])
                     self._run_table.upload(stage_runs([], size, {}))
                     self._graphs.capture(("forward", size), partial(self._forward, size, size, tiling))
@@ -194,7 +208,7 @@ class ModelRunner:
     def launch(self, feeds: Sequence[Feed], use_graph: bool) -> PendingPass:
         forward = self.begin(feeds, use_graph)
         pending = self.finish(forward, {})
-        self.follow(forward)
+        self.follow(forward, True)
         for run_pass in self.draft_passes(feeds, min(self._config.depth, max(feed.next_drafts for feed in feeds))):
             run_pass()
         return pending
@@ -206,7 +220,7 @@ class ModelRunner:
         num_rows = max(1, common_rows, sum(len(feed.token_ids) for feed in feeds))
         if graphs:
             num_rows = self._config.graph_size(num_rows)
-        tiling = tiling_for(self._attention, self._hidden, num_rows, self._run_rows, feeds)
+        tiling = self._tiling(num_rows, feeds)
         row_table, num_tiles = stage_rows(feeds, num_rows, tiling.tile_rows, self.slots.padding_slot)
         self._row_table.upload(row_table)
         if graphs:
@@ -248,16 +262,19 @@ class ModelRunner:
             first += len(feed.token_ids)
         return PendingPass(feeds, self._drawn[:num_draws], scores, prompt_scores)
 
-    def follow(self, forward: ForwardPass) -> None:
+    def follow(self, forward: ForwardPass, is_drafting: bool) -> None:
         """The third part of a pass, if there is a head."""
         if self._head:
             feeds, num_rows, graphs = forward
-            self._head.follow(feeds, *self._rows(num_rows), self._head_states(num_rows), graphs)
+            self._head.follow(feeds, *self._rows(num_rows), self._head_states(num_rows), graphs, is_drafting)
 
     def draft_passes(self, feeds: Sequence[Feed], depth: int, common_rows: int = 0) -> list[Callable[[], None]]:
         """The last part, for the caller to run in order."""
         self._peers.is_padded = True
         return self._head.draft_passes(feeds, depth, common_rows, self._graphs) if self._head else []
+
+    def _tiling(self, num_rows: int, feeds: Sequence[Feed]) -> Tiling:
+        return tiling_for(self._attention, self._hidden, num_rows, self._run_rows, feeds, self._peers.is_invariant)
 
     def _rows(self, num_rows: int) -> tuple[PlannedRows, LocatedRows]:
         planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.limits import NO_MASK
-from ...kernels.progress import BY_MATCH, ON_DEVICE, PADDING
+from ...kernels.limits import NO_MASK, ON_DEVICE
+from ...kernels.progress import BY_MATCH, PADDING
 
 ROW_FIELDS = 6  # the four of `PlannedRows`, then tile starts and lengths
 RUN_FIELDS = 5  # the four of `Runs`, then mask lines
@@ -85,7 +85,11 @@ def stage_runs(feeds: Sequence[Feed], num_draws: int, lines_by_slot: Mapping[int
 
 def stage_following(feeds: Sequence[Feed], num_rows: int, tile_rows: int) -> tuple[np.ndarray, int]:
     """What a head needs beside the row table to follow a pass, and the number of tiles in it."""
-    next_tokens = [token for feed in feeds for token in (*feed.token_ids[1:], feed.next_token)]
+    next_tokens: list[int] = []
+    for feed in feeds:
+        # What follows a decoding row is the target's token, whatever was drafted.
+        is_decoding = feed.start == ON_DEVICE
+        next_tokens += [ON_DEVICE] * len(feed.token_ids) if is_decoding else [*feed.token_ids[1:], feed.next_token]
     next_tokens += [ON_DEVICE] * (num_rows - len(next_tokens))
     starts, lengths = _tiles(feeds, tile_rows)
     return _table((next_tokens, starts, lengths), num_rows), len(starts)

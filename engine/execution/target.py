@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.device_trace import DeviceTrace
-from ...kernels.limits import WITHHELD
-from ...kernels.progress import BY_MATCH, ON_DEVICE
+from ...kernels.limits import ON_DEVICE, WITHHELD
+from ...kernels.progress import BY_MATCH
 from ...kernels.trace import Phase
 from ...models.peers import Peers
 from ..capture.orders import RecordEnd
@@ -22,7 +22,7 @@ from ..capture.recorder import Recorder, Snapshot
 from ..config.resolved import EngineConfig
 from ..layout import DRAFT, SCHEDULER, VERIFIER
 from ..mask_memory import MaskMemory
-from ..messages import DECODING, Drafts, DraftsOff, Entry, Join, Masks, Message, Plan, Result
+from ..messages import DECODING, Drafts, DraftsOff, Entry, Join, Masks, Message, Plan, Result, Timings
 from ..role import Epoch, Footprint, Post, Role
 from ..supervision.board import AWAITED, Awaited
 from ..supervision.faults import FaultInjector
@@ -50,7 +50,7 @@ class TargetRank(Role):
     def __init__(self, config: EngineConfig, post: Post) -> None:
         super().__init__(config, post)
         self.faults = FaultInjector(self.board)
-        self._peers = Peers(config.layout.shard(self.seat), self.board.count_layer)
+        self._peers = Peers(config.layout.shard(self.seat), self.board.count_layer, config.options.batch_invariant)
         self._trace = self._peers.trace = DeviceTrace(self.board.trace, torch.device(config.device))
         self._links: Links | None = None
         self._holder: Holder | None = None
@@ -76,8 +76,9 @@ class TargetRank(Role):
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
         self._plans: deque[Plan] = deque()
-        self._drafts: dict[int, list[list[int]]] = {}
-        self._head_drafts: deque[tuple[Plan, HostCopy]] = deque()
+        self._proposed: dict[int, list[list[int]]] = {}
+        self._drafts: dict[int, list[list[int]]] = {}  # that stand
+        self._head_drafts: deque[tuple[Plan, list[list[int]], HostCopy]] = deque()
         self._masks: dict[int, Masks] = {}
         self._mask_memory: MaskMemory | None = None
         self._begun: _BegunStep | None = None
@@ -120,7 +121,7 @@ class TargetRank(Role):
         elif isinstance(message, Drafts):
             self._patience[Awaited.DRAFTS].note_answer(message.step)
             if message.step >= self._num_begun:
-                self._drafts[message.step] = message.token_ids
+                self._proposed[message.step] = message.token_ids
         elif isinstance(message, Masks):
             self._patience[Awaited.MASKS].note_answer(message.step)
             if message.step >= self._num_finished:
@@ -149,7 +150,7 @@ class TargetRank(Role):
         if self._begun or not self._plans:
             return False
         plan = self._plans[0]
-        if self.config.head or not plan.depth or plan.header.step in self._drafts:
+        if not plan.awaits_drafts or plan.header.step in self._proposed:
             return True
         return self._peers.is_leader and (not self._has_draft_role or self._gives_up(Awaited.DRAFTS, plan))
 
@@ -165,17 +166,17 @@ class TargetRank(Role):
         return self.config.layout.is_coordinated and self._patience[awaited].has_run_out(plan.header.step)
 
     def _report(self) -> None:
-        while self._head_drafts and self._head_drafts[0][1].is_ready():
-            plan, copy = self._head_drafts.popleft()
-            lines = copy.read()[[entry.slot for entry in plan.entries]].tolist()
-            pairs = zip(plan.entries, lines, strict=True)
-            self._settle_drafts(plan, [line[: min(count, entry.max_drafts)] for entry, (count, *line) in pairs])
+        while self._head_drafts and self._head_drafts[0][-1].is_ready():
+            plan, drafts, copy = self._head_drafts.popleft()
+            pairs = zip(drafts, copy.read()[[entry.slot for entry in plan.entries]].tolist(), strict=True)
+            made = [line[: min(count, len(fed))] if ON_DEVICE in fed else fed for fed, (count, *line) in pairs]
+            self._settle_drafts(plan, made)
         while self._launched and self._launched[0].step in self._drafts and self._launched[0].pending.is_ready():
             step, pending, snapshot = self._launched.popleft()
             runs, num_drafts = pending.runs(), list(map(len, self._drafts.pop(step)))
             # The draft first, and without the scores: the next step waits for it.
             if self._has_draft_role:
-                self.send(self.colleague(DRAFT), Result(self.epoch, step, runs, num_drafts))
+                self.send(self.colleague(DRAFT), Result(self.epoch, step, runs, num_drafts, time_s=self.clock()))
             scores = (pending.scores(runs), pending.prompt_scores())
             result = Result(self.epoch, step, runs, num_drafts, *scores, self._trace.saw_mismatch)
             self.send(self.colleague(VERIFIER), result)
@@ -183,26 +184,29 @@ class TargetRank(Role):
                 self.recorder.keep(snapshot, runs)
 
     def _settle_drafts(self, plan: Plan, drafts: list[list[int]]) -> None:
-        """The leader tells the others which drafts stand."""
         self._drafts[plan.header.step] = drafts
-        if plan.depth:
-            followers = [] if self.config.head else self.config.layout.ranks_of(self.seat.group)[1:]
-            for seat in followers + [self.colleague(VERIFIER)] * plan.has_masks:
-                self.send(seat, Drafts(self.epoch, plan.header.step, drafts))
+        if plan.depth and plan.has_masks:
+            self.send(self.colleague(VERIFIER), Drafts(self.epoch, plan.header.step, drafts))
 
     def _take_drafts(self, plan: Plan) -> list[list[int]]:
+        """The leader tells the other ranks which came in time."""
+        step, stand_in = plan.header.step, [ON_DEVICE] if self.config.head else []
+        drafts = self._proposed.pop(step, None) or [stand_in * entry.max_drafts for entry in plan.entries]
+        if not self._peers.is_leader:
+            return drafts
+        for seat in self.config.layout.ranks_of(self.seat.group)[1:] if plan.awaits_drafts else ():
+            self.send(seat, Drafts(self.epoch, step, drafts))
         if plan.depth and self.config.head:
-            # The pass takes them on the device. The host needs them only for masks and counts.
-            if self._peers.is_leader:
-                self._head_drafts.append((plan, HostCopy(self._runner.slots.progress.drafts)))
-                self._report()
-            return [[ON_DEVICE] * entry.max_drafts for entry in plan.entries]
-        drafts = self._drafts.pop(plan.header.step, None) or [[] for _ in plan.entries]
-        if self._peers.is_leader:
+            # The pass takes a head's on the device. The host needs them only for masks and counts.
+            self._head_drafts.append((plan, drafts, HostCopy(self._runner.slots.progress.drafts)))
+            self._report()
+        else:
             self._settle_drafts(plan, drafts)
         return drafts
 
     def _begin(self, plan: Plan) -> None:
+        if not self._num_begun and self._runner.times and self._has_draft_role:
+            self.send(self.colleague(DRAFT), Timings(self.epoch, *self._runner.times))
         self._num_begun = plan.header.step + 1
         drafts = self._take_drafts(plan)
         for join in plan.joins:
@@ -227,7 +231,7 @@ class TargetRank(Role):
             self._report()
         if self.config.head:
             self._enter(plan, Phase.FOLLOW)
-            self._runner.follow(forward)
+            self._runner.follow(forward, header.head_passes > 0)
             passes = self._runner.draft_passes(forward.feeds, header.head_passes, header.drafting_rows)
             for number, run_pass in enumerate(passes, 1):
                 if not self.faults.skips(header.step, number, partial(self._prompts, plan)):

@@ -19,7 +19,8 @@ def merge_sizes(config: EngineConfig, step: int, batches: Collection[Sizes]) -> 
     rows = max(each.rows for each in batches)
     is_padded = use_graph if config.graph_sizes else rows <= min(MAX_GRAPH_ROWS, config.max_draws)
     drafting_rows = config.padded_size(max(each.drafting_rows for each in batches))
-    return Header(step, use_graph, head_passes, config.padded_size(rows) if is_padded else 0, drafting_rows)
+    busiest = max(batches, key=lambda each: each.num_requests)
+    return Header(step, use_graph, head_passes, config.padded_size(rows) if is_padded else 0, drafting_rows, busiest)
 
 
 class Coordinator(Role):

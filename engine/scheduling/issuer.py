@@ -7,14 +7,15 @@ from ..messages import Entry, Header, Join, Offer, Plan, Sizes
 from ..role import Role
 from ..supervision.board import COMMITTED, HAS_OFFER
 from .coordinator import merge_sizes
+from .depths import DepthRules
 
 
 class Issuer:
-    def __init__(self, scheduler: Role) -> None:
+    def __init__(self, scheduler: Role, depths: DepthRules) -> None:
         self._config, self._epoch, self._group = scheduler.config, scheduler.epoch, scheduler.seat.group
         self._send, self._board = scheduler.send, scheduler.board
-        self.asks_draft_role = self._config.depth > 0 and self._config.head is None
-        self._offered: tuple[list[Join], list[Entry]] | None = None
+        self._depths = depths
+        self._offered: tuple[list[Join], list[Entry], bool] | None = None
         self._has_batch: deque[bool] = deque()  # for each step that is not committed
         self.num_committed = self._num_reported = self._total_passes = 0
 
@@ -22,11 +23,12 @@ class Issuer:
     def takes_batch(self) -> bool:
         return self._offered is None
 
-    def offer(self, joins: list[Join], entries: list[Entry]) -> None:
+    def offer(self, joins: list[Join], entries: list[Entry], awaits_drafts: bool) -> None:
         run_rows = [entry.num_tokens + entry.max_drafts for entry in entries]
         next_drafts = [entry.next_drafts for entry in entries]
-        sizes = Sizes(sum(run_rows), self._config.fits_graph(run_rows), max(next_drafts), sum(map(bool, next_drafts)))
-        self._offered = joins, entries
+        drafting = (max(next_drafts), sum(map(bool, next_drafts)))
+        sizes = Sizes(sum(run_rows), self._config.fits_graph(run_rows), *drafting, len(entries))
+        self._offered = joins, entries, awaits_drafts
         if self._config.layout.is_coordinated:
             self._board.words[HAS_OFFER] = 1
             self._tell_coordinator(sizes)
@@ -44,16 +46,18 @@ class Issuer:
     def issue(self, header: Header, has_batch: bool) -> None:
         joins: list[Join] = []
         entries: list[Entry] = []
+        awaits_drafts = False
         if has_batch:
             assert self._offered is not None
-            (joins, entries), self._offered = self._offered, None
+            (joins, entries, awaits_drafts), self._offered = self._offered, None
             self._board.words[HAS_OFFER] = 0
         self._has_batch.append(has_batch)
         self._total_passes += header.head_passes
         self._board.show_plan(header.step, self._total_passes)
         depth = max((entry.max_drafts for entry in entries), default=0)
-        plan = Plan(self._epoch, header, joins, entries, depth, any(entry.is_constrained for entry in entries))
-        others = (DRAFT, VERIFIER) if self.asks_draft_role else (VERIFIER,)
+        has_masks = any(entry.is_constrained for entry in entries)
+        plan = Plan(self._epoch, header, joins, entries, depth, has_masks, awaits_drafts, self._depths.most)
+        others = (DRAFT, VERIFIER) if self._depths.has_draft_role else (VERIFIER,)
         for seat in (*self._config.layout.ranks_of(self._group), *(Seat(role, self._group) for role in others)):
             self._send(seat, plan)
 

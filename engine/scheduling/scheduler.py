@@ -21,6 +21,7 @@ from ..messages import (
     Reject,
     Request,
     Submit,
+    Wishes,
 )
 from ..metrics import SchedulerMetrics
 from ..role import Epoch, Post, Role
@@ -28,6 +29,7 @@ from ..transfer.orders import Fetched, LeaseEnded, Settled
 from .backlog import Backlog, queued_tokens
 from .blocks import BlockPool
 from .captures import CaptureBooks
+from .depths import DepthRules
 from .issuer import Issuer
 from .sequence import Sequence
 from .transfers import TransferBooks
@@ -38,6 +40,7 @@ class _Work(NamedTuple):
     num_tokens: int
     max_drafts: int
     missing_blocks: int
+    awaits_drafts: bool = False
 
 
 class Scheduler(Role):
@@ -47,12 +50,14 @@ class Scheduler(Role):
         self._captures = CaptureBooks(self)
         self._has_started = False
         self._metrics.queued_tokens.set_function(lambda: self.backlog().queued_tokens)
-        self._limit_drafts(config.depth)
+        self._depths = DepthRules(config)
+        self._metrics.ceiling.set_function(lambda: self._depths.ceiling)
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
         self._pool = BlockPool(epoch.num_blocks)
-        self._issuer = Issuer(self)
+        self._depths.reset()
+        self._issuer = Issuer(self, self._depths)
         self._transfers = TransferBooks(self, self._pool)
         self._has_vacated = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
@@ -76,9 +81,11 @@ class Scheduler(Role):
             if sequence := self._compiling.pop(message.request_id, None):
                 self._enqueue(sequence)
         elif isinstance(message, DraftsOff):
-            self._issuer.asks_draft_role = False
+            self._depths.lose_draft_role()
+        elif isinstance(message, Wishes):
+            self._depths.grant(message)
         elif isinstance(message, Ceiling):
-            self._limit_drafts(message.depth)
+            self._depths.ceiling = message.depth
         elif isinstance(message, Submit):
             self._submit(message.request, message.reply_to)
             # Sent on from here, it reaches the verifier in order with the plans.
@@ -94,10 +101,6 @@ class Scheduler(Role):
             self._transfers.end_lease(message.request_id)
         elif isinstance(message, CaptureNews):
             self._captures.note(message)
-
-    def _limit_drafts(self, depth: int) -> None:
-        self._ceiling = depth
-        self._metrics.ceiling.set(depth)
 
     def backlog(self) -> Backlog:
         """Called from another thread, so that no step pays for it. Each queue is copied in one go."""
@@ -148,6 +151,7 @@ class Scheduler(Role):
         return False
 
     def _plan_step(self) -> bool:
+        self._depths.begin_step(len(self._running))
         work = self._running_work()
         while sum(each.missing_blocks for each in work) > self._pool.num_available:
             # Steps in flight may free blocks, and a victim's blocks could not be reused before they end.
@@ -170,7 +174,7 @@ class Scheduler(Role):
         if joins:
             self.board.show_requests(self._running)
         self._in_flight.append(entries)
-        self._issuer.offer(joins, [entry for _, entry in entries])
+        self._issuer.offer(joins, [entry for _, entry in entries], any(each.awaits_drafts for each in work))
         return True
 
     def _running_work(self) -> list[_Work]:
@@ -183,24 +187,17 @@ class Scheduler(Role):
                 extra = min(spare_rows, sequence.prefill_left - 1)
                 work.append(_Work(sequence, 1 + extra, 0, 0))
             else:
-                offered = sequence.request.max_drafts if self._issuer.asks_draft_role else sequence.next_drafts
-                extra = min(spare_rows, offered, self._ceiling, sequence.room - 1)
+                from_role = self._depths.from_role(sequence)
+                extra = min(spare_rows, max(from_role, sequence.next_drafts), self._depths.most, sequence.room - 1)
                 cells = sequence.cells_after_step(extra + self._lookahead(sequence))
                 missing = self.config.blocks_for(cells) - len(sequence.blocks)
-                work.append(_Work(sequence, 1, extra, max(0, missing)))
+                work.append(_Work(sequence, 1, extra, max(0, missing), from_role > 0 and extra > 0))
             spare_rows -= extra
         return work
 
-    def _head_drafts(self, sequence: Sequence) -> int:
-        """How many drafts a head should make after the next step that samples. That step and the next add a token."""
-        if self.config.head is None:
-            return 0
-        positions_left = self.config.head.spec.blocks.max_positions - (sequence.request.max_len - sequence.room)
-        return max(0, min(sequence.request.max_drafts, self._ceiling, sequence.room - 2, positions_left))
-
     def _lookahead(self, sequence: Sequence) -> int:
         """A head writes one position beyond the target even when it does not draft."""
-        return max(1, self._head_drafts(sequence)) if self.config.head else 0
+        return max(1, self._depths.from_head(sequence)) if self.config.head else 0
 
     def _enter(self, work: _Work) -> tuple[Sequence, Entry]:
         sequence = work.sequence
@@ -213,7 +210,11 @@ class Scheduler(Role):
         sequence.blocks += self._pool.allocate(work.missing_blocks)
         new_blocks = sequence.blocks[sequence.num_announced_blocks :]
         sequence.num_announced_blocks = len(sequence.blocks)
-        sequence.next_drafts = self._head_drafts(sequence) if samples else 0
+        sequence.next_drafts = self._depths.from_head(sequence) if samples else 0
+        if start != DECODING:
+            # The depth may have risen since the prompt got its blocks.
+            last_cell = len(sequence.blocks) * self.config.options.block_size
+            sequence.next_drafts = min(sequence.next_drafts, last_cell - sequence.prefill_end)
         sequence.steps_in_flight += 1
         sequence.fewest_in_flight += samples
         sequence.most_in_flight += samples + work.max_drafts
@@ -239,12 +240,15 @@ class Scheduler(Role):
             num_cached=sequence.num_cached,
             max_len=request.max_len,
             sampling=request.sampling,
-            speculates=request.max_drafts > 0,
+            max_drafts=request.max_drafts,
             num_prompt_tokens=len(request.prompt_ids),
             processing=request.processing,
             scoring=request.scoring,
             scores_prompt=sequence.scores_prompt,
             is_captured=sequence.is_captured,
+            cache_salt=request.cache_salt,
+            wants_lease=request.wants_lease,
+            is_received=sequence.is_received,
         )
 
     def _seat_next(self) -> Sequence | None:

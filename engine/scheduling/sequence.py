@@ -27,6 +27,7 @@ class Sequence:
         self.num_published_blocks = len(cached_blocks)
         self.prefill_end = len(self.token_ids)
         self.num_cached = self.next_prefill = len(cached_blocks) * self._block_size
+        self.is_received = False
         self.next_drafts = 0  # the most that the next step can verify
         self.steps_in_flight = 0
         # Bounds on what the unacknowledged steps add.

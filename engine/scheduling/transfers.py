@@ -54,7 +54,7 @@ class TransferBooks:
     def complete(self, request_id: str) -> Sequence:
         self.wanted.remove(request_id)
         sequence = self.filling.pop(request_id)
-        sequence.num_cached = len(sequence.request.prompt_ids) - 1
+        sequence.num_cached, sequence.is_received = len(sequence.request.prompt_ids) - 1, True
         return sequence
 
     def give_up(self, request_id: str) -> Sequence | None:

@@ -1,5 +1,7 @@
 """EAGLE and EAGLE3: dense blocks that are trained for a target and published apart from it."""
 
+from abc import abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,17 @@ class _Eagle(DraftHead):
         self._first = BareBlock(weights, own.first_block, spec, first, cos_sin, input_width=first_input_width)
         self._later = [Block(weights, f"layers.{i}", spec, window, cos_sin) for i, window in enumerate(later, 1)]
 
+    @abstractmethod
+    def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual, and what the first block attends with."""
+
+    def fill_cache(self, tokens: Tensor, states: Tensor, step: HeadPass) -> None:
+        residual, first_input = self._inputs(tokens, states)
+        if self._later:
+            self._run_blocks(residual, first_input, step)
+        else:
+            self._first.attention.fill_cache(first_input, step.cache[0], step.batch)
+
     def _run_blocks(self, residual: Tensor, first_input: Tensor, step: HeadPass) -> Tensor:
         """Returns the last update, which is not yet in `residual`."""
         update = self._first.attend_and_mix(residual, first_input, step.cache[0], step.batch)
@@ -48,9 +61,13 @@ class EagleHead(_Eagle):
         bias = context.weight("fc.bias", width) if self._own.has_fc_bias else None
         self._fc = Linear(context.weight("fc.weight", width, 2 * width), bias)
 
-    def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
+    def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         residual = self._fc(torch.cat([self._embed(tokens), states], dim=1))
-        update = self._run_blocks(residual, residual, step)
+        return residual, residual
+
+    def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
+        residual, first_input = self._inputs(tokens, states)
+        update = self._run_blocks(residual, first_input, step)
         total = residual.add_(update)
         return HeadOutput(for_logits=total, fed_back=total)
 
@@ -85,9 +102,12 @@ class Eagle3Head(_Eagle):
             states = torch.cat([add_rms_norm(part.contiguous(), None, weight, eps) for part, weight in parts], dim=1)
         return self._fc(states)
 
-    def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
+    def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._state_norm(states)
         joined = torch.cat([self._embedding_norm(self._embed(tokens)), normed], dim=1)
-        residual = normed if self._own.norm_before_residual else states
+        return normed if self._own.norm_before_residual else states, joined
+
+    def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
+        residual, joined = self._inputs(tokens, states)
         output = self._norm(residual, self._run_blocks(residual, joined, step))
         return HeadOutput(for_logits=output, fed_back=output if self._own.norm_output else residual)

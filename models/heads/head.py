@@ -61,6 +61,9 @@ class DraftHead(ABC):
     def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput | tuple[Tensor, Tensor] | Tensor:
         """Each row has a token, and the state of the position before it."""
 
+    def fill_cache(self, tokens: Tensor, states: Tensor, step: HeadPass) -> None:  # noqa: B027
+        """Writes the keys and values that `forward` would, when no draft is wanted. A plug-in has none."""
+
     def logits(self, states: Tensor) -> Tensor:
         return self.context.logits(states)
 

@@ -19,8 +19,15 @@ class _Stage:
         self._block = Block(weights, layer.block, spec, None, cos_sin, layer.has_experts)
         self._norm = ResidualNorm(weights, layer.final_norm, spec)
 
+    def _joined(self, embedded: Tensor, states: Tensor) -> Tensor:
+        return self._projection(torch.cat([self._embedding_norm(embedded), self._state_norm(states)], dim=1))
+
+    def fill_cache(self, embedded: Tensor, states: Tensor, step: HeadPass) -> None:
+        normed = self._block.attention_norm(self._joined(embedded, states))
+        self._block.attention.fill_cache(normed, step.cache[step.stage], step.batch)
+
     def __call__(self, embedded: Tensor, states: Tensor, step: HeadPass) -> Tensor:
-        residual = self._projection(torch.cat([self._embedding_norm(embedded), self._state_norm(states)], dim=1))
+        residual = self._joined(embedded, states)
         return self._norm(residual, self._block(residual, None, step.cache[step.stage], step.batch))
 
 
@@ -34,3 +41,6 @@ class MtpHead(DraftHead):
     def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
         normed = self._stages[step.stage](self.context.embed(tokens), states, step)
         return HeadOutput(for_logits=normed, fed_back=normed)
+
+    def fill_cache(self, tokens: Tensor, states: Tensor, step: HeadPass) -> None:
+        self._stages[step.stage].fill_cache(self.context.embed(tokens), states, step)

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from outrider.deploy.capture.command import run_capture
-from outrider.deploy.capture.prompt_file import read_prompts
 from outrider.deploy.flags import parse_flags
+from outrider.deploy.prompt_file import read_prompts
 from outrider.engine import StartupError
 from outrider.engine.local import LocalEngine
 from tests.support.captures import assert_states, read_records

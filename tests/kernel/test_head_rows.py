@@ -5,8 +5,8 @@ import torch
 
 from outrider.kernels import head_rows, progress
 from outrider.kernels.head_rows import DraftingRows, FollowedRows, HeadBounds
-from outrider.kernels.limits import FAILED
-from outrider.kernels.progress import ON_DEVICE, RECENT_TOKENS, LocatedRows, PlannedRows, Progress
+from outrider.kernels.limits import FAILED, ON_DEVICE
+from outrider.kernels.progress import RECENT_TOKENS, LocatedRows, PlannedRows, Progress
 from tests.support.tensors import ints
 
 KERNEL = (progress.locate_rows_triton, head_rows.follow_rows_triton, head_rows.advance_drafts_triton)

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from outrider.kernels import progress as kernels
-from outrider.kernels.limits import FAILED
-from outrider.kernels.progress import BY_MATCH, ON_DEVICE, REJECTED, LocatedRows, PlannedRows, Progress, Runs
+from outrider.kernels.limits import FAILED, ON_DEVICE
+from outrider.kernels.progress import BY_MATCH, REJECTED, LocatedRows, PlannedRows, Progress, Runs
 from tests.support.tensors import ints
 
 KERNEL = (kernels.locate_rows_triton, kernels.accept_triton)

@@ -17,6 +17,8 @@ from tests.support.checkpoints import COUNTING, save_random
 from tests.support.engines import RATIO_RULE, make_llm
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+RATIO_MTP = {**NGRAM, **RATIO_RULE, "method": "mtp"}
+BY_BATCH = "num_speculative_tokens_per_batch_size"
 SYNTHETIC = {**NGRAM, "rejection_sample_method": "synthetic"}
 GIB = 2**30
 
@@ -56,11 +58,19 @@ GIB = 2**30
         ({"speculative_config": {**NGRAM, "method": "medusa"}}, "method: 'medusa' is not supported"),
         ({"speculative_config": {**NGRAM, "method": "eagle3"}}, "name a draft model or head"),
         ({"speculative_config": {**NGRAM, "method": "mtp", "revision": "x"}}, "revision: belongs to a drafter's"),
-        ({"speculative_config": {**NGRAM, "method": "mtp", "prompt_lookup_max": 2}}, "'mtp' has no use for it"),
+        ({"speculative_config": {**NGRAM, "method": "mtp", "prompt_lookup_max": 2}}, "or lookup is 'ngram'"),
         ({"speculative_config": {**NGRAM, "method": "draft_model"}}, "name a draft model"),
         ({"speculative_config": {**NGRAM, "revision": "x"}}, "revision: method 'ngram' has no use for it"),
         ({"speculative_config": {**NGRAM, "prompt_lookup_min": 4, "prompt_lookup_max": 2}}, "exceeds"),
-        ({"speculative_config": {**NGRAM, "enable_adaptive_verification": True}}, "not supported yet"),
+        ({"speculative_config": {**NGRAM, "draft_tensor_parallel_size": 2}}, "not supported yet"),
+        ({"speculative_config": {**NGRAM, "lookup": "suffix"}}, "lookup: method 'ngram' has no use"),
+        ({"speculative_config": {**NGRAM, "suffix_decoding_max_tree_depth": 8}}, "unless method or lookup is 'suffix'"),
+        ({"speculative_config": {**NGRAM, BY_BATCH: [[2, 8, 1]]}}, "first batch size is 1"),
+        ({"speculative_config": {**NGRAM, BY_BATCH: [[1, 8, 1], [8, 9, 0]]}}, r"\[8, 9, 0\] overlaps"),
+        ({"speculative_config": {**NGRAM, BY_BATCH: [[1, 8, 1], [12, 9, 0]]}}, "ends before it starts"),
+        ({"speculative_config": {**NGRAM, BY_BATCH: [[1, 8]]}}, BY_BATCH),
+        ({"speculative_config": {**RATIO_MTP, "lookup": "ngram"}}, "lookup: the ratio rule"),
+        ({"speculative_config": RATIO_MTP, "batch_invariant": True}, "batch_invariant: under the ratio rule"),
         ({"speculative_config": {**NGRAM, "rejection_sample_method": "typical"}}, "'standard' or 'synthetic'"),
         ({"speculative_config": {**NGRAM, "draft_sample_method": "probabilistic"}}, "'ngram' draws nothing"),
         ({"speculative_config": {**NGRAM, "synthetic_acceptance_length": 2}}, "they need 'synthetic'"),

@@ -62,7 +62,8 @@ def installed(tmp_path, monkeypatch):
 
 
 def with_plugin(model, method, /, **speculation):
-    return make_llm(model, speculative_config={"method": method, "num_speculative_tokens": 3, **speculation})
+    fixed = {"num_speculative_tokens": 3, "enable_adaptive_verification": False}
+    return make_llm(model, speculative_config={"method": method, **fixed, **speculation})
 
 
 def test_the_manual_shows_the_example_as_it_is():

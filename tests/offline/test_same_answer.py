@@ -140,8 +140,8 @@ def test_a_drafter_with_fewer_positions_stops_drafting_there(tiny, plain, tmp_pa
 def test_acceptance_returns_after_steps_at_depth_zero(tiny, monkeypatch):
     propose = ModelDrafter.propose
 
-    def pausing(self, asks):
-        return propose(self, [ask._replace(max_drafts=0) if 10 < len(ask.token_ids) < 20 else ask for ask in asks])
+    def pausing(self, wanted):
+        return propose(self, {} if 10 < len(self._readings[0].request.token_ids) < 20 else wanted)
 
     monkeypatch.setattr(ModelDrafter, "propose", pausing)
     params = SamplingParams(seed=7, max_tokens=39, ignore_eos=True)

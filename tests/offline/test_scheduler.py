@@ -22,7 +22,7 @@ MAX_LEN, EPOCH = 40, 5
 
 
 def make_scheduler(num_blocks=20, **changes):
-    speculation = {"method": "ngram", "num_speculative_tokens": 4}
+    speculation = {"method": "ngram", "num_speculative_tokens": 4, "enable_adaptive_verification": False}
     options = parse_options({"model": "m", "block_size": BLOCK, "max_num_seqs": 5, "speculative_config": speculation})
     config = EngineConfig(options, ModelSource(None, None, MAX_LEN), None, "cpu", "float32", 16, 2, (), frozenset(), "")
     plans = deque()
@@ -31,7 +31,7 @@ def make_scheduler(num_blocks=20, **changes):
         if to.role == TARGET:
             plans.append(message)
 
-    scheduler = Scheduler(replace(config, **changes), Post(Seat(SCHEDULER), send, Board()))
+    scheduler = Scheduler(replace(config, draft_method="ngram", **changes), Post(Seat(SCHEDULER), send, Board()))
     scheduler.start(Epoch(EPOCH, num_blocks))
     return scheduler, plans
 

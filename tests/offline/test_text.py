@@ -59,4 +59,4 @@ def test_a_resumed_request_sends_exactly_the_text_that_was_not_sent():
     ],
 )
 def test_lookup_continues_the_latest_longest_match(history, sizes, drafts):
-    assert look_up(array("i", history), *sizes, 3) == drafts
+    assert look_up(array("i", history), *sizes, 3).token_ids == drafts

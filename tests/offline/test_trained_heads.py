@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 from outrider.engine import SamplingParams
-from outrider.engine.scheduling.scheduler import Scheduler
+from outrider.engine.scheduling.depths import DepthRules
 from tests.support.engines import (
     GRAMMARS,
     OPTIONS,
@@ -120,9 +120,9 @@ def test_acceptance_returns_after_steps_at_depth_zero(make, plain, monkeypatch):
     [output] = tokens_of(plain.generate(prompt, params))
     _, fresh = generate_counted(llm, prompt + output[:15], params.model_copy(update={"max_tokens": 25}))
     _, early = generate_counted(llm, prompt, params.model_copy(update={"max_tokens": 6}))
-    head_drafts = Scheduler._head_drafts
+    head_drafts = DepthRules.from_head
     monkeypatch.setattr(
-        Scheduler, "_head_drafts", lambda self, each: 0 if 5 < len(each.token_ids) < 20 else head_drafts(self, each)
+        DepthRules, "from_head", lambda self, each: 0 if 5 < len(each.token_ids) < 20 else head_drafts(self, each)
     )
     results, paused = generate_counted(llm, prompt, params)
     assert tokens_of(results) == [output]

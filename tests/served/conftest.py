@@ -8,6 +8,7 @@ def server(scripted, tmp_path_factory):
     """`outrider serve`, with the scripted model as its own draft."""
     port = free_port()
     flags = f"--port {port} --speculative-config.model {scripted} --speculative-config.num_speculative_tokens 8"
+    flags += " --speculative-config.enable_adaptive_verification false"
     flags += " --async-scheduling --enable-prompt-tokens-details --num-gpu-blocks-override 4096 --dtype float32"
     flags += " --reasoning-parser qwen3"
     command = [*OUTRIDER, "serve", scripted, *flags.split(), "--served-model-name", NAME, "alias"]

@@ -86,6 +86,7 @@ def test_real_smollm2_from_the_shipped_config(connector, tmp_path):
     [application] = yaml.safe_load((ROOT / "deploy" / "disaggregated.yaml").read_text())["applications"]
     options = application["args"] | {"kv_transfer_config": {"kv_connector": connector}, "dtype": "float32"}
     options["speculative_config"] = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 3}
+    options["speculative_config"]["enable_adaptive_verification"] = False
     llm = make_llm(options["model"], options["speculative_config"]["model"], max_model_len=4096)
     texts = ["The capital of France is", "A river begins high in the hills. " * 12 + "It then"]
     prompts = [
@@ -117,6 +118,7 @@ def proxy(request, trained, tmp_path_factory):
     config = {"kv_connector": request.param, "kv_role": "kv_both"}
     config["kv_connector_extra_config"] = {"kv_lease_duration": LEASE_S}
     flags = f"{trained[0]} --speculative-config.method mtp --speculative-config.num_speculative_tokens 3"
+    flags += " --speculative-config.enable_adaptive_verification false"
     with ExitStack() as stack:
         servers = []
         for side_port in (free_port(), free_port()):

@@ -17,7 +17,7 @@ from outrider.engine.assembly import create_role
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
 from outrider.engine.layout import SCHEDULER, TARGET, TRANSFER, Seat
-from outrider.engine.messages import Abort, Request, Sampling, Source, StopRules, Submit
+from outrider.engine.messages import Abort, Depths, Request, Sampling, Source, StopRules, Submit, Wishes
 from outrider.engine.requests.routing import Router
 from outrider.engine.role import Epoch, Post
 from outrider.engine.supervision.board import Activity, Board
@@ -65,7 +65,7 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, has_transfers)
     given = {
         "block_size": BLOCK,
         "max_num_seqs": 4,
-        "speculative_config": {"method": "mtp", "num_speculative_tokens": DEPTH},
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": DEPTH, "enable_adaptive_verification": False},
     }
     if has_transfers:
         given["kv_transfer_config"] = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
@@ -105,6 +105,14 @@ class World:
             self.after(arrival_s, partial(self._arrive, str(number), has_poison and rng.random() < 0.3))
         for _ in range(0 if has_poison else rng.randrange(3)):
             self.after(rng.uniform(0, arrival_s + 0.1), self._plant_fault)
+        for _ in range(rng.choice([0, 12])):
+            self.after(rng.uniform(0, arrival_s + 0.2), self._wish)
+
+    def _wish(self):
+        """As a draft role would, for any depths at any time."""
+        rng = self.rng
+        depths = Depths(rng.randint(0, DEPTH), {name: rng.randint(0, DEPTH) for name in sorted(self.open)[::2]})
+        self.send(CLIENT, Seat(SCHEDULER, rng.randrange(self.layout.num_groups)), Wishes(self.epoch, depths, Depths()))
 
     def after(self, delay_s, action):
         heapq.heappush(self.events, (self.now_s + delay_s, next(self.order), action))

@@ -40,7 +40,8 @@ THINKING = {"reasoning_config": {"reasoning_start_str": "<t>", "reasoning_end_st
 
 def speculation_with(draft, depth=3):
     lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if draft == "ngram" else {}
-    return {"method" if draft in ("mtp", "ngram") else "model": draft, "num_speculative_tokens": depth, **lookup}
+    drafter = {"method" if draft in ("mtp", "ngram", "suffix") else "model": draft}
+    return {**drafter, "num_speculative_tokens": depth, "enable_adaptive_verification": False, **lookup}
 
 
 def make_llm(model, *args, **options):

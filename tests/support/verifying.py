@@ -11,7 +11,8 @@ from outrider.engine.execution.scorer import Scorer
 from outrider.engine.execution.slots import SlotState
 from outrider.engine.execution.staging import Feed, stage_rows, stage_runs
 from outrider.engine.messages import Join, Sampling
-from outrider.kernels.progress import ON_DEVICE, LocatedRows, PlannedRows, Runs, locate_rows
+from outrider.kernels.limits import ON_DEVICE
+from outrider.kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
 from tests.support.tensors import DEVICE, ints
 
 MOST_ROWS = 512
@@ -22,7 +23,7 @@ def make_join(slot, prompt, output=(), setting=(), **fields):
     setting = {"seed": 0, "temperature": 0, **dict(setting)}
     min_p = setting.pop("min_p", 0)
     sampling = Sampling(**setting, log_min_p=math.log(min_p) if min_p else -math.inf)
-    return Join(slot, str(slot), [*prompt, *output], 0, _MOST_POSITIONS, sampling, True, len(prompt), **fields)
+    return Join(slot, str(slot), [*prompt, *output], 0, _MOST_POSITIONS, sampling, 1, len(prompt), **fields)
 
 
 def _fields(table, size):

@@ -94,9 +94,9 @@ def test_the_other_drafters(trained, drafter):
 def test_a_draft_model_is_waited_for(tiny, tiny_draft, monkeypatch):
     end_step = ModelDrafter.end_step
 
-    def read_prompt_late(self, plan):
-        time.sleep(0.3 * any(entry.num_tokens > 1 for entry in plan.entries))
-        end_step(self, plan)
+    def read_prompt_late(self, slots, read_ends):
+        time.sleep(0.3 * bool(read_ends))
+        end_step(self, slots, read_ends)
 
     monkeypatch.setattr(ModelDrafter, "end_step", read_prompt_late)
     with pair(tiny, tiny_draft, device=DEVICE) as engines:

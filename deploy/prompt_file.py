@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...models.errors import StartupError
+from ..engine.requests.errors import RequestError
+from ..models.errors import StartupError
 
 Conversation = list[dict[str, Any]]
 
@@ -15,7 +16,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "
 _ROLES |= {"model": "assistant", "observation": "tool"}
 _ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
-_PROMPT_KEYS = ("prompt", "text")
+_PROMPT_KEYS = ("prompt", "text", "turns")
 _SPACE = re.compile(r"[\s\ufeff]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKED_ENCODINGS = {
@@ -51,6 +52,14 @@ def read_prompts(name: str) -> list[Item]:
     if not items:
         raise StartupError(f"{name!r} holds no prompt.")
     return items
+
+
+def without_answer(conversation: Conversation) -> Conversation:
+    while conversation and conversation[-1]["role"] == "assistant":
+        conversation = conversation[:-1]
+    if not conversation:
+        raise RequestError("without its answer, nothing is left of the conversation.")
+    return conversation
 
 
 def _decode(data: bytes) -> str:
@@ -128,6 +137,9 @@ def _item(line: int, record: Any) -> Item:
             wanted = ", ".join((*_CONVERSATION_KEYS, *_PROMPT_KEYS))
             raise _BadRecord(line, f"the record has none of the keys {wanted}. Rename the one with its text.")
         content, system = record[keys[0]], record.get("system")
+        if keys[0] == "turns" and isinstance(content, list) and content and isinstance(content[0], str):
+            # MT-Bench's layout. The later turns would need the model's answers.
+            content = content[0]
     if not isinstance(content, str | list):
         raise _BadRecord(line, "a record is a prompt's text, or a list of messages.")
     if not content:

@@ -1,0 +1,1 @@
+"""`outrider bench`: speculation on against off, through a real server."""

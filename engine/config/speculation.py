@@ -1,0 +1,138 @@
+"""The schema of `speculative_config`."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from .paths import NameOrPath
+from .plugins import installed_plugins
+from .schema import FieldError, OptionSchema
+
+MAX_SPECULATIVE_TOKENS = 64
+_LOOKUP_KEYS = {"ngram": "prompt_lookup_", "suffix": "suffix_decoding_"}
+BUILT_IN_METHODS = (*_LOOKUP_KEYS, "draft_model", "mtp", "eagle", "eagle3")
+_DEFAULT_LOOKUP = 5
+_DEFAULT_SUFFIX = 24
+
+
+class SpeculativeOptions(OptionSchema):
+    UNBUILT: ClassVar = {"draft_tensor_parallel_size": (1,)}
+
+    method: str = ""
+    model: NameOrPath | None = None
+    revision: str | None = None
+    num_speculative_tokens: int = Field(ge=1, le=MAX_SPECULATIVE_TOKENS)
+    num_speculative_tokens_per_batch_size: list[tuple[PositiveInt, PositiveInt, NonNegativeInt]] | None = None
+    enable_adaptive_verification: bool = True
+    max_model_len: PositiveInt | None = None
+    lookup: Literal["ngram", "suffix"] | None = None
+    prompt_lookup_min: PositiveInt | None = None
+    prompt_lookup_max: PositiveInt | None = None
+    suffix_decoding_max_tree_depth: int = Field(default=_DEFAULT_SUFFIX, ge=1, le=256)
+    suffix_decoding_max_cached_requests: NonNegativeInt = 10_000
+    suffix_decoding_max_spec_factor: PositiveFloat = 1.0
+    suffix_decoding_min_token_prob: float = Field(default=0.1, ge=0, le=1)
+    rejection_sample_method: Literal["coupled", "standard", "synthetic"] = "coupled"
+    draft_sample_method: Literal["greedy", "probabilistic"] | None = None
+    synthetic_acceptance_length: float | None = None
+    synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().respell(given)
+        if given.get("method") == "suffix" and given.get("num_speculative_tokens") is None:
+            given["num_speculative_tokens"] = _DEFAULT_SUFFIX
+        return given
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.model in ("ngram", "[ngram]") and self.method in ("", "ngram"):
+            self.method, self.model = "ngram", None
+        if self.method not in BUILT_IN_METHODS and self.method and self.method not in (plugins := installed_plugins()):
+            if not self.method.endswith("_mtp"):
+                known = ", ".join(map(repr, [*BUILT_IN_METHODS, *sorted(plugins)]))
+                raise FieldError("method", f"{self.method!r} is not supported. Use one of: {known}.")
+            self.method = "mtp"
+        is_lookup = self.method in _LOOKUP_KEYS
+        for name in ("model", "revision", "max_model_len", "lookup") if is_lookup else ():
+            if getattr(self, name) is not None:
+                raise FieldError(name, f"method {self.method!r} has no use for it. Remove it.")
+        if is_lookup and self.draft_sample_method == "probabilistic":
+            raise FieldError("draft_sample_method", f"method {self.method!r} draws nothing. Remove it.")
+        if self.model is None and self.method in ("", "draft_model", "eagle", "eagle3"):
+            raise FieldError("model", "name a draft model or head, or set method to 'ngram' or 'mtp'.")
+        if self.model is None and self.revision is not None:
+            raise FieldError("revision", "belongs to a drafter's `model`. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_lookup(self) -> Self:
+        for lookup, prefix in _LOOKUP_KEYS.items():
+            for name, field in type(self).model_fields.items() if lookup not in (self.method, self.lookup) else ():
+                if name.startswith(prefix) and getattr(self, name) != field.default:
+                    raise FieldError(name, f"has no use unless method or lookup is {lookup!r}. Remove it.")
+        if self.lookup_range[0] > self.lookup_range[1]:
+            raise FieldError("prompt_lookup_min", "exceeds prompt_lookup_max. Lower it.")
+        if self.lookup and self.uses_ratio_rule:
+            raise FieldError("lookup", "the ratio rule needs every draft's logits, and a lookup has none. Remove one.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_batch_sizes(self) -> Self:
+        name, rows = "num_speculative_tokens_per_batch_size", self.num_speculative_tokens_per_batch_size
+        if rows is None:
+            return self
+        rows.sort()
+        if not rows or rows[0][0] != 1:
+            raise FieldError(name, "needs a row [first, last, drafts] whose first batch size is 1.")
+        end = 0
+        for first, last, depth in rows:
+            if not end < first <= last:
+                problem = "ends before it starts" if last < first else "overlaps another"
+                raise FieldError(name, f"the row {[first, last, depth]} {problem}. Correct it.")
+            end = last
+        return self
+
+    def depth_for(self, num_requests: int) -> int:
+        """A row of the table holds until the next one starts."""
+        rows = self.num_speculative_tokens_per_batch_size or ()
+        depths = [depth for first, _, depth in rows if first <= max(1, num_requests)]
+        return min([self.num_speculative_tokens, *depths[-1:]])
+
+    @model_validator(mode="after")
+    def _check_synthetic(self) -> Self:
+        length, rates = self.synthetic_acceptance_length, self.synthetic_acceptance_rates
+        depth = self.num_speculative_tokens
+        if (length is not None) + (rates is not None) != (self.rejection_sample_method == "synthetic"):
+            raise FieldError(
+                "rejection_sample_method",
+                "'synthetic' needs either synthetic_acceptance_length or synthetic_acceptance_rates, "
+                "and they need 'synthetic'.",
+            )
+        if length is not None and not 1 <= length <= depth + 1:
+            raise FieldError("synthetic_acceptance_length", f"must be from 1 to {depth + 1}.")
+        if rates is not None and (len(rates) != depth or rates != sorted(rates, reverse=True)):
+            raise FieldError("synthetic_acceptance_rates", f"must be {depth} rates that never rise.")
+        return self
+
+    @property
+    def drafts_greedily(self) -> bool:
+        by_default = "greedy" if self.rejection_sample_method == "standard" else "probabilistic"
+        return (self.draft_sample_method or by_default) == "greedy"
+
+    @property
+    def uses_ratio_rule(self) -> bool:
+        return self.rejection_sample_method == "standard" and not self.drafts_greedily
+
+    @property
+    def lookup_range(self) -> tuple[int, int]:
+        shortest = self.prompt_lookup_min or self.prompt_lookup_max or _DEFAULT_LOOKUP
+        return shortest, self.prompt_lookup_max or shortest
+
+    @property
+    def synthetic_rates(self) -> list[float] | None:
+        """For each draft position, the imposed chance that it and all before it are accepted."""
+        length = self.synthetic_acceptance_length
+        if length is None:
+            return self.synthetic_acceptance_rates
+        return [min(1.0, max(0.0, length - 1 - position)) for position in range(self.num_speculative_tokens)]

@@ -69,7 +69,7 @@ def play(config: EngineConfig, folder: Path, marks: tuple[Event, Event], num_ste
             str(number), [1000 + number] * 32, 8000, Sampling(0), StopRules(ignore_eos=True), max_drafts=DEPTH
         )
         send(Seat(SCHEDULER), Submit(EPOCH, request, "client"))
-    sizes = Sizes(num_requests * (DEPTH + 1), False, DEPTH, num_requests)
+    sizes = Sizes(num_requests * (DEPTH + 1), False, DEPTH, num_requests, num_requests)
     for step in range(WARM_STEPS + num_steps):
         if step == WARM_STEPS:
             marks[0].set()
@@ -128,6 +128,7 @@ def main() -> None:
     }
     given |= {"max_num_seqs": args.requests, "max_model_len": 8192, "enable_expert_parallel": True}
     given |= {"speculative_config": {"method": "ngram", "num_speculative_tokens": DEPTH}}
+    given["speculative_config"]["enable_adaptive_verification"] = False
     for num_groups in args.groups:
         config = replace(resolve(parse_options({**given, "data_parallel_size": num_groups})), max_batch_rows=8192)
         runs = [measure(config, args.steps) for _ in range(args.repeats)]

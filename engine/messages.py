@@ -148,7 +148,7 @@ class Sizes(Struct, array_like=True, frozen=True):
     fits_graph: bool
     head_passes: int
     drafting_rows: int
-    num_requests: int = 0
+    num_requests: int
 
 
 class Header(Struct, array_like=True, frozen=True):

@@ -59,6 +59,11 @@ class Linear:
         if self._narrow is None:
             self._weight = _pack(weight) if self.is_packed else weight.contiguous()
 
+    def last_outputs(self, x: Tensor, count: int) -> Tensor:
+        if self.is_packed:
+            return self(x)[:, -count:].contiguous()
+        return torch.nn.functional.linear(x, self._weight[-count:], None if self._bias is None else self._bias[-count:])
+
     def __call__(self, x: Tensor) -> Tensor:
         if self._narrow is not None:
             product = self._narrow(x.float())

@@ -103,12 +103,13 @@ class Attention:
             query_weight, key_weight = (weights.take(f"{prefix}.{x}_norm.weight", spec.head_dim)[order] for x in "qk")
             self._head_norm = HeadNorm(query_weight, key_weight, spec.norm_eps)
 
-    def fill_cache(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
-        """Returns the queries."""
-        return rope_and_cache(self._qkv(hidden), self._cos_sin, self._head_norm, cache, batch)
+    def fill_cache(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> None:
+        keys_and_values = self._qkv.last_outputs(hidden, 2 * cache.keys[0].numel())
+        rope_and_cache(keys_and_values, self._cos_sin, self._head_norm, cache, batch)
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
-        attended = paged_attention(self.fill_cache(hidden, cache, batch), cache, batch, self._window, self._scale)
+        queries = rope_and_cache(self._qkv(hidden), self._cos_sin, self._head_norm, cache, batch)
+        attended = paged_attention(queries, cache, batch, self._window, self._scale)
         return self._peers.sum(self._output(attended.flatten(1)))
 
 

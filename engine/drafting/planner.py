@@ -13,8 +13,7 @@ from .drafter import Followed, Proposal
 from .policy import Backlog, Load, Policy
 
 _LOOKUP_LEVELS = 12
-# An answer is expected to go on for as long again as it has, and at least for this.
-_LEAST_TO_COME = 128
+_FIRST_ANSWER_TOKENS, _ANSWER_WEIGHT = 192, 0.2
 _FIRST_REQUESTS = 4
 
 
@@ -28,6 +27,8 @@ class Planner:
         self._costs: StepCosts | None = None
         self._policy: Policy | None = None
         self._lengths = [0] * config.max_requests
+        self._outputs = [0] * config.max_requests
+        self._usual_output: float = _FIRST_ANSWER_TOKENS
         self._last_plan: Plan | None = None
         self._last_end_s: float | None = None  # of the last step, if it did nothing but decode
         self.load = Load(1, 0)
@@ -42,7 +43,9 @@ class Planner:
 
     def begin_step(self, plan: Plan) -> None:
         for join in plan.joins:
-            self._lengths[join.slot] = len(join.token_ids)
+            if ended := self._outputs[join.slot]:
+                self._usual_output += _ANSWER_WEIGHT * (ended - self._usual_output)
+            self._lengths[join.slot], self._outputs[join.slot] = len(join.token_ids), 0
             self._neural.forget(join.slot)
             self._lookup.forget(join.slot)
         if count := len(plan.entries):
@@ -75,15 +78,14 @@ class Planner:
         """Each request's depth, and the slots that a draft model should catch up on."""
         if self._policy is None:
             return dict(zip(requests, most, strict=True)), [slot for slot, n in zip(requests, most, strict=True) if n]
-        if self._neural.is_untried:
-            # Until there is evidence, little is staked on the first guess.
-            most = most[:_FIRST_REQUESTS] + [0] * len(most[_FIRST_REQUESTS:])
-        to_come = [
-            min(each.room, max(_LEAST_TO_COME, len(each.token_ids) - each.join.num_prompt_tokens))
-            for each in requests.values()
-        ]
+        # An answer is expected to go on for as long as answers do, or for as long again as it has.
+        to_come = [min(each.room, max(self._usual_output, self._outputs[slot])) for slot, each in requests.items()]
         slots, backlog = np.array(list(requests)), Backlog(np.array(unread), np.array(to_come))
         depths, reads = self._policy.neural_depths(self.load, slots, self._neural_chances(slots, most), backlog)
+        if self._neural.is_untried:
+            # Until there is evidence, little is staked on the first guess.
+            staked = (depths > 0).cumsum() <= _FIRST_REQUESTS
+            depths, reads = depths * staked, reads & staked
         return dict(zip(requests, depths.tolist(), strict=True)), slots[reads].tolist()
 
     def lookup_depth(self) -> int:
@@ -95,7 +97,9 @@ class Planner:
         if self._costs is None:
             return most
         step_s = self._costs.step_s(Shape(load.num_requests, 0, 0, load.num_requests, load.context, False))
-        return max(min(most, 2 * load.num_requests + 8), int((self._costs.reading_s(np.arange(most)) <= step_s).sum()))
+        return max(
+            min(most, 2 * load.num_requests + 8), int((self._costs.reading_s(np.arange(most) + 1) <= step_s).sum())
+        )
 
     def note_acceptance(
         self, plan: Plan, result: Result, proposals: Mapping[int, Proposal], looked_up: Mapping[int, list[int]]
@@ -104,6 +108,7 @@ class Planner:
         neural, lookups = [], []
         for entry, run, num_drafts in zip(plan.entries, result.runs, result.num_drafts, strict=True):
             self._lengths[entry.slot] += len(run)
+            self._outputs[entry.slot] += len(run)
             if run and num_drafts and entry.slot not in looked_up:
                 neural.append((entry.slot, 0, min(num_drafts, len(run)), len(run) - 1))
             if run and (proposal := proposals.get(entry.slot)) and proposal.token_ids:

@@ -9,7 +9,8 @@ from ..messages import Sizes
 from .costs import Shape, StepCosts
 
 # The share of the time that may go to finding out whether drafts would pay again.
-_PROBING_SHARE = 0.005
+_PROBING_SHARE = 0.004
+_FIRST_CREDIT_STEPS = 2
 # A wish can cross a plan on its way, so a probe that is to be sure of one step lasts for two.
 _PROBE_STEPS = 2
 # While drafts gain less than this, a few steps in each period go without, to keep their price known.
@@ -50,7 +51,7 @@ class Backlog(NamedTuple):
 class Policy:
     def __init__(self, config: EngineConfig, costs: StepCosts) -> None:
         self._config, self._costs = config, costs
-        self._credit_s = 0.0
+        self._credit_s = _FIRST_CREDIT_STEPS * float(costs.step_s(Shape(1, 0, 0, 1, 0, False)))
         self._probe_steps_left = self._num_steps = 0
         self._probed: int | None = None  # the slot whose reading the credit has paid for
         self._lookup_gains = np.zeros(config.depth)
@@ -91,14 +92,16 @@ class Policy:
         ideal = best = self._best_neural(load, chances)
         saved_s = backlog.to_come * (1 / plain.rate - 1 / ideal.rate)
         is_behind = backlog.unread > 0
-        reads = (ideal.depths > 0) & (saved_s > is_behind * self._costs.reading_s(backlog.unread))
+        # They would be read together.
+        token_s = self._costs.reading_s(total := max(1, backlog.unread.sum())) / total
+        reads = (ideal.depths > 0) & (saved_s > token_s * backlog.unread)
         if is_behind.any():
             ready = chances * ~is_behind[:, None]
             best = self._best_neural(load, ready) if ready.any() else plain
         if best.rate > plain.rate or (reads & is_behind).any():
             self._credit_s, self._probed = 0.0, None
             # Those that are being read get their rows now, so as to draft as soon as they can.
-            depths = np.where(reads & is_behind, ideal.depths, best.depths * (best.rate > plain.rate))
+            depths = ideal.depths * reads if (reads & is_behind).any() else best.depths
             return plain.depths if self._rests(ideal.rate / plain.rate) else depths, reads
         self._credit_s += _PROBING_SHARE * plain.step_s
         if best is not plain:

@@ -31,7 +31,7 @@ from .scorer import PROMPT_SLICE_ROWS, Scorer
 from .slots import SlotState
 from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs, upload
 from .taps import Taps
-from .tiling import tiling_for
+from .tiling import nearest_run_rows, run_row_choices, tiling_for
 from .timing import MeasuredTimes, measure_times
 
 
@@ -55,7 +55,7 @@ def _explaining_memory() -> Iterator[None]:
 
 
 class ModelRunner:
-    """`run_rows` is how many rows a decoding request usually has. Only a target has masks, logprobs or a head."""
+    """`run_rows` is the most rows that a decoding request usually has. Only a target has masks, logprobs or a head."""
 
     def __init__(self, config: EngineConfig, source: ModelSource, peers: Peers, run_rows: int, is_target: bool) -> None:
         self._peers = peers
@@ -157,8 +157,9 @@ class ModelRunner:
         rows, slot = self._config.max_batch_rows, self.slots.padding_slot
         most_draws = min(rows, self._config.max_requests * self._run_rows)
         self.launch([Feed(slot, 0, [0] * rows, 1, scored_ids=[0] * rows)], use_graph=False)
-        for count in (most_draws, 1):
-            self.launch([Feed(slot, 0, [0], 1)] * count, use_graph=False).runs()
+        for run_rows in run_row_choices(self._run_rows):
+            for count in (most_draws // run_rows, 1) if run_rows <= most_draws else ():
+                self.launch([Feed(slot, 0, [0] * run_rows, run_rows)] * count, use_graph=False).runs()
         feeds = [Feed(slot, 0, [0], 1, next_drafts=1)] * self._config.max_requests
         for run_pass in self.draft_passes(feeds, self._config.depth):
             run_pass()
@@ -172,10 +173,10 @@ class ModelRunner:
                 self._graphs, self._peers.is_padded = GraphSet(), True
                 # Largest first: smaller graphs then fit in memory that the pool already has.
                 for size in reversed(self._config.graph_sizes):
-                    tiling = self._tiling(size, [])
-                    self._row_table.upload(stage_rows([], size, tiling.tile_rows, self.slots.padding_slot)[0])
+                    self._row_table.upload(stage_rows([], size, 1, self.slots.padding_slot)[0])
                     self._run_table.upload(stage_runs([], size, {}))
-                    self._graphs.capture(("forward", size), partial(self._forward, size, size, tiling))
+                    for tiling in sorted({self._tiling(size, rows, []) for rows in run_row_choices(self._run_rows)}):
+                        self._graphs.capture(("forward", size, tiling), partial(self._forward, size, size, tiling))
                     self._graphs.capture(("verify", size), partial(self._verify, size))
                     if self._head:
                         self._head.capture(self._graphs, *self._rows(size), self._head_states(size))
@@ -213,18 +214,23 @@ class ModelRunner:
             run_pass()
         return pending
 
-    def begin(self, feeds: Sequence[Feed], use_graph: bool, common_rows: int = 0) -> ForwardPass:
-        """`common_rows` is what all ranks that share the experts pad to. A pass without feeds is all padding."""
+    def begin(self, feeds: Sequence[Feed], use_graph: bool, common_rows: int = 0, mean_rows: float = 0) -> ForwardPass:
+        """Ranks that share the experts pad to `common_rows`, and pick one graph by `mean_rows` a request.
+
+        A pass without feeds is all padding.
+        """
         graphs = self._graphs if use_graph else None
         self._peers.is_padded = common_rows > 0
-        num_rows = max(1, common_rows, sum(len(feed.token_ids) for feed in feeds))
+        own_rows = sum(len(feed.token_ids) for feed in feeds)
+        num_rows = max(1, common_rows, own_rows)
         if graphs:
             num_rows = self._config.graph_size(num_rows)
-        tiling = self._tiling(num_rows, feeds)
+        run_rows = nearest_run_rows(mean_rows or own_rows / max(1, len(feeds)), self._run_rows)
+        tiling = self._tiling(num_rows, run_rows, feeds)
         row_table, num_tiles = stage_rows(feeds, num_rows, tiling.tile_rows, self.slots.padding_slot)
         self._row_table.upload(row_table)
         if graphs:
-            graphs.replay(("forward", num_rows))
+            graphs.replay(("forward", num_rows, tiling))
         else:
             self._forward(num_rows, num_tiles, tiling)
         return ForwardPass(feeds, num_rows, graphs)
@@ -273,8 +279,8 @@ class ModelRunner:
         self._peers.is_padded = True
         return self._head.draft_passes(feeds, depth, common_rows, self._graphs) if self._head else []
 
-    def _tiling(self, num_rows: int, feeds: Sequence[Feed]) -> Tiling:
-        return tiling_for(self._attention, self._hidden, num_rows, self._run_rows, feeds, self._peers.is_invariant)
+    def _tiling(self, num_rows: int, run_rows: int, feeds: Sequence[Feed]) -> Tiling:
+        return tiling_for(self._attention, self._hidden, num_rows, run_rows, feeds, self._peers.is_invariant)
 
     def _rows(self, num_rows: int) -> tuple[PlannedRows, LocatedRows]:
         planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])

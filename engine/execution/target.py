@@ -214,7 +214,9 @@ class TargetRank(Role):
         self._enter(plan, Phase.FORWARD)
         self._runner.apply(plan.joins, plan.entries)
         feeds = [self._feed(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
-        forward, snapshot = self._runner.begin(feeds, plan.header.use_graph, plan.header.rows), None
+        header = plan.header
+        mean_rows = header.busiest.rows / header.busiest.num_requests if header.busiest else 0
+        forward, snapshot = self._runner.begin(feeds, header.use_graph, header.rows, mean_rows), None
         if self.recorder:
             joins = [self._joins[entry.slot] for entry in plan.entries]
             snapshot = self.recorder.take(joins, feeds, *self._runner.captured())

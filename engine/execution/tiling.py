@@ -14,6 +14,15 @@ from .staging import Feed
 _CPU_TILE_ROWS = 512
 
 
+def run_row_choices(most_run_rows: int) -> list[int]:
+    """The rows a request that attention is tiled for. Tiles for deep drafts would slow a step without any by 12%."""
+    return sorted({1, min(2, most_run_rows), most_run_rows})
+
+
+def nearest_run_rows(mean_rows: float, most_run_rows: int) -> int:
+    return next((rows for rows in run_row_choices(most_run_rows) if mean_rows <= 1.25 * rows), most_run_rows)
+
+
 def tiling_for(
     spec: ModelSpec, like: Tensor, num_rows: int, run_rows: int, feeds: Sequence[Feed], is_invariant: bool = False
 ) -> Tiling:

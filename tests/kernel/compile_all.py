@@ -15,9 +15,9 @@ from triton.runtime import JITFunction, driver
 
 from outrider.engine.execution.slots import SlotState
 from outrider.engine.messages import Scoring
-from outrider.kernels import activation, attention, dispatch, experts, head_rows, latent, norm, rope, routing
+from outrider.kernels import activation, attention, dispatch, experts, head_rows, latent, norm, ordered, rope, routing
 from outrider.kernels.device_trace import DeviceTrace
-from outrider.kernels.paged import LayerCache
+from outrider.kernels.paged import LayerCache, Tiling
 from outrider.kernels.progress import LocatedRows, Runs
 from outrider.kernels.ratio import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
@@ -64,6 +64,11 @@ def launch_layers(dtype):
         cache = poisoned_cache(batch, 8, 128, dtype)
         queries = rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), head_norm, cache, batch)
         attention.paged_attention_triton(queries, cache, batch, window)
+    for num_splits in (1, 16):
+        batch.tiling = attention.made_invariant(Tiling(0, num_splits), attention.invariant_tile_rows(4, dtype))
+        attention.paged_attention_triton(queries, cache, batch, None)
+    for rows in (4, 300):
+        ordered.ordered_product_triton(randn(rows, 1, 512, dtype=dtype), randn(1, 512, 512, dtype=dtype))
     batch = paged_batch([(100, 4)], attention.choose_latent_tiling(4, 128, dtype))
     batch.first_position = 1
     cache = LayerCache(randn(128, 1, 64, dtype=dtype), randn(128, 1, 512, dtype=dtype))

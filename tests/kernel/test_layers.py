@@ -22,7 +22,9 @@ def test_activation_equals_its_twin(dtype):
     assert_close(activation.silu_mul_triton(gate_up), activation.silu_mul_torch(gate_up))
 
 
-@pytest.mark.parametrize(("group", "head_dim", "has_norm"), [(1, 64, False), (3, 80, True), (7, 16, True)])
+@pytest.mark.parametrize(
+    ("group", "head_dim", "has_norm"), [(1, 64, False), (3, 80, True), (7, 16, True), (0, 32, True)]
+)
 def test_rope_equals_its_twin_and_dead_rows_write_nothing(dtype, group, head_dim, has_norm):
     batch = paged_batch([(0, 3), (30, 4)], Tiling(4, 1))
     batch.cells[-1] = NO_CELL

@@ -171,7 +171,7 @@ def test_sizes_around_graph_buckets_with_a_full_pool(trained, plain, monkeypatch
         assert ids_of(outputs) == tokens_of(plain.generate(prompts, params))
         assert engine.metrics()["num_preemptions"] > 0
         assert {0, 4, 8, 16} <= {header.rows for header in engine.headers}
-    assert replayed == {"forward", "verify", "follow", "first draft", "next draft"}
+    assert replayed == {"forward", "verify", "follow", "fill", "first draft", "next draft"}
 
 
 def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, plain, monkeypatch):

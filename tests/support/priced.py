@@ -34,7 +34,7 @@ class Priced:
         self.free_rows, self.wait_s, self.share = free_rows, wait_s, PASS_SHARES.get(method, 0)
         self.rng, self.chance, self.now_s, self.ids = random.Random(0), 0.0, 0.0, count()
         self.plans, self.mail, self.drafts, self.left, self.made = [], deque(), {}, {}, {}
-        self.waiting, self.num_open, self.num_read = deque(), 0, 0
+        self.waiting, self.num_open, self.num_passes = deque(), 0, 0
         drafter = {"method": method, "num_speculative_tokens": 4, **speculation}
         drafter |= {"model": "d"} if method == "draft_model" else {}
         options = parse_options({"model": "m", "speculative_config": drafter if method else None})
@@ -65,8 +65,8 @@ class Priced:
         return [RIGHT if self.rng.random() < self.chance else WRONG for _ in range(count)]
 
     def launch_draft_model(self, feeds, _):
-        self.now_s += self.share * self.rows_s(rows := sum(len(feed.token_ids) for feed in feeds))
-        self.num_read += rows
+        self.now_s += self.share * self.rows_s(sum(len(feed.token_ids) for feed in feeds))
+        self.num_passes += 1
         return SimpleNamespace(runs=lambda: [self.guess(feed.num_draws) for feed in feeds])
 
     def step(self, plan):

@@ -1,0 +1,71 @@
+"""The adaptive policy on a fake clock: nothing here depends on how fast the machine is."""
+
+import pytest
+
+from outrider.engine.layout import DRAFT, Seat
+from outrider.engine.metrics import render
+from tests.support.engines import read_metrics
+from tests.support.priced import Priced
+
+METHODS = ["mtp", "draft_model", "ngram"]
+SWINGING = [1, *[24] * 24, 2, 2, 1]
+
+
+def draft_metrics(world):
+    return read_metrics(render(world.roles[Seat(DRAFT)].registry.collect()))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("limits", "free_rows"), [([1, 1], 128), ([1, 1], 3), ([64] * 64, 128), (SWINGING, 16)])
+def test_a_drafter_that_is_always_wrong_costs_under_three_percent(monkeypatch, method, limits, free_rows):
+    plain = Priced(monkeypatch, "", free_rows).rate(limits)
+    assert Priced(monkeypatch, method, free_rows).rate(limits) > 0.97 * plain
+    assert Priced(monkeypatch, method, free_rows, enable_adaptive_verification=False).rate(limits) < 0.95 * plain
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("limits", "free_rows"), [([1] * 3, 128), ([1] * 3, 2), ([16] * 32, 32)])
+def test_it_comes_near_the_best_fixed_depth(monkeypatch, method, limits, free_rows):
+    fixed = {"enable_adaptive_verification": False}
+    rates = [
+        Priced(monkeypatch, method, free_rows, num_speculative_tokens=k, **fixed).rate(limits, 0.8) for k in (1, 4)
+    ]
+    assert Priced(monkeypatch, method, free_rows).rate(limits, 0.8) > 0.9 * max(rates)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_stops_and_comes_back(monkeypatch, method):
+    world = Priced(monkeypatch, method)
+    before = world.rate([1] * 2, 0.9)
+    world.rate([1] * 4, 0)
+    world.plans, world.num_passes = [], 0
+    assert world.rate([1] * 2, 0) > 0.97
+    assert sum(plan.depth > 0 for plan in world.plans) < len(world.plans) / 4
+    assert world.num_passes < len(world.plans) / 10
+    world.rate([1] * 4, 0.9)
+    assert world.rate([1] * 2, 0.9) > 0.85 * before > 1.4
+
+
+def test_a_cost_that_start_up_missed_is_learnt(monkeypatch):
+    world = Priced(monkeypatch, "draft_model", wait_s=0.8, misjudged=0.3)
+    world.rate([1] * 2, 0.5)
+    assert world.rate([1] * 4, 0.5) > 0.96
+
+
+def test_a_collapse_is_told_once_and_its_metric_falls_again(monkeypatch, caplog):
+    world = Priced(monkeypatch, "mtp")
+    world.rate([32] * 32, 0.7)
+    assert not draft_metrics(world)["draft_acceptance_collapsed"] and not caplog.text
+    world.rate([32] * 64, 0)
+    assert draft_metrics(world)["draft_acceptance_collapsed"] and caplog.text.count("has collapsed") == 1
+    world.rate([32] * 64, 0.7)
+    assert not draft_metrics(world)["draft_acceptance_collapsed"]
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+@pytest.mark.parametrize(("clients", "depth"), [(2, 4), (3, 2), (6, 2), (8, 0), (12, 0)])
+def test_the_table_by_batch_size_is_a_ceiling(monkeypatch, adapts, clients, depth):
+    table = {"num_speculative_tokens_per_batch_size": [[8, 10, 0], [1, 2, 9], [3, 4, 2]]}
+    world = Priced(monkeypatch, "mtp", enable_adaptive_verification=adapts, **table)
+    world.rate([clients] * clients, 1)
+    assert max(plan.depth for plan in world.plans if len(plan.entries) == clients) == depth

@@ -44,12 +44,12 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    flags = ["--load-format", "dummy", "--tokenizer", args.tokenizer, "--max-model-len", "2048"]
-    with serving(args.shape, *flags) as client:
+    options = {"load_format": "dummy", "tokenizer": args.tokenizer, "max_model_len": 2048}
+    with serving(args.shape, **options) as client:
         plain = tokens_per_second(client, args.streams, args.rounds)
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         print(f"the disk takes {disk_bytes_per_second(folder) / 1e6:.0f} MB/s")
-        with serving(args.shape, *flags, "--save-hidden-states-config.output_directory", folder) as client:
+        with serving(args.shape, **options, save_hidden_states_config={"output_directory": folder}) as client:
             captured = tokens_per_second(client, args.streams, args.rounds)
             time.sleep(5)
             size_bytes = read_metrics(client)["outrider:capture_directory_bytes"]

@@ -54,13 +54,14 @@ def main() -> None:
     target, draft = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (args.model, args.draft)
     )
-    speculation = json.dumps({"model": args.draft, "num_speculative_tokens": args.depth})
-    flags = ["--device", "cpu", "--max-model-len", "2048", "--no-enable-prefix-caching"]
-    flags += ["--num-gpu-blocks-override", "128"]  # one request's worth, since both models share this machine
+    fixed = {"num_speculative_tokens": args.depth, "enable_adaptive_verification": False}
+    speculation = {"model": args.draft, **fixed}
+    options = {"device": "cpu", "max_model_len": 2048, "enable_prefix_caching": False}
+    options["num_gpu_blocks_override"] = 128  # one request's worth, since both models share this machine
     # For each task: tokens and seconds of Outrider, then of transformers.
     totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(4))
     prompts, num_equal = read_prompts(args.prompts, args.per_task), 0
-    with serving(args.model, *flags, "--speculative-config", speculation) as client:
+    with serving(args.model, **options, speculative_config=speculation) as client:
         stream_completion(client, [1, 2, 3], max_tokens=8, temperature=0)
         generate_assisted(target, draft, [1, 2, 3], 8)
         for task, text in prompts:

@@ -73,17 +73,17 @@ def main() -> None:
     args = parser.parse_args()
     random.seed(0)
     for drafter in args.drafters:
-        flags = ["--load-format", "dummy", "--device", "cuda", "--tokenizer", args.tokenizer, "--max-model-len", "8192"]
+        options = {"load_format": "dummy", "device": "cuda", "tokenizer": args.tokenizer, "max_model_len": 8192}
         if shape := DRAFTERS[drafter]:
-            speculation = {
+            options["speculative_config"] = {
                 "method": drafter,
                 "model": str(SHAPES / shape),
                 "num_speculative_tokens": args.depth,
+                "enable_adaptive_verification": False,
                 "rejection_sample_method": "synthetic",
                 "synthetic_acceptance_length": args.acceptance_length,
             }
-            flags += ["--speculative-config", json.dumps(speculation)]
-        with serving(str(SHAPES / "llama-3.1-8b"), *flags) as client:
+        with serving(str(SHAPES / "llama-3.1-8b"), **options) as client:
             for streams in args.streams:
                 for name, params in SAMPLINGS.items():
                     # Acceptance cannot be imposed under a grammar.

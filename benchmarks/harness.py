@@ -1,20 +1,17 @@
 """What the benchmarks share: a server of their own, and a client that times each token."""
 
 import json
-import signal
-import socket
-import subprocess
-import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
-_START_TIMEOUT_S = 600
+from outrider.deploy.bench import server
 
 
 @dataclass
@@ -29,28 +26,12 @@ class TimedReply:
 
 
 @contextmanager
-def serving(model: str, *flags: str) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "outrider.deploy.cli", "serve", model, "--port", str(port), *flags]
-    process = subprocess.Popen(command, stdout=sys.stderr)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
-            deadline = time.monotonic() + _START_TIMEOUT_S
-            while not _is_healthy(client):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit("The server did not start.")
-                time.sleep(0.5)
-            yield client
-    finally:
-        process.send_signal(signal.SIGINT)
-        process.wait(120)
-
-
-def _is_healthy(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):
-        return client.get("/health").status_code == 200
-    return False
+def serving(model: str, **options: Any) -> Iterator[httpx.Client]:
+    with (
+        server.serving(model, options, Path(tempfile.mkdtemp(), "server.log")) as url,
+        httpx.Client(base_url=url, timeout=600, trust_env=False) as client,
+    ):
+        yield client
 
 
 def stream_completion(client: httpx.Client, prompt_ids: list[int], **params: Any) -> TimedReply:
@@ -67,8 +48,7 @@ def stream_completion(client: httpx.Client, prompt_ids: list[int], **params: Any
 
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {sample.name: sample.value for family in families for sample in family.samples}
+    return server.sum_metrics(client.get("/metrics").text)
 
 
 def draft_counts(client: httpx.Client) -> tuple[float, float]:

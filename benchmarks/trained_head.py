@@ -24,7 +24,7 @@ def read_chats(path: Path, count: int) -> list[list[dict[str, str]]]:
 
 
 def measure_served(model: str, speculation: dict[str, Any], chats: dict[Path, list[Any]]) -> None:
-    with serving(model, "--max-model-len", str(CONTEXT), "--speculative-config", json.dumps(speculation)) as client:
+    with serving(model, max_model_len=CONTEXT, speculative_config=speculation) as client:
 
         def answer(messages: Any, temperature: float) -> None:
             body = {"messages": messages, "max_tokens": MAX_TOKENS, "seed": 0, "temperature": temperature}

@@ -50,6 +50,7 @@ spec:
             summary: Replicas were replaced more often in an hour than one update explains.
         - alert: OutriderAcceptanceCollapsed
           # Beside its own past, since a lookup drafter's usual rate is far below a head's.
+          # An adaptive depth soon leaves too few drafts for a rate, so the engine's own finding counts too.
           expr: |
             (
               sum by (namespace, model_name) (rate(vllm:spec_decode_num_accepted_tokens_total[10m]))
@@ -59,6 +60,7 @@ spec:
               / sum by (namespace, model_name) (rate(vllm:spec_decode_num_draft_tokens_total[6h])),
               0.05
             )
+            or max by (namespace, model_name) (outrider:draft_acceptance_collapsed) == 1
           for: 10m
           labels: {severity: warning}
           annotations:

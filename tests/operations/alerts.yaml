@@ -162,6 +162,19 @@ tests:
       - expr: *firing
         eval_time: 50m
         exp_samples: []
+  - name: an engine that has stopped drafting, since nothing was accepted
+    interval: 1m
+    input_series:
+      - {series: 'up{job="outrider"}', values: 1x400}
+      - {series: 'outrider:draft_acceptance_collapsed{replica="a"}', values: 0x20 1x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="OutriderAcceptanceCollapsed"}', value: 1}
   - name: a full cache, preemptions, and a short peak
     interval: 1m
     input_series:

@@ -61,7 +61,8 @@ def test_the_output_conforms_and_is_the_same_with_any_drafter(engines, caplog, c
     plain, *drafted = (llm.generate([9], params)[0].outputs for llm in engines)
     assert all(output.finish_reason == "stop" and conforms(kind, output.text) for output in plain)
     assert all(outputs == plain for outputs in drafted)
-    assert not caplog.records and not capfd.readouterr().err
+    # A drafter that sees no grammar may well be wrong throughout.
+    assert all("Acceptance has collapsed" in message for message in caplog.messages) and not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("ignore_eos", [False, True])

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models
 from outrider.engine.assembly import create_role
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
-from outrider.engine.layout import SCHEDULER, TARGET, TRANSFER, Seat
+from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, TRANSFER, Seat
 from outrider.engine.messages import Abort, Depths, Request, Sampling, Source, StopRules, Submit, Wishes
 from outrider.engine.requests.routing import Router
 from outrider.engine.role import Epoch, Post
@@ -147,6 +147,9 @@ class World:
             to, message = Seat(TRANSFER, int(to.split()[-1])), replace(message, sender=str(sender.group))
         elif isinstance(message, Leased):
             return self._hand_over(message, Source(str(sender.group), "", 0, message.lease_id))
+        elif to != CLIENT and to.role == DRAFT:
+            # `_wish` stands in for it.
+            return
         delay_s = self.rng.uniform(0, 0.002) if self.rng.random() < 0.99 else self.rng.uniform(0, 0.3)
         end_s = self.channel_ends[sender, to] = max(self.channel_ends.get((sender, to), 0), self.now_s + delay_s)
         heapq.heappush(self.events, (end_s, next(self.order), partial(self._turn, to, message)))

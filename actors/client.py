@@ -16,6 +16,7 @@ from ..engine.requests.routing import Placement, Router
 from ..engine.transfer.orders import Leased
 from .channel import Address, Inbox, Outbox
 from .endpoint import Endpoint, EngineDown
+from .pacing import Pacer
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class _Stream:
     wake: asyncio.Event
     wanted_group: int | None
     is_held: bool
+    is_paced: bool
     home: _Replica | None = None  # it stays through a rebuild, so that one replica's trials can find a culprit
     placement: Placement | None = None  # once it is sent to its home's present epoch
     received_ids: list[int] = field(default_factory=list)
@@ -73,7 +75,7 @@ class EngineClient:
         self._folder = Path(tempfile.mkdtemp(prefix="outrider-"))
         self._inbox = Inbox(self._folder / "ingress")
         self._address = Address(node_id, self._inbox.local_address, self._inbox.open_to_network(host))
-        self._outbox = Outbox()
+        self._outbox, self._pacer = Outbox(), Pacer()
         self._streams: dict[str, _Stream] = {}  # unfinished
         self._replicas: dict[str, _Replica] = {}
         self._parted: list[_Replica] = []
@@ -97,15 +99,15 @@ class EngineClient:
             raise EngineDown("the engine is down and is being rebuilt. Try again shortly.")
 
     async def generate(
-        self, requests: Sequence[Request], group: int | None = None, held: Collection[str] = ()
+        self, requests: Sequence[Request], group: int | None = None, held: Collection[str] = (), is_paced: bool = False
     ) -> AsyncGenerator[News, None]:
         """Yields (index, output) pairs. What piles up for a request while the caller is away comes as one output.
 
         An empty list is a sign of life during a pause. Closing the generator aborts the requests that are unfinished.
-        Those in `held` wait for `proceed`.
+        Those in `held` wait for `proceed`. With `is_paced`, outputs between the first and the last wait their turn.
         """
         wake = asyncio.Event()
-        streams = {index: _Stream(each, wake, group, each.request_id in held) for index, each in enumerate(requests)}
+        streams = dict(enumerate(_Stream(each, wake, group, each.request_id in held, is_paced) for each in requests))
         try:
             for stream in streams.values():
                 self._streams[stream.request.request_id] = stream
@@ -113,6 +115,7 @@ class EngineClient:
             while streams:
                 await wake.wait()
                 wake.clear()
+                self._pacer.forget(wake)
                 news = []
                 for index, stream in list(streams.items()):
                     if stream.failure:
@@ -124,6 +127,7 @@ class EngineClient:
                         stream.unread = None
                 yield news
         finally:
+            self._pacer.forget(wake)
             for stream in streams.values():
                 self._abort(stream)
 
@@ -199,7 +203,10 @@ class EngineClient:
             stream.home.router.note_output(stream.placement, is_last=False)
         stream.unread = merge_outputs([stream.unread, output]) if stream.unread else output
         if not output.finish_reason:
-            stream.wake.set()
+            if stream.is_paced and stream.num_outputs > 1:
+                self._pacer.set_in_turn(stream.wake)
+            else:
+                stream.wake.set()
         elif stream.request.wants_lease and output.token_ids and output.finish_reason != "error" and not stream.lease:
             stream.awaits_lease = True
         else:

@@ -34,7 +34,9 @@ class Relay:
         if not self._recomputes:
             self._prefill.require_engine()
 
-    async def generate(self, requests: Sequence[Request], group: int | None = None) -> AsyncGenerator[News, None]:
+    async def generate(
+        self, requests: Sequence[Request], group: int | None = None, is_paced: bool = False
+    ) -> AsyncGenerator[News, None]:
         """As `EngineClient.generate`."""
         # A prompt's choices share one transfer.
         families: dict[str, list[Request]] = {}
@@ -43,7 +45,7 @@ class Relay:
         held, cached_tokens = {each.request_id for family in families.values() for each in family}, dict[str, int]()
         prefilling = asyncio.create_task(self._prefill_all(families, cached_tokens))
         try:
-            async with aclosing(self._decode.generate(requests, group, held)) as batches:
+            async with aclosing(self._decode.generate(requests, group, held, is_paced)) as batches:
                 async for batch in batches:
                     yield [
                         (

@@ -1,6 +1,7 @@
 """The Ray actor around a role. Ray starts it; steps arrive over its inbox; its board shows how it fares."""
 
 import asyncio
+import gc
 import os
 import sys
 import threading
@@ -110,6 +111,9 @@ class RoleShell:
             show_compiles(self._board)
         role = create_role(config, Post(self._seat, self._send, self._board))
         footprint, self._role = role.load(), role
+        # A full collection would otherwise walk all of torch's objects between two steps.
+        gc.collect()
+        gc.freeze()
         self._board.show(Activity.CONNECTING)
         return footprint
 

@@ -10,12 +10,14 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from gpu_floors import Floors, attention_s, prefill_flops
+from harness import serving_by_proxy
 
 from outrider.deploy.bench.clients import Reply, ask_all
 from outrider.deploy.bench.server import serving, sum_metrics
@@ -56,8 +58,8 @@ def rate(replies: Sequence[Reply]) -> float:
     return sum(len(each.token_ids) for each in replies) / took_s
 
 
-def first_token_ms(replies: Sequence[Reply]) -> float:
-    return 1000 * statistics.median(each.first_s - each.sent_s for each in replies)
+def first_token_ms(replies: Sequence[Reply], average: Callable[[list[float]], float] = statistics.median) -> float:
+    return 1000 * average([each.first_s - each.sent_s for each in replies])
 
 
 class Engine:
@@ -111,13 +113,13 @@ class Figures:
         replies = engine.run(bodies(len(LOADS[load])), LOADS[load])
         drafts, accepted = engine.count("drafts") - drafts, engine.count("accepted_tokens") - accepted
         self.rate, self.token_ms, self.first_ms = rate(replies), engine.token_ms, first_token_ms(replies)
+        self.mean_first_ms = first_token_ms(replies, statistics.mean)
         self.length = 1 + accepted / max(1, drafts)
         self.drafted = drafts / (len(replies) * (OUTPUT_TOKENS - 1) - accepted)
 
 
 class Benchmark:
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args = args
         self._options = {"load_format": "dummy", "tokenizer": args.tokenizer, "max_model_len": LONG_CONTEXT + 768}
         self._plain = cache(self._measure_plain)
 
@@ -161,42 +163,31 @@ class Benchmark:
     def _wrong(self, method: str) -> None:
         self._compare(f"wrong {method}", list(LOADS), speculative_config=speculation(method, 1, True))
 
-    def served(self) -> None:
+    def _over_http(self, name: str, start: Callable[[str, Body, Path], AbstractContextManager[str]]) -> None:
         plain = self._plain()
         gc.collect()
         torch.cuda.empty_cache()
-        with tempfile.NamedTemporaryFile() as log, serving(TARGET, self._options, Path(log.name)) as url:
-            ask_all(url, bodies(8, max_tokens=32), 8)
+        with tempfile.TemporaryDirectory() as folder, start(TARGET, self._options, Path(folder, "log")) as url:
             for load in ("1", "64", "256"):
+                ask_all(url, bodies(int(load), 16, max_tokens=8), int(load))
                 replies, theirs = ask_all(url, bodies(len(LOADS[load])), int(load)), plain[load]
-                later_ms = first_token_ms(replies) - theirs.first_ms
-                print(f"served, {load} streams: {rate(replies) / theirs.rate:.3f}x, first token {later_ms:+.0f} ms")
+                print(
+                    f"{name}, {load} streams: {rate(replies) / theirs.rate:.3f}x; first token, "
+                    f"median {first_token_ms(replies) - theirs.first_ms:+.1f} ms, "
+                    f"mean {first_token_ms(replies, statistics.mean) - theirs.mean_first_ms:+.1f} ms"
+                )
+
+    def served(self) -> None:
+        self._over_http("outrider serve", serving)
+
+    def proxied(self) -> None:
+        self._over_http("serve run", serving_by_proxy)
 
     def invariant(self) -> None:
         self._compare("batch_invariant", ["1", "64", "256"], batch_invariant=True)
 
-    def identical(self) -> None:
-        """The target drafts for itself, so that most drafts are accepted for real."""
-        drafter = {"model": TARGET, "num_speculative_tokens": 5, "enable_adaptive_verification": False}
-        fields = {"temperature": 1, "max_tokens": self._args.identical_tokens}
-        asked = [bodies(1, random.randint(8, PROMPT_TOKENS), seed=seed, **fields)[0] for seed in range(200)]
-
-        def tokens(engine: Engine, depth: int, batch: int) -> list[list[int]]:
-            each = [body | {"speculation": {"max_draft_tokens": depth}} for body in asked]
-            return [reply.token_ids for reply in engine.run(each, [batch] * len(asked))]
-
-        options = self._options | {"enable_prefix_caching": False, "speculative_config": drafter}
-        for is_invariant, runs in ((True, [(0, 1), (2, 1), (5, 1), (2, 64), (5, 64)]), (False, [(5, 64)])):
-            engine = Engine(options | {"batch_invariant": is_invariant})
-            expected = tokens(engine, 0, 64)
-            for depth, batch in runs:
-                equal = sum(map(list.__eq__, tokens(engine, depth, batch), expected))
-                print(f"batch_invariant {is_invariant}, depth {depth}, batch {batch}: {equal} of {len(asked)} equal")
-            print(f"{engine.count('accepted_tokens'):.0f} of {engine.count('draft_tokens'):.0f} drafts were accepted")
-            del engine
-
     def parts(self) -> dict[str, Callable[[], None]]:
-        named = (self.floors, self.fixed, self.adaptive, self.served, self.invariant, self.identical)
+        named = (self.floors, self.fixed, self.adaptive, self.served, self.proxied, self.invariant)
         return {each.__name__: each for each in named} | {f"wrong_{m}": partial(self._wrong, m) for m in DRAFTERS}
 
 
@@ -204,7 +195,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="default: all")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
-    parser.add_argument("--identical-tokens", type=int, default=OUTPUT_TOKENS, help="in each answer that is compared")
     args = parser.parse_args()
     parts = Benchmark(args).parts()
     if unknown := set(args.parts) - set(parts):

@@ -1,10 +1,11 @@
 """What the benchmarks share: a server of their own, and a client that times each token."""
 
 import json
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,15 @@ def serving(model: str, **options: Any) -> Iterator[httpx.Client]:
         httpx.Client(base_url=url, timeout=600, trust_env=False) as client,
     ):
         yield client
+
+
+def serving_by_proxy(model: str, options: dict[str, Any], log: Path) -> AbstractContextManager[str]:
+    """`serve run`, with Serve's default settings."""
+    port, config = server.free_port(), log.with_name("serve.yaml")
+    application = {"import_path": "outrider.deploy.app:build", "args": {"model": model, **options}}
+    config.write_text(json.dumps({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}))
+    serve = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", str(config)]
+    return server.running([sys.executable, "-m", "outrider.deploy.loopback", *serve], port, log)
 
 
 def stream_completion(client: httpx.Client, prompt_ids: list[int], **params: Any) -> TimedReply:

@@ -1,6 +1,7 @@
 """The Serve application. A `serve run` YAML names it as `import_path: outrider.deploy.app:build`."""
 
 import asyncio
+import gc
 import time
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..actors.relay import Relay
 from ..engine.config.options import Options, parse_options
 from .door import SHUTTING_DOWN, Door
+from .listener import HttpAddress, Listener
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings
 from .replicas import Replicas
 from .status import StatusApi
@@ -30,7 +32,9 @@ def _node_addresses() -> list[str]:
 class Ingress:
     """HTTP, chat templates and tokenising. It takes the deployment that decodes, and any that prefills for it."""
 
-    async def __init__(self, *models: tuple[DeploymentHandle, Options]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, *models: tuple[DeploymentHandle, Options], address: HttpAddress | None
+    ) -> None:
         # Imported here, so that only this deployment loads transformers.
         from ..engine.text.prompts import PromptEncoder
         from .routes import Api
@@ -47,6 +51,10 @@ class Ingress:
         self._api = Api(config, PromptEncoder(config.options), client, gate, status)
         for each in self._clients:
             await each.start()
+        self._listener = address and Listener(self._api.application(self._door), address)
+        # A full collection would otherwise walk all of transformers' objects while streams wait.
+        gc.collect()
+        gc.freeze()
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._api.application(self._door)
@@ -65,12 +73,14 @@ class Ingress:
     def __del__(self) -> None:
         for client in getattr(self, "_clients", ()):
             client.close()
+        if listener := getattr(self, "_listener", None):
+            listener.close()
 
 
-def bind_ingress(*models: tuple[serve.Application, Options]) -> serve.Application:
+def bind_ingress(*models: tuple[serve.Application, Options], address: HttpAddress | None = None) -> serve.Application:
     # With as many again in its queue, Serve answers 503.
     settings = {"name": "Ingress", "max_queued_requests": MAX_OPEN_REQUESTS, **common_settings(models[0][1])}
-    return serve.deployment(serve.ingress()(Ingress), **settings).bind(*models)
+    return serve.deployment(serve.ingress()(Ingress), **settings).bind(*models, address=address)
 
 
 def resources_needed(options: Options, use_gpu: bool) -> dict[str, float]:

@@ -172,7 +172,7 @@ class Api:
         reply = shape(body, requests, self._config, self._factory.vocabulary)
         if body.stream:
             return _EventStream(self._events(reply, group))
-        # Serve cancels this task when the client disconnects.
+        # This task is cancelled when the client disconnects.
         async with aclosing(self._client.generate(requests, group)) as batches:
             async for batch in batches:
                 for index, output in batch:
@@ -182,7 +182,7 @@ class Api:
 
     async def _events(self, reply: Reply[Any], group: int | None) -> AsyncGenerator[bytes, None]:
         try:
-            async with aclosing(self._client.generate(reply.requests, group)) as batches:
+            async with aclosing(self._client.generate(reply.requests, group, is_paced=True)) as batches:
                 async for batch in batches:
                     if not batch:
                         yield b": keep-alive\n\n"

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ from typing import Any, NoReturn
 
 from ..engine.config.options import Options, parse_options
 from ..models.errors import StartupError
+from .listener import HttpAddress, bind
 from .loopback import loopback_environment
 
 _APPLICATION = "outrider"
@@ -30,25 +30,18 @@ def serve_here(given: dict[str, Any]) -> None:
     host, port = given.pop("host"), given.pop("port")
     # Paths become absolute here, before the home folder changes.
     options = parse_options(given)
-    _check_port(host, port)
-    os.environ.update(loopback_environment(os.environ))
-    from ..engine.config.resolve import resolve
+    with bind(HttpAddress(host, port)) as reserved:
+        os.environ.update(loopback_environment(os.environ))
+        from ..engine.config.resolve import resolve
 
-    # Downloads show their progress here, and most mistakes end here, before Ray starts.
-    options.device = "cuda" if resolve(options).device == "cuda" else "cpu"
-    _serve(options, host, port)
+        # Downloads show their progress here, and most mistakes end here, before Ray starts.
+        options.device = "cuda" if resolve(options).device == "cuda" else "cpu"
+        _serve(options, HttpAddress(host, reserved.getsockname()[1]))
     # The interpreter would take seconds more to unload torch.
     _exit_now()
 
 
-def _check_port(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except (OSError, OverflowError) as error:
-        raise StartupError(f"cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from None
-
-
-def _serve(options: Options, host: str, port: int) -> None:
+def _serve(options: Options, address: HttpAddress) -> None:
     import ray
     from ray import serve
     from ray.serve.exceptions import RayServeException
@@ -61,10 +54,10 @@ def _serve(options: Options, host: str, port: int) -> None:
         # After Ray has set its own.
         signal.signal(signal.SIGTERM, _raise_terminated)
         # Serve's controller would repeat a start-up error as a traceback, ahead of our one message.
-        serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "CRITICAL"})
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
         has_serve = True
-        _deploy(options)
-        print(f"Outrider is serving at http://{host}:{port}/v1", flush=True)
+        _deploy(options, address)
+        print(f"Outrider is serving at http://{address.host}:{address.port}/v1", flush=True)
         while True:
             time.sleep(3600)
     except _Terminated:
@@ -103,13 +96,14 @@ def _start_ray(options: Options) -> None:
         )
 
 
-def _deploy(options: Options) -> None:
+def _deploy(options: Options, address: HttpAddress) -> None:
     from ray import serve
 
-    from .app import build
+    from .app import bind_ingress
+    from .model import bind_model
 
     try:
-        serve.run(build(options.model_dump()), name=_APPLICATION)
+        serve.run(bind_ingress((bind_model(options), options), address=address), name=_APPLICATION)
     except RuntimeError as error:
         applications = serve.status().applications.values()
         report = "\n".join([str(error), *(each.message for app in applications for each in app.deployments.values())])

@@ -27,7 +27,8 @@ class Reply(NamedTuple):
 async def _ask(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Reply:
     token_ids: list[int] = []
     arrivals_s, finish_reason, sent_s = [], None, time.perf_counter()
-    async with session.post(f"{url}/v1/completions", json=body | {"stream": True, "return_token_ids": True}) as reply:
+    encoded = msgspec.json.encode(body | {"stream": True, "return_token_ids": True})
+    async with session.post(f"{url}/v1/completions", data=encoded) as reply:
         if reply.status != 200:
             raise RequestFailed(f"it got {reply.status}: {(await reply.text(errors='replace'))[:300]!r}")
         async for line in reply.content:
@@ -55,9 +56,15 @@ def ask_all(
             replies[index] = await _ask(session, url, body)
             on_reply()
 
+    async def connect(session: aiohttp.ClientSession) -> None:
+        async with session.get(f"{url}/live") as reply:
+            await reply.read()
+
     async def run() -> None:
         timeout, connector = aiohttp.ClientTimeout(sock_read=_SILENCE_S), aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout, read_bufsize=_LONGEST_LINE_BYTES) as one:
+            # Clients keep their connections, so opening them is not timed.
+            await asyncio.gather(*(connect(one) for _ in range(concurrency)))
             await asyncio.gather(*(client(one) for _ in range(concurrency)))
 
     try:

@@ -8,7 +8,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +43,20 @@ def _is_healthy(url: str) -> bool:
     return False
 
 
-@contextmanager
-def serving(model: str, options: Mapping[str, Any], log: Path) -> Iterator[str]:
-    """Gives its address."""
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def serving(model: str, options: Mapping[str, Any], log: Path) -> AbstractContextManager[str]:
+    port = free_port()
     command = [sys.executable, "-m", "outrider.deploy.cli", "serve", model, *_flags({**options, "port": port})]
+    return running(command, port, log)
+
+
+@contextmanager
+def running(command: list[str], port: int, log: Path) -> Iterator[str]:
+    """Gives the server's address, once it is healthy."""
     with log.open("ab") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file)
     try:

@@ -169,9 +169,9 @@ class Draft(Role):
         assert self._lookup is not None
         slots = [each.slot for each in step.plan.entries if each.start == DECODING and each.slot in step.requests]
         if step.plan.header.step % (1 + len(slots) // _TRIAL_LOOKUPS) == 0:
-            step.proposals = {slot: self._lookup.propose(step.requests[slot], self._most(step, slot)) for slot in slots}
-            neural = self._neural_counts(step, {slot: self._most(step, slot) for slot in slots})
-            self._planner.choose_lookups(step.proposals, neural)
+            most = {slot: self._most(step, slot) for slot in slots}
+            step.proposals = {slot: self._lookup.propose(step.requests[slot], count) for slot, count in most.items()}
+            self._planner.choose_lookups(step.proposals, self._neural_counts(step, most))
 
     def _wish(self, step: _Step) -> None:
         requests, lookup_depth = step.requests, self._planner.lookup_depth() if self._lookup else 0

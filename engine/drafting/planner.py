@@ -48,6 +48,8 @@ class Planner:
             self._lengths[join.slot], self._outputs[join.slot] = len(join.token_ids), 0
             self._neural.forget(join.slot)
             self._lookup.forget(join.slot)
+            if self._policy:
+                self._policy.forget(join.slot)
         if count := len(plan.entries):
             busiest = plan.header.busiest
             # Under another group's prompt there is no telling what its decoding takes.

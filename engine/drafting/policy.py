@@ -59,6 +59,10 @@ class Policy:
     def note_step(self) -> None:
         self._num_steps += 1
 
+    def forget(self, slot: int) -> None:
+        if self._probed == slot:
+            self._probed = None
+
     def _rests(self, gain: float) -> bool:
         return gain < _CLEAR_GAIN and self._num_steps % _REST_PERIOD in _REST_STEPS
 

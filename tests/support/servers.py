@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,16 +14,12 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from outrider.deploy.bench.server import free_port
 from tests.support.engines import read_metrics
 
 ROOT = Path(__file__).parents[2]
 NAME = 'team/"scripted"'
 OUTRIDER = [sys.executable, "-m", "outrider.deploy.cli"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, timeout_s, what):

@@ -1,7 +1,9 @@
 """The adaptive policy on a fake clock: nothing here depends on how fast the machine is."""
 
+import numpy as np
 import pytest
 
+from outrider.engine.drafting.policy import Backlog, Load
 from outrider.engine.layout import DRAFT, Seat
 from outrider.engine.metrics import render
 from tests.support.engines import read_metrics
@@ -50,6 +52,20 @@ def test_a_cost_that_start_up_missed_is_learnt(monkeypatch):
     world = Priced(monkeypatch, "draft_model", wait_s=0.8, misjudged=0.3)
     world.rate([1] * 2, 0.5)
     assert world.rate([1] * 4, 0.5) > 0.96
+
+
+def test_a_probe_that_was_paid_for_does_not_pass_to_the_next_request_in_its_slot(monkeypatch):
+    world = Priced(monkeypatch, "draft_model")
+    world.rate([1], 0)
+    policy = world.roles[Seat(DRAFT)]._planner._policy
+
+    def reads(unread):
+        backlog = Backlog(np.array([unread]), np.array([100]))
+        return policy.neural_depths(Load(1, 0), np.array([0]), np.array([[0.01]]), backlog)[1][0]
+
+    assert any(reads(10) for _ in range(2000)) and reads(8000)
+    policy.forget(0)
+    assert not reads(8000)
 
 
 def test_a_collapse_is_told_once_and_its_metric_falls_again(monkeypatch, caplog):

@@ -43,23 +43,24 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(client_module, "_RETRY_PERIOD_S", 0.01)
     monkeypatch.setattr(client_module, "_RESUME_TIMEOUT_S", 0.2)
 
-    async def connected(scenario):
+    async def connected(scenario, is_paced):
         engine = ScriptedEngine(tmp_path)
         client = EngineClient(engine.locate, 16, "this node", "127.0.0.1")
         await client.start()
-        async with asyncio.timeout(20), aclosing(client.generate([REQUEST])) as stream:
+        async with asyncio.timeout(20), aclosing(client.generate([REQUEST], is_paced=is_paced)) as stream:
             first = asyncio.ensure_future(anext(stream))
             reply_to = (await engine.next_message()).reply_to
 
-            def say(epoch, *tokens):
-                engine.outbox.send(reply_to, Outputs(epoch, [Output("a", [token], str(token)) for token in tokens]))
+            def say(epoch, *tokens, **fields):
+                outputs = [Output("a", [token], str(token), **fields) for token in tokens]
+                engine.outbox.send(reply_to, Outputs(epoch, outputs))
 
             say(1, 5)
             assert await first == [(0, Output("a", [5], "5"))]
             await scenario(engine, stream, say)
         client.close()
 
-    return lambda scenario: asyncio.run(connected(scenario))
+    return lambda scenario, is_paced=False: asyncio.run(connected(scenario, is_paced))
 
 
 def test_waiting_outputs_merge_and_a_new_epoch_resumes_them(run):
@@ -79,6 +80,21 @@ def test_waiting_outputs_merge_and_a_new_epoch_resumes_them(run):
             await anext(stream)
 
     run(scenario)
+
+
+def test_pacing_holds_back_neither_the_first_output_nor_the_last(run, monkeypatch):
+    held = []
+    monkeypatch.setattr(client_module.Pacer, "set_in_turn", lambda _, event: held.append(event))
+
+    async def scenario(engine, stream, say):
+        say(1, 6)
+        while not held:
+            await asyncio.sleep(0.01)
+        say(1, 7, finish_reason="length")
+        assert await anext(stream) == [(0, Output("a", [6, 7], "67", finish_reason="length"))]
+        assert len(held) == 1
+
+    run(scenario, is_paced=True)
 
 
 def test_a_suspect_waits_for_its_trial_with_signs_of_life_and_a_culprit_fails(run, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from outrider.actors.placement import SHARE_GPU_VARIABLE
-from tests.support.drills import LONG_CONTEXT, WAVES, batch_of, drill, drilled_options, inject, run_wave
+from tests.support.drills import LONG_CONTEXT, WAVES, batch_of, complete, drill, drilled_options, inject, run_wave
 from tests.support.engines import generate_counted, make_llm, random_prompt, tiny_options, tokens_of
 from tests.support.servers import serve_run
 from tests.support.threaded import layout
@@ -65,6 +65,28 @@ def test_hangs_and_their_recovery(trained, tmp_path):
             server, batch, expected, lambda: inject(server, kind="skip_draft_pass", rank=0, draft_pass=3)
         )
         assert report["summary"].startswith("rank 0 ran 2 of 3 draft passes")
+
+
+def test_the_depth_adapts_under_shared_experts(trained, tmp_path):
+    adapts = {"enable_adaptive_verification": True}
+    options = tiny_options("mtp", 3, adapts, device="cuda", **layout(dp=2, ep=True), **LONG_CONTEXT)
+    with serve_run(trained[0], options, tmp_path) as server:
+        plain = make_llm(trained[0], **LONG_CONTEXT)
+        for count in (1, 20, 3):
+            batch = batch_of(count, 200, temperature=0)
+            assert complete(server, *batch) == tokens_of(plain.generate(*batch))
+        counts = server.metrics()
+    print({name: counts[name] for name in ("drafts", "draft_tokens", "accepted_tokens")})
+    # A fixed depth would draft three tokens in every run but a request's last.
+    assert 0 < counts["accepted_tokens"] < counts["draft_tokens"] < 2.9 * counts["drafts"]
+
+
+def test_bfloat16_answers_outlast_a_rank_when_batch_invariant(trained, tmp_path):
+    options = drilled_options(tmp_path, TIMEOUT_S) | layout(dp=2, ep=True) | {"batch_invariant": True}
+    with serve_run(trained[0], tiny_options("mtp", device="cuda", dtype="bfloat16", **options), tmp_path) as server:
+        expected = complete(server, *batch_of(20, 200, temperature=1.5, speculation={"max_draft_tokens": 0}))
+        batch = batch_of(20, 200, temperature=1.5)
+        drill(server, batch, expected, lambda: inject(server, kind="stall", rank=1, draft_pass=3))
 
 
 def test_five_minutes_of_soak(trained, tmp_path):

@@ -1,4 +1,4 @@
-"""SIGTERM to `outrider serve`."""
+"""Signals to `outrider serve` and its ingress."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.drills import LONG_CONTEXT, batch_of, drilled_options, inject, open_streams
+from tests.support.drills import LONG_CONTEXT, batch_of, complete, drilled_options, inject, open_streams
 from tests.support.engines import make_llm, tokens_of
 from tests.support.servers import OUTRIDER, free_port, running, still_running, wait_until
 
@@ -43,6 +43,16 @@ def test_open_streams_finish_and_new_work_gets_a_503(tiny, tmp_path):
     batch = batch_of(20, 100)
     with terminated(tiny, tmp_path, batch, timeout_s=120, pause_s=3) as streams:
         assert [stream.token_ids for stream in streams] == tokens_of(make_llm(tiny, **LONG_CONTEXT).generate(*batch))
+
+
+@pytest.mark.slow
+def test_a_killed_ingress_comes_back_on_the_same_port(tiny, tmp_path):
+    port = free_port()
+    with running([*OUTRIDER, "serve", tiny, f"--port={port}"], port, tmp_path) as server:
+        expected, ingress = complete(server, *batch_of(2, 8)), server.process_named("ServeReplica:outrider:Ingress")
+        ingress.kill()
+        wait_until(lambda: not still_running([ingress]) and server.is_healthy(), 120, "a new ingress")
+        assert complete(server, *batch_of(2, 8)) == expected
 
 
 @pytest.mark.slow

@@ -27,16 +27,10 @@ def read_prompts(path: Path, per_task: int) -> list[tuple[str, str]]:
     return [(task, texts[i * len(texts) // per_task]) for task, texts in by_task.items() for i in range(per_task)]
 
 
-def generate_assisted(target: Any, draft: Any, prompt_ids: list[int], max_tokens: int) -> tuple[list[int], float]:
+def generate_timed(target: Any, prompt_ids: list[int], max_tokens: int, **how: Any) -> tuple[list[int], float]:
     prompt = torch.tensor([prompt_ids])
-    start_s = time.perf_counter()
-    output = target.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        assistant_model=draft,
-        do_sample=False,
-        max_new_tokens=max_tokens,
-    )
+    mask, start_s = torch.ones_like(prompt), time.perf_counter()
+    output = target.generate(prompt, attention_mask=mask, do_sample=False, max_new_tokens=max_tokens, **how)
     return output[0, len(prompt_ids) :].tolist(), time.perf_counter() - start_s
 
 
@@ -63,12 +57,12 @@ def main() -> None:
     prompts, num_equal = read_prompts(args.prompts, args.per_task), 0
     with serving(args.model, **options, speculative_config=speculation) as client:
         stream_completion(client, [1, 2, 3], max_tokens=8, temperature=0)
-        generate_assisted(target, draft, [1, 2, 3], 8)
+        generate_timed(target, [1, 2, 3], 8, assistant_model=draft)
         for task, text in prompts:
             chat = [{"role": "user", "content": text}]
             prompt_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
             ours = stream_completion(client, prompt_ids, max_tokens=args.max_tokens, temperature=0)
-            their_ids, their_s = generate_assisted(target, draft, prompt_ids, args.max_tokens)
+            their_ids, their_s = generate_timed(target, prompt_ids, args.max_tokens, assistant_model=draft)
             num_equal += ours.token_ids == their_ids
             totals[task] += torch.tensor([len(ours.token_ids), ours.total_s, len(their_ids), their_s])
             print(

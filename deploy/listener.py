@@ -34,6 +34,14 @@ def bind(address: HttpAddress, listens: bool = False) -> socket.socket:
     return bound
 
 
+def is_listening(address: HttpAddress) -> bool:
+    try:
+        socket.create_connection(address, timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
 class Listener:
     """Serves from the running event loop."""
 

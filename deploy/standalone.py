@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from ..engine.config.options import Options, parse_options
 from ..models.errors import StartupError
-from .listener import HttpAddress, bind
+from .listener import HttpAddress, bind, is_listening
 from .loopback import loopback_environment
 
 _APPLICATION = "outrider"
@@ -54,7 +54,8 @@ def _serve(options: Options, address: HttpAddress) -> None:
         # After Ray has set its own.
         signal.signal(signal.SIGTERM, _raise_terminated)
         # Serve's controller would repeat a start-up error as a traceback, ahead of our one message.
-        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+        # Without a proxy, Serve has the address only for its log.
+        serve.start(proxy_location="Disabled", http_options=address._asdict(), logging_config={"log_level": "CRITICAL"})
         has_serve = True
         _deploy(options, address)
         print(f"Outrider is serving at http://{address.host}:{address.port}/v1", flush=True)
@@ -67,13 +68,13 @@ def _serve(options: Options, address: HttpAddress) -> None:
         limit.start()
         print(f"Outrider is shutting down. Open requests have {drain_time_s(options):g} s.", flush=True)
         if has_serve:
-            _drain(drain_time_s(options))
+            _drain(address, drain_time_s(options))
     finally:
         # A second Ctrl-C must not cut the clean-up short.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         if has_serve:
-            _drain(0)
+            _drain(address, 0)
             # `serve.shutdown` would also kill Serve's controller, which Ray reports as a failure.
             with suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
                 serve.delete(_APPLICATION)
@@ -121,15 +122,13 @@ def _raise_terminated(*_: Any) -> NoReturn:
     raise _Terminated
 
 
-def _drain(timeout_s: float) -> None:
-    """Goes by Serve's status, since requests can arrive a moment before `serve.run` returns."""
+def _drain(address: HttpAddress, timeout_s: float) -> None:
+    """Goes by the port, since requests can arrive a moment before Serve counts the ingress as running."""
     import ray
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
     with suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
-        application = serve.status().applications.get(_APPLICATION)
-        ingress = application.deployments.get("Ingress") if application else None
-        if ingress and "RUNNING" in ingress.replica_states:
+        if is_listening(address):
             handle: Any = serve.get_app_handle(_APPLICATION)
             handle.drain.remote(timeout_s).result(timeout_s=timeout_s + _DRAIN_SLACK_S)

@@ -1,6 +1,7 @@
 """`outrider serve`, with the scripted model as its own draft."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import openai
 import pytest
 
 from tests.support.checkpoints import COUNTING, ENDLESS, EOS, POISON, encode
-from tests.support.servers import NAME, wait_until
+from tests.support.servers import NAME, titles_of, wait_until
 
 HELLO = [{"role": "user", "content": "hello"}]
 FOR_EVER = {"prompt": ENDLESS, "temperature": 0, "max_tokens": 60_000}
@@ -220,6 +221,9 @@ def test_disconnects_free_their_blocks_and_no_counter_falls(server, stream):
 
 
 def test_it_listens_on_loopback_and_contacts_nothing_else(server):
+    wait_until(lambda: "Outrider is serving" in server.log.read_text(), 60, "the start to end")
+    assert set(re.findall(r"http://127.0.0.1:(\d+)", server.log.read_text())) == {str(server.port)}
+    assert not any("Proxy" in title for _, title in titles_of(server.family()))
     connections = [each for process in server.family() for each in process.net_connections("inet")]
     assert {each.laddr.ip for each in connections if each.laddr.port == server.port} == {"127.0.0.1"}
     assert {each.raddr.ip.removeprefix("::ffff:") for each in connections if each.raddr} <= {"127.0.0.1", "::1"}

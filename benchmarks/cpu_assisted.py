@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import draft_counts, serving, stream_completion
+from harness import draft_counts, serving, stream_all
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 # Spec-Bench has six tasks of equal size; its other categories together are the sixth, MT-Bench.
@@ -56,18 +56,19 @@ def main() -> None:
     totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(4))
     prompts, num_equal = read_prompts(args.prompts, args.per_task), 0
     with serving(args.model, **options, speculative_config=speculation) as client:
-        stream_completion(client, [1, 2, 3], max_tokens=8, temperature=0)
+        stream_all(client, [{"prompt": [1, 2, 3], "max_tokens": 8, "temperature": 0}])
         generate_timed(target, [1, 2, 3], 8, assistant_model=draft)
         for task, text in prompts:
             chat = [{"role": "user", "content": text}]
             prompt_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            ours = stream_completion(client, prompt_ids, max_tokens=args.max_tokens, temperature=0)
+            [ours] = stream_all(client, [{"prompt": prompt_ids, "max_tokens": args.max_tokens, "temperature": 0}])
+            our_s = ours.last_s - ours.sent_s
             their_ids, their_s = generate_timed(target, prompt_ids, args.max_tokens, assistant_model=draft)
             num_equal += ours.token_ids == their_ids
-            totals[task] += torch.tensor([len(ours.token_ids), ours.total_s, len(their_ids), their_s])
+            totals[task] += torch.tensor([len(ours.token_ids), our_s, len(their_ids), their_s])
             print(
-                f"{task}: {len(prompt_ids)} in, {len(ours.token_ids)} out; Outrider {ours.total_s:.1f} s "
-                f"(first token {ours.first_token_s:.1f} s), transformers {their_s:.1f} s",
+                f"{task}: {len(prompt_ids)} in, {len(ours.token_ids)} out; Outrider {our_s:.1f} s "
+                f"(first token {ours.first_s - ours.sent_s:.1f} s), transformers {their_s:.1f} s",
                 flush=True,
             )
         drafts, accepted = draft_counts(client)

@@ -9,11 +9,10 @@ import random
 import socket
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-from harness import TimedReply, draft_counts, read_metrics, serving, stream_completion
+from harness import draft_counts, read_metrics, serving, stream_all
 
 SHAPES = Path(__file__).parent / "shapes"
 DRAFTERS = {"plain": None, "draft_model": "llama-3.2-1b", "eagle3": "llama-3.1-8b-eagle3"}
@@ -28,19 +27,18 @@ SAMPLINGS = {
 
 
 def measure(client: httpx.Client, name: str, streams: int, repeats: int, **params: object) -> None:
-    def one_request(_: int) -> TimedReply:
-        prompt = random.choices(range(1000, 40_000), k=PROMPT_TOKENS)
-        return stream_completion(client, prompt, max_tokens=OUTPUT_TOKENS, ignore_eos=True, **params)
+    def wave() -> list[dict[str, object]]:
+        prompts = (random.choices(range(1000, 40_000), k=PROMPT_TOKENS) for _ in range(streams))
+        return [{"prompt": prompt, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True, **params} for prompt in prompts]
 
-    with ThreadPoolExecutor(streams) as pool:
-        list(pool.map(one_request, range(streams)))
-        drafts_before, accepted_before = draft_counts(client)
-        replies = [reply for _ in range(repeats) for reply in pool.map(one_request, range(streams))]
+    stream_all(client, wave(), streams)
+    drafts_before, accepted_before = draft_counts(client)
+    replies = [reply for _ in range(repeats) for reply in stream_all(client, wave(), streams)]
     drafts, accepted = draft_counts(client)
     length = 1 + (accepted - accepted_before) / max(1, drafts - drafts_before)
-    token_ms = sorted(1000 * reply.decode_s / (len(reply.token_ids) - 1) for reply in replies)
+    token_ms = sorted(1000 * (reply.last_s - reply.first_s) / (len(reply.token_ids) - 1) for reply in replies)
     median_ms = statistics.median(token_ms)
-    first_ms = 1000 * statistics.median(reply.first_token_s for reply in replies)
+    first_ms = 1000 * statistics.median(reply.first_s - reply.sent_s for reply in replies)
     print(
         f"{name:<32} streams {streams:>3}  step {median_ms * length:6.2f} ms  token {median_ms:5.2f} ms "
         f"({token_ms[0]:.2f} to {token_ms[-1]:.2f})  acceptance length {length:.2f}  first token {first_ms:.0f} ms",

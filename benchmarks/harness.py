@@ -1,29 +1,16 @@
-"""What the benchmarks share: a server of their own, and a client that times each token."""
+"""What the benchmarks share: a server of their own, and its counters."""
 
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from outrider.deploy.bench import server
-
-
-@dataclass
-class TimedReply:
-    token_ids: list[int]
-    first_token_s: float
-    total_s: float
-
-    @property
-    def decode_s(self) -> float:
-        return self.total_s - self.first_token_s
+from outrider.deploy.bench import clients, server
 
 
 @contextmanager
@@ -44,17 +31,8 @@ def serving_by_proxy(model: str, options: dict[str, Any], log: Path) -> Abstract
     return server.running([sys.executable, "-m", "outrider.deploy.loopback", *serve], port, log)
 
 
-def stream_completion(client: httpx.Client, prompt_ids: list[int], **params: Any) -> TimedReply:
-    body = {"prompt": prompt_ids, "stream": True, "return_token_ids": True, **params}
-    token_ids: list[int] = []
-    arrivals_s = []
-    start_s = time.perf_counter()
-    with client.stream("POST", "/v1/completions", json=body) as response:
-        for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                arrivals_s.append(time.perf_counter() - start_s)
-                token_ids += json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]
-    return TimedReply(token_ids, arrivals_s[0], arrivals_s[-1])
+def stream_all(client: httpx.Client, bodies: list[dict[str, Any]], streams: int = 1) -> list[clients.Reply]:
+    return clients.ask_all(str(client.base_url).rstrip("/"), bodies, streams)
 
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:

@@ -54,6 +54,11 @@ def read_prompts(name: str) -> list[Item]:
     return items
 
 
+def as_chat(content: str | Conversation, has_template: bool) -> str | Conversation:
+    """A plain prompt is a user's message, for a model that has a chat template."""
+    return [{"role": "user", "content": content}] if isinstance(content, str) and has_template else content
+
+
 def without_answer(conversation: Conversation) -> Conversation:
     while conversation and conversation[-1]["role"] == "assistant":
         conversation = conversation[:-1]

@@ -14,7 +14,7 @@ from ...engine.config.options import Options, parse_options
 from ...engine.requests.errors import RequestError
 from ...models.errors import StartupError
 from ..exit_codes import DONE, FOUND_FAULT
-from ..prompt_file import Item, read_prompts, without_answer
+from ..prompt_file import Item, as_chat, read_prompts, without_answer
 from .clients import Reply, RequestFailed, ask_all
 from .figures import Run, summarise, table
 from .server import read_metrics, serving
@@ -32,8 +32,7 @@ def _encode(items: list[Item], options: Options, settings: BenchSettings) -> tup
 
     config, encoder, prompts = resolve(options), PromptEncoder(options), []
     for line, content in items:
-        if isinstance(content, str) and encoder.tokenizer.chat_template:
-            content = [{"role": "user", "content": content}]
+        content = as_chat(content, bool(encoder.tokenizer.chat_template))
         try:
             is_text = isinstance(content, str)
             text = content if isinstance(content, str) else encoder.render_chat(without_answer(content))

@@ -14,7 +14,7 @@ from ...engine.messages import Capture, Request
 from ...engine.requests.factory import RequestFactory
 from ...engine.requests.params import SamplingParams
 from ...engine.text.prompts import PromptEncoder
-from ..prompt_file import Conversation, Item, without_answer
+from ..prompt_file import Conversation, Item, as_chat, without_answer
 from .settings import CaptureSettings
 
 # No text holds it: Unicode keeps it for a program's own use.
@@ -51,10 +51,9 @@ class Requester:
         self._settings, self._seed = settings, config.options.seed or 0
 
     def request(self, job: Job) -> Request:
-        content, settings = job.item.content, self._settings
+        settings = self._settings
+        content = as_chat(job.item.content, bool(self._encoder.tokenizer.chat_template) and not settings.raw_prompts)
         spans: list[tuple[int, int]] = []
-        if isinstance(content, str) and self._encoder.tokenizer.chat_template and not settings.raw_prompts:
-            content = [{"role": "user", "content": content}]
         if isinstance(content, str):
             token_ids, is_answered = self._encoder.encode(content), False
         else:

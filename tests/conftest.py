@@ -13,6 +13,9 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests.support.interpreter import spare_needless_work
+
+    spare_needless_work()
 
 from tests.support import checkpoints, heads
 

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+SHARED_KIB = {80: 163, 90: 227, 100: 227}
+SLOW = pytest.mark.slow
 
 
 # The sampling kernels take most of the time, and their dtype changes only a load.
-@pytest.mark.parametrize("logits_dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 163), (90, 227), (100, 227)])
-def test_every_kernel_compiles_and_fits_shared_memory(architecture, shared_kib, logits_dtype):
+@pytest.mark.parametrize("logits_dtype", ["bfloat16", pytest.param("float32", marks=SLOW)])
+@pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=SLOW), pytest.param(100, marks=SLOW)])
+def test_every_kernel_compiles_and_fits_shared_memory(architecture, logits_dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernel.compile_all", str(architecture), logits_dtype]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
@@ -21,4 +23,4 @@ def test_every_kernel_compiles_and_fits_shared_memory(architecture, shared_kib, 
     shared_bytes = json.loads(done.stdout.splitlines()[-1])
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/*.py"))
     assert set(shared_bytes) == set(re.findall(r" (_\w+)\[.+\]\(", sources))
-    assert max(shared_bytes.values()) <= shared_kib * 1024
+    assert max(shared_bytes.values()) <= SHARED_KIB[architecture] * 1024

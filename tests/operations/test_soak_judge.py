@@ -19,9 +19,15 @@ LONG_ENOUGH = [case for case in CASES if case.max_tokens > 8]
 
 class Offline:
     def __init__(self, llm):
-        self.llm = llm
+        self.llm, self.answers = llm, {}
 
     def answer(self, body):
+        """Most tests ask the same questions."""
+        if repr(body) not in self.answers:
+            self.answers[repr(body)] = self.generate(body)
+        return self.answers[repr(body)]
+
+    def generate(self, body):
         params = SamplingParams(**{name: value for name, value in body.items() if name != "prompt"})
         [output] = self.llm.generate(body["prompt"], params)[0].outputs
         answer = Answer("", output.token_ids, output.text, output.finish_reason)

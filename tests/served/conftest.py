@@ -3,7 +3,8 @@ import pytest
 from tests.support.servers import NAME, OUTRIDER, free_port, running
 
 
-@pytest.fixture(scope="session")
+# Even an idle Ray takes part of a core, so it ends with this folder's tests.
+@pytest.fixture(scope="package")
 def server(scripted, tmp_path_factory):
     """`outrider serve`, with the scripted model as its own draft."""
     port = free_port()

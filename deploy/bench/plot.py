@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from .figures import Run
 
@@ -25,9 +26,10 @@ def save_plot(plain: Sequence[Run], drafted: Sequence[Run], title: str, path: Pa
             panel.plot(clients, [value_of(run) for run in runs], marker="o", label=label)
         panel.set(title=name, xlabel="clients", ylim=(0, 1.05 * panel.get_ylim()[1]))
     for run in drafted:
-        positions = [str(place + 1) for place in range(len(run.acceptance_by_position))]
+        positions = range(1, len(run.acceptance_by_position) + 1)
         panels[-1].plot(positions, run.acceptance_by_position, marker="o", label=f"{run.concurrency} at a time")
     panels[-1].set(title="accepted, of the steps with drafts", xlabel="draft position", ylim=(0, 1.05))
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for panel in (panels[0], panels[-1]):
         panel.legend()
     figure.savefig(path, dpi=120)

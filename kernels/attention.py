@@ -14,7 +14,9 @@ from torch import Tensor
 from .dispatch import by_device
 from .paged import LayerCache, PagedBatch, Tiling
 
-MAX_SPLITS = 48
+_MAX_SPLITS = 48
+# Merging holds every split of a head in registers, and a latent is four heads wide.
+_MAX_LATENT_SPLITS = 32
 _PROGRAMS_TO_FILL_GPU = 512
 _MIN_DOT_SIZE = 16
 # A finite floor keeps a wholly masked segment from making NaN.
@@ -30,7 +32,7 @@ def choose_tiling(num_rows: int, run_rows: int | None, group: int, kv_heads: int
         return Tiling(max(1, widest // group), 1)
     lines = max(_MIN_DOT_SIZE, min(widest // 2, triton.next_power_of_2(run_rows * group)))
     programs = triton.cdiv(num_rows, run_rows) * kv_heads
-    return Tiling(max(1, lines // group), max(1, min(MAX_SPLITS, _PROGRAMS_TO_FILL_GPU // programs)))
+    return Tiling(max(1, lines // group), max(1, min(_MAX_SPLITS, _PROGRAMS_TO_FILL_GPU // programs)))
 
 
 def made_invariant(tiling: Tiling, tile_rows: int) -> Tiling:
@@ -54,7 +56,7 @@ def _latent_group(heads: int, dtype: torch.dtype) -> int:
 def choose_latent_tiling(num_rows: int, heads: int, dtype: torch.dtype) -> Tiling:
     group = _latent_group(heads, dtype)
     num_splits = choose_tiling(num_rows, 1, group, heads // group, dtype).num_splits
-    return Tiling(_latent_lines(dtype) // group, num_splits)
+    return Tiling(_latent_lines(dtype) // group, min(_MAX_LATENT_SPLITS, num_splits))
 
 
 def paged_attention_torch(
@@ -328,7 +330,7 @@ def paged_attention_triton(
             out,
             num_splits,
             HEAD_DIM=value_dim,
-            BLOCK_SPLITS=triton.next_power_of_2(MAX_SPLITS),
+            BLOCK_SPLITS=triton.next_power_of_2(_MAX_LATENT_SPLITS if is_latent else _MAX_SPLITS),
             BLOCK_DIM=block_value,
         )
     return out

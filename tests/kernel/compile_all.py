@@ -1,14 +1,18 @@
-"""Compiles every kernel for one GPU architecture without a GPU, and prints each one's name and shared memory.
+"""Compiles every kernel for one GPU architecture without a GPU, and prints the memory that each one needs.
 
 It calls the real launchers, with a driver that only names the target, and stops each launch after compilation.
 """
 
 import ast
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 from triton.runtime import JITFunction, driver
@@ -52,6 +56,15 @@ def refuse_dropped_loop_variables():
         return found
 
     CodeGenerator._find_carries = checked
+
+
+def spilled_bytes(cubin):
+    """Of each thread: what did not fit in its registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def launch_layers(dtype):
@@ -104,12 +117,11 @@ def launch_sampling(dtype):
 
 def main():
     driver.set_active(AbsentGpu(int(sys.argv[1])))
-    shared_bytes, launch = {}, JITFunction.run
+    needs, launch = [], JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
-        assert kernel.asm["cubin"]
-        shared_bytes[kernel.name] = max(shared_bytes.get(kernel.name, 0), kernel.metadata.shared)
+        needs.append((kernel.name, kernel.metadata.shared, spilled_bytes(kernel.asm["cubin"])))
 
     JITFunction.run = compile_only
     refuse_dropped_loop_variables()
@@ -118,7 +130,7 @@ def main():
         launch_layers(dtype)
     launch_exchange()
     launch_sampling(getattr(torch, sys.argv[2]))
-    print(json.dumps(shared_bytes))
+    print(json.dumps(needs))
 
 
 if __name__ == "__main__":

@@ -9,18 +9,21 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SHARED_KIB = {80: 163, 90: 227, 100: 227}
+# A few kernels spill some hundred bytes. One that spills a whole tile moves more than its inputs.
+MOST_SPILLED_BYTES = 1024
 SLOW = pytest.mark.slow
 
 
 # The sampling kernels take most of the time, and their dtype changes only a load.
 @pytest.mark.parametrize("logits_dtype", ["bfloat16", pytest.param("float32", marks=SLOW)])
 @pytest.mark.parametrize("architecture", [90, pytest.param(80, marks=SLOW), pytest.param(100, marks=SLOW)])
-def test_every_kernel_compiles_and_fits_shared_memory(architecture, logits_dtype):
+def test_every_kernel_compiles_and_fits_on_the_chip(architecture, logits_dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernel.compile_all", str(architecture), logits_dtype]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
-    shared_bytes = json.loads(done.stdout.splitlines()[-1])
+    needs = json.loads(done.stdout.splitlines()[-1])
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/*.py"))
-    assert set(shared_bytes) == set(re.findall(r" (_\w+)\[.+\]\(", sources))
-    assert max(shared_bytes.values()) <= SHARED_KIB[architecture] * 1024
+    assert {name for name, _, _ in needs} == set(re.findall(r" (_\w+)\[.+\]\(", sources))
+    assert not [name for name, shared, _ in needs if shared > SHARED_KIB[architecture] * 1024]
+    assert not [name for name, _, spilled in needs if spilled > MOST_SPILLED_BYTES]

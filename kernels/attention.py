@@ -76,17 +76,10 @@ def paged_attention_torch(
     out = queries.new_zeros(*queries.shape[:2], cache.values.shape[2])
     kv_heads, head_dim = cache.keys.shape[1], queries.shape[2]
     group = queries.shape[1] // kv_heads
-    for rows, cells in batch.host_tiles:
-        first = max(batch.first_position, int(batch.positions[rows.start]) - window + 1 if window else 0)
-        if first >= len(cells):
-            continue
-        mask = None
-        if rows.stop - rows.start > 1:
-            distance = batch.positions[rows, None] - torch.arange(first, len(cells), device=queries.device)
-            mask = ((distance >= 0) & (distance < (window or len(cells)))).repeat_interleave(group, dim=0)
+    for rows, cells, mask in batch.host_tiles(window, group):
         # A group's heads become extra rows, so that each key is read once.
         grouped = queries[rows].unflatten(1, (kv_heads, group)).transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
-        keys, values = (part.index_select(0, cells[first:]).transpose(0, 1)[None] for part in cache)
+        keys, values = (part.index_select(0, cells).transpose(0, 1)[None] for part in cache)
         if latent_queries is not None:
             keys = torch.cat([keys, values], dim=3)
         attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)

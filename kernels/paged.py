@@ -1,6 +1,6 @@
 """How a pass's rows map onto the paged KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +25,12 @@ class Tiling(NamedTuple):
     is_invariant: bool = False  # the cache is cut alike for every batch, and a lone program takes the splits in turn
 
 
+class HostTile(NamedTuple):
+    rows: slice
+    cells: Tensor  # of the context that any of the rows sees
+    mask: Tensor | None  # [rows * group, cells]; a lone row sees them all
+
+
 @dataclass
 class PagedBatch:
     """The rows of one pass. A tile is a run of consecutive rows of one request; padding tiles are empty."""
@@ -38,17 +44,25 @@ class PagedBatch:
     block_size: int
     tiling: Tiling
     first_position: int = 0  # a head's cache has nothing before it
+    _host_tiles: dict[tuple[int | None, int], list[HostTile]] = field(default_factory=dict, init=False)
 
-    @cached_property
-    def host_tiles(self) -> list[tuple[slice, Tensor]]:
-        """Each tile's rows and the cells of its context, found once for all layers. For torch twins only."""
-        tiles = []
-        for start, length in zip(self.tile_starts.tolist(), self.tile_lengths.tolist(), strict=True):
-            if length:
-                context = torch.arange(int(self.positions[start + length - 1]) + 1, device=self.slots.device)
-                blocks = self.block_table[int(self.slots[start]), context // self.block_size]
-                tiles.append((slice(start, start + length), blocks * self.block_size + context % self.block_size))
-        return tiles
+    def host_tiles(self, window: int | None, group: int) -> list[HostTile]:
+        """Found once for all layers. `group` query heads share a key. For torch twins only."""
+        if (window, group) not in self._host_tiles:
+            pairs = zip(self.tile_starts.tolist(), self.tile_lengths.tolist(), strict=True)
+            tiles = (self._host_tile(slice(start, start + length), window, group) for start, length in pairs if length)
+            self._host_tiles[window, group] = [tile for tile in tiles if len(tile.cells)]
+        return self._host_tiles[window, group]
+
+    def _host_tile(self, rows: slice, window: int | None, group: int) -> HostTile:
+        positions, mask = self.positions[rows], None
+        first, end = max(self.first_position, int(positions[0]) - window + 1 if window else 0), int(positions[-1]) + 1
+        context = torch.arange(min(first, end), end, device=positions.device)
+        blocks = self.block_table[int(self.slots[rows.start]), context // self.block_size]
+        if len(positions) > 1:
+            distance = positions[:, None] - context
+            mask = ((distance >= 0) & (distance < (window or end))).repeat_interleave(group, dim=0)
+        return HostTile(rows, blocks * self.block_size + context % self.block_size, mask)
 
     @cached_property
     def host_writes(self) -> tuple[Tensor, Tensor]:

@@ -80,6 +80,8 @@ class Planner:
         """Each request's depth, and the slots that a draft model should catch up on."""
         if self._policy is None:
             return dict(zip(requests, most, strict=True)), [slot for slot, n in zip(requests, most, strict=True) if n]
+        if self._policy.is_idle:
+            return dict.fromkeys(requests, 0), []
         # An answer is expected to go on for as long as answers do, or for as long again as it has.
         to_come = [min(each.room, max(self._usual_output, self._outputs[slot])) for slot, each in requests.items()]
         slots, backlog = np.array(list(requests)), Backlog(np.array(unread), np.array(to_come))

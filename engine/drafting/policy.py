@@ -17,6 +17,8 @@ _PROBE_STEPS = 2
 _CLEAR_GAIN, _REST_PERIOD, _REST_STEPS = 1.3, 160, range(24, 27)
 _PASS_LIMITS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64])
 _LOOKUP_HALF_LIFE = 16
+# On a CPU the choice takes its time from the target, so one for no drafts stands for a while.
+_IDLE_STEPS = {"cpu": 8, "cuda": 0}
 
 
 class Load(NamedTuple):
@@ -55,11 +57,19 @@ class Policy:
         self._probe_steps_left = self._num_steps = 0
         self._probed: int | None = None  # the slot whose reading the credit has paid for
         self._lookup_gains = np.zeros(config.depth)
+        self._idle_until, self._idle_credit_s = 0, 0.0
 
     def note_step(self) -> None:
         self._num_steps += 1
+        self._credit_s += self._idle_credit_s * self.is_idle
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the last choice was for no neural drafts, and still stands."""
+        return self._num_steps < self._idle_until
 
     def forget(self, slot: int) -> None:
+        self._idle_until = 0
         if self._probed == slot:
             self._probed = None
 
@@ -110,7 +120,12 @@ class Policy:
         self._credit_s += _PROBING_SHARE * plain.step_s
         if best is not plain:
             self._probed = None
-            return (best if self._may_probe(best, plain) else plain).depths, reads
+            if self._may_probe(best, plain):
+                return best.depths, reads
+            if not reads.any():
+                self._idle_until = self._num_steps + _IDLE_STEPS[self._config.device]
+                self._idle_credit_s = _PROBING_SHARE * plain.step_s
+            return plain.depths, reads
         if self._probed not in slots:
             nearest = np.where(chances[:, 0] > 0, backlog.unread, np.inf).argmin()
             reading_s = self._costs.reading_s(backlog.unread[nearest])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.head_rows import DraftingRows, FollowedRows, HeadBounds, advance_drafts, follow_rows
 from ...kernels.paged import NO_CELL, PagedBatch, Tiling
-from ...kernels.progress import LocatedRows, PlannedRows
+from ...kernels.progress import LocatedRows
 from ...kernels.ratio import DraftLogits
 from ...models.cache import new_cache
 from ...models.decoder import Decoder
@@ -17,6 +17,7 @@ from ...models.heads.head import HeadPass, run_head
 from ...models.heads.loading import load_head, open_head_weights
 from ..config.resolved import EngineConfig
 from .graphs import GraphSet
+from .put_off import PutOffRows, TargetRows
 from .sampler import Sampler
 from .slots import SlotState
 from .staging import FOLLOW_FIELDS, DeviceTable, Feed, stage_drafting, stage_following
@@ -39,6 +40,7 @@ class HeadRunner:
         self._head = load_head(self._spec, open_head_weights(*config.head, self._dtype, device, target.peers), target)
         self._attention = target.peers.shard.attention_of(self._spec.blocks)
         self._bounds = HeadBounds(config.options.block_size, self._spec.blocks.max_positions, slots.padding_slot)
+        self._can_only_fill = self._spec.num_stages == 1
         self.allocate(1)
 
         rows, width, vocab_size = config.max_batch_rows, self._spec.blocks.hidden_size, config.target.spec.vocab_size
@@ -63,37 +65,43 @@ class HeadRunner:
 
     def allocate(self, num_blocks: int) -> None:
         self.cache = new_cache(self._attention, num_blocks * self._bounds.block_size, self._dtype, self._device)
+        self._put_off = PutOffRows(self._config)
 
-    def capture(self, graphs: GraphSet, planned: PlannedRows, located: LocatedRows, states: Tensor) -> None:
+    def capture(self, graphs: GraphSet, rows: TargetRows) -> None:
         """Takes padding rows of one graph size."""
-        size = len(states)
+        size = len(rows.states)
         tiling = self._following_tiling([], size)
         self._follow_table.upload(stage_following([], size, tiling.tile_rows)[0])
-        for kind in ("follow", "fill")[: 1 + (self._spec.num_stages == 1)]:
-            graphs.capture((kind, size), partial(self._follow, planned, located, states, size, tiling, kind == "fill"))
+        for kind in ("follow", "fill")[: 1 + self._can_only_fill]:
+            graphs.capture((kind, size), partial(self._follow, rows, size, tiling, kind == "fill"))
         if size <= len(self._drawn):
             self._drafting_table.upload(stage_drafting([], size, self._slots.padding_slot))
             for key, work in dict(self._draft_pass(size, level) for level in range(self._config.depth)).items():
                 graphs.capture(key, work)
 
-    def follow(
-        self,
-        feeds: Sequence[Feed],
-        planned: PlannedRows,
-        located: LocatedRows,
-        states: Tensor,
-        graphs: GraphSet | None,
-        is_drafting: bool,
-    ) -> None:
+    def follow(self, feeds: Sequence[Feed], rows: TargetRows, graphs: GraphSet | None, is_drafting: bool) -> None:
         """Takes the rows of the target's pass, once it has accepted."""
-        tiling = self._following_tiling(feeds, len(states))
-        table, num_tiles = stage_following(feeds, len(states), tiling.tile_rows)
+        only_fills = self._can_only_fill and not is_drafting
+        if not (only_fills and self._put_off.keep(feeds, rows)):
+            self.catch_up()
+            self._launch_following(feeds, rows, graphs, only_fills)
+
+    def catch_up(self) -> None:
+        """Must come before a request joins, which may take a slot of the rows put off, or read their blocks."""
+        if self._put_off:
+            self._launch_following(*self._put_off.take(), None, True)
+
+    def _launch_following(
+        self, feeds: Sequence[Feed], rows: TargetRows, graphs: GraphSet | None, only_fills: bool
+    ) -> None:
+        size = len(rows.states)
+        tiling = self._following_tiling(feeds, size)
+        table, num_tiles = stage_following(feeds, size, tiling.tile_rows)
         self._follow_table.upload(table)
-        only_fills = not is_drafting and self._spec.num_stages == 1
         if graphs:
-            graphs.replay(("fill" if only_fills else "follow", len(states)))
+            graphs.replay(("fill" if only_fills else "follow", size))
         else:
-            self._follow(planned, located, states, num_tiles, tiling, only_fills)
+            self._follow(rows, num_tiles, tiling, only_fills)
 
     def draft_passes(
         self, feeds: Sequence[Feed], depth: int, size: int, graphs: GraphSet | None
@@ -127,31 +135,23 @@ class HeadRunner:
         batch = PagedBatch(slots, positions, cells, starts, lengths, table, block_size, tiling, stage + 1)
         return tokens, states, HeadPass(stage, self.cache, batch)
 
-    def _follow(
-        self,
-        planned: PlannedRows,
-        target: LocatedRows,
-        states: Tensor,
-        num_tiles: int,
-        tiling: Tiling,
-        only_fills: bool,
-    ) -> None:
-        size = len(states)
+    def _follow(self, target: TargetRows, num_tiles: int, tiling: Tiling, only_fills: bool) -> None:
+        size = len(target.states)
         next_tokens, *tiles = self._follow_table.fields(size)
-        rows = FollowedRows(planned.slots, target.positions, target.cells, next_tokens, self._newest_of[:size])
+        rows = FollowedRows(target.slots, target.positions, target.cells, next_tokens, self._newest_of[:size])
         out = LocatedRows(*(field[:size] for field in self._located))
         follow_rows(self._slots.block_table, self._bounds, rows, self._slots.progress, out)
-        states = self._head.read_target(states)
+        states = self._head.read_target(target.states)
         for stage, standing in enumerate(self._standing):
-            inputs = self._stage_inputs(stage, states, planned.slots, [each[:num_tiles] for each in tiles], tiling)
+            inputs = self._stage_inputs(stage, states, target.slots, [each[:num_tiles] for each in tiles], tiling)
             if only_fills:
                 return self._head.fill_cache(*inputs)
             output = run_head(self._head, *inputs)
             if stage == 0:
                 self._standing_for_logits.index_copy_(0, rows.newest_of, output.for_logits)
             if stage + 1 < len(self._standing):
-                is_first = (planned.offsets == 0)[:, None]
-                states = torch.where(is_first, standing.index_select(0, planned.slots), output.fed_back.roll(1, 0))
+                is_first = (target.offsets == 0)[:, None]
+                states = torch.where(is_first, standing.index_select(0, target.slots), output.fed_back.roll(1, 0))
             standing.index_copy_(0, rows.newest_of, output.fed_back)
 
     def _first_draft(self, size: int) -> None:

@@ -26,6 +26,7 @@ from .graphs import GraphSet
 from .head_runner import HeadRunner
 from .memory import free_and_total_bytes, memory_name
 from .pending import PendingPass
+from .put_off import TargetRows
 from .sampler import Sampler
 from .scorer import PROMPT_SLICE_ROWS, Scorer
 from .slots import SlotState
@@ -179,7 +180,7 @@ class ModelRunner:
                         self._graphs.capture(("forward", size, tiling), partial(self._forward, size, size, tiling))
                     self._graphs.capture(("verify", size), partial(self._verify, size))
                     if self._head:
-                        self._head.capture(self._graphs, *self._rows(size), self._head_states(size))
+                        self._head.capture(self._graphs, self._rows_for_head(size))
 
     def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
         """The caches' tensors by their names in a transfer, each with the first of the model's KV heads in it."""
@@ -200,6 +201,8 @@ class ModelRunner:
 
     def apply(self, joins: Sequence[Join], entries: Sequence[Entry]) -> None:
         """Takes in a plan's new requests and new blocks."""
+        if joins and self._head:
+            self._head.catch_up()
         self.slots.apply(joins, entries)
         if joins and self._peers.is_leader:
             self._sampler.join(joins)
@@ -272,7 +275,7 @@ class ModelRunner:
         """The third part of a pass, if there is a head."""
         if self._head:
             feeds, num_rows, graphs = forward
-            self._head.follow(feeds, *self._rows(num_rows), self._head_states(num_rows), graphs, is_drafting)
+            self._head.follow(feeds, self._rows_for_head(num_rows), graphs, is_drafting)
 
     def draft_passes(self, feeds: Sequence[Feed], depth: int, common_rows: int = 0) -> list[Callable[[], None]]:
         """The last part, for the caller to run in order."""
@@ -286,9 +289,10 @@ class ModelRunner:
         planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])
         return planned, LocatedRows(*(field[:num_rows] for field in self._located))
 
-    def _head_states(self, num_rows: int) -> torch.Tensor:
-        tapped = self._taps.for_head
-        return tapped[:num_rows].flatten(1) if tapped.numel() else self._hidden[:num_rows]
+    def _rows_for_head(self, num_rows: int) -> TargetRows:
+        (planned, located), tapped = self._rows(num_rows), self._taps.for_head
+        states = tapped[:num_rows].flatten(1) if tapped.numel() else self._hidden[:num_rows]
+        return TargetRows(planned.slots, planned.offsets, located.positions, located.cells, states)
 
     def _forward(self, num_rows: int, num_tiles: int, tiling: Tiling) -> None:
         *_, tile_starts, tile_lengths = self._row_table.fields(num_rows)

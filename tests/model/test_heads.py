@@ -5,18 +5,23 @@ Acceptance is imposed, so that random heads meet runs of every length.
 
 import random
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
 
 from outrider.engine import SamplingParams
 from outrider.engine import llm as llm_module
+from outrider.engine.execution.put_off import PutOffRows, TargetRows
 from outrider.engine.execution.sampler import Sampler
+from outrider.engine.execution.staging import Feed
+from outrider.engine.layout import SCHEDULER, Seat
 from outrider.kernels import dispatch
+from outrider.kernels.limits import ON_DEVICE
 from outrider.models.heads.eagle import Eagle3Head
 from outrider.models.heads.head import HeadOutput
 from tests.support.checkpoints import save_random
-from tests.support.engines import generate_counted, imitate_graphs, make_llm, random_prompt
+from tests.support.engines import generate_counted, imitate_graphs, make_llm, random_prompt, set_ceiling
 from tests.support.head_references import eagle3_reference, eagle_reference, load_mtp, mtp_reference
 from tests.support.heads import TAPS, edit_config, save_random_eagle, save_random_eagle3, save_random_mtp
 from tests.support.tensors import ON_GPU
@@ -143,6 +148,38 @@ def test_drafts_are_as_when_cold_after_cache_hits_and_preemption(make, drafted, 
     results, counts = generate_and_compare(llm, reference, drafted, prompts, max_tokens=22, most_compared=30)
     assert [result.num_cached_tokens for result in results[:3]] == [12, 12, 24]
     assert counts["num_preemptions"] > 0
+
+
+@pytest.mark.parametrize("name", ["deepseek", "eagle3-original", "eagle3-qwen3"])
+def test_drafts_are_right_after_steps_without_any(make, drafted, name):
+    small = {"block_size": 4, "max_model_len": 64, "num_gpu_blocks_override": 26, "max_num_batched_tokens": 16}
+    llm, reference = make(name, enforce_eager=True, **small)
+    set_ceiling(llm, 0)
+    [first] = llm.generate([prompt := random_prompt(5)], SamplingParams(seed=9, max_tokens=28, ignore_eos=True))
+    scheduler, steps = llm._engine.roles[Seat(SCHEDULER)], count()
+    plan_step = scheduler._plan_step
+
+    def pausing():
+        set_ceiling(llm, DEPTH * (next(steps) % 12 < 3))
+        return plan_step()
+
+    scheduler._plan_step = pausing
+    prompts = [prompt + first.outputs[0].token_ids, *(random_prompt(length, length) for length in (3, 14, 9))]
+    results, counts = generate_and_compare(llm, reference, drafted, prompts, max_tokens=30, most_compared=24)
+    assert results[0].num_cached_tokens >= 28 and counts["num_preemptions"] > 0
+
+
+@pytest.mark.skipif(ON_GPU, reason="only a CPU puts rows off")
+def test_rows_are_put_off_only_beside_those_of_the_same_requests(make):
+    put_off = PutOffRows(make("eagle")[0]._engine.roles[Seat(SCHEDULER)].config)
+
+    def keep(*slots):
+        rows = TargetRows(*[torch.tensor(slots)] * len(TargetRows._fields))
+        return put_off.keep([Feed(slot, ON_DEVICE, [ON_DEVICE], 1) for slot in slots], rows)
+
+    assert [keep(0, 1), keep(0, 1), keep(0)] == [True, True, False]
+    assert put_off.take()[1].slots.tolist() == [0, 1, 0, 1]
+    assert [keep(0) for _ in range(33)] == [True] * 32 + [False]
 
 
 @pytest.mark.skipif(ON_GPU, reason="there the engine tests run the kernels in real graphs")

@@ -23,6 +23,7 @@ from tests.support.engines import (
     mixed_batch,
     option_batch,
     random_prompt,
+    set_ceiling,
     tokens_of,
 )
 from tests.support.threaded import ids_of, layout, threaded
@@ -62,10 +63,6 @@ def test_groups_that_share_experts_may_wish_for_different_depths(fickle, trained
     prompts, params = mixed_batch(5, 16)
     with threaded(trained[0], "mtp", 3, own, **layout(tp=2, dp=2, ep=True)) as engine:
         assert ids_of(engine.generate(prompts, params)) == tokens_of(make_llm(trained[0]).generate(prompts, params))
-
-
-def set_ceiling(llm, depth):
-    llm._engine.roles[Seat(SCHEDULER)]._depths.ceiling = depth
 
 
 def test_a_draft_model_fills_in_the_cached_blocks_that_it_never_read(tiny, monkeypatch):

@@ -35,9 +35,10 @@ def test_it_comes_near_the_best_fixed_depth(monkeypatch, method, limits, free_ro
     assert Priced(monkeypatch, method, free_rows).rate(limits, 0.8) > 0.9 * max(rates)
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
 @pytest.mark.parametrize("method", METHODS)
-def test_it_stops_and_comes_back(monkeypatch, method):
-    world = Priced(monkeypatch, method)
+def test_it_stops_and_comes_back(monkeypatch, method, device):
+    world = Priced(monkeypatch, method, device=device)
     before = world.rate([1] * 2, 0.9)
     world.rate([1] * 4, 0)
     world.plans, world.num_passes = [], 0

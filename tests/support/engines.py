@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from outrider.engine import LLM, SamplingParams
 from outrider.engine.execution import runner
+from outrider.engine.layout import SCHEDULER, Seat
 from tests.support.checkpoints import EOS, VOCAB_SIZE, encode
 
 SETTINGS = [
@@ -116,6 +117,10 @@ def read_metrics(text, deployment=None):
             own_labels = [value for label, value in sample.labels.items() if label not in PLACE_LABELS]
             values["/".join([name, *own_labels])] += sample.value
     return values
+
+
+def set_ceiling(llm, depth):
+    llm._engine.roles[Seat(SCHEDULER)]._depths.ceiling = depth
 
 
 def generate_counted(llm, prompts, params):

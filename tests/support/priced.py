@@ -30,7 +30,7 @@ class Priced:
     The start-up timings are off by `misjudged`, and know nothing of that wait.
     """
 
-    def __init__(self, monkeypatch, method, free_rows=128, wait_s=0.1, misjudged=1.0, **speculation):
+    def __init__(self, monkeypatch, method, free_rows=128, wait_s=0.1, misjudged=1.0, device="cuda", **speculation):
         self.free_rows, self.wait_s, self.share = free_rows, wait_s, PASS_SHARES.get(method, 0)
         self.rng, self.chance, self.now_s, self.ids = random.Random(0), 0.0, 0.0, count()
         self.plans, self.mail, self.drafts, self.left, self.made = [], deque(), {}, {}, {}
@@ -40,7 +40,7 @@ class Priced:
         options = parse_options({"model": "m", "speculative_config": drafter if method else None})
         source, blocks = ModelSource(None, None, MAX_LEN), SimpleNamespace(max_positions=MAX_LEN)
         self.config = EngineConfig(
-            *(options, source, source if method == "draft_model" else None, "cuda", "", 8192, 2, SIZES, (), ""),
+            *(options, source, source if method == "draft_model" else None, device, "", 8192, 2, SIZES, (), ""),
             draft_method=method,
             head=HeadSource(HeadSpec("", blocks), None) if method == "mtp" else None,
         )

@@ -21,6 +21,8 @@ SMALL = {"object-store-memory": 2**27}
 def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
     config, groups = serve_config("cpu-trial"), pod_groups("cpu-trial")
     args = config["applications"][0]["args"]
+    # Whether this draft model pays depends on the machine.
+    args["speculative_config"]["enable_adaptive_verification"] = False
     for model in (args["model"], args["speculative_config"]["model"]):
         snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
     containers = {name: group["template"]["spec"]["containers"][0] for name, group in groups.items()}

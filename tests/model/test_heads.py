@@ -21,7 +21,7 @@ from outrider.kernels.limits import ON_DEVICE
 from outrider.models.heads.eagle import Eagle3Head
 from outrider.models.heads.head import HeadOutput
 from tests.support.checkpoints import save_random
-from tests.support.engines import generate_counted, imitate_graphs, make_llm, random_prompt, set_ceiling
+from tests.support.engines import generate_counted, imitate_graphs, make_llm, random_prompt, set_ceiling, vary_ceiling
 from tests.support.head_references import eagle3_reference, eagle_reference, load_mtp, mtp_reference
 from tests.support.heads import TAPS, edit_config, save_random_eagle, save_random_eagle3, save_random_mtp
 from tests.support.tensors import ON_GPU
@@ -156,14 +156,8 @@ def test_drafts_are_right_after_steps_without_any(make, drafted, name):
     llm, reference = make(name, enforce_eager=True, **small)
     set_ceiling(llm, 0)
     [first] = llm.generate([prompt := random_prompt(5)], SamplingParams(seed=9, max_tokens=28, ignore_eos=True))
-    scheduler, steps = llm._engine.roles[Seat(SCHEDULER)], count()
-    plan_step = scheduler._plan_step
-
-    def pausing():
-        set_ceiling(llm, DEPTH * (next(steps) % 12 < 3))
-        return plan_step()
-
-    scheduler._plan_step = pausing
+    steps = count()
+    vary_ceiling(llm, lambda _: DEPTH * (next(steps) % 12 < 3))
     prompts = [prompt + first.outputs[0].token_ids, *(random_prompt(length, length) for length in (3, 14, 9))]
     results, counts = generate_and_compare(llm, reference, drafted, prompts, max_tokens=30, most_compared=24)
     assert results[0].num_cached_tokens >= 28 and counts["num_preemptions"] > 0

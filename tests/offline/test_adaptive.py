@@ -12,7 +12,7 @@ from outrider.engine.config.speculation import SpeculativeOptions
 from outrider.engine.drafting import suffix
 from outrider.engine.drafting.drafter import Followed
 from outrider.engine.drafting.policy import Policy
-from outrider.engine.layout import SCHEDULER, Seat
+from outrider.engine.layout import Seat
 from outrider.engine.messages import Join, Sampling
 from tests.support.engines import (
     GRAMMARS,
@@ -25,6 +25,7 @@ from tests.support.engines import (
     random_prompt,
     set_ceiling,
     tokens_of,
+    vary_ceiling,
 )
 from tests.support.threaded import ids_of, layout, threaded
 
@@ -80,14 +81,7 @@ def test_a_draft_model_fills_in_the_cached_blocks_that_it_never_read(tiny, monke
 
 def test_a_draft_model_catches_up_with_the_penalties_too(tiny):
     llm = make_llm(tiny, tiny, 4)
-    scheduler = llm._engine.roles[Seat(SCHEDULER)]
-    plan_step = scheduler._plan_step
-
-    def pausing():
-        set_ceiling(llm, 4 * all(not 15 < len(each.token_ids) < 95 for each in scheduler._running.values()))
-        return plan_step()
-
-    scheduler._plan_step = pausing
+    vary_ceiling(llm, lambda running: 4 * all(not 15 < len(each.token_ids) < 95 for each in running))
     params = SAMPLED.model_copy(update={"max_tokens": 120, "frequency_penalty": 1.0})
     _, counts = generate_counted(llm, [9], params)
     assert counts["accepted_tokens"] == counts["draft_tokens"] > 30

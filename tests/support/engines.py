@@ -123,6 +123,18 @@ def set_ceiling(llm, depth):
     llm._engine.roles[Seat(SCHEDULER)]._depths.ceiling = depth
 
 
+def vary_ceiling(llm, depth_for):
+    """Before each step is planned, `depth_for` gets the running sequences."""
+    scheduler = llm._engine.roles[Seat(SCHEDULER)]
+    plan_step = scheduler._plan_step
+
+    def varying():
+        set_ceiling(llm, depth_for(scheduler._running.values()))
+        return plan_step()
+
+    scheduler._plan_step = varying
+
+
 def generate_counted(llm, prompts, params):
     """The results, and how far each metric rose meanwhile."""
     before = read_metrics(llm.metrics())

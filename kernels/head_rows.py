@@ -24,6 +24,16 @@ class HeadBounds(NamedTuple):
     padding_slot: int
 
 
+class TargetRows(NamedTuple):
+    """What a head follows."""
+
+    slots: Tensor
+    offsets: Tensor
+    positions: Tensor
+    cells: Tensor
+    states: Tensor
+
+
 class FollowedRows(NamedTuple):
     """One entry for each row of the target's pass; int32 unless noted."""
 

@@ -8,12 +8,12 @@ import numpy as np
 from ..config.resolved import EngineConfig
 from ..messages import DECODING, Depths, PassTimes, Plan, Result
 from .acceptance import Acceptance
+from .answers import AnswerLengths
 from .costs import Shape, StepCosts
 from .drafter import Followed, Proposal
 from .policy import Backlog, Load, Policy
 
 _LOOKUP_LEVELS = 12
-_FIRST_ANSWER_TOKENS, _ANSWER_WEIGHT = 192, 0.2
 _FIRST_REQUESTS = 4
 
 
@@ -28,7 +28,7 @@ class Planner:
         self._policy: Policy | None = None
         self._lengths = [0] * config.max_requests
         self._outputs = [0] * config.max_requests
-        self._usual_output: float = _FIRST_ANSWER_TOKENS
+        self._answers = AnswerLengths()
         self._last_plan: Plan | None = None
         self._last_end_s: float | None = None  # of the last step, if it did nothing but decode
         self.load = Load(1, 0)
@@ -44,7 +44,7 @@ class Planner:
     def begin_step(self, plan: Plan) -> None:
         for join in plan.joins:
             if ended := self._outputs[join.slot]:
-                self._usual_output += _ANSWER_WEIGHT * (ended - self._usual_output)
+                self._answers.note(ended)
             self._lengths[join.slot], self._outputs[join.slot] = len(join.token_ids), 0
             self._neural.forget(join.slot)
             self._lookup.forget(join.slot)
@@ -82,9 +82,9 @@ class Planner:
             return dict(zip(requests, most, strict=True)), [slot for slot, n in zip(requests, most, strict=True) if n]
         if self._policy.is_idle:
             return dict.fromkeys(requests, 0), []
-        # An answer is expected to go on for as long as answers do, or for as long again as it has.
-        to_come = [min(each.room, max(self._usual_output, self._outputs[slot])) for slot, each in requests.items()]
-        slots, backlog = np.array(list(requests)), Backlog(np.array(unread), np.array(to_come))
+        to_come = self._answers.to_come(np.array([self._outputs[slot] for slot in requests]))
+        slots, rooms = np.array(list(requests)), [each.room for each in requests.values()]
+        backlog = Backlog(np.array(unread), np.minimum(to_come, rooms))
         depths, reads = self._policy.neural_depths(self.load, slots, self._neural_chances(slots, most), backlog)
         if self._neural.is_untried:
             # Until there is evidence, little is staked on the first guess.

@@ -122,16 +122,16 @@ class Policy:
             self._probed = None
             if self._may_probe(best, plain):
                 return best.depths, reads
-            if not reads.any():
-                self._idle_until = self._num_steps + _IDLE_STEPS[self._config.device]
-                self._idle_credit_s = _PROBING_SHARE * plain.step_s
-            return plain.depths, reads
-        if self._probed not in slots:
+        elif self._probed not in slots:
             nearest = np.where(chances[:, 0] > 0, backlog.unread, np.inf).argmin()
             reading_s = self._costs.reading_s(backlog.unread[nearest])
             if self._credit_s >= reading_s + _probing_s(ideal, plain):
                 self._credit_s, self._probed = self._credit_s - reading_s, slots[nearest]
-        return plain.depths, reads | (slots == self._probed)
+        reads |= slots == self._probed
+        if not reads.any():
+            self._idle_until = self._num_steps + _IDLE_STEPS[self._config.device]
+            self._idle_credit_s = _PROBING_SHARE * plain.step_s
+        return plain.depths, reads
 
     def _may_probe(self, probe: Choice, plain: Choice) -> bool:
         if not self._probe_steps_left and self._credit_s >= (price_s := _probing_s(probe, plain)):

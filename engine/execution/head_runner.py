@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.head_rows import DraftingRows, FollowedRows, HeadBounds, advance_drafts, follow_rows
+from ...kernels.head_rows import DraftingRows, FollowedRows, HeadBounds, TargetRows, advance_drafts, follow_rows
 from ...kernels.paged import NO_CELL, PagedBatch, Tiling
 from ...kernels.progress import LocatedRows
 from ...kernels.ratio import DraftLogits
@@ -17,7 +17,7 @@ from ...models.heads.head import HeadPass, run_head
 from ...models.heads.loading import load_head, open_head_weights
 from ..config.resolved import EngineConfig
 from .graphs import GraphSet
-from .put_off import PutOffRows, TargetRows
+from .put_off import PutOffRows
 from .sampler import Sampler
 from .slots import SlotState
 from .staging import FOLLOW_FIELDS, DeviceTable, Feed, stage_drafting, stage_following

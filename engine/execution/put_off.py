@@ -1,27 +1,16 @@
 """Rows whose keys and values a head has yet to write. On a CPU, that takes about as long for many as for one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from ...kernels.head_rows import TargetRows
 from ...kernels.limits import ON_DEVICE
 from ..config.resolved import EngineConfig
 from .staging import Feed
 
 # Well within the recent tokens that the device keeps, where these rows find theirs.
 _MOST_ROWS = 32
-
-
-class TargetRows(NamedTuple):
-    """What a head follows."""
-
-    slots: Tensor
-    offsets: Tensor
-    positions: Tensor
-    cells: Tensor
-    states: Tensor
 
 
 class PutOffRows:

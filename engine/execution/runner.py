@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...kernels.head_rows import TargetRows
 from ...kernels.paged import PagedBatch, Tiling
 from ...kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
 from ...models.cache import cache_bytes, new_cache
@@ -26,7 +27,6 @@ from .graphs import GraphSet
 from .head_runner import HeadRunner
 from .memory import free_and_total_bytes, memory_name
 from .pending import PendingPass
-from .put_off import TargetRows
 from .sampler import Sampler
 from .scorer import PROMPT_SLICE_ROWS, Scorer
 from .slots import SlotState

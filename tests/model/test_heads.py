@@ -12,11 +12,12 @@ import torch
 
 from outrider.engine import SamplingParams
 from outrider.engine import llm as llm_module
-from outrider.engine.execution.put_off import PutOffRows, TargetRows
+from outrider.engine.execution.put_off import PutOffRows
 from outrider.engine.execution.sampler import Sampler
 from outrider.engine.execution.staging import Feed
 from outrider.engine.layout import SCHEDULER, Seat
 from outrider.kernels import dispatch
+from outrider.kernels.head_rows import TargetRows
 from outrider.kernels.limits import ON_DEVICE
 from outrider.models.heads.eagle import Eagle3Head
 from outrider.models.heads.head import HeadOutput

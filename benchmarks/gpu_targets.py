@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from gpu_floors import Floors, attention_s, prefill_flops
-from harness import serving_by_proxy
+from harness import serving_by_haproxy, serving_by_proxy
 
 from outrider.deploy.bench.clients import Reply, ask_all
 from outrider.deploy.bench.server import serving, sum_metrics
@@ -183,11 +183,14 @@ class Benchmark:
     def proxied(self) -> None:
         self._over_http("serve run", serving_by_proxy)
 
+    def haproxied(self) -> None:
+        self._over_http("serve run with HAProxy", serving_by_haproxy)
+
     def invariant(self) -> None:
         self._compare("batch_invariant", ["1", "64", "256"], batch_invariant=True)
 
     def parts(self) -> dict[str, Callable[[], None]]:
-        named = (self.floors, self.fixed, self.adaptive, self.served, self.proxied, self.invariant)
+        named = (self.floors, self.fixed, self.adaptive, self.served, self.proxied, self.haproxied, self.invariant)
         return {each.__name__: each for each in named} | {f"wrong_{m}": partial(self._wrong, m) for m in DRAFTERS}
 
 

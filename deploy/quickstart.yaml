@@ -1,4 +1,4 @@
-# SmolLM2-360M drafted by SmolLM2-135M, on a GPU if there is one. Run it with `make serve`.
+# SmolLM2-360M drafted by SmolLM2-135M and by lookup, on a GPU if there is one. Run it with `make serve`.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -12,4 +12,5 @@ applications:
       speculative_config:
         method: draft_model
         model: HuggingFaceTB/SmolLM2-135M-Instruct
-        num_speculative_tokens: 2
+        lookup: suffix
+        num_speculative_tokens: 4

@@ -120,5 +120,7 @@ def test_make_serve_streams_a_chat(tmp_path):
             stream=True,
         )
         assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
-        # Whether it drafts depends on the machine's speed.
-        assert server.has_actor("Draft0")
+        # Whether the draft model pays depends on the machine. Looking up an answer that was given before always does.
+        counting = {"prompt": "Days of the week: Monday,", "temperature": 0, "max_tokens": 32, "ignore_eos": True}
+        first, second = (server.http.post("/v1/completions", json=counting).json()["choices"] for _ in range(2))
+        assert first == second and server.metrics()["accepted_tokens"] > 0

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -203,11 +202,8 @@ def test_nan_logits_fail_their_request_with_the_reason(server, stream):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_disconnects_free_their_blocks_and_no_counter_falls(server, stream):
-    before, body = server.metrics(), json.dumps({**FOR_EVER, "stream": stream})
-    request = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-    connections = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(25)]
-    for connection in connections:
-        connection.sendall(request.encode())
+    before = server.metrics()
+    connections = [server.connection_with({**FOR_EVER, "stream": stream}) for _ in range(25)]
     wait_until(lambda: server.metrics()["num_requests_running"] == 25, 60, "the requests to run")
     during = server.metrics()
     assert during["kv_cache_usage_perc"] > 0

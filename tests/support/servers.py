@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -68,6 +69,13 @@ class Server:
 
     def metrics(self, deployment=None):
         return read_metrics(self.http.get("/metrics").raise_for_status().text, deployment)
+
+    def connection_with(self, body):
+        """A socket that has sent a completion request, for the caller to close."""
+        connection, text = socket.create_connection(("127.0.0.1", self.port)), json.dumps(body)
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
+        connection.sendall((head + text).encode())
+        return connection
 
     def by_replica(self, name):
         """A series' sum in each replica that has it."""

@@ -14,7 +14,8 @@
           speculative_config:
             method: draft_model
             model: HuggingFaceTB/SmolLM2-135M-Instruct
-            num_speculative_tokens: 2
+            lookup: suffix
+            num_speculative_tokens: 4
         deployments:
           - name: Ingress
             num_replicas: 1

@@ -11,6 +11,10 @@ from .costs import Shape, StepCosts
 # The share of the time that may go to finding out whether drafts would pay again.
 _PROBING_SHARE = 0.004
 _FIRST_CREDIT_STEPS = 2
+# The credit of many requests must not be spent on one short answer: this is the share of its own time.
+_OWN_PROBING_SHARE = 0.02
+# Reading a prompt is paid in advance, so the gain that is to repay it is marked down by the estimates' error.
+_GAIN_DOUBT = 0.05
 # A wish can cross a plan on its way, so a probe that is to be sure of one step lasts for two.
 _PROBE_STEPS = 2
 # While drafts gain less than this, a few steps in each period go without, to keep their price known.
@@ -104,8 +108,8 @@ class Policy:
         if not chances.any():
             return plain.depths, plain.depths > 0
         ideal = best = self._best_neural(load, chances)
-        saved_s = backlog.to_come * (1 / plain.rate - 1 / ideal.rate)
         is_behind = backlog.unread > 0
+        saved_s = backlog.to_come * (1 / plain.rate - (1 + _GAIN_DOUBT * is_behind) / ideal.rate)
         # They would be read together.
         token_s = self._costs.reading_s(total := max(1, backlog.unread.sum())) / total
         reads = (ideal.depths > 0) & (saved_s > token_s * backlog.unread)
@@ -123,10 +127,11 @@ class Policy:
             if self._may_probe(best, plain):
                 return best.depths, reads
         elif self._probed not in slots:
-            nearest = np.where(chances[:, 0] > 0, backlog.unread, np.inf).argmin()
-            reading_s = self._costs.reading_s(backlog.unread[nearest])
-            if self._credit_s >= reading_s + _probing_s(ideal, plain):
-                self._credit_s, self._probed = self._credit_s - reading_s, slots[nearest]
+            reading_s = np.where(chances[:, 0] > 0, self._costs.reading_s(backlog.unread), np.inf)
+            most_s = np.minimum(self._credit_s, _OWN_PROBING_SHARE * plain.step_s * backlog.to_come)
+            if (is_cheap := reading_s + _probing_s(ideal, plain) <= most_s).any():
+                nearest = np.where(is_cheap, backlog.unread, np.inf).argmin()
+                self._credit_s, self._probed = self._credit_s - reading_s[nearest], slots[nearest]
         reads |= slots == self._probed
         if not reads.any():
             self._idle_until = self._num_steps + _IDLE_STEPS[self._config.device]

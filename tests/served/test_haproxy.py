@@ -1,6 +1,5 @@
 """`serve run` with HAProxy in place of Serve's Python proxy."""
 
-import httpx
 import pytest
 
 from tests.support.checkpoints import COUNTING, ENDLESS
@@ -18,15 +17,13 @@ def server(scripted, tmp_path_factory):
         patch.setenv("RAY_SERVE_HAPROXY_LOG_TARGET", "stderr")
         with serve_run(scripted, {"num_gpu_blocks_override": 4096}, tmp_path_factory.mktemp("server")) as started:
             # The Python proxy stands in until HAProxy knows the ingress, and a kept connection would stay with it.
-            started.http = httpx.Client(
-                base_url=started.http.base_url, headers={"Connection": "close"}, trust_env=False
-            )
+            started.http.headers["Connection"] = "close"
             wait_until(lambda: is_reached_directly(started), 60, "HAProxy to reach the ingress")
             yield started
 
 
 def is_reached_directly(server):
-    [ingress] = [each for each, title in titles_of(server.family()) if title.endswith("outrider:Ingress")]
+    [ingress] = [each for each, title in titles_of(server.family()) if "outrider:Ingress" in title]
     proxies = [each for each, title in titles_of(server.family()) if title.endswith("/haproxy")]
     with server.http.stream("POST", "/v1/completions", json=for_ever(True), timeout=60) as reply:
         lines = reply.iter_lines()

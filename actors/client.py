@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..engine.messages import Abort, Message, Output, Outputs, Request, Source, Submit, merge_outputs
+from ..engine.messages import Abort, Message, Origin, Output, Outputs, Request, Source, Submit, merge_outputs
 from ..engine.requests.routing import Placement, Router
 from ..engine.transfer.orders import Leased
 from .channel import Address, Inbox, Outbox
@@ -201,6 +201,8 @@ class EngineClient:
         if stream.home and stream.placement:
             stream.home.heard_s = time.monotonic()
             stream.home.router.note_output(stream.placement, is_last=False)
+            if stream.num_outputs == 1:
+                output = replace(output, origin=Origin(stream.home.endpoint.replica, stream.placement.group))
         stream.unread = merge_outputs([stream.unread, output]) if stream.unread else output
         if not output.finish_reason:
             if stream.is_paced and stream.num_outputs > 1:

@@ -19,6 +19,7 @@ from .listener import HttpAddress, Listener
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings
 from .replicas import Replicas
 from .status import StatusApi
+from .tracing import echo_request_id
 from .transfer_params import TransferGate
 
 # For the last error events to be sent, and for the replicas to answer.
@@ -37,6 +38,8 @@ class Ingress:
     ) -> None:
         # Imported here, so that only this deployment loads transformers.
         from ..engine.text.prompts import PromptEncoder
+        from .generation import Generation
+        from .prompter import Prompter
         from .routes import Api
 
         deployments = {handle.deployment_name.lower(): Replicas(handle, options) for handle, options in models}
@@ -46,18 +49,19 @@ class Ingress:
         decode, *prefill = self._clients
         client = Relay(prefill[0], decode, config.transfer.recomputes) if prefill else decode
         gate = TransferGate(None if prefill else config.options.kv_transfer_config, _node_addresses)
-        self._deployments, self._door = deployments, Door()
+        self._deployments, self._door = deployments, Door(config.options.max_num_queued_reqs)
         status = StatusApi(config, client, deployments, self._door)
-        self._api = Api(config, PromptEncoder(config.options), client, gate, status)
+        generation = Generation(config, Prompter(config, PromptEncoder(config.options)), client, gate)
+        self._application = Api(generation, status, self._door).application()
         for each in self._clients:
             await each.start()
-        self._listener = address and Listener(self._api.application(self._door), address)
+        self._listener = address and Listener(echo_request_id(self._application), address)
         # A full collection would otherwise walk all of transformers' objects while streams wait.
         gc.collect()
         gc.freeze()
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return self._api.application(self._door)
+        return self._application
 
     async def drain(self, timeout_s: float) -> None:
         """Before the whole application ends. Open requests and leases have this long, and new requests get a 503."""

@@ -1,8 +1,10 @@
-"""Counts the generation requests that an ingress holds, and turns new ones away once it drains."""
+"""Counts the generation requests that an ingress holds, and turns new ones away once it is full or drains."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..actors.endpoint import EngineDown
@@ -11,7 +13,8 @@ SHUTTING_DOWN = "the server is shutting down. Send the request to another."
 
 
 class Door:
-    def __init__(self) -> None:
+    def __init__(self, most_inside: int) -> None:
+        self._most_inside = most_inside
         self._is_open, self._num_inside = True, 0
         self._is_empty = asyncio.Event()
         self._is_empty.set()
@@ -20,17 +23,25 @@ class Door:
         if not self._is_open:
             raise EngineDown(SHUTTING_DOWN)
 
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        self._num_inside += 1
+        self._is_empty.clear()
+        try:
+            yield
+        finally:
+            self._num_inside -= 1
+            if not self._num_inside:
+                self._is_empty.set()
+
     def guard(self, route: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             self.require_open()
-            self._num_inside += 1
-            self._is_empty.clear()
-            try:
+            if self._num_inside >= self._most_inside:
+                full = f"the server has {self._most_inside} open requests, its max_num_queued_reqs. Try again shortly."
+                raise HTTPException(429, full, {"Retry-After": "1"})
+            with self.holding():
                 await route(scope, receive, send)
-            finally:
-                self._num_inside -= 1
-                if not self._num_inside:
-                    self._is_empty.set()
 
         return guarded
 

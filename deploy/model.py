@@ -46,7 +46,7 @@ def stop_time_s(options: Options) -> float:
 def common_settings(options: Options) -> dict[str, Any]:
     return {
         "ray_actor_options": {"num_cpus": PROCESS_CPUS},
-        "logging_config": {"enable_access_log": False},
+        "logging_config": {"enable_access_log": False, "log_level": options.log_level.upper()},
         "max_constructor_retry_count": 1,
         "max_ongoing_requests": MAX_OPEN_REQUESTS,
         "graceful_shutdown_timeout_s": stop_time_s(options),

@@ -1,24 +1,18 @@
 """The bodies of OpenAI's completion and chat requests."""
 
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    StrictInt,
-    StrictStr,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StrictInt, StrictStr, model_validator
 
 from ..engine.config.schema import FieldError, Schema
 from ..engine.requests.params import JsonSchema, SamplingParams, StructuredOutputs
+from ..engine.text.tools.grammar import calls_grammar
+from .chat_fields import MAX_TOOLS, ChatMessage, NamedTool, Tool, check_tools
 from .transfer_params import TransferParams
 
 MAX_CHOICES = 1024
+Conversation = Annotated[list[ChatMessage], Field(min_length=1)]
 
 
 class StreamOptions(Schema):
@@ -117,47 +111,25 @@ class CompletionBody(GenerationBody):
         return self.model_copy(update=changes)
 
 
-def _join_text_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported.')
-    return "\n".join(part["text"] for part in content)
-
-
-class ChatMessage(BaseModel):
-    # Other keys, such as `name`, are the chat template's business.
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_join_text_parts)] = None
-
-    @model_validator(mode="after")
-    def _check_content(self) -> Self:
-        if (self.model_extra or {}).get("tool_calls"):
-            raise FieldError("tool_calls", "not supported yet. Remove it.")
-        if self.content is None and self.role != "assistant":
-            raise FieldError("content", "is required.")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        return {**self.model_dump(exclude_none=True), "role": role, "content": self.content or ""}
-
-
 class ChatBody(GenerationBody):
     UNBUILT: ClassVar = {
         **GenerationBody.UNBUILT,
-        "tools": ([],),
-        "tool_choice": ("none",),
-        "parallel_tool_calls": (True, False),
         "store": (False,),
-        "prediction": (),
-        "reasoning_effort": (),
+        "modalities": (["text"],),
+        **dict.fromkeys(("prediction", "functions", "function_call", "chat_template", "documents"), ()),
     }
 
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: Conversation
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    include_reasoning: bool = True
+    # These steer billing, routing and caching at OpenAI, and have no bearing on a reply.
+    metadata: dict[str, str] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
     max_completion_tokens: PositiveInt | None = None
     top_logprobs: NonNegativeInt = 0
     add_generation_prompt: bool | None = None
@@ -172,6 +144,8 @@ class ChatBody(GenerationBody):
         return super().respell(given)
 
     def name_of(self, field: str) -> str:
+        if field == "structured_outputs" and self.enforces_calls:
+            return "tools"
         return "top_logprobs" if field == "logprobs" else super().name_of(field)
 
     @model_validator(mode="after")
@@ -187,3 +161,47 @@ class ChatBody(GenerationBody):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         self.check_min_tokens()
         return self
+
+    @cached_property
+    def callable_tools(self) -> dict[str, dict[str, Any]]:
+        """The schema of each that the reply may call."""
+        schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
+        if isinstance(self.tool_choice, NamedTool):
+            return {self.tool_choice.function.name: schemas[self.tool_choice.function.name]}
+        return {} if self.tool_choice == "none" else schemas
+
+    @property
+    def enforces_calls(self) -> bool:
+        """Whether a grammar gives calls their form."""
+        return bool(self.callable_tools and (self.tool_choice != "auto" or self.structured_outputs))
+
+    @model_validator(mode="after")
+    def _apply_tool_choice(self) -> Self:
+        check_tools(self.tools, self.tool_choice)
+        if not self.enforces_calls:
+            return self
+        answer, asked = None, self.structured_outputs
+        if asked and self.tool_choice == "auto":
+            answer = {"type": "object"} if asked.json_object else asked.json_schema
+            if answer is None:
+                raise FieldError("structured_outputs", "beside tools, it must be JSON. Or set tool_choice to 'none'.")
+        allows_several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
+        grammar = calls_grammar(self.callable_tools, allows_several, answer)
+        self.structured_outputs = StructuredOutputs.model_validate({"grammar": grammar})
+        return self
+
+
+class BatchChatBody(ChatBody):
+    messages: list[Conversation] = Field(min_length=1, max_length=MAX_CHOICES)  # type: ignore[assignment]
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        for name in ("stream", "echo", "prompt_logprobs"):
+            if getattr(self, name) is not type(self).model_fields[name].default:
+                raise FieldError(name, "is not for a batch. Send each conversation to /v1/chat/completions.")
+        if self.n * len(self.messages) > MAX_CHOICES:
+            raise FieldError("n", f"with these conversations, it asks for more than {MAX_CHOICES} choices. Lower it.")
+        return self
+
+    def chats(self) -> list[ChatBody]:
+        return [self.model_copy(update={"messages": each}) for each in self.messages]

@@ -1,7 +1,7 @@
 """The routes for probes, scrapers and drills."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import psutil
@@ -32,16 +32,18 @@ class StatusApi:
         name = serve.get_replica_context().replica_id.unique_id
         self._labels = {"model_name": config.model_name, "deployment": "ingress", "replica": name}
 
-    def routes(self) -> list[Route]:
-        routes = [
+    def open_routes(self) -> list[Route]:
+        """Probes and scrapers bring no API key."""
+        return [
             Route("/health", self._health),
+            Route("/ping", self._health, methods=["GET", "POST"]),
             Route("/live", self._live),
             Route("/metrics", self._metrics),
-            Route("/debug/hangs", self._hangs),
         ]
-        if self._config.options.enable_fault_injection:
-            routes.append(Route("/debug/faults", self._faults, methods=["POST", "DELETE"]))
-        return routes
+
+    def debug_routes(self) -> list[tuple[str, Callable[[HttpRequest], Awaitable[Response]], list[str]]]:
+        faults = [("/debug/faults", self._faults, ["POST", "DELETE"])] * self._config.options.enable_fault_injection
+        return [("/debug/hangs", self._hangs, ["GET"]), *faults]
 
     async def _health(self, _: HttpRequest) -> Response:
         self._door.require_open()

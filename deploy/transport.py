@@ -1,9 +1,11 @@
 """JSON bodies, in and out."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
 from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -16,8 +18,8 @@ Schema = TypeVar("Schema", bound=BaseModel)
 MAX_BODY_BYTES = 32 * 2**20
 
 
-def json_response(content: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
 async def read_body(http: HttpRequest) -> bytes:
@@ -25,7 +27,7 @@ async def read_body(http: HttpRequest) -> bytes:
     async for part in http.stream():
         body += part
         if len(body) > MAX_BODY_BYTES:
-            raise RequestError(f"the request body exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.")
+            raise HTTPException(413, f"the request body exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.")
     return bytes(body)
 
 
@@ -33,5 +35,9 @@ def parse_body(schema: type[Schema], raw: bytes) -> Schema:
     try:
         return schema.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
-        param, message = explain(error)
-        raise RequestError(message, param) from None
+        raise request_error(error) from None
+
+
+def request_error(error: ValidationError) -> RequestError:
+    param, message = explain(error)
+    return RequestError(message, param)

@@ -28,12 +28,17 @@ _SERVER_OPTIONS = (
     "kv_transfer_config",
     "shutdown_timeout",
 )
+_HTTP_OPTIONS = (
+    *("api_key", "max_num_queued_reqs", "fingerprint_mode", "per_request_spec_decode_metrics", "log_level"),
+    *("tool_call_parser", "chat_template_content_format"),
+)
 
 
 def refuse_server_options(options: Options, host: str) -> None:
-    for name in _SERVER_OPTIONS:
+    for name in (*_SERVER_OPTIONS, *_HTTP_OPTIONS):
         if getattr(options, name) != Options.model_fields[name].default:
-            raise StartupError(f"option {name}: it needs Ray actors, and {host} has none. Use `outrider serve`.")
+            needed = "HTTP routes" if name in _HTTP_OPTIONS else "Ray actors"
+            raise StartupError(f"option {name}: it needs {needed}, and {host} has none. Use `outrider serve`.")
 
 
 class LocalEngine:

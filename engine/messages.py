@@ -163,6 +163,20 @@ class Header(Struct, array_like=True, frozen=True):
     busiest: Sizes | None = None  # of the group with the most requests, which the others must not hold up
 
 
+class DraftCounts(Struct, array_like=True, frozen=True):
+    steps: int = 0  # that had drafts
+    tokens: int = 0
+    accepted: int = 0
+
+    def __add__(self, other: "DraftCounts") -> "DraftCounts":
+        return DraftCounts(self.steps + other.steps, self.tokens + other.tokens, self.accepted + other.accepted)
+
+
+class Origin(Struct, array_like=True, frozen=True):
+    replica: str
+    group: int
+
+
 class Output(Struct, array_like=True, frozen=True):
     """What a request gained in one step."""
 
@@ -175,6 +189,8 @@ class Output(Struct, array_like=True, frozen=True):
     scores: list[Scores] = []  # for each token, if asked
     prompt_scores: list[Scores] = []  # in the first output: for each prompt token but the first
     source: Source | None = None  # in the last output of a request that wanted a lease
+    drafts: DraftCounts = DraftCounts()
+    origin: Origin | None = None  # an ingress adds it to the first output from each engine
 
 
 def merge_outputs(outputs: list[Output]) -> Output:
@@ -184,6 +200,8 @@ def merge_outputs(outputs: list[Output]) -> Output:
         text="".join(output.text for output in outputs),
         scores=[scores for output in outputs for scores in output.scores],
         prompt_scores=outputs[0].prompt_scores,
+        drafts=sum((output.drafts for output in outputs), DraftCounts()),
+        origin=next((output.origin for output in reversed(outputs) if output.origin), None),
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ...engine.config.options import Options, parse_options
+from ...engine.config.vllm_options import respell_vllm_options
 from ...engine.requests.errors import RequestError
 from ...models.errors import StartupError
 from ..exit_codes import DONE, FOUND_FAULT
@@ -88,7 +89,10 @@ def _prepare_directory(folder: Path) -> None:
 
 def run_bench(given: dict[str, Any]) -> int:
     settings = BenchSettings.parse({name: given.pop(name) for name in BenchSettings.model_fields if name in given})
+    given = respell_vllm_options(given)
     options, folder = parse_options(given), Path(settings.output_directory)
+    if options.api_key:
+        raise StartupError("option api_key: the servers are this command's own, and on loopback. Remove it.")
     if (speculation := options.speculative_config) is None:
         raise StartupError("option speculative_config: there is no drafter to compare with plain decoding. Give one.")
     items = read_prompts(settings.prompts)

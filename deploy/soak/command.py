@@ -1,6 +1,7 @@
 """Runs a soak, prints its report, and gives the exit code."""
 
 import asyncio
+import os
 import signal
 import sys
 import time
@@ -9,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from ..exit_codes import COULD_NOT_RUN, DONE, FOUND_FAULT
+from ..keys import KEY_VARIABLE
 from .rounds import Soak
 from .server import Server, ServerFailure
 from .settings import SoakSettings
@@ -37,7 +39,9 @@ async def _soak(settings: SoakSettings) -> int:
     # A connection that the server has closed as idle would fail its next request, through no fault of the engine.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
     limits: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(), "read_bufsize": _LONGEST_LINE_BYTES}
-    async with aiohttp.ClientSession(connector=connector, **limits) as session:
+    key = settings.api_key.get_secret_value() if settings.api_key else os.environ.get(KEY_VARIABLE, "")
+    headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
+    async with aiohttp.ClientSession(connector=connector, headers=headers, **limits) as session:
         soak = Soak(server := Server(session, settings.url, settings.timeout), settings)
         try:
             await _wait_for_start(server, settings.timeout)

@@ -3,7 +3,7 @@
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, SecretStr
 
 from ...engine.config.schema import OptionSchema
 
@@ -18,6 +18,7 @@ def _root_of(url: str) -> str:
 
 class SoakSettings(OptionSchema):
     url: Annotated[str, AfterValidator(_root_of)] = Field(description="the server, such as http://127.0.0.1:8000")
+    api_key: SecretStr | None = Field(None, description="the server's key (default: VLLM_API_KEY)")
     duration: PositiveFloat = Field(600, description="seconds after which no new round begins")
     max_requests: PositiveInt = Field(1_000_000, description="the most requests, without those that check them")
     concurrency: int = Field(16, ge=1, le=1024, description="requests at a time; a burst has three times as many")

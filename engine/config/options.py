@@ -8,16 +8,19 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    SecretStr,
     model_validator,
 )
 
 from ..layout import Layout, Seat
+from ..text.tools.formats import FORMATS
 from .capture import CaptureOptions
 from .paths import AbsolutePath, NameOrPath, local_path
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
 from .schema import FieldError, OptionSchema
 from .speculation import SpeculativeOptions
 from .transfer import TransferOptions
+from .vllm_options import UNBUILT_OPTIONS, respell_vllm_options
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -58,12 +61,7 @@ class WatchdogOptions(OptionSchema):
 
 
 class Options(OptionSchema):
-    UNBUILT: ClassVar = {
-        "pipeline_parallel_size": (1,),
-        "enable_auto_tool_choice": (False,),
-        **dict.fromkeys(("api_key", "chat_template_content_format", "fingerprint_mode"), ()),
-        **dict.fromkeys(("quantization", "tool_call_parser"), ()),
-    }
+    UNBUILT: ClassVar = UNBUILT_OPTIONS
 
     model: NameOrPath = Field(description="a Hugging Face name or a folder")
     served_model_name: list[str] = Field([], description="the names that requests may use (default: MODEL)")
@@ -124,6 +122,42 @@ class Options(OptionSchema):
         None, description="JSON: the thinking markers, or the phrase that a spent budget forces"
     )
 
+    chat_template_content_format: Literal["auto", "string", "openai"] = Field(
+        "auto", description="whether the template gets a message's content as text or as a list of parts"
+    )
+    default_chat_template_kwargs: Annotated[dict[str, Any], FromJson] = Field(
+        {}, description="JSON: the template's variables, unless a request sets them"
+    )
+    tool_call_parser: str | None = Field(None, description="the family whose way of calling tools the model has")
+    enable_auto_tool_choice: bool = Field(False, description="let the model choose whether to call a tool")
+    api_key: list[SecretStr] = Field([], description="the keys that clients may bring (default: VLLM_API_KEY)")
+    # Serve holds 4,096, and would queue the rest out of sight.
+    max_num_queued_reqs: int = Field(4000, ge=1, le=4000, description="an ingress's open requests; more get a 429")
+    fingerprint_mode: Literal["full", "hash", "custom", "none"] = Field(
+        "full", description="what a reply's system_fingerprint holds"
+    )
+    fingerprint_value: str | None = Field(None, description="the fingerprint, under the mode custom")
+    per_request_spec_decode_metrics: Literal["none", "summary"] = Field(
+        "none", description="summary adds a request's own acceptance figures to its reply"
+    )
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = Field(
+        "info", description="of the deployments' logs; info has a line for each request"
+    )
+
+    @model_validator(mode="after")
+    def _check_serving(self) -> Self:
+        if self.tool_call_parser is not None and self.tool_call_parser not in FORMATS:
+            raise FieldError(
+                "tool_call_parser", f"{self.tool_call_parser!r} is unknown. Use one of {', '.join(FORMATS)}."
+            )
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise FieldError("enable_auto_tool_choice", "needs a tool_call_parser.")
+        if (self.fingerprint_mode == "custom") != (self.fingerprint_value is not None):
+            raise FieldError("fingerprint_value", "goes with the fingerprint_mode 'custom', which needs it.")
+        if not all(key.get_secret_value().strip() for key in self.api_key):
+            raise FieldError("api_key", "is empty. If it comes from a variable, check that this is set.")
+        return self
+
     @model_validator(mode="after")
     def _check_capture(self) -> Self:
         if self.save_hidden_states_config and self.kv_transfer_config:
@@ -152,12 +186,16 @@ class Options(OptionSchema):
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = super().respell(given)
+        given = respell_vllm_options(super().respell(given))
         for name in ("host", "port"):
             if name in given:
                 raise FieldError(name, "belongs to the HTTP server. In a YAML file, set it under `http_options`.")
         names = given.get("served_model_name") or str(given.get("model"))
         given["served_model_name"] = [names] if isinstance(names, str) else names
+        if isinstance(given.get("api_key"), str):
+            given["api_key"] = [given["api_key"]]
+        if isinstance(given.get("log_level"), str):
+            given["log_level"] = given["log_level"].lower()
         if isinstance(given.get("dtype"), str):
             given["dtype"] = _DTYPE_ALIASES.get(given["dtype"], given["dtype"])
         if given.get("generation_config") not in ("auto", "vllm", None):

@@ -11,6 +11,7 @@ from ...models.sharding import check_cut
 from ..layout import TARGET, Seat
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
+from ..text.tools.formats import FORMATS
 from ..transfer.profiles import make_profile
 from .capture import describe_capture
 from .drafters import resolve_drafter
@@ -53,6 +54,7 @@ def resolve(options: Options) -> EngineConfig:
     graph_sizes = (*(size for size in _GRAPH_SIZES if size < most_graph_rows), most_graph_rows)
     run_ahead = on_gpu if options.async_scheduling is None else options.async_scheduling
     markers = find_markers(options, tokenizer.backend_tokenizer, spec.vocab_size)
+    tool_markers = FORMATS[options.tool_call_parser].markers if options.tool_call_parser else []
     defaults = read_generation_defaults(options, folder)
     target = ModelSource(spec, fetch_weights(options, options.model, options.revision, folder, spec), max_len)
     drafter = resolve_drafter(options, target, tokenizer)
@@ -68,7 +70,7 @@ def resolve(options: Options) -> EngineConfig:
         steps_in_flight=2 if run_ahead else 1,
         graph_sizes=graph_sizes if on_gpu and not options.enforce_eager else (),
         eos_token_ids=_eos_token_ids(folder, model_config, tokenizer),
-        tokenizer_json=keep_markers_in_text(tokenizer.backend_tokenizer.to_str(), markers),
+        tokenizer_json=keep_markers_in_text(tokenizer.backend_tokenizer.to_str(), markers, tool_markers),
         sampling_defaults=defaults.sampling,
         default_max_tokens=defaults.max_tokens,
         most_output_tokens=defaults.max_tokens if defaults.is_limit else None,

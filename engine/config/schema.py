@@ -83,4 +83,4 @@ def explain(error: ValidationError) -> tuple[str | None, str]:
     return field or None, f"{field}: {problem}" if field else problem
 
 
-_UNION_TAGS = ("str", "int", "constrained-str")
+_UNION_TAGS = ("str", "int", "constrained-str", "NamedTool")

@@ -19,6 +19,8 @@ from .grammars import GrammarChecker
 from .params import SamplingParams
 
 _MIN_TEMPERATURE = 0.01
+# A reply gives its seed, and JavaScript would round a longer one.
+_SEED_BITS = 52
 
 
 class RequestFactory:
@@ -48,7 +50,7 @@ class RequestFactory:
             param = params.name_of("structured_outputs")
             grammar = Grammar(self._grammars.check(params.structured_outputs, param), may_think)
         asked_depth = params.speculation.max_draft_tokens
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
         first = Request(
             request_id=uuid.uuid4().hex,
             prompt_ids=prompt_ids,

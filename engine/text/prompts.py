@@ -18,6 +18,7 @@ _RESERVED_TEMPLATE_KWARGS = frozenset(
     | {"max_length", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors", "self", "tokenize"}
     | {"tokenizer_kwargs", "tools", "truncation"}
 )
+_PROBE = "Is this text shown?"
 
 
 def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
@@ -43,6 +44,22 @@ class PromptEncoder:
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
         if options.chat_template:
             self._use_template(options.chat_template)
+        self._template_defaults = options.default_chat_template_kwargs
+        if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(self._template_defaults)):
+            raise StartupError(f"option default_chat_template_kwargs: it may not set {reserved[0]}.")
+        asked = options.chat_template_content_format
+        self.wants_parts = asked == "openai" or (asked == "auto" and self._needs_parts())
+
+    def _needs_parts(self) -> bool:
+        """Whether the template shows a message's text only if that comes as a list of parts."""
+
+        def shows(content: object) -> bool:
+            try:
+                return _PROBE in self.render_chat([{"role": "user", "content": content}])
+            except RequestError:
+                return False
+
+        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
 
     def _use_template(self, template: str) -> None:
         if os.path.isfile(template):
@@ -67,6 +84,7 @@ class PromptEncoder:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         template_kwargs: dict[str, Any] | None = None,
+        tools: list[dict[str, Any]] | None = None,
     ) -> str:
         if not self.tokenizer.chat_template:
             raise RequestError("the model has no chat template. Start it with the chat_template option.", "messages")
@@ -78,7 +96,8 @@ class PromptEncoder:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                **(template_kwargs or {}),
+                tools=tools,
+                **self._template_defaults | (template_kwargs or {}),
             )
         except Exception as error:  # a template runs arbitrary expressions on the client's values
             raise RequestError(f"the chat template refused the messages: {first_line(error)}", "messages") from None

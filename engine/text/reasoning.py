@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
-from ...kernels.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers
+from ...kernels.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thought
 from ...models.errors import StartupError
 from ..config.options import Options, ReasoningOptions
+from ..messages import Request
 from .detokenizer import start_of_partial
 
 _THINK_TAGS = ("<think>", "</think>")
@@ -53,13 +54,13 @@ def find_markers(options: Options, tokenizer: Tokenizer, vocab_size: int) -> Mar
     return markers
 
 
-def keep_markers_in_text(tokenizer_json: str, markers: Markers | None) -> str:
-    """A marker that is a special token would be skipped, and the thinking could not be told from the answer."""
-    if markers is None:
+def keep_markers_in_text(tokenizer_json: str, markers: Markers | None, tool_markers: Sequence[str] = ()) -> str:
+    """A marker that is a special token would be skipped, and thinking or a call could not be told from the answer."""
+    if markers is None and not tool_markers:
         return tokenizer_json
-    description = json.loads(tokenizer_json)
+    description, kept_ids = json.loads(tokenizer_json), markers.start + markers.end if markers else []
     for token in description["added_tokens"]:
-        token["special"] &= token["id"] not in markers.start + markers.end
+        token["special"] &= token["id"] not in kept_ids and not any(token["content"] in each for each in tool_markers)
     return json.dumps(description)
 
 
@@ -80,6 +81,27 @@ def read_prompt(markers: Markers, prompt_ids: list[int], eos_token_ids: Collecti
 
 def _ends_at(tokens: Sequence[int], end: int, marker: list[int]) -> bool:
     return tokens[end - 1] == marker[-1] and tokens[max(0, end - len(marker)) : end] == marker
+
+
+class ThoughtCounter:
+    """Counts the output tokens that stand between the markers."""
+
+    def __init__(self, markers: Markers, request: Request) -> None:
+        self._markers, self._budget = markers, request.processing.thinking_budget
+        self._thought, self._recent = request.processing.prompt_thought, request.prompt_ids[-MAX_MARKER_TOKENS:]
+        self._num_counted = 0  # of the open thinking
+
+    def add(self, token_ids: Sequence[int]) -> int:
+        """By how many the count changes. An end marker's first tokens are taken back once it is whole."""
+        change = 0
+        for token in token_ids:
+            self._recent = [*self._recent[1 - MAX_MARKER_TOKENS :], token]
+            was_thinking = self._thought != NOT_THINKING
+            self._thought = count_thought(self._markers, self._thought, self._budget, self._recent)
+            if was_thinking:
+                step = 1 if self._thought != NOT_THINKING else -min(self._num_counted, len(self._markers.end) - 1)
+                change, self._num_counted = change + step, self._num_counted + 1 if step > 0 else 0
+        return change
 
 
 class ReasoningSplitter:

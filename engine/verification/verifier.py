@@ -6,6 +6,8 @@ from collections import defaultdict, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ...kernels.limits import FAILED
 from ...models.errors import PeerLost
 from ..config.resolved import EngineConfig
@@ -14,6 +16,7 @@ from ..messages import (
     Abort,
     Commit,
     Compiled,
+    DraftCounts,
     Drafts,
     Masks,
     Message,
@@ -143,12 +146,14 @@ class Verifier(Role):
                 runs.append([])
                 continue
             output = self._extend(state, run, result.scores.get(entry.slot, []))
-            outputs[state.reply_to].append(output)
             kept = output.token_ids
             # A head writes no KV in the step in which its request fails, so that step's blocks must not be cached.
             runs.append([] if output.finish_reason == "error" else kept)
             # Drafts behind a stop had no say in the output, so they count neither for nor against the drafter.
-            self._count_drafts(num_drafts if len(kept) == len(run) else len(kept) - 1, len(kept) - 1)
+            if (num_judged := num_drafts if len(kept) == len(run) else len(kept) - 1) > 0:
+                output = replace(output, drafts=DraftCounts(1, num_judged, len(kept) - 1))
+                self._count_drafts(output.drafts)
+            outputs[state.reply_to].append(output)
             self._count_tokens(state, len(kept), now_s)
             if output.finish_reason:
                 self._count_finish(state, output.finish_reason, now_s)
@@ -179,13 +184,12 @@ class Verifier(Role):
             request_id, kept, text, finish_reason, stop_reason, num_cached, scores[: len(kept)], prompt_scores
         )
 
-    def _count_drafts(self, num_drafts: int, num_accepted: int) -> None:
-        if num_drafts > 0:
-            self._metrics.drafts.inc()
-            self._metrics.draft_tokens.inc(num_drafts)
-            self._metrics.accepted_tokens.inc(num_accepted)
-            for position in range(num_accepted):
-                self._metrics.accepted_at[str(position)].inc()
+    def _count_drafts(self, drafts: DraftCounts) -> None:
+        self._metrics.drafts.inc()
+        self._metrics.draft_tokens.inc(drafts.tokens)
+        self._metrics.accepted_tokens.inc(drafts.accepted)
+        for position in range(drafts.accepted):
+            self._metrics.accepted_at[str(position)].inc()
 
     def _count_tokens(self, state: _OpenRequest, count: int, now_s: float) -> None:
         if state.num_new_tokens:

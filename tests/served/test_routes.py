@@ -160,7 +160,7 @@ BAD_CHATS = [
     ({"logprobs": 2}, "logprobs"),
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     ({"min_tokens": 5, "max_completion_tokens": 4}, "min_tokens"),
-    ({"tools": [{"type": "function"}]}, "tools"),
+    ({"tools": [{"type": "function"}]}, "tools.0.function"),
     ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs"),
     ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
 ]
@@ -169,7 +169,7 @@ BAD_CHATS = [
 def test_bad_requests_get_a_400_and_disturb_no_other(server):
     cases = [("/v1/completions", json.dumps({"prompt": ">"} | body), param) for body, param in BAD_COMPLETIONS]
     cases += [("/v1/chat/completions", json.dumps({"messages": HELLO} | body), param) for body, param in BAD_CHATS]
-    cases += [("/v1/completions", raw, None) for raw in (b"", b"{", b"[]", b"\xff", b"[" * 10**5, b" " * 2**25 + b"{}")]
+    cases += [("/v1/completions", raw, None) for raw in (b"", b"{", b"[]", b"\xff", b"[" * 10**5)]
     with ThreadPoolExecutor(1) as pool:
         bystander = pool.submit(complete, server, True, prompt=ENDLESS, max_tokens=1000)
         for path, content, param in cases:
@@ -177,6 +177,7 @@ def test_bad_requests_get_a_400_and_disturb_no_other(server):
             error = response.json()["error"]
             assert (response.status_code, error["param"], error["code"]) == (400, param, 400), content[:80]
             assert (param or "") in error["message"]
+        assert server.http.post("/v1/completions", content=b" " * 2**25 + b"{}").json()["error"]["code"] == 413
         assert bystander.result()[0] == ENDLESS * 1000
 
 
@@ -190,7 +191,7 @@ def test_values_that_ask_for_nothing_and_extreme_ones_are_served(server):
 def test_an_unknown_model_or_route_gets_a_404(server):
     with pytest.raises(openai.NotFoundError, match="is not served here"):
         server.openai.completions.create(model="other", prompt=">")
-    assert server.http.get("/v1/embeddings").json()["error"]["code"] == 404
+    assert server.http.get("/v1/other").json()["error"]["code"] == 404
 
 
 @pytest.mark.parametrize("stream", [True, False])

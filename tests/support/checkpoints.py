@@ -1,10 +1,11 @@
 """Tiny checkpoints in the published layout."""
 
+import copy
 from functools import cache
 from itertools import pairwise
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 COUNTING = "one two three four five six seven eight nine ten eleven twelve"
@@ -86,6 +87,18 @@ def save_random(folder, family="llama", noise=0.0, max_shard_size="1GB", **setti
     return save(fill_random(build(family, **settings), noise), folder, max_shard_size=max_shard_size)
 
 
+def save_reciting(folder, scripts, template, special=()):
+    """As `save_scripted`, for scripts given as lists of texts. Each text becomes a token, and may stand only once."""
+    own = copy.deepcopy(tokenizer())
+    own.add_tokens([AddedToken(text, special=text in special, normalized=False) for each in scripts for text in each])
+    own.chat_template, following = template, torch.full((len(own),), EOS)
+    for script in [*map(own.convert_tokens_to_ids, scripts), encode(">" + COUNTING), encode(ENDLESS * 2)]:
+        following[script[:-1]] = torch.tensor(script[1:])
+    save(_table_model(following, 6 * (len(own) // 6 + 1)), folder)
+    own.save_pretrained(folder)
+    return str(folder)
+
+
 def successors(scripts):
     following = torch.full((VOCAB_SIZE,), EOS if scripts else encode("?")[0])
     for script in [*scripts, ENDLESS * 2] if scripts else []:
@@ -94,15 +107,20 @@ def successors(scripts):
     return following
 
 
-@torch.no_grad()
 def save_scripted(folder, scripts=SCRIPTS, family="llama", **settings):
     """A real model that is a table from each token to the next. Without scripts, it always says `?`."""
-    model = build(family, hidden_size=SCRIPTED_WIDTH, num_hidden_layers=1, max_position_embeddings=65536, **settings)
+    return save(_table_model(successors(scripts), SCRIPTED_WIDTH, family, **settings), folder)
+
+
+@torch.no_grad()
+def _table_model(following, width, family="llama", **settings):
+    sizes = {"vocab_size": len(following), "hidden_size": width, "max_position_embeddings": 65536}
+    model = build(family, num_hidden_layers=1, **sizes, **settings)
     layer = model.model.layers[0]
     layer.self_attn.o_proj.weight.zero_()
     layer.mlp.down_proj.weight.zero_()
-    model.model.embed_tokens.weight.copy_(torch.eye(VOCAB_SIZE, SCRIPTED_WIDTH))
+    model.model.embed_tokens.weight.copy_(torch.eye(len(following), width))
     model.model.embed_tokens.weight[encode(POISON)] = torch.nan
     model.lm_head.weight.zero_()
-    model.lm_head.weight[successors(scripts), torch.arange(VOCAB_SIZE)] = 2.0
-    return save(model, folder)
+    model.lm_head.weight[following, torch.arange(len(following))] = 2.0
+    return model

@@ -1,0 +1,152 @@
+"""The way that every generation request takes: from its body to the engine, and back as a reply or a stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Send
+
+from ..actors.client import EngineClient, News
+from ..actors.endpoint import EngineDown
+from ..actors.relay import Relay
+from ..engine.config.resolved import EngineConfig
+from ..engine.messages import Request
+from ..engine.requests.errors import GenerationError, RequestError
+from .errors import STATUS, NotFound
+from .prompter import Prompter
+from .protocol import GenerationBody
+from .replies import Reply, ReplyContext
+from .tracing import ID_HEADER, Trace, fingerprint
+from .transfer_params import TransferGate
+from .transport import json_response, parse_body, read_body
+
+T = TypeVar("T")
+Schema = TypeVar("Schema", bound=BaseModel)
+Body = TypeVar("Body", bound=GenerationBody)
+Shaped = TypeVar("Shaped", bound=Reply[Any])
+
+_GROUP_HEADER = "X-data-parallel-rank"
+# Below this, a thread would cost more than the parsing and tokenising that it takes off the event loop.
+_INLINE_BODY_BYTES = 8 * 2**10
+# Far more than the cores, so that a quick request does not queue behind slow grammars.
+_WORKER_THREADS = 32
+# Beyond this many logprobs, formatting a reply would stall the other streams.
+_INLINE_SCORES = 64
+
+
+class Run(Protocol):
+    """Does a request's work on the event loop, or off it."""
+
+    def __call__(self, work: Callable[..., T], *args: Any) -> Awaitable[T]: ...
+
+
+async def _inline(work: Callable[..., T], *args: Any) -> T:
+    return work(*args)
+
+
+class _EventStream(StreamingResponse):
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._events = events
+
+    async def stream_response(self, send: Send) -> None:
+        # A disconnect must abort the request now, not when the generator is collected.
+        async with aclosing(self._events):
+            await super().stream_response(send)
+
+
+class Generation:
+    def __init__(
+        self, config: EngineConfig, prompter: Prompter, client: EngineClient | Relay, gate: TransferGate
+    ) -> None:
+        self.config, self.prompter, self._client, self._gate = config, prompter, client, gate
+        self._context = ReplyContext(config, prompter.vocabulary, fingerprint(config))
+        self._workers = ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request")
+
+    async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
+
+    def _runner(self, is_slow: bool) -> Run:
+        return self.in_thread if is_slow else _inline
+
+    async def read(self, http: HttpRequest, schema: type[Schema]) -> tuple[Schema, Run]:
+        """The body, and where work on one of its size is done."""
+        raw = await read_body(http)
+        run = self._runner(len(raw) > _INLINE_BODY_BYTES)
+        body: Any = await run(parse_body, schema, raw)
+        if body.model and body.model not in self.config.options.served_model_name:
+            raise NotFound(f"the model {body.model[:200]!r} is not served here. See /v1/models.", "model")
+        return body, run
+
+    async def prepare(
+        self, body: Body, run: Run, translate: Callable[[Body], list[Request]], shape: Callable[..., Shaped]
+    ) -> Shaped:
+        """Whatever is wrong with a request shows here, before its reply begins."""
+        requests = await (self.in_thread if body.structured_outputs else run)(translate, body)
+        requests = await self._gate.apply(body.kv_transfer_params, requests)
+        self._client.require_engine()
+        return shape(body, requests, self._context)
+
+    async def answer(self, http: HttpRequest, reply: Reply[Any]) -> Response:
+        if reply.is_streamed:
+            return _EventStream(self._events(reply, self._news(http, reply)))
+        # This task is cancelled when the client disconnects.
+        await self.collector(http, reply)()
+        scoring = reply.requests[0].scoring
+        return json_response(await self._runner(max(scoring.num_top, scoring.num_prompt_top) >= 0)(reply.whole))
+
+    def collector(self, http: HttpRequest, reply: Reply[Any]) -> Callable[[], Awaitable[None]]:
+        """Checks the headers now. The call gives `reply` all its outputs."""
+        return partial(_collect, reply, self._news(http, reply))
+
+    def _news(self, http: HttpRequest, reply: Reply[Any]) -> AsyncGenerator[News, None]:
+        group, num_groups = http.headers.get(_GROUP_HEADER), self.config.layout.num_groups
+        if group is not None and group not in map(str, range(num_groups)):
+            raise RequestError(f"the header {_GROUP_HEADER} must be a number from 0 to {num_groups - 1}.")
+        batches = self._client.generate(reply.requests, int(group) if group else None, is_paced=reply.is_streamed)
+        return _traced(batches, Trace(http.headers.get(ID_HEADER, ""), reply.id, reply.requests))
+
+    async def _events(self, reply: Reply[Any], batches: AsyncGenerator[News, None]) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(batches):
+                if opening := reply.stream_start():
+                    yield opening
+                async for batch in batches:
+                    if not batch:
+                        yield b": keep-alive\n\n"
+                    for index, output in batch:
+                        run = self._runner(len(output.scores) + len(output.prompt_scores) > _INLINE_SCORES)
+                        if events := await run(reply.stream_part, index, output):
+                            yield events
+            closing = reply.stream_end()
+        except (GenerationError, EngineDown) as error:
+            closing = reply.stream_failure(STATUS[type(error)], str(error))
+        yield closing
+
+
+async def _collect(reply: Reply[Any], batches: AsyncGenerator[News, None]) -> None:
+    async with aclosing(batches):
+        async for batch in batches:
+            for index, output in batch:
+                reply.collect(index, output)
+
+
+async def _traced(batches: AsyncGenerator[News, None], trace: Trace) -> AsyncGenerator[News, None]:
+    unfinished_reason = "abort"
+    try:
+        async with aclosing(batches):
+            async for batch in batches:
+                for index, output in batch:
+                    trace.note(index, output)
+                yield batch
+    except EngineDown:
+        unfinished_reason = "error"
+        raise
+    finally:
+        trace.log(unfinished_reason)

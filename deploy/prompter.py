@@ -1,0 +1,73 @@
+"""From a request's body to token ids, and to the engine's requests."""
+
+from ..engine.config.resolved import EngineConfig
+from ..engine.messages import Request
+from ..engine.requests.errors import RequestError
+from ..engine.requests.factory import RequestFactory
+from ..engine.requests.params import DEFAULT_COMPLETION_TOKENS
+from ..engine.text.prompts import PromptEncoder
+from .protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
+
+
+class Prompter:
+    def __init__(self, config: EngineConfig, encoder: PromptEncoder) -> None:
+        self._config, self._encoder, self._factory = config, encoder, RequestFactory(config)
+        self.vocabulary = self._factory.vocabulary
+        self._context = f"this model's maximum context length of {config.max_model_len} tokens"
+
+    def _render(self, body: ChatBody) -> str:
+        effort = body.reasoning_effort
+        settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return self._encoder.render_chat(
+            [message.for_template(self._encoder.wants_parts) for message in body.messages],
+            bool(body.add_generation_prompt),
+            body.continue_final_message,
+            settings | (body.chat_template_kwargs or {}),
+            [tool.for_template() for tool in body.tools] or None,
+        )
+
+    def chat_token_ids(self, body: ChatBody) -> list[int]:
+        return self.encode(self._render(body), body.add_special_tokens)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Refuses at once what could not fit, even in the longest tokens."""
+        if len(text) > self._config.max_model_len * self._encoder.longest_token_chars:
+            raise RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
+        return self._encoder.encode(text, add_special_tokens)
+
+    def chat_requests(self, body: ChatBody) -> list[Request]:
+        if body.callable_tools and body.tool_choice == "auto" and not self._config.options.enable_auto_tool_choice:
+            raise RequestError(
+                "tool_choice: 'auto', the default, needs a server with enable_auto_tool_choice and tool_call_parser. "
+                "Without them, require a call or name a tool.",
+                "tool_choice",
+            )
+        text = self._render(body)
+        # A template that knows no tools drops them without a word. It may have escaped a name that is not ASCII.
+        hidden = [name for name in body.callable_tools if name.isascii() and name not in text]
+        if hidden and not body.enforces_calls:
+            advice = "Start the server with a chat_template that has tools, or describe them in a message."
+            raise RequestError(f"tools: the model's prompt would not mention {hidden[0]!r}. {advice}", "tools")
+        return self._requests(text, body, body.add_special_tokens, None)
+
+    def batch_requests(self, body: BatchChatBody) -> list[Request]:
+        return [request for each in body.chats() for request in self.chat_requests(each)]
+
+    def completion_requests(self, body: CompletionBody) -> list[Request]:
+        settings = (body, body.add_special_tokens, DEFAULT_COMPLETION_TOKENS)
+        return [request for prompt in body.prompt for request in self._requests(prompt, *settings)]
+
+    def _requests(
+        self, prompt: str | list[int], body: GenerationBody, add_special_tokens: bool, default_max_tokens: int | None
+    ) -> list[Request]:
+        limit = self._config.max_model_len
+        if isinstance(prompt, str):
+            prompt = self.encode(prompt, add_special_tokens)
+        requests = self._factory.make(prompt, body.for_engine(), default_max_tokens)
+        if body.max_tokens and len(prompt) + body.max_tokens > limit:
+            raise RequestError(
+                f"{len(prompt)} prompt tokens and max_tokens of {body.max_tokens} exceed {self._context}. "
+                f"Lower max_tokens to {limit - len(prompt)}, or shorten the prompt.",
+                "max_tokens",
+            )
+        return requests

@@ -1,0 +1,183 @@
+"""The body of a request to /v1/responses, and the chat request that it stands for."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
+
+from ...engine.config.schema import FieldError, Schema
+from ...engine.requests.params import JsonSchema
+from ..chat_fields import MAX_TOOLS, Function, ToolName
+from ..logprob_formats import Json
+from ..protocol import ChatBody
+from ..translated import Echoed, TranslatedBody, chat_parts, text_as_part
+
+
+class Text(Echoed):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+Texts = Annotated[list[Text], text_as_part("input_text")]
+
+
+class Message(Echoed):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+
+class Reasoning(Echoed):
+    type: Literal["reasoning"]
+    content: Texts | None = None
+    summary: Texts | None = None
+
+
+class Call(Echoed):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class CallOutput(Echoed):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Texts
+
+
+def _as_items(given: Any) -> Any:
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not isinstance(items, list):
+        return items
+    return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
+
+
+Item = Message | Reasoning | Call | CallOutput
+Items = Annotated[list[Annotated[Item, Field(discriminator="type")]], BeforeValidator(_as_items)]
+ITEMS: TypeAdapter[list[Item]] = TypeAdapter(Items)
+
+
+def _as_messages(items: Sequence[Item]) -> list[Json]:
+    """The thinking, text and calls of one turn make one message."""
+    messages: list[Json] = []
+    for item in items:
+        if isinstance(item, CallOutput):
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
+            continue
+        if isinstance(item, Message) and item.role != "assistant":
+            messages.append({"role": item.role, "content": _parts(item.content)})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": [], "tool_calls": []})
+        turn = messages[-1]
+        if isinstance(item, Call):
+            turn["tool_calls"].append({"id": item.call_id, "function": item.model_dump(include={"name", "arguments"})})
+        elif isinstance(item, Message):
+            turn["content"] += _parts(item.content)
+        else:
+            thinking = "".join(each.text for each in item.content or item.summary or ())
+            turn["reasoning"] = turn.get("reasoning", "") + thinking
+    return messages
+
+
+def _parts(texts: list[Text]) -> list[dict[str, str]]:
+    return chat_parts([each.text for each in texts])
+
+
+class Tool(Function):
+    type: Literal["function"]
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("type") != "function":
+            raise FieldError("type", "must be 'function'. This server runs no tools of its own.")
+        return given
+
+
+class NamedTool(Schema):
+    type: Literal["function"]
+    name: ToolName
+
+
+class TextFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = Field(default=None, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise FieldError("schema", "goes with the type 'json_schema', which needs it.")
+        return self
+
+
+class TextConfig(Schema):
+    UNBUILT: ClassVar = {"verbosity": ("medium",)}
+
+    format: TextFormat = TextFormat()
+
+
+class ReasoningConfig(Schema):
+    effort: str | None = None
+    # The thinking comes whole, which is more than a summary or its encrypted form would give.
+    summary: str | None = None
+
+
+class ResponsesBody(TranslatedBody):
+    UNBUILT: ClassVar = {
+        "truncation": ("disabled",),
+        "top_logprobs": (0,),
+        **dict.fromkeys(("conversation", "prompt", "max_tool_calls"), ()),
+    }
+
+    input: Items
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    max_output_tokens: PositiveInt | None = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: ReasoningConfig = ReasoningConfig()
+    include: list[Literal["reasoning.encrypted_content"]] = Field([])
+    store: bool = True
+    background: bool = False
+    metadata: dict[str, str] = Field({})
+    stop: list[str] | str | None = None
+    thinking_token_budget: int | None = None
+    # These steer billing, routing and caching at OpenAI, and have no bearing on a reply.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
+
+    @model_validator(mode="after")
+    def _check_background(self) -> Self:
+        if self.background and (self.stream or not self.store):
+            raise FieldError("background", "needs `store: true`, and cannot be streamed. Retrieve the response.")
+        return self
+
+    def as_chat(self, earlier: Sequence[Item]) -> ChatBody:
+        system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        choice, form = self.tool_choice, self.text.format
+        schema = None if form.json_schema is None else {"schema": form.json_schema}
+        return self._as_chat(
+            {
+                "messages": system + _as_messages([*earlier, *self.input]),
+                "max_tokens": self.max_output_tokens,
+                "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in self.tools],
+                "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
+                "response_format": {"type": form.type, "json_schema": schema},
+                "reasoning_effort": self.reasoning.effort,
+                **self.model_dump(include={"parallel_tool_calls", "stop", "thinking_token_budget"}),
+            }
+        )
+
+    def settings(self) -> Json:
+        """Those that a response repeats."""
+        names = {"instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "metadata"}
+        names |= {"tools", "tool_choice", "parallel_tool_calls", "reasoning", "store", "background"}
+        return self.model_dump(include=names) | {"text": self.text.model_dump(exclude_none=True)}

@@ -1,0 +1,70 @@
+"""/tokenize and /detokenize."""
+
+from typing import Any, Self
+
+from pydantic import NonNegativeInt, model_validator
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ..engine.config.schema import FieldError, Schema
+from ..engine.requests.errors import RequestError
+from .generation import Generation
+from .logprob_formats import Json
+from .translated import chat_body
+from .transport import json_response
+
+
+class TokenizeBody(Schema):
+    model: str | None = None
+    prompt: str | None = None
+    return_token_strs: bool = False
+    add_special_tokens: bool | None = None
+    # These are checked as a chat request's.
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        for_chat = sorted(self.model_fields_set - {"model", "prompt", "return_token_strs", "add_special_tokens"})
+        if self.prompt is None and self.messages is None:
+            raise FieldError("prompt", "is required, or messages.")
+        if self.prompt is not None and for_chat:
+            raise FieldError(for_chat[0], "cannot be combined with prompt.")
+        return self
+
+
+class DetokenizeBody(Schema):
+    model: str | None = None
+    tokens: list[NonNegativeInt]
+
+
+class TokenApi:
+    def __init__(self, generation: Generation) -> None:
+        self._generation, self._prompter = generation, generation.prompter
+
+    async def tokenize(self, http: HttpRequest) -> Response:
+        body, run = await self._generation.read(http, TokenizeBody)
+        return json_response(await run(self._tokenize, body))
+
+    async def detokenize(self, http: HttpRequest) -> Response:
+        body, run = await self._generation.read(http, DetokenizeBody)
+        return json_response({"prompt": await run(self._detokenize, body.tokens)})
+
+    def _tokenize(self, body: TokenizeBody) -> Json:
+        if body.prompt is None:
+            tokens = self._prompter.chat_token_ids(chat_body(body.model_dump(exclude={"prompt", "return_token_strs"})))
+        else:
+            tokens = self._prompter.encode(body.prompt, body.add_special_tokens is not False)
+        names = list(map(self._prompter.vocabulary.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
+        limit = self._generation.config.max_model_len
+        return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+
+    def _detokenize(self, tokens: list[int]) -> str:
+        if max(tokens, default=0) >= (size := self._generation.config.target.spec.vocab_size):
+            raise RequestError(f"tokens: ids run from 0 to {size - 1}.", "tokens")
+        # The batch call releases the GIL.
+        return self._prompter.vocabulary.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]

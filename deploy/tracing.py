@@ -1,0 +1,93 @@
+"""What lets a complaint be traced: a request's id, its line in the log, and the server's fingerprint."""
+
+import hashlib
+import json
+import logging
+import time
+import uuid
+from collections.abc import Sequence
+from importlib import metadata
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..engine.config.resolved import EngineConfig
+from ..engine.messages import DraftCounts, Origin, Output, Request
+
+logger = logging.getLogger("ray.serve")
+
+ID_HEADER = "X-Request-Id"
+_LONGEST_LOGGED_ID = 200
+
+
+def version() -> str:
+    try:
+        return metadata.version("outrider")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def fingerprint(config: EngineConfig) -> str | None:
+    """It changes with the settings that can change a seed's text."""
+    options, layout = config.options, config.layout
+    if options.fingerprint_mode in ("none", "custom"):
+        return options.fingerprint_value
+    settings = [options.model, options.revision, options.hf_overrides, options.batch_invariant, config.dtype]
+    digest = hashlib.sha256(repr([*settings, config.device, config.sampling_defaults, layout]).encode()).hexdigest()
+    sizes = {"tp": options.tensor_parallel_size, "dp": options.data_parallel_size}
+    spread = [f"{name}{size}" for name, size in sizes.items() if size > 1] + ["ep"] * options.enable_expert_parallel
+    return "-".join(["outrider", version(), *spread * (options.fingerprint_mode == "full"), digest[:8]])
+
+
+def echo_request_id(application: ASGIApp) -> ASGIApp:
+    """Makes one up if none came. Serve's proxy does the same, where there is one."""
+
+    async def echoing(scope: Scope, receive: Receive, send: Send) -> None:
+        if not (request_id := Headers(scope=scope).get(ID_HEADER)):
+            MutableHeaders(scope=scope)[ID_HEADER] = request_id = str(uuid.uuid4())
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode("latin-1"))]
+            await send(message)
+
+        await application(scope, receive, send_with_id)
+
+    return echoing
+
+
+class Trace:
+    """Follows one HTTP request's choices. It never holds their text."""
+
+    def __init__(self, request_id: str, reply_id: str, requests: Sequence[Request]) -> None:
+        self._ids = {"request_id": request_id[:_LONGEST_LOGGED_ID], "id": reply_id}
+        self._requests, self._began_s = requests, time.monotonic()
+        self._origins: dict[Origin, None] = {}
+        self._reasons: list[str | None] = [None] * len(requests)
+        self._num_tokens, self._drafts = 0, DraftCounts()
+
+    def note(self, index: int, output: Output) -> None:
+        self._num_tokens += len(output.token_ids)
+        self._drafts += output.drafts
+        self._reasons[index] = output.finish_reason
+        if output.origin:
+            self._origins[output.origin] = None
+
+    def log(self, unfinished_reason: str) -> None:
+        drafts = self._drafts
+        fields = {
+            **self._ids,
+            "replica": _one_or_all([origin.replica for origin in self._origins]),
+            "dp_rank": _one_or_all([origin.group for origin in self._origins]),
+            "seed": _one_or_all([each.sampling.seed for each in self._requests if not each.follows]),
+            "prompt_tokens": sum(len(each.prompt_ids) for each in self._requests if not each.follows),
+            "output_tokens": self._num_tokens,
+            "acceptance_length": round(1 + drafts.accepted / drafts.steps, 2) if drafts.steps else None,
+            "finish_reason": _one_or_all(sorted({reason or unfinished_reason for reason in self._reasons})),
+            "seconds": round(time.monotonic() - self._began_s, 3),
+        }
+        logger.info("Request ended: %s", json.dumps(fields))
+
+
+def _one_or_all(values: Sequence[object]) -> object:
+    return values[0] if len(values) == 1 else values or None

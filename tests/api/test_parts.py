@@ -1,0 +1,68 @@
+"""Parts of the HTTP application that need no server."""
+
+import asyncio
+
+import pytest
+from starlette.exceptions import HTTPException
+
+from outrider.deploy.door import Door
+from outrider.deploy.errors import NotFound
+from outrider.deploy.keys import KEY_VARIABLE, Keys
+from outrider.deploy.protocol import ChatBody
+from outrider.deploy.responses_api.store import ResponseStore, Stored
+from outrider.engine.config.options import parse_options
+from outrider.engine.text.prompts import PromptEncoder
+
+
+async def route(*_):
+    pass
+
+
+def status_of(guarded, *headers):
+    try:
+        asyncio.run(guarded({"type": "http", "headers": list(headers)}, None, None))
+    except HTTPException as error:
+        return error.status_code
+    return 200
+
+
+def test_a_key_from_the_environment_guards_unless_an_option_replaces_it(monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "clé\n")
+    header = (b"authorization", "bearer clé".encode())
+    guarded = Keys(parse_options({"model": "m"})).guard(route)
+    assert [status_of(guarded, header), status_of(guarded), status_of(guarded, (b"x-api-key", b""))] == [200, 401, 401]
+    assert status_of(Keys(parse_options({"model": "m", "api_key": "own"})).guard(route), header) == 401
+
+
+def test_a_full_door_gives_429_until_a_request_leaves():
+    door = Door(most_inside=1)
+    with door.holding():
+        assert status_of(door.guard(route)) == 429
+    assert status_of(door.guard(route)) == 200
+
+
+@pytest.mark.parametrize("limit", [{"most_responses": 2}, {"most_bytes": 20}])
+def test_the_store_drops_what_was_used_longest_ago(limit):
+    store, stored = ResponseStore(**limit), Stored(b"12345", b"67890")
+    for name in "abac":
+        store.put(name, stored)
+    assert store.get("c", "id") == store.get("a", "id") == stored
+    store.put("d", stored)
+    assert store.get("a", "id")
+    for name in "bc":
+        with pytest.raises(NotFound):
+            store.get(name, "id")
+
+
+PARTS_ONLY = "{% for part in messages[0].content %}{{ part.text }}|{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "asked", "shown"),
+    [(PARTS_ONLY, "auto", "a|b|"), ("{{ messages[0].content }}", "auto", "a\nb"), (PARTS_ONLY, "string", "|||")],
+)
+def test_a_template_gets_content_in_the_form_that_it_reads(tiny, template, asked, shown):
+    options = {"model": tiny, "chat_template": template, "chat_template_content_format": asked}
+    encoder = PromptEncoder(parse_options(options))
+    body = ChatBody(messages=[{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}])
+    assert encoder.render_chat([body.messages[0].for_template(encoder.wants_parts)]) == shown

@@ -1,0 +1,60 @@
+"""Keys, tracing, and vLLM's smaller routes."""
+
+import json
+import re
+
+import httpx
+import pytest
+
+from tests.support.checkpoints import COUNTING
+from tests.support.servers import wait_until
+
+from .script import FOR_EVER, KEY, QUESTION
+
+
+def test_only_probes_and_metrics_need_no_key(server):
+    with httpx.Client(base_url=server.http.base_url, trust_env=False, timeout=60) as stranger:
+        assert {stranger.get(path).status_code for path in ("/health", "/ping", "/live", "/metrics")} == {200}
+        for path in ("/v1/models", "/version", "/debug/hangs", "/v1/responses/a", "/score"):
+            assert stranger.get(path).status_code == 401
+        for path in ("/v1/completions", "/v1/chat/completions/batch", "/v1/responses/a/cancel", "/tokenize"):
+            assert stranger.post(path, headers={"Authorization": f"Bearer {KEY[:-1]}"}).status_code == 401
+        assert stranger.get("/version", headers={"x-api-key": "other"}).json()["version"][0].isdigit()
+
+
+def test_a_request_can_be_traced_and_replayed(server):
+    body, request_id = {"prompt": "a", "temperature": 20, "max_tokens": 8, "ignore_eos": True}, 'ticket "7"'
+    body["logit_bias"] = {server.http.post("/tokenize", json={"prompt": "!"}).json()["tokens"][0]: -100}
+    reply = server.http.post("/v1/completions", json=body, headers={"X-Request-Id": request_id})
+    assert reply.headers["X-Request-Id"] == request_id and reply.json()["system_fingerprint"].startswith("outrider-")
+    [choice] = reply.json()["choices"]
+    again, other = (server.http.post("/v1/completions", json=body | {"seed": choice["seed"] + n}) for n in (0, 1))
+    assert again.json()["choices"][0]["text"] == choice["text"] != other.json()["choices"][0]["text"]
+    assert again.headers["X-Request-Id"] != other.headers["X-Request-Id"]
+
+    wait_until(lambda: reply.json()["id"] in server.log.read_text(), 30, "the log line")
+    lines = map(json.loads, re.findall(r"Request ended: (\{.*\})", server.log.read_text()))
+    [line] = [each for each in lines if each["request_id"] == request_id]
+    assert (line["seed"], line["dp_rank"], line["finish_reason"]) == (choice["seed"], 0, "length")
+    assert line["acceptance_length"] > 1 and line["replica"] in server.by_replica("outrider:engine_ready")
+
+
+def test_tokens_go_both_ways(server):
+    chat = server.http.post("/tokenize", json={"messages": QUESTION, "return_token_strs": True}).json()
+    assert chat["count"] == len(chat["tokens"]) == len(chat["token_strs"]) and chat["max_model_len"] == 65536
+    assert server.http.post("/detokenize", json={"tokens": chat["tokens"]}).json() == {"prompt": "|user::Weather?>"}
+    for path, body in (("/detokenize", {"tokens": [2**40]}), ("/tokenize", {}), ("/tokenize", {"messages": [{}]})):
+        assert server.http.post(path, json=body).status_code == 400
+
+
+def test_a_batch_has_a_choice_for_each_conversation(server):
+    body = {"messages": [QUESTION, FOR_EVER], "temperature": 0, "max_tokens": 20}
+    choices = server.http.post("/v1/chat/completions/batch", json=body).json()["choices"]
+    assert [(each["index"], each["message"]["content"]) for each in choices] == [(0, COUNTING), (1, "~" * 20)]
+    assert server.http.post("/v1/chat/completions/batch", json=body | {"stream": True}).status_code == 400
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions/render", "/v1/score", "/scale_elastic_ep"])
+def test_vllms_other_routes_say_why_not(server, path):
+    error = server.http.post(path, json={}).json()["error"]
+    assert error["code"] == 501 and error["message"].startswith("this route is not built: ")

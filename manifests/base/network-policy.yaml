@@ -29,7 +29,7 @@ spec:
         - {port: 8265}
         - {port: 8000}
 ---
-# The API has no authentication either. Name your gateway's namespace here.
+# The API is open unless the Secret has a VLLM_API_KEY. Name your gateway's namespace here.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

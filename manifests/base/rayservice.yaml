@@ -89,6 +89,9 @@ spec:
                   - name: HF_TOKEN
                     valueFrom:
                       secretKeyRef: {name: outrider, key: HF_TOKEN, optional: true}
+                  - name: VLLM_API_KEY
+                    valueFrom:
+                      secretKeyRef: {name: outrider, key: VLLM_API_KEY, optional: true}
                 ports:
                   - {name: serve, containerPort: 8000}
                 startupProbe: *startup

@@ -71,6 +71,12 @@ def test_a_disconnect_frees_the_blocks_and_leaves_no_drafts_behind(server):
     assert counted_reply() == expected
 
 
+def test_serves_proxy_echoes_a_requests_id_once(server):
+    reply = server.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1}, headers={"X-Request-Id": "a-7"})
+    assert reply.headers.get_list("X-Request-Id") == ["a-7"]
+    wait_until(lambda: '"request_id": "a-7"' in server.log.read_text(), 30, "the log line")
+
+
 def test_streams_outlive_a_killed_actor(server, target, draft):
     actor, name = ("Rank0", "rank 0") if draft in (None, "mtp") else ("Draft0", "the draft actor")
     batch, doomed = batch_of(3, 400), server.actor(actor)

@@ -37,6 +37,10 @@ def for_ever(stream):
     return {"prompt": ENDLESS, "temperature": 0, "max_tokens": 60_000, "stream": stream}
 
 
+def test_a_requests_id_is_echoed_once(server):
+    assert server.http.get("/version", headers={"X-Request-Id": "a-7"}).headers.get_list("X-Request-Id") == ["a-7"]
+
+
 def test_a_chat_streams(server):
     hello = [{"role": "user", "content": "hello"}]
     chunks = server.openai.chat.completions.create(model="", messages=hello, temperature=0, stream=True)

@@ -1,0 +1,58 @@
+"""Launch scripts as they are written for vLLM."""
+
+import json
+import os
+import shlex
+
+import pytest
+
+from tests.support import heads
+from tests.support.checkpoints import COUNTING, encode
+from tests.support.servers import OUTRIDER, free_port, running
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "get_weather", "description": "Weather now", "parameters": CITY}}]
+GLM_FLAGS = """
+    --speculative-config.method mtp --speculative-config.num_speculative_tokens 1 --tensor-parallel-size 2
+    --kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both",
+                           "kv_connector_extra_config": {"enforce_handshake_compat": false}}'
+    --tool-call-parser glm47 --reasoning-parser glm45 --enable-auto-tool-choice --chat-template-content-format=string
+    --enable-prompt-tokens-details --served-model-name team/glm --trust-remote-code --shutdown-timeout 20
+    --fingerprint-mode none
+"""
+
+
+def launch(model, flags, folder):
+    port, env = free_port(), os.environ | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+    command = [*OUTRIDER, "serve", model, "--port", str(port), *shlex.split(flags)]
+    return running(command, port, folder, timeout_s=600, env=env)
+
+
+def test_a_glm_with_all_its_usual_flags(tmp_path):
+    with launch(heads.save_scripted_mtp(tmp_path / "glm"), GLM_FLAGS, tmp_path) as server:
+        asked = {"model": "team/glm", "messages": [{"role": "user", "content": "Use get_weather. " * 4}]}
+        create = server.openai.chat.completions.create
+        first, second = (create(**asked, tools=TOOLS, temperature=0) for _ in range(2))
+        assert first.choices[0].message.content == second.choices[0].message.content == COUNTING
+        assert second.usage.prompt_tokens_details.cached_tokens > 0 and second.system_fingerprint is None
+        brief = {str(encode(each)[0]): bias for each, bias in (('"', 5), ("]", 6), ("}", 6), (":", 5), ("{", 5))}
+        called = create(**asked, tools=TOOLS, tool_choice="required", temperature=0, logit_bias=brief, max_tokens=99)
+        [call] = called.choices[0].message.tool_calls
+        assert call.function.name == "get_weather" and "city" in json.loads(call.function.arguments)
+
+
+def test_real_granite_calls_a_tool_and_reads_its_result(tmp_path):
+    flags = "--enable-auto-tool-choice --tool-call-parser granite --max-model-len 1K --spec-method suffix"
+    with launch("ibm-granite/granite-3.1-1b-a400m-instruct", flags, tmp_path) as server:
+
+        def ask(messages, **fields):
+            create = server.openai.chat.completions.create
+            return create(model="", messages=messages, tools=TOOLS, temperature=0, max_tokens=60, **fields).choices[0]
+
+        question = [{"role": "user", "content": "What is the weather in Oslo?"}]
+        for choice in ("required", "auto"):
+            [call] = (message := ask(question, tool_choice=choice).message).tool_calls
+            assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+        result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}
+        assert "17" in ask([*question, message, result]).message.content

@@ -20,6 +20,7 @@ from ..engine.assembly import create_role
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
 from ..engine.layout import COORDINATOR, SCHEDULER, TARGET, TRANSFER, Seat
+from ..engine.logs import configure_logs
 from ..engine.messages import Message, Source
 from ..engine.role import DEVICE_POLL_S, Epoch, Footprint, Post
 from ..engine.scheduling.backlog import Backlog
@@ -102,6 +103,7 @@ class RoleShell:
 
     def _load(self, config: EngineConfig) -> Footprint | None:
         self._board.show(Activity.LOADING)
+        configure_logs(config.options)
         if self._device:
             import torch
 

@@ -14,6 +14,7 @@ from ..actors.client import EngineClient
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..actors.relay import Relay
 from ..engine.config.options import Options, parse_options
+from ..engine.logs import configure_logs
 from .door import SHUTTING_DOWN, Door
 from .listener import HttpAddress, Listener
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings
@@ -42,6 +43,7 @@ class Ingress:
         from .prompter import Prompter
         from .routes import Api
 
+        configure_logs(models[0][1])
         deployments = {handle.deployment_name.lower(): Replicas(handle, options) for handle, options in models}
         config, *_ = [await each.config() for each in deployments.values()]
         place = (ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())

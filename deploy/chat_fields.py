@@ -55,6 +55,11 @@ class ToolCall(BaseModel):
     function: CalledFunction
 
 
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
 def _text_parts(content: Any) -> Any:
     if not isinstance(content, list):
         if not isinstance(content, str | None):
@@ -71,7 +76,9 @@ class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[str] | None, BeforeValidator(_text_parts)] = None
+    content: Annotated[
+        list[str] | None, BeforeValidator(_text_parts, json_schema_input_type=str | list[TextPart] | None)
+    ] = None
     tool_calls: list[ToolCall] | None = None
 
     @model_validator(mode="after")

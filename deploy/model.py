@@ -16,11 +16,13 @@ from ..actors.group import EngineGroup
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
+from ..engine.logs import configure_logs
 from ..engine.metrics import relabel
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.report import Report
 from ..engine.supervision.series import resident_series
 from ..models.errors import StartupError
+from .status_line import log_status
 from .tuning import check_autoscaling, parse_tuning
 
 logger = logging.getLogger("ray.serve")
@@ -46,7 +48,11 @@ def stop_time_s(options: Options) -> float:
 def common_settings(options: Options) -> dict[str, Any]:
     return {
         "ray_actor_options": {"num_cpus": PROCESS_CPUS},
-        "logging_config": {"enable_access_log": False, "log_level": options.log_level.upper()},
+        "logging_config": {
+            "enable_access_log": False,
+            "log_level": options.log_level.upper(),
+            "encoding": options.log_format.upper(),
+        },
         "max_constructor_retry_count": 1,
         "max_ongoing_requests": MAX_OPEN_REQUESTS,
         "graceful_shutdown_timeout_s": stop_time_s(options),
@@ -58,6 +64,7 @@ class Model:
     """Owns one engine's actors. It carries no request and no token."""
 
     async def __init__(self, options: Options, use_gpu: bool) -> None:  # type: ignore[misc]
+        configure_logs(options)
         context = serve.get_replica_context()
         # Serve would show these only after the weights are loaded.
         settings = context._deployment_config
@@ -73,6 +80,8 @@ class Model:
             "Outrider loaded %r on %s in %s, with KV cache for %d tokens.",
             *(self._config.model_name, self._config.device, self._config.dtype, pool_tokens),
         )
+        if not options.disable_log_stats and logger.isEnabledFor(logging.INFO):
+            self._status_line = asyncio.create_task(log_status(self._name, group.metrics))
 
     async def reconfigure(self, user_config: Any, rank: Any) -> None:
         """Only with `rank` does Serve also call it when `user_config` is removed."""
@@ -136,6 +145,8 @@ class Model:
             pass
 
     async def __del__(self) -> None:
+        if hasattr(self, "_status_line"):
+            self._status_line.cancel()
         if hasattr(self, "_group"):
             options = self._config.options
             deadline_s = time.monotonic() + stop_time_s(options) - _KILL_S

@@ -1,10 +1,13 @@
 """The HTTP application: its table of routes, and what guards each."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import msgspec
+from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -17,18 +20,31 @@ from .door import Door
 from .errors import STATUS, error_response
 from .generation import Generation
 from .keys import Keys
+from .messages_api.body import CountTokensBody, MessagesBody
 from .messages_api.routes import MessagesApi
 from .openai_replies import ChatReply, CompletionReply
+from .openapi import describe_api
 from .protocol import BatchChatBody, ChatBody, CompletionBody
 from .replies import Reply
+from .responses_api.body import ResponsesBody
 from .responses_api.routes import ResponsesApi
 from .status import StatusApi
-from .token_routes import TokenApi
+from .token_routes import DetokenizeBody, TokenApi, TokenizeBody
 from .tracing import version
 from .transport import json_response
 
 Handler = Callable[[HttpRequest], Awaitable[Response]]
 
+_BODIES: dict[str, type[BaseModel]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions/batch": BatchChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountTokensBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
 # vLLM's routes that are not built, by the reason.
 _UNBUILT = {
     "a request is rendered and answered in one place. /tokenize gives a prompt's tokens.": (
@@ -56,6 +72,15 @@ async def _version(_: HttpRequest) -> Response:
     return json_response({"version": version()})
 
 
+async def _openapi(_: HttpRequest) -> Response:
+    return Response(await asyncio.to_thread(_description), media_type="application/json")
+
+
+@cache
+def _description() -> bytes:
+    return msgspec.json.encode(describe_api(_BODIES))
+
+
 class Api:
     def __init__(self, generation: Generation, status: StatusApi, door: Door) -> None:
         self._generation, self._status, self._door = generation, status, door
@@ -79,6 +104,7 @@ class Api:
         others: list[tuple[str, Handler, Sequence[str]]] = [
             ("/v1/models", self._models, ["GET"]),
             ("/version", _version, ["GET"]),
+            ("/openapi.json", _openapi, ["GET"]),
             *((path, handler, ["GET", "POST"]) for path, handler in unbuilt.items()),
             ("/v1/responses/{id}", responses.retrieve, ["GET"]),
             ("/v1/responses/{id}", responses.delete, ["DELETE"]),

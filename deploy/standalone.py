@@ -32,6 +32,8 @@ def serve_here(given: dict[str, Any]) -> None:
     options = parse_options(given)
     with bind(HttpAddress(host, port)) as reserved:
         os.environ.update(loopback_environment(os.environ))
+        if options.log_format == "json":
+            os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
         from ..engine.config.resolve import resolve
 
         # Downloads show their progress here, and most mistakes end here, before Ray starts.

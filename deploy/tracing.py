@@ -1,7 +1,6 @@
 """What lets a complaint be traced: a request's id, its line in the log, and the server's fingerprint."""
 
 import hashlib
-import json
 import logging
 import time
 import uuid
@@ -12,6 +11,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..engine.config.resolved import EngineConfig
+from ..engine.logs import log_event
 from ..engine.messages import DraftCounts, Origin, Output, Request
 
 logger = logging.getLogger("ray.serve")
@@ -86,7 +86,7 @@ class Trace:
             "finish_reason": _one_or_all(sorted({reason or unfinished_reason for reason in self._reasons})),
             "seconds": round(time.monotonic() - self._began_s, 3),
         }
-        logger.info("Request ended: %s", json.dumps(fields))
+        log_event(logger, "Request ended", fields)
 
 
 def _one_or_all(values: Sequence[object]) -> object:

@@ -29,15 +29,15 @@ _SERVER_OPTIONS = (
     "shutdown_timeout",
 )
 _HTTP_OPTIONS = (
-    *("api_key", "max_num_queued_reqs", "fingerprint_mode", "per_request_spec_decode_metrics", "log_level"),
-    *("tool_call_parser", "chat_template_content_format"),
+    *("api_key", "max_num_queued_reqs", "fingerprint_mode", "per_request_spec_decode_metrics"),
+    *("tool_call_parser", "chat_template_content_format", "log_level", "log_format"),
 )
 
 
 def refuse_server_options(options: Options, host: str) -> None:
     for name in (*_SERVER_OPTIONS, *_HTTP_OPTIONS):
         if getattr(options, name) != Options.model_fields[name].default:
-            needed = "HTTP routes" if name in _HTTP_OPTIONS else "Ray actors"
+            needed = "a server" if name in _HTTP_OPTIONS else "Ray actors"
             raise StartupError(f"option {name}: it needs {needed}, and {host} has none. Use `outrider serve`.")
 
 

@@ -141,8 +141,10 @@ class Options(OptionSchema):
         "none", description="summary adds a request's own acceptance figures to its reply"
     )
     log_level: Literal["debug", "info", "warning", "error", "critical"] = Field(
-        "info", description="of the deployments' logs; info has a line for each request"
+        "info", description="info has a line for each request"
     )
+    log_format: Literal["text", "json"] = Field("text", description="json makes each line an object")
+    disable_log_stats: bool = Field(False, description="log no status line")
 
     @model_validator(mode="after")
     def _check_serving(self) -> Self:

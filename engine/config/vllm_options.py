@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 TUNING_SWITCHES = frozenset(
     """aggregate_engine_logging cudagraph_metrics disable_cascade_attn disable_custom_all_reduce disable_fastapi_docs
-    disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests disable_log_stats
+    disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
     disable_nccl_for_dp_synchronization disable_uvicorn_access_log enable_chunked_prefill enable_cumem_allocator
     enable_dbo enable_ep_weight_filter enable_eplb enable_flashinfer_autotune enable_log_requests enable_mfu_metrics
     enable_request_id_headers enable_server_load_tracking kv_cache_metrics language_model_only log_error_stack numa_bind

@@ -1,6 +1,7 @@
 """Parts of the HTTP application that need no server."""
 
 import asyncio
+from collections import defaultdict
 
 import pytest
 from starlette.exceptions import HTTPException
@@ -10,6 +11,7 @@ from outrider.deploy.errors import NotFound
 from outrider.deploy.keys import KEY_VARIABLE, Keys
 from outrider.deploy.protocol import ChatBody
 from outrider.deploy.responses_api.store import ResponseStore, Stored
+from outrider.deploy.status_line import describe
 from outrider.engine.config.options import parse_options
 from outrider.engine.text.prompts import PromptEncoder
 
@@ -52,6 +54,15 @@ def test_the_store_drops_what_was_used_longest_ago(limit):
     for name in "bc":
         with pytest.raises(NotFound):
             store.get(name, "id")
+
+
+def test_the_status_has_rates_since_the_last_line_and_is_silent_when_idle():
+    before = defaultdict(list, generation_tokens=[5, 5], spec_decode_num_drafts=[1])
+    now = before | {"generation_tokens": [25, 15], "spec_decode_num_drafts": [11], "num_requests_running": [1, 2]}
+    now |= {"spec_decode_num_accepted_tokens": [15], "kv_cache_usage_perc": [0.1, 0.5]}
+    expected = {"running": 3, "output_tokens_per_s": 3, "kv_cache_usage": 0.5, "acceptance_length": 2.5}
+    assert describe(before, now, 10).items() >= expected.items()
+    assert describe(before, before, 10) is None
 
 
 PARTS_ONLY = "{% for part in messages[0].content %}{{ part.text }}|{% endfor %}"

@@ -32,7 +32,7 @@ GIB = 2**30
         ({"watchdog_config": {"timeout": 5}}, "watchdog_config: it needs Ray actors"),
         ({"enable_expert_parallel": True}, "has no experts"),
         ({"quantization": "fp8"}, "quantization: not supported yet"),
-        ({"api_key": "secret"}, "api_key: it needs HTTP routes"),
+        ({"api_key": "secret"}, "api_key: it needs a server"),
         ({"port": 80}, "http_options"),
         ({"dtype": "int4"}, "dtype: Input should be"),
         ({"max_num_seqs": 0}, "max_num_seqs: .*greater than 0"),

@@ -1,7 +1,6 @@
 """Keys, tracing, and vLLM's smaller routes."""
 
 import json
-import re
 
 import httpx
 import pytest
@@ -10,6 +9,11 @@ from tests.support.checkpoints import COUNTING
 from tests.support.servers import wait_until
 
 from .script import FOR_EVER, KEY, QUESTION
+
+
+def logged(server, message):
+    lines = (json.loads(line) for line in server.log.read_text().split("\n")[:-1] if line.startswith("{"))
+    return [line for line in lines if line["message"] == message]
 
 
 def test_only_probes_and_metrics_need_no_key(server):
@@ -33,10 +37,20 @@ def test_a_request_can_be_traced_and_replayed(server):
     assert again.headers["X-Request-Id"] != other.headers["X-Request-Id"]
 
     wait_until(lambda: reply.json()["id"] in server.log.read_text(), 30, "the log line")
-    lines = map(json.loads, re.findall(r"Request ended: (\{.*\})", server.log.read_text()))
-    [line] = [each for each in lines if each["request_id"] == request_id]
+    [line] = [each for each in logged(server, "Request ended") if each["request_id"] == request_id]
     assert (line["seed"], line["dp_rank"], line["finish_reason"]) == (choice["seed"], 0, "length")
     assert line["acceptance_length"] > 1 and line["replica"] in server.by_replica("outrider:engine_ready")
+
+
+def test_a_busy_replica_logs_its_status(server):
+    server.http.post("/v1/chat/completions", json={"messages": QUESTION}).raise_for_status()
+    wait_until(lambda: any(each["output_tokens_per_s"] for each in logged(server, "Status")), 60, "a status line")
+
+
+def test_the_schema_describes_each_body(server):
+    described = server.http.get("/openapi.json").json()
+    assert {server.http.post(path, json={}).status_code for path in described["paths"]} == {400}
+    assert described["components"]["schemas"]["MessagesBody"]["required"] == ["messages", "max_tokens"]
 
 
 def test_tokens_go_both_ways(server):

@@ -42,7 +42,7 @@ class _ChoicesReply(Reply[Body]):
         self._vocabulary, self._stream_options = context.vocabulary, body.stream_options or StreamOptions()
         self._head: Json = {"id": self.id, "created": self._created_s, "model": self._model}
         self._head["system_fingerprint"] = context.fingerprint
-        self._drafts, self._num_unfinished = DraftCounts(), len(requests)
+        self._num_unfinished = len(requests)
 
     @abstractmethod
     def _content(self, index: int, output: Output, is_first: bool) -> Json:
@@ -62,7 +62,6 @@ class _ChoicesReply(Reply[Body]):
         if is_first:
             choice["seed"] = self.requests[index].sampling.seed
         if self._options.per_request_spec_decode_metrics == "summary":
-            self._drafts += output.drafts
             self._num_unfinished -= output.finish_reason is not None
             if not self._num_unfinished:
                 reply["metrics"] = {"speculative_decoding": _acceptance(self._drafts)}
@@ -89,8 +88,12 @@ class _ChoicesReply(Reply[Body]):
         }
         if self._options.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": self._num_cached_tokens}
-        if self._thoughts:
-            usage["completion_tokens_details"] = {"reasoning_tokens": self._num_reasoning_tokens}
+        details = {"reasoning_tokens": self._num_reasoning_tokens} if self._thoughts else {}
+        if self._body.prediction:
+            details["accepted_prediction_tokens"] = self._drafts.predicted_accepted
+            details["rejected_prediction_tokens"] = self._drafts.predicted - self._drafts.predicted_accepted
+        if details:
+            usage["completion_tokens_details"] = details
         return usage
 
     def whole(self) -> Json:
@@ -129,7 +132,8 @@ class CompletionReply(_ChoicesReply[CompletionBody]):
         scores: Sequence[Scores | None] = output.scores
         if self._body.echo and is_first:
             prompt = self._body.prompt[index // self._body.n]
-            echoed = prompt if isinstance(prompt, str) else self._vocabulary.tokenizer.decode(prompt, False)
+            is_as_given = isinstance(prompt, str) and not self._body.truncate_prompt_tokens
+            echoed = str(prompt) if is_as_given else self._vocabulary.tokenizer.decode(request.prompt_ids, False)
             text, token_ids, scores = (
                 echoed + text,
                 request.prompt_ids + token_ids,

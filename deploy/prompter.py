@@ -13,6 +13,7 @@ class Prompter:
     def __init__(self, config: EngineConfig, encoder: PromptEncoder) -> None:
         self._config, self._encoder, self._factory = config, encoder, RequestFactory(config)
         self.vocabulary = self._factory.vocabulary
+        self._most_characters = config.max_model_len * encoder.longest_token_chars
         self._context = f"this model's maximum context length of {config.max_model_len} tokens"
 
     def _render(self, body: ChatBody) -> str:
@@ -31,7 +32,7 @@ class Prompter:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Refuses at once what could not fit, even in the longest tokens."""
-        if len(text) > self._config.max_model_len * self._encoder.longest_token_chars:
+        if len(text) > self._most_characters:
             raise RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
         return self._encoder.encode(text, add_special_tokens)
 
@@ -62,8 +63,11 @@ class Prompter:
     ) -> list[Request]:
         limit = self._config.max_model_len
         if isinstance(prompt, str):
+            if body.truncate_prompt_tokens:
+                prompt = prompt[-self._most_characters :]
             prompt = self.encode(prompt, add_special_tokens)
         requests = self._factory.make(prompt, body.for_engine(), default_max_tokens)
+        prompt = requests[0].prompt_ids
         if body.max_tokens and len(prompt) + body.max_tokens > limit:
             raise RequestError(
                 f"{len(prompt)} prompt tokens and max_tokens of {body.max_tokens} exceed {self._context}. "

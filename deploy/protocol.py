@@ -43,7 +43,6 @@ class ResponseFormat(Schema):
 
 class GenerationBody(SamplingParams):
     UNBUILT: ClassVar = {
-        **SamplingParams.UNBUILT,
         "best_of": (1,),
         "use_beam_search": (False,),
     }
@@ -116,7 +115,7 @@ class ChatBody(GenerationBody):
         **GenerationBody.UNBUILT,
         "store": (False,),
         "modalities": (["text"],),
-        **dict.fromkeys(("prediction", "functions", "function_call", "chat_template", "documents"), ()),
+        **dict.fromkeys(("functions", "function_call", "chat_template", "documents"), ()),
     }
 
     messages: Conversation

@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from ..engine.config.resolved import EngineConfig
-from ..engine.messages import Output, Request
+from ..engine.messages import DraftCounts, Output, Request
 from ..engine.requests.errors import GenerationError
 from ..engine.text.reasoning import ThoughtCounter
 from ..engine.text.vocabulary import Vocabulary
@@ -36,6 +36,7 @@ class Reply(ABC, Generic[Body]):
         self._collected: list[list[Output]] = [[] for _ in requests]
         self._num_prompt_tokens = sum(len(request.prompt_ids) for request in requests[:: body.n])
         self._num_output_tokens = self._num_reasoning_tokens = 0
+        self._drafts = DraftCounts()
         self._cached_tokens: dict[int, int] = {}  # for the choices that have begun
         markers = context.config.thinking_markers
         self._thoughts = [ThoughtCounter(markers, request) for request in requests] if markers else []
@@ -50,6 +51,8 @@ class Reply(ABC, Generic[Body]):
         if self._body.max_tokens == 0:
             output = replace(output, token_ids=[], text="", scores=[], finish_reason="length", stop_reason=None)
         self._num_output_tokens += len(output.token_ids)
+        if output.drafts.steps:
+            self._drafts += output.drafts
         if self._thoughts:
             self._num_reasoning_tokens += self._thoughts[index].add(output.token_ids)
         self._cached_tokens[index] = output.num_cached_tokens if index % self._body.n == 0 else 0

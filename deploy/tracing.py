@@ -68,7 +68,8 @@ class Trace:
 
     def note(self, index: int, output: Output) -> None:
         self._num_tokens += len(output.token_ids)
-        self._drafts += output.drafts
+        if output.drafts.steps:
+            self._drafts += output.drafts
         self._reasons[index] = output.finish_reason
         if output.origin:
             self._origins[output.origin] = None

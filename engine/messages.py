@@ -1,9 +1,10 @@
 """Everything that roles say to each other. A message is never changed once it is sent."""
 
 import math
+import operator
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ..kernels.thinking import NOT_THINKING
 
@@ -106,6 +107,8 @@ class Request(Struct, array_like=True, frozen=True):
     source: Source | None = None
     follows: str = ""  # a request with the same prompt, whose transfer this one waits for
     capture: Capture | None = None
+    prediction: list[int] = []
+    priority: int = 0  # the lowest goes first
 
 
 class Join(Struct, array_like=True, frozen=True):
@@ -126,6 +129,7 @@ class Join(Struct, array_like=True, frozen=True):
     cache_salt: str = ""
     wants_lease: bool = False
     is_received: bool = False  # what is cached came from another engine
+    prediction: list[int] = []
 
 
 class Entry(Struct, array_like=True, frozen=True):
@@ -167,9 +171,12 @@ class DraftCounts(Struct, array_like=True, frozen=True):
     steps: int = 0  # that had drafts
     tokens: int = 0
     accepted: int = 0
+    # Of these two, the part that came from a prediction.
+    predicted: int = 0
+    predicted_accepted: int = 0
 
     def __add__(self, other: "DraftCounts") -> "DraftCounts":
-        return DraftCounts(self.steps + other.steps, self.tokens + other.tokens, self.accepted + other.accepted)
+        return DraftCounts(*map(operator.add, astuple(self), astuple(other)))
 
 
 class Origin(Struct, array_like=True, frozen=True):
@@ -310,6 +317,7 @@ class Drafts(Message, frozen=True):
 
     step: int
     token_ids: list[list[int]]
+    predicted_slots: list[int] = []  # whose drafts come from a prediction
 
 
 class Masks(Message, frozen=True):
@@ -331,6 +339,7 @@ class Result(Message, frozen=True):
     prompt_scores: dict[int, list[Scores]] = {}
     is_flagged: bool = False  # an exchange paired with the wrong one, so the tokens mean nothing
     time_s: float = 0.0  # on the rank's clock
+    predicted_slots: list[int] = []
 
 
 class Commit(Message, frozen=True):

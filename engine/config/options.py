@@ -94,6 +94,9 @@ class Options(OptionSchema):
         None, gt=0, le=1, description="the share of a GPU to use (0.9); on a CPU, the pool's share of free memory (0.5)"
     )
     max_num_seqs: PositiveInt = Field(256, description="the most requests in a step")
+    scheduling_policy: Literal["fcfs", "priority"] = Field(
+        "fcfs", description="who is admitted first, and preempted last: the oldest, or the lowest `priority`"
+    )
     max_num_batched_tokens: PositiveInt | None = Field(
         None, description="the most rows in a step (8192 on a GPU, 1024 on a CPU)"
     )

@@ -67,6 +67,10 @@ class EngineConfig:
         return self.target.max_len
 
     @property
+    def has_priorities(self) -> bool:
+        return self.options.scheduling_policy == "priority"
+
+    @property
     def depth(self) -> int:
         speculation = self.options.speculative_config
         return speculation.num_speculative_tokens if speculation else 0

@@ -36,7 +36,6 @@ UNBUILT_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("cpu_offload_gb", "node_rank"), (0,)),
     "nnodes": (1,),
     "model_impl": ("auto", "vllm"),
-    "scheduling_policy": ("fcfs",),
     "response_role": ("assistant",),
     **dict.fromkeys(
         """allow_credentials disable_sliding_window enable_force_include_usage enable_log_outputs enable_lora

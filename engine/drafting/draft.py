@@ -1,6 +1,7 @@
 """The draft role: follows the target's results directly, so that no other role stands between two steps.
 
-It drafts by lookup and with a draft model, and tells the scheduler what pays. A head drafts on the target's ranks.
+It drafts by lookup, from predictions and with a draft model, and tells the scheduler what pays. A head drafts on the
+target's ranks.
 """
 
 from array import array
@@ -18,6 +19,7 @@ from ..role import Epoch, Footprint, Post, Role
 from .drafter import Followed, Lookup, Proposal
 from .health import DraftHealth
 from .planner import Planner, as_depths
+from .prediction import Prediction
 
 if TYPE_CHECKING:
     from ..transfer.holder import Holder
@@ -31,6 +33,8 @@ LOOKUPS = {
 _NEAR_TOKENS = 8
 # While lookups do not pay, about this many in a step are still made and judged.
 _TRIAL_LOOKUPS = 16
+# A prediction that agrees with this many of the newest tokens goes before any other lookup.
+_TRUSTED_MATCH = 3
 
 
 @dataclass
@@ -43,6 +47,7 @@ class _Step:
     looked_up: dict[int, list[int]] = field(default_factory=dict)  # what was taken of them
     model_depths: dict[int, int] = field(default_factory=dict)
     to_read: list[int] = field(default_factory=list)  # slots
+    looks_up: bool = False
 
 
 class Draft(Role):
@@ -114,16 +119,20 @@ class Draft(Role):
         for join in plan.joins:
             self._followed.pop(join.slot, None)
             if join.max_drafts:
-                self._followed[join.slot] = Followed(join, array("i", join.token_ids))
+                prediction = Prediction(join.prediction, join.num_prompt_tokens) if join.prediction else None
+                self._followed[join.slot] = Followed(join, array("i", join.token_ids), prediction)
         slots = (entry.slot for entry in plan.entries)
         step = _Step(plan, {slot: self._followed[slot] for slot in slots if slot in self._followed})
+        step.looks_up = self._lookup is not None or any(each.prediction for each in step.requests.values())
         self._planner.begin_step(plan)
         if self._model:
             self._model.begin_step(plan, step.requests)
         # With the result already here, the target did not wait for these drafts, and this role must catch up.
         if plan.awaits_drafts and not self._results:
-            self.send(self.colleague(TARGET), Drafts(self.epoch, plan.header.step, self._draft(step)))
-        elif self._lookup and self._planner.adapts and not self.config.speculation.synthetic_rates:
+            drafts = self._draft(step)
+            predicted = [slot for slot in step.looked_up if step.proposals[slot].is_predicted]
+            self.send(self.colleague(TARGET), Drafts(self.epoch, plan.header.step, drafts, predicted))
+        elif step.looks_up and self._planner.adapts and not self.config.speculation.synthetic_rates:
             self._try_lookups(step)
         # The target is busy now, so this costs no step any time.
         if step.requests and (self._model or self._planner.adapts):
@@ -148,8 +157,8 @@ class Draft(Role):
         entries = [each for each in step.plan.entries if each.start == DECODING and each.slot in step.requests]
         most = {entry.slot: min(entry.max_drafts, step.requests[entry.slot].room) for entry in entries}
         neural = self._neural_counts(step, most)
-        if self._lookup:
-            step.proposals = {slot: self._lookup.propose(step.requests[slot], self._most(step, slot)) for slot in most}
+        if step.looks_up:
+            step.proposals = {slot: self._propose(step.requests[slot], self._most(step, slot)) for slot in most}
             chosen = self._planner.choose_lookups(step.proposals, neural)
             step.looked_up = {slot: tokens[: most[slot]] for slot, tokens in chosen.items() if most[slot]}
         neural = {slot: count for slot, count in neural.items() if count and slot not in step.looked_up}
@@ -160,22 +169,33 @@ class Draft(Role):
         drafts |= step.looked_up
         return [drafts.get(entry.slot, []) for entry in step.plan.entries]
 
+    def _propose(self, request: Followed, count: int) -> Proposal:
+        predicted = Proposal([])
+        if prediction := request.prediction:
+            prediction.follow(request.token_ids)
+            predicted = Proposal(prediction.next_tokens(count), prediction.match_len, is_predicted=True)
+        if self._lookup is None or (predicted.token_ids and predicted.match_len >= _TRUSTED_MATCH):
+            return predicted
+        found = self._lookup.propose(request, count)
+        return predicted if predicted.token_ids and predicted.match_len >= found.match_len else found
+
     @staticmethod
     def _most(step: _Step, slot: int) -> int:
         request = step.requests[slot]
         return min(step.plan.ceiling, request.join.max_drafts, request.room)
 
     def _try_lookups(self, step: _Step) -> None:
-        assert self._lookup is not None
         slots = [each.slot for each in step.plan.entries if each.start == DECODING and each.slot in step.requests]
         if step.plan.header.step % (1 + len(slots) // _TRIAL_LOOKUPS) == 0:
             most = {slot: self._most(step, slot) for slot in slots}
-            step.proposals = {slot: self._lookup.propose(step.requests[slot], count) for slot, count in most.items()}
+            step.proposals = {slot: self._propose(step.requests[slot], count) for slot, count in most.items()}
             self._planner.choose_lookups(step.proposals, self._neural_counts(step, most))
 
     def _wish(self, step: _Step) -> None:
-        requests, lookup_depth = step.requests, self._planner.lookup_depth() if self._lookup else 0
+        requests, lookup_depth = step.requests, self._planner.lookup_depth() if step.looks_up else 0
         from_head, from_role = Depths(), Depths(lookup_depth)
+        if lookup_depth and not self._lookup:
+            from_role = Depths(0, {each.join.request_id: lookup_depth for each in requests.values() if each.prediction})
         if self._model or self.config.head:
             limit = self._model.max_positions if self._model else self.config.max_model_len
             caps = (each.join.max_drafts * (len(each.token_ids) <= limit) for each in requests.values())
@@ -183,7 +203,8 @@ class Draft(Role):
             depths, step.to_read = self._planner.neural_depths(requests, most, list(map(self._unread, requests)))
             self._neural_depths = depths
             if self._model:
-                from_role = as_depths(requests, {slot: max(depth, lookup_depth) for slot, depth in depths.items()})
+                looked_up = (from_role.of(requests[slot].join.request_id) for slot in depths)
+                from_role = as_depths(requests, dict(zip(depths, map(max, depths.values(), looked_up), strict=True)))
             else:
                 from_head = as_depths(requests, depths)
         if self._planner.adapts and (wishes := Wishes(self.epoch, from_head, from_role)) != self._wishes:

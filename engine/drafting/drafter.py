@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..config.resolved import EngineConfig
 from ..messages import Join
+from .prediction import Prediction
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Followed:
 
     join: Join
     token_ids: "array[int]"  # the prompt and all that the target has accepted
+    prediction: Prediction | None = None
     head_drafts: int = 0  # made in the last step
 
     @property
@@ -26,6 +28,7 @@ class Followed:
 class Proposal(NamedTuple):
     token_ids: list[int]
     match_len: int = 0  # how many of the newest tokens were found before them
+    is_predicted: bool = False  # they come from the request's `prediction`
 
 
 class Lookup(ABC):

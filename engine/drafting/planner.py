@@ -121,7 +121,7 @@ class Planner:
                 lookups.append((entry.slot, proposal.match_len, min(len(agrees), num_right + 1), num_right))
         if self._config.head or self._config.draft:
             self._neural.note_step(neural)
-        if self._config.lookup_method:
+        if self._config.lookup_method or lookups:
             self._lookup.note_step(lookups)
 
     def note_time(self, plan: Plan, result: Result, model_depths: list[int], has_read: bool) -> None:

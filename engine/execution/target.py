@@ -76,7 +76,8 @@ class TargetRank(Role):
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
         self._plans: deque[Plan] = deque()
-        self._proposed: dict[int, list[list[int]]] = {}
+        self._proposed: dict[int, Drafts] = {}
+        self._predicted_slots: dict[int, list[int]] = {}
         self._drafts: dict[int, list[list[int]]] = {}  # that stand
         self._head_drafts: deque[tuple[Plan, list[list[int]], HostCopy]] = deque()
         self._masks: dict[int, Masks] = {}
@@ -121,7 +122,7 @@ class TargetRank(Role):
         elif isinstance(message, Drafts):
             self._patience[Awaited.DRAFTS].note_answer(message.step)
             if message.step >= self._num_begun:
-                self._proposed[message.step] = message.token_ids
+                self._proposed[message.step] = message
         elif isinstance(message, Masks):
             self._patience[Awaited.MASKS].note_answer(message.step)
             if message.step >= self._num_finished:
@@ -178,7 +179,8 @@ class TargetRank(Role):
             if self._has_draft_role:
                 self.send(self.colleague(DRAFT), Result(self.epoch, step, runs, num_drafts, time_s=self.clock()))
             scores = (pending.scores(runs), pending.prompt_scores())
-            result = Result(self.epoch, step, runs, num_drafts, *scores, self._trace.saw_mismatch)
+            is_flagged, predicted = self._trace.saw_mismatch, self._predicted_slots.pop(step, [])
+            result = Result(self.epoch, step, runs, num_drafts, *scores, is_flagged, predicted_slots=predicted)
             self.send(self.colleague(VERIFIER), result)
             if self.recorder and snapshot:
                 self.recorder.keep(snapshot, runs)
@@ -191,9 +193,12 @@ class TargetRank(Role):
     def _take_drafts(self, plan: Plan) -> list[list[int]]:
         """The leader tells the other ranks which came in time."""
         step, stand_in = plan.header.step, [ON_DEVICE] if self.config.head else []
-        drafts = self._proposed.pop(step, None) or [stand_in * entry.max_drafts for entry in plan.entries]
+        proposed = self._proposed.pop(step, None)
+        drafts = proposed.token_ids if proposed else [stand_in * entry.max_drafts for entry in plan.entries]
         if not self._peers.is_leader:
             return drafts
+        if proposed:
+            self._predicted_slots[step] = proposed.predicted_slots
         for seat in self.config.layout.ranks_of(self.seat.group)[1:] if plan.awaits_drafts else ():
             self.send(seat, Drafts(self.epoch, step, drafts))
         if plan.depth and self.config.head:

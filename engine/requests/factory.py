@@ -21,6 +21,8 @@ from .params import SamplingParams
 _MIN_TEMPERATURE = 0.01
 # A reply gives its seed, and JavaScript would round a longer one.
 _SEED_BITS = 52
+# Bounds the work on a prediction, at about twice what a reply could use.
+_PREDICTED_CHARS_PER_TOKEN = 8
 
 
 class RequestFactory:
@@ -37,7 +39,7 @@ class RequestFactory:
         """One request for each of `n`. The output ends at the context limit, if that comes before `max_tokens`."""
         config = self._config
         unset = {name: value for name, value in config.sampling_defaults.items() if name not in params.model_fields_set}
-        params, prompt_ids = params.model_copy(update=unset), list(prompt_ids)
+        params, prompt_ids = params.model_copy(update=unset), self._truncate(list(prompt_ids), params)
         max_len = self._max_len(prompt_ids, params, default_max_tokens)
         self._check_tokens(prompt_ids, "prompt")
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
@@ -49,6 +51,8 @@ class RequestFactory:
         if params.structured_outputs:
             param = params.name_of("structured_outputs")
             grammar = Grammar(self._grammars.check(params.structured_outputs, param), may_think)
+        if params.priority and not config.has_priorities:
+            raise RequestError("priority needs a server whose scheduling_policy is 'priority'.", "priority")
         asked_depth = params.speculation.max_draft_tokens
         seed = self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
         first = Request(
@@ -64,6 +68,8 @@ class RequestFactory:
             skip_special_tokens=params.skip_special_tokens,
             cache_salt=params.cache_salt,
             arrival_time_s=time.time(),
+            prediction=self._prediction(params),
+            priority=params.priority,
         )
         samplings = {
             f"{first.request_id}-{index}": self._sampling(params, seed + index) for index in range(1, params.n)
@@ -71,6 +77,21 @@ class RequestFactory:
         child = replace(first, follows=first.request_id)
         family = [first, *(replace(child, request_id=name, sampling=each) for name, each in samplings.items())]
         return [replace(each, capture=Capture()) if self._draws_capture() else each for each in family]
+
+    def _truncate(self, prompt_ids: list[int], params: SamplingParams) -> list[int]:
+        if (count := params.truncate_prompt_tokens) == -1:
+            count = max(1, self._config.max_model_len - (params.max_tokens or 1))
+        return prompt_ids[-count:] if count else prompt_ids
+
+    def _prediction(self, params: SamplingParams) -> list[int]:
+        config = self._config
+        if params.prediction is None:
+            return []
+        if not config.depth or config.speculation.uses_ratio_rule:
+            lack = "does not go with this server's ratio rule" if config.depth else "needs a speculative_config"
+            raise RequestError(f"prediction is a source of drafts, and {lack}. Remove it.", "prediction")
+        text = params.prediction.text[: config.max_model_len * _PREDICTED_CHARS_PER_TOKEN]
+        return [token for token in self.vocabulary.encode(text) if token < self._vocab_size]
 
     def _draws_capture(self) -> bool:
         capture = self._config.capture

@@ -24,6 +24,20 @@ class Speculation(Schema):
     max_draft_tokens: NonNegativeInt | None = None
 
 
+class _PredictedPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Schema):
+    type: Literal["content"] = "content"
+    content: str | list[_PredictedPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class StructuredOutputs(Schema):
     UNBUILT: ClassVar = {
         **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
@@ -49,8 +63,6 @@ class StructuredOutputs(Schema):
 
 class SamplingParams(Schema):
     """How to generate. The HTTP routes take the same fields."""
-
-    UNBUILT: ClassVar = {"priority": (0,), "truncate_prompt_tokens": ()}
 
     n: int = Field(default=1, ge=1, le=128)
     max_tokens: PositiveInt | None = None
@@ -78,6 +90,9 @@ class SamplingParams(Schema):
     skip_special_tokens: bool = True
     cache_salt: str = Field(default="", max_length=1024)
     speculation: Speculation = Speculation()
+    prediction: Prediction | None = None
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +101,8 @@ class SamplingParams(Schema):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
+        if self.truncate_prompt_tokens == 0:
+            raise FieldError("truncate_prompt_tokens", "would leave no prompt. Give a count, or -1 for all that fit.")
         self.check_min_tokens()
         return self
 

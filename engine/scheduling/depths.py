@@ -30,7 +30,9 @@ class DepthRules:
             self.most = min(self.ceiling, self._config.speculation.depth_for(num_requests))
 
     def from_role(self, sequence: Sequence) -> int:
-        return min(self._from_role.of(sequence.request.request_id), sequence.request.max_drafts, self.most)
+        request = sequence.request
+        is_fixed = request.prediction and self.has_draft_role and not self._config.adapts_depth
+        return min(self.most if is_fixed else self._from_role.of(request.request_id), request.max_drafts, self.most)
 
     def from_head(self, sequence: Sequence) -> int:
         """How many a head should make after the next step that samples. That step and the next add a token."""

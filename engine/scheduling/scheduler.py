@@ -2,6 +2,8 @@
 
 import time
 from collections import deque
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..capture.orders import CaptureNews
@@ -33,6 +35,8 @@ from .depths import DepthRules
 from .issuer import Issuer
 from .sequence import Sequence
 from .transfers import TransferBooks
+
+_priority = attrgetter("request.priority")
 
 
 class _Work(NamedTuple):
@@ -157,7 +161,7 @@ class Scheduler(Role):
             # Steps in flight may free blocks, and a victim's blocks could not be reused before they end.
             if self._in_flight:
                 return False
-            self._preempt_youngest()
+            self._preempt_last()
             work = self._running_work()
         entries = [self._enter(each) for each in work]
 
@@ -249,12 +253,12 @@ class Scheduler(Role):
             cache_salt=request.cache_salt,
             wants_lease=request.wants_lease,
             is_received=sequence.is_received,
+            prediction=request.prediction,
         )
 
     def _seat_next(self) -> Sequence | None:
         """Gives the head of the queue a slot and blocks for its whole prompt, so that no prefill is left half done."""
-        sequence = self._preempted[0] if self._preempted else next(iter(self._waiting.values()), None)
-        if sequence is None or not self._free_slots:
+        if not self._free_slots or (sequence := self._most_urgent()) is None:
             return None
         request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
         caching = self.config.options.enable_prefix_caching and not (sequence.scores_prompt or sequence.is_captured)
@@ -267,7 +271,7 @@ class Scheduler(Role):
             return None
 
         if sequence.was_preempted:
-            self._preempted.popleft()
+            self._preempted.remove(sequence)
         else:
             del self._waiting[request.request_id]
             self._metrics.queue_time.observe(max(0.0, time.time() - request.arrival_time_s))
@@ -277,6 +281,10 @@ class Scheduler(Role):
         sequence.take_slot(self._free_slots.pop(), hits)
         sequence.blocks += self._pool.allocate(missing)
         return sequence
+
+    def _most_urgent(self) -> Sequence | None:
+        queued = chain(self._preempted, self._waiting.values())
+        return min(queued, key=_priority, default=None) if self.config.has_priorities else next(queued, None)
 
     def _end_transfer(self, request_id: str, failure: str) -> None:
         if not failure:
@@ -288,8 +296,10 @@ class Scheduler(Role):
         elif unfilled := self._transfers.give_up(request_id):
             self._requeue(unfilled)
 
-    def _preempt_youngest(self) -> None:
-        self._requeue(self._running.popitem()[1])
+    def _preempt_last(self) -> None:
+        """The youngest of the least urgent."""
+        victim = max(reversed(self._running.values()), key=_priority)
+        self._requeue(self._running.pop(victim.request.request_id))
         self._metrics.preemptions.inc()
 
     def _requeue(self, sequence: Sequence) -> None:

@@ -25,7 +25,8 @@ class Vocabulary:
         self.for_grammars = _read_bytes(config.tokenizer_json, config.target.spec.vocab_size, config.eos_token_ids)
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        # The batch call releases the GIL.
+        return self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def bytes_of(self, token_id: int) -> bytes:
         if isinstance(self.for_grammars, str) or self.for_grammars.is_special_token(token_id):

@@ -135,7 +135,7 @@ class Verifier(Role):
         now_s = time.time()
         outputs: dict[str, list[Output]] = defaultdict(list)
         runs: list[list[int]] = []
-        finished_slots = []
+        finished_slots, predicted_slots = [], set(result.predicted_slots)
         for entry, run, num_drafts in zip(plan.entries, result.runs, result.num_drafts, strict=True):
             request_id = self._slot_owners[entry.slot]
             if state := self._open.get(request_id):
@@ -151,7 +151,9 @@ class Verifier(Role):
             runs.append([] if output.finish_reason == "error" else kept)
             # Drafts behind a stop had no say in the output, so they count neither for nor against the drafter.
             if (num_judged := num_drafts if len(kept) == len(run) else len(kept) - 1) > 0:
-                output = replace(output, drafts=DraftCounts(1, num_judged, len(kept) - 1))
+                counts = (num_judged, len(kept) - 1)
+                predicted = counts if entry.slot in predicted_slots else (0, 0)
+                output = replace(output, drafts=DraftCounts(1, *counts, *predicted))
                 self._count_drafts(output.drafts)
             outputs[state.reply_to].append(output)
             self._count_tokens(state, len(kept), now_s)

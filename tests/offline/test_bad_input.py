@@ -138,8 +138,9 @@ def test_a_bad_call_leaves_the_engine_usable(scripted):
     for prompt, message in [("", "empty"), ([331], "run from 0 to 330"), ([-1], "holds -1"), ([5] * 128, "no room")]:
         with pytest.raises(RequestError, match=message):
             llm.generate([">", prompt])
-    with pytest.raises(ValueError, match="not supported yet"):
-        SamplingParams(priority=1)
+    for field, message in [({"priority": 1}, "scheduling_policy"), ({"prediction": {"content": "a"}}, "speculative_")]:
+        with pytest.raises(RequestError, match=message):
+            llm.generate(">", SamplingParams(**field))
     assert llm.generate(">", SamplingParams(temperature=0))[0].outputs[0].text == COUNTING
 
 

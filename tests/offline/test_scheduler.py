@@ -21,9 +21,10 @@ from tests.support.fake_device import BLOCK, FakeDevice, expected_output
 MAX_LEN, EPOCH = 40, 5
 
 
-def make_scheduler(num_blocks=20, **changes):
+def make_scheduler(num_blocks=20, policy="fcfs", **changes):
     speculation = {"method": "ngram", "num_speculative_tokens": 4, "enable_adaptive_verification": False}
-    options = parse_options({"model": "m", "block_size": BLOCK, "max_num_seqs": 5, "speculative_config": speculation})
+    given = {"model": "m", "block_size": BLOCK, "max_num_seqs": 5, "scheduling_policy": policy}
+    options = parse_options(given | {"speculative_config": speculation})
     config = EngineConfig(options, ModelSource(None, None, MAX_LEN), None, "cpu", "float32", 16, 2, (), frozenset(), "")
     plans = deque()
 
@@ -42,13 +43,15 @@ def test_random_traffic_finishes_and_frees_every_block(seed):
     limits = {"max_batch_rows": rng.choice([3, 8, 64]), "steps_in_flight": rng.choice([1, 2, 2])}
     num_blocks = rng.choice([10, 14, 40])
     head = HeadSpec("", SimpleNamespace(max_positions=rng.choice([20, MAX_LEN])), num_stages=rng.choice([1, 6]))
-    scheduler, plans = make_scheduler(num_blocks, **limits, head=HeadSource(head, None) if seed % 2 else None)
+    policy, num_priorities = ("fcfs", 1) if seed % 3 else ("priority", 3)
+    scheduler, plans = make_scheduler(num_blocks, policy, **limits, head=HeadSource(head, None) if seed % 2 else None)
     device, commits, requests, aborted = FakeDevice(rng, seed % 2), deque(), [], set()
     for turn in range(5000):
         if len(requests) < 20 and rng.random() < 0.3:
             prompt = [1] * rng.randrange(14) + rng.choices([1, 2], k=rng.randint(1, 6))
             max_len, depth = rng.randint(len(prompt) + 1, MAX_LEN), rng.randrange(5)
-            requests.append(Request(str(turn), prompt, max_len, Sampling(0), max_drafts=depth))
+            priority = turn % num_priorities
+            requests.append(Request(str(turn), prompt, max_len, Sampling(0), max_drafts=depth, priority=priority))
             scheduler.deliver(Submit(EPOCH, requests[-1], "client"))
         if requests and rng.random() < 0.02:
             victim = rng.choice(requests).request_id
@@ -66,6 +69,23 @@ def test_random_traffic_finishes_and_frees_every_block(seed):
     for request in requests:
         assert request.request_id in aborted or device.outputs[request.request_id] == expected_output(request)
     assert scheduler._pool.num_available == num_blocks
+
+
+def test_the_lowest_priority_is_admitted_first_and_preempted_last(monkeypatch):
+    monkeypatch.setattr("tests.support.fake_device.STOP", -1)
+    scheduler, plans = make_scheduler(MAX_LEN // BLOCK + 2, "priority")
+    device, joined = FakeDevice(random.Random(0), False), []
+    for priorities in ([9], [3, -1]):
+        for priority in priorities:
+            request = Request(str(priority), [priority % 7], MAX_LEN, Sampling(0), priority=priority)
+            scheduler.deliver(Submit(EPOCH, request, "client"))
+        scheduler.tick()
+    while plans:
+        joined += [join.request_id for join in plans[0].joins]
+        scheduler.deliver(device.run(plans.popleft()))
+        scheduler.tick()
+    # The oldest gives way too, and comes back last.
+    assert joined[:4] == ["9", "-1", "3", "3"] and joined[-1] == "9" and joined.count("-1") == 1
 
 
 def submit(scheduler, epoch=EPOCH):

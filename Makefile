@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 LOOPBACK := $(BIN)/python -m outrider.deploy.loopback
 PACKAGES := actors deploy engine kernels models
 
-.PHONY: install serve test test-slow test-multi-gpu simulate lint
+.PHONY: install tools serve test test-slow test-multi-gpu simulate lint
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt tests/references.txt
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/references --requirement tests/references.txt
 	touch $@
 
+tools: $(VENV)/tools/.installed
+
+$(VENV)/tools/.installed: tests/tools.txt
+	$(PYTHON) -m venv $(VENV)/tools
+	$(VENV)/tools/bin/python -m pip install --quiet --requirement tests/tools.txt
+	touch $@
+
 serve: install
 	$(LOOPBACK) $(BIN)/serve run $(CONFIG)
 
@@ -23,7 +30,7 @@ serve: install
 test: install
 	OMP_NUM_THREADS=1 $(LOOPBACK) $(BIN)/python -m pytest -m 'not slow and not gpus' -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
-test-slow: install
+test-slow: install tools
 	$(LOOPBACK) $(BIN)/python -m pytest -m slow
 
 test-multi-gpu: install

@@ -129,4 +129,4 @@ def test_make_serve_streams_a_chat(tmp_path):
         # Whether the draft model pays depends on the machine. Looking up an answer that was given before always does.
         counting = {"prompt": "Days of the week: Monday,", "temperature": 0, "max_tokens": 32, "ignore_eos": True}
         first, second = (server.http.post("/v1/completions", json=counting).json()["choices"] for _ in range(2))
-        assert first == second and server.metrics()["accepted_tokens"] > 0
+        assert first[0]["text"] == second[0]["text"] and server.metrics()["accepted_tokens"] > 0

@@ -73,7 +73,8 @@ class Server:
     def connection_with(self, body):
         """A socket that has sent a completion request, for the caller to close."""
         connection, text = socket.create_connection(("127.0.0.1", self.port)), json.dumps(body)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(text)}\r\n"
+        head += f"Authorization: {self.http.headers.get('Authorization', 'none')}\r\n\r\n"
         connection.sendall((head + text).encode())
         return connection
 

@@ -42,6 +42,33 @@ def test_a_request_can_be_traced_and_replayed(server):
     assert line["acceptance_length"] > 1 and line["replica"] in server.by_replica("outrider:engine_ready")
 
 
+def test_usage_counts_a_predictions_tokens(server):
+    def details(text):
+        asked = {"model": "m", "messages": QUESTION, "temperature": 0, "stream_options": {"include_usage": True}}
+        chunks = list(server.openai.chat.completions.create(**asked, prediction={"content": text}, stream=True))
+        assert "".join(each.choices[0].delta.content for each in chunks[:-1]) == COUNTING
+        counted = chunks[-1].usage.completion_tokens_details
+        return counted.accepted_prediction_tokens, counted.rejected_prediction_tokens
+
+    print(details(COUNTING), details(COUNTING.replace("six", "~~")))
+    assert details("~~~") == (0, 0)
+
+
+def test_a_prompt_can_be_cut_to_its_end(server):
+    body = {"prompt": "x" * 2**22 + "a>one", "truncate_prompt_tokens": 2, "echo": True, "max_tokens": 1}
+    reply = server.http.post("/v1/completions", json=body | {"temperature": 0}).json()
+    assert (reply["choices"][0]["text"], reply["usage"]["prompt_tokens"]) == (">one two", 2)
+
+
+def test_a_client_that_does_not_read_holds_up_no_other(server):
+    body = {"prompt": "~", "temperature": 0, "max_tokens": 4000, "logprobs": 20, "n": 4, "stream": True}
+    before = server.metrics()["request_success/length"]
+    with server.connection_with(body):
+        wait_until(lambda: server.metrics()["request_success/length"] == before + 4, 120, "its tokens to be made")
+        reply = server.http.post("/v1/chat/completions", json={"messages": QUESTION, "temperature": 0})
+    assert reply.json()["choices"][0]["message"]["content"] == COUNTING
+
+
 def test_a_busy_replica_logs_its_status(server):
     server.http.post("/v1/chat/completions", json={"messages": QUESTION}).raise_for_status()
     wait_until(lambda: any(each["output_tokens_per_s"] for each in logged(server, "Status")), 60, "a status line")

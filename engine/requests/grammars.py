@@ -77,4 +77,6 @@ class GrammarChecker:
         matcher.compute_bitmask()
         if matcher.is_error():
             cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
+            if cause.startswith("recursion limit exceeded"):
+                raise ValueError("it is nested beyond about 125 levels. Flatten it, or use $ref.")
             raise ValueError("no text matches it." if cause.startswith("NoExtension") else cause)

@@ -135,3 +135,13 @@ def test_a_choice_is_taken_literally(engines):
 def test_a_grammar_that_would_end_the_process_is_refused(engines, asked):
     with pytest.raises(RequestError, match=r"structured_outputs is invalid: it (is too deep|has more than)"):
         engines[0].generate([9], SamplingParams(structured_outputs=asked))
+
+
+def test_a_schema_may_be_nested_120_levels(engines):
+    def nested(depth):
+        schema = '{"type": "array", "items": ' * depth + "{}" + "}" * depth
+        return SamplingParams(structured_outputs={"json": schema}, max_tokens=1)
+
+    assert engines[0].generate([9], nested(120))[0].outputs[0].text.startswith("[")
+    with pytest.raises(RequestError, match="nested beyond about 125 levels"):
+        engines[0].generate([9], nested(130))

@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from tests.support.checkpoints import COUNTING
+from tests.support.checkpoints import COUNTING, encode
 from tests.support.servers import wait_until
 
 from .script import FOR_EVER, KEY, QUESTION
@@ -43,14 +43,19 @@ def test_a_request_can_be_traced_and_replayed(server):
 
 
 def test_usage_counts_a_predictions_tokens(server):
+    # The draft model knows nothing of this bias, so it cannot outdo the prediction.
+    asked = {"model": "m", "messages": QUESTION, "temperature": 0, "logit_bias": {encode("z")[0]: 50}}
+    asked |= {"max_tokens": 300, "stream": True, "stream_options": {"include_usage": True}}
+
     def details(text):
-        asked = {"model": "m", "messages": QUESTION, "temperature": 0, "stream_options": {"include_usage": True}}
-        chunks = list(server.openai.chat.completions.create(**asked, prediction={"content": text}, stream=True))
-        assert "".join(each.choices[0].delta.content for each in chunks[:-1]) == COUNTING
+        chunks = list(server.openai.chat.completions.create(**asked, prediction={"content": text}))
+        assert "".join(each.choices[0].delta.content for each in chunks[:-1]) == "z" * 300
         counted = chunks[-1].usage.completion_tokens_details
         return counted.accepted_prediction_tokens, counted.rejected_prediction_tokens
 
-    print(details(COUNTING), details(COUNTING.replace("six", "~~")))
+    accepted, rejected = details("z" * 300)
+    assert 200 < accepted < 300 and rejected == 0
+    assert min(details("z" * 100 + "~" * 100)) > 0
     assert details("~~~") == (0, 0)
 
 
@@ -60,6 +65,7 @@ def test_a_prompt_can_be_cut_to_its_end(server):
     assert (reply["choices"][0]["text"], reply["usage"]["prompt_tokens"]) == (">one two", 2)
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_no_other(server):
     body = {"prompt": "~", "temperature": 0, "max_tokens": 4000, "logprobs": 20, "n": 4, "stream": True}
     before = server.metrics()["request_success/length"]

@@ -9,7 +9,7 @@ from outrider.actors import client as client_module
 from outrider.actors.channel import Address, Inbox, Outbox
 from outrider.actors.client import EngineClient
 from outrider.actors.endpoint import Endpoint, EngineDown
-from outrider.engine.messages import Abort, Output, Outputs, Request, Sampling
+from outrider.engine.messages import Abort, Origin, Output, Outputs, Request, Sampling
 from outrider.engine.supervision.crashes import Rulings
 
 REQUEST = Request("a", [1], 9, Sampling(0))
@@ -56,7 +56,7 @@ def run(tmp_path, monkeypatch):
                 engine.outbox.send(reply_to, Outputs(epoch, outputs))
 
             say(1, 5)
-            assert await first == [(0, Output("a", [5], "5"))]
+            assert await first == [(0, Output("a", [5], "5", origin=Origin("first", 0)))]
             await scenario(engine, stream, say)
         client.close()
 
@@ -72,7 +72,7 @@ def test_waiting_outputs_merge_and_a_new_epoch_resumes_them(run):
         assert (resumed.epoch, resumed.request.resume_output_ids) == (2, [5, 6, 7])
         say(1, 0)
         say(2, 8)
-        assert await anext(stream) == [(0, Output("a", [8], "8"))]
+        assert await anext(stream) == [(0, Output("a", [8], "8", origin=Origin("first", 0)))]
         for engine.epoch in range(3, 3 + 24):
             await engine.next_message()
         engine.epoch += 1
@@ -129,7 +129,7 @@ def test_a_request_moves_to_another_replica_only_once_its_own_is_gone(run, tmp_p
         assert (resumed.epoch, resumed.request.resume_output_ids) == (7, [5])
         say(1, 0)
         say(7, 6)
-        assert await anext(stream) == [(0, Output("a", [6], "6"))]
+        assert await anext(stream) == [(0, Output("a", [6], "6", origin=Origin("second", 0)))]
 
     run(scenario)
 

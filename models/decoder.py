@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ..kernels.paged import LayerCache, PagedBatch
 from .experts import ExpertMlp
+from .fp8 import open_checkpoint
 from .latent_attention import LatentAttention
 from .layers import Attention, GatedMlp, ResidualNorm, rope_table
 from .peers import Peers
 from .sharding import WHOLE, Shard
 from .spec import ModelSpec
 from .vocabulary import Embedding, Logits, take_token_rows
-from .weights import Checkpoint, RandomWeights, ShapeRecorder, Weights
+from .weights import RandomWeights, ShapeRecorder, Weights
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
@@ -133,7 +134,7 @@ def open_weights(
     """The checked checkpoint in `folder`, or random weights without one."""
     if folder is None:
         return RandomWeights(dtype, device, peers)
-    checkpoint = Checkpoint(folder, dtype, device, peers)
+    checkpoint = open_checkpoint(spec.fp8, folder, dtype, device, peers)
     head_prefixes = tuple(layer.prefix for layer in spec.mtp_layers)
 
     def is_spare(name: str) -> bool:

@@ -8,6 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from . import expert_families
 from .errors import StartupError
+from .fp8_config import describe_fp8
 from .spec import ModelSpec, RopeSpec
 
 # What sets each family apart from a plain decoder, as `ModelSpec` fields and `_rope`'s two flags.
@@ -81,8 +82,6 @@ def find_family(architectures: list[str] | None) -> str:
 
 def describe(config: Any) -> ModelSpec:
     family = find_family(config.architectures)
-    if getattr(config, "quantization_config", None):
-        raise StartupError("quantised checkpoints are not supported yet. Use the unquantised model.")
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"activation {config.hidden_act!r} is not supported. Use a model with 'silu'.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -99,5 +98,6 @@ def describe(config: Any) -> ModelSpec:
         norm_eps=config.rms_norm_eps,
         rope=rope,
         tied_embeddings=config.tie_word_embeddings,
+        fp8=describe_fp8(getattr(config, "quantization_config", None)),
         **own,
     )

@@ -1,5 +1,6 @@
 """How a model is cut among ranks, as plain numbers."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,6 +46,27 @@ class Shard(NamedTuple):
 WHOLE = Shard()
 
 
+def _cut_blocks(spec: ModelSpec, shard: Shard) -> list[str]:
+    """The matrices whose FP8 blocks would lie across two ranks."""
+    if not (spec.fp8 and spec.fp8.block) or shard.tensor_size == 1:
+        return []
+    (rows, columns), held, experts = spec.fp8.block, shard.attention_of(spec), spec.experts
+    if latent := spec.latent:
+        by_head = {"queries": (latent.plain_dim + spec.head_dim, rows), "attention output": (latent.value_dim, columns)}
+        by_head["keys and values"] = (latent.plain_dim + latent.value_dim, rows)
+    else:
+        by_head = {"queries": (spec.head_dim, rows), "attention output": (spec.head_dim, columns)}
+    cut = [name for name, (width, block) in by_head.items() if held.num_heads * width % block]
+    if spec.num_kv_heads > 1 and held.num_kv_heads * spec.head_dim % rows:
+        cut.append("keys and values")
+    widths = (
+        {"dense layers": spec.intermediate_size} if not experts or len(experts.layers) < len(spec.layer_windows) else {}
+    )
+    if experts:
+        widths |= {"experts": experts.width * (shard.expert_size == 1), "shared experts": experts.shared_width}
+    return cut + [name for name, width in widths.items() if width % (shard.tensor_size * math.lcm(rows, columns))]
+
+
 def check_cut(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | None = None) -> None:
     """`vocab_size` is that of a head's own logits."""
     size, kv_heads = shard.tensor_size, spec.num_kv_heads
@@ -61,6 +83,12 @@ def check_cut(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | None 
         problems.append(f"leaves a rank none of {owner} {vocab_size} tokens")
     if problems:
         raise StartupError(f"tensor_parallel_size is {size}, which {problems[0]}. Choose another.")
+    if spec.fp8 and (cut := _cut_blocks(spec, shard)):
+        other_way = ", or set enable_expert_parallel" * (cut == ["experts"])
+        raise StartupError(
+            f"tensor_parallel_size is {size}, which would cut the FP8 blocks of {spec.fp8.block} in {owner} {cut[0]}. "
+            f"Choose another{other_way}."
+        )
     if spec.experts and spec.experts.count < shard.expert_size:
         raise StartupError(
             f"enable_expert_parallel would spread {owner} {spec.experts.count} experts over {shard.expert_size} "

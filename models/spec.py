@@ -55,6 +55,15 @@ class ExpertSpec:
             )
 
 
+# The rows and columns that share a scale. 0 means all.
+PER_TENSOR, PER_CHANNEL = (0, 0), (1, 0)
+
+
+@dataclass(frozen=True)
+class Fp8Spec:
+    block: tuple[int, int] | None  # rows and columns; a matrix may also have one scale, or one for each row
+
+
 class MtpLayer(NamedTuple):
     """What a checkpoint calls the parts of one layer of its MTP head."""
 
@@ -91,6 +100,7 @@ class ModelSpec:
     latent: LatentSpec | None = None
     experts: ExpertSpec | None = None
     mtp_layers: tuple[MtpLayer, ...] = ()  # that the config declares; the checkpoint may lack them
+    fp8: Fp8Spec | None = None  # how the checkpoint stores its matrices
 
 
 @dataclass(frozen=True)

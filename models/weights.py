@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,7 +19,9 @@ SINGLE_FILE = "model.safetensors"
 # The first EAGLE heads were published in this form only.
 PICKLE_FILE = "pytorch_model.bin"
 _TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
+FLOAT_TYPES = tuple(_TYPE_NAMES.values())
 _INDEX_WEIGHTS = ("d2t",)
+MEND = "Download the model again, or correct its config.json."
 
 
 # A slice for each leading axis of a tensor.
@@ -44,13 +46,19 @@ def shard_names(index: Path) -> list[str]:
         raise StartupError(f"{index} is not a weight index ({error!r}). Download the model again.") from None
 
 
+class _Header(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class Checkpoint:
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, peers: Peers | None = None) -> None:
         self.device = device
         self.peers = peers or Peers()
         self._folder = folder
         self.dtype = dtype
-        self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._headers: dict[str, _Header] = {}
         self._unpickled: dict[str, Tensor] = {}
         if [name for name in (INDEX_FILE, SINGLE_FILE, PICKLE_FILE) if (folder / name).exists()] == [PICKLE_FILE]:
             self._unpickle(folder / PICKLE_FILE)
@@ -66,7 +74,9 @@ class Checkpoint:
             # `weights_only` runs no code from the file.
             self._unpickled = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
             for key, tensor in self._unpickled.items():
-                self._headers[key] = (path, tuple(tensor.shape), _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
+                self._headers[key] = _Header(
+                    path, tuple(tensor.shape), _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+                )
         except Exception as error:  # a damaged pickle raises many kinds
             raise StartupError(
                 f"cannot read {path} as plain tensors ({type(error).__name__}). Download it again, or convert it to "
@@ -79,7 +89,7 @@ class Checkpoint:
                 with safe_open(folder / name, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
                         header = file.get_slice(key)
-                        self._headers[key] = (folder / name, tuple(header.get_shape()), header.get_dtype())
+                        self._headers[key] = _Header(folder / name, tuple(header.get_shape()), header.get_dtype())
             except (OSError, SafetensorError) as error:
                 raise StartupError(
                     f"cannot read the weights in {folder / name} ({error}). Supply a whole safetensors checkpoint, "
@@ -88,23 +98,28 @@ class Checkpoint:
 
     def check(self, shapes: dict[str, tuple[int, ...]], is_spare: Callable[[str], bool]) -> None:
         """Holds the file headers against what a model will take, before any weight is read."""
-        mend = "Download the model again, or correct its config.json."
         if missing := [name for name in shapes if name not in self._headers]:
-            raise StartupError(f"{self._folder} lacks the weight {_some(missing)}. {mend}")
+            raise StartupError(f"{self._folder} lacks the weight {_some(missing)}. {MEND}")
+        for name in shapes:
+            self._check_type(name)
         if extra := [name for name in self._headers if name not in shapes and not is_spare(name)]:
-            raise StartupError(f"{self._folder} holds {_some(extra)}, for which the model has no place. {mend}")
+            raise StartupError(f"{self._folder} holds {_some(extra)}, for which the model has no place. {MEND}")
         for name, shape in shapes.items():
-            _, found, dtype = self._headers[name]
-            if found != shape:
-                raise StartupError(f"weight {name} in {self._folder} has shape {found}, not {shape}. {mend}")
-            if dtype not in _TYPE_NAMES.values() and name not in _INDEX_WEIGHTS:
-                raise StartupError(f"weight {name} is quantised to {dtype}. Use the unquantised model.")
+            if (found := self._headers[name].shape) != shape:
+                raise StartupError(f"weight {name} in {self._folder} has shape {found}, not {shape}. {MEND}")
+
+    def _check_type(self, name: str) -> None:
+        if (dtype := self._headers[name].dtype) not in FLOAT_TYPES and name not in _INDEX_WEIGHTS:
+            raise StartupError(
+                f"weight {name} is quantised to {dtype}. Use the unquantised model, or safetensors in FP8 (e4m3) "
+                "whose config.json has a quantization_config."
+            )
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         if self._unpickled:
             mapped = self._unpickled[name].detach()[part]
         else:
-            with safe_open(self._headers[name][0], "pt") as file:
+            with safe_open(self._headers[name].path, "pt") as file:
                 mapped = file.get_slice(name)[part] if part else file.get_tensor(name)
         # The copy lets the file's mapping go.
         return mapped.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)

@@ -75,6 +75,9 @@ class Options(OptionSchema):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is the checkpoint's on a GPU, float32 on a CPU"
     )
+    quantization: Literal["fp8", "compressed-tensors"] | None = Field(
+        None, description="insist on an FP8 checkpoint; one is recognised without this"
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer, on one host")
     data_parallel_size: int = Field(1, ge=1, le=256, description="groups of those ranks, each with its own requests")

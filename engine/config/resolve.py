@@ -1,5 +1,6 @@
 """Reads the models' descriptions and settles every default. What can fail before a weight is read fails here."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from .options import Options
 from .resolved import MAX_GRAPH_ROWS, EngineConfig, ModelSource
 from .sources import fetch_weights, read_model
 
+logger = logging.getLogger(__name__)
+
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
 
 
@@ -40,6 +43,11 @@ def resolve(options: Options) -> EngineConfig:
         )
     if options.enable_expert_parallel and spec.experts is None:
         raise StartupError(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
+    if options.quantization and not spec.fp8:
+        raise StartupError(
+            f"quantization is {options.quantization!r}, but {options.model} is unquantised, and quantising at "
+            "start-up is not supported. Remove it, or use an FP8 checkpoint."
+        )
     shard = options.layout.shard(Seat(TARGET))
     check_cut(spec, shard, "the model's")
     dtype, capture = _choose_dtype(options, model_config, on_gpu), None
@@ -60,6 +68,8 @@ def resolve(options: Options) -> EngineConfig:
     drafter = resolve_drafter(options, target, tokenizer)
     if head := drafter.head:
         check_cut(head.spec.blocks, shard, "the draft head's", head.spec.eagle.vocab_size if head.spec.eagle else None)
+    if spec.fp8 or (head and head.spec.blocks.fp8) or (drafter.draft and drafter.draft.spec.fp8):
+        logger.warning("FP8 weights are widened to %s as they are loaded, so they save no memory or time.", dtype)
     config = EngineConfig(
         options=options,
         target=target,

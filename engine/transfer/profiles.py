@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from ...models.decoder import weight_shapes
+from ...models.fp8 import open_checkpoint
 from ...models.heads.loading import head_shapes
+from ...models.peers import Peers
 from ...models.spec import ModelSpec
-from ...models.weights import Checkpoint
 from ..config.resolved import EngineConfig
 from .protocol import Profile
 
@@ -31,11 +32,11 @@ def _shape_of(spec: ModelSpec) -> dict[str, str]:
     return {name: _short(text) for name, text in described.items() if name not in ("max_positions", "mtp_layers")}
 
 
-def _sample_weights(folder: Path | None, shapes: Mapping[str, tuple[int, ...]]) -> str:
+def _sample_weights(spec: ModelSpec, folder: Path | None, shapes: Mapping[str, tuple[int, ...]]) -> str:
     """One row from each of some tensors. That tells fine-tunes apart, wherever their files lie."""
     if folder is None:
         return "random"
-    checkpoint, names = Checkpoint(folder, torch.float32, torch.device("cpu")), sorted(shapes)
+    checkpoint, names = open_checkpoint(spec.fp8, folder, torch.float32, torch.device("cpu"), Peers()), sorted(shapes)
     digest, count = hashlib.sha256(), min(_SAMPLED_TENSORS, len(names))
     for name in (names[index * len(names) // count] for index in range(count)):
         row = checkpoint.take(name, part=tuple(slice(size // 2, size // 2 + 1) for size in shapes[name][:-1]))
@@ -46,9 +47,10 @@ def _sample_weights(folder: Path | None, shapes: Mapping[str, tuple[int, ...]]) 
 def _drafter_of(config: EngineConfig) -> str:
     if config.head:
         spec, folder = config.head
-        parts = [_shape_of(spec.blocks), spec.taps, spec.eagle, _sample_weights(folder, head_shapes(spec))]
+        parts = [_shape_of(spec.blocks), spec.taps, spec.eagle, _sample_weights(spec.blocks, folder, head_shapes(spec))]
     elif config.draft:
-        parts = [_shape_of(config.draft.spec), _sample_weights(config.draft.folder, weight_shapes(config.draft.spec))]
+        model = config.draft.spec
+        parts = [_shape_of(model), _sample_weights(model, config.draft.folder, weight_shapes(model))]
     else:
         return "one without a cache, or none"
     return f"{config.draft_method} {_short(repr([*parts, config.speculation.max_model_len]))}"
@@ -59,7 +61,7 @@ def make_profile(config: EngineConfig) -> Profile:
     essential = {
         "kv_connector": config.transfer.kv_connector,
         "dtype": config.dtype,
-        "weights": _sample_weights(target.folder, weight_shapes(target.spec)),
+        "weights": _sample_weights(target.spec, target.folder, weight_shapes(target.spec)),
         **_shape_of(target.spec),
     }
     return Profile(essential, config.model_name, _drafter_of(config))

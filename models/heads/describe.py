@@ -65,7 +65,8 @@ def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: M
 
 def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
     is_speculators = _SPECULATORS_KEY in settings
-    blocks = _eagle_blocks(settings["transformer_layer_config"] if is_speculators else settings, target)
+    outer = {"quantization_config": settings.get("quantization_config")}
+    blocks = _eagle_blocks(outer | settings["transformer_layer_config"] if is_speculators else settings, target)
     nested = settings.get("eagle_config") or {}
     asked = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings})
     _check_width(asked.target_hidden_size or target.hidden_size, target)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..errors import StartupError
+from ..fp8 import open_checkpoint
 from ..peers import Peers
 from ..sharding import WHOLE, Shard
 from ..spec import HeadSpec
-from ..weights import Checkpoint, RandomWeights, ShapeRecorder, Weights
+from ..weights import RandomWeights, ShapeRecorder, Weights
 from .head import DraftHead, HeadContext
 
 # An MTP layer repeats two of the target's matrices. speculators saves what only its trainer needs.
@@ -45,7 +46,7 @@ def open_head_weights(
     """The checked checkpoint in `folder`, or random weights without one."""
     if folder is None:
         return RandomWeights(dtype, device, peers)
-    checkpoint = Checkpoint(folder, dtype, device, peers)
+    checkpoint = open_checkpoint(spec.blocks.fp8, folder, dtype, device, peers)
     prefixes = tuple(layer.prefix for layer in spec.blocks.mtp_layers)
     if prefixes and not any(name.startswith(prefixes) for name in checkpoint.names):
         raise StartupError(

@@ -1,0 +1,172 @@
+"""FP8 checkpoints give the logits of the values that they stand for."""
+
+import math
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM
+
+from outrider.engine import SamplingParams, StartupError
+from outrider.engine.config.options import parse_options
+from outrider.engine.config.resolve import resolve
+from outrider.models.weights import Checkpoint
+from tests.model.test_families import assert_logits_match
+from tests.model.test_real_weights import SMALL
+from tests.parallel.test_shards import assert_equals_one_rank, save
+from tests.support.checkpoints import save_random
+from tests.support.engines import generate_counted, make_llm, mixed_batch, tokens_of
+from tests.support.fp8 import FORMS, by_block, compressed, save_fp8
+from tests.support.head_references import import_reference
+from tests.support.heads import TAPS, edit_config, edit_weights, save_random_eagle3, save_random_mtp
+from tests.support.threaded import layout
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *(("llama-biases-tied", form) for form in FORMS),
+        ("deepseek", "block"),
+        ("glm", "channel"),
+        ("mixtral", "tensor"),
+    ],
+)
+def test_logits_match_transformers_on_the_twin(name, form, tmp_path, monkeypatch, caplog):
+    fp8, twin = save_fp8(save(name, tmp_path / "source"), tmp_path, FORMS[form])
+    assert_logits_match(make_llm(fp8, quantization="fp8", enforce_eager=True), twin, monkeypatch)
+    assert "FP8 weights are widened to float32" in caplog.text
+
+
+def test_logits_are_as_close_in_bfloat16_as_any(tiny, tmp_path, monkeypatch):
+    fp8, twin = save_fp8(tiny, tmp_path, FORMS["block"])
+    assert_logits_match(make_llm(fp8, dtype="bfloat16", enforce_eager=True), twin, monkeypatch, 0.25)
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
+def test_what_compressed_tensors_itself_writes(scheme, tmp_path, monkeypatch):
+    library, quantization = import_reference("compressed_tensors"), import_reference("compressed_tensors.quantization")
+    source = save_random(tmp_path / "source", hidden_size=384, intermediate_size=256, head_dim=64)
+    model, fp8 = AutoModelForCausalLM.from_pretrained(source), save_random(tmp_path / "fp8")
+    config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "weight_scale")}
+    meant = {}
+    with torch.no_grad():
+        for name, layer in layers.items():
+            layer.weight_scale.uniform_(0.001, 0.003)
+            rounding = (layer.weight_scale, layer.weight_zero_point, layer.quantization_scheme.weights)
+            meant[f"{name}.weight"] = quantization.fake_quantize(layer.weight, *rounding)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(fp8)
+    compressor.update_config(fp8)
+
+    assert Checkpoint(tmp_path / "fp8", torch.float32, torch.device("cpu")).take(DOWN).abs().max() > 10
+    twin = edit_weights(source, lambda tensors: tensors.update(meant))
+    assert_logits_match(make_llm(fp8, enforce_eager=True), twin, monkeypatch)
+
+
+@pytest.mark.parametrize("head", ["mtp", "eagle3"])
+def test_a_head_drafts_as_its_twin_does(head, trained, tmp_path):
+    if head == "mtp":
+        pairs = [(each, "mtp") for each in save_fp8(trained[0], tmp_path, FORMS["block"])]
+    else:
+        pairs = [(trained[0], each) for each in save_fp8(trained[1], tmp_path, FORMS["channel"])]
+    (results, counts), (expected, twins) = (generate_counted(make_llm(*pair), *mixed_batch(7)) for pair in pairs)
+    assert tokens_of(results) == tokens_of(expected) and counts["accepted_tokens"] == twins["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("form", "sizes"),
+    [(by_block(2, 2), layout(tp=2)), (FORMS["channel"], layout(tp=3)), (FORMS["block"], layout(dp=2, ep=True))],
+)
+def test_several_ranks_equal_one(form, sizes, tmp_path):
+    assert_equals_one_rank(sizes, save_fp8(save_random_mtp(tmp_path / "source"), tmp_path, form)[0], "mtp")
+
+
+@pytest.fixture
+def resolve_unread(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "take", lambda *_, **__: pytest.fail("a weight was read"))
+    return lambda model, **options: resolve(parse_options({"model": model, **options}))
+
+
+def test_speculators_layout_declares_it_outside_the_block(tiny, tmp_path, resolve_unread):
+    head = save_fp8(save_random_eagle3(tmp_path / "source", **{TAPS: [0, 1]}), tmp_path, FORMS["block"])[0]
+    config = resolve_unread(tiny, speculative_config={"model": head, "num_speculative_tokens": 2})
+    assert config.head.spec.blocks.fp8.block == (7, 11)
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "options", "message"),
+    [
+        ("llama", (32, 8), {}, "queries"),
+        ("llama", (8, 32), {}, "attention output"),
+        ("llama", (48, 8), {}, "keys and values"),
+        ("llama", (16, 16), {}, "dense layers"),
+        ("deepseek", (4, 2), {}, "keys and values"),
+        ("glm", (8, 8), {}, "experts. Choose another, or set enable_expert_parallel"),
+        ("glm", (16, 16), {"enable_expert_parallel": True, "hf_overrides": {"first_k_dense_replace": 0}}, "shared"),
+    ],
+)
+def test_a_block_may_not_lie_across_two_ranks(name, block, options, message, tmp_path, resolve_unread):
+    model = edit_config(save(name, tmp_path), quantization_config=by_block(*block).settings)
+    with pytest.raises(StartupError, match=rf"is 2, which would cut the FP8 blocks of .* in the model's {message}"):
+        resolve_unread(model, tensor_parallel_size=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (None, "quantised to F8_E4M3.*has a quantization_config"),
+        ({"quant_method": "awq", "bits": 4}, "quant_method 'awq'"),
+        ({"load_in_8bit": True}, "quant_method None"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "quantised to e5m2"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "quantised to fp4"),
+        ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "invalid config .*weight_block_size"),
+        (by_block(128, 128).settings, "q_proj.weight_scale_inv has shape .* block size"),
+        (compressed(type="int"), "quantised to int8"),
+        (compressed(num_bits=4), "quantised to float4"),
+        (compressed(symmetric=False), "zero points"),
+        (compressed(group_size=32), "scales by 'group'"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_another_format_is_named(settings, message, tiny, tmp_path, resolve_unread):
+    model = edit_config(save_fp8(tiny, tmp_path, FORMS["block"])[0], quantization_config=settings)
+    with pytest.raises(StartupError, match=message):
+        resolve_unread(model)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop(f"{DOWN}_scale_inv"), f"one scale, {DOWN}_scale or .* has 0"),
+        (lambda tensors: tensors.update({f"{DOWN}_scale": torch.ones(1)}), "one scale, .* has 2"),
+        (lambda tensors: tensors.update({f"{DOWN}_scale_inv": torch.ones(1).byte()}), "is of type U8"),
+        (lambda tensors: tensors.update({DOWN: tensors[DOWN].float()}), f"holds {DOWN}_scale_inv, for which"),
+        (lambda tensors: tensors.update({DOWN: tensors[DOWN].to(torch.float8_e5m2)}), "quantised to F8_E5M2"),
+        (lambda tensors: tensors.update({"more.weight": tensors[DOWN].clone()}), "holds more.weight"),
+    ],
+)
+def test_a_scale_and_its_weight_go_together(edit, message, tiny, tmp_path, resolve_unread):
+    with pytest.raises(StartupError, match=message):
+        resolve_unread(edit_weights(save_fp8(tiny, tmp_path, FORMS["block"])[0], edit))
+
+
+def perplexity(model):
+    texts = [topics[name][:3000] for name in ("execmodel", "objects", "exceptions", "comparisons")]
+    results = make_llm(model, max_model_len=2048).generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    values = [each.logprob for result in results for table in result.prompt_logprobs[1:] for each in table.values()]
+    return math.exp(-sum(values) / len(values))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_real_weights_keep_their_perplexity(tmp_path):
+    source = snapshot_download(SMALL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+    whole, rounded = perplexity(SMALL), perplexity(save_fp8(source, tmp_path, by_block(128, 128))[0])
+    print(f"perplexity {whole:.3f}, and {rounded:.3f} in FP8")
+    assert rounded != whole and rounded == pytest.approx(whole, rel=0.02)

@@ -37,7 +37,7 @@ def test_a_glm_with_all_its_usual_flags(tmp_path):
         assert first.choices[0].message.content == second.choices[0].message.content == COUNTING
         assert second.usage.prompt_tokens_details.cached_tokens > 0 and second.system_fingerprint is None
         # These steer the scripted model past its thinking, and to the shortest call.
-        brief = {str(encode(each)[0]): bias for each, bias in zip('["]}:{', (3, 5, 6, 6, 5, 5), strict=True)}
+        brief = {str(encode(each)[0]): bias for each, bias in zip('["]}:{', (3, 8, 6, 6, 5, 5), strict=True)}
         called = create(**asked, tools=TOOLS, tool_choice="required", temperature=0, logit_bias=brief, max_tokens=99)
         [call] = called.choices[0].message.tool_calls
         assert call.function.name == "get_weather" and "city" in json.loads(call.function.arguments)

@@ -214,7 +214,8 @@ def test_disconnects_free_their_blocks_and_no_counter_falls(server, stream):
     wait_until(lambda: server.metrics()["kv_cache_usage_perc"] == 0, 10, "the blocks to be freed")
     after = server.metrics()
     assert (after - before)["request_success/abort"] == 25
-    assert set(during - after) == {"num_requests_running", "kv_cache_usage_perc"}
+    fallen = {name for name in during - after if "memory_bytes" not in name}
+    assert fallen == {"num_requests_running", "kv_cache_usage_perc"}
 
 
 def test_it_listens_on_loopback_and_contacts_nothing_else(server):

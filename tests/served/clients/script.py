@@ -21,6 +21,8 @@ TEMPLATE = (
 )
 QUESTION = [{"role": "user", "content": "Weather?"}]
 FOR_EVER = [{"role": "user", "content": "forever"}]
+# For replies in several steps. Under a grammar, each would otherwise cost 64 drafts in vain.
+SHALLOW = {"speculation": {"max_draft_tokens": 2}}
 
 
 def second_prompt(call_ids):

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from tests.support.checkpoints import COUNTING, encode
 
-from .script import CALLS, QUESTION, REMARK, THOUGHT, WEATHER, num_tokens, parsed, second_prompt
+from .script import CALLS, QUESTION, REMARK, SHALLOW, THOUGHT, WEATHER, num_tokens, parsed, second_prompt
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 # Where a grammar forbids the script, these end the JSON at the first chance.
@@ -73,7 +73,7 @@ def test_a_call_that_breaks_off_says_so(server):
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "Trip"}}])
 def test_a_grammar_enforces_a_call_after_the_thinking(server, stream, choice):
     tools = [openai.pydantic_function_tool(Trip), *TOOLS * (choice != "required")]
-    reply = chat(server, stream, tools=tools, tool_choice=choice, logit_bias=BRIEF)
+    reply = chat(server, stream, tools=tools, tool_choice=choice, logit_bias=BRIEF, extra_body=SHALLOW)
     assert calls_of(reply) == [("Trip", {"to": {"name": "Oslo"}})]
     assert (reply.choices[0].message.reasoning, reply.choices[0].finish_reason) == (THOUGHT, "tool_calls")
 
@@ -82,7 +82,9 @@ def test_a_grammar_enforces_a_call_after_the_thinking(server, stream, choice):
 def test_a_schema_beside_tools_allows_either(server, calls):
     bias = BRIEF | {str(encode("[")[0]): 5 * calls}
     fields = {"tools": [openai.pydantic_function_tool(City)], "response_format": Trip, "logit_bias": bias}
-    reply = server.openai.chat.completions.parse(model="m", messages=QUESTION, temperature=0, **fields)
+    reply = server.openai.chat.completions.parse(
+        model="m", messages=QUESTION, temperature=0, extra_body=SHALLOW, **fields
+    )
     assert calls_of(reply) == [("City", {"name": "Oslo"})] * calls
     assert reply.choices[0].message.parsed == (None if calls else Trip(to=City(name="Oslo")))
 

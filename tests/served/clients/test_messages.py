@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.checkpoints import COUNTING
 
-from .script import CALLS, KEY, QUESTION, REMARK, THOUGHT, WEATHER, num_tokens, second_prompt
+from .script import CALLS, KEY, QUESTION, REMARK, SHALLOW, THOUGHT, WEATHER, num_tokens, second_prompt
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER, "cache_control": {"type": "ephemeral"}}]
 BOTH_WAYS = pytest.mark.parametrize("stream", [False, True])
@@ -32,7 +32,7 @@ def ask(client, stream, messages=QUESTION, extra=(), **fields):
 
 @BOTH_WAYS
 def test_a_tool_loop(server, client, stream):
-    first = ask(client, stream, tools=TOOLS, extra={"speculation": {"max_draft_tokens": 2}})
+    first = ask(client, stream, tools=TOOLS, extra=SHALLOW)
     thinking, text, *uses = first.content
     assert (thinking.thinking, text.text, first.stop_reason) == (THOUGHT, REMARK, "tool_use")
     assert [(use.name, use.input) for use in uses] == CALLS and first.usage.output_tokens == 19
@@ -63,7 +63,9 @@ def test_a_final_assistant_message_is_continued(client):
 def test_a_budget_cuts_the_thinking_and_a_named_tool_is_called(client):
     thinking = {"type": "enabled", "budget_tokens": 1}
     tools = [{"name": "now", "input_schema": {}}, *TOOLS]
-    reply = ask(client, False, tools=tools, tool_choice={"type": "tool", "name": "now"}, thinking=thinking)
+    reply = ask(
+        client, False, tools=tools, tool_choice={"type": "tool", "name": "now"}, thinking=thinking, extra=SHALLOW
+    )
     assert (reply.content[0].thinking, reply.content[1].name, reply.content[1].input) == ("They want", "now", {})
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support.checkpoints import COUNTING
 from tests.support.servers import wait_until
 
-from .script import CALLS, FOR_EVER, QUESTION, REMARK, THOUGHT, WEATHER, num_tokens, parsed, second_prompt
+from .script import CALLS, FOR_EVER, QUESTION, REMARK, SHALLOW, THOUGHT, WEATHER, num_tokens, parsed, second_prompt
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]
 
@@ -28,7 +28,7 @@ def ask(server, stream=False, **fields):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_a_tool_loop(server, stream, is_stored):
-    first = ask(server, stream, tools=TOOLS, store=is_stored, extra_body={"speculation": {"max_draft_tokens": 2}})
+    first = ask(server, stream, tools=TOOLS, store=is_stored, extra_body=SHALLOW)
     reasoning, _, *calls = first.output
     assert (reasoning.content[0].text, first.output_text, parsed(calls)) == (THOUGHT, REMARK, CALLS)
     assert (first.status, first.usage.output_tokens_details.reasoning_tokens) == ("completed", 2)

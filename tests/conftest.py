@@ -20,11 +20,20 @@ if not torch.cuda.is_available():
 from tests.support import checkpoints, heads
 
 
+def is_slow_here(item):
+    mark = item.get_closest_marker("slow_on_cpu")
+    if mark is None or torch.cuda.is_available():
+        return False
+    return "when" not in mark.kwargs or mark.kwargs["when"](**item.callspec.params)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     """A file's tests share fixtures, so one worker takes them. One takes all servers, and starts on them at once."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("served" if item.path.parent.name == "served" else item.path.stem))
+        if is_slow_here(item):
+            item.add_marker(pytest.mark.slow)
     yield
     items.sort(key=lambda item: item.path.parent.name != "served")
 

@@ -16,6 +16,8 @@ from tests.support.tensors import DEVICE, ON_GPU, ints, plain_state, randn
 # Overflow and inf - inf are part of these cases, and the interpreter's numpy warns of them.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 both = pytest.mark.parametrize("draw", [draw_triton, draw_torch], ids=["kernel", "twin"])
+# Each size and each dtype also occurs in a quicker case.
+REPEATS = [(1003, torch.float16), (1003, torch.bfloat16), (20_000, torch.float16)]
 LOGIT_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -75,6 +77,7 @@ def test_the_noise_is_exponential_and_independent_within_a_lane():
 @both
 @pytest.mark.parametrize("dtype", LOGIT_DTYPES, ids=str)
 @pytest.mark.parametrize(("vocab_size", "rows"), [(7, 12), (1003, 24), (20_000, 12), (151_936, 4)])
+@pytest.mark.slow_on_cpu(when=lambda dtype, vocab_size, **_: (vocab_size, dtype) in REPEATS)
 def test_any_mix_of_settings_draws_as_defined(draw, dtype, vocab_size, rows):
     rng, rows = random.Random(vocab_size + dtype.itemsize), rows * (10 if ON_GPU else 1)
     choices = {"top_k": [1, 3, 50, 2000], "top_p": [0.05, 0.5, 0.9, 0.99], "min_p": [0.01, 0.3, 1.0]}
@@ -105,6 +108,7 @@ def test_greedy_takes_the_lowest_of_tied_ids(draw):
 
 @both
 @pytest.mark.parametrize("vocab_size", [8192, 129_280])
+@pytest.mark.slow_on_cpu(when=lambda draw, vocab_size: draw is draw_triton and vocab_size == 8192)
 def test_the_nucleus_of_a_bfloat16_ramp(draw, vocab_size):
     rows = 200 if ON_GPU else 12 if vocab_size == 8192 else 4
     logits = torch.linspace(-4, 4, vocab_size).bfloat16().repeat(rows, 1)
@@ -130,6 +134,7 @@ def test_a_row_that_is_not_finite_fails_alone(draw, setting):
 
 
 @both
+@pytest.mark.slow_on_cpu(when=lambda draw: draw is draw_triton)
 def test_padding_the_vocabulary_changes_no_token(draw):
     logits, settings = randn(3, 1003), [{"seed": 5}, {"seed": 6, "top_p": 0.8}, {"seed": 7, "top_k": 9}]
     padded = torch.nn.functional.pad(logits, (0, 140_000), value=-math.inf)
@@ -148,6 +153,7 @@ def test_draws_follow_the_target(count):
     assert_distributed(draw_many(torch.tensor(probabilities).log(), count, seed=11), dict(enumerate(probabilities)))
 
 
+@pytest.mark.slow_on_cpu
 def test_rare_tokens_beyond_the_first_group_of_lanes():
     # 5, 1029 and 131077 share their low bits, and the first two a lane.
     probabilities = {5: 0.5, 1029: 0.4, 131_077: 0.04, 200_000: 0.03, 262_143: 0.03}

@@ -35,6 +35,7 @@ def by_definition(target, head, draft, seed, position):
 
 @pytest.mark.parametrize("is_kernel", [True, False], ids=["kernel", "twin"])
 @pytest.mark.parametrize(("vocab_size", "dtype"), [(1003, torch.float32), (5000, torch.bfloat16)], ids=str)
+@pytest.mark.slow_on_cpu(when=lambda dtype, **_: dtype == torch.float32)
 def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dtype):
     monkeypatch.setattr(dispatch, "runs_triton", lambda _: is_kernel)
     rng, generator = random.Random(vocab_size), torch.Generator().manual_seed(0)

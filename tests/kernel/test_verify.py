@@ -83,6 +83,7 @@ def check_a_random_mix(seed, vocab_size, dtype, mode, num_requests, num_steps):
     ],
     ids=str,
 )
+@pytest.mark.slow_on_cpu(when=lambda dtype, **_: dtype == torch.float16)
 def test_any_mix_of_options_is_as_defined(is_kernel, vocab_size, dtype, mode):
     is_large, is_interpreted = vocab_size > 10_000, is_kernel and not ON_GPU
     num_requests = (2 if is_large else 6) if is_interpreted else (8 if is_large else 40)

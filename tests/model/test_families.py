@@ -86,6 +86,7 @@ def test_overrides_in_the_old_spelling_change_rope(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow_on_cpu
 def test_a_whole_engine_on_triton_equals_one_on_the_twins(tiny, tiny_draft, monkeypatch):
     batch = [random_prompt(5), random_prompt(18)], mixed_batch(count=4, max_tokens=5)[1][::3]
     expected = tokens_of(make_llm(tiny, device="cpu").generate(*batch))

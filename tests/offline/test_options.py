@@ -61,6 +61,7 @@ def test_options_and_grammars_outlive_preemption(tiny, tiny_draft, each_alone):
     assert counts["num_preemptions"] > 0
 
 
+@pytest.mark.slow_on_cpu
 def test_options_and_grammars_resume_from_any_point(tiny, tiny_draft, each_alone):
     llm = make_llm(tiny, tiny_draft, **THINKING)
     for prompt, params, whole in zip(*option_batch(OPTIONS + GRAMMARS), each_alone, strict=True):

@@ -28,6 +28,7 @@ def assert_perfect(counts):
 @pytest.mark.parametrize("run_ahead", [True, False])
 @pytest.mark.parametrize("depth", [1, 2, 5, 8])
 @pytest.mark.parametrize("drafter", ["ngram", "close", "perfect"])
+@pytest.mark.slow_on_cpu(when=lambda depth, run_ahead, **_: (depth, run_ahead) in ((5, True), (8, False)))
 def test_a_seed_gives_the_same_tokens(tiny, tiny_draft, each_alone, drafter, depth, run_ahead):
     draft = {"ngram": "ngram", "close": tiny_draft, "perfect": tiny}[drafter]
     results, counts = generate_counted(make_llm(tiny, draft, depth, async_scheduling=run_ahead), *mixed_batch())

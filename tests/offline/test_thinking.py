@@ -67,6 +67,7 @@ def test_only_the_last_turn_of_the_prompt_can_open_the_thinking(make):
     assert texts(llm, START + END + "~", [0]) == ["~" * 60]
 
 
+@pytest.mark.slow_on_cpu(when=lambda make: make[1] == 8)
 def test_a_schema_applies_once_the_thinking_ends(make):
     llm, answer = make(PHRASE + END), '{"k":1}'
     expected = ["~" * budget + PHRASE + END + answer for budget in range(10)]

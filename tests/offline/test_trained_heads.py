@@ -54,6 +54,7 @@ def test_a_seed_gives_the_same_tokens(make, mixed_tokens, depth, run_ahead, most
     assert_mixed(counts)
 
 
+@pytest.mark.slow_on_cpu(when=lambda make: make == "mtp")
 def test_acceptance_is_far_above_chance_and_rises_with_the_draft_method(make, mixed_tokens):
     rates = {}
     for name, method in {"greedy": {"rejection_sample_method": "standard"}, "coupled": {}, "ratio": RATIO_RULE}.items():
@@ -142,6 +143,7 @@ def test_a_request_caps_its_own_depth(make, plain, asked):
     ]
 
 
+@pytest.mark.slow_on_cpu(when=lambda make: make == "eagle3")
 def test_the_ratio_rule_keeps_the_distribution_of_a_real_step(make, trained):
     prompt, allowed, size = random_prompt(6), list(range(40, 52)), 128
     llm = make(2, RATIO_RULE, max_num_seqs=size, max_num_batched_tokens=1024)

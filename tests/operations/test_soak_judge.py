@@ -80,6 +80,7 @@ def test_each_kind_of_damage_is_found(server, damage):
         assert found and (damage in ("short", "text") or found.startswith(f"token {at} is"))
 
 
+@pytest.mark.slow_on_cpu
 def test_in_16_bits_ties_pass_within_the_margin_and_not_beyond_it(server, tiny):
     coarse = Offline(make_llm(tiny, dtype="bfloat16"))
     cases = make_cases(random.Random(1), random_prompt(90), context=128, max_tokens=40, samples=True)

@@ -107,6 +107,7 @@ def test_streams_outlive_a_killed_actor(server, target, draft):
         ("--gpu-memory-utilization 1e-9", "too little memory"),
     ],
 )
+@pytest.mark.slow_on_cpu(when=lambda flags, **_: "memory" in flags)
 def test_a_failed_start_ends_with_one_message(tiny, flags, message):
     command = [*OUTRIDER, "serve", tiny, "--port", str(free_port()), *flags.split()]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=240)

@@ -66,6 +66,7 @@ def complete(server, stream, depth=8, **body):
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("depth", range(9))
+@pytest.mark.slow_on_cpu(when=lambda depth, **_: depth not in (0, 1, 3, 8))
 def test_events_inside_a_run_at_every_depth(server, stream, depth):
     words = COUNTING.split()
     for count in range(2, 11):

@@ -39,6 +39,7 @@ def terminated(model, folder, batch, timeout_s, pause_s):
     assert not list((folder / "hangs").iterdir())
 
 
+@pytest.mark.slow_on_cpu
 def test_open_streams_finish_and_new_work_gets_a_503(tiny, tmp_path):
     batch = batch_of(20, 100)
     with terminated(tiny, tmp_path, batch, timeout_s=120, pause_s=3) as streams:

@@ -79,7 +79,7 @@ def paged_attention_torch(
     for rows, cells, mask in batch.host_tiles(window, group):
         # A group's heads become extra rows, so that each key is read once.
         grouped = queries[rows].unflatten(1, (kv_heads, group)).transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
-        keys, values = (part.index_select(0, cells).transpose(0, 1)[None] for part in cache)
+        keys, values = (part.index_select(0, cells).transpose(0, 1)[None] for part in (cache.keys, cache.values))
         if latent_queries is not None:
             keys = torch.cat([keys, values], dim=3)
         attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)

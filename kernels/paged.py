@@ -15,6 +15,26 @@ class LayerCache(NamedTuple):
 
     keys: Tensor  # [cells, kv_heads, head_dim]
     values: Tensor  # under latent attention, the latents, beside one head of rotary keys
+    index_keys: Tensor | None = None  # [cells, 1, width], in a layer with an indexer
+
+
+class LayerState(NamedTuple):
+    """A recurrent layer's cache, by slot. The lines of position p are at p mod `kept`."""
+
+    matrices: Tensor  # float32 [slots, heads, value_dim, key_dim]
+    raw_lines: Tensor  # [slots, kept, channels]: what the convolution reads
+    mixed_lines: Tensor  # [slots, kept, channels + gates]: what the scan reads
+
+
+class StateRuns(NamedTuple):
+    """One int32 for each request in a pass."""
+
+    first_rows: Tensor
+    lengths: Tensor  # of its live rows
+    bases: Tensor  # its matrices hold the positions before this one
+    next_bases: Tensor  # and after the pass, before this one
+    distances: Tensor  # one for each row instead: how many live rows of its request follow it, or -1 if it is dead
+    offsets: Tensor  # likewise: how many come before it
 
 
 class Tiling(NamedTuple):
@@ -44,6 +64,8 @@ class PagedBatch:
     block_size: int
     tiling: Tiling
     first_position: int = 0  # a head's cache has nothing before it
+    runs: "StateRuns | None" = None  # for recurrent layers
+    selected: "PagedBatch | None" = None  # what the last indexer chose, which later layers may share
     _host_tiles: dict[tuple[int | None, int], list[HostTile]] = field(default_factory=dict, init=False)
 
     def host_tiles(self, window: int | None, group: int) -> list[HostTile]:

@@ -92,7 +92,7 @@ def test_latent_attention(dtype, heads, rotary, rank):
         )
         turned = cache_latent(*inputs, cache, batch)
         results.append(
-            [turned, *(part[batch.cells] for part in cache), attend(turned, cache, batch, None, 0.04, absorbed)]
+            [turned, *(part[batch.cells] for part in cache[:2]), attend(turned, cache, batch, None, 0.04, absorbed)]
         )
     for ours, twins in zip(*results, strict=True):
         assert_close(ours, twins)

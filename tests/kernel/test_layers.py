@@ -63,7 +63,9 @@ def test_attention_equals_its_twin(dtype, group, head_dim, run_rows, num_splits,
     tiling = attention.choose_tiling(47, run_rows, group, 2, dtype)._replace(num_splits=num_splits)
     batch = paged_batch(runs, tiling, block_size)
     cache, queries = filled_cache(batch, runs, head_dim, dtype), randn(47, 2 * group, head_dim, dtype=dtype, seed=9)
-    expected = attention.paged_attention_torch(queries.float(), type(cache)(*(x.float() for x in cache)), batch, window)
+    expected = attention.paged_attention_torch(
+        queries.float(), type(cache)(*(x.float() for x in cache[:2])), batch, window
+    )
     assert_close(attention.paged_attention_triton(queries, cache, batch, window), expected.to(dtype))
 
 
@@ -73,9 +75,11 @@ def test_attention_never_loads_what_lies_before_a_heads_first_position(dtype, nu
     batch = paged_batch(runs, Tiling(4, num_splits))
     batch.first_position = 2
     cache, queries = filled_cache(batch, runs, 16, dtype), randn(6, 8, 16, dtype=dtype, seed=9)
-    for part in cache:
+    for part in cache[:2]:
         part[batch.block_table[:, :1] * 16 + torch.arange(2, device=part.device)] = torch.nan
-    expected = attention.paged_attention_torch(queries.float(), type(cache)(*(x.float() for x in cache)), batch, None)
+    expected = attention.paged_attention_torch(
+        queries.float(), type(cache)(*(x.float() for x in cache[:2])), batch, None
+    )
     assert_close(attention.paged_attention_triton(queries, cache, batch, None), expected.to(dtype))
 
 

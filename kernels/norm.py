@@ -1,10 +1,11 @@
-"""RMS norm, fused with the residual sum before it."""
+"""RMS norm, fused with the residual sum before it, or with a gate."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activation import sigmoid_torch
 from .dispatch import by_device
 
 
@@ -52,4 +53,46 @@ def add_rms_norm_triton(residual: Tensor, update: Tensor | None, weight: Tensor,
     return out
 
 
+def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
+    """Normalises each of a row's groups, and multiplies by the SiLU of `gate`. `weight` is [groups, width]."""
+    opening = (sigmoid_torch(gate.float()) * gate).unflatten(1, weight.shape)
+    groups = x.float().unflatten(1, weight.shape)
+    normed = torch.rms_norm(groups * opening if gates_first else groups, weight.shape[1:], None, eps) * weight
+    return (normed if gates_first else normed * opening).flatten(1).to(x.dtype)
+
+
+@triton.jit
+def _gated_norm(
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    GATES_FIRST: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    columns, inside = tl.program_id(1) * WIDTH + dims, dims < WIDTH
+    group = tl.load(x + row * GROUPS * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    opening = tl.load(gate + row * GATE_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
+    opening *= tl.sigmoid(opening)
+    if GATES_FIRST:
+        group *= opening
+    group *= tl.rsqrt(tl.sum(group * group, 0) / WIDTH + eps) * tl.load(weight + columns, mask=inside).to(tl.float32)
+    if not GATES_FIRST:
+        group *= opening
+    tl.store(out + row * GROUPS * WIDTH + columns, group.to(out.dtype.element_ty), mask=inside)
+
+
+def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
+    out = torch.empty_like(x)
+    _gated_norm[(len(x), len(weight))](
+        x, gate, weight, out, eps, gate.stride(0), gates_first, *weight.shape, num_warps=1
+    )
+    return out
+
+
 add_rms_norm = by_device(add_rms_norm_triton, add_rms_norm_torch)
+gated_norm = by_device(gated_norm_triton, gated_norm_torch)

@@ -1,0 +1,158 @@
+"""The recurrence of the gated delta rule and of Mamba-2, one position after another.
+
+Prompts, drafts and positions that are gone through again all take one loop, so a state has the same bits however
+its tokens were cut into passes. A line holds queries, keys, values, each head's step, and for the delta rule its rate.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .activation import sigmoid_torch
+from .dispatch import by_device
+from .paged import LayerState, PagedBatch, StateRuns
+
+_UNIT_EPS = tl.constexpr(1e-6)
+# Above it, softplus is the identity in float32.
+_LINEAR_FROM = tl.constexpr(20.0)
+# Of a program's part of a state: values, and warps. Tuned on an H100.
+_BLOCK_VALUES, _WARPS = 8, 1
+
+
+class Recurrence(NamedTuple):
+    """float32, for each head."""
+
+    decay_rates: Tensor  # negative
+    step_biases: Tensor
+    skips: Tensor | None  # Mamba's share of a value that passes the state by. None means the delta rule
+
+
+def _count_groups(mixed: Tensor, rule: Recurrence, state: LayerState) -> int:
+    _, heads, value_dim, key_dim = state.matrices.shape
+    return (mixed.shape[1] - heads * (value_dim + 1 + (rule.skips is None))) // (2 * key_dim)
+
+
+def _advance(matrices: Tensor, line: Tensor, rule: Recurrence, groups: int) -> tuple[Tensor, Tensor]:
+    heads, value_dim, key_dim = matrices.shape
+    pair, values, gates = line.tensor_split([2 * groups * key_dim, 2 * groups * key_dim + heads * value_dim])
+    pair, values = pair.view(2, groups, 1, key_dim), values.view(heads, value_dim)
+    steps = torch.nn.functional.softplus(gates[:heads] + rule.step_biases)
+    matrices = matrices * (steps * rule.decay_rates).exp()[:, None, None]
+    if rule.skips is None:
+        pair = pair * (pair.square().sum(3, keepdim=True) + _UNIT_EPS.value).rsqrt()
+    queries, keys = pair.repeat_interleave(heads // groups, 1)
+    if rule.skips is None:
+        matrices += ((values - (matrices * keys).sum(2)) * sigmoid_torch(gates[heads:, None]))[..., None] * keys
+        return matrices, (matrices * queries).sum(2) * key_dim**-0.5
+    matrices += (values * steps[:, None])[..., None] * keys
+    return matrices, (matrices * queries).sum(2) + values * rule.skips[:, None]
+
+
+def scan_torch(mixed: Tensor, rule: Recurrence, state: LayerState, batch: PagedBatch) -> Tensor:
+    """[rows, line] to [rows, heads * value_dim]."""
+    assert batch.runs is not None
+    groups, kept = _count_groups(mixed, rule, state), state.mixed_lines.shape[1]
+    out = mixed.new_zeros(len(mixed), *state.matrices.shape[1:3])
+    for first, length, base, next_base in zip(*(field.tolist() for field in batch.runs[:4]), strict=True):
+        if not length:
+            continue
+        slot, start = int(batch.slots[first]), int(batch.positions[first])
+        matrices = state.matrices[slot] if base else torch.zeros_like(state.matrices[slot])
+        for position in range(base, start + length):
+            if position == next_base:
+                state.matrices[slot] = matrices
+            line = state.mixed_lines[slot, position % kept] if position < start else mixed[first + position - start]
+            matrices, result = _advance(matrices, line.to(torch.float32, copy=True), rule, groups)
+            if position >= start:
+                out[first + position - start] = result
+    return out.flatten(1)
+
+
+@triton.jit
+def _load_line(line: tl.tensor, head: tl.tensor, values: tl.tensor, dims: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+    HEADS: tl.constexpr = SIZES[0]
+    VALUE_DIM: tl.constexpr = SIZES[1]
+    KEY_DIM: tl.constexpr = SIZES[2]
+    GROUPS: tl.constexpr = SIZES[3]
+    pair = line + head // (HEADS // GROUPS) * KEY_DIM + dims
+    query, key = tl.load(pair, dims < KEY_DIM, 0.0), tl.load(pair + GROUPS * KEY_DIM, dims < KEY_DIM, 0.0)
+    rest = line + 2 * GROUPS * KEY_DIM
+    value = tl.load(rest + head * VALUE_DIM + values, values < VALUE_DIM, 0.0)
+    gates = rest + HEADS * VALUE_DIM + head
+    return query, key, value, tl.load(gates), tl.load(gates + HEADS * SIZES[4])
+
+
+@triton.jit
+def _scan(
+    mixed: tl.tensor,
+    decay_rates: tl.tensor,
+    step_biases: tl.tensor,
+    skips: tl.tensor,
+    state: LayerState,
+    runs: StateRuns,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_VALUES: tl.constexpr,
+) -> None:
+    run, head = tl.program_id(2), tl.program_id(1)
+    length = tl.load(runs.lengths + run)
+    if length == 0:
+        return
+    SIZES: tl.constexpr = (HEADS, VALUE_DIM, KEY_DIM, GROUPS, 1 if skips is None else 0)
+    first, base, next_base = tl.load(runs.first_rows + run), tl.load(runs.bases + run), tl.load(runs.next_bases + run)
+    slot, start = tl.load(slots + first).to(tl.int64), tl.load(positions + first)
+    values = tl.program_id(0) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(KEY_DIM))[None, :]
+    inside = (values < VALUE_DIM) & (dims < KEY_DIM)
+    stored = state.matrices + ((slot * HEADS + head) * VALUE_DIM + values) * KEY_DIM + dims
+    matrix = tl.load(stored, mask=inside & (base > 0), other=0.0)
+    decay_rate, step_bias = tl.load(decay_rates + head), tl.load(step_biases + head)
+    kept, row_of_0 = state.mixed_lines + slot * KEPT * WIDTH, (first - start).to(tl.int64)
+    line = tl.where(base < start, kept + base % KEPT * WIDTH, mixed + (row_of_0 + base) * WIDTH)
+    query, key, value, step, rate = _load_line(line, head, values, dims, SIZES)
+    for position in range(base, start + length):
+        q, k, v = query.to(tl.float32), key.to(tl.float32), value.to(tl.float32)
+        size, share = step.to(tl.float32) + step_bias, tl.sigmoid(rate.to(tl.float32))
+        # The next line is on its way while this one is worked in.
+        ahead = tl.minimum(position + 1, start + length - 1)
+        line = tl.where(ahead < start, kept + ahead % KEPT * WIDTH, mixed + (row_of_0 + ahead) * WIDTH)
+        query, key, value, step, rate = _load_line(line, head, values, dims, SIZES)
+        if position == next_base:
+            tl.store(stored, matrix, mask=inside)
+        size = tl.where(size > _LINEAR_FROM, size, tl.log(1 + tl.exp(size)))
+        matrix *= tl.exp(size * decay_rate)
+        if skips is None:
+            k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + _UNIT_EPS)
+            matrix += (v - tl.sum(matrix * k, 1, keep_dims=True)) * share * k
+            scale = tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) + _UNIT_EPS) * KEY_DIM)
+            result = tl.sum(matrix * q, 1, keep_dims=True) * scale
+        else:
+            matrix += v * size * k
+            result = tl.sum(matrix * q, 1, keep_dims=True) + v * tl.load(skips + head)
+        places = out + ((row_of_0 + position) * HEADS + head) * VALUE_DIM + values
+        tl.store(places, result.to(out.dtype.element_ty), mask=(values < VALUE_DIM) & (position >= start))
+
+
+def scan_triton(mixed: Tensor, rule: Recurrence, state: LayerState, batch: PagedBatch) -> Tensor:
+    assert batch.runs is not None
+    _, heads, value_dim, key_dim = state.matrices.shape
+    out = mixed.new_empty(len(mixed), heads * value_dim)
+    _scan[(triton.cdiv(value_dim, _BLOCK_VALUES), heads, len(batch.runs.lengths))](
+        *(mixed, *rule, state, batch.runs, batch.slots, batch.positions, out),
+        *(heads, value_dim, key_dim, _count_groups(mixed, rule, state), *state.mixed_lines.shape[1:], _BLOCK_VALUES),
+        num_warps=_WARPS,
+    )
+    return out
+
+
+scan = by_device(scan_triton, scan_torch)

@@ -1,0 +1,65 @@
+"""A recurrent layer's kernels: against their twins, and bit for bit however the tokens are cut and rejected."""
+
+import pytest
+import torch
+
+from outrider.kernels import dispatch
+from outrider.kernels.convolution import Filter, convolve, keep_lines
+from outrider.kernels.norm import gated_norm
+from outrider.kernels.paged import NO_CELL, LayerState, PagedBatch, Tiling
+from outrider.kernels.progress import LocatedRows, PlannedRows
+from outrider.kernels.scan import Recurrence, scan
+from outrider.kernels.state_runs import find_runs
+from tests.support.tensors import DEVICE, DTYPES, ON_GPU, TOLERANCE, ints, randn
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+LAG, TAPS, LENGTH = 3, 4, 12
+GROUPS, HEADS, KEY_DIM, VALUE_DIM = (2, 4, 128, 128) if ON_GPU else (1, 2, 6, 5)
+CHANNELS = 2 * GROUPS * KEY_DIM + HEADS * VALUE_DIM
+# Each pass's first position, its right rows, its rejected ones and its dead ones. Position 6 is fed twice.
+WHOLE = [(0, LENGTH, 0, 0)]
+CUT = [(0, 1, 0, 0), (1, 6, 0, 0), (6, 1, 2, 0), (7, 3, 0, 0), (10, 0, 0, 2), (10, 1, 1, 1), (11, 1, 0, 0)]
+
+
+class Layer:
+    def __init__(self, is_mamba, dtype):
+        self.is_mamba, gates, kept = is_mamba, HEADS * (2 - is_mamba), LAG + TAPS - 1
+        self.raw, self.gates = randn(20, CHANNELS + HEADS * VALUE_DIM, dtype=dtype), randn(20, gates, dtype=dtype)
+        self.filter = Filter(randn(TAPS, CHANNELS, dtype=dtype) / 2, randn(CHANNELS, dtype=dtype) if is_mamba else None)
+        self.rule = Recurrence(-randn(HEADS).abs() / 9, randn(HEADS), randn(HEADS) if is_mamba else None)
+        shapes = ((HEADS, VALUE_DIM, KEY_DIM), (kept, CHANNELS), (kept, CHANNELS + gates))
+        parts = zip(shapes, (torch.float32, dtype, dtype), strict=True)
+        self.state = LayerState(*(torch.full((2, *s), torch.nan, dtype=t, device=DEVICE) for s, t in parts))
+        self.bases = ints([7, 7])
+
+    def run_pass(self, start, right, rejected, dead):
+        """A padding row comes first."""
+        count = right + rejected + dead
+        lines = [19, *range(start, start + right), *range(15, 15 + rejected + dead)]
+        slots, offsets = ints([2] + [1] * count), ints([0, *range(count)])
+        located = LocatedRows(slots, offsets + start, ints([NO_CELL] + [0] * (count - dead) + [NO_CELL] * dead))
+        planned = PlannedRows(slots, slots, offsets, slots)
+        runs = find_runs(ints([0, 1]), ints([1, count]), planned, located, self.bases, LAG)
+        batch = PagedBatch(slots, located.positions, located.cells, slots, slots, slots, 1, Tiling(1, 1), runs=runs)
+        raw = self.raw[lines]
+        mixed = convolve(raw, self.gates[lines], self.filter, self.state, batch)
+        scanned = scan(mixed, self.rule, self.state, batch)
+        keep_lines(raw, mixed, self.state, batch)
+        return gated_norm(scanned, raw[:, CHANNELS:], randn(HEADS, VALUE_DIM), 1e-5, self.is_mamba)[1 : 1 + right]
+
+    def run(self, passes):
+        results = {start + i: row for start, *rest in passes for i, row in enumerate(self.run_pass(start, *rest))}
+        return torch.stack([results[position] for position in range(LENGTH)])
+
+
+@pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[-1]], ids=str)
+@pytest.mark.parametrize("is_mamba", [False, True], ids=["delta", "mamba"])
+def test_a_state_rolls_back_exactly(is_mamba, dtype, monkeypatch):
+    results = []
+    for on_triton in (False, True):
+        monkeypatch.setattr(dispatch, "runs_triton", lambda _, answer=on_triton: answer)
+        layer = Layer(is_mamba, dtype)
+        results.append(layer.run(WHOLE))
+        assert torch.equal(layer.run(CUT), results[-1])
+        assert layer.state.matrices[0].isnan().all()
+    torch.testing.assert_close(*results, atol=3 * TOLERANCE[dtype], rtol=3 * TOLERANCE[dtype])

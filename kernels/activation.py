@@ -1,4 +1,4 @@
-"""The gated SiLU of a Llama-style feed-forward block."""
+"""The activations of feed-forward blocks, and gates."""
 
 import triton
 import triton.language as tl
@@ -36,3 +36,12 @@ def silu_mul_triton(gate_up: Tensor) -> Tensor:
 
 
 silu_mul = by_device(silu_mul_triton, silu_mul_torch)
+
+
+def activate(x: Tensor, is_gated: bool) -> Tensor:
+    """A gated SiLU, or else a squared ReLU. It may overwrite `x`."""
+    return silu_mul(x) if is_gated else x.relu_().square_()
+
+
+def apply_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return x.mul_(sigmoid_torch(gate.float()) if gate.is_cpu else gate.sigmoid())

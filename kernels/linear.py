@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .fp8_linear import Fp8Linear
+from .fp8_matrix import Fp8Matrix, Matrix
 from .narrow_linear import NarrowProduct
 from .ordered import ordered_product
 
@@ -73,3 +75,12 @@ class Linear:
         if self.is_packed:
             return _packed_product(x, self._weight, self._bias)
         return torch.nn.functional.linear(x, self._weight, self._bias)
+
+
+Product = Linear | Fp8Linear
+
+
+def product_of(matrix: Matrix, bias: Tensor | None = None, is_invariant: bool = False) -> Product:
+    return (
+        Fp8Linear(matrix, bias, is_invariant) if isinstance(matrix, Fp8Matrix) else Linear(matrix, bias, is_invariant)
+    )

@@ -65,6 +65,20 @@ def ordered_product_torch(x: Tensor, weights: Tensor, bias: Tensor | None = None
     return (out if bias is None else out + bias).to(x.dtype)
 
 
+@triton.jit
+def place_in_bands(
+    num_rows: tl.tensor, num_columns: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """Programs go down a band of rows before they move right, so that both inputs are shared in the L2 cache."""
+    BAND: tl.constexpr = 16
+    band_programs = BAND * tl.cdiv(num_columns, BLOCK_COLUMNS)
+    first = tl.program_id(0) // band_programs * BAND
+    height = tl.minimum(tl.cdiv(num_rows, BLOCK_ROWS) - first, BAND)
+    place = tl.program_id(0) % band_programs
+    rows = (first + place % height) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    return rows, place // height * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _ordered_product(
     x: tl.tensor,
@@ -81,14 +95,7 @@ def _ordered_product(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    # Programs go down a band of rows before they move right, so that both inputs are shared in the L2 cache.
-    BAND: tl.constexpr = 16
-    band_programs = BAND * tl.cdiv(num_columns, BLOCK_COLUMNS)
-    first = tl.program_id(0) // band_programs * BAND
-    height = tl.minimum(tl.cdiv(num_rows, BLOCK_ROWS) - first, BAND)
-    place = tl.program_id(0) % band_programs
-    rows = (first + place % height) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    columns = place // height * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    rows, columns = place_in_bands(num_rows, num_columns, BLOCK_ROWS, BLOCK_COLUMNS)
     head = tl.program_id(1).to(tl.int64)
     dims = tl.arange(0, BLOCK_WIDTH)
     # Spare rows and columns repeat the last, which spares their loads a mask.
@@ -146,9 +153,9 @@ def _ordered_sum(parts: tl.tensor, out: tl.tensor, width: tl.tensor, PARTS: tl.c
     tl.store(out + row * width + columns, total.to(out.dtype.element_ty), mask=columns < width)
 
 
-def ordered_sum_triton(parts: Tensor) -> Tensor:
+def ordered_sum_triton(parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     (rows, num_parts, width), block = parts.shape, 512
-    out = parts.new_empty(rows, width)
+    out = parts.new_empty(rows, width, dtype=dtype)
     _ordered_sum[(rows * triton.cdiv(width, block),)](parts, out, width, num_parts, block)
     return out
 

@@ -1,17 +1,21 @@
-"""The KV cache of a model's layers, or a head's."""
+"""The KV cache of a model's layers, or a head's, and the state of its recurrent layers."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..kernels.paged import LayerCache
+from ..kernels.paged import LayerCache, LayerState
 from .spec import ModelSpec
 
 
 def _shapes(spec: ModelSpec, num_cells: int) -> list[tuple[int, ...]]:
+    layers = spec.sublayers("attention")
     widths = (spec.head_dim, spec.latent.rank if spec.latent else spec.head_dim)
-    return [(len(spec.layer_windows), num_cells, spec.num_kv_heads, width) for width in widths]
+    shapes: list[tuple[int, ...]] = [(len(layers), num_cells, spec.num_kv_heads, width) for width in widths]
+    if spec.indexer and layers:
+        shapes.append((sum(each.has_indexer for each in layers), num_cells, 1, spec.indexer.head_dim))
+    return shapes
 
 
 def cache_bytes(spec: ModelSpec, num_cells: int, dtype: torch.dtype) -> int:
@@ -19,11 +23,34 @@ def cache_bytes(spec: ModelSpec, num_cells: int, dtype: torch.dtype) -> int:
 
 
 class Cache(list[LayerCache]):
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        super().__init__(map(LayerCache, keys, values))
-        self.wholes = (keys, values)  # [layers, cells, kv_heads, width]
+    """One entry for each attention, in order."""
+
+    def __init__(self, spec: ModelSpec, wholes: list[Tensor]) -> None:
+        self.wholes = wholes  # keys, values and perhaps index keys, each [layers, cells, kv_heads, width]
+        index_keys = (layer for whole in wholes[2:] for layer in whole)
+        for each, keys, values in zip(spec.sublayers("attention"), wholes[0], wholes[1], strict=True):
+            self.append(LayerCache(keys, values, next(index_keys) if each.has_indexer else None))
 
 
 def new_cache(spec: ModelSpec, num_cells: int, dtype: torch.dtype, device: torch.device) -> Cache:
     # No cell is read before it is written, so a CPU commits pages only as they are used.
-    return Cache(*(torch.empty(each, dtype=dtype, device=device) for each in _shapes(spec, num_cells)))
+    return Cache(spec, [torch.empty(each, dtype=dtype, device=device) for each in _shapes(spec, num_cells)])
+
+
+def new_states(spec: ModelSpec, num_slots: int, lag: int, dtype: torch.dtype, device: torch.device) -> list[LayerState]:
+    """`lag` is the most rows of a pass that may be rejected."""
+    if not (own := spec.recurrent):
+        return []
+    kept = lag + own.num_taps - 1
+    return [
+        LayerState(
+            torch.empty(num_slots, own.num_heads, own.value_dim, own.key_dim, dtype=torch.float32, device=device),
+            torch.empty(num_slots, kept, own.num_channels, dtype=dtype, device=device),
+            torch.empty(num_slots, kept, own.num_channels + own.num_gates, dtype=dtype, device=device),
+        )
+        for _ in spec.sublayers("recurrent")
+    ]
+
+
+def state_bytes(spec: ModelSpec, num_slots: int, lag: int, dtype: torch.dtype) -> int:
+    return sum(part.nbytes for state in new_states(spec, num_slots, lag, dtype, torch.device("meta")) for part in state)

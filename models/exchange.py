@@ -23,7 +23,8 @@ class ExpertExchange:
         self._own = peers.shard.experts(num_experts)
         parts = [peers.shard.experts(num_experts, rank) for rank in range(self._size)]
         owners = [rank for rank, part in enumerate(parts) for _ in range(part.start, part.stop)]
-        self._owners = torch.tensor(owners, device=like.device)
+        # An expert beyond the last needs no rank, and marks a spare line.
+        self._owners = torch.tensor([*owners, self._size], device=like.device)
 
     def __call__(self, hidden: Tensor, routes: Routes) -> Tensor:
         # One line of 32-bit words for each row, so that a single collective carries all of it.
@@ -43,8 +44,8 @@ class ExpertExchange:
         """A row goes only to the ranks that it needs, once to each. The host waits for the counts."""
         peers = self._peers
         # Alone, a rank is measuring its memory, and must meet the worst routing.
-        is_needed = hidden.new_full((self._size, len(hidden)), peers.is_alone, dtype=torch.bool)
-        is_needed.scatter_(0, self._owners[fields[1]].T, True)
+        is_needed = hidden.new_full((self._size + 1, len(hidden)), peers.is_alone, dtype=torch.bool)
+        is_needed = is_needed.scatter_(0, self._owners[fields[1].clamp(max=len(self._owners) - 1)].T, True)[:-1]
         own_counts = is_needed.sum(1, keepdim=True, dtype=torch.int32)
         counts = peers.exchange(Operation.COUNTS, torch.cat([peers.trace.tag.expand(self._size, -1), own_counts], 1))
         peers.trace.check_tags(counts)

@@ -1,23 +1,26 @@
 """The supported architectures: how each one's transformers config becomes a `ModelSpec`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from . import expert_families
+from . import expert_families, hybrid_families, latent_families
 from .errors import StartupError
 from .fp8_config import describe_fp8
-from .spec import ModelSpec, RopeSpec
+from .spec import Layer, ModelSpec, RopeSpec, usual_layer
 
-# What sets each family apart from a plain decoder, as `ModelSpec` fields and `_rope`'s two flags.
+# What sets each family apart from a plain decoder, as `ModelSpec` fields, and the keys that `describe` takes out.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "LlamaForCausalLM": lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias},
     "MistralForCausalLM": lambda config: _one_window(config),
     "Qwen2ForCausalLM": lambda config: {**_windows_by_layer(config), "qkv_bias": True},
     "Qwen3ForCausalLM": lambda config: {**_windows_by_layer(config), **_attention_bias(config), "head_norm": True},
-    "DeepseekV3ForCausalLM": lambda config: {**_attention_bias(config), **expert_families.deepseek_v3(config)},
+    "DeepseekV3ForCausalLM": latent_families.deepseek_v3,
+    "DeepseekV32ForCausalLM": lambda config: latent_families.indexed(config, is_interleaved=False),
+    "GlmMoeDsaForCausalLM": lambda config: latent_families.indexed(config, is_interleaved=True),
+    "LongcatFlashForCausalLM": latent_families.longcat,
     "Ernie4_5_MoeForCausalLM": expert_families.ernie4_5,
     "Glm4MoeForCausalLM": expert_families.glm4,
     "GraniteMoeForCausalLM": lambda config: {**_attention_bias(config), **expert_families.granite(config)},
@@ -27,6 +30,22 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
         **_attention_bias(config),
         **expert_families.qwen3(config),
     },
+    "Qwen3NextForCausalLM": hybrid_families.qwen3_next,
+    "Qwen3_5ForCausalLM": hybrid_families.qwen3_5,
+    "Qwen3_5ForConditionalGeneration": hybrid_families.qwen3_5,
+    "Qwen3_5MoeForCausalLM": hybrid_families.qwen3_5_moe,
+    "Qwen3_5MoeForConditionalGeneration": hybrid_families.qwen3_5_moe,
+    "NemotronHForCausalLM": hybrid_families.nemotron_h,
+}
+
+_USUAL_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size",
+    "num_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "norm_eps": "rms_norm_eps",
+    "tied_embeddings": "tie_word_embeddings",
 }
 
 # `longrope` is absent: its frequencies change with a sequence's length, which would outdate cached keys.
@@ -65,7 +84,7 @@ def _rope(config: Any, head_dim: int, is_interleaved: bool, may_be_partial: bool
 
 
 def _max_positions(config: Any) -> int:
-    parameters, declared = config.rope_parameters, config.max_position_embeddings
+    parameters, declared = getattr(config, "rope_parameters", None) or {}, config.max_position_embeddings
     if parameters.get("rope_type") not in ("linear", "yarn"):
         return declared
     unscaled = parameters.get("original_max_position_embeddings") or declared
@@ -80,24 +99,27 @@ def find_family(architectures: list[str] | None) -> str:
     raise StartupError(f"{found} is not supported. Use a model of one of: {', '.join(FAMILIES)}.")
 
 
+def _usual_layers(windows: tuple[int | None, ...], sparse: Container[int], experts: str) -> tuple[Layer, ...]:
+    return tuple(
+        usual_layer(f"model.layers.{i}", each, experts if i in sparse else None) for i, each in enumerate(windows)
+    )
+
+
 def describe(config: Any) -> ModelSpec:
-    family = find_family(config.architectures)
-    if config.hidden_act not in ("silu", "swish"):
+    own = FAMILIES[find_family(config.architectures)](config)
+    if own.get("gates_mlp", True) and config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"activation {config.hidden_act!r} is not supported. Use a model with 'silu'.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    own = {"layer_windows": (None,) * config.num_hidden_layers, "num_kv_heads": config.num_key_value_heads}
-    own |= FAMILIES[family](config)
-    rope = _rope(config, head_dim, own.pop("rope_is_interleaved", False), own.pop("rope_may_be_partial", False))
-    return ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        head_dim=head_dim,
-        max_positions=_max_positions(config),
-        norm_eps=config.rms_norm_eps,
-        rope=rope,
-        tied_embeddings=config.tie_word_embeddings,
-        fp8=describe_fp8(getattr(config, "quantization_config", None)),
-        **own,
-    )
+    windows = own.pop("layer_windows", (None,) * config.num_hidden_layers)
+    own.setdefault("layers", _usual_layers(windows, own.pop("expert_layers", ()), own.pop("experts_name", "mlp")))
+    if "rope" not in own:
+        flags = (own.pop("rope_is_interleaved", False), own.pop("rope_may_be_partial", False))
+        own["rope"] = _rope(config, head_dim, *flags)
+    own |= {field: getattr(config, key) for field, key in _USUAL_KEYS.items() if field not in own}
+    fp8 = describe_fp8(getattr(config, "quantization_config", None))
+    spec = ModelSpec(head_dim=head_dim, max_positions=_max_positions(config), fp8=fp8, **own)
+    if not spec.sublayers("attention"):
+        raise StartupError(
+            "it has no layer with attention. Correct num_hidden_layers or the layer types in config.json."
+        )
+    return spec

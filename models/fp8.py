@@ -1,4 +1,4 @@
-"""A checkpoint of FP8 matrices and their scales, which are multiplied out as they are read."""
+"""Weights in FP8: a checkpoint's, or rounded at start-up. They are widened where no product takes them as they are."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,15 +6,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..kernels import fp8
+from ..kernels.fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix, Matrix, as_dtype
 from .errors import StartupError
 from .peers import Peers
 from .spec import PER_CHANNEL, PER_TENSOR, Fp8Spec
-from .weights import ALL, FLOAT_TYPES, MEND, Checkpoint, Part
+from .stored import ALL, Part
+from .weights import FLOAT_TYPES, MEND, Checkpoint, RandomWeights, Weights
 
 _FP8 = "F8_E4M3"
 # Both multiply the weight, in spite of the second's name.
 _SCALES = ("_scale", "_scale_inv")
-# Activations and the KV cache keep the model's dtype, and a symmetric scheme's zero points are 0.
+# Activations are scaled as they come, the KV cache is not quantised, and a symmetric scheme's zero points are 0.
 _UNUSED = (
     *(f".{kind}_scale" for kind in ("input", "activation", "output", "q", "k", "v", "kv", "prob")),
     "_zero_point",
@@ -53,11 +56,11 @@ class Fp8Checkpoint(Checkpoint):
         if len(found) != 1:
             wanted = " or ".join(name + each for each in _SCALES)
             raise StartupError(f"{self._folder} must hold one scale, {wanted}, and has {len(found)}. {MEND}")
-        _, scale_shape, scale_type = self._headers[found[0]]
+        scale_shape, scale_type = self._headers[found[0]].shape, self._headers[found[0]].dtype
         if scale_type not in FLOAT_TYPES:
             raise StartupError(f"scale {found[0]} is of type {scale_type}. Use scales of 16 or 32 bits.")
         for block in self._blocks:
-            sizes = tuple(size or whole for size, whole in zip(block, shape, strict=True))
+            sizes = _block_sizes(block, shape)
             # A tensor's or a channel's scale may lack its axes of length 1.
             if (*scale_shape, 1, 1)[: max(2, len(scale_shape))] == tuple(map(_count_blocks, shape, sizes)):
                 return found[0], sizes
@@ -69,19 +72,78 @@ class Fp8Checkpoint(Checkpoint):
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         if not self._is_fp8(name):
             return super().take(name, *shape, dtype=dtype, part=part)
+        return as_dtype(self._read(name, part, dtype or self.dtype), dtype or self.dtype)
+
+    def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
+        if self._is_fp8(name) and fp8.multiplies_fp8(self.device, self.dtype):
+            return self._read(name, part, self.dtype)
+        return self.take(name, *shape, part=part)
+
+    def _read(self, name: str, part: Part, dtype: torch.dtype) -> Matrix:
         whole, (scale_name, sizes) = self._headers[name].shape, self._scale_of(name)
         scales = super().take(scale_name, dtype=torch.float32).view(*map(_count_blocks, whole, sizes))
-        for axis, own in enumerate((*part, ALL, ALL)[:2]):
-            if scales.shape[axis] > 1:
-                scales = scales.index_select(axis, torch.arange(whole[axis], device=self.device)[own] // sizes[axis])
-        return super().take(name, dtype=torch.float32, part=part).mul_(scales).to(dtype or self.dtype)
+        return _with_scales(super().take(name, dtype=FP8, part=part), scales, sizes, whole, part, dtype)
+
+
+class Rounding(Weights):
+    """A matrix's scales come from all of it, so every layout has the same weights."""
+
+    def __init__(self, source: Weights, block: tuple[int, int]) -> None:
+        self.device, self.dtype, self.peers = source.device, source.dtype, source.peers
+        self._source, self._block = source, block
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
+        return self._source.take(name, *shape, dtype=dtype, part=part)
+
+    def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
+        whole, (rows, columns) = self.take(name, *shape, dtype=torch.float32), _block_sizes(self._block, shape)
+        padded = torch.nn.functional.pad(whole, (0, -shape[1] % columns, 0, -shape[0] % rows))
+        blocks = padded.view(len(padded) // rows, rows, -1, columns)
+        scales = blocks.abs().amax((1, 3), keepdim=True).clamp_(min=1e-20) / LARGEST
+        values = blocks.div_(scales).view_as(padded)[: shape[0], : shape[1]][part].to(FP8).contiguous()
+        matrix = _with_scales(values, scales[:, 0, :, 0], (rows, columns), shape, part, self.dtype)
+        return matrix if fp8.multiplies_fp8(self.device, self.dtype) else as_dtype(matrix, self.dtype)
+
+
+def _block_sizes(block: tuple[int, int], shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size or whole for size, whole in zip(block, shape, strict=True))
 
 
 def _count_blocks(length: int, block_size: int) -> int:
     return -(-length // block_size)
 
 
+def _with_scales(
+    values: Tensor, scales: Tensor, sizes: tuple[int, ...], whole: tuple[int, ...], part: Part, dtype: torch.dtype
+) -> Matrix:
+    """`values` is a part of the whole that `scales` is for. It is widened if the products' groups would cut a block."""
+    rows, columns = (range(length)[own] for length, own in zip(whole, (*part, ALL, ALL), strict=False))
+    scales = scales[torch.arange(rows.start, rows.stop, device=scales.device) // sizes[0]]
+    if scales.shape[1] == 1:
+        return Fp8Matrix(values, scales.T.contiguous())
+    if sizes[1] % GROUP == columns.start % GROUP == 0:
+        return Fp8Matrix(values, scales[:, [column // sizes[1] for column in columns[::GROUP]]].T.contiguous())
+    return values.float().mul_(scales[:, [column // sizes[1] for column in columns]]).to(dtype)
+
+
 def open_checkpoint(
     spec: Fp8Spec | None, folder: Path, dtype: torch.dtype, device: torch.device, peers: Peers
 ) -> Checkpoint:
-    return Fp8Checkpoint(spec, folder, dtype, device, peers) if spec else Checkpoint(folder, dtype, device, peers)
+    if spec and spec.is_stored:
+        return Fp8Checkpoint(spec, folder, dtype, device, peers)
+    return Checkpoint(folder, dtype, device, peers)
+
+
+def open_source(
+    spec: Fp8Spec | None,
+    folder: Path | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    peers: Peers,
+    check: Callable[[Checkpoint], None],
+) -> Weights:
+    """The checkpoint in `folder`, once `check` has passed it, or random weights without one."""
+    source: Weights = RandomWeights(dtype, device, peers)
+    if folder:
+        check(source := open_checkpoint(spec, folder, dtype, device, peers))
+    return Rounding(source, spec.block or PER_CHANNEL) if spec and not (folder and spec.is_stored) else source

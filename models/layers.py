@@ -1,51 +1,70 @@
 """The layers that decoders are composed from. Each takes its own tensors at load."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ..kernels.activation import silu_mul
+from ..kernels.activation import activate, apply_gate
 from ..kernels.attention import paged_attention
-from ..kernels.linear import Linear
+from ..kernels.fp8_matrix import joined
+from ..kernels.linear import Product, product_of
 from ..kernels.norm import add_rms_norm
 from ..kernels.paged import LayerCache, PagedBatch
 from ..kernels.rope import HeadNorm, rope_and_cache
 from .spec import ModelSpec, RopeSpec
-from .weights import ALL, Weights
+from .stored import ALL
+from .weights import Weights
+
+# A matrix's name, all its outputs, and those of them that this rank holds.
+Piece = tuple[str, int, slice]
+
+
+class Projections:
+    """Pieces of matrices that read one input, with their outputs side by side."""
+
+    def __init__(
+        self, weights: Weights, pieces: Sequence[Piece], width: int, has_bias: bool = False, may_be_fp8: bool = True
+    ) -> None:
+        take, self._is_invariant = weights.take_matrix if may_be_fp8 else weights.take, weights.peers.is_invariant
+        self._matrix = joined([take(f"{name}.weight", size, width, part=(own,)) for name, size, own in pieces])
+        biases = [weights.take(f"{name}.bias", size, part=(own,)) for name, size, own in pieces if has_bias]
+        self._has_values = weights.device.type != "meta"
+        self._bias = torch.cat(biases) if has_bias and self._has_values else None
+        self._all = [*range(sum(len(range(size)[own]) for _, size, own in pieces))]
+
+    def product(self, outputs: list[int] | None = None) -> Product:
+        """For all outputs, or for these in their order."""
+        if outputs is None or outputs == self._all or not self._has_values:
+            return product_of(self._matrix, self._bias, self._is_invariant)
+        return product_of(
+            self._matrix[outputs], None if self._bias is None else self._bias[outputs], self._is_invariant
+        )
 
 
 def load_linear(
-    weights: Weights,
-    prefix: str,
-    outputs: dict[str, int],
-    width: int,
-    has_bias: bool,
-    order: list[int] | None = None,
-    own: Mapping[str, slice] = {},
-) -> Linear:
-    """One product that serves all the named projections, with their outputs side by side, or in `order`.
-
-    `own` has this rank's outputs of each projection that is cut.
-    """
-
-    def joined(kind: str, *inner: int) -> Tensor:
-        parts = [
-            weights.take(f"{prefix}.{name}.{kind}", size, *inner, part=(own.get(name, ALL),))
-            for name, size in outputs.items()
-        ]
-        if parts[0].is_meta:
-            return parts[0]
-        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return whole if order is None or order == sorted(order) else whole[order]
-
-    return Linear(joined("weight", width), joined("bias") if has_bias else None, weights.peers.is_invariant)
+    weights: Weights, prefix: str, outputs: Mapping[str, int], width: int, has_bias: bool = False, own: slice = ALL
+) -> Product:
+    """One product that serves all the named projections, with this rank's `own` outputs of each."""
+    pieces = [(f"{prefix}.{name}", size, own) for name, size in outputs.items()]
+    return Projections(weights, pieces, width, has_bias).product()
 
 
-def load_partial(weights: Weights, name: str, shape: tuple[int, int], inputs: slice, has_bias: bool) -> Linear:
+def load_partial(weights: Weights, name: str, shape: tuple[int, int], inputs: slice, has_bias: bool) -> Product:
     """A product over this rank's `inputs`. The sum over the ranks is the whole, so only one adds the bias."""
     bias = weights.take(f"{name}.bias", shape[0]) if has_bias and weights.peers.is_leader else None
-    return Linear(weights.take(f"{name}.weight", *shape, part=(ALL, inputs)), bias, weights.peers.is_invariant)
+    matrix = weights.take_matrix(f"{name}.weight", *shape, part=(ALL, inputs))
+    return product_of(matrix, bias, weights.peers.is_invariant)
+
+
+def take_norm(weights: Weights, prefix: str, width: int, offset: float = 0, scale: float = 1) -> Tensor:
+    """A weight that is changed stays in float32, so that it is not rounded again."""
+    weight = weights.take(f"{prefix}.weight", width, dtype=None if (offset, scale) == (0, 1) else torch.float32)
+    return weight if weight.is_meta else weight.add_(offset).mul_(scale)
+
+
+def in_each_head(dims: Sequence[int], num_heads: int, head_width: int, start: int = 0) -> list[int]:
+    return [start + head * head_width + dim for head in range(num_heads) for dim in dims]
 
 
 def rotary_order(rope: RopeSpec, head_dim: int) -> list[int]:
@@ -71,7 +90,7 @@ def rope_table(rope: RopeSpec, head_dim: int, num_positions: int, device: torch.
 
 class ResidualNorm:
     def __init__(self, weights: Weights, prefix: str, spec: ModelSpec) -> None:
-        self._weight = weights.take(f"{prefix}.weight", spec.hidden_size)
+        self._weight = take_norm(weights, prefix, spec.hidden_size, spec.norm_offset)
         self._eps = spec.norm_eps
 
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
@@ -82,25 +101,29 @@ class Attention:
     def __init__(
         self, weights: Weights, prefix: str, spec: ModelSpec, window: int | None, cos_sin: Tensor, input_width: int
     ) -> None:
-        query_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        projections = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self._peers, shard = weights.peers, weights.peers.shard
-        own = {name: shard.heads(width // spec.head_dim, spec.head_dim) for name, width in projections.items()}
-        held = shard.attention_of(spec)
-        order = rotary_order(spec.rope, spec.head_dim)
-        turned_width = (held.num_heads + held.num_kv_heads) * spec.head_dim
-        rows = [start + dim for start in range(0, turned_width, spec.head_dim) for dim in order]
-        rows += range(turned_width, turned_width + held.num_kv_heads * spec.head_dim)
-        self._qkv = load_linear(weights, prefix, projections, input_width, spec.qkv_bias, rows, own)
+        self._peers, shard, dim = weights.peers, weights.peers.shard, spec.head_dim
+        held, order = shard.attention_of(spec), rotary_order(spec.rope, dim)
+        # A head's gate lies after its query.
+        query_dim = dim * (1 + spec.gates_attention)
+        sizes = {"q": (spec.num_heads, query_dim), "k": (spec.num_kv_heads, dim), "v": (spec.num_kv_heads, dim)}
+        pieces = [(f"{prefix}.{x}_proj", size[0] * size[1], shard.heads(*size)) for x, size in sizes.items()]
+        projections = Projections(weights, pieces, input_width, spec.qkv_bias)
+        rows = in_each_head(order, held.num_heads, query_dim)
+        rows += in_each_head(order, held.num_kv_heads, dim, held.num_heads * query_dim)
+        rows += in_each_head(range(dim), held.num_kv_heads, dim, held.num_heads * query_dim + held.num_kv_heads * dim)
+        self._qkv = projections.product(rows)
+        gates = in_each_head(range(dim, query_dim), held.num_heads, query_dim)
+        self._gate = projections.product(gates) if gates else None
         self._scale = spec.attention_scale
-        self._output = load_partial(
-            weights, f"{prefix}.o_proj", (spec.hidden_size, query_width), own["q_proj"], spec.output_bias
-        )
+        shape, inputs = (spec.hidden_size, spec.num_heads * dim), shard.heads(spec.num_heads, dim)
+        self._output = load_partial(weights, f"{prefix}.o_proj", shape, inputs, spec.output_bias)
         self._window = window
         self._cos_sin = cos_sin
         self._head_norm = None
         if spec.head_norm:
-            query_weight, key_weight = (weights.take(f"{prefix}.{x}_norm.weight", spec.head_dim)[order] for x in "qk")
+            query_weight, key_weight = (
+                take_norm(weights, f"{prefix}.{x}_norm", dim, spec.norm_offset)[order] for x in "qk"
+            )
             self._head_norm = HeadNorm(query_weight, key_weight, spec.norm_eps)
 
     def fill_cache(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> None:
@@ -109,20 +132,19 @@ class Attention:
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
         queries = rope_and_cache(self._qkv(hidden), self._cos_sin, self._head_norm, cache, batch)
-        attended = paged_attention(queries, cache, batch, self._window, self._scale)
-        return self._peers.sum(self._output(attended.flatten(1)))
+        attended = paged_attention(queries, cache, batch, self._window, self._scale).flatten(1)
+        return self._peers.sum(self._output(apply_gate(attended, self._gate(hidden)) if self._gate else attended))
 
 
-class GatedMlp:
+class Mlp:
     def __init__(self, weights: Weights, prefix: str, spec: ModelSpec, width: int) -> None:
         self._peers, columns, outer = weights.peers, weights.peers.shard.columns(width), spec.hidden_size
-        outputs = {"gate_proj": width, "up_proj": width}
-        own = dict.fromkeys(outputs, columns)
-        self._gate_up = load_linear(weights, prefix, outputs, outer, spec.mlp_bias, own=own)
+        outputs, self._is_gated = dict.fromkeys(["gate_proj"] * spec.gates_mlp + ["up_proj"], width), spec.gates_mlp
+        self._up = load_linear(weights, prefix, outputs, outer, spec.mlp_bias, columns)
         self._down = load_partial(weights, f"{prefix}.down_proj", (outer, width), columns, spec.mlp_bias)
 
     def partial(self, hidden: Tensor) -> Tensor:
-        return self._down(silu_mul(self._gate_up(hidden)))
+        return self._down(activate(self._up(hidden), self._is_gated))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._peers.sum(self.partial(hidden))

@@ -40,7 +40,10 @@ class Shard(NamedTuple):
     def attention_of(self, spec: ModelSpec) -> ModelSpec:
         """With this rank's head counts, which shape its cache."""
         size = self.tensor_size
-        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=max(1, spec.num_kv_heads // size))
+        if own := spec.recurrent:
+            own = replace(own, num_heads=own.num_heads // size, num_groups=own.num_groups // size)
+        kv_heads = max(1, spec.num_kv_heads // size)
+        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads, recurrent=own)
 
 
 WHOLE = Shard()
@@ -59,9 +62,9 @@ def _cut_blocks(spec: ModelSpec, shard: Shard) -> list[str]:
     cut = [name for name, (width, block) in by_head.items() if held.num_heads * width % block]
     if spec.num_kv_heads > 1 and held.num_kv_heads * spec.head_dim % rows:
         cut.append("keys and values")
-    widths = (
-        {"dense layers": spec.intermediate_size} if not experts or len(experts.layers) < len(spec.layer_windows) else {}
-    )
+    widths = {"dense layers": spec.intermediate_size} if spec.sublayers("dense") else {}
+    if own := spec.recurrent:
+        widths |= {"recurrent keys": own.num_groups * own.key_dim, "recurrent values": own.num_heads * own.value_dim}
     if experts:
         widths |= {"experts": experts.width * (shard.expert_size == 1), "shared experts": experts.shared_width}
     return cut + [name for name, width in widths.items() if width % (shard.tensor_size * math.lcm(rows, columns))]
@@ -77,6 +80,8 @@ def check_cut(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | None 
     problems = [f"exceeds {owner} {name}, {width}" for name, width in widths.items() if width < size]
     if spec.num_heads % size:
         problems.append(f"does not divide {owner} {spec.num_heads} attention heads")
+    if spec.recurrent and spec.recurrent.num_groups % size:
+        problems.append(f"does not divide {owner} {spec.recurrent.num_groups} groups of recurrent heads")
     if kv_heads % size and size % kv_heads:
         problems.append(f"neither divides nor is a multiple of {owner} {kv_heads} KV heads")
     if shard.tokens_each(vocab_size) * (size - 1) >= vocab_size:

@@ -1,7 +1,7 @@
 """A model's shape as plain numbers, so that roles without a model need neither torch nor transformers."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -19,23 +19,84 @@ class LatentSpec:
     rank: int
     plain_dim: int  # the rest of a query or key
     value_dim: int
+    query_scale: float = 1.0  # of the normalised low-rank states
+    latent_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class IndexerSpec:
+    """With it, a row attends only to the `top_k` positions that an indexer scores highest."""
+
+    num_heads: int
+    head_dim: int
+    top_k: int
+    is_interleaved: bool
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    layout: Literal["qwen3_next", "qwen3_5", "mamba"]  # the first two follow the gated delta rule
+    num_groups: int  # the heads of a group share a query and a key
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    num_taps: int  # of the convolution
+    has_conv_bias: bool = False
+    has_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_groups:
+            raise ValueError(f"{self.num_heads} recurrent heads do not make {self.num_groups} equal groups")
+
+    @property
+    def num_channels(self) -> int:
+        return 2 * self.num_groups * self.key_dim + self.num_heads * self.value_dim
+
+    @property
+    def num_gates(self) -> int:
+        return self.num_heads * (1 if self.layout == "mamba" else 2)
+
+
+class Sublayer(NamedTuple):
+    """Reads the normalised residual and adds to it. The names are the checkpoint's.
+
+    A shortcut is experts that read what the sublayer before them read, and add only at their layer's end.
+    """
+
+    kind: Literal["attention", "recurrent", "dense", "experts", "shortcut"]
+    name: str
+    norm: str | None
+    window: int | None = None
+    has_indexer: bool = False  # in a model with indexers, attention without one reuses the last choice
+
+
+Layer = tuple[Sublayer, ...]
+
+
+def usual_layer(prefix: str, window: int | None = None, experts: str | None = None, has_indexer: bool = False) -> Layer:
+    """Attention, then a dense block or else the experts of that name."""
+    return (
+        Sublayer("attention", f"{prefix}.self_attn", f"{prefix}.input_layernorm", window, has_indexer),
+        Sublayer(
+            "experts" if experts else "dense", f"{prefix}.{experts or 'mlp'}", f"{prefix}.post_attention_layernorm"
+        ),
+    )
 
 
 @dataclass(frozen=True)
 class ExpertLayout:
     """What a checkpoint calls the tensors of a layer's experts."""
 
-    block: str = "mlp"
     router: str = "gate.weight"
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    is_stacked: bool = False  # two matrices, gate with up and then down, each hold all experts
     choice_bias: str | None = None
     is_bias_a_row: bool = False
+    shared: str = "shared_experts"
+    shared_gate: str | None = None
 
 
 @dataclass(frozen=True)
 class ExpertSpec:
-    layers: tuple[int, ...]  # the others are dense
     count: int
     per_token: int
     width: int
@@ -45,10 +106,12 @@ class ExpertSpec:
     groups: tuple[int, int] = (1, 1)  # how many there are, and how many a token chooses from
     normalises: bool = True
     scale: float = 1.0
+    num_identities: int = 0  # further experts, which return their input
+    latent_width: int | None = None  # the experts work on a projection of this width
 
     def __post_init__(self) -> None:
         num_groups, kept_groups = self.groups
-        size, is_uneven = divmod(self.count, num_groups)
+        size, is_uneven = divmod(self.count + self.num_identities, num_groups)
         if is_uneven or not 0 < self.per_token <= size * min(self.groups) or (kept_groups < num_groups and size < 2):
             raise ValueError(
                 f"a token can't take {self.per_token} of {self.count} experts from {kept_groups} of {num_groups} groups"
@@ -62,6 +125,7 @@ PER_TENSOR, PER_CHANNEL = (0, 0), (1, 0)
 @dataclass(frozen=True)
 class Fp8Spec:
     block: tuple[int, int] | None  # rows and columns; a matrix may also have one scale, or one for each row
+    is_stored: bool = True  # or else it is rounded at start-up
 
 
 class MtpLayer(NamedTuple):
@@ -71,9 +135,9 @@ class MtpLayer(NamedTuple):
     embedding_norm: str
     state_norm: str
     projection: str
-    block: str
+    block: Layer
     final_norm: str
-    has_experts: bool
+    embedding: str | None = None  # without, it uses the target's
 
 
 @dataclass(frozen=True)
@@ -84,7 +148,7 @@ class ModelSpec:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    layer_windows: tuple[int | None, ...]  # for each layer, its sliding window, or None for full attention
+    layers: tuple[Layer, ...]
     max_positions: int
     norm_eps: float
     rope: RopeSpec
@@ -93,14 +157,29 @@ class ModelSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norm: bool = False
+    gates_attention: bool = False
+    gates_mlp: bool = True  # with a SiLU; or else it takes a squared ReLU
+    norm_offset: float = 0.0  # added to the norms' weights
     attention_scale: float | None = None  # the default is 1 / sqrt(head_dim)
     embedding_scale: float = 1.0
     update_scale: float = 1.0  # of what each attention and feed-forward block adds
     logits_scale: float = 1.0
     latent: LatentSpec | None = None
+    indexer: IndexerSpec | None = None
+    recurrent: RecurrentSpec | None = None
     experts: ExpertSpec | None = None
     mtp_layers: tuple[MtpLayer, ...] = ()  # that the config declares; the checkpoint may lack them
-    fp8: Fp8Spec | None = None  # how the checkpoint stores its matrices
+    fp8: Fp8Spec | None = None
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+    spare: tuple[str, ...] = ()  # the starts of names that a checkpoint may hold beside the model's
+
+    def sublayers(self, kind: str) -> list[Sublayer]:
+        return [each for layer in self.layers for each in layer if each.kind == kind]
+
+    def with_layers(self, *layers: Layer) -> "ModelSpec":
+        """For a head, which has no recurrent state."""
+        return replace(self, layers=layers, recurrent=None)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,23 @@
 """Where layers get their tensors: a checkpoint, or random values."""
 
 import json
+import re
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..kernels import fp8
+from ..kernels.fp8_matrix import Matrix
 from .errors import StartupError
 from .peers import Peers
 from .sharding import Shard
+from .spec import ModelSpec
+from .stored import Part, Stored, by_usual_names
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -24,11 +29,6 @@ _INDEX_WEIGHTS = ("d2t",)
 MEND = "Download the model again, or correct its config.json."
 
 
-# A slice for each leading axis of a tensor.
-Part = tuple[slice, ...]
-ALL = slice(None)
-
-
 class Weights(Protocol):
     """One rank's view. A layer asks for its own part of each tensor, and `shape` is that of the whole."""
 
@@ -38,6 +38,10 @@ class Weights(Protocol):
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor: ...
 
+    def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
+        """For a product, which may be in FP8."""
+        return self.take(name, *shape, part=part)
+
 
 def shard_names(index: Path) -> list[str]:
     try:
@@ -46,19 +50,13 @@ def shard_names(index: Path) -> list[str]:
         raise StartupError(f"{index} is not a weight index ({error!r}). Download the model again.") from None
 
 
-class _Header(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
-class Checkpoint:
+class Checkpoint(Weights):
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, peers: Peers | None = None) -> None:
         self.device = device
         self.peers = peers or Peers()
         self._folder = folder
         self.dtype = dtype
-        self._headers: dict[str, _Header] = {}
+        self._headers: dict[str, Stored] = {}
         self._unpickled: dict[str, Tensor] = {}
         if [name for name in (INDEX_FILE, SINGLE_FILE, PICKLE_FILE) if (folder / name).exists()] == [PICKLE_FILE]:
             self._unpickle(folder / PICKLE_FILE)
@@ -74,9 +72,8 @@ class Checkpoint:
             # `weights_only` runs no code from the file.
             self._unpickled = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
             for key, tensor in self._unpickled.items():
-                self._headers[key] = _Header(
-                    path, tuple(tensor.shape), _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
-                )
+                type_name = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+                self._headers[key] = Stored(path, key, tuple(tensor.shape), type_name)
         except Exception as error:  # a damaged pickle raises many kinds
             raise StartupError(
                 f"cannot read {path} as plain tensors ({type(error).__name__}). Download it again, or convert it to "
@@ -89,7 +86,8 @@ class Checkpoint:
                 with safe_open(folder / name, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
                         header = file.get_slice(key)
-                        self._headers[key] = _Header(folder / name, tuple(header.get_shape()), header.get_dtype())
+                        stored = Stored(folder / name, key, tuple(header.get_shape()), header.get_dtype())
+                        self._headers.update(by_usual_names(stored))
             except (OSError, SafetensorError) as error:
                 raise StartupError(
                     f"cannot read the weights in {folder / name} ({error}). Supply a whole safetensors checkpoint, "
@@ -119,8 +117,10 @@ class Checkpoint:
         if self._unpickled:
             mapped = self._unpickled[name].detach()[part]
         else:
-            with safe_open(self._headers[name].path, "pt") as file:
-                mapped = file.get_slice(name)[part] if part else file.get_tensor(name)
+            stored = self._headers[name]
+            with safe_open(stored.path, "pt") as file:
+                index = stored.place_of(part)
+                mapped = file.get_slice(stored.key)[index] if index else file.get_tensor(stored.key)
         # The copy lets the file's mapping go.
         return mapped.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -129,7 +129,7 @@ def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """The same values on every run and in every layout, scaled so that activations stay finite."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, peers: Peers) -> None:
@@ -142,7 +142,7 @@ class RandomWeights:
 
     def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        if name.endswith("norm.weight"):
+        if re.search(r"norm(\.\w)?\.weight$|norm_f\.weight$", name):
             return tensor.fill_(1)
         # A random bias would send every token to the same experts.
         if name.endswith("correction_bias") or name in _INDEX_WEIGHTS:
@@ -151,12 +151,12 @@ class RandomWeights:
         return tensor.normal_(std=shape[-1] ** -0.5, generator=generator)
 
 
-class ShapeRecorder:
+class ShapeRecorder(Weights):
     """Hands out tensors without storage, to learn what a model needs."""
 
     def __init__(self, shard: Shard) -> None:
         self.peers = Peers(shard)
-        self.num_values = 0
+        self._num_values = self._num_matrix_values = 0
         self.device = torch.device("meta")
         self.dtype = torch.float32
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -164,5 +164,15 @@ class ShapeRecorder:
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         self.shapes[name] = shape
         own = torch.empty(shape, dtype=dtype, device=self.device)[part]
-        self.num_values += own.numel()
+        self._num_values += own.numel()
         return own
+
+    def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        own = self.take(name, *shape, part=part)
+        self._num_matrix_values += own.numel()
+        return own
+
+    def size_bytes(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int:
+        """At least: in FP8 it leaves the scales out, and takes every matrix to be quantised."""
+        narrow = self._num_matrix_values if spec.fp8 and fp8.multiplies_fp8(device, dtype) else 0
+        return narrow + (self._num_values - narrow) * dtype.itemsize

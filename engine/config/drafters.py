@@ -136,6 +136,8 @@ def _draft_model(
 ) -> ModelSource:
     name = str(speculation.model)
     _, spec = read_model(options, name, folder, {})
+    if spec.recurrent:
+        raise StartupError(f"the draft model {name} has recurrent layers, which is not supported. Use method 'mtp'.")
     mend = "Choose a draft model that shares the target's tokenizer, or use method 'ngram'."
     if spec.vocab_size != target.vocab_size:
         raise StartupError(

@@ -76,7 +76,7 @@ class Options(OptionSchema):
         "auto", description="auto is the checkpoint's on a GPU, float32 on a CPU"
     )
     quantization: Literal["fp8", "compressed-tensors"] | None = Field(
-        None, description="insist on an FP8 checkpoint; one is recognised without this"
+        None, description="fp8 quantises a 16-bit checkpoint at start-up; an FP8 one is recognised without this"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer, on one host")
@@ -103,7 +103,9 @@ class Options(OptionSchema):
     max_num_batched_tokens: PositiveInt | None = Field(
         None, description="the most rows in a step (8192 on a GPU, 1024 on a CPU)"
     )
-    enable_prefix_caching: bool = Field(True, description="reuse the KV blocks of equal prefixes")
+    enable_prefix_caching: bool | None = Field(
+        None, description="reuse the KV blocks of equal prefixes; on, unless the model has recurrent layers"
+    )
     async_scheduling: bool | None = Field(None, description="plan a step ahead of the device (default: on a GPU)")
     enforce_eager: bool = Field(False, description="use no CUDA graphs")
     batch_invariant: bool = Field(False, description="the same logits, to the bit, in any batch and with any drafter")

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from ...kernels import fp8
 from ...models.errors import StartupError
 from ...models.sharding import check_cut
+from ...models.spec import Fp8Spec, ModelSpec
 from ..layout import TARGET, Seat
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
@@ -43,16 +45,14 @@ def resolve(options: Options) -> EngineConfig:
         )
     if options.enable_expert_parallel and spec.experts is None:
         raise StartupError(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
-    if options.quantization and not spec.fp8:
-        raise StartupError(
-            f"quantization is {options.quantization!r}, but {options.model} is unquantised, and quantising at "
-            "start-up is not supported. Remove it, or use an FP8 checkpoint."
-        )
+    spec = _with_quantization(options, spec)
+    if spec.recurrent:
+        _refuse_for_recurrent(options)
     shard = options.layout.shard(Seat(TARGET))
     check_cut(spec, shard, "the model's")
     dtype, capture = _choose_dtype(options, model_config, on_gpu), None
     if asked := options.save_hidden_states_config:
-        capture = describe_capture(asked, options.model, dtype, spec.hidden_size, len(spec.layer_windows))
+        capture = describe_capture(asked, options.model, dtype, spec.hidden_size, len(spec.layers))
     tokenizer = PromptEncoder(options).tokenizer
     speculation = options.speculative_config
 
@@ -68,8 +68,9 @@ def resolve(options: Options) -> EngineConfig:
     drafter = resolve_drafter(options, target, tokenizer)
     if head := drafter.head:
         check_cut(head.spec.blocks, shard, "the draft head's", head.spec.eagle.vocab_size if head.spec.eagle else None)
-    if spec.fp8 or (head and head.spec.blocks.fp8) or (drafter.draft and drafter.draft.spec.fp8):
-        logger.warning("FP8 weights are widened to %s as they are loaded, so they save no memory or time.", dtype)
+    has_fp8 = spec.fp8 or (head and head.spec.blocks.fp8) or (drafter.draft and drafter.draft.spec.fp8)
+    if has_fp8 and not fp8.multiplies_fp8(torch.device("cuda" if on_gpu else "cpu"), getattr(torch, dtype)):
+        logger.warning("FP8 weights are widened to %s: they save memory and time only on Hopper, in 16 bits.", dtype)
     config = EngineConfig(
         options=options,
         target=target,
@@ -90,6 +91,26 @@ def resolve(options: Options) -> EngineConfig:
         capture=capture,
     )
     return replace(config, profile=make_profile(config)) if options.kv_transfer_config else config
+
+
+def _with_quantization(options: Options, spec: ModelSpec) -> ModelSpec:
+    if spec.fp8 or not options.quantization:
+        return spec
+    if options.quantization != "fp8":
+        raise StartupError(
+            f"quantization is {options.quantization!r}, but {options.model} is unquantised. Remove it, or set it to "
+            "'fp8' to quantise at start-up."
+        )
+    return replace(spec, fp8=Fp8Spec(None, is_stored=False))
+
+
+def _refuse_for_recurrent(options: Options) -> None:
+    """Both hand over blocks, and a recurrent state lies in none."""
+    for name in ("enable_prefix_caching", "kv_transfer_config"):
+        if getattr(options, name):
+            raise StartupError(f"{name} is not supported for {options.model}, which has recurrent layers. Remove it.")
+    if options.enable_prefix_caching is None:
+        logger.warning("Prefix caching is off, because the model has recurrent layers.")
 
 
 def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:

@@ -67,6 +67,10 @@ class EngineConfig:
         return self.target.max_len
 
     @property
+    def caches_prefixes(self) -> bool:
+        return self.options.enable_prefix_caching is not False and not self.target.spec.recurrent
+
+    @property
     def has_priorities(self) -> bool:
         return self.options.scheduling_policy == "priority"
 

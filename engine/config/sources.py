@@ -1,13 +1,13 @@
 """Reads a model's description, and fetches and checks its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from ...models.decoder import open_weights
 from ...models.errors import StartupError
@@ -18,6 +18,8 @@ from ...models.weights import INDEX_FILE, SINGLE_FILE, shard_names
 from .hub import fetch, first_line, read_json
 from .options import Options
 from .schema import explain
+
+_OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings")
 
 
 @contextmanager
@@ -36,10 +38,16 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_model(options: Options, name: str, folder: Path, overrides: dict[str, Any]) -> tuple[Any, ModelSpec]:
-    settings = {**read_json(folder / "config.json"), **overrides}
+    settings = read_json(folder / "config.json")
     with reading_config_of(name):
-        find_family(settings.get("architectures"))
-        stored = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        find_family((settings | overrides).get("architectures"))
+        # A checkpoint's own config class has other attributes than the one that the families are written for.
+        runs_own_code = options.trust_remote_code and settings.get("model_type") not in CONFIG_MAPPING
+        stored = AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code).get_text_config()
+        # transformers has a spelling of its own for infinity.
+        settings = PreTrainedConfig.get_config_dict(folder)[0]
+        overrides = _of_text_model(overrides, overrides.keys())
+        settings = _of_text_model(settings, _OUTER_KEYS) | overrides
         for key in overrides:
             if not hasattr(stored, key) and key not in ("rope_theta", "head_dim"):
                 raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
@@ -47,8 +55,19 @@ def read_model(options: Options, name: str, folder: Path, overrides: dict[str, A
         return model_config, describe(model_config)
 
 
+def _of_text_model(settings: dict[str, Any], outer_keys: Collection[str]) -> dict[str, Any]:
+    """A model that also takes images has its text model's settings a level down."""
+    if "text_config" not in settings:
+        return settings
+    return settings["text_config"] | {
+        key: settings[key] for key in outer_keys if key in settings.keys() - {"text_config"}
+    }
+
+
 def _with_rope_overrides(settings: dict[str, Any], overrides: dict[str, Any], stored: Any) -> dict[str, Any]:
     """RoPE has an old and a new spelling, and an override in either must win over a file in either."""
+    if not getattr(stored, "rope_parameters", None):
+        return settings
     rope = dict(overrides.get("rope_parameters") or overrides.get("rope_scaling") or stored.rope_parameters)
     rope["rope_theta"] = overrides.get("rope_theta") or rope.get("rope_theta") or stored.rope_parameters["rope_theta"]
     others = {key: value for key, value in settings.items() if key not in ("rope_scaling", "rope_theta")}

@@ -12,7 +12,8 @@ import torch
 from ...kernels.head_rows import TargetRows
 from ...kernels.paged import PagedBatch, Tiling
 from ...kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
-from ...models.cache import cache_bytes, new_cache
+from ...models.block import in_turn
+from ...models.cache import cache_bytes, new_cache, state_bytes
 from ...models.decoder import Decoder, open_weights, weight_bytes
 from ...models.errors import StartupError
 from ...models.heads.loading import head_bytes
@@ -31,6 +32,7 @@ from .sampler import Sampler
 from .scorer import PROMPT_SLICE_ROWS, Scorer
 from .slots import SlotState
 from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs, upload
+from .states import RecurrentStates
 from .taps import Taps
 from .tiling import nearest_run_rows, run_row_choices, tiling_for
 from .timing import MeasuredTimes, measure_times
@@ -73,7 +75,8 @@ class ModelRunner:
         self._head_spec = config.head.spec if config.head else None
         self._weight_bytes = weight_bytes(self._spec, self._dtype, self._device, peers.shard)
         if self._head_spec:
-            self._weight_bytes += head_bytes(self._head_spec, self._dtype, peers.shard)
+            self._weight_bytes += head_bytes(self._head_spec, self._dtype, self._device, peers.shard)
+        self._state_bytes = state_bytes(self._attention, config.max_requests, run_rows, self._dtype)
         self._check_weights_fit()
         with _explaining_memory():
             self.footprint = self._load(source)
@@ -88,6 +91,11 @@ class ModelRunner:
                 f"too little memory: the weights need {gib(needed_bytes)} in {self._config.dtype}, and "
                 f"{gib(free_bytes)} is free on the {self._device}. Use a smaller model or dtype, or a larger device."
             )
+        if needed_bytes + self._state_bytes > free_bytes:
+            raise StartupError(
+                f"too little memory: the recurrent state of {self._config.max_requests} requests needs "
+                f"{gib(self._state_bytes)}, and the weights leave {gib(free_bytes - needed_bytes)}. Lower max_num_seqs."
+            )
 
     def _load(self, source: ModelSource) -> Footprint:
         config, device, rows = self._config, self._device, self._config.max_batch_rows
@@ -97,6 +105,9 @@ class ModelRunner:
         self._model = Decoder(self._spec, weights, source.max_len)
         max_blocks, head_depth = config.blocks_for(config.max_model_len), config.depth if config.head else 0
         self.slots = SlotState(config.max_requests, max_blocks, source.max_len, device, head_depth)
+        self._states = None
+        if self._spec.recurrent:
+            self._states = RecurrentStates(self._attention, config.max_requests, self._run_rows, self._dtype, device)
         self._row_table = DeviceTable(ROW_FIELDS, rows, device)
         self._run_table = DeviceTable(RUN_FIELDS, rows, device)
         self._located = LocatedRows(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
@@ -114,7 +125,7 @@ class ModelRunner:
             self._scorer = Scorer(self._sampler.state, options.logprobs_mode, options.max_logprobs)
         self._head = HeadRunner(config, self._model, self.slots, self._sampler) if config.head else None
         self._make_cache(1)
-        used_bytes = self._weight_bytes
+        used_bytes = self._weight_bytes + self._state_bytes
         if self._head:
             self._try_head()
         if config.adapts_depth and self._peers.is_leader:
@@ -176,6 +187,8 @@ class ModelRunner:
                 for size in reversed(self._config.graph_sizes):
                     self._row_table.upload(stage_rows([], size, 1, self.slots.padding_slot)[0])
                     self._run_table.upload(stage_runs([], size, {}))
+                    if self._states:
+                        self._states.stage([], size, True)
                     for tiling in sorted({self._tiling(size, rows, []) for rows in run_row_choices(self._run_rows)}):
                         self._graphs.capture(("forward", size, tiling), partial(self._forward, size, size, tiling))
                     self._graphs.capture(("verify", size), partial(self._verify, size))
@@ -190,7 +203,7 @@ class ModelRunner:
         return {
             name: (tensor, self._peers.shard.heads(spec.num_kv_heads, 1).start)
             for names, cache, spec in caches
-            for name, tensor in zip(names, cache.wholes, strict=True)
+            for name, tensor in zip(names, cache.wholes, strict=False)
         }
 
     def drop_graphs(self) -> None:
@@ -232,6 +245,8 @@ class ModelRunner:
         tiling = self._tiling(num_rows, run_rows, feeds)
         row_table, num_tiles = stage_rows(feeds, num_rows, tiling.tile_rows, self.slots.padding_slot)
         self._row_table.upload(row_table)
+        if self._states:
+            self._states.stage(feeds, num_rows, graphs is not None)
         if graphs:
             graphs.replay(("forward", num_rows, tiling))
         else:
@@ -308,8 +323,10 @@ class ModelRunner:
             block_table=block_table,
             block_size=block_size,
             tiling=tiling,
+            runs=self._states.find_runs(planned, located) if self._states else None,
         )
-        self._hidden[:num_rows] = self._model(located.tokens, self._cache, batch, self._taps.places(num_rows))
+        caches = in_turn(self._cache, self._states.layers if self._states else ())
+        self._hidden[:num_rows] = self._model(located.tokens, caches, batch, self._taps.places(num_rows))
         self._taps.complete(num_rows)
 
     def _verify(self, num_draws: int) -> None:

@@ -1,6 +1,7 @@
 """Lays a pass's ragged rows out as the integer tables that the kernels read."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,12 @@ def stage_rows(feeds: Sequence[Feed], num_rows: int, tile_rows: int, padding_slo
         tokens += feed.token_ids
     slots += [padding_slot] * (num_rows - len(slots))
     return _table(columns, num_rows), len(tile_starts)
+
+
+def stage_requests(feeds: Sequence[Feed], size: int) -> np.ndarray:
+    """Each feed's first row, and its number of rows."""
+    counts = [len(feed.token_ids) for feed in feeds]
+    return _table(([*accumulate(counts, initial=0)][:-1], counts), size)
 
 
 def stage_runs(feeds: Sequence[Feed], num_draws: int, lines_by_slot: Mapping[int, list[int]]) -> np.ndarray:

@@ -261,7 +261,7 @@ class Scheduler(Role):
         if not self._free_slots or (sequence := self._most_urgent()) is None:
             return None
         request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
-        caching = self.config.options.enable_prefix_caching and not (sequence.scores_prompt or sequence.is_captured)
+        caching = self.config.caches_prefixes and not (sequence.scores_prompt or sequence.is_captured)
         # The last token is always computed, for its logits.
         hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
         missing = self.config.blocks_for(sequence.cells_after_step(self._lookahead(sequence))) - len(hits)
@@ -347,7 +347,7 @@ class Scheduler(Role):
 
     def _publish_blocks(self, sequence: Sequence, num_computed: int) -> None:
         num_full = num_computed // self.config.options.block_size
-        if self.config.options.enable_prefix_caching and num_full > sequence.num_published_blocks:
+        if self.config.caches_prefixes and num_full > sequence.num_published_blocks:
             hashes = sequence.hashes(num_full)
             for index in range(sequence.num_published_blocks, num_full):
                 self._pool.publish(sequence.blocks[index], hashes[index])

@@ -28,7 +28,7 @@ def _shape_of(spec: ModelSpec) -> dict[str, str]:
     # The last digits depend on the host's arithmetic.
     numbers = [f"{number:.4g}" for number in (spec.rope.amplitude, *spec.rope.inverse_frequencies)]
     described["rope"] = repr((numbers, spec.rope.is_interleaved))
-    described["num_layers"] = str(len(spec.layer_windows))
+    described["num_layers"] = str(len(spec.layers))
     return {name: _short(text) for name, text in described.items() if name not in ("max_positions", "mtp_layers")}
 
 

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 VERSION = 1
 Verb = Literal["renew", "read", "release"]
-TARGET_POOLS, DRAFTER_POOLS = ("keys", "values"), ("drafter keys", "drafter values")
+TARGET_POOLS = ("keys", "values", "index keys")
+DRAFTER_POOLS = tuple(f"drafter {name}" for name in TARGET_POOLS)
 
 
 class TransferFailed(RuntimeError):

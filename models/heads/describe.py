@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from ..errors import StartupError
 from ..families import describe
-from ..spec import EagleSpec, HeadSpec, ModelSpec
+from ..spec import EagleSpec, HeadSpec, ModelSpec, usual_layer
 
 _EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _SPECULATORS_KEY = "speculators_model_type"
@@ -42,17 +42,20 @@ def describe_mtp(owner: ModelSpec, target: ModelSpec, depth: int) -> HeadSpec:
     """`owner` is the model whose checkpoint holds the head."""
     if not owner.mtp_layers:
         raise StartupError(
-            "its config declares no MTP head (num_nextn_predict_layers). Use a DeepSeek-V3, GLM-4.5 or ERNIE-4.5 "
-            "checkpoint that has one, or another method."
+            "its config declares no MTP head (num_nextn_predict_layers). Use a checkpoint that has one, or another "
+            "method."
         )
     _check_fit(owner, target)
     layers = owner.mtp_layers[:depth]
-    blocks = replace(owner, layer_windows=(None,) * len(layers), mtp_layers=layers)
+    kinds = [each.kind for each in layers[0].block]
+    if kinds[:1] != ["attention"] or {"attention", "recurrent"} & {*kinds[1:]}:
+        raise StartupError(f"an MTP head of {kinds} is not supported, only one attention first. Use another method.")
+    blocks = replace(owner.with_layers(*(layer.block for layer in layers)), mtp_layers=layers)
     return HeadSpec(f"{__package__}.mtp:MtpHead", blocks, num_stages=len(layers))
 
 
 def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
-    blocks = _eagle_blocks(settings, target)
+    blocks = _eagle_blocks(settings, target, "layers.0")
     own = EagleSpec(
         first_block="layers.0",
         vocab_size=target.vocab_size,
@@ -66,7 +69,8 @@ def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: M
 def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
     is_speculators = _SPECULATORS_KEY in settings
     outer = {"quantization_config": settings.get("quantization_config")}
-    blocks = _eagle_blocks(outer | settings["transformer_layer_config"] if is_speculators else settings, target)
+    first = "midlayer" if any(name.startswith("midlayer.") for name in tensors) else "layers.0"
+    blocks = _eagle_blocks(outer | settings["transformer_layer_config"] if is_speculators else settings, target, first)
     nested = settings.get("eagle_config") or {}
     asked = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings})
     _check_width(asked.target_hidden_size or target.hidden_size, target)
@@ -78,7 +82,7 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
     if vocab_size > target.vocab_size:
         raise StartupError(f"draft_vocab_size is {vocab_size}, above the target's vocabulary. Correct config.json.")
 
-    key, num_layers = "eagle_aux_hidden_state_layer_ids", len(target.layer_windows)
+    key, num_layers = "eagle_aux_hidden_state_layer_ids", len(target.layers)
     # Under `eagle_config`, SGLang's key, a state has the number of the layer that it leaves.
     shift = 0 if key in settings else 1
     taps = sorted([tap + shift for tap in getattr(asked, key) or ()] or [2, num_layers // 2, num_layers - 3])
@@ -88,7 +92,7 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
             f"{num_layers}. Use a head that was trained for this target, or correct {key}."
         )
     own = EagleSpec(
-        first_block="midlayer" if any(name.startswith("midlayer.") for name in tensors) else "layers.0",
+        first_block=first,
         vocab_size=vocab_size,
         has_embedding="embed_tokens.weight" in tensors,
         has_lm_head=True,
@@ -98,22 +102,20 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
 
 
 def describe_plugin(implementation: str, target: ModelSpec) -> HeadSpec:
-    return HeadSpec(implementation, replace(target, layer_windows=(), mtp_layers=()))
+    return HeadSpec(implementation, replace(target.with_layers(), mtp_layers=()))
 
 
-def _eagle_blocks(settings: dict[str, Any], target: ModelSpec) -> ModelSpec:
+def _eagle_blocks(settings: dict[str, Any], target: ModelSpec, first: str) -> ModelSpec:
     kind = settings.get("model_type", "llama")
     if kind not in _EAGLE_BLOCKS:
         raise StartupError(f"a head of model_type {kind!r} is not supported. Use one of: {', '.join(_EAGLE_BLOCKS)}.")
     config = AutoConfig.for_model(**{**settings, "model_type": kind, "architectures": [_EAGLE_BLOCKS[kind]]})
     blocks = describe(config)
     _check_fit(blocks, target)
-    if not blocks.layer_windows:
-        raise StartupError("num_hidden_layers must be at least 1. Correct config.json.")
+    windows = [each.window for each in blocks.sublayers("attention")]
     if kinds := settings.get("layer_types"):
-        windows = (settings["sliding_window"] if each == "sliding_attention" else None for each in kinds)
-        blocks = replace(blocks, layer_windows=tuple(windows))
-    return blocks
+        windows = [settings["sliding_window"] if each == "sliding_attention" else None for each in kinds]
+    return blocks.with_layers(*(usual_layer(f"layers.{i}" if i else first, each) for i, each in enumerate(windows)))
 
 
 def _check_width(width: int, target: ModelSpec) -> None:

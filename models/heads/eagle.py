@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...kernels.linear import Linear
 from ...kernels.norm import add_rms_norm
-from ..decoder import BareBlock, Block
+from ..block import Block, in_turn
 from ..errors import StartupError
 from ..layers import ResidualNorm, rope_table
 from ..vocabulary import Embedding, Logits, take_token_rows
@@ -28,9 +28,9 @@ class _Eagle(DraftHead):
             rows = take_token_rows(weights, "lm_head.weight", own.vocab_size, spec.hidden_size)
             self._logits = Logits(weights.peers, rows, own.vocab_size)
         cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
-        first, *later = spec.layer_windows
-        self._first = BareBlock(weights, own.first_block, spec, first, cos_sin, input_width=first_input_width)
-        self._later = [Block(weights, f"layers.{i}", spec, window, cos_sin) for i, window in enumerate(later, 1)]
+        (attention, mlp), *later = spec.layers
+        self._first = Block(weights, (attention._replace(norm=None), mlp), spec, cos_sin, first_input_width)
+        self._later = [Block(weights, layer, spec, cos_sin) for layer in later]
 
     @abstractmethod
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,13 +41,13 @@ class _Eagle(DraftHead):
         if self._later:
             self._run_blocks(residual, first_input, step)
         else:
-            self._first.attention.fill_cache(first_input, step.cache[0], step.batch)
+            self._first.fill_cache(first_input, step.cache[0], step.batch)
 
     def _run_blocks(self, residual: Tensor, first_input: Tensor, step: HeadPass) -> Tensor:
         """Returns the last update, which is not yet in `residual`."""
-        update = self._first.attend_and_mix(residual, first_input, step.cache[0], step.batch)
-        for block, cache in zip(self._later, step.cache[1:], strict=True):
-            update = block(residual, update, cache, step.batch)
+        update, caches = first_input, in_turn(step.cache)
+        for block in (self._first, *self._later):
+            update = block(residual, update, caches, step.batch)
         return update
 
     def logits(self, states: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..errors import StartupError
-from ..fp8 import open_checkpoint
+from ..fp8 import open_source
 from ..peers import Peers
 from ..sharding import WHOLE, Shard
 from ..spec import HeadSpec
-from ..weights import RandomWeights, ShapeRecorder, Weights
+from ..weights import Checkpoint, ShapeRecorder, Weights
 from .head import DraftHead, HeadContext
 
 # An MTP layer repeats two of the target's matrices. speculators saves what only its trainer needs.
@@ -36,17 +36,18 @@ def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
     return _record(spec, WHOLE).shapes
 
 
-def head_bytes(spec: HeadSpec, dtype: torch.dtype, shard: Shard) -> int:
-    return _record(spec, shard).num_values * dtype.itemsize
+def head_bytes(spec: HeadSpec, dtype: torch.dtype, device: torch.device, shard: Shard) -> int:
+    return _record(spec, shard).size_bytes(spec.blocks, dtype, device)
 
 
 def open_head_weights(
     spec: HeadSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, peers: Peers
 ) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
-    if folder is None:
-        return RandomWeights(dtype, device, peers)
-    checkpoint = open_checkpoint(spec.blocks.fp8, folder, dtype, device, peers)
+    return open_source(spec.blocks.fp8, folder, dtype, device, peers, lambda each: _check(each, spec, folder))
+
+
+def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
     prefixes = tuple(layer.prefix for layer in spec.blocks.mtp_layers)
     if prefixes and not any(name.startswith(prefixes) for name in checkpoint.names):
         raise StartupError(
@@ -62,7 +63,6 @@ def open_head_weights(
         return spec.eagle is not None and name in _SPARE_IN_EAGLE
 
     checkpoint.check(head_shapes(spec), is_spare)
-    return checkpoint
 
 
 def load_head(spec: HeadSpec, weights: Weights, target: Decoder) -> DraftHead:

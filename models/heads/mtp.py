@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..decoder import Block
+from ..block import Block, in_turn
 from ..layers import ResidualNorm, load_linear, rope_table
 from ..spec import ModelSpec, MtpLayer
+from ..vocabulary import Embedding, take_token_rows
 from ..weights import Weights
 from .head import DraftHead, HeadContext, HeadOutput, HeadPass
 
@@ -15,20 +16,19 @@ class _Stage:
         prefix, _, name = layer.projection.rpartition(".")
         self._embedding_norm = ResidualNorm(weights, layer.embedding_norm, spec)
         self._state_norm = ResidualNorm(weights, layer.state_norm, spec)
-        self._projection = load_linear(weights, prefix, {name: spec.hidden_size}, 2 * spec.hidden_size, False)
-        self._block = Block(weights, layer.block, spec, None, cos_sin, layer.has_experts)
+        self._projection = load_linear(weights, prefix, {name: spec.hidden_size}, 2 * spec.hidden_size)
+        self._block = Block(weights, layer.block, spec, cos_sin)
         self._norm = ResidualNorm(weights, layer.final_norm, spec)
 
     def _joined(self, embedded: Tensor, states: Tensor) -> Tensor:
         return self._projection(torch.cat([self._embedding_norm(embedded), self._state_norm(states)], dim=1))
 
     def fill_cache(self, embedded: Tensor, states: Tensor, step: HeadPass) -> None:
-        normed = self._block.attention_norm(self._joined(embedded, states))
-        self._block.attention.fill_cache(normed, step.cache[step.stage], step.batch)
+        self._block.fill_cache(self._joined(embedded, states), step.cache[step.stage], step.batch)
 
     def __call__(self, embedded: Tensor, states: Tensor, step: HeadPass) -> Tensor:
         residual = self._joined(embedded, states)
-        return self._norm(residual, self._block(residual, None, step.cache[step.stage], step.batch))
+        return self._norm(residual, self._block(residual, None, in_turn([step.cache[step.stage]]), step.batch))
 
 
 class MtpHead(DraftHead):
@@ -37,10 +37,14 @@ class MtpHead(DraftHead):
         spec, weights = context.spec.blocks, context.weights
         cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
         self._stages = [_Stage(weights, layer, spec, cos_sin) for layer in spec.mtp_layers]
+        self._embed = context.embed
+        if name := spec.mtp_layers[0].embedding:
+            rows = take_token_rows(weights, f"{name}.weight", spec.vocab_size, spec.hidden_size)
+            self._embed = Embedding(weights.peers, rows, spec.vocab_size)
 
     def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
-        normed = self._stages[step.stage](self.context.embed(tokens), states, step)
+        normed = self._stages[step.stage](self._embed(tokens), states, step)
         return HeadOutput(for_logits=normed, fed_back=normed)
 
     def fill_cache(self, tokens: Tensor, states: Tensor, step: HeadPass) -> None:
-        self._stages[step.stage].fill_cache(self.context.embed(tokens), states, step)
+        self._stages[step.stage].fill_cache(self._embed(tokens), states, step)

@@ -19,10 +19,29 @@ from triton.runtime import JITFunction, driver
 
 from outrider.engine.execution.slots import SlotState
 from outrider.engine.messages import Scoring
-from outrider.kernels import activation, attention, dispatch, experts, head_rows, latent, norm, ordered, rope, routing
+from outrider.kernels import (
+    activation,
+    attention,
+    convolution,
+    dispatch,
+    experts,
+    fp8,
+    fp8_experts,
+    head_rows,
+    indexer,
+    latent,
+    norm,
+    ordered,
+    rope,
+    routing,
+    scan,
+    selection,
+    state_runs,
+)
 from outrider.kernels.device_trace import DeviceTrace
-from outrider.kernels.paged import LayerCache, Tiling
-from outrider.kernels.progress import LocatedRows, Runs
+from outrider.kernels.fp8_matrix import FP8, Fp8Matrix
+from outrider.kernels.paged import LayerCache, LayerState, Tiling
+from outrider.kernels.progress import LocatedRows, PlannedRows, Runs
 from outrider.kernels.ratio import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
 from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn
@@ -94,6 +113,35 @@ def launch_layers(dtype):
         experts.mix_experts_triton(weights, randn(rows, 512, dtype=dtype), routes)
 
 
+def launch_fp8():
+    for groups, rows in ((4, 1), (1, 40), (4, 200)):
+        matrices = Fp8Matrix(randn(8, 512, 512).to(FP8), randn(8, groups, 4))
+        hidden, one = randn(rows, 512).bfloat16(), Fp8Matrix(matrices.values[0], matrices.scales[0])
+        fp8.fp8_product_triton(hidden, one, None, rows == 40)
+        if rows in (1, 200):
+            routes = routing.route_triton(randn(rows, 8), randn(8), routing.RoutingRule(2, True, 4, 2, True, 2.5))
+            fp8_experts.mix_fp8_experts_triton(experts.ExpertWeights(matrices, matrices), hidden, routes)
+
+
+def launch_newer_layers(dtype):
+    batch = paged_batch([(5000, 4)], attention.choose_tiling(4, None, 8, 2, dtype))
+    attention.paged_attention_triton(randn(4, 16, 256, dtype=dtype), poisoned_cache(batch, 2, 256, dtype), batch, None)
+    queries, keys = randn(4, 64, 128, dtype=dtype), randn(4, 128, dtype=dtype)
+    indexer.cache_index_triton(queries, keys, indexer.KeyNorm(keys[0], keys[1]), randn(128, 64), keys, batch)
+    selection.selected_batch(queries, keys, keys, batch, 2048)
+    rows = LocatedRows(*[batch.slots] * 3)
+    batch.runs = state_runs.find_runs_triton(
+        batch.slots, batch.slots, PlannedRows(*rows, batch.slots), rows, rows[0], 5
+    )
+    for skips, gates in ((None, 64), (randn(32), 32)):
+        raw, kept = randn(4, 12288, dtype=dtype), (randn(1, 8, width, dtype=dtype) for width in (8192, 8192 + gates))
+        state, taps = LayerState(randn(1, 32, 128, 128), *kept), convolution.Filter(raw[:, :8192], None)
+        mixed = convolution.convolve_triton(raw, keys[:, :gates], taps, state, batch)
+        scanned = scan.scan_triton(mixed, scan.Recurrence(randn(32), randn(32), skips), state, batch)
+    convolution.keep_lines_triton(raw, mixed, state, batch)
+    norm.gated_norm_triton(scanned, raw, randn(8, 512, dtype=dtype), 1e-5, True)
+
+
 def launch_exchange():
     trace, one = DeviceTrace(np.zeros(TRACE_WORDS, np.int64), DEVICE), ints([0])
     trace.enter(0, 1)
@@ -128,6 +176,10 @@ def main():
     dispatch.runs_triton = lambda _: True
     for dtype in (torch.bfloat16, torch.float32):
         launch_layers(dtype)
+    launch_newer_layers(getattr(torch, sys.argv[2]))
+    # Before Ada, no GPU has FP8.
+    if int(sys.argv[1]) > 80:
+        launch_fp8()
     launch_exchange()
     launch_sampling(getattr(torch, sys.argv[2]))
     print(json.dumps(needs))

@@ -7,6 +7,7 @@ from outrider.engine.execution import sampler
 from outrider.kernels import dispatch
 from tests.support.checkpoints import GROUPED, LATENT, save_random
 from tests.support.engines import generate_counted, make_llm, mixed_batch, random_prompt, tokens_of
+from tests.support.newer_families import NEWER
 
 
 def scaled(rope_type, **parameters):
@@ -48,10 +49,11 @@ CHECKPOINTS = {
         "deepseek_v3",
         LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
     ),
+    **NEWER,
 }
 
 
-def assert_logits_match(llm, reference_folder, monkeypatch, tolerance=1e-4):
+def logits_beside_reference(llm, reference_folder, monkeypatch):
     """Over a chunked prefill and then decoding."""
     seen, draw = [], sampler.draw
 
@@ -63,8 +65,12 @@ def assert_logits_match(llm, reference_folder, monkeypatch, tolerance=1e-4):
     prompt = random_prompt(40)
     [output] = tokens_of(llm.generate(prompt, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)))
     reference = AutoModelForCausalLM.from_pretrained(reference_folder, dtype=torch.float32)
-    expected = reference(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
-    torch.testing.assert_close(torch.cat(seen), expected, atol=tolerance, rtol=tolerance)
+    return torch.cat(seen), reference(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].detach()
+
+
+def assert_logits_match(llm, reference_folder, monkeypatch, tolerance=1e-4):
+    ours, expected = logits_beside_reference(llm, reference_folder, monkeypatch)
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

@@ -2,18 +2,23 @@
 
 import math
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolve import resolve
+from outrider.kernels import fp8 as fp8_kernels
+from outrider.kernels import fp8_linear
 from outrider.models.weights import Checkpoint
-from tests.model.test_families import assert_logits_match
+from tests.model.test_families import CHECKPOINTS, assert_logits_match, logits_beside_reference
 from tests.model.test_real_weights import SMALL
+from tests.offline.test_invariance import INVARIANT, PROMPTS, asking
 from tests.parallel.test_shards import assert_equals_one_rank, save
 from tests.support.checkpoints import save_random
 from tests.support.engines import generate_counted, make_llm, mixed_batch, tokens_of
@@ -30,6 +35,8 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
     [
         *(("llama-biases-tied", form) for form in FORMS),
         ("deepseek", "block"),
+        ("glm-5", "block"),
+        ("qwen3.5-moe", "block"),
         ("glm", "channel"),
         ("mixtral", "tensor"),
     ],
@@ -43,6 +50,76 @@ def test_logits_match_transformers_on_the_twin(name, form, tmp_path, monkeypatch
 def test_logits_are_as_close_in_bfloat16_as_any(tiny, tmp_path, monkeypatch):
     fp8, twin = save_fp8(tiny, tmp_path, FORMS["block"])
     assert_logits_match(make_llm(fp8, dtype="bfloat16", enforce_eager=True), twin, monkeypatch, 0.25)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The shapes of the dense matrices that were multiplied in FP8. A CPU takes the twins."""
+    seen, product = set(), fp8_linear.fp8_product
+    monkeypatch.setattr(fp8_kernels, "multiplies_fp8", lambda device, dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(fp8_linear, "fp8_product", lambda x, m, *rest: seen.add(m.values.shape) or product(x, m, *rest))
+    return seen
+
+
+def save_wide(name, form, folder, **changes):
+    """With several groups in each product, and all experts chosen: a changed choice is no error of a product."""
+    family, settings = CHECKPOINTS[name]
+    every = {"num_experts_per_tok": settings.get("n_routed_experts", 6), "topk_group": settings.get("n_group", 1)}
+    sizes = {"hidden_size": 288, "intermediate_size": 272, **changes}
+    source = save_random(folder / "source", family, **settings | every | sizes)
+    return save_fp8(source, folder, by_block(128, 128) if form == "block" else FORMS[form])
+
+
+# The bounds of docs/models.md. Random weights are a hard case, since every term counts alike.
+@pytest.mark.parametrize(
+    ("name", "form", "bound"),
+    [("llama-biases-tied", "channel", 0.12), ("glm", "block", 0.12), ("qwen3-next", "block", 0.25)],
+)
+def test_products_in_fp8_stay_near_the_twin(name, form, bound, tmp_path, monkeypatch, products):
+    fp8, twin = save_wide(name, form, tmp_path)
+    ours, expected = logits_beside_reference(make_llm(fp8, dtype="bfloat16", enforce_eager=True), twin, monkeypatch)
+    print(f"error {(share := (ours - expected).norm() / expected.norm()):.3f} of the logits' norm")
+    assert products and share < bound
+
+
+@pytest.fixture
+def unrounded(monkeypatch, products):
+    """The matrices stay in FP8, but the rows do not become it. So a scale in the wrong place shows."""
+    monkeypatch.setattr(fp8_kernels, "multiplies_fp8", lambda *_: True)
+    monkeypatch.setattr(fp8_kernels, "round_rows_torch", lambda x: SimpleNamespace(widened=x.to))
+    return products
+
+
+@pytest.mark.parametrize(("name", "form"), [("glm-5", "block"), ("qwen3-next", "block"), ("nemotron-latent", "tensor")])
+def test_only_the_rows_rounding_parts_them_from_the_twin(name, form, tmp_path, monkeypatch, unrounded):
+    fp8, twin = save_wide(name, form, tmp_path)
+    assert_logits_match(make_llm(fp8, device="cpu"), twin, monkeypatch, 2e-4)
+    assert unrounded
+
+
+def test_ranks_multiply_their_own_blocks(tmp_path, unrounded):
+    sizes = {"head_dim": 128, "intermediate_size": 512, "moe_intermediate_size": 256, "hidden_size": 48}
+    assert_equals_one_rank(layout(tp=2), save_wide("glm", "block", tmp_path, **sizes)[0])
+    assert {(48, 512), (48, 256), (48, 128)} <= unrounded
+
+
+def test_drafts_change_no_bit_in_fp8(trained, products):
+    llm = make_llm(trained[0], "mtp", 5, quantization="fp8", **INVARIANT)
+    (results, counts), plain = (
+        generate_counted(llm, PROMPTS[:3], asking(5)[:3]),
+        zip(PROMPTS, asking(0)[:3], strict=False),
+    )
+    assert results == [llm.generate(*pair)[0] for pair in plain] and counts["accepted_tokens"] and products
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek"])
+def test_a_whole_checkpoint_is_rounded_by_channel_at_start_up(name, tmp_path, monkeypatch):
+    source = save(name, tmp_path / "source")
+    twin = save_fp8(source, tmp_path, FORMS["channel"]._replace(scale_dtype=torch.float32))[1]
+    absorbed = {key: each for key, each in load_file(f"{source}/model.safetensors").items() if "kv_b_proj" in key}
+    edit_weights(twin, lambda tensors: tensors.update(absorbed))
+    assert_logits_match(make_llm(source, quantization="fp8", enforce_eager=True, device="cpu"), twin, monkeypatch)
+    assert_equals_one_rank(layout(tp=2), source, quantization="fp8")
 
 
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
@@ -164,9 +241,12 @@ def perplexity(model):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_real_weights_keep_their_perplexity(tmp_path):
+@pytest.mark.timeout(900)
+def test_real_weights_keep_their_perplexity(tmp_path, monkeypatch):
     source = snapshot_download(SMALL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
-    whole, rounded = perplexity(SMALL), perplexity(save_fp8(source, tmp_path, by_block(128, 128))[0])
-    print(f"perplexity {whole:.3f}, and {rounded:.3f} in FP8")
-    assert rounded != whole and rounded == pytest.approx(whole, rel=0.02)
+    fp8 = save_fp8(source, tmp_path, by_block(128, 128))[0]
+    whole, widened = perplexity(SMALL), perplexity(fp8)
+    monkeypatch.setattr(fp8_kernels, "multiplies_fp8", lambda *_: True)
+    multiplied = perplexity(fp8)
+    print(f"perplexity {whole:.3f}; {widened:.3f} with weights in FP8, and {multiplied:.3f} with products in it")
+    assert len({whole, widened, multiplied}) == 3 and [widened, multiplied] == pytest.approx([whole] * 2, rel=0.02)

@@ -25,6 +25,7 @@ from tests.support.checkpoints import save_random
 from tests.support.engines import generate_counted, imitate_graphs, make_llm, random_prompt, set_ceiling, vary_ceiling
 from tests.support.head_references import eagle3_reference, eagle_reference, load_mtp, mtp_reference
 from tests.support.heads import TAPS, edit_config, save_random_eagle, save_random_eagle3, save_random_mtp
+from tests.support.newer_families import NEWER, head_reference, save_with_head
 from tests.support.tensors import ON_GPU
 
 DEPTH = 4
@@ -59,6 +60,9 @@ def make(deep, tmp_path):
         if name in MTP:
             target = save_random_mtp(tmp_path, *MTP[name])
             return make_llm(target, "mtp", depth, imposed, **options), mtp_reference(target)
+        if name in NEWER:
+            target = save_with_head(name, tmp_path)
+            return make_llm(target, "mtp", depth, imposed, **options), head_reference(name, target)
         if name in EAGLE:
             head = save_random_eagle(tmp_path / "EAGLE-tiny", **EAGLE[name])
             return make_llm(deep, head, depth, imposed | {"method": "eagle"}, **options), eagle_reference(deep, head)
@@ -103,7 +107,7 @@ def generate_and_compare(llm, reference, drafted, prompts, max_tokens=14, most_c
     return results, counts
 
 
-@pytest.mark.parametrize("name", [*MTP, *EAGLE3, *EAGLE])
+@pytest.mark.parametrize("name", [*MTP, *NEWER, *EAGLE3, *EAGLE])
 def test_draft_logits_match_the_reference(make, drafted, name):
     prompts = [random_prompt(length, length) for length in (40, 3, 17)]
     _, counts = generate_and_compare(*make(name, max_num_batched_tokens=16, enforce_eager=True), drafted, prompts)

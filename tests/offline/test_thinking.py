@@ -9,6 +9,7 @@ from outrider.engine import SamplingParams
 from outrider.engine.text.reasoning import ReasoningSplitter
 from tests.support.checkpoints import EOS, encode
 from tests.support.engines import RATIO_RULE, generate_counted, make_llm
+from tests.support.newer_families import save_scripted_with_head
 
 START, END, PHRASE = "([", "</)", "So: "
 # After START it thinks for ever; after `%`, for four tokens. After `@` it opens the thinking itself.
@@ -49,6 +50,15 @@ def test_the_budget_is_exact_and_the_marker_whole(make):
     assert texts(llm, "@", range(10)) == [START + "~" * budget + END + "XYZ" for budget in range(10)]
     assert texts(llm, START, [-1]) == ["~" * 60]
     assert texts(llm, START + "~~~", [2, 3, 5]) == [END + "XYZ", END + "XYZ", "~~" + END + "XYZ"]
+
+
+def test_nemotron_with_five_drafts_closes_at_the_budget_and_answers(tmp_path):
+    markers = {"reasoning_start_str": START, "reasoning_end_str": END}
+    llm = make_llm(save_scripted_with_head("nemotron", tmp_path, SCRIPTS), "mtp", 5, reasoning_config=markers)
+    asked = [SamplingParams(**SAMPLED, thinking_token_budget=budget) for budget in range(8)]
+    results, counts = generate_counted(llm, [START] * 8, asked)
+    assert [each.outputs[0].text for each in results] == ["~" * budget + END + "XYZ" for budget in range(8)]
+    assert counts["accepted_tokens_per_pos/4"] > 0
 
 
 def test_a_phrase_is_forced_only_if_the_model_has_not_begun_to_end(make):

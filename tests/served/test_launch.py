@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import heads
 from tests.support.checkpoints import COUNTING, encode
+from tests.support.fp8 import by_block, save_fp8
+from tests.support.newer_families import save_scripted_with_head
 from tests.support.servers import OUTRIDER, free_port, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -29,8 +31,16 @@ def launch(model, flags, folder):
     return running(command, port, folder, timeout_s=600, env=env)
 
 
-def test_a_glm_with_all_its_usual_flags(tmp_path):
-    with launch(heads.save_scripted_mtp(tmp_path / "glm"), GLM_FLAGS, tmp_path) as server:
+def save_glm_5_in_fp8(folder):
+    # Each rank's part is whole blocks of 128.
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    sizes |= {"intermediate_size": 256, "moe_intermediate_size": 256}
+    return save_fp8(save_scripted_with_head("glm-5", folder / "source", **sizes), folder, by_block(128, 128))[0]
+
+
+@pytest.mark.parametrize("save", [heads.save_scripted_mtp, save_glm_5_in_fp8], ids=["glm-4.5", "glm-5-fp8"])
+def test_a_glm_with_all_its_usual_flags(save, tmp_path):
+    with launch(save(tmp_path / "glm"), GLM_FLAGS, tmp_path) as server:
         asked = {"model": "team/glm", "messages": [{"role": "user", "content": "Use get_weather. " * 4}]}
         create = server.openai.chat.completions.create
         first, second = (create(**asked, tools=TOOLS, temperature=0) for _ in range(2))
@@ -41,6 +51,7 @@ def test_a_glm_with_all_its_usual_flags(tmp_path):
         called = create(**asked, tools=TOOLS, tool_choice="required", temperature=0, logit_bias=brief, max_tokens=99)
         [call] = called.choices[0].message.tool_calls
         assert call.function.name == "get_weather" and "city" in json.loads(call.function.arguments)
+        assert server.metrics()["accepted_tokens"] > 0
 
 
 def test_real_granite_calls_a_tool_and_reads_its_result(tmp_path):

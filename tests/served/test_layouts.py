@@ -7,6 +7,7 @@ from outrider.engine import SamplingParams
 from tests.model.test_real_weights import GRANITE, QUESTIONS
 from tests.support.drills import batch_of, complete, inject, reports_of, run_wave
 from tests.support.engines import generate_counted, make_llm, tiny_options, tokens_of
+from tests.support.newer_families import save_with_head
 from tests.support.servers import ROOT, running, serve_run
 from tests.support.threaded import layout
 
@@ -26,6 +27,16 @@ def test_the_tiny_mtp_model(trained, sizes, tmp_path):
         assert reports_of(server)[0]["summary"].startswith("rank 1 ran 2 of 3 draft passes")
         # Leaving presses Ctrl-C, which must not wait for this one.
         server.actor("Rank0").suspend()
+
+
+@pytest.mark.parametrize("name", ["glm-5", "longcat", "qwen3-next", "nemotron"])
+def test_the_newer_families_come_through_a_lost_rank(name, tmp_path):
+    model, batch = save_with_head(name, tmp_path / "model"), batch_of(4, 24)
+    options = tiny_options("mtp", **layout(dp=2, ep=True), watchdog_config={"dump_dir": str(tmp_path)})
+    with serve_run(model, options | {"enable_fault_injection": True}, tmp_path) as server:
+        inject(server, kind="die", rank=1, step=9)
+        assert complete(server, *batch) == tokens_of(make_llm(model).generate(*batch))
+        assert len(reports_of(server)) == 1
 
 
 @pytest.fixture(scope="module")

@@ -37,8 +37,10 @@ def _body(model):
 def reference_states(model, token_ids):
     """The state that leaves each layer, and then the one after the final norm."""
     body, before_norm = _body(model), []
-    with body.norm.register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
-        _, *inner, final = body(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+    with (getattr(body, "norm", None) or body.norm_f).register_forward_pre_hook(
+        lambda _, args: before_norm.append(args[0])
+    ):
+        _, *inner, final = body(torch.tensor([token_ids]), output_hidden_states=True, use_cache=False).hidden_states
     return torch.stack([*inner, *before_norm, final], 2)[0]
 
 

@@ -1,6 +1,7 @@
 """Tiny checkpoints in the published layout."""
 
 import copy
+import re
 from functools import cache
 from itertools import pairwise
 
@@ -71,6 +72,8 @@ def random_values(shapes, noise=0.0, seed=0):
     values, jitter = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(1)
     for name, shape in shapes.items():
         drawn = torch.randn(shape, generator=values) + noise * torch.randn(shape, generator=jitter)
+        # A slow decay, so that a recurrent state remembers a wrong token.
+        drawn -= 5 * name.endswith("A_log")
         yield name, 1 + 0.2 * drawn if "norm" in name else drawn * (3 if "lm_head" in name else 1) / shape[-1] ** 0.5
 
 
@@ -80,6 +83,9 @@ def fill_random(model, noise=0.0, seed=0):
     weights = dict([*model.named_parameters(), *biases])
     for name, values in random_values({name: each.shape for name, each in weights.items()}, noise, seed):
         weights[name].copy_(values)
+    for module in model.modules():
+        if re.fullmatch(r"Qwen3(Next|_5|_5Moe)RMSNorm", type(module).__name__):
+            module.weight -= 1
     return model
 
 

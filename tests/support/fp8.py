@@ -10,7 +10,7 @@ import torch
 from tests.support.heads import edit_config, edit_weights
 
 # As published: embeddings, routers and the MTP head's joining matrix stay as they are.
-QUANTISED = re.compile(r"((?<!eh)_proj|_with_mqa|\.w[123]|^fc)\.weight$")
+QUANTISED = re.compile(r"((?<!eh)(?<!weights)_proj|_with_mqa|_qkvz?|_z|\.w[123k]|\.wq_b|^fc)\.weight$")
 
 
 class Form(NamedTuple):

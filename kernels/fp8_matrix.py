@@ -1,0 +1,76 @@
+"""Matrices in FP8 (e4m3), with the scales that say what their values stand for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+LARGEST = 448.0
+# This many neighbouring inputs share a scale, in a matrix and in the rows that it multiplies.
+GROUP = 128
+
+
+@dataclass(frozen=True)
+class Fp8Matrix:
+    """Leading axes, if any, count experts."""
+
+    values: Tensor  # [..., outputs, inputs]
+    scales: Tensor  # float32 [..., groups or 1, outputs]; once compacted, one for each GROUP outputs
+
+    def __getitem__(self, outputs: slice | list[int]) -> "Fp8Matrix":
+        return Fp8Matrix(self.values.view(torch.uint8)[outputs].view(FP8), self.scales[:, outputs].contiguous())
+
+    @property
+    def outputs_a_scale(self) -> int:
+        return self.values.shape[-2] // self.scales.shape[-1]
+
+    def compacted(self) -> "Fp8Matrix":
+        """Scales for each output add 3% to a matrix. Those of a checkpoint's blocks need not."""
+        if self.scales.shape[-1] % GROUP:
+            return self
+        blocks = self.scales.unflatten(-1, (-1, GROUP))
+        return Fp8Matrix(self.values, blocks[..., 0].contiguous()) if (blocks == blocks[..., :1]).all() else self
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        scales = self.scales.mT.repeat_interleave(self.outputs_a_scale, -2)
+        if scales.shape[-1] > 1:
+            scales = scales.repeat_interleave(GROUP, -1)[..., : self.values.shape[-1]]
+        return self.values.float().mul_(scales).to(dtype)
+
+
+Matrix = Tensor | Fp8Matrix
+
+
+def joined(parts: Sequence[Matrix]) -> Matrix:
+    """Their outputs side by side. It stays in FP8 only if all are."""
+    plain = [part for part in parts if isinstance(part, Tensor)]
+    # Joining tensors without storage is slow, and their shape is not needed.
+    if len(parts) == 1 or (plain and plain[0].is_meta):
+        return parts[0]
+    if plain:
+        return torch.cat([as_dtype(part, plain[0].dtype) for part in parts])
+    narrow = [part for part in parts if isinstance(part, Fp8Matrix)]
+    groups = max(len(part.scales) for part in narrow)
+    values = torch.cat([part.values.view(torch.uint8) for part in narrow]).view(FP8)
+    return Fp8Matrix(values, torch.cat([part.scales.expand(groups, -1) for part in narrow], 1))
+
+
+def as_dtype(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    return matrix.widened(dtype) if isinstance(matrix, Fp8Matrix) else matrix
+
+
+def stacked(parts: Iterable[Matrix], count: int, dtype: torch.dtype) -> Matrix:
+    """Filled in place, since a second copy of a layer's experts may not fit."""
+    stack: Matrix | None = None
+    for index, part in enumerate(parts):
+        if stack is None and isinstance(part, Fp8Matrix):
+            stack = Fp8Matrix(*(each.new_empty(count, *each.shape) for each in (part.values, part.scales)))
+        if isinstance(stack, Fp8Matrix) and isinstance(part, Fp8Matrix) and part.scales.shape == stack.scales.shape[1:]:
+            stack.values[index], stack.scales[index] = part.values, part.scales
+        elif not (plain := as_dtype(part, dtype)).is_meta or stack is None:
+            stack = plain.new_empty(count, *plain.shape) if stack is None else as_dtype(stack, dtype)
+            stack[index] = plain
+    assert stack is not None
+    return stack.compacted() if isinstance(stack, Fp8Matrix) else stack

@@ -1,0 +1,89 @@
+"""What sets each family with latent attention apart, from its transformers config."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from .errors import StartupError
+from .expert_families import like_deepseek, mtp_count
+from .spec import ExpertLayout, ExpertSpec, IndexerSpec, LatentSpec, Layer, MtpLayer, Sublayer, usual_layer
+
+
+def _attention(config: Any, is_interleaved: bool = True) -> dict[str, Any]:
+    rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rope.get("rope_type", "default") != "default" and rope["factor"] > 1:
+        scale *= (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2
+    return {
+        "latent": LatentSpec(config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim),
+        "num_kv_heads": 1,
+        "attention_scale": scale,
+        "rope_is_interleaved": is_interleaved,
+        "qkv_bias": config.attention_bias,
+        "output_bias": config.attention_bias,
+    }
+
+
+def deepseek_v3(config: Any) -> dict[str, Any]:
+    return like_deepseek(config) | _attention(config, config.rope_interleave)
+
+
+def indexed(config: Any, is_interleaved: bool) -> dict[str, Any]:
+    """DeepSeek-V3.2 and GLM-5, whose indexers pair their rotary dimensions differently."""
+    count = config.num_hidden_layers
+    kinds = (getattr(config, "indexer_types", None) or ["full"] * count)[:count]
+    if kinds[:1] != ["full"] or len(kinds) < count or set(kinds) - {"full", "shared"}:
+        raise StartupError("indexer_types must be 'full' or 'shared' for each layer, and start 'full'. Correct it.")
+    if config.index_topk < 1 or config.index_head_dim < config.qk_rope_head_dim:
+        raise StartupError("index_topk must be positive, and index_head_dim at least qk_rope_head_dim. Correct them.")
+    layers = [
+        usual_layer(f"model.layers.{i}", None, "mlp" if config.mlp_layer_types[i] == "sparse" else None, kind == "full")
+        for i, kind in enumerate(kinds)
+    ]
+    return {
+        **like_deepseek(config, has_indexer=True),
+        **_attention(config),
+        "layers": tuple(layers),
+        "indexer": IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk, is_interleaved),
+        # A layer that shares another's choice may have kept the indexer that it was trained with.
+        "spare": tuple(f"{attention.name}.indexer." for attention, _ in layers if not attention.has_indexer),
+    }
+
+
+def _longcat_layer(at: str) -> Layer:
+    first, second = (
+        (
+            Sublayer("attention", f"{at}.self_attn.{half}", f"{at}.input_layernorm.{half}"),
+            Sublayer("dense", f"{at}.mlps.{half}", f"{at}.post_attention_layernorm.{half}"),
+        )
+        for half in (0, 1)
+    )
+    return *first, Sublayer("shortcut", f"{at}.mlp", None), *second
+
+
+def longcat(config: Any) -> dict[str, Any]:
+    if getattr(config, "zero_expert_type", "identity") != "identity" or getattr(config, "router_bias", False):
+        raise StartupError("LongCat with router_bias, or a zero_expert_type but 'identity', is not supported.")
+    own, at = _attention(config), "model.mtp.layers.0"
+    query_scale, latent_scale = (
+        (config.hidden_size / rank) ** 0.5 if getattr(config, key, True) else 1.0
+        for key, rank in (("mla_scale_q_lora", config.q_lora_rank), ("mla_scale_kv_lora", config.kv_lora_rank))
+    )
+    experts = ExpertSpec(
+        count=config.n_routed_experts,
+        per_token=config.moe_topk,
+        width=config.expert_ffn_hidden_size,
+        layout=ExpertLayout("router.classifier.weight", choice_bias="router.e_score_correction_bias"),
+        normalises=False,
+        scale=config.routed_scaling_factor,
+        num_identities=config.zero_expert_num or 0,
+    )
+    attention, mlp = usual_layer(at)
+    block = (attention, mlp._replace(name=f"{at}.transformer_layer.mlp"))
+    parts = (f"{at}.enorm.m", f"{at}.hnorm.m", f"{at}.eh_proj", block, "model.mtp.norm", "model.mtp.embed_tokens")
+    return own | {
+        "latent": replace(own["latent"], query_scale=query_scale, latent_scale=latent_scale),
+        "layers": tuple(_longcat_layer(f"model.layers.{index}") for index in range(config.num_layers)),
+        "experts": experts,
+        "mtp_layers": (MtpLayer("model.mtp.", *parts),) if mtp_count(config, 1) else (),
+        "spare": ("model.mtp.",),
+    }

@@ -65,6 +65,7 @@ class PagedBatch:
     tiling: Tiling
     first_position: int = 0  # a head's cache has nothing before it
     runs: "StateRuns | None" = None  # for recurrent layers
+    has_prompts: bool = False  # likewise: some request may have many rows
     selected: "PagedBatch | None" = None  # what the last indexer chose, which later layers may share
     _host_tiles: dict[tuple[int | None, int], list[HostTile]] = field(default_factory=dict, init=False)
 

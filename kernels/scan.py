@@ -1,7 +1,7 @@
 """The recurrence of the gated delta rule and of Mamba-2, one position after another.
 
-Prompts, drafts and positions that are gone through again all take one loop, so a state has the same bits however
-its tokens were cut into passes. A line holds queries, keys, values, each head's step, and for the delta rule its rate.
+Drafts and positions that are gone through again take one loop, so a rejection changes no bit of a state. Unless it is
+chunked, a prompt takes it too. A line holds queries, keys, values, each head's step, and for the delta rule its rate.
 """
 
 from typing import NamedTuple
@@ -12,14 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation import sigmoid_torch
+from .chunked_scan import UNIT_EPS, scan_chunks, softplus
 from .dispatch import by_device
 from .paged import LayerState, PagedBatch, StateRuns
 
-_UNIT_EPS = tl.constexpr(1e-6)
-# Above it, softplus is the identity in float32.
-_LINEAR_FROM = tl.constexpr(20.0)
-# Of a program's part of a state: values, and warps. Tuned on an H100.
-_BLOCK_VALUES, _WARPS = 8, 1
+# Of a program's part of a state: values and warps, and for chunks their positions too. Tuned on Hopper.
+_BLOCK = (8, 1)
+_DELTA_CHUNKS, _MAMBA_CHUNKS = (32, 4, 16), (32, 4, 32)
+_CHUNKED_FROM, _NEVER = 16, 2**31 - 1
 
 
 class Recurrence(NamedTuple):
@@ -42,7 +42,7 @@ def _advance(matrices: Tensor, line: Tensor, rule: Recurrence, groups: int) -> t
     steps = torch.nn.functional.softplus(gates[:heads] + rule.step_biases)
     matrices = matrices * (steps * rule.decay_rates).exp()[:, None, None]
     if rule.skips is None:
-        pair = pair * (pair.square().sum(3, keepdim=True) + _UNIT_EPS.value).rsqrt()
+        pair = pair * (pair.square().sum(3, keepdim=True) + UNIT_EPS.value).rsqrt()
     queries, keys = pair.repeat_interleave(heads // groups, 1)
     if rule.skips is None:
         matrices += ((values - (matrices * keys).sum(2)) * sigmoid_torch(gates[heads:, None]))[..., None] * keys
@@ -85,7 +85,7 @@ def _load_line(line: tl.tensor, head: tl.tensor, values: tl.tensor, dims: tl.ten
     return query, key, value, tl.load(gates), tl.load(gates + HEADS * SIZES[4])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["chunked_from"])
 def _scan(
     mixed: tl.tensor,
     decay_rates: tl.tensor,
@@ -96,6 +96,7 @@ def _scan(
     slots: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
+    chunked_from: tl.tensor,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -110,6 +111,7 @@ def _scan(
         return
     SIZES: tl.constexpr = (HEADS, VALUE_DIM, KEY_DIM, GROUPS, 1 if skips is None else 0)
     first, base, next_base = tl.load(runs.first_rows + run), tl.load(runs.bases + run), tl.load(runs.next_bases + run)
+    base = tl.where(next_base - base < chunked_from, base, next_base)
     slot, start = tl.load(slots + first).to(tl.int64), tl.load(positions + first)
     values = tl.program_id(0) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[:, None]
     dims = tl.arange(0, triton.next_power_of_2(KEY_DIM))[None, :]
@@ -129,12 +131,12 @@ def _scan(
         query, key, value, step, rate = _load_line(line, head, values, dims, SIZES)
         if position == next_base:
             tl.store(stored, matrix, mask=inside)
-        size = tl.where(size > _LINEAR_FROM, size, tl.log(1 + tl.exp(size)))
+        size = softplus(size)
         matrix *= tl.exp(size * decay_rate)
         if skips is None:
-            k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + _UNIT_EPS)
+            k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + UNIT_EPS)
             matrix += (v - tl.sum(matrix * k, 1, keep_dims=True)) * share * k
-            scale = tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) + _UNIT_EPS) * KEY_DIM)
+            scale = tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) + UNIT_EPS) * KEY_DIM)
             result = tl.sum(matrix * q, 1, keep_dims=True) * scale
         else:
             matrix += v * size * k
@@ -147,11 +149,25 @@ def scan_triton(mixed: Tensor, rule: Recurrence, state: LayerState, batch: Paged
     assert batch.runs is not None
     _, heads, value_dim, key_dim = state.matrices.shape
     out = mixed.new_empty(len(mixed), heads * value_dim)
-    _scan[(triton.cdiv(value_dim, _BLOCK_VALUES), heads, len(batch.runs.lengths))](
-        *(mixed, *rule, state, batch.runs, batch.slots, batch.positions, out),
-        *(heads, value_dim, key_dim, _count_groups(mixed, rule, state), *state.mixed_lines.shape[1:], _BLOCK_VALUES),
-        num_warps=_WARPS,
+    # float32 is for exact answers, and the chunks' products keep only 11 bits.
+    is_chunked = batch.has_prompts and not batch.tiling.is_invariant and mixed.element_size() == 2
+    inputs = (
+        mixed,
+        *rule,
+        state,
+        batch.runs,
+        batch.slots,
+        batch.positions,
+        out,
+        _CHUNKED_FROM if is_chunked else _NEVER,
     )
+    sizes = (heads, value_dim, key_dim, _count_groups(mixed, rule, state), *state.mixed_lines.shape[1:])
+    if is_chunked:
+        values, warps, chunk = _DELTA_CHUNKS if rule.skips is None else _MAMBA_CHUNKS
+        grid, keys = (triton.cdiv(value_dim, values), heads, len(batch.runs.lengths)), triton.next_power_of_2(key_dim)
+        scan_chunks[grid](*inputs, *sizes, values, max(16, keys), chunk, num_warps=warps, num_stages=2)
+    values, warps = _BLOCK
+    _scan[(triton.cdiv(value_dim, values), heads, len(batch.runs.lengths))](*inputs, *sizes, values, num_warps=warps)
     return out
 
 

@@ -323,8 +323,9 @@ class ModelRunner:
             block_table=block_table,
             block_size=block_size,
             tiling=tiling,
-            runs=self._states.find_runs(planned, located) if self._states else None,
         )
+        if self._states:
+            batch.runs, batch.has_prompts = self._states.find_runs(planned, located), self._states.has_prompts
         caches = in_turn(self._cache, self._states.layers if self._states else ())
         self._hidden[:num_rows] = self._model(located.tokens, caches, batch, self._taps.places(num_rows))
         self._taps.complete(num_rows)

@@ -21,6 +21,7 @@ class RecurrentStates:
 
     def stage(self, feeds: Sequence[Feed], num_rows: int, is_graph: bool) -> None:
         """A graph has room for as many requests as could be in it."""
+        self.has_prompts = not is_graph and any(len(feed.token_ids) > self._lag for feed in feeds)
         self._size = min(len(self._bases), num_rows if is_graph else max(1, len(feeds)))
         self._table.upload(stage_requests(feeds[: self._size], self._size))
 

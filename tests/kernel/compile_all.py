@@ -133,6 +133,7 @@ def launch_newer_layers(dtype):
     batch.runs = state_runs.find_runs_triton(
         batch.slots, batch.slots, PlannedRows(*rows, batch.slots), rows, rows[0], 5
     )
+    batch.has_prompts = True
     for skips, gates in ((None, 64), (randn(32), 32)):
         raw, kept = randn(4, 12288, dtype=dtype), (randn(1, 8, width, dtype=dtype) for width in (8192, 8192 + gates))
         state, taps = LayerState(randn(1, 32, 128, 128), *kept), convolution.Filter(raw[:, :8192], None)

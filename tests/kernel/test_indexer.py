@@ -31,8 +31,11 @@ def test_keys_and_scores(dtype, heads, width, rotary):
 
 @pytest.mark.parametrize("first", [0, 2])
 @pytest.mark.parametrize("kind", ["spread", "tied", "close"])
-def test_the_best_are_taken_and_of_equals_the_earliest(kind, first):
-    longest, top_k = (9000, 2048) if ON_GPU else (600, 40)
+def test_the_best_are_taken_and_of_equals_the_earliest(kind, first, monkeypatch):
+    longest, top_k = (90_000, 2048) if ON_GPU else (200, 40)
+    if not ON_GPU:
+        monkeypatch.setattr(selection, "_BLOCK", 32)
+        monkeypatch.setattr(selection, "_PROGRAMS_TO_FILL_GPU", 12)
     batch = paged_batch([(0, 1), (top_k + first - 1, 2), (longest, 1)], Tiling(1, 1))
     batch.first_position, scores = first, randn(4, batch.block_table.shape[1] * 16)
     scores = {"spread": scores, "tied": (scores / 4).round(), "close": -1 + scores / 1e6}[kind]

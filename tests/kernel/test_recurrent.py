@@ -22,26 +22,26 @@ CUT = [(0, 1, 0, 0), (1, 6, 0, 0), (6, 1, 2, 0), (7, 3, 0, 0), (10, 0, 0, 2), (1
 
 
 class Layer:
-    def __init__(self, is_mamba, dtype):
+    def __init__(self, is_mamba, dtype, has_prompts=False):
         self.is_mamba, gates, kept = is_mamba, HEADS * (2 - is_mamba), LAG + TAPS - 1
-        self.raw, self.gates = randn(20, CHANNELS + HEADS * VALUE_DIM, dtype=dtype), randn(20, gates, dtype=dtype)
+        self.raw, self.gates = randn(99, CHANNELS + HEADS * VALUE_DIM, dtype=dtype), randn(99, gates, dtype=dtype)
         self.filter = Filter(randn(TAPS, CHANNELS, dtype=dtype) / 2, randn(CHANNELS, dtype=dtype) if is_mamba else None)
         self.rule = Recurrence(-randn(HEADS).abs() / 9, randn(HEADS), randn(HEADS) if is_mamba else None)
         shapes = ((HEADS, VALUE_DIM, KEY_DIM), (kept, CHANNELS), (kept, CHANNELS + gates))
         parts = zip(shapes, (torch.float32, dtype, dtype), strict=True)
         self.state = LayerState(*(torch.full((2, *s), torch.nan, dtype=t, device=DEVICE) for s, t in parts))
-        self.bases = ints([7, 7])
+        self.bases, self.has_prompts = ints([7, 7]), has_prompts
 
     def run_pass(self, start, right, rejected, dead):
         """A padding row comes first."""
         count = right + rejected + dead
-        lines = [19, *range(start, start + right), *range(15, 15 + rejected + dead)]
+        lines = [98, *range(start, start + right), *range(90, 90 + rejected + dead)]
         slots, offsets = ints([2] + [1] * count), ints([0, *range(count)])
         located = LocatedRows(slots, offsets + start, ints([NO_CELL] + [0] * (count - dead) + [NO_CELL] * dead))
         planned = PlannedRows(slots, slots, offsets, slots)
         runs = find_runs(ints([0, 1]), ints([1, count]), planned, located, self.bases, LAG)
         batch = PagedBatch(slots, located.positions, located.cells, slots, slots, slots, 1, Tiling(1, 1), runs=runs)
-        raw = self.raw[lines]
+        batch.has_prompts, raw = self.has_prompts, self.raw[lines]
         mixed = convolve(raw, self.gates[lines], self.filter, self.state, batch)
         scanned = scan(mixed, self.rule, self.state, batch)
         keep_lines(raw, mixed, self.state, batch)
@@ -49,7 +49,7 @@ class Layer:
 
     def run(self, passes):
         results = {start + i: row for start, *rest in passes for i, row in enumerate(self.run_pass(start, *rest))}
-        return torch.stack([results[position] for position in range(LENGTH)])
+        return torch.stack([results[position] for position in range(len(results))])
 
 
 @pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[-1]], ids=str)
@@ -63,3 +63,18 @@ def test_a_state_rolls_back_exactly(is_mamba, dtype, monkeypatch):
         assert torch.equal(layer.run(CUT), results[-1])
         assert layer.state.matrices[0].isnan().all()
     torch.testing.assert_close(*results, atol=3 * TOLERANCE[dtype], rtol=3 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("repeats", [False, True], ids=["varied", "one token"])
+@pytest.mark.parametrize("is_mamba", [False, True], ids=["delta", "mamba"])
+def test_a_prompt_in_chunks_is_close(is_mamba, repeats, monkeypatch):
+    results = []
+    for is_chunked in (False, True):
+        monkeypatch.setattr(dispatch, "runs_triton", lambda _, answer=is_chunked: answer)
+        layer = Layer(is_mamba, DTYPES[-1], is_chunked)
+        # Equal keys that are written whole and never decay are the hardest to solve for.
+        if repeats:
+            layer.raw[:], layer.gates[:] = layer.raw[0].clone(), 9
+            layer.rule.decay_rates.mul_(1e-3)
+        results.append(layer.run([(0, 41, 0, 0), (41, 20, 0, 0), (61, 1, 2, 0), (62, 1, 0, 0)]).float())
+    assert ((results[0] - results[1]).norm(dim=1) / results[0].norm(dim=1)).max() < 0.015

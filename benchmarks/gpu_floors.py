@@ -28,11 +28,15 @@ def replay_s(work: Callable[[], object]) -> float:
     return sorted(map(torch.cuda.Event.elapsed_time, events, events[1:]))[4] / 1000
 
 
+def read_bytes_per_s() -> float:
+    block = randn(2**31)
+    return block.nbytes / replay_s(block.view(torch.float32).sum)
+
+
 class Floors:
     def __init__(self) -> None:
         self._matrices = [randn(shape) for shape in [*LAYER_MATRICES * LAYERS, LOGITS_MATRIX]]
-        block = randn(2**31)
-        self.bytes_per_s = block.nbytes / replay_s(block.view(torch.float32).sum)
+        self.bytes_per_s = read_bytes_per_s()
 
     def products_s(self, rows: int) -> float:
         inputs = {width: randn(rows, width) for _, width in LAYER_MATRICES}

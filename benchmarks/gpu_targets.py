@@ -135,7 +135,7 @@ class Benchmark:
         print(f"plain, a context of {LONG_CONTEXT}: step {engine.token_ms:.2f} ms")
         return figures
 
-    def _compare(self, name: str, loads: Sequence[str], **options: Any) -> None:
+    def _compare(self, name: str, loads: Sequence[str], **options: Any) -> Engine:
         plain = self._plain()
         engine = Engine(self._options | options)
         for load in loads:
@@ -145,6 +145,7 @@ class Benchmark:
                 f"{name}, {load} clients: {ours.rate / theirs.rate:.3f}x plain{decoding * (load != 'swinging')}; "
                 f"{ours.drafted:.0%} of steps drafted, acceptance length {ours.length:.2f}"
             )
+        return engine
 
     def floors(self) -> None:
         floors, step_ms = Floors(), self._plain()["64"].token_ms
@@ -189,8 +190,16 @@ class Benchmark:
     def invariant(self) -> None:
         self._compare("batch_invariant", ["1", "64", "256"], batch_invariant=True)
 
+    def fp8(self) -> None:
+        by_block = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+        for name, options in (("by block", {"hf_overrides": by_block}), ("by channel", {"quantization": "fp8"})):
+            prompts = bodies(5, LONG_PROMPT, max_tokens=1)
+            replies = self._compare(f"fp8 {name}", ["1", "8", "64", "256"], **options).run(prompts, [1] * 5)
+            print(f"fp8 {name}, long prefill: {first_token_ms(replies):.0f} ms")
+
     def parts(self) -> dict[str, Callable[[], None]]:
-        named = (self.floors, self.fixed, self.adaptive, self.served, self.proxied, self.haproxied, self.invariant)
+        named = [self.floors, self.fixed, self.adaptive, self.served, self.proxied, self.haproxied, self.invariant]
+        named.append(self.fp8)
         return {each.__name__: each for each in named} | {f"wrong_{m}": partial(self._wrong, m) for m in DRAFTERS}
 
 

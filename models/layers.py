@@ -31,11 +31,11 @@ class Projections:
         biases = [weights.take(f"{name}.bias", size, part=(own,)) for name, size, own in pieces if has_bias]
         self._has_values = weights.device.type != "meta"
         self._bias = torch.cat(biases) if has_bias and self._has_values else None
-        self._all = [*range(sum(len(range(size)[own]) for _, size, own in pieces))]
+        self._num_outputs = sum(len(range(size)[own]) for _, size, own in pieces)
 
     def product(self, outputs: list[int] | None = None) -> Product:
         """For all outputs, or for these in their order."""
-        if outputs is None or outputs == self._all or not self._has_values:
+        if outputs is None or not self._has_values or outputs == [*range(self._num_outputs)]:
             return product_of(self._matrix, self._bias, self._is_invariant)
         return product_of(
             self._matrix[outputs], None if self._bias is None else self._bias[outputs], self._is_invariant

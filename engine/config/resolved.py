@@ -68,7 +68,7 @@ class EngineConfig:
 
     @property
     def caches_prefixes(self) -> bool:
-        return self.options.enable_prefix_caching is not False and not self.target.spec.recurrent
+        return self.options.enable_prefix_caching is not False
 
     @property
     def has_priorities(self) -> bool:

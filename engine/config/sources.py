@@ -49,7 +49,7 @@ def read_model(options: Options, name: str, folder: Path, overrides: dict[str, A
         overrides = _of_text_model(overrides, overrides.keys())
         settings = _of_text_model(settings, _OUTER_KEYS) | overrides
         for key in overrides:
-            if not hasattr(stored, key) and key not in ("rope_theta", "head_dim"):
+            if not hasattr(stored, key) and key not in ("rope_theta", "head_dim", "quantization_config"):
                 raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
         model_config = type(stored).from_dict(_with_rope_overrides(settings, overrides, stored))
         return model_config, describe(model_config)

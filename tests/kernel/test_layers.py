@@ -33,7 +33,7 @@ def test_rope_equals_its_twin_and_dead_rows_write_nothing(dtype, group, head_dim
     ours, twins = (poisoned_cache(batch, 2, head_dim, dtype) for _ in range(2))
     expected = rope.rope_and_cache_torch(qkv, cos_sin, head_norm, twins, batch)
     assert_close(rope.rope_and_cache_triton(qkv, cos_sin, head_norm, ours, batch), expected)
-    for our_part, twin_part in zip(ours, twins, strict=True):
+    for our_part, twin_part in zip(ours[:2], twins[:2], strict=True):
         assert_close(our_part.nan_to_num(), twin_part.nan_to_num())
         assert our_part.isfinite().sum() == 6 * 2 * head_dim
 

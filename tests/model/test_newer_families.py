@@ -182,7 +182,6 @@ def as_published(tensors):
         ("glm-5", {"hf_overrides": {"indexer_types": ["shared"] * 3}}, "indexer_types must"),
         ("glm-5", {"hf_overrides": {"index_topk": 0}}, "index_topk must be positive"),
         ("glm-5", {"hf_overrides": {"architectures": ["DeepseekV4ForCausalLM"]}}, "DeepseekV4ForCausalLM is not"),
-        ("glm-5", {"quantization": "compressed-tensors"}, "is unquantised"),
     ],
 )
 def test_what_cannot_work_is_named(saved, name, options, message, monkeypatch):

@@ -31,7 +31,7 @@ GIB = 2**30
         ({"tensor_parallel_size": 2}, "tensor_parallel_size: it needs Ray actors"),
         ({"watchdog_config": {"timeout": 5}}, "watchdog_config: it needs Ray actors"),
         ({"enable_expert_parallel": True}, "has no experts"),
-        ({"quantization": "fp8"}, "is unquantised, and quantising at start-up is not supported"),
+        ({"quantization": "compressed-tensors"}, "is unquantised. Remove it, or set it to 'fp8'"),
         ({"api_key": "secret"}, "api_key: it needs a server"),
         ({"port": 80}, "http_options"),
         ({"dtype": "int4"}, "dtype: Input should be"),

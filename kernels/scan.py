@@ -18,7 +18,7 @@ from .paged import LayerState, PagedBatch, StateRuns
 
 # Of a program's part of a state: values and warps, and for chunks their positions too. Tuned on Hopper.
 _BLOCK = (8, 1)
-_DELTA_CHUNKS, _MAMBA_CHUNKS = (32, 4, 16), (32, 4, 32)
+_DELTA_CHUNKS, _MAMBA_CHUNKS = (16, 2, 16), (32, 4, 32)
 _CHUNKED_FROM, _NEVER = 16, 2**31 - 1
 
 

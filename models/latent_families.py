@@ -35,6 +35,7 @@ def indexed(config: Any, is_interleaved: bool) -> dict[str, Any]:
         raise StartupError("indexer_types must be 'full' or 'shared' for each layer, and start 'full'. Correct it.")
     if config.index_topk < 1 or config.index_head_dim < config.qk_rope_head_dim:
         raise StartupError("index_topk must be positive, and index_head_dim at least qk_rope_head_dim. Correct them.")
+    is_interleaved = getattr(config, "indexer_rope_interleave", is_interleaved)
     layers = [
         usual_layer(f"model.layers.{i}", None, "mlp" if config.mlp_layer_types[i] == "sparse" else None, kind == "full")
         for i, kind in enumerate(kinds)

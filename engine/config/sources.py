@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from pydantic import ValidationError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
@@ -40,10 +41,8 @@ def weight_files(folder: Path) -> list[str]:
 def read_model(options: Options, name: str, folder: Path, overrides: dict[str, Any]) -> tuple[Any, ModelSpec]:
     settings = read_json(folder / "config.json")
     with reading_config_of(name):
-        find_family((settings | overrides).get("architectures"))
-        # A checkpoint's own config class has other attributes than the one that the families are written for.
-        runs_own_code = options.trust_remote_code and settings.get("model_type") not in CONFIG_MAPPING
-        stored = AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code).get_text_config()
+        family = find_family((settings | overrides).get("architectures"))
+        stored = _stored_config(options, folder, family, settings.get("model_type")).get_text_config()
         # transformers has a spelling of its own for infinity.
         settings = PreTrainedConfig.get_config_dict(folder)[0]
         overrides = _of_text_model(overrides, overrides.keys())
@@ -53,6 +52,15 @@ def read_model(options: Options, name: str, folder: Path, overrides: dict[str, A
                 raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
         model_config = type(stored).from_dict(_with_rope_overrides(settings, overrides, stored))
         return model_config, describe(model_config)
+
+
+def _stored_config(options: Options, folder: Path, family: str, model_type: str | None) -> Any:
+    # LongCat was published without one.
+    if model_type is None:
+        return getattr(transformers, family).config_class.from_pretrained(folder)
+    # A checkpoint's own class has other attributes than the one that the families are written for.
+    runs_own_code = options.trust_remote_code and model_type not in CONFIG_MAPPING
+    return AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code)
 
 
 def _of_text_model(settings: dict[str, Any], outer_keys: Collection[str]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from tests.support.engines import (
     make_llm,
     mixed_batch,
     random_prompt,
+    tiny_options,
     tokens_of,
 )
 from tests.support.heads import edit_weights
@@ -151,6 +152,37 @@ def test_qwen3_5_as_published_with_its_vision_tower_and_stacked_experts(saved, t
     overrides = {"text_config": {"max_position_embeddings": 128}}
     assert_logits_match(make_llm(str(folder), hf_overrides=overrides, enforce_eager=True), source, monkeypatch)
     assert make_llm(str(folder), "mtp", hf_overrides=overrides).generate([5])[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "added"),
+    [
+        ("longcat", ["model_type", "rope_parameters"], {"rope_theta": 1e7, "zero_expert_type": "identity"}),
+        (
+            "nemotron",
+            ["layers_block_type", "mtp_layers_block_type", "time_step_limit"],
+            {"hybrid_override_pattern": "ME*-M", "mtp_hybrid_override_pattern": "*E", "rope_theta": 10000},
+        ),
+        ("qwen3-next", ["num_nextn_predict_layers", "layer_types"], {"full_attention_interval": 2}),
+    ],
+)
+def test_a_config_in_its_published_spelling(saved, name, dropped, added, tmp_path):
+    settings = json.loads(Path(saved(name), "config.json").read_text()) | added
+    settings["auto_map"] = {"AutoConfig": "absent.Config"}
+    folder = shutil.copytree(saved(name), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps({key: settings[key] for key in settings.keys() - dropped}))
+    options = tiny_options("mtp", trust_remote_code=True)
+    ours, usual = (resolve(parse_options({"model": str(each), **options})) for each in (folder, saved(name)))
+    assert (ours.target.spec, ours.head.spec) == (usual.target.spec, usual.head.spec)
+
+
+@each_kind
+@pytest.mark.slow_on_cpu
+def test_an_adaptive_depth_changes_no_token(saved, plain, name):
+    batch, expected = plain(name)
+    assert (
+        tokens_of(make_llm(saved(name), "mtp", 3, {"enable_adaptive_verification": True}).generate(*batch)) == expected
+    )
 
 
 def as_published(tensors):

@@ -23,6 +23,9 @@ class Patience:
         return len(self._owed) > _MOST_OWED or waited_s > max(LEAST_PATIENCE_S, _TIMES_TYPICAL * self._typical_s)
 
     def note_answer(self, step: int) -> None:
+        # A role that catches up answers none of the steps that ran without it.
+        while self._owed and self._owed[0][0] < step:
+            self._owed.popleft()
         if self._owed and self._owed[0][0] == step:
             _, since_s = self._owed.popleft()
             if self._adapts:

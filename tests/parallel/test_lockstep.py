@@ -8,6 +8,7 @@ import torch
 
 from outrider.engine import SamplingParams
 from outrider.engine.drafting.ngram import NgramDrafter
+from outrider.engine.execution.patience import Patience
 from outrider.engine.layout import TARGET, VERIFIER, Seat
 from outrider.engine.supervision.faults import Fault
 from outrider.engine.verification import constraint, masker
@@ -145,6 +146,15 @@ def test_a_grammar_whose_masks_are_always_late_still_ends(trained, plain, monkey
     with threaded(trained[0], "mtp", **LAYOUTS["dp2"]) as engine:
         assert ids_of(engine.generate([[4]], [params])) == tokens_of(plain.generate([4], params))
         assert len(engine.headers) > 6
+
+
+def test_a_role_that_skipped_steps_to_catch_up_is_waited_for_again():
+    patience = Patience(lambda: 0.0, adapts=True)
+    assert [patience.has_run_out(step) for step in range(6)] == [False, False, True, True, True, True]
+    patience.note_answer(0)
+    assert patience.has_run_out(6)
+    patience.note_answer(6)
+    assert not patience.has_run_out(7)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

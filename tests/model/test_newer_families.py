@@ -103,6 +103,18 @@ def test_the_batch_the_chunks_and_the_depth_change_no_bit(saved, name):
     assert drafted.generate(prompts, asking(5)[:4]) == expected
 
 
+@pytest.mark.parametrize("name", ["glm-5", "qwen3-next", "nemotron"])
+@pytest.mark.slow_on_cpu
+def test_a_long_prompt_in_16_bits_is_scored_as_in_32(saved, name):
+    def scores(dtype):
+        llm = make_llm(saved(name), dtype=dtype, enforce_eager=True, max_num_batched_tokens=70)
+        [result] = llm.generate([random_prompt(120)], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return torch.tensor([each.logprob for table in result.prompt_logprobs[1:] for each in table.values()])
+
+    # The median, since a rounding can change an expert or a position that is chosen.
+    assert (scores("half") - scores("float32")).abs().median() < 0.03
+
+
 @each_kind
 def test_prefixes_are_cached_unless_there_is_recurrent_state(saved, name):
     llm, params = make_llm(saved(name), "mtp"), SamplingParams(seed=1, max_tokens=6, ignore_eos=True)

@@ -8,6 +8,7 @@ import torch
 from outrider.actors.placement import SHARE_GPU_VARIABLE
 from tests.support.drills import LONG_CONTEXT, WAVES, batch_of, complete, drill, drilled_options, inject, run_wave
 from tests.support.engines import generate_counted, make_llm, random_prompt, tiny_options, tokens_of
+from tests.support.newer_families import save_with_head
 from tests.support.servers import serve_run
 from tests.support.threaded import layout
 
@@ -87,6 +88,15 @@ def test_bfloat16_answers_outlast_a_rank_when_batch_invariant(trained, tmp_path)
         expected = complete(server, *batch_of(20, 200, temperature=1.5, speculation={"max_draft_tokens": 0}))
         batch = batch_of(20, 200, temperature=1.5)
         drill(server, batch, expected, lambda: inject(server, kind="stall", rank=1, draft_pass=3))
+
+
+@pytest.mark.parametrize("name", ["glm-5", "longcat", "qwen3-next", "nemotron"])
+def test_the_newer_families_in_fp8_under_shared_experts(name, tmp_path):
+    exact = {"dtype": "bfloat16", "quantization": "fp8", "batch_invariant": True}
+    options = tiny_options("mtp", device="cuda", **exact, **layout(dp=2, ep=True))
+    with serve_run(save_with_head(name, tmp_path / "model"), options, tmp_path) as server:
+        expected = complete(server, *batch_of(8, 40, speculation={"max_draft_tokens": 0}))
+        assert complete(server, *batch_of(8, 40)) == expected and server.metrics()["draft_tokens"] > 0
 
 
 def test_five_minutes_of_soak(trained, tmp_path):

@@ -81,10 +81,13 @@ def longcat(config: Any) -> dict[str, Any]:
     attention, mlp = usual_layer(at)
     block = (attention, mlp._replace(name=f"{at}.transformer_layer.mlp"))
     parts = (f"{at}.enorm.m", f"{at}.hnorm.m", f"{at}.eh_proj", block, "model.mtp.norm", "model.mtp.embed_tokens")
+    # Some versions of transformers save unused matrices for the identity experts.
+    identities = range(experts.count, experts.count + experts.num_identities)
+    unused = (f"model.layers.{i}.mlp.experts.{each}." for i in range(config.num_layers) for each in identities)
     return own | {
         "latent": replace(own["latent"], query_scale=query_scale, latent_scale=latent_scale),
         "layers": tuple(_longcat_layer(f"model.layers.{index}") for index in range(config.num_layers)),
         "experts": experts,
         "mtp_layers": (MtpLayer("model.mtp.", *parts),) if mtp_count(config, 1) else (),
-        "spare": ("model.mtp.",),
+        "spare": ("model.mtp.", *unused),
     }

@@ -13,7 +13,7 @@ from tests.support.heads import edit_config, edit_weights
 INDEXED = LATENT | {"index_topk": 9, "index_head_dim": 20, "index_n_heads": 12}
 LONGCAT = {key: value for key, value in LATENT.items() if key.endswith(("_heads", "_rank", "_dim"))}
 LONGCAT |= {"n_routed_experts": 6, "zero_expert_num": 3, "moe_topk": 3, "expert_ffn_hidden_size": 24}
-LONGCAT |= {"num_hidden_layers": 4, "qk_head_dim": 28}
+LONGCAT |= {"num_hidden_layers": 4, "num_layers": 2, "qk_head_dim": 28}
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 10}
 DELTA |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -43,7 +43,7 @@ def _body(family, settings):
     if family.startswith("qwen"):
         return build(family, **settings | {"num_hidden_layers": 1, "layer_types": ["full_attention"]})
     if family == "longcat_flash":
-        model = build(family, **settings | {"num_hidden_layers": 2})
+        model = build(family, **settings | {"num_hidden_layers": 2, "num_layers": 1})
         # The head has half a layer, and no experts.
         layer = fill_random(model, seed=2).model.layers[0]
         for silent in (layer.self_attn[1].o_proj.weight, layer.mlps[1].down_proj.weight):

@@ -197,6 +197,15 @@ def test_an_adaptive_depth_changes_no_token(saved, plain, name):
     )
 
 
+@each_kind
+@pytest.mark.slow_on_cpu
+def test_a_draft_model_changes_no_token(saved, plain, tiny, name):
+    (batch, expected), drafts_itself = plain(name), name in ("glm-5", "longcat")
+    results, counts = generate_counted(make_llm(saved(name), saved(name) if drafts_itself else tiny), *batch)
+    assert tokens_of(results) == expected and counts["draft_tokens"] > 0
+    assert (counts["accepted_tokens"] == counts["draft_tokens"]) == drafts_itself
+
+
 def as_published(tensors):
     for key in [key for key in tensors if key.startswith("model.") and "language_model" not in key]:
         tensors[key.replace("model.", "model.language_model.", 1)] = tensors.pop(key)

@@ -163,6 +163,8 @@ def test_qwen3_5_as_published_with_its_vision_tower_and_stacked_experts(saved, t
     (folder / "config.json").write_text(json.dumps(outer | {"text_config": text | {"max_position_embeddings": 8}}))
     overrides = {"text_config": {"max_position_embeddings": 128}}
     assert_logits_match(make_llm(str(folder), hf_overrides=overrides, enforce_eager=True), source, monkeypatch)
+    # Its recording of logits cannot run inside a graph.
+    monkeypatch.undo()
     assert make_llm(str(folder), "mtp", hf_overrides=overrides).generate([5])[0].outputs[0].token_ids
 
 

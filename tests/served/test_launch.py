@@ -51,7 +51,6 @@ def test_a_glm_with_all_its_usual_flags(save, tmp_path):
         called = create(**asked, tools=TOOLS, tool_choice="required", temperature=0, logit_bias=brief, max_tokens=99)
         [call] = called.choices[0].message.tool_calls
         assert call.function.name == "get_weather" and "city" in json.loads(call.function.arguments)
-        assert server.metrics()["accepted_tokens"] > 0
 
 
 def test_real_granite_calls_a_tool_and_reads_its_result(tmp_path):

@@ -282,7 +282,7 @@ def paged_attention_triton(
         log_masses = queries.new_empty((rows, heads, num_splits), dtype=torch.float32)
     # Wide heads and float32 need shorter segments to fit in shared memory.
     segment = 64 if queries.element_size() == 2 and block_value <= 128 else 32
-    if is_latent and queries.element_size() == 4:
+    if (is_latent or block_value > 128) and queries.element_size() == 4:
         segment = 16
     _attend[(len(batch.tile_starts), kv_heads, num_splits)](
         queries,
@@ -311,7 +311,7 @@ def paged_attention_triton(
         SEGMENT=segment,
         SPAN=_INVARIANT_SPAN if is_invariant else 1,
         TURNS=_INVARIANT_SPLITS if is_invariant and num_splits == 1 else 1,
-        num_warps=8 if block_lines >= 128 or block_value > 256 else 4,
+        num_warps=8 if block_lines >= 128 or block_value * queries.element_size() > 512 else 4,
         num_stages=2 if is_latent else 3,
     )
     if num_splits > 1 and is_invariant:

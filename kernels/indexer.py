@@ -139,12 +139,14 @@ def score_positions_triton(
 ) -> Tensor:
     (count, heads, width), table_width = queries[rows].shape, batch.block_table.shape[1]
     scores = queries.new_empty(count, table_width * batch.block_size, dtype=torch.float32)
-    segment = 128 if queries.element_size() == 2 else 32
+    # float32 has no tensor cores here, and must fit in registers.
+    segment, warps = (128, 4) if queries.element_size() == 2 else (16, 8)
     splits = min(triton.cdiv(scores.shape[1], segment), triton.cdiv(_PROGRAMS_TO_FILL_GPU, count))
     _score_positions[(count, splits)](
         *(queries, weights, cache, batch.slots, batch.positions, batch.block_table, scores, rows.start),
         *(heads, width, top_k, batch.first_position, table_width, batch.block_size),
         *(max(16, triton.next_power_of_2(heads)), max(16, triton.next_power_of_2(width)), segment),
+        num_warps=warps,
     )
     return scores
 

@@ -177,7 +177,8 @@ def main():
     dispatch.runs_triton = lambda _: True
     for dtype in (torch.bfloat16, torch.float32):
         launch_layers(dtype)
-    launch_newer_layers(getattr(torch, sys.argv[2]))
+    for name in sorted({"bfloat16", sys.argv[2]}):
+        launch_newer_layers(getattr(torch, name))
     # Before Ada, no GPU has FP8.
     if int(sys.argv[1]) > 80:
         launch_fp8()

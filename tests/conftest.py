@@ -13,10 +13,11 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.support.interpreter import round_to_fp8_as_a_gpu_does, spare_needless_work
+    from tests.support.interpreter import refuse_stray_addresses, round_to_fp8_as_a_gpu_does, spare_needless_work
 
     spare_needless_work()
     round_to_fp8_as_a_gpu_does()
+    refuse_stray_addresses()
 
 from tests.support import checkpoints, heads
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
@@ -40,3 +41,44 @@ def spare_needless_work():
         return launch(*args, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _storage_bounds(argument):
+    if isinstance(argument, tuple):
+        for part in argument:
+            yield from _storage_bounds(part)
+    elif isinstance(argument, torch.Tensor) and (storage := argument.untyped_storage()).nbytes():
+        yield storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def refuse_stray_addresses():
+    """An access outside a launch's tensors mostly goes unnoticed on a CPU, and can end the process on a GPU."""
+    builder, edges = interpreter.InterpreterBuilder, None
+    to_host, load, store = (
+        interpreter.GridExecutor._init_args_hst,
+        builder.create_masked_load,
+        builder.create_masked_store,
+    )
+
+    def note_bounds(executor, *given):
+        nonlocal edges
+        arguments, options = to_host(executor, *given)
+        edges = np.array(sorted(set(_storage_bounds((*arguments, *options.values())))), np.uint64).ravel()
+        return arguments, options
+
+    def check(pointers, mask):
+        addresses, is_used = np.broadcast_arrays(pointers.data, mask.data.astype(bool))
+        # Starts and ends alternate, so an address inside a tensor has an odd number of them at or below it.
+        if not (edges.searchsorted(addresses[is_used], "right") & 1).all():
+            raise IndexError("an address lies outside the kernel's tensors")
+
+    def checked_load(self, pointers, mask, *rest):
+        check(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def checked_store(self, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    interpreter.GridExecutor._init_args_hst = note_bounds
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store

@@ -47,6 +47,9 @@ from outrider.kernels.trace import TRACE_WORDS
 from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn
 from tests.support.verifying import Verifying, make_join
 
+# On Hopper, Triton's code for it can read beyond shared memory.
+FAULTING_PRODUCT = re.compile(r"wgmma\S+m64n8k8\.f32\.tf32")
+
 
 class AbsentGpu:
     def __init__(self, architecture):
@@ -170,6 +173,7 @@ def main():
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
+        assert not FAULTING_PRODUCT.search(kernel.asm["ptx"]), f"{kernel.name} has a TF32 product only 8 wide"
         needs.append((kernel.name, kernel.metadata.shared, spilled_bytes(kernel.asm["cubin"])))
 
     JITFunction.run = compile_only

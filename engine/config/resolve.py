@@ -47,7 +47,7 @@ def resolve(options: Options) -> EngineConfig:
         raise StartupError(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
     spec = _with_quantization(options, spec)
     if spec.recurrent:
-        options = _for_recurrent(options)
+        _check_recurrent(options)
     shard = options.layout.shard(Seat(TARGET))
     check_cut(spec, shard, "the model's")
     dtype, capture = _choose_dtype(options, model_config, on_gpu), None
@@ -74,6 +74,7 @@ def resolve(options: Options) -> EngineConfig:
     config = EngineConfig(
         options=options,
         target=target,
+        caches_prefixes=options.enable_prefix_caching is not False and not spec.recurrent,
         draft=drafter.draft,
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
@@ -104,14 +105,13 @@ def _with_quantization(options: Options, spec: ModelSpec) -> ModelSpec:
     return replace(spec, fp8=Fp8Spec(None, is_stored=False))
 
 
-def _for_recurrent(options: Options) -> Options:
+def _check_recurrent(options: Options) -> None:
     """The prefix cache and transfers hand over blocks, and a recurrent state lies in none."""
     for name in ("enable_prefix_caching", "kv_transfer_config"):
         if getattr(options, name):
             raise StartupError(f"{name} is not supported for {options.model}, which has recurrent layers. Remove it.")
     if options.enable_prefix_caching is None:
         logger.warning("Prefix caching is off, because the model has recurrent layers.")
-    return options.model_copy(update={"enable_prefix_caching": False})
 
 
 def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:

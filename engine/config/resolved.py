@@ -35,7 +35,7 @@ class HeadSource(NamedTuple):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    options: Options
+    options: Options  # exactly as given: an ingress knows its model's replicas by them
     target: ModelSource
     draft: ModelSource | None
     device: str
@@ -53,6 +53,7 @@ class EngineConfig:
     head: HeadSource | None = None
     profile: Profile | None = None  # with `kv_transfer_config`
     capture: CaptureSpec | None = None
+    caches_prefixes: bool = True
 
     @property
     def model_name(self) -> str:
@@ -65,10 +66,6 @@ class EngineConfig:
     @property
     def max_model_len(self) -> int:
         return self.target.max_len
-
-    @property
-    def caches_prefixes(self) -> bool:
-        return self.options.enable_prefix_caching is not False
 
     @property
     def has_priorities(self) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from outrider.engine import LLM, SamplingParams
+from outrider.engine.config.options import parse_options
 from outrider.engine.execution import runner
 from outrider.engine.layout import SCHEDULER, Seat
 from tests.support.checkpoints import EOS, VOCAB_SIZE, encode
@@ -46,7 +47,11 @@ def speculation_with(draft, depth=3):
 
 
 def make_llm(model, *args, **options):
-    return LLM(model, **tiny_options(*args, **options))
+    given = tiny_options(*args, **options)
+    llm = LLM(model, **given)
+    # Under Serve, an ingress would wait for ever for a model that had changed its options.
+    assert llm._factory._config.options == parse_options({"model": model, **given})
+    return llm
 
 
 def tiny_options(draft=None, depth=3, draft_options=(), **options):

@@ -6,10 +6,13 @@ import shlex
 
 import pytest
 
+from tests.offline.test_thinking import END, SAMPLED, SCRIPTS, START
 from tests.support import heads
 from tests.support.checkpoints import COUNTING, encode
+from tests.support.drills import batch_of, complete
+from tests.support.engines import make_llm, tokens_of
 from tests.support.fp8 import by_block, save_fp8
-from tests.support.newer_families import save_scripted_with_head
+from tests.support.newer_families import save_scripted_with_head, save_with_head
 from tests.support.servers import OUTRIDER, free_port, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -51,6 +54,26 @@ def test_a_glm_with_all_its_usual_flags(save, tmp_path):
         called = create(**asked, tools=TOOLS, tool_choice="required", temperature=0, logit_bias=brief, max_tokens=99)
         [call] = called.choices[0].message.tool_calls
         assert call.function.name == "get_weather" and "city" in json.loads(call.function.arguments)
+
+
+def test_nemotron_with_five_drafts_keeps_a_thinking_budget(tmp_path):
+    drafts = {"method": "mtp", "num_speculative_tokens": 5, "enable_adaptive_verification": False}
+    markers = {"reasoning_start_str": START, "reasoning_end_str": END}
+    flags = shlex.join(["--speculative-config", json.dumps(drafts), "--reasoning-config", json.dumps(markers)])
+    with launch(save_scripted_with_head("nemotron", tmp_path / "model", SCRIPTS), flags, tmp_path) as server:
+        for budget in (0, 3, 20):
+            reply = server.http.post(
+                "/v1/completions", json={"prompt": START, "thinking_token_budget": budget, **SAMPLED}
+            )
+            assert reply.raise_for_status().json()["choices"][0]["text"] == "~" * budget + END + "XYZ"
+        assert server.metrics()["accepted_tokens_per_pos/4"] > 0
+
+
+def test_qwen3_5_on_two_ranks_equals_one(tmp_path):
+    model, batch = save_with_head("qwen3.5-moe", tmp_path / "model"), batch_of(4, 24)
+    flags = "-tp 2 --speculative-config.method mtp --speculative-config.num_speculative_tokens 2"
+    with launch(model, flags, tmp_path) as server:
+        assert complete(server, *batch) == tokens_of(make_llm(model).generate(*batch))
 
 
 def test_real_granite_calls_a_tool_and_reads_its_result(tmp_path):

@@ -220,7 +220,7 @@ def test_disconnects_free_their_blocks_and_no_counter_falls(server, stream):
 
 
 def test_it_listens_on_loopback_and_contacts_nothing_else(server):
-    wait_until(lambda: "Outrider is serving" in server.log.read_text(), 60, "the start to end")
+    server.wait_until_announced()
     assert set(re.findall(r"http://127.0.0.1:(\d+)", server.log.read_text())) == {str(server.port)}
     assert not any("Proxy" in title for _, title in titles_of(server.family()))
     connections = [each for process in server.family() for each in process.net_connections("inet")]

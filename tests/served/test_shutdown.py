@@ -51,7 +51,7 @@ def test_a_killed_ingress_comes_back_on_the_same_port(tiny, tmp_path):
     port = free_port()
     with running([*OUTRIDER, "serve", tiny, f"--port={port}"], port, tmp_path) as server:
         # The port answers a moment before Serve counts the start as done, and a death until then fails the start.
-        wait_until(lambda: "Outrider is serving" in server.log.read_text(), 60, "the start to end")
+        server.wait_until_announced()
         expected, ingress = complete(server, *batch_of(2, 8)), server.process_named("ServeReplica:outrider:Ingress")
         ingress.kill()
         wait_until(lambda: not still_running([ingress]) and server.is_healthy(), 120, "a new ingress")

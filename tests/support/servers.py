@@ -61,6 +61,9 @@ class Server:
 
         return OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="unused", max_retries=0)
 
+    def wait_until_announced(self):
+        wait_until(lambda: "Outrider is serving" in self.log.read_text(), 60, "the start to end")
+
     def is_healthy(self):
         assert self.process.poll() is None, self.log.read_text()
         with suppress(httpx.TransportError):

@@ -67,13 +67,20 @@ class ExpertMlp:
         return ExpertExchange(self._peers, self._spec.count, mix, self._router) if is_spread else mix
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        if not self._shared:
+            return self._peers.sum(self._routed_part(hidden))
+        mixed, shared = self._peers.side_stream.both(self._routed_part, self._shared_part, hidden)
+        return self._peers.sum(mixed.add_(shared))
+
+    def _shared_part(self, hidden: Tensor) -> Tensor:
+        assert self._shared is not None
+        shared = self._shared.partial(hidden)
+        return apply_gate(shared, self._shared_gate(hidden)) if self._shared_gate else shared
+
+    def _routed_part(self, hidden: Tensor) -> Tensor:
         shard = self._peers.shard
         mixed = self._mix_own_rows(hidden) if min(shard.tensor_size, shard.expert_size) > 1 else self._routed(hidden)
-        mixed = self._widen(mixed) if self._widen else mixed
-        if self._shared:
-            shared = self._shared.partial(hidden)
-            mixed.add_(apply_gate(shared, self._shared_gate(hidden)) if self._shared_gate else shared)
-        return self._peers.sum(mixed)
+        return self._widen(mixed) if self._widen else mixed
 
     def _routed(self, hidden: Tensor) -> Tensor:
         if self._peers.is_invariant:

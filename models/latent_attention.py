@@ -3,6 +3,8 @@
 The matrices that would expand the latent are absorbed into the queries and the output, so it is never expanded.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -57,16 +59,25 @@ class LatentAttention:
             self._indexer.fill_cache(hidden, cache, batch)
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
-        source, by_head = hidden, (len(hidden), self._num_heads, -1)
+        source = hidden
         if self._query_down is not None:
             source = add_rms_norm(self._query_down(hidden), None, self._query_norm, LATENT_NORM_EPS)
-        rotary = self._rotary_queries(source).view(by_head)
-        rotary = cache_latent(rotary, self._compress(hidden), self._latent_norm, self._cos_sin, cache, batch)
-        absorbed = self._by_head(self._plain_queries(source).view(by_head), self._to_keys).contiguous()
-        if self._indexer:
-            batch.selected = self._indexer(hidden, source, cache, batch)
+        cache_and_select = partial(self._cache_and_select, hidden, cache, batch)
+        rotary, absorbed = self._peers.side_stream.both(cache_and_select, self._absorbed_queries, source)
         attended = paged_attention(rotary, cache, batch.selected or batch, None, self._scale, absorbed)
         return self._peers.sum(self._output(self._by_head(attended, self._to_values).flatten(1)))
+
+    def _cache_and_select(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch, source: Tensor) -> Tensor:
+        """Returns the queries' rotary part."""
+        rotary = self._rotary_queries(source).view(len(source), self._num_heads, -1)
+        rotary = cache_latent(rotary, self._compress(hidden), self._latent_norm, self._cos_sin, cache, batch)
+        if self._indexer:
+            batch.selected = self._indexer(hidden, source, cache, batch)
+        return rotary
+
+    def _absorbed_queries(self, source: Tensor) -> Tensor:
+        plain = self._plain_queries(source).view(len(source), self._num_heads, -1)
+        return self._by_head(plain, self._to_keys).contiguous()
 
     def _by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
         return ordered_product(x, matrices) if self._peers.is_invariant else torch.einsum("rhw,hcw->rhc", x, matrices)

@@ -10,6 +10,7 @@ from ..kernels.device_trace import TAG_WIDTH, DeviceTrace
 from ..kernels.ordered import ordered_sum
 from ..kernels.trace import Operation
 from .sharding import WHOLE, Shard
+from .side_stream import SideStream
 
 
 class Link(Protocol):
@@ -47,6 +48,7 @@ class Peers:
         """
         self.shard, self.pulse, self.is_invariant = shard, pulse, is_invariant
         self.is_leader = shard.tensor_rank == 0
+        self.side_stream = SideStream()
         # Set for each pass, from the plan: all ranks have the same number of rows, or else they exchange counts.
         self.is_padded = True
         self.disconnect()

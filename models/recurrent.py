@@ -86,8 +86,8 @@ class RecurrentMixer:
         self._output = load_partial(weights, f"{prefix}.out_proj", shape, shard.columns(width), spec.has_bias)
 
     def __call__(self, hidden: Tensor, state: LayerState, batch: PagedBatch) -> Tensor:
-        raw = self._inputs(hidden)
-        mixed = convolve(raw, self._gates(hidden), self._filter, state, batch)
+        raw, gates = self._peers.side_stream.both(self._inputs, self._gates, hidden)
+        mixed = convolve(raw, gates, self._filter, state, batch)
         scanned = scan(mixed, self._rule, state, batch)
         keep_lines(raw, mixed, state, batch)
         normed = gated_norm(scanned, raw[:, -scanned.shape[1] :], self._norm, self._eps, self._is_mamba)

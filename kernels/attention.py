@@ -5,13 +5,14 @@ So the order of a row's sums follows from its position and the tiling. An invari
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .dispatch import by_device
+from .dispatch import by_device, is_hopper
 from .paged import LayerCache, PagedBatch, Tiling
 
 _MAX_SPLITS = 48
@@ -258,6 +259,34 @@ def _merge_in_order(
     tl.store(out + head * HEAD_DIM + dims, (total / mass).to(out.dtype.element_ty), mask=dims < HEAD_DIM)
 
 
+class _Launch(NamedTuple):
+    group: int  # of the queries' heads, in one program
+    segment: int
+    warps: int
+    stages: int
+
+
+def _launch_for_heads(queries: Tensor, cache: LayerCache, tiling: Tiling) -> _Launch:
+    _, kv_heads, value_dim = cache.values.shape
+    group, value_bytes = queries.shape[1] // kv_heads, value_dim * queries.element_size()
+    # Wide heads and float32 need shorter segments to fit in shared memory.
+    segment = 64 if value_dim <= 128 and queries.element_size() == 2 else 32 if value_bytes <= 512 else 16
+    return _Launch(group, segment, 8 if tiling.tile_rows * group > 64 or value_bytes > 512 else 4, 3)
+
+
+def _launch_for_latent(queries: Tensor, cache: LayerCache, tiling: Tiling) -> _Launch:
+    """Tuned on Hopper."""
+    (_, heads, head_dim), rank = queries.shape, cache.values.shape[2]
+    group = _latent_group(heads, queries.dtype)
+    # Here a line's sums take twice the registers, or more.
+    if queries.element_size() == 4 or tiling.is_invariant or rank > 512:
+        return _Launch(group, 64 // queries.element_size(), 8, 2)
+    # Hopper's fastest product needs 64 lines. They take all of its shared memory, so they pay only in a large pass.
+    if tiling.num_splits == 1 and heads % 64 == 0 and head_dim <= 64 and is_hopper(queries.device):
+        return _Launch(64, 64, 8, 2)
+    return _Launch(group, 32, 4, 2)
+
+
 def paged_attention_triton(
     queries: Tensor,
     cache: LayerCache,
@@ -267,12 +296,10 @@ def paged_attention_triton(
     latent_queries: Tensor | None = None,
 ) -> Tensor:
     rows, heads, head_dim = queries.shape
-    _, kv_heads, value_dim = cache.values.shape
-    is_latent = latent_queries is not None
-    if is_latent:
-        kv_heads = heads // _latent_group(heads, queries.dtype)
-    tile_rows, num_splits, is_invariant = batch.tiling
-    block_lines = max(_MIN_DOT_SIZE, triton.next_power_of_2(tile_rows * heads // kv_heads))
+    value_dim, is_latent = cache.values.shape[2], latent_queries is not None
+    launch = (_launch_for_latent if is_latent else _launch_for_heads)(queries, cache, batch.tiling)
+    (tile_rows, num_splits, is_invariant), kv_heads = batch.tiling, heads // launch.group
+    block_lines = max(_MIN_DOT_SIZE, triton.next_power_of_2(tile_rows * launch.group))
     block_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
     block_value = max(_MIN_DOT_SIZE, triton.next_power_of_2(value_dim))
     out = parts = queries.new_empty(rows, heads, value_dim)
@@ -280,10 +307,6 @@ def paged_attention_triton(
     if num_splits > 1:
         parts = queries.new_empty((rows, heads, num_splits, value_dim), dtype=torch.float32)
         log_masses = queries.new_empty((rows, heads, num_splits), dtype=torch.float32)
-    # Wide heads and float32 need shorter segments to fit in shared memory.
-    segment = 64 if queries.element_size() == 2 and block_value <= 128 else 32
-    if (is_latent or block_value > 128) and queries.element_size() == 4:
-        segment = 16
     _attend[(len(batch.tile_starts), kv_heads, num_splits)](
         queries,
         latent_queries,
@@ -301,18 +324,18 @@ def paged_attention_triton(
         FIRST=batch.first_position,
         TABLE_WIDTH=batch.block_table.shape[1],
         BLOCK_SIZE=batch.block_size,
-        GROUP=heads // kv_heads,
+        GROUP=launch.group,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
         VALUE_DIM=value_dim,
         BLOCK_LINES=block_lines,
         BLOCK_DIM=block_dim,
         BLOCK_VALUE=block_value,
-        SEGMENT=segment,
+        SEGMENT=launch.segment,
         SPAN=_INVARIANT_SPAN if is_invariant else 1,
         TURNS=_INVARIANT_SPLITS if is_invariant and num_splits == 1 else 1,
-        num_warps=8 if block_lines >= 128 or block_value * queries.element_size() > 512 else 4,
-        num_stages=2 if is_latent else 3,
+        num_warps=launch.warps,
+        num_stages=launch.stages,
     )
     if num_splits > 1 and is_invariant:
         _merge_in_order[(rows * heads,)](parts, log_masses, out, num_splits, value_dim, block_value, num_warps=1)

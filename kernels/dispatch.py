@@ -1,8 +1,10 @@
 """Picks between a Triton kernel and its torch twin."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Concatenate, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 P = ParamSpec("P")
@@ -11,6 +13,11 @@ R = TypeVar("R")
 
 def runs_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def by_device(

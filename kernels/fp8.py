@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .dispatch import by_device
+from .dispatch import by_device, is_hopper
 from .fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix
 from .ordered import ordered_product_torch, ordered_sum_triton, place_in_bands
 
-_GROUP, _PER_LARGEST = tl.constexpr(GROUP), tl.constexpr(1 / LARGEST)
+_GROUP = tl.constexpr(GROUP)
+# What a group's largest input may become. Each is exact in FP8, and puts the others elsewhere between its values.
+_FIRST_TOP, _TOP_STEP, _END_OF_TOPS = tl.constexpr(256), tl.constexpr(64), tl.constexpr(int(LARGEST) + 1)
 # Keeps a group of zeros from being divided by zero.
 _LEAST_PEAK = tl.constexpr(1e-20)
 
@@ -32,13 +34,18 @@ _MOST_SPLIT_PROGRAMS = 400
 
 def multiplies_fp8(device: torch.device, dtype: torch.dtype) -> bool:
     """Elsewhere the weights are widened as they are loaded."""
-    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9
+    return dtype.itemsize == 2 and is_hopper(device)
 
 
 def round_rows_torch(x: Tensor) -> Fp8Matrix:
+    """Each group takes the scale that leaves it the least squared error."""
     groups = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    scales = groups.abs().amax(2, keepdim=True).clamp(min=_LEAST_PEAK.value) * _PER_LARGEST.value
-    return Fp8Matrix((groups / scales).flatten(1)[:, : x.shape[1]].to(FP8), scales[..., 0].T.contiguous())
+    peaks = groups.abs().amax(2, keepdim=True).clamp(min=_LEAST_PEAK.value)
+    shares = groups * peaks.reciprocal()
+    tops = torch.arange(_FIRST_TOP.value, _END_OF_TOPS.value, _TOP_STEP.value).to(shares)
+    errors = [((shares * top).to(FP8).float() - shares * top).square().sum(2, keepdim=True) / top**2 for top in tops]
+    best = tops[torch.stack(errors).argmin(0)]
+    return Fp8Matrix((shares * best).flatten(1)[:, : x.shape[1]].to(FP8), (peaks / best)[..., 0].T.contiguous())
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -49,17 +56,24 @@ def _round_rows(
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     dims = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
     some = tl.load(x + row * WIDTH + dims, mask=dims < WIDTH, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(some), 1), _LEAST_PEAK) * _PER_LARGEST
-    tl.store(values + row * WIDTH + dims, tl.div_rn(some, scale[:, None]).to(tl.float8e4nv), mask=dims < WIDTH)
-    tl.store(scales + groups * num_rows + row, scale, mask=groups * _GROUP < WIDTH)
+    peak = tl.maximum(tl.max(tl.abs(some), 1), _LEAST_PEAK)
+    shares = some * tl.div_rn(1.0, peak)[:, None]
+    best, least_error = tl.full([GROUPS], _FIRST_TOP, tl.float32), tl.full([GROUPS], float("inf"), tl.float32)
+    for top in tl.static_range(_FIRST_TOP, _END_OF_TOPS, _TOP_STEP):
+        miss = (shares * top).to(tl.float8e4nv).to(tl.float16).to(tl.float32) - shares * top
+        error = tl.sum(miss * miss, 1) * (1 / (top * top))
+        best, least_error = tl.where(error < least_error, top, best), tl.minimum(error, least_error)
+    tl.store(values + row * WIDTH + dims, (shares * best[:, None]).to(tl.float8e4nv), mask=dims < WIDTH)
+    tl.store(scales + groups * num_rows + row, peak / best, mask=groups * _GROUP < WIDTH)
 
 
 def round_rows_triton(x: Tensor) -> Fp8Matrix:
     (rows, width), groups_each = x.shape, 8
     groups = triton.cdiv(width, GROUP)
     out = Fp8Matrix(x.new_empty(rows, width, dtype=FP8), x.new_empty(groups, rows, dtype=torch.float32))
+    # More warps would spend a prompt's time on adding up each other's errors.
     _round_rows[(rows, triton.cdiv(groups, groups_each))](
-        x.contiguous(), out.values, out.scales, rows, width, groups_each
+        x.contiguous(), out.values, out.scales, rows, width, groups_each, num_warps=2
     )
     return out
 

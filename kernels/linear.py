@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .dispatch import is_hopper
 from .fp8_linear import Fp8Linear
 from .fp8_matrix import Fp8Matrix, Matrix
 from .narrow_linear import NarrowProduct
@@ -46,7 +47,7 @@ def can_pack(dtype: torch.dtype) -> bool:
 def _ordered_product_is_faster(weight: Tensor) -> bool:
     """For a few rows, by up to 8%. Measured on Hopper only."""
     is_wide = len(weight) >= 16384 and weight.element_size() == 2
-    return is_wide and weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] == 9
+    return is_wide and is_hopper(weight.device)
 
 
 class Linear:

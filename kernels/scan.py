@@ -16,10 +16,10 @@ from .chunked_scan import UNIT_EPS, scan_chunks, softplus
 from .dispatch import by_device
 from .paged import LayerState, PagedBatch, StateRuns
 
-# Of a program's part of a state: values and warps, and for chunks their positions too. All but Mamba's are tuned on
-# Hopper. Chunks stay under 64 values: from there Triton uses `wgmma`, and 64 values on 8 warps fault.
+# Of a program's part of a state: values and warps, and for chunks their positions too. Tuned on Hopper.
+# Chunks stay under 64 values: from there Triton uses `wgmma`, and 64 values on 8 warps fault.
 _BLOCK = (8, 1)
-_DELTA_CHUNKS, _MAMBA_CHUNKS = (16, 2, 16), (32, 4, 32)
+_DELTA_CHUNKS, _MAMBA_CHUNKS = (16, 2, 16), (16, 4, 32)
 _CHUNKED_FROM, _NEVER = 16, 2**31 - 1
 
 

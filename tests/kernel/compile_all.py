@@ -109,7 +109,9 @@ def launch_layers(dtype):
     cache = LayerCache(randn(128, 1, 64, dtype=dtype), randn(128, 1, 512, dtype=dtype))
     queries = randn(4, 128, 64, dtype=dtype)
     latent.cache_latent_triton(queries, hidden, hidden[0, :512], randn(128, 64), cache, batch)
-    attention.paged_attention_triton(queries, cache, batch, None, 0.1, randn(4, 128, 512, dtype=dtype))
+    for num_splits in (32, 1):
+        batch.tiling = batch.tiling._replace(num_splits=num_splits)
+        attention.paged_attention_triton(queries, cache, batch, None, 0.1, randn(4, 128, 512, dtype=dtype))
     weights = experts.ExpertWeights(randn(8, 512, 512, dtype=dtype), randn(8, 512, 256, dtype=dtype))
     for rows in (1, 32, 256):
         routes = routing.route_triton(randn(rows, 8), randn(8), routing.RoutingRule(2, True, 4, 2, True, 2.5))
@@ -179,6 +181,7 @@ def main():
     JITFunction.run = compile_only
     refuse_dropped_loop_variables()
     dispatch.runs_triton = lambda _: True
+    attention.is_hopper = lambda _: sys.argv[1] == "90"
     for dtype in (torch.bfloat16, torch.float32):
         launch_layers(dtype)
     for name in sorted({"bfloat16", sys.argv[2]}):

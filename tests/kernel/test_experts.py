@@ -70,10 +70,13 @@ def test_garbage_expert_ids_overflow_no_list(list_pairs):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("heads", "rotary", "rank"), [(6, 12, 24), (128, 64, 512) if ON_GPU else (64, 16, 16)])
-def test_latent_attention(dtype, heads, rotary, rank):
+@pytest.mark.parametrize("num_splits", [1, 2])
+def test_latent_attention(dtype, heads, rotary, rank, num_splits, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(attention, "is_hopper", lambda _: True)
     runs = [(0, 70), (0, 1)] if ON_GPU or heads < 64 else [(0, 2)]
     rows = sum(new for _, new in runs)
-    batch = paged_batch(runs, attention.choose_latent_tiling(rows, heads, dtype)._replace(num_splits=2))
+    batch = paged_batch(runs, attention.choose_latent_tiling(rows, heads, dtype)._replace(num_splits=num_splits))
     queries, absorbed = randn(rows, heads, rotary, dtype=dtype), randn(rows, heads, rank, dtype=dtype, seed=1)
     inputs = (
         queries,

@@ -36,6 +36,15 @@ def test_rows_round_as_the_twin_does_whatever_their_size():
     assert error_share(ours.widened(torch.float32)[4, 256:], x[4, 256:]) < 0.04
 
 
+@pytest.mark.parametrize("round_rows", [round_rows_triton, round_rows_torch])
+def test_a_groups_scale_beats_that_of_its_largest_input(round_rows):
+    x = randn(6, 8, 128) ** 3
+    scales = x.abs().amax(2, keepdim=True) / 448
+    usual = ((x / scales).to(FP8).float() * scales - x).square().sum(2)
+    ours = (round_rows(x.flatten(1)).widened(torch.float32).view_as(x) - x).square().sum(2)
+    assert (ours <= 1.001 * usual).all() and ours.sum() < 0.75 * usual.sum()
+
+
 @pytest.mark.parametrize(("form", "outputs", "inputs"), [("block", 256, 384), ("block", 70, 208), ("channel", 70, 208)])
 @pytest.mark.parametrize("rows", [3, 300 if ON_GPU else 40])
 def test_a_product_is_its_twins_and_near_the_exact_one(form, outputs, inputs, rows):

@@ -21,6 +21,7 @@ from outrider.models.decoder import weight_bytes, weight_shapes
 from outrider.models.sharding import WHOLE
 from outrider.models.spec import ModelSpec
 
+EXPERT_SHAPES = ("qwen3-30b-a3b", "deepseek-v3-cut", "glm-5-cut", "qwen3-next-cut", "nemotron-h-cut")
 BATCH, OUTPUT_TOKENS = 64, 72
 CASES = ((1, PROMPT_TOKENS), (BATCH, PROMPT_TOKENS), (1, LONG_CONTEXT))
 
@@ -78,9 +79,7 @@ def touched_bytes(spec: ModelSpec, num_experts: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "shapes", nargs="*", default=["qwen3-30b-a3b", "deepseek-v3-cut", "glm-5-cut", "qwen3-next-cut"]
-    )
+    parser.add_argument("shapes", nargs="*", default=EXPERT_SHAPES)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
     args = parser.parse_args()
     rate = read_bytes_per_s()

@@ -1,7 +1,6 @@
 """FP8 checkpoints give the logits of the values that they stand for."""
 
 import math
-import os
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
@@ -235,15 +234,15 @@ def test_a_scale_and_its_weight_go_together(edit, message, tiny, tmp_path, resol
 
 
 def perplexity(model):
-    names = sorted(topics) if os.environ.get("WHOLE_MANUAL") else ("execmodel", "objects", "exceptions", "comparisons")
-    texts = [topics[name][:3000] for name in names]
+    # On a few thousand tokens, chance moves it by as much as rounding the inputs does.
+    texts = [topics[name][:3000] for name in sorted(topics)]
     results = make_llm(model, max_model_len=2048).generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     values = [each.logprob for result in results for table in result.prompt_logprobs[1:] for each in table.values()]
     return math.exp(-sum(values) / len(values))
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 def test_real_weights_keep_their_perplexity(tmp_path, monkeypatch):
     source = snapshot_download(SMALL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     fp8 = save_fp8(source, tmp_path, by_block(128, 128))[0]
@@ -251,6 +250,5 @@ def test_real_weights_keep_their_perplexity(tmp_path, monkeypatch):
     monkeypatch.setattr(fp8_kernels, "multiplies_fp8", lambda *_: True)
     multiplied = perplexity(fp8)
     print(f"perplexity {whole:.3f}; {widened:.3f} with weights in FP8, and {multiplied:.3f} with products in it")
-    assert len({whole, widened, multiplied}) == 3 and widened == pytest.approx(whole, rel=0.02)
-    # Rounding the inputs too does not reliably stay within those 2% (docs/performance.md), so this bounds what it adds.
-    assert multiplied == pytest.approx(widened, rel=0.015)
+    assert len({whole, widened, multiplied}) == 3
+    assert [widened, multiplied] == pytest.approx([whole, whole], rel=0.02)

@@ -15,7 +15,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.servers import Server, still_running, wait_until
+from tests.support.servers import HostedServer, still_running, wait_until
 
 _CLONE_NEWNET = 0x40000000
 _RAY = str(Path(sys.executable).with_name("ray"))
@@ -41,11 +41,11 @@ def entered(namespace):
             join(own)
 
 
-class Cluster(Server):
+class Cluster(HostedServer):
     """The head's namespace holds the bridge, and the test."""
 
     def __init__(self, folder, cleanup, environment):
-        super().__init__(psutil.Process(), 8000, folder / "nodes.log")
+        super().__init__(8000, folder / "nodes.log")
         self.http = httpx.Client(base_url=f"http://{HEAD}:8000", timeout=240, trust_env=False)
         self._cleanup, self._token = cleanup, secrets.token_hex(16)
         own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._token, "RAY_TMPDIR": f"/tmp/{self._token[:8]}"}

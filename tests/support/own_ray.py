@@ -2,15 +2,14 @@
 
 from contextlib import contextmanager
 
-import psutil
 import ray
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from tests.support.servers import Server, free_port, wait_until
+from tests.support.servers import HostedServer, free_port, wait_until
 
 
-class OwnRay(Server):
+class OwnRay(HostedServer):
     def is_healthy(self):
         return self.http.get("/health").status_code == 200
 
@@ -36,7 +35,7 @@ def own_ray(folder, address="local", **options):
     ray.init(address=address, include_dashboard=False, **options)
     try:
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
-        yield OwnRay(psutil.Process(), port, folder / "unused.log")
+        yield OwnRay(port, folder / "unused.log")
     finally:
         serve.shutdown()
         ray.shutdown()

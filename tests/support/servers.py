@@ -21,6 +21,7 @@ from tests.support.engines import read_metrics
 ROOT = Path(__file__).parents[2]
 NAME = 'team/"scripted"'
 OUTRIDER = [sys.executable, "-m", "outrider.deploy.cli"]
+_separate_servers = set()
 
 
 def wait_until(condition, timeout_s, what):
@@ -132,6 +133,18 @@ class Server:
         return left
 
 
+class HostedServer(Server):
+    """One whose Ray the test process starts. A shared server may still run beside it, under the same parent."""
+
+    def __init__(self, port, log):
+        super().__init__(psutil.Process(), port, log)
+
+    def family(self):
+        family = super().family()
+        others = {process for server in _separate_servers if server.process in family for process in server.family()}
+        return [process for process in family if process not in others]
+
+
 @contextmanager
 def running(command, port, folder, timeout_s=240, **popen_options):
     """On leaving, checks that Ctrl-C leaves no process behind."""
@@ -143,10 +156,12 @@ def running(command, port, folder, timeout_s=240, **popen_options):
             command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True, **popen_options
         )
     server = Server(process, port, log)
+    _separate_servers.add(server)
     try:
         wait_until(server.is_healthy, timeout_s, f"the server to start; see {log}")
         yield server
     finally:
+        _separate_servers.remove(server)
         left = server.press_ctrl_c() if process.poll() is None else []
     assert not left, log.read_text()
 

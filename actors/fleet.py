@@ -1,6 +1,8 @@
 """The actors of one replica of the model: makes those that are missing, and takes them from epoch to epoch."""
 
 import asyncio
+import json
+import logging
 import os
 import tempfile
 import time
@@ -12,11 +14,13 @@ from typing import Any
 import psutil
 import ray
 from msgspec.structs import replace
+from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..engine.assembly import size_pool
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
+from ..engine.config.revisions import Commits
 from ..engine.config.timeouts import ready_timeout_s
 from ..engine.layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, Seat
 from ..engine.messages import Source
@@ -26,6 +30,8 @@ from .placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, assign_devices, gpus_pe
 from .probe import Probe, Process
 from .shell import RoleShell
 from .watchdog import Member, answer_within
+
+logger = logging.getLogger("ray.serve")
 
 # A healthy rank first ends the step that it is in.
 _HALT_TIMEOUT_S = 10.0
@@ -48,12 +54,14 @@ def _node_cores() -> dict[str, int]:
 
 
 class Fleet:
-    def __init__(self, options: Options, use_gpu: bool) -> None:
+    def __init__(self, options: Options, use_gpu: bool, launch_id: str) -> None:
         self.members: dict[Seat, Member] = {}
         self.remote_probes: dict[str, Any] = {}
         self.side_channels: dict[Seat, Source] = {}
         self.num_blocks = 0
         self._options, self._layout, self._use_gpu = options, options.layout, use_gpu
+        self._launch_id = launch_id
+        self._commits: Commits | None = None
         self._folder = Path(tempfile.mkdtemp(prefix="outrider-"))
         self._node_id = ray.get_runtime_context().get_node_id()
         self._actors: dict[Seat, Any] = {}  # those that have not yet introduced themselves too
@@ -76,8 +84,21 @@ class Fleet:
         """Fetches the model's files to each host that lacks them."""
         ranks = {self._node(seat): each.actor for seat, each in reversed(self.members.items()) if seat.role == TARGET}
         unread = {node: actor for node, actor in ranks.items() if node not in self._configs}
-        configs = await asyncio.gather(*(actor.resolve.remote(self._options) for actor in unread.values()))
-        self._configs |= zip(unread, configs, strict=True)
+        if self._commits is None:
+            self._commits = await self._agree_on_commits()
+        calls = (actor.resolve.remote(self._options, self._commits) for actor in unread.values())
+        self._configs |= zip(unread, await asyncio.gather(*calls), strict=True)
+
+    async def _agree_on_commits(self) -> Commits:
+        """The first replica of a launch asks the Hub, and Ray's GCS keeps the answer for the others."""
+        key = f"outrider/commits/{self._launch_id}"
+        if not await asyncio.to_thread(internal_kv._internal_kv_exists, key):
+            found = await self._actors[Seat(TARGET)].find_commits.remote(self._options)
+            await asyncio.to_thread(internal_kv._internal_kv_put, key, json.dumps(found), overwrite=False)
+        commits = Commits(*json.loads(await asyncio.to_thread(internal_kv._internal_kv_get, key)))
+        if any(commits):
+            logger.info("From the Hub: %s.", commits.describe())
+        return commits
 
     async def recruit(self) -> None:
         """Gives every empty seat an actor. Whether a draft actor needs a device is known only after `resolve`."""

@@ -22,7 +22,7 @@ from ..engine.supervision.findings import Finding
 from ..engine.supervision.hang_log import HangLog
 from ..engine.supervision.report import make_report
 from ..engine.supervision.series import info_series, recovery_series
-from ..models.errors import StartupError
+from ..models.errors import StartupError, TransientStartupError
 from .endpoint import Endpoint, EngineDown
 from .fleet import Fleet
 from .telemetry import Telemetry
@@ -37,7 +37,7 @@ _QUIET_TRIAL_S = 2.5
 
 
 class EngineGroup:
-    def __init__(self, options: Options, use_gpu: bool, labels: dict[str, str]) -> None:
+    def __init__(self, options: Options, use_gpu: bool, launch_id: str, labels: dict[str, str]) -> None:
         """`labels` tell its reports from other replicas', and hold its name as `replica`."""
         self._layout = options.layout
         self._settings = options.watchdog_config or WatchdogOptions()
@@ -52,14 +52,15 @@ class EngineGroup:
         self._trial_seen_s = 0.0
         self._supervisor: asyncio.Task[None] | None = None
         self._watchdog = WatchdogHandle(self._layout, self._settings.timeout, self._count)
-        self.fleet = Fleet(options, use_gpu)
+        self.fleet = Fleet(options, use_gpu, launch_id)
         self._telemetry = Telemetry(self._layout, self.fleet, lambda: self._endpoint)
 
     async def start(self) -> None:
         try:
             if alarm := await self._bring_up():
                 self.hangs.add(alarm.report, self._labels)
-                raise StartupError(f"the engine did not start: {alarm.report['summary']}.")
+                kind = StartupError if alarm.report["kind"] == "raised" else TransientStartupError
+                raise kind(f"the engine did not start: {alarm.report['summary']}.")
         except BaseException:
             self.stop()
             raise
@@ -151,13 +152,14 @@ class EngineGroup:
     def _alarm_for(self, error: BaseException) -> Alarm:
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, StartupError) and self._supervisor is None:
-            raise StartupError(str(cause)) from None
+            raise type(cause)(str(cause)) from None
         absent = self.fleet.unloaded()
         names = ", ".join(map(self._layout.name, absent)) or "an actor"
         if isinstance(cause, TimeoutError):
             finding = Finding("stalled", f"{names} did not start within {ready_timeout_s():g} s", absent)
         else:
-            finding = Finding("raised", f"{names} did not start ({first_line(cause)})", absent)
+            kind = "raised" if isinstance(error, RayTaskError) else "died"
+            finding = Finding(kind, f"{names} did not start ({first_line(cause)})", absent)
         return Alarm(absent, make_report(self._layout, finding._replace(phase="starting"), {}, {}))
 
     def _count(self, alarm: Alarm) -> None:

@@ -19,6 +19,7 @@ from prometheus_client import Metric
 from ..engine.assembly import create_role
 from ..engine.config.options import Options
 from ..engine.config.resolved import EngineConfig
+from ..engine.config.revisions import Commits, find_commits
 from ..engine.layout import COORDINATOR, SCHEDULER, TARGET, TRANSFER, Seat
 from ..engine.logs import configure_logs
 from ..engine.messages import Message, Source
@@ -85,14 +86,21 @@ class RoleShell:
         os.environ.update(environment, CUDA_VISIBLE_DEVICES=device.visible if device else "")
         self._device = device
 
-    async def resolve(self, options: Options) -> EngineConfig:
+    async def find_commits(self, options: Options) -> Commits:
+        def work() -> Commits:
+            self._board.show(Activity.DOWNLOADING)
+            return find_commits(options)
+
+        return await self._on_role_thread(work)
+
+    async def resolve(self, options: Options, commits: Commits) -> EngineConfig:
         """Asked of one rank on each host, which sees the device and needs the files anyway."""
 
         def work() -> EngineConfig:
             self._board.show(Activity.DOWNLOADING)
             from ..engine.config.resolve import resolve
 
-            config = resolve(options)
+            config = resolve(options, commits)
             self._board.show(Activity.STARTING)
             return config
 

@@ -17,7 +17,7 @@ from ..engine.config.options import Options, parse_options
 from ..engine.logs import configure_logs
 from .door import SHUTTING_DOWN, Door
 from .listener import HttpAddress, Listener
-from .model import MAX_OPEN_REQUESTS, bind_model, common_settings
+from .model import MAX_OPEN_REQUESTS, bind_model, common_settings, new_launch_id
 from .replicas import Replicas
 from .status import StatusApi
 from .tracing import echo_request_id
@@ -51,9 +51,9 @@ class Ingress:
         decode, *prefill = self._clients
         client = Relay(prefill[0], decode, config.transfer.recomputes) if prefill else decode
         gate = TransferGate(None if prefill else config.options.kv_transfer_config, _node_addresses)
-        self._deployments, self._door = deployments, Door(config.options.max_num_queued_reqs)
+        self._deployments, self._door = deployments, Door(config.options)
         status = StatusApi(config, client, deployments, self._door)
-        generation = Generation(config, Prompter(config, PromptEncoder(config.options)), client, gate)
+        generation = Generation(config, Prompter(config, PromptEncoder(config.pinned_options)), client, gate)
         self._application = Api(generation, status, self._door).application()
         for each in self._clients:
             await each.start()
@@ -97,4 +97,4 @@ def resources_needed(options: Options, use_gpu: bool) -> dict[str, float]:
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` holds the options of `outrider serve`, in snake case."""
     options = parse_options(args)
-    return bind_ingress((bind_model(options), options))
+    return bind_ingress((bind_model(options, new_launch_id()), options))

@@ -7,7 +7,7 @@ from ray import serve
 from ..engine.config.options import Options, parse_options
 from ..models.errors import StartupError
 from .app import bind_ingress
-from .model import bind_model
+from .model import bind_model, new_launch_id
 
 _ROLES = {"decode": "kv_consumer", "prefill": "kv_producer"}
 # The others shape the cache or the request, and so must be the same on both sides.
@@ -37,4 +37,5 @@ def options_of(side: str, args: dict[str, Any]) -> Options:
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` is as for `app.build`, and may hold each side's own options under `prefill` and `decode`."""
     sides = {side: options_of(side, args) for side in _ROLES}
-    return bind_ingress(*((bind_model(options, side.title()), options) for side, options in sides.items()))
+    launch_id = new_launch_id()
+    return bind_ingress(*((bind_model(options, launch_id, side.title()), options) for side, options in sides.items()))

@@ -8,13 +8,14 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..actors.endpoint import EngineDown
+from ..engine.config.options import Options
 
 SHUTTING_DOWN = "the server is shutting down. Send the request to another."
 
 
 class Door:
-    def __init__(self, most_inside: int) -> None:
-        self._most_inside = most_inside
+    def __init__(self, options: Options) -> None:
+        self._most_inside = options.max_num_queued_reqs
         self._is_open, self._num_inside = True, 0
         self._is_empty = asyncio.Event()
         self._is_empty.set()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import uuid
 from typing import Any
 
 import psutil
@@ -63,7 +64,7 @@ def common_settings(options: Options) -> dict[str, Any]:
 class Model:
     """Owns one engine's actors. It carries no request and no token."""
 
-    async def __init__(self, options: Options, use_gpu: bool) -> None:  # type: ignore[misc]
+    async def __init__(self, options: Options, use_gpu: bool, launch_id: str) -> None:  # type: ignore[misc]
         configure_logs(options)
         context = serve.get_replica_context()
         # Serve would show these only after the weights are loaded.
@@ -72,7 +73,7 @@ class Model:
         self._tuning, self._is_tuning_refused = parse_tuning(settings.user_config, options), False
         self._name, self._has_drained = context.replica_id.unique_id, False
         self._labels = {"deployment": context.deployment.lower(), "replica": self._name}
-        group = EngineGroup(options, use_gpu, self._labels)
+        group = EngineGroup(options, use_gpu, launch_id, self._labels)
         await group.start()
         self._group, self._config = group, group.fleet.config
         pool_tokens = group.fleet.num_blocks * options.block_size * options.data_parallel_size
@@ -157,8 +158,13 @@ class Model:
             self._group.stop()
 
 
-def bind_model(options: Options, name: str = Model.__name__) -> serve.Application:
+def new_launch_id() -> str:
+    """The replicas of one launch load the same commits, even those that start after a push upstream."""
+    return uuid.uuid4().hex
+
+
+def bind_model(options: Options, launch_id: str, name: str = Model.__name__) -> serve.Application:
     use_gpu = options.device == "cuda" or (options.device == "auto" and "GPU" in ray.cluster_resources())
     bundles, common = resource_bundles(options, use_gpu), common_settings(options)
     deployment = serve.deployment(Model, name=name, placement_group_bundles=bundles, health_check_period_s=2, **common)
-    return deployment.bind(options, use_gpu)
+    return deployment.bind(options, use_gpu, launch_id)

@@ -103,10 +103,10 @@ def _deploy(options: Options, address: HttpAddress) -> None:
     from ray import serve
 
     from .app import bind_ingress
-    from .model import bind_model
+    from .model import bind_model, new_launch_id
 
     try:
-        serve.run(bind_ingress((bind_model(options), options), address=address), name=_APPLICATION)
+        serve.run(bind_ingress((bind_model(options, new_launch_id()), options), address=address), name=_APPLICATION)
     except RuntimeError as error:
         applications = serve.status().applications.values()
         report = "\n".join([str(error), *(each.message for app in applications for each in app.deployments.values())])

@@ -44,7 +44,7 @@ class LLM:
         parsed = parse_options({"model": model, **options})
         refuse_server_options(parsed, "LLM")
         config = resolve(parsed)
-        self._encoder = PromptEncoder(config.options)
+        self._encoder = PromptEncoder(config.pinned_options)
         self._factory = RequestFactory(config)
         self._engine = LocalEngine(config)
         self._is_broken = False

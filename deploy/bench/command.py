@@ -31,7 +31,8 @@ def _encode(items: list[Item], options: Options, settings: BenchSettings) -> tup
     from ...engine.config.resolve import resolve
     from ...engine.text.prompts import PromptEncoder
 
-    config, encoder, prompts = resolve(options), PromptEncoder(options), []
+    config = resolve(options)
+    encoder, prompts = PromptEncoder(config.pinned_options), []
     for line, content in items:
         content = as_chat(content, bool(encoder.tokenizer.chat_template))
         try:

@@ -47,7 +47,7 @@ def _common_start(one: str, other: str) -> int:
 
 class Requester:
     def __init__(self, config: EngineConfig, settings: CaptureSettings) -> None:
-        self._encoder, self._factory = PromptEncoder(config.options), RequestFactory(config)
+        self._encoder, self._factory = PromptEncoder(config.pinned_options), RequestFactory(config)
         self._settings, self._seed = settings, config.options.seed or 0
 
     def request(self, job: Job) -> Request:

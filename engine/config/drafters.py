@@ -17,7 +17,7 @@ from ...models.spec import ModelSpec
 from ...models.weights import PICKLE_FILE, Checkpoint
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
-from .hub import DESCRIPTION_FILES, fetch, first_line, read_json
+from .hub import fetch, fetch_description, first_line, read_json
 from .options import Options
 from .plugins import installed_plugins
 from .resolved import HeadSource, ModelSource
@@ -38,7 +38,9 @@ def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> Re
     if speculation is None:
         return ResolvedDrafter()
     method, name = speculation.method, speculation.model or options.model
-    folder = fetch(name, speculation.revision, options.download_dir, DESCRIPTION_FILES) if speculation.model else None
+    folder = None
+    if speculation.model:
+        folder = fetch_description(name, speculation.revision, options.download_dir, options.trust_remote_code)
     max_len = min(target.max_len, speculation.max_model_len or target.max_len)
     if folder and method in ("", "draft_model", "eagle", "eagle3"):
         method = _settle_method(method, name, folder)

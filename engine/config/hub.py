@@ -4,12 +4,21 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
-from ...models.errors import StartupError
+from ...models.errors import StartupError, TransientStartupError
 
-DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
+# Offline, a cache must hold every file that is asked for. So these name only what is read.
+_DESCRIPTION_FILES = [
+    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+]
+_VOCABULARY_FILES = ["vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"]
+_REMOTE_CODE_FILES = ["*.py", "*.json", "*.txt"]
+_IN_SUBFOLDERS = "*/*"
 
 
 class _LateProgressBar(tqdm):
@@ -19,23 +28,47 @@ class _LateProgressBar(tqdm):
         super().__init__(*args, **{**kwargs, "delay": 2})
 
 
-def fetch(name: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:
+def fetch(
+    name: str, revision: str | None, download_dir: str | None, patterns: list[str], ignored: str | None = None
+) -> Path:
     """A local folder that holds the model's files that match `patterns`."""
     if Path(name).is_dir():
         return Path(name)
     if name.startswith(("/", ".")):
         raise StartupError(f"{name} is not a folder. Name the folder that holds config.json, or a Hugging Face model.")
     try:
+        chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored}
         return Path(
-            snapshot_download(
-                name, revision=revision, cache_dir=download_dir, allow_patterns=patterns, tqdm_class=_LateProgressBar
-            )
+            snapshot_download(name, revision=revision, cache_dir=download_dir, tqdm_class=_LateProgressBar, **chosen)
         )
     except Exception as error:  # the hub's errors share no base class
-        raise StartupError(
-            f"{name} is no folder here, and its download failed ({first_line(error)}). "
-            "Check the name and revision; a gated model needs HF_TOKEN."
-        ) from None
+        failed = f"{name} is no folder here, and its download failed ({first_line(error)})."
+        if _is_final(error):
+            raise StartupError(f"{failed} Check the name and revision; a gated model needs HF_TOKEN.") from None
+        raise TransientStartupError(f"{failed} Check that the Hub can be reached.") from None
+
+
+def _is_final(error: BaseException | None) -> bool:
+    """Whether the request itself is wrong. The client wraps some refusals in an error about its cache."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code in (400, 401, 403, 404)
+    if isinstance(error, HFValidationError) or constants.HF_HUB_OFFLINE:
+        return True
+    return error is not None and _is_final(error.__cause__)
+
+
+def fetch_description(name: str, revision: str | None, download_dir: str | None, has_code: bool = False) -> Path:
+    """A local folder with the model's config and tokenizer. `has_code` adds what `trust_remote_code` may read."""
+    folder = fetch(name, revision, download_dir, _DESCRIPTION_FILES)
+    if has_code or not (folder / "tokenizer.json").exists():
+        patterns = _VOCABULARY_FILES + _REMOTE_CODE_FILES * has_code
+        return fetch(name, revision, download_dir, patterns, _IN_SUBFOLDERS)
+    return folder
+
+
+def find_commit(name: str, revision: str | None, download_dir: str | None) -> str | None:
+    """The commit that `revision` stands for now. A folder has none."""
+    return None if Path(name).is_dir() else fetch(name, revision, download_dir, _DESCRIPTION_FILES).name
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class Options(OptionSchema):
     served_model_name: list[str] = Field([], description="the names that requests may use (default: MODEL)")
     tokenizer: NameOrPath | None = Field(None, description="a name or folder (default: the model's)")
     revision: str | None = Field(None, description="the model's branch, tag or commit")
+    tokenizer_revision: str | None = Field(None, description="the tokenizer's (default: the model's, if it is its own)")
     download_dir: NameOrPath | None = Field(None, description="where downloads are cached")
     trust_remote_code: bool = Field(False, description="run a repository's own config and tokenizer code")
     hf_overrides: Annotated[dict[str, Any], FromJson] = Field({}, description="JSON: keys that replace config.json's")
@@ -136,6 +137,10 @@ class Options(OptionSchema):
     default_chat_template_kwargs: Annotated[dict[str, Any], FromJson] = Field(
         {}, description="JSON: the template's variables, unless a request sets them"
     )
+    allow_control_tokens: bool = Field(
+        False,
+        description="let user and tool messages hold control tokens, such as <|im_end|>; by default they are text",
+    )
     tool_call_parser: str | None = Field(None, description="the family whose way of calling tools the model has")
     enable_auto_tool_choice: bool = Field(False, description="let the model choose whether to call a tool")
     api_key: list[SecretStr] = Field([], description="the keys that clients may bring (default: VLLM_API_KEY)")
@@ -185,6 +190,11 @@ class Options(OptionSchema):
                 "under the ratio rule ('standard', 'probabilistic') a seed's text depends on the drafts. Remove one.",
             )
         return self
+
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """Its name and revision."""
+        return self.tokenizer or self.model, self.tokenizer_revision or (None if self.tokenizer else self.revision)
 
     @property
     def layout(self) -> Layout:

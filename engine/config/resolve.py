@@ -19,9 +19,10 @@ from ..transfer.profiles import make_profile
 from .capture import describe_capture
 from .drafters import resolve_drafter
 from .generation import read_generation_defaults
-from .hub import DESCRIPTION_FILES, fetch, read_json
+from .hub import fetch_description, read_json
 from .options import Options
 from .resolved import MAX_GRAPH_ROWS, EngineConfig, ModelSource
+from .revisions import Commits, find_commits
 from .sources import fetch_weights, read_model
 
 logger = logging.getLogger(__name__)
@@ -29,13 +30,16 @@ logger = logging.getLogger(__name__)
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
 
 
-def resolve(options: Options) -> EngineConfig:
+def resolve(options: Options, commits: Commits | None = None) -> EngineConfig:
+    """`commits` are those that another host has found."""
     if options.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("device is 'cuda', but torch sees no GPU. Install a CUDA build of torch, or use 'cpu'.")
     if options.kv_transfer_config:
         options.kv_transfer_config.require_library()
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
-    folder = fetch(options.model, options.revision, options.download_dir, DESCRIPTION_FILES)
+    commits = commits or find_commits(options)
+    given, options = options, commits.pin(options)
+    folder = fetch_description(options.model, options.revision, options.download_dir, options.trust_remote_code)
     model_config, spec = read_model(options, options.model, folder, options.hf_overrides)
     max_len = options.max_model_len or spec.max_positions
     if max_len > spec.max_positions:
@@ -72,7 +76,8 @@ def resolve(options: Options) -> EngineConfig:
     if has_fp8 and not fp8.multiplies_fp8(torch.device("cuda" if on_gpu else "cpu"), getattr(torch, dtype)):
         logger.warning("FP8 weights are widened to %s: they save memory and time only on Hopper, in 16 bits.", dtype)
     config = EngineConfig(
-        options=options,
+        options=given,
+        commits=commits,
         target=target,
         caches_prefixes=options.enable_prefix_caching is not False and not spec.recurrent,
         draft=drafter.draft,

@@ -13,6 +13,7 @@ from ..layout import Layout
 from ..transfer.protocol import Profile
 from .capture import CaptureSpec
 from .options import Options
+from .revisions import Commits
 from .speculation import SpeculativeOptions
 from .transfer import TransferOptions
 
@@ -54,6 +55,12 @@ class EngineConfig:
     profile: Profile | None = None  # with `kv_transfer_config`
     capture: CaptureSpec | None = None
     caches_prefixes: bool = True
+    commits: Commits = Commits()  # noqa: RUF009
+
+    @property
+    def pinned_options(self) -> Options:
+        """For whatever else reads the models' files."""
+        return self.commits.pin(self.options)
 
     @property
     def model_name(self) -> str:

@@ -47,7 +47,7 @@ UNBUILT_OPTIONS: dict[str, tuple[Any, ...]] = {
         """allowed_origins code_revision data_parallel_address data_parallel_rank data_parallel_size_local hf_token
         kv_cache_memory_bytes kv_events_config kv_offloading_size logits_processors middleware otlp_traces_endpoint
         reasoning_parser_plugin root_path ssl_certfile ssl_keyfile structured_outputs_config
-        tokenizer_revision tool_parser_plugin tool_server uds""".split(),  # noqa: SIM905
+        tool_parser_plugin tool_server uds""".split(),  # noqa: SIM905
         (),
     ),
 }

@@ -8,7 +8,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from ...models.errors import StartupError
-from ..config.hub import DESCRIPTION_FILES, fetch, first_line
+from ..config.hub import fetch_description, first_line
 from ..config.options import Options
 from ..requests.errors import RequestError
 
@@ -22,7 +22,7 @@ _PROBE = "Is this text shown?"
 
 
 def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
-    folder = fetch(name, revision, options.download_dir, DESCRIPTION_FILES)
+    folder = fetch_description(name, revision, options.download_dir, options.trust_remote_code)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
         if tokenizer.backend_tokenizer.get_vocab_size() <= len(tokenizer.all_special_ids):
@@ -36,8 +36,7 @@ def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
 
 class PromptEncoder:
     def __init__(self, options: Options) -> None:
-        revision = None if options.tokenizer else options.revision
-        self.tokenizer = load_tokenizer(options, options.tokenizer or options.model, revision)
+        self.tokenizer = load_tokenizer(options, *options.tokenizer_source)
         self._backend = self.tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()

@@ -37,7 +37,7 @@ def test_a_key_from_the_environment_guards_unless_an_option_replaces_it(monkeypa
 
 
 def test_a_full_door_gives_429_until_a_request_leaves():
-    door = Door(most_inside=1)
+    door = Door(parse_options({"model": "any", "max_num_queued_reqs": 1}))
     with door.holding():
         assert status_of(door.guard(route)) == 429
     assert status_of(door.guard(route)) == 200

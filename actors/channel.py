@@ -1,6 +1,6 @@
 """One-way message channels: a Unix socket in a private folder within a host, CURVE-protected TCP between hosts."""
 
-import logging
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +10,6 @@ import zmq
 from ..engine.capture.orders import CaptureOrder
 from ..engine.messages import Message, RequestMessage, StepMessage
 from ..engine.transfer.orders import FetchOrder, LeaseOrder
-
-logger = logging.getLogger(__name__)
 
 # Minutes of steps. A peer that is this far behind has failed its health check long ago.
 _MAX_QUEUED_MESSAGES = 100_000
@@ -86,19 +84,21 @@ class Outbox:
 
     def __init__(self) -> None:
         self._sockets: dict[str, zmq.Socket[bytes]] = {}  # least recently used first
+        self._used_s: dict[str, float] = {}
 
-    def send(self, address: str, message: Message) -> None:
+    def send(self, address: str, message: Message) -> bool:
+        """False if the peer is too far behind to take it. What is queued for that peer stays."""
         socket = self._sockets.pop(address) if address in self._sockets else self._connect(address)
-        self._sockets[address] = socket
+        self._sockets[address], self._used_s[address] = socket, time.monotonic()
         try:
             socket.send(_encoder.encode(message), zmq.NOBLOCK)
         except zmq.Again:
-            logger.error("A peer has stopped reading; its queued messages are dropped.")
-            self._sockets.pop(address).close()
+            return False
+        return True
 
     def _connect(self, address: str) -> "zmq.Socket[bytes]":
         if len(self._sockets) >= _MAX_PEERS:
-            self._sockets.pop(next(iter(self._sockets))).close()
+            self.forget(next(iter(self._sockets)))
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         socket.setsockopt(zmq.LINGER, 0)
         socket.setsockopt(zmq.SNDHWM, _MAX_QUEUED_MESSAGES)
@@ -112,7 +112,12 @@ class Outbox:
     def forget(self, address: str) -> None:
         if address in self._sockets:
             self._sockets.pop(address).close()
+            del self._used_s[address]
+
+    def forget_unused(self, for_s: float) -> None:
+        while self._sockets and time.monotonic() - self._used_s[oldest := next(iter(self._sockets))] > for_s:
+            self.forget(oldest)
 
     def close(self) -> None:
-        while self._sockets:
-            self._sockets.popitem()[1].close()
+        for address in list(self._sockets):
+            self.forget(address)

@@ -2,21 +2,32 @@
 
 import asyncio
 import logging
-import shutil
-import tempfile
-import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..engine.messages import Abort, Message, Origin, Output, Outputs, Request, Source, Submit, merge_outputs
-from ..engine.requests.routing import Placement, Router
+from ..engine.messages import (
+    Abort,
+    Heartbeat,
+    HeartbeatReply,
+    Message,
+    Origin,
+    Output,
+    Outputs,
+    Request,
+    Source,
+    Submit,
+)
+from ..engine.requests.routing import Router
+from ..engine.supervision.crashes import OUTPUTS_TO_CLEAR
 from ..engine.transfer.orders import Leased
+from ..engine.verification.clients import HEARTBEAT_PERIOD_S
 from .channel import Address, Inbox, Outbox
 from .endpoint import Endpoint, EngineDown
+from .folders import SocketFolder
 from .pacing import Pacer
+from .streams import Replica, Stream, request_id_of
 
 logger = logging.getLogger(__name__)
 
@@ -30,61 +41,31 @@ _RESUME_TIMEOUT_S = 600.0
 _KEEP_ALIVE_S = 2.5
 # A replica that Serve no longer lists may be draining. Its requests stay for as long as it sends outputs this often.
 _LEAVING_SILENCE_S = 2.0
-# With so many outputs since it was resumed, a request is past the steps that were in flight at a crash.
-_OUTPUTS_TO_ACQUIT = 4
+# A lease follows the last output within a step, unless its message was lost.
+_MOST_BEATS_FOR_LEASE = 10
+# Routing and sending so many prompt tokens takes some milliseconds. Then other streams get a turn.
+_TOKENS_IN_A_TURN = 2**16
 # More than it takes to halve the most requests that an ingress holds.
 _MOST_FRUITLESS_RESUMES = 24
 _CULPRIT = "this request brought the engine down several times, also when tried alone. See /debug/hangs."
 
 
-@dataclass
-class _Replica:
-    endpoint: Endpoint
-    router: Router
-    answers: bool = True
-    heard_s: float = 0.0
-
-    @property
-    def is_ready(self) -> bool:
-        return self.answers and self.endpoint.is_ready
-
-
-@dataclass
-class _Stream:
-    request: Request
-    wake: asyncio.Event
-    wanted_group: int | None
-    is_held: bool
-    is_paced: bool
-    home: _Replica | None = None  # it stays through a rebuild, so that one replica's trials can find a culprit
-    placement: Placement | None = None  # once it is sent to its home's present epoch
-    received_ids: list[int] = field(default_factory=list)
-    unread: Output | None = None
-    has_source: bool = False  # as it was last sent
-    lease: Source | None = None
-    awaits_lease: bool = False  # and has all its tokens
-    num_outputs: int = 0  # in the present epoch
-    num_fruitless: int = 0
-    is_quiet: bool = False
-    failure: str | None = None
-
-
 class EngineClient:
     def __init__(self, locate: Locate, block_size: int, node_id: str, host: str) -> None:
         self._locate, self._block_size, self._node_id = locate, block_size, node_id
-        self._folder = Path(tempfile.mkdtemp(prefix="outrider-"))
-        self._inbox = Inbox(self._folder / "ingress")
+        self._clock, self._folder = asyncio.get_running_loop().time, SocketFolder()
+        self._inbox = Inbox(self._folder.path / "ingress")
         self._address = Address(node_id, self._inbox.local_address, self._inbox.open_to_network(host))
         self._outbox, self._pacer = Outbox(), Pacer()
-        self._streams: dict[str, _Stream] = {}  # unfinished
-        self._replicas: dict[str, _Replica] = {}
-        self._parted: list[_Replica] = []
+        self._streams: dict[str, Stream] = {}  # unfinished
+        self._replicas: dict[str, Replica] = {}
+        self._parted: list[Replica] = []
 
     async def start(self) -> None:
         self._attach(await self._locate({}, set()))
         asyncio.get_running_loop().add_reader(self._inbox.socket.fileno(), self._read)
         self._read()
-        self._tasks = [asyncio.create_task(self._follow_engines()), asyncio.create_task(self._keep_alive())]
+        self._tasks = [asyncio.create_task(each()) for each in (self._follow_engines, self._keep_alive, self._beat)]
 
     @property
     def is_ready(self) -> bool:
@@ -107,11 +88,10 @@ class EngineClient:
         Those in `held` wait for `proceed`. With `is_paced`, outputs between the first and the last wait their turn.
         """
         wake = asyncio.Event()
-        streams = dict(enumerate(_Stream(each, wake, group, each.request_id in held, is_paced) for each in requests))
+        streams = dict(enumerate(Stream(each, wake, group, each.request_id in held, is_paced) for each in requests))
         try:
-            for stream in streams.values():
-                self._streams[stream.request.request_id] = stream
-                self._submit(stream)
+            self._streams |= {stream.request.request_id: stream for stream in streams.values()}
+            await self._submit_in_turns(list(streams.values()))
             while streams:
                 await wake.wait()
                 wake.clear()
@@ -121,10 +101,9 @@ class EngineClient:
                     if stream.failure:
                         raise EngineDown(stream.failure)
                     if stream.unread and not stream.awaits_lease:
-                        news.append((index, stream.unread))
-                        if stream.unread.finish_reason:
+                        news.append((index, output := stream.read()))
+                        if output.finish_reason:
                             del streams[index]
-                        stream.unread = None
                 yield news
         finally:
             self._pacer.forget(wake)
@@ -145,12 +124,26 @@ class EngineClient:
         for stream in list(self._streams.values()):
             self._abort(stream, reason)
 
-    def _send(self, home: _Replica, placement: Placement, message: Message) -> None:
-        self._outbox.send(home.endpoint.schedulers[placement.group].seen_from(self._node_id), message)
+    def _send(self, home: Replica, group: int, message: Message) -> None:
+        """What a full channel refuses, or a broken one loses, shows at the next heartbeat."""
+        self._outbox.send(home.endpoint.schedulers[group].seen_from(self._node_id), message)
 
-    def _submit(self, stream: _Stream) -> None:
-        request, group = replace(stream.request, resume_output_ids=stream.received_ids), stream.wanted_group
-        homes = [stream.home] if stream.home else list(self._replicas.values())
+    def _reply_address(self, home: Replica, group: int) -> str:
+        return self._address.seen_from(home.endpoint.schedulers[group].node_id)
+
+    async def _submit_in_turns(self, streams: list[Stream]) -> None:
+        num_tokens = 0
+        for stream in streams:
+            if num_tokens > _TOKENS_IN_A_TURN:
+                await asyncio.sleep(0)
+                num_tokens = 0
+            if not stream.placement and stream.request.request_id in self._streams:
+                self._submit(stream)
+                num_tokens += len(stream.request.prompt_ids)
+
+    def _submit(self, stream: Stream) -> None:
+        request = replace(stream.request, request_id=stream.engine_id, resume_output_ids=stream.received_ids.copy())
+        homes, group = [stream.home] if stream.home else list(self._replicas.values()), stream.wanted_group
         leader = self._streams.get(request.follows)
         if leader and leader.has_source and leader.home and leader.placement and not stream.home:
             homes, group = [leader.home], leader.placement.group
@@ -161,17 +154,18 @@ class EngineClient:
             return
         home = stream.home = min(homes, key=lambda each: each.router.cost(request)) if homes[1:] else homes[0]
         stream.placement = home.router.place(request, group)
-        reply_to = self._address.seen_from(home.endpoint.schedulers[stream.placement.group].node_id)
-        self._send(home, stream.placement, Submit(home.endpoint.epoch, request, reply_to))
+        group = stream.placement.group
+        self._send(home, group, Submit(home.endpoint.epoch, request, self._reply_address(home, group), True))
         # A lease is used once, so a request that is resumed computes its prompt.
         stream.request, stream.has_source = replace(stream.request, source=None), request.source is not None
 
-    def _withdraw(self, stream: _Stream) -> None:
+    def _withdraw(self, stream: Stream) -> None:
         if stream.home and stream.placement:
             stream.home.router.note_output(stream.placement, is_last=True)
-            self._send(stream.home, stream.placement, Abort(stream.home.endpoint.epoch, stream.request.request_id))
+            self._send(stream.home, stream.placement.group, Abort(stream.home.endpoint.epoch, stream.engine_id))
+            stream.num_withdrawals += 1
 
-    def _abort(self, stream: _Stream, failure: str | None = None) -> None:
+    def _abort(self, stream: Stream, failure: str | None = None) -> None:
         if self._streams.pop(stream.request.request_id, None):
             self._withdraw(stream)
             stream.failure = failure
@@ -182,7 +176,12 @@ class EngineClient:
             if isinstance(message, Outputs):
                 for output in message.outputs:
                     if stream := self._sent_in(message.epoch, output.request_id):
-                        self._take(stream, output)
+                        if output.offset == len(stream.received_ids):
+                            self._take(stream, output)
+                        else:
+                            self._resend(stream)
+            elif isinstance(message, HeartbeatReply):
+                self._reconcile(message)
             elif isinstance(message, Leased) and (stream := self._sent_in(message.epoch, message.request_id)):
                 assert stream.home and stream.placement
                 holder = stream.home.endpoint.side_channels[stream.placement.group]
@@ -190,20 +189,21 @@ class EngineClient:
                 if stream.awaits_lease:
                     self._finish(stream)
 
-    def _sent_in(self, epoch: int, request_id: str) -> _Stream | None:
-        stream = self._streams.get(request_id)
+    def _stream_of(self, engine_id: str) -> Stream | None:
+        stream = self._streams.get(request_id_of(engine_id))
+        return stream if stream and stream.engine_id == engine_id else None
+
+    def _sent_in(self, epoch: int, engine_id: str) -> Stream | None:
+        stream = self._stream_of(engine_id)
         return stream if stream and stream.placement and stream.home and stream.home.endpoint.epoch == epoch else None
 
-    def _take(self, stream: _Stream, output: Output) -> None:
-        stream.received_ids += output.token_ids
-        stream.num_outputs += 1
-        stream.is_quiet = False
+    def _take(self, stream: Stream, output: Output) -> None:
         if stream.home and stream.placement:
-            stream.home.heard_s = time.monotonic()
+            stream.home.heard_s = self._clock()
             stream.home.router.note_output(stream.placement, is_last=False)
-            if stream.num_outputs == 1:
+            if not stream.num_outputs:
                 output = replace(output, origin=Origin(stream.home.endpoint.replica, stream.placement.group))
-        stream.unread = merge_outputs([stream.unread, output]) if stream.unread else output
+        stream.add(output)
         if not output.finish_reason:
             if stream.is_paced and stream.num_outputs > 1:
                 self._pacer.set_in_turn(stream.wake)
@@ -214,25 +214,56 @@ class EngineClient:
         else:
             self._finish(stream)
 
-    def _finish(self, stream: _Stream) -> None:
-        assert stream.unread is not None
-        stream.unread, stream.awaits_lease = replace(stream.unread, source=stream.lease), False
+    def _finish(self, stream: Stream) -> None:
+        stream.awaits_lease = False
         if stream.home and stream.placement:
             stream.home.router.note_output(stream.placement, is_last=True)
         del self._streams[stream.request.request_id]
         stream.wake.set()
 
-    def _unplace(self, replica: _Replica, is_gone: bool) -> None:
+    def _reconcile(self, reply: HeartbeatReply) -> None:
+        for replica in self._replicas.values():
+            if replica.endpoint.epoch == reply.epoch:
+                del replica.unanswered[reply.group]
+        for engine_id in reply.unknown_ids:
+            if not (stream := self._sent_in(reply.epoch, engine_id)):
+                continue
+            if not stream.awaits_lease:
+                self._resend(stream)
+            elif stream.num_beats_for_lease >= _MOST_BEATS_FOR_LEASE:
+                self._finish(stream)
+            else:
+                stream.num_beats_for_lease += 1
+
+    def _resend(self, stream: Stream) -> None:
+        """A message was lost, or the engine gave this ingress up. The request goes on from the output that is here."""
+        self._withdraw(stream)
+        self._unplace(stream)
+        self._resume(stream)
+
+    def _unplace(self, stream: Stream) -> None:
+        stream.num_fruitless = 0 if stream.num_outputs else stream.num_fruitless + bool(stream.placement)
+        stream.placement, stream.lease, stream.num_outputs = None, None, 0
+        if stream.awaits_lease:
+            self._finish(stream)
+
+    def _resume(self, stream: Stream) -> None:
+        if stream.home and stream.engine_id in stream.home.endpoint.rulings.culprits:
+            self.fail(stream.request.request_id, _CULPRIT)
+        elif stream.num_fruitless >= _MOST_FRUITLESS_RESUMES:
+            self._abort(stream, f"the engine failed {stream.num_fruitless} times before this request could go on.")
+        else:
+            self._submit(stream)
+
+    def _leave(self, replica: Replica, is_gone: bool) -> None:
         for stream in [each for each in self._streams.values() if each.home is replica]:
             if is_gone:
                 self._withdraw(stream)
                 stream.home = None
-            stream.num_fruitless = 0 if stream.num_outputs else stream.num_fruitless + bool(stream.placement)
-            stream.placement, stream.lease, stream.num_outputs = None, None, 0
-            if stream.awaits_lease:
-                self._finish(stream)
+            self._unplace(stream)
+        replica.unanswered.clear()
 
-    def _hang_up(self, replica: _Replica) -> None:
+    def _hang_up(self, replica: Replica) -> None:
         for scheduler in replica.endpoint.schedulers:
             self._outbox.forget(scheduler.seen_from(self._node_id))
 
@@ -244,48 +275,42 @@ class EngineClient:
             replica.answers = False
         for endpoint in endpoints:
             router = Router(len(endpoint.schedulers), self._block_size, endpoint.num_blocks)
-            replica = self._replicas.setdefault(endpoint.replica, _Replica(endpoint, router))
+            replica = self._replicas.setdefault(endpoint.replica, Replica(endpoint, router))
             if endpoint.epoch != replica.endpoint.epoch:
-                self._unplace(replica, is_gone=False)
+                self._leave(replica, is_gone=False)
                 replica.router = router
                 self._hang_up(replica)
             replica.endpoint, replica.answers = endpoint, True
         # With nowhere else to go, a silent replica's requests stay: it may only be out of Serve's reach.
         for name, replica in list(self._replicas.items()):
-            if self.is_ready and not replica.answers and time.monotonic() - replica.heard_s > _LEAVING_SILENCE_S:
-                self._unplace(self._replicas.pop(name), is_gone=True)
+            if self.is_ready and not replica.answers and self._clock() - replica.heard_s > _LEAVING_SILENCE_S:
+                self._leave(self._replicas.pop(name), is_gone=True)
                 self._parted.append(replica)
-        for request_id, stream in list(self._streams.items()):
+        for stream in list(self._streams.values()):
             # A relay may want to go on without this side.
             if not endpoints and stream.request.wants_lease:
                 stream.wake.set()
-            if stream.placement:
-                continue
-            if stream.home and request_id in stream.home.endpoint.rulings.culprits:
-                self.fail(request_id, _CULPRIT)
-            elif stream.num_fruitless >= _MOST_FRUITLESS_RESUMES:
-                self._abort(stream, f"the engine failed {stream.num_fruitless} times before this request could go on.")
-            else:
-                self._submit(stream)
+            if not stream.placement:
+                self._resume(stream)
 
-    def _awaits_trial(self, replica: _Replica) -> bool:
-        on_trial = filter(None, map(self._streams.get, replica.endpoint.rulings.on_trial))
-        return any(stream.num_outputs < _OUTPUTS_TO_ACQUIT for stream in on_trial)
+    def _awaits_trial(self, replica: Replica) -> bool:
+        on_trial = filter(None, map(self._stream_of, replica.endpoint.rulings.on_trial))
+        return any(stream.num_outputs < OUTPUTS_TO_CLEAR for stream in on_trial)
 
     async def _follow_engines(self) -> None:
-        last_seen_s = time.monotonic()
+        last_seen_s = self._clock()
         while True:
             versions = {name: replica.endpoint.version for name, replica in self._replicas.items()}
             trials = {name for name, replica in self._replicas.items() if self._awaits_trial(replica)}
             try:
                 self._attach(await self._locate(versions, trials))
-                last_seen_s = time.monotonic()
+                last_seen_s = self._clock()
             except Exception as error:  # whatever the cause, the engines are out of reach
                 if self.is_ready and self._streams:
                     logger.warning("No engine answers (%s); new requests get a 503.", type(error).__name__)
                 self._attach([])
                 last_seen_s = max([last_seen_s, *(replica.heard_s for replica in self._replicas.values())])
-                if time.monotonic() - last_seen_s > _RESUME_TIMEOUT_S:
+                if self._clock() - last_seen_s > _RESUME_TIMEOUT_S:
                     self.abort_all(f"the engine failed, and was not back within {_RESUME_TIMEOUT_S:g} s.")
                 await asyncio.sleep(_RETRY_PERIOD_S)
 
@@ -297,5 +322,21 @@ class EngineClient:
                     stream.wake.set()
                 stream.is_quiet = True
 
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_PERIOD_S)
+            placed: defaultdict[tuple[Replica, int], list[Stream]] = defaultdict(list)
+            for stream in self._streams.values():
+                if stream.home and stream.placement:
+                    placed[stream.home, stream.placement.group].append(stream)
+            for (home, group), streams in placed.items():
+                ids = [stream.engine_id for stream in streams]
+                self._send(home, group, Heartbeat(home.endpoint.epoch, ids, self._reply_address(home, group)))
+                home.unanswered[group] += home.is_ready
+                if home.unanswered[group] * HEARTBEAT_PERIOD_S > _RESUME_TIMEOUT_S:
+                    del home.unanswered[group]
+                    for stream in streams:
+                        self._abort(stream, f"the engine is up, but nothing came from it in {_RESUME_TIMEOUT_S:g} s.")
+
     def close(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.remove()

@@ -4,11 +4,9 @@ import asyncio
 import json
 import logging
 import os
-import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -26,10 +24,11 @@ from ..engine.layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, Sea
 from ..engine.messages import Source
 from ..engine.role import Epoch, Footprint
 from ..engine.supervision.faults import Fault
+from .folders import SocketFolder
 from .placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, assign_devices, gpus_per_rank
 from .probe import Probe, Process
 from .shell import RoleShell
-from .watchdog import Member, answer_within
+from .watchdog import Member, answer_within, within
 
 logger = logging.getLogger("ray.serve")
 
@@ -62,7 +61,7 @@ class Fleet:
         self._options, self._layout, self._use_gpu = options, options.layout, use_gpu
         self._launch_id = launch_id
         self._commits: Commits | None = None
-        self._folder = Path(tempfile.mkdtemp(prefix="outrider-"))
+        self._folder = SocketFolder()
         self._node_id = ray.get_runtime_context().get_node_id()
         self._actors: dict[Seat, Any] = {}  # those that have not yet introduced themselves too
         self._configs: dict[str, EngineConfig] = {}  # by node, since paths can differ
@@ -109,7 +108,7 @@ class Fleet:
             # A class for each seat, so that `ps` and Ray's dashboard tell them apart.
             shell = type(f"Outrider{'Rank' if seat.role == TARGET else seat.role.title()}{number}", (RoleShell,), {})
             gpus = gpus_per_rank(self._layout, self._use_gpu and seat.role == TARGET)
-            self._actors[seat] = place(shell, seat.group, seat, self._folder, gpus=gpus)
+            self._actors[seat] = place(shell, seat.group, seat, self._folder.path, gpus=gpus)
         async with asyncio.timeout(ready_timeout_s()):
             await asyncio.gather(*map(self._meet, new))
             self.members = {seat: self.members[seat] for seat in seats}
@@ -157,7 +156,7 @@ class Fleet:
 
     async def start(self) -> int:
         """Returns the new epoch's number."""
-        epoch, first = Epoch(time.time_ns(), self.num_blocks, str(self._folder)), self.members[Seat(TARGET)]
+        epoch, first = Epoch(time.time_ns(), self.num_blocks, str(self._folder.path)), self.members[Seat(TARGET)]
         if self._layout.is_coordinated and len(set(map(self._node, self.members))) > 1:
             port = await first.actor.host_meetings.remote(first.identity.host)
             epoch = epoch._replace(meeting_address=(first.identity.host, port))
@@ -201,7 +200,7 @@ class Fleet:
                 Probe().kill(processes)
             elif probe := self.remote_probes.get(node):
                 try:
-                    await asyncio.wait_for(probe.kill.remote(processes), _KILL_TIMEOUT_S)
+                    await within(_KILL_TIMEOUT_S, probe.kill.remote(processes))
                 except (ray.exceptions.RayError, TimeoutError):
                     ray.kill(self.remote_probes.pop(node))
 
@@ -211,10 +210,10 @@ class Fleet:
             ray.kill(actor)
         processes = _processes_by_node(self.members.values())
         Probe().kill(processes.get(self._node_id, []))
-        Probe().remove(self._folder)
+        self._folder.remove()
         calls = []
         for node, probe in self.remote_probes.items():
-            calls += [probe.kill.remote(processes.get(node, [])), probe.remove.remote(self._folder)]
+            calls += [probe.kill.remote(processes.get(node, [])), probe.remove.remote(self._folder.path)]
         if calls:
             ray.wait(calls, num_returns=len(calls), timeout=_KILL_TIMEOUT_S)
         for probe in self.remote_probes.values():

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
@@ -26,7 +25,7 @@ from ..models.errors import StartupError, TransientStartupError
 from .endpoint import Endpoint, EngineDown
 from .fleet import Fleet
 from .telemetry import Telemetry
-from .watchdog import CALL_TIMEOUT_S, Alarm, answer_within
+from .watchdog import CALL_TIMEOUT_S, Alarm, answer_within, within
 from .watching import WatchdogHandle
 
 logger = logging.getLogger("ray.serve")
@@ -39,7 +38,7 @@ _QUIET_TRIAL_S = 2.5
 class EngineGroup:
     def __init__(self, options: Options, use_gpu: bool, launch_id: str, labels: dict[str, str]) -> None:
         """`labels` tell its reports from other replicas', and hold its name as `replica`."""
-        self._layout = options.layout
+        self._layout, self._clock = options.layout, asyncio.get_running_loop().time
         self._settings = options.watchdog_config or WatchdogOptions()
         self.hangs = HangLog(self._settings, logger)
         self._labels = labels
@@ -51,7 +50,7 @@ class EngineGroup:
         self._changed = asyncio.Event()
         self._trial_seen_s = 0.0
         self._supervisor: asyncio.Task[None] | None = None
-        self._watchdog = WatchdogHandle(self._layout, self._settings.timeout, self._count)
+        self._watchdog = WatchdogHandle(self._layout, self._settings.timeout, self._report)
         self.fleet = Fleet(options, use_gpu, launch_id)
         self._telemetry = Telemetry(self._layout, self.fleet, lambda: self._endpoint)
 
@@ -78,7 +77,7 @@ class EngineGroup:
             self.stop()
 
     async def _recover(self, first: Alarm) -> None:
-        began_s, before = time.monotonic(), dict(self.fleet.members)
+        began_s, before = self._clock(), dict(self.fleet.members)
         self._telemetry.note_crash(first.report)
         alarm: Alarm | None = first
         if all(seat.role == DRAFT for seat in first.culprits):
@@ -95,7 +94,7 @@ class EngineGroup:
         replaced = [
             self._layout.name(seat) for seat, member in self.fleet.members.items() if member != before.get(seat)
         ]
-        self.hangs.note_recovery(first.report, time.monotonic() - began_s, replaced)
+        self.hangs.note_recovery(first.report, self._clock() - began_s, replaced)
 
     async def _replace_drafts(self, seats: list[Seat]) -> Alarm | None:
         """The engine goes on without drafts meanwhile. The new actors join at the next epoch."""
@@ -104,12 +103,8 @@ class EngineGroup:
             for role in (SCHEDULER, TARGET, TRANSFER):
                 if member := self.fleet.members.get(Seat(role, seat.group)):
                     member.actor.hand.remote(DraftsOff(self._endpoint.epoch))
-
-        async def recruit() -> None:
-            await self.fleet.recruit()
-            await asyncio.wait_for(self.fleet.load(), ready_timeout_s())
-
-        return await self._under_watch(recruit())
+        # The second watch covers the new actors too.
+        return await self._under_watch(self.fleet.recruit()) or await self._under_watch(self.fleet.load())
 
     async def _bring_up(self) -> Alarm | None:
         async def start() -> None:
@@ -162,12 +157,17 @@ class EngineGroup:
             finding = Finding(kind, f"{names} did not start ({first_line(cause)})", absent)
         return Alarm(absent, make_report(self._layout, finding._replace(phase="starting"), {}, {}))
 
-    def _count(self, alarm: Alarm) -> None:
+    def _report(self, alarm: Alarm) -> None:
         # `stop` can come from another thread, and the deaths that it causes are no news.
         if self.failure:
             raise asyncio.CancelledError
         self.hangs.add(alarm.report, self._labels)
-        if not self._crashes.note_crash(alarm.report["request_ids"], alarm.has_committed, time.monotonic()):
+
+    def _count(self, alarm: Alarm) -> None:
+        """Towards `max_restarts`, and against the requests that ran."""
+        self._report(alarm)
+        running = alarm.report["request_ids"]
+        if not self._crashes.note_crash(running, alarm.has_committed, self._clock(), alarm.advancing_ids):
             raise EngineDown(
                 f"more than {self._settings.max_restarts} failures in {WINDOW_S:g} s, with no request to blame. "
                 f"The last: {alarm.report['summary']}"
@@ -177,24 +177,24 @@ class EngineGroup:
         """Never returns. A trial ends when no ingress has said for a while that a request on trial is yet to move."""
         while True:
             await asyncio.sleep(_LONG_POLL_S / 4)
-            if self._endpoint.rulings.on_trial and time.monotonic() - self._trial_seen_s > _QUIET_TRIAL_S:
+            if self._endpoint.rulings.on_trial and self._clock() - self._trial_seen_s > _QUIET_TRIAL_S:
                 self._crashes.acquit()
                 self._publish()
 
     def _publish(self, **changes: Any) -> None:
         version = self._endpoint.version + 1
         self._endpoint = self._endpoint._replace(version=version, rulings=self._crashes.rulings, **changes)
-        self._trial_seen_s = time.monotonic()
+        self._trial_seen_s = self._clock()
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def endpoint(self, known_version: int, awaits_trial: bool) -> Endpoint:
         """Waits a moment for a change, if the caller knows the present state."""
         if awaits_trial:
-            self._trial_seen_s = time.monotonic()
+            self._trial_seen_s = self._clock()
         if known_version == self._endpoint.version and not self.failure:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _LONG_POLL_S)
+                await within(_LONG_POLL_S, self._changed.wait())
         if self.failure:
             raise EngineDown(self.failure)
         return self._endpoint

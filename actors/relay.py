@@ -18,7 +18,7 @@ def _gains_from_prefill(request: Request) -> bool:
 
 def _for_prefill(request: Request) -> Request:
     """Its one token is thrown away: decode draws the first itself, under the request's own options."""
-    kept = {name: getattr(request, name) for name in ("max_drafts", "cache_salt", "arrival_time_s")}
+    kept = {name: getattr(request, name) for name in ("max_drafts", "cache_salt", "arrival_time_s", "priority")}
     max_len = len(request.prompt_ids) + 1
     return Request(request.request_id, request.prompt_ids, max_len, Sampling(0), wants_lease=True, **kept)
 

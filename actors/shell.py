@@ -28,7 +28,9 @@ from ..engine.scheduling.backlog import Backlog
 from ..engine.supervision.board import DEVICE_BYTES, Activity
 from ..engine.supervision.faults import Fault
 from ..engine.transfer.orders import Letter
+from ..models.errors import PeerLost
 from .channel import Address, Inbox, Outbox
+from .folders import SocketFolder
 from .placement import Device
 from .probe import Process, share_board
 from .side_channel import SideChannel
@@ -36,6 +38,8 @@ from .side_channel import SideChannel
 T = TypeVar("T")
 
 _MEMORY_PERIOD_S = 10.0
+# A socket to an ingress that is gone would keep its messages, and reconnect for ever.
+_UNUSED_SOCKET_S = 60.0
 
 
 class Identity(NamedTuple):
@@ -49,9 +53,9 @@ class RoleShell:
     def __init__(self, seat: Seat, folder: Path) -> None:
         self._seat = seat
         self._board, self._process = share_board()
-        folder.mkdir(0o700, exist_ok=True)
+        self._folder = SocketFolder(folder)
         self._inbox = Inbox(folder / f"{seat.role}-{os.getpid()}")
-        self._outbox = Outbox()
+        self._outbox, self._replies = Outbox(), Outbox()  # to the other roles, and to ingresses
         self._side = SideChannel(self._inbox.socket) if seat.role == TRANSFER else None
         self._addresses: dict[Seat | str, str] = {}
         self._handed: deque[Message] = deque()
@@ -154,6 +158,7 @@ class RoleShell:
             return False
         self._role.stop()
         self._outbox.close()
+        self._replies.close()
         self._board.clear()
         self._board.show(Activity.CONNECTING)
         return True
@@ -191,13 +196,17 @@ class RoleShell:
             return
         if self._side and isinstance(message, Letter):
             self._side.send(str(to), message.body)
-        else:
-            self._outbox.send(to if isinstance(to, str) else self._addresses[to], message)
+        elif isinstance(to, str):
+            # An ingress finds out what it has missed, and resumes those requests.
+            self._replies.send(to, message)
+        elif not self._outbox.send(self._addresses[to], message):
+            raise PeerLost(f"the channel to the {to.role} of group {to.group} is full")
 
     def _loop(self) -> None:
         memory_due_s = 0.0
         while not self._is_halted:
             self._board.count_turn()
+            self._replies.forget_unused(_UNUSED_SOCKET_S)
             if self._device and self._seat.role == TARGET and time.monotonic() >= memory_due_s:
                 self._show_device_memory()
                 memory_due_s = time.monotonic() + _MEMORY_PERIOD_S

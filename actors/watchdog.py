@@ -1,9 +1,8 @@
 """The watchdog actor. It reads boards, and asks nothing of a role that the role could fail to answer."""
 
 import asyncio
-import time
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ray.exceptions import RayError
@@ -33,12 +32,19 @@ class Alarm(NamedTuple):
     culprits: list[Seat]
     report: Report
     has_committed: bool = False
+    advancing_ids: Sequence[str] = ()  # the running requests that have made tokens in this epoch
+
+
+async def within(timeout_s: float, call: Awaitable[T]) -> T:
+    """Python 3.11's `asyncio.wait_for` swallows a cancellation that arrives together with the answer."""
+    async with asyncio.timeout(timeout_s):
+        return await call
 
 
 async def answer_within(timeout_s: float, call: Awaitable[T]) -> T | None:
     """None from an actor that is dead or does not answer."""
     try:
-        return await asyncio.wait_for(call, timeout_s)
+        return await within(timeout_s, call)
     except (RayError, TimeoutError):
         return None
 
@@ -61,12 +67,13 @@ class OutriderWatchdog:
 
     async def watch(self) -> Alarm | None:
         """Returns within moments even if all is well, so that its caller can tell that it lives."""
-        watchdog, end_s = self._watchdog, time.monotonic() + _WATCH_S
-        while time.monotonic() < end_s:
+        clock = asyncio.get_running_loop().time
+        watchdog, end_s = self._watchdog, clock() + _WATCH_S
+        while clock() < end_s:
             readings = await self.read()
             if watchdog is not self._watchdog:
                 break
-            if finding := watchdog.check(readings, time.monotonic()):
+            if finding := watchdog.check(readings, clock()):
                 return await self._alarm(finding, readings)
             await asyncio.sleep(POLL_S)
         return None
@@ -88,7 +95,7 @@ class OutriderWatchdog:
             return dict(zip(seats, self._probe.read(processes), strict=True))
         try:
             call = self._remote_probes[node].read.remote(processes)
-            return dict(zip(seats, await asyncio.wait_for(call, _REMOTE_READ_TIMEOUT_S), strict=True))
+            return dict(zip(seats, await within(_REMOTE_READ_TIMEOUT_S, call), strict=True))
         except (RayError, TimeoutError) as error:
             # A host that is only silent shows no progress, and so runs into the timeout.
             last = {seat: self._readings.get(seat) or Board().read() for seat in seats}
@@ -104,4 +111,5 @@ class OutriderWatchdog:
         found = await asyncio.gather(*(details(self._members[seat], each) for seat, each in readings.items()))
         report = make_report(self._layout, finding, readings, dict(zip(readings, found, strict=True)))
         has_committed = any(each.words[COMMITTED] for seat, each in readings.items() if seat.role == SCHEDULER)
-        return Alarm(finding.culprits, report, has_committed)
+        advancing_ids = [each for reading in readings.values() for each in reading.advancing_ids.split()]
+        return Alarm(finding.culprits, report, has_committed, advancing_ids)

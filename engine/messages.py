@@ -57,6 +57,7 @@ class Scores(Struct, array_like=True, frozen=True):
 class Grammar(Struct, array_like=True, frozen=True):
     source: str  # in llguidance's format
     may_think_first: bool = False
+    is_costly: bool = False  # to compile
 
 
 class StopRules(Struct, array_like=True, frozen=True):
@@ -198,6 +199,7 @@ class Output(Struct, array_like=True, frozen=True):
     source: Source | None = None  # in the last output of a request that wanted a lease
     drafts: DraftCounts = DraftCounts()
     origin: Origin | None = None  # an ingress adds it to the first output from each engine
+    offset: int = 0  # the output tokens before these, by which a lost message shows
 
 
 def merge_outputs(outputs: list[Output]) -> Output:
@@ -207,7 +209,8 @@ def merge_outputs(outputs: list[Output]) -> Output:
         text="".join(output.text for output in outputs),
         scores=[scores for output in outputs for scores in output.scores],
         prompt_scores=outputs[0].prompt_scores,
-        drafts=sum((output.drafts for output in outputs), DraftCounts()),
+        drafts=sum((output.drafts for output in outputs if output.drafts.steps), DraftCounts()),
+        offset=outputs[0].offset,
         origin=next((output.origin for output in reversed(outputs) if output.origin), None),
     )
 
@@ -221,10 +224,25 @@ class Submit(Message, frozen=True):
 
     request: Request
     reply_to: str
+    has_heartbeat: bool = False  # the request is aborted if its client falls silent
+
+
+class Heartbeat(Message, frozen=True):
+    """Client to scheduler to verifier: all the requests that the client awaits from this group."""
+
+    request_ids: list[str]
+    reply_to: str
+
+
+class HeartbeatReply(Message, frozen=True):
+    """Verifier to client."""
+
+    group: int
+    unknown_ids: list[str]
 
 
 class Abort(Message, frozen=True):
-    """Client to scheduler to verifier."""
+    """Client to scheduler to verifier. The verifier sends it for a request that has lost its client."""
 
     request_id: str
 
@@ -356,5 +374,5 @@ class Outputs(Message, frozen=True):
     outputs: list[Output]
 
 
-RequestMessage = Submit | Abort | Reject | Compiled | Outputs
+RequestMessage = Submit | Heartbeat | HeartbeatReply | Abort | Reject | Compiled | Outputs
 StepMessage = Offer | Go | DraftsOff | Ceiling | Wishes | Timings | Plan | Drafts | Masks | Result | Commit

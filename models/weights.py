@@ -82,6 +82,7 @@ class Checkpoint(Weights):
 
     def _read_headers(self, folder: Path) -> None:
         for name in shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]:
+            self.peers.pulse()
             try:
                 with safe_open(folder / name, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
@@ -121,6 +122,7 @@ class Checkpoint(Weights):
             with safe_open(stored.path, "pt") as file:
                 index = stored.place_of(part)
                 mapped = file.get_slice(stored.key)[index] if index else file.get_tensor(stored.key)
+        self.peers.pulse()
         # The copy lets the file's mapping go.
         return mapped.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -136,6 +138,7 @@ class RandomWeights(Weights):
         self.device, self.dtype, self.peers = device, dtype, peers
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
+        self.peers.pulse()
         whole = self._whole(name, shape, dtype)
         own = whole[part]
         return whole if own.shape == shape else own.clone(memory_format=torch.contiguous_format)

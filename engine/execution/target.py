@@ -87,7 +87,10 @@ class TargetRank(Role):
         self._num_begun = self._num_finished = 0
         self._joins: dict[int, Join] = {}
         self._has_draft_role = self.config.depth > 0
-        self._patience = {Awaited.DRAFTS: Patience(self.clock, True), Awaited.MASKS: Patience(self.clock, False)}
+        self._patience = {
+            awaited: Patience(self.clock, awaited == Awaited.DRAFTS, self.config.layout.is_coordinated)
+            for awaited in (Awaited.DRAFTS, Awaited.MASKS)
+        }
         # The ranks of a group draw the same numbers, in the same order.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)
         if self.config.layout.has_collectives:
@@ -164,7 +167,9 @@ class TargetRank(Role):
         if self._launched or self._head_drafts:
             return False
         self.board.words[AWAITED] = awaited
-        return self.config.layout.is_coordinated and self._patience[awaited].has_run_out(plan.header.step)
+        # No step is committed without the verifier, so going on without its masks helps only other groups.
+        can_gain = awaited == Awaited.DRAFTS or self.config.layout.is_coordinated
+        return can_gain and self._patience[awaited].has_run_out(plan.header.step)
 
     def _report(self) -> None:
         while self._head_drafts and self._head_drafts[0][-1].is_ready():

@@ -18,6 +18,7 @@ from ..messages import (
     DraftsOff,
     Entry,
     Go,
+    Heartbeat,
     Join,
     Message,
     Reject,
@@ -27,6 +28,7 @@ from ..messages import (
 )
 from ..metrics import SchedulerMetrics
 from ..role import Epoch, Post, Role
+from ..supervision.crashes import OUTPUTS_TO_CLEAR
 from ..transfer.orders import Fetched, LeaseEnded, Settled
 from .backlog import Backlog, queued_tokens
 from .blocks import BlockPool
@@ -63,7 +65,7 @@ class Scheduler(Role):
         self._depths.reset()
         self._issuer = Issuer(self, self._depths)
         self._transfers = TransferBooks(self, self._pool)
-        self._has_vacated = False
+        self._is_board_stale = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
         self._following: dict[str, Sequence] = {}  # they wait for another request's transfer
         self._waiting: dict[str, Sequence] = {}  # in order of arrival
@@ -96,6 +98,8 @@ class Scheduler(Role):
             self.send(self.colleague(VERIFIER), message)
         elif isinstance(message, Abort):
             self._abort(message.request_id)
+            self.send(self.colleague(VERIFIER), message)
+        elif isinstance(message, Heartbeat):
             self.send(self.colleague(VERIFIER), message)
         elif isinstance(message, Fetched) and message.request_id in self._transfers.wanted:
             self._end_transfer(message.request_id, message.failure)
@@ -140,9 +144,8 @@ class Scheduler(Role):
         while len(self._in_flight) < self.config.steps_in_flight and self._issuer.takes_batch and self._plan_step():
             pass
         self._issuer.report_progress()
-        if self._has_vacated:
-            self.board.show_requests(self._running)
-            self._has_vacated = False
+        if self._is_board_stale:
+            self._show_requests()
         leased, quarantined = self._transfers.leased.values(), self._transfers.quarantined.values()
         if not (self._running or self._in_flight or self._seated or self._transfers.filling):
             self._pool.audit_idle(leased, quarantined)
@@ -153,6 +156,11 @@ class Scheduler(Role):
         self._metrics.quarantined.set(sum(map(len, quarantined)))
         self._metrics.cache_usage.set(1 - self._pool.num_available / self._pool.num_blocks)
         return False
+
+    def _show_requests(self) -> None:
+        advancing = (name for name, each in self._running.items() if each.num_outputs >= OUTPUTS_TO_CLEAR)
+        self.board.show_requests(self._running, advancing)
+        self._is_board_stale = False
 
     def _plan_step(self) -> bool:
         self._depths.begin_step(len(self._running))
@@ -176,7 +184,7 @@ class Scheduler(Role):
         if not entries:
             return False
         if joins:
-            self.board.show_requests(self._running)
+            self._show_requests()
         self._in_flight.append(entries)
         self._issuer.offer(joins, [entry for _, entry in entries], any(each.awaits_drafts for each in work))
         return True
@@ -274,6 +282,8 @@ class Scheduler(Role):
             self._preempted.remove(sequence)
         else:
             del self._waiting[request.request_id]
+        # One that was preempted or resumed has been counted.
+        if not (sequence.was_preempted or request.resume_output_ids):
             self._metrics.queue_time.observe(max(0.0, time.time() - request.arrival_time_s))
             self._metrics.cache_queries.inc(length if caching else 0)
             self._metrics.cache_hits.inc(len(hits) * block_size)
@@ -331,7 +341,10 @@ class Scheduler(Role):
             sequence.fewest_in_flight -= entry.samples
             sequence.most_in_flight -= entry.samples + entry.max_drafts
             if not sequence.ended:
-                sequence.token_ids += run
+                if run:
+                    sequence.token_ids += run
+                    sequence.num_outputs += 1
+                    self._is_board_stale |= sequence.num_outputs == OUTPUTS_TO_CLEAR
                 if run or not entry.samples:
                     # The target has not seen the newest token, and a draft model may not have seen the one before.
                     is_decoding = entry.start == DECODING
@@ -360,4 +373,4 @@ class Scheduler(Role):
     def _vacate(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
         self._free_slots.append(sequence.slot)
-        self._has_vacated = True
+        self._is_board_stale = True

@@ -10,6 +10,7 @@ class Sequence:
     def __init__(self, request: Request, block_size: int, has_draft_kv: bool, reply_to: str) -> None:
         self.request, self.reply_to = request, reply_to
         self.token_ids = request.prompt_ids + request.resume_output_ids  # committed
+        self.num_outputs = 0  # in this epoch
         self.was_preempted = False
         self.ended = False
         self.is_answered = False  # it ended by a stop or its length

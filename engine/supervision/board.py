@@ -28,8 +28,9 @@ class Awaited(IntEnum):
     MASKS = 2
 
 
-# STAGE is the activity before any failure. TURNS counts the role's ticks, and LAYERS those that a model has run on the
-# host. DEVICE_BYTES is the memory in use on its GPU. The last three are a scheduler's.
+# STAGE is the activity before any failure. TURNS counts the role's ticks, and LAYERS the layers that a model has run on
+# the host, and the tensors that it has loaded. DEVICE_BYTES is the memory in use on its GPU. The last three are a
+# scheduler's.
 ACTIVITY, STAGE, DEVICE_BYTES, TURNS, LAYERS, AWAITED, PLANNED, COMMITTED, HAS_OFFER = range(9)
 _PAGE_BYTES = 4096
 # The trace has whole pages to itself, since a GPU maps them.
@@ -37,7 +38,8 @@ _TRACE = _PAGE_BYTES // 8
 _WORDS_BYTES = _PAGE_BYTES + -(-layout.TRACE_WORDS * 8 // _PAGE_BYTES) * _PAGE_BYTES
 _ERROR = slice(_WORDS_BYTES, _WORDS_BYTES + 4 * _PAGE_BYTES)
 _REQUESTS = slice(_ERROR.stop, _ERROR.stop + 64 * _PAGE_BYTES)
-BOARD_BYTES = _REQUESTS.stop
+_ADVANCING = slice(_REQUESTS.stop, _REQUESTS.stop + 64 * _PAGE_BYTES)
+BOARD_BYTES = _ADVANCING.stop
 
 
 class Position(NamedTuple):
@@ -56,6 +58,7 @@ class Reading(NamedTuple):
     trace: np.ndarray
     error: str
     request_ids: str  # a scheduler's running requests, one on each line
+    advancing_ids: str  # those of them that have made tokens in this epoch
     is_alive: bool = True
     is_suspended: bool = False
     resident_bytes: int = 0
@@ -108,7 +111,7 @@ class Board:
 
     def clear(self) -> None:
         self.words[:] = 0
-        for place in (_ERROR, _REQUESTS):
+        for place in (_ERROR, _REQUESTS, _ADVANCING):
             self._write(place, "")
 
     def count_turn(self) -> None:
@@ -121,8 +124,9 @@ class Board:
         self.trace[layout.PASS_HISTORY + step % layout.HISTORY_STEPS] = total_passes
         self.words[PLANNED] = step + 1
 
-    def show_requests(self, request_ids: Iterable[str]) -> None:
+    def show_requests(self, request_ids: Iterable[str], advancing_ids: Iterable[str] = ()) -> None:
         self._write(_REQUESTS, "\n".join(request_ids))
+        self._write(_ADVANCING, "\n".join(advancing_ids))
 
     def show_failure(self, error: BaseException, traceback: str = "") -> None:
         first_line = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
@@ -143,4 +147,6 @@ class Board:
         words, trace = self.words[: HAS_OFFER + 1].copy(), self.trace[: layout.TRACE_WORDS].copy()
         # Until the start, a trace holds rehearsals, or the last epoch.
         trace *= words[STAGE] >= Activity.COMPILING
-        return Reading(words, trace, self._text(_ERROR), self._text(_REQUESTS), is_alive, is_suspended)
+        return Reading(
+            words, trace, self._text(_ERROR), self._text(_REQUESTS), self._text(_ADVANCING), is_alive, is_suspended
+        )

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 WINDOW_S = 600.0
+# With so many outputs since it was resumed, a request has come through a whole decode step, draft passes included.
+OUTPUTS_TO_CLEAR = 3
 _MOST_REMEMBERED_CULPRITS = 256
 
 
@@ -21,7 +23,7 @@ class Rulings(NamedTuple):
 
 
 class CrashPolicy:
-    """Suspects are the requests that ran in two crashes in a row. A culprit is one that then crashes alone."""
+    """Suspects ran in two crashes in a row, and did not advance between them. A culprit then also crashes alone."""
 
     def __init__(self, max_restarts: int) -> None:
         self._trial: list[str] = []
@@ -39,18 +41,24 @@ class CrashPolicy:
         held = frozenset(request_id for suspects in self._untried for request_id in suspects)
         return Rulings(frozenset(self._trial), held, self._is_tried_alone, frozenset(self._culprits))
 
-    def note_crash(self, running: Collection[str], has_committed: bool, now_s: float) -> bool:
-        """Whether the engine may restart. `has_committed` says that it ran a step since the last crash."""
+    def note_crash(
+        self, running: Collection[str], has_committed: bool, now_s: float, advancing: Collection[str] = ()
+    ) -> bool:
+        """Whether the engine may restart.
+
+        Since the last crash, it ran a step if `has_committed`, and the requests in `advancing` made tokens.
+        """
         self._has_worked |= has_committed
         running = frozenset(running)
-        if on_trial := [request_id for request_id in self._trial if request_id in running]:
+        stuck = running.difference(advancing)
+        if on_trial := [request_id for request_id in self._trial if request_id in stuck]:
             if len(self._trial) == len(running) == 1:
                 self._convict()
             else:
                 self._try_half(on_trial)
         else:
             self._unexplained_s.append(now_s)
-            if repeated := sorted(running & self._in_last_crash):
+            if repeated := sorted(stuck & self._in_last_crash):
                 self._num_pending += 2
                 # A second culprit could otherwise keep the first suspects from ever running.
                 if self._trial:

@@ -96,13 +96,16 @@ class Watchdog:
     def _find_silence(self, readings: Readings) -> Finding | None:
         """A running rank can be silent through another's fault, so `_find_stall` judges those."""
         silent = {seat: reading.activity for seat, reading in readings.items() if self._is_silent(seat, reading)}
+        # Those further on in their start only wait for the last, however long these take while they make progress.
+        earliest = min(reading.activity for reading in readings.values())
+        is_overdue = self._unchanged_s("earliest", earliest) >= self._slow_timeout_s
         # A download can take hours, and has the hub client's own deadlines.
         if any(reading.activity == Activity.DOWNLOADING for reading in readings.values()):
             return None
-        if any(activity < Activity.RUNNING for activity in silent.values()):
-            # Those further on in their start only wait for these.
-            earliest = min(reading.activity for reading in readings.values())
-            return self._stalled(readings, [seat for seat, each in readings.items() if each.activity == earliest])
+        if earliest < Activity.RUNNING and is_overdue and earliest in silent.values():
+            # Each loads by itself, but those that connect wait for each other.
+            suspects = silent if earliest == Activity.LOADING else readings
+            return self._stalled(readings, [seat for seat in suspects if readings[seat].activity == earliest])
         others = [seat for seat, activity in silent.items() if seat.role != TARGET and activity == Activity.RUNNING]
         return self._stalled(readings, others) if others else None
 
@@ -114,14 +117,16 @@ class Watchdog:
             elif reading.is_suspended:
                 return conclude(self._layout, readings, "suspended", {seat: f"is suspended{where(seat, reading)}"})
             elif reading.activity < Activity.RUNNING:
-                clauses[seat] = f"spent over {self._slow_timeout_s:g} s {reading.activity.name.lower()}"
+                clauses[seat] = f"made no progress in {self._slow_timeout_s:g} s of {reading.activity.name.lower()}"
             else:
                 clauses[seat] = f"stalled{where(seat, reading)}"
         return conclude(self._layout, readings, "stalled", clauses)
 
     def _find_stall(self, readings: Readings, groups: range) -> Finding | None:
         """These groups take their steps together, so they are stuck only when none of their ranks moves."""
-        members = {seat: reading for seat, reading in readings.items() if seat.group in groups}
+        # Steps go on while a new draft actor loads.
+        present = {seat: each for seat, each in readings.items() if seat.role != DRAFT or each.has_started}
+        members = {seat: reading for seat, reading in present.items() if seat.group in groups}
         work = tuple(
             (each.activity, each.words[LAYERS:].tobytes(), each.trace[: layout.RING].tobytes())
             for each in members.values()

@@ -4,11 +4,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from ...kernels.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thought
 from ..messages import Request
-from ..requests.grammars import LIMITS
 
 
 class _Phase(Enum):
@@ -33,12 +32,12 @@ def _allows(line: np.ndarray, token: int) -> bool:
 
 
 class Constraint:
-    """The grammar binds the answer, which starts when the thinking ends. Making one compiles it."""
+    """The grammar binds the answer, which starts when the thinking ends."""
 
-    def __init__(self, request: Request, tokenizer: LLTokenizer, markers: Markers | None) -> None:
+    def __init__(self, request: Request, matcher: LLMatcher, eos_token_ids: list[int], markers: Markers | None) -> None:
         assert request.grammar is not None
-        self.matcher = LLMatcher(tokenizer, request.grammar.source, log_level=0, limits=LIMITS)
-        self._eos_token_ids = frozenset(tokenizer.eos_tokens)
+        self.matcher = matcher
+        self._eos_token_ids = frozenset(eos_token_ids)
         self._markers = markers or Markers([], [], [])
         self._budget = request.processing.thinking_budget
         if (thought := request.processing.prompt_thought) != NOT_THINKING:
@@ -46,7 +45,7 @@ class Constraint:
         else:
             self._stage = _Stage(_Phase.UNDECIDED if request.grammar.may_think_first else _Phase.ANSWERING, [])
         self.commit(request.resume_output_ids)
-        # The first mask builds much of the lexer, and here that delays no step.
+        # After a resume, the next mask can build much of the lexer. Here that delays no step.
         self.matcher.compute_bitmask()
 
     def commit(self, tokens: list[int]) -> None:

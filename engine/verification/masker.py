@@ -1,37 +1,26 @@
-"""Compiles grammars beside the steps, and makes each step's masks while its forward pass runs."""
+"""Makes each step's masks while its forward pass runs."""
 
 import os
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 from ...kernels.limits import NO_MASK, WITHHELD
 from ..config.resolved import EngineConfig
 from ..mask_memory import MaskMemory
-from ..messages import Request
 from .constraint import Constraint
 
-# Far more than the cores, so that a quick compile does not queue behind slow ones.
-_COMPILE_THREADS = 32
 _MOST_MASK_THREADS = 8
 
 
 class Masker:
-    def __init__(self, config: EngineConfig, tokenizer: LLTokenizer | str) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         self.memory = MaskMemory(config)
-        self._tokenizer = tokenizer
-        self._markers = config.thinking_markers
-        self._compiler = ThreadPoolExecutor(_COMPILE_THREADS, thread_name_prefix="grammar")
         self._executor = LLExecutor(min(_MOST_MASK_THREADS, len(os.sched_getaffinity(0))))
         self._last_lines: dict[int, list[int]] = {}
         self._kept: dict[Constraint, np.ndarray] = {}
-
-    def compile(self, request: Request) -> Future[Constraint]:
-        assert not isinstance(self._tokenizer, str)
-        return self._compiler.submit(Constraint, request, self._tokenizer, self._markers)
 
     def keep_first_mask(self, slot: int, constraint: Constraint) -> None:
         """The step went on without this request's masks. The next needs no work, so a slow grammar still advances."""

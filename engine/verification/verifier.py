@@ -3,7 +3,6 @@
 import math
 import time
 from collections import defaultdict, deque
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from ..messages import (
     Compiled,
     DraftCounts,
     Drafts,
+    Heartbeat,
     Masks,
     Message,
     Output,
@@ -32,6 +32,8 @@ from ..messages import (
 from ..metrics import VerifierMetrics
 from ..role import Epoch, Post, Role
 from ..text.vocabulary import Vocabulary
+from .clients import ClientWatch
+from .compiler import GrammarCompiler
 from .constraint import Constraint
 from .masker import Masker
 from .transcript import Transcript
@@ -40,7 +42,6 @@ from .transcript import Transcript
 @dataclass
 class _OpenRequest:
     request: Request
-    reply_to: str
     transcript: Transcript
     constraint: Constraint | None = None
     prompt_scores: list[Scores] = field(default_factory=list)
@@ -49,6 +50,10 @@ class _OpenRequest:
     first_output_s: float = 0.0
     last_output_s: float = 0.0
 
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.request.resume_output_ids) + self.num_new_tokens
+
 
 class Verifier(Role):
     def __init__(self, config: EngineConfig, post: Post) -> None:
@@ -56,12 +61,15 @@ class Verifier(Role):
         self._metrics = VerifierMetrics(config, post.seat.group, self.registry)
         vocabulary = Vocabulary(config)
         self._tokenizer = vocabulary.tokenizer
-        self._masker = Masker(config, vocabulary.for_grammars)
+        self._masker = Masker(config)
+        self._compiler = GrammarCompiler(vocabulary.for_grammars, config.thinking_markers)
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
-        self._compiling: dict[str, Future[Constraint]] = {}
+        self._compiler.forget_all()
         self._open: dict[str, _OpenRequest] = {}
+        self._reply_addresses: dict[str, str] = {}  # of the open requests
+        self._clients = ClientWatch(self, self._reply_addresses)
         self._slot_owners: dict[int, str] = {}
         self._plans: deque[Plan] = deque()
         self._current: Plan | None = None  # begun, and waiting for its result
@@ -78,21 +86,29 @@ class Verifier(Role):
         elif isinstance(message, Submit):
             request = message.request
             transcript = Transcript(request, self._tokenizer, self.config.eos_token_ids)
-            self._open[request.request_id] = _OpenRequest(request, message.reply_to, transcript)
+            self._open[request.request_id] = _OpenRequest(request, transcript)
+            self._reply_addresses[request.request_id] = message.reply_to
+            if message.has_heartbeat:
+                self._clients.note_alive(message.reply_to)
             if request.grammar:
-                self._compiling[request.request_id] = self._masker.compile(request)
-        elif isinstance(message, Abort | Reject) and (state := self._open.pop(message.request_id, None)):
-            if compiling := self._compiling.pop(message.request_id, None):
-                compiling.cancel()
+                self._compiler.add(request)
+        elif isinstance(message, Heartbeat):
+            self._clients.answer(message)
+        elif isinstance(message, Abort | Reject) and (state := self._open.get(message.request_id)):
             if isinstance(message, Reject):
-                self.send(
-                    state.reply_to, Outputs(self.epoch, [Output(message.request_id, [], "", "error", message.reason)])
-                )
+                failure = Output(message.request_id, [], "", "error", message.reason, offset=state.num_output_tokens)
+                self.send(self._reply_addresses[message.request_id], Outputs(self.epoch, [failure]))
+            self._close(message.request_id)
             self._metrics.finished["error" if isinstance(message, Reject) else "abort"].inc()
 
+    def _close(self, request_id: str) -> None:
+        del self._open[request_id], self._reply_addresses[request_id]
+        self._compiler.forget(request_id)
+
     def tick(self) -> bool:
-        for request_id in [request_id for request_id, compiling in self._compiling.items() if compiling.done()]:
-            self._open[request_id].constraint = self._compiling.pop(request_id).result()
+        self._clients.tick()
+        for request_id, constraint in self._compiler.take_ready().items():
+            self._open[request_id].constraint = constraint
             self.send(self.colleague(SCHEDULER), Compiled(self.epoch, request_id))
         while True:
             if self._current is None and self._plans and not self._lacks_drafts(self._plans[0]):
@@ -102,7 +118,7 @@ class Verifier(Role):
                 self._commit(self._current, self._results.popleft())
                 self._current = None
             else:
-                return bool(self._compiling)
+                return self._compiler.is_busy
 
     def _lacks_drafts(self, plan: Plan) -> bool:
         return plan.has_masks and plan.depth > 0 and plan.header.step not in self._drafts
@@ -155,12 +171,12 @@ class Verifier(Role):
                 predicted = counts if entry.slot in predicted_slots else (0, 0)
                 output = replace(output, drafts=DraftCounts(1, *counts, *predicted))
                 self._count_drafts(output.drafts)
-            outputs[state.reply_to].append(output)
+            outputs[self._reply_addresses[request_id]].append(output)
             self._count_tokens(state, len(kept), now_s)
             if output.finish_reason:
                 self._count_finish(state, output.finish_reason, now_s)
                 finished_slots.append(entry.slot)
-                del self._open[request_id]
+                self._close(request_id)
 
         self.send(self.colleague(SCHEDULER), Commit(self.epoch, result.step, runs, finished_slots))
         for address, batch in outputs.items():
@@ -180,10 +196,16 @@ class Verifier(Role):
                 cause = state.constraint.matcher.get_error().partition("\n")[0][:200]
                 stop_reason = f"the grammar has no way on from here, or is too complex to follow ({cause})."
             state.constraint.commit(kept)
-        num_cached = state.num_cached_tokens or 0
-        request_id = state.request.request_id
         return Output(
-            request_id, kept, text, finish_reason, stop_reason, num_cached, scores[: len(kept)], prompt_scores
+            state.request.request_id,
+            kept,
+            text,
+            finish_reason,
+            stop_reason,
+            num_cached_tokens=state.num_cached_tokens or 0,
+            scores=scores[: len(kept)],
+            prompt_scores=prompt_scores,
+            offset=state.num_output_tokens,
         )
 
     def _count_drafts(self, drafts: DraftCounts) -> None:
@@ -198,6 +220,8 @@ class Verifier(Role):
             self._metrics.inter_token.observe(now_s - state.last_output_s)
         else:
             state.first_output_s = now_s
+        # A resumed request had its first token in another epoch.
+        if not state.num_output_tokens:
             self._metrics.prompt_tokens.inc(len(state.request.prompt_ids))
             self._metrics.first_token.observe(max(0.0, now_s - state.request.arrival_time_s))
         state.last_output_s = now_s

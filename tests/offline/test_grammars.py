@@ -9,7 +9,7 @@ import pytest
 from llguidance import LLParserLimits
 
 from outrider.engine import RequestError, SamplingParams
-from outrider.engine.verification import constraint, masker
+from outrider.engine.verification import compiler
 from tests.support.checkpoints import COUNTING, EOS, encode
 from tests.support.engines import generate_counted, make_llm, tokens_of
 from tests.support.heads import TAPS, save_random_eagle3
@@ -89,11 +89,11 @@ def test_drafts_that_the_grammar_allows_are_accepted(scripted_with, kind):
 def test_a_slow_compile_delays_only_its_own_request(scripted, monkeypatch):
     others_are_done = threading.Event()
 
-    def compile_slowly(request, *rest):
-        assert "slow" not in request.grammar.source or others_are_done.wait(60)
-        return constraint.Constraint(request, *rest)
+    def compile_slowly(tokenizer, source, compile_matcher=compiler.compile_matcher):
+        assert "slow" not in source or others_are_done.wait(60)
+        return compile_matcher(tokenizer, source)
 
-    monkeypatch.setattr(masker, "Constraint", compile_slowly)
+    monkeypatch.setattr(compiler, "compile_matcher", compile_slowly)
     llm, finished = make_llm(scripted, scripted), []
     grammars = [{"choice": ["slow"]}, {"choice": ["slow too"]}, {"choice": ["quick"]}, None]
     requests = [llm._factory.make(encode(">"), SamplingParams(structured_outputs=each), 16)[0] for each in grammars]
@@ -107,8 +107,20 @@ def test_a_slow_compile_delays_only_its_own_request(scripted, monkeypatch):
     assert finished[2:] == [requests[0].request_id]
 
 
+def test_open_requests_of_one_salt_share_a_compile(scripted, monkeypatch):
+    compiled, compile_matcher = [], compiler.compile_matcher
+    monkeypatch.setattr(compiler, "compile_matcher", lambda *args: compiled.append(1) or compile_matcher(*args))
+    llm, asked = make_llm(scripted), {"structured_outputs": {"regex": "[a-z]{3}[0-9]{3}"}}
+    params = [SamplingParams(**asked, n=8, seed=1, cache_salt=salt) for salt in "aab"]
+    texts = [each.text for result in llm.generate([">"] * 3, params) for each in result.outputs]
+    assert all(re.fullmatch("[a-z]{3}[0-9]{3}", text) for text in texts) and len(set(texts)) > 1
+    assert len(compiled) == 2
+    llm.generate(">", params[0])
+    assert len(compiled) == 3, "nothing is kept once they have ended"
+
+
 def test_a_grammar_that_hits_a_limit_fails_its_request_alone(engines, monkeypatch):
-    monkeypatch.setattr(constraint, "LIMITS", LLParserLimits(max_lexer_states=20, verbose_errors=False))
+    monkeypatch.setattr(compiler, "LIMITS", LLParserLimits(max_lexer_states=20, verbose_errors=False))
     params = [SamplingParams(structured_outputs={"regex": "[a-z]{100}"}, max_tokens=110), SamplingParams(seed=1)]
     results = engines[1].generate([[9]] * 2, params)
     assert results[0].outputs[0].finish_reason == "error"

@@ -11,7 +11,7 @@ from outrider.engine.drafting.ngram import NgramDrafter
 from outrider.engine.execution.patience import Patience
 from outrider.engine.layout import TARGET, VERIFIER, Seat
 from outrider.engine.supervision.faults import Fault
-from outrider.engine.verification import constraint, masker
+from outrider.engine.verification import compiler, constraint, masker
 from outrider.models.vocabulary import Logits
 from tests.support.engines import GRAMMARS, generate_counted, imitate_graphs, make_llm, random_prompt, tokens_of
 from tests.support.servers import wait_until
@@ -101,7 +101,7 @@ def test_bursts_with_idle_gaps(engine, check):
 
 def test_aborts_and_a_slow_compile_land_between_steps(engine, plain, monkeypatch):
     may_compile = threading.Event()
-    monkeypatch.setattr(masker, "Constraint", lambda *args: may_compile.wait(60) and constraint.Constraint(*args))
+    monkeypatch.setattr(compiler, "Constraint", lambda *args: may_compile.wait(60) and constraint.Constraint(*args))
     params = [sampled(3, 40), SamplingParams(seed=4, **GRAMMARS[0])]
     kept = [engine.submit([4], each, group) for group, each in enumerate(params)]
     for num_outputs in (0, 1, 2):
@@ -149,7 +149,7 @@ def test_a_grammar_whose_masks_are_always_late_still_ends(trained, plain, monkey
 
 
 def test_a_role_that_skipped_steps_to_catch_up_is_waited_for_again():
-    patience = Patience(lambda: 0.0, adapts=True)
+    patience = Patience(lambda: 0.0, adapts=True, others_wait=True)
     assert [patience.has_run_out(step) for step in range(6)] == [False, False, True, True, True, True]
     patience.note_answer(0)
     assert patience.has_run_out(6)

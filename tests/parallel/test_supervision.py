@@ -88,7 +88,7 @@ def test_a_start_that_never_ends_is_laid_to_the_rank_that_loads(boards):
     for seat in RANKS:
         boards[seat].show(Activity.LOADING if seat == RANKS[2] else Activity.CONNECTING)
     finding, time_s = watch(boards, RANKS)
-    assert (finding.summary, finding.phase, time_s) == ("rank 2 spent over 50 s loading", "loading", 51)
+    assert (finding.summary, finding.phase, time_s) == ("rank 2 made no progress in 50 s of loading", "loading", 51)
 
 
 @pytest.mark.parametrize("raises", [False, True])
@@ -99,8 +99,8 @@ def test_a_report_from_the_start_leaves_out_rehearsals(boards, raises):
     if raises:
         board.show_failure(OSError("no such file"))
     report = make_report(SEATING, watch(boards, RANKS[1:2])[0], read(boards), {})
-    sentence = "rank 1 raised while loading (OSError: no such file)" if raises else "rank 1 spent over 50 s loading"
-    assert (report["summary"], report["phase"]) == (sentence, "loading")
+    clause = "raised while loading (OSError: no such file)" if raises else "made no progress in 50 s of loading"
+    assert (report["summary"], report["phase"]) == (f"rank 1 {clause}", "loading")
     assert not any(process.get("collectives") for process in report["processes"])
 
 

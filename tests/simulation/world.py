@@ -1,38 +1,45 @@
-"""The real control roles, watchdog and crash policy, on a fake clock, channels and ranks.
+"""The real control roles, watchdog, engine group and ingress client, on a fake clock, channels and ranks.
 
 Transfers run between the groups of one engine, each of which both prefills and decodes.
 """
 
-import heapq
+import asyncio
+import logging
 import random
-from collections import Counter
+from collections import Counter, defaultdict, deque
+from contextlib import ExitStack
 from functools import cache, partial
-from itertools import count
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer, models
 
+from outrider.actors import client, group, watchdog, watching
+from outrider.actors.streams import request_id_of
 from outrider.engine.assembly import create_role
-from outrider.engine.config.options import parse_options
+from outrider.engine.config.options import WatchdogOptions, parse_options
 from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
-from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, TRANSFER, Seat
-from outrider.engine.messages import Abort, Depths, Request, Sampling, Source, StopRules, Submit, Wishes
-from outrider.engine.requests.routing import Router
+from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, TRANSFER, VERIFIER, Seat
+from outrider.engine.messages import Depths, Submit, Wishes
 from outrider.engine.role import Epoch, Post
+from outrider.engine.supervision import hang_log
 from outrider.engine.supervision.board import Activity, Board
-from outrider.engine.supervision.crashes import CrashPolicy
-from outrider.engine.supervision.report import make_report
-from outrider.engine.supervision.watchdog import POLL_S, Watchdog
-from outrider.engine.transfer.orders import Leased, Letter
+from outrider.engine.supervision.watchdog import POLL_S
+from outrider.engine.transfer.orders import Letter
 from outrider.engine.transfer.protocol import Profile
+from outrider.engine.verification import clients
 from outrider.models.errors import PeerLost
 from outrider.models.spec import HeadSpec
+from tests.simulation.fleet import FakeActor, FakeFleet, FakeProbe
+from tests.simulation.ingress import DEPTH, LEASE_S, MAX_LEN, Ingress
+from tests.simulation.loop import VirtualLoop
 from tests.simulation.ranks import FakeLink, FakeRank
-from tests.support.fake_device import BLOCK, NUM_TOKENS, STOP, expected_output
+from tests.support.fake_device import BLOCK, NUM_TOKENS
 
-MAX_LEN, DEPTH, LEASE_S = 32, 3, 0.8
-CLIENT = "client"
+# Scaled to requests that last a fraction of a second. A channel that is only slow then passes for a lost ingress too.
+HEARTBEAT_PERIOD_S, CLIENT_TIMEOUT_S, SLOWEST_MESSAGE_S = 0.05, 0.2, 0.3
+MISHAPS = ("lost ingress", "full channel", "lost watchdog")
 LAYOUTS = [
     (1, 1, False),
     (2, 1, False),
@@ -86,7 +93,7 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, has_transfers)
 
 
 class World:
-    timeout_s = 1.0
+    timeout_s, ready_timeout_s = 1.0, 3.0
 
     def __init__(self, seed, rank_class=FakeRank):
         self.rng, self.rank_class, self.seen = (rng := random.Random(seed)), rank_class, Counter()
@@ -94,41 +101,98 @@ class World:
         cast = cast_for(*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)])), self.has_transfers)
         cast.world, self.config, self.boards, self.roles = self, cast.config, cast.boards, dict(cast.roles)
         self.layout, self.num_blocks = cast.config.layout, rng.choice([8, 11, 40])
-        self.now_s, self.events, self.order, self.channel_ends = 0.0, [], count(), {}
-        self.policy, self.epoch, self.fault, self.struck = CrashPolicy(max_restarts=50), 0, None, {}
-        self.requests, self.received, self.open, self.poisons = {}, {}, set(), set()
-        self.handed_over = set()
-        self._begin_epoch()
-        arrival_s, has_poison = 0.0, rng.random() < 0.1
+        self.loop, self.errors, self.num_due = VirtualLoop(), [], 0
+        self.channels, self.channel_ends, self.full_until_s = defaultdict(deque), {}, {}
+        self.epoch, self.fault, self.struck, self.halted = 0, None, {}, {}
+        self.ingresses, self.users, self.poisons = {}, {}, set()
+
+    @property
+    def now_s(self):
+        return self.loop.time()
+
+    def after(self, delay_s, action):
+        def act():
+            self.num_due -= 1
+            action()
+
+        self.num_due += 1
+        self.loop.call_later(delay_s, act)
+
+    def run(self):
+        before = self._count_metrics()
+        with ExitStack() as stack:
+            for module, fakes in self._fakes().items():
+                stack.enter_context(patch.multiple(module, **fakes))
+            logging.disable()
+            stack.callback(logging.disable, logging.NOTSET)
+            self.loop.set_exception_handler(lambda _, context: self.errors.append(context["exception"]))
+            stack.enter_context(asyncio.Runner(loop_factory=lambda: self.loop)).run(self._live())
+        return self.seen + (self._count_metrics() - before)
+
+    def _fakes(self):
+        """Only what touches Ray, a process, a file or a real length of time."""
+        probe, ray = partial(FakeProbe, self), SimpleNamespace(kill=lambda actor: None)
+
+        def place(actor_class, bundle, *args):
+            self.watchdog = FakeActor(actor_class(*args))
+            return self.watchdog
+
+        return {
+            group: {"Fleet": lambda *_: FakeFleet(self)},
+            watching: {"place": place, "Probe": probe, "ray": ray, "ready_timeout_s": lambda: self.ready_timeout_s},
+            watchdog: {"Probe": probe, "this_process": tuple},
+            hang_log: {"save_report": self._judge_report},
+            client: {"HEARTBEAT_PERIOD_S": HEARTBEAT_PERIOD_S},
+            clients: {"CLIENT_TIMEOUT_S": CLIENT_TIMEOUT_S},
+        }
+
+    async def _live(self):
+        """Until all work is done and nothing is left to report."""
+        settings = WatchdogOptions(timeout=self.timeout_s, max_restarts=self._plan())
+        options = self.config.options.model_copy(update={"watchdog_config": settings})
+        self.group = group.EngineGroup(options, False, "", {"replica": "replica"})
+        await self.group.start()
+        self._start_ingress()
+        while self.num_due or self.users or self.struck or self.halted or self._has_blocks_out():
+            await asyncio.sleep(POLL_S)
+            self._poll()
+            assert self.now_s < 300, f"requests {sorted(self.users)} never finished, or blocks leaked"
+
+    def _plan(self):
+        """Returns the most restarts that the plan can need."""
+        rng = self.rng
+        arrival_s, has_poison = 0.001, rng.random() < 0.1
         for number in range(rng.randint(1, 10)):
             arrival_s += rng.choice([0, 0, 0, 0, 0.01, 0.05, 0.3])
             self.after(arrival_s, partial(self._arrive, str(number), has_poison and rng.random() < 0.3))
-        for _ in range(0 if has_poison else rng.randrange(3)):
-            self.after(rng.uniform(0, arrival_s + 0.1), self._plant_fault)
+        for _ in range(num_faults := 0 if has_poison else rng.randrange(3)):
+            self.after(rng.uniform(0.001, arrival_s + 0.1), self._plant_fault)
+        for _ in range(rng.choice([0, 0, 1, 3])):
+            self.after(rng.uniform(0.001, arrival_s + 0.2), self._plant_mishap)
         for _ in range(rng.choice([0, 12])):
-            self.after(rng.uniform(0, arrival_s + 0.2), self._wish)
+            self.after(rng.uniform(0.001, arrival_s + 0.2), self._wish)
+        return 50 if has_poison else num_faults
+
+    def _start_ingress(self):
+        name = f"ingress {len(self.ingresses)}"
+        self.ingress = self.ingresses[name] = Ingress(self, name)
+
+    def _arrive(self, request_id, is_poison):
+        def leave(user):
+            del self.users[request_id]
+            if not user.cancelled():
+                user.result()
+
+        self.poisons.update([request_id] * is_poison)
+        self.users[request_id] = self.ingress.arrive(request_id, is_poison)
+        self.users[request_id].add_done_callback(leave)
 
     def _wish(self):
         """As a draft role would, for any depths at any time."""
         rng = self.rng
-        depths = Depths(rng.randint(0, DEPTH), {name: rng.randint(0, DEPTH) for name in sorted(self.open)[::2]})
-        self.send(CLIENT, Seat(SCHEDULER, rng.randrange(self.layout.num_groups)), Wishes(self.epoch, depths, Depths()))
-
-    def after(self, delay_s, action):
-        heapq.heappush(self.events, (self.now_s + delay_s, next(self.order), action))
-
-    def run(self):
-        """Until all work is done and nothing is left to report."""
-        before = self._count_metrics()
-        while self.events or self.open or self.struck or self._has_blocks_out():
-            poll_s = self.now_s + POLL_S
-            while self.events and self.events[0][0] <= poll_s:
-                self.now_s, _, action = heapq.heappop(self.events)
-                action()
-            self.now_s = poll_s
-            self._poll()
-            assert self.now_s < 120, f"requests {sorted(self.open)} never finished, or blocks leaked"
-        return self.seen + (self._count_metrics() - before)
+        depths = Depths(rng.randint(0, DEPTH), {name: rng.randint(0, DEPTH) for name in sorted(self.users)[::2]})
+        to = Seat(SCHEDULER, rng.randrange(self.layout.num_groups))
+        self.send(Seat(DRAFT), to, Wishes(self.epoch, depths, Depths()))
 
     def _has_blocks_out(self):
         pools = (role._pool for seat, role in self.roles.items() if seat.role == SCHEDULER)
@@ -142,21 +206,25 @@ class World:
         return counts
 
     def send(self, sender, to, message):
-        """Each channel keeps its order, and is now and then slow."""
+        """Each channel keeps its order, and is now and then slow. One that is full refuses the message."""
         if isinstance(message, Letter):
             to, message = Seat(TRANSFER, int(to.split()[-1])), replace(message, sender=str(sender.group))
-        elif isinstance(message, Leased):
-            return self._hand_over(message, Source(str(sender.group), "", 0, message.lease_id))
-        elif to != CLIENT and to.role == DRAFT:
+        elif isinstance(to, Seat) and to.role == DRAFT:
             # `_wish` stands in for it.
-            return
-        delay_s = self.rng.uniform(0, 0.002) if self.rng.random() < 0.99 else self.rng.uniform(0, 0.3)
+            return True
+        if self.now_s < self.full_until_s.get((sender, to), 0):
+            self.seen[f"refused {type(message).__name__}"] += 1
+            return False
+        self.seen["resent request"] += isinstance(message, Submit) and "~" in message.request.request_id
+        delay_s = self.rng.uniform(0, 0.002 if self.rng.random() < 0.99 else SLOWEST_MESSAGE_S)
         end_s = self.channel_ends[sender, to] = max(self.channel_ends.get((sender, to), 0), self.now_s + delay_s)
-        heapq.heappush(self.events, (end_s, next(self.order), partial(self._turn, to, message)))
+        (channel := self.channels[sender, to]).append(message)
+        self.after(end_s - self.now_s, lambda: self.turn(to, channel.popleft()))
+        return True
 
-    def _turn(self, seat, message=None):
-        if seat == CLIENT:
-            self._take_outputs(message)
+    def turn(self, seat, message=None):
+        if seat in self.ingresses:
+            self.ingresses[seat].deliver(message)
         elif seat not in self.halted:
             try:
                 if message:
@@ -166,65 +234,23 @@ class World:
                 self.seen["flagged step"] += 1
                 self.fail(seat, error)
 
-    def _arrive(self, request_id, is_poison):
-        rng = self.rng
-        prompt = [1] * rng.randrange(10) + rng.choices([1, 2], k=rng.randint(1, 6))
-        max_len, stops = rng.randint(len(prompt) + 1, MAX_LEN), StopRules(token_ids=[STOP])
-        self.requests[request_id] = Request(
-            request_id, prompt, max_len, Sampling(0), stops, max_drafts=rng.randint(0, DEPTH)
-        )
-        self.received[request_id] = []
-        # Its stand-in goes first, and leaves a lease.
-        if self.has_transfers and not is_poison and rng.random() < 0.8:
-            self.requests[request_id + "+"], self.received[request_id + "+"] = self.requests[request_id], []
-            self.requests[request_id] = Request(
-                request_id, prompt, len(prompt) + 1, Sampling(0), stops, wants_lease=True
-            )
-        self.open.add(request_id)
-        if is_poison:
-            self.poisons.add(request_id)
-        elif rng.random() < 0.15:
-            self.after(rng.uniform(0, 0.2), partial(self._abort, request_id))
-        self._submit_waiting()
-
-    def _hand_over(self, leased, source):
-        request_id = leased.request_id + "+"
-
-        def arrive():
-            if request_id not in self.handed_over:
-                self.handed_over.add(request_id)
-                self.requests[request_id] = replace(self.requests[request_id], request_id=request_id, source=source)
-                self.open.add(request_id)
-                self._submit_waiting()
-                if self.rng.random() < 0.3:
-                    self.after(self.rng.uniform(0, 0.05), partial(self._abort, request_id))
-
-        self.after(self.rng.choice([0, 0, 0.01, 0.1, self.rng.uniform(0.5, 1.5) * LEASE_S]), arrive)
-
-    def _submit_waiting(self):
-        for request_id in filter(self.policy.rulings.lets_run, sorted(self.open - self.groups.keys())):
-            request = replace(self.requests[request_id], resume_output_ids=list(self.received[request_id]))
-            group = self.groups[request_id] = self.router.place(request).group
-            self.requests[request_id] = replace(request, source=None, resume_output_ids=[])
-            self.send(CLIENT, Seat(SCHEDULER, group), Submit(self.epoch, request, CLIENT))
-
-    def _abort(self, request_id):
-        if request_id in self.open and request_id in self.groups:
-            self.seen["abort"] += 1
-            self.open.remove(request_id)
-            self.send(CLIENT, Seat(SCHEDULER, self.groups[request_id]), Abort(self.epoch, request_id))
-
-    def _take_outputs(self, message):
-        for output in message.outputs if message.epoch == self.epoch else ():
-            received, expected = self.received[output.request_id], expected_output(self.requests[output.request_id])
-            received += output.token_ids
-            assert received == (expected if output.finish_reason else expected[: len(received)])
-            self.advanced.add(output.request_id)
-            if output.finish_reason:
-                self.open.discard(output.request_id)
+    def _plant_mishap(self):
+        """None of these may cost a restart, or a request of a living ingress."""
+        rng, kind = self.rng, self.rng.choice(MISHAPS)
+        if kind == "lost ingress":
+            self.ingress.die()
+            self._start_ingress()
+        elif kind == "full channel":
+            name, roles = self.ingress.local_address, [SCHEDULER, VERIFIER, *[TRANSFER] * self.has_transfers]
+            seat = Seat(rng.choice(roles), rng.randrange(self.layout.num_groups))
+            ends = (name, seat) if seat.role == SCHEDULER else (seat, name)
+            self.full_until_s[ends] = self.now_s + rng.choice([0.02, 0.1, 0.5])
+        else:
+            self.watchdog.is_dead = True
+        self.seen[kind] += 1
 
     def _plant_fault(self):
-        if self.fault or self.struck:
+        if self.fault or self.struck or self.halted:
             return
         kind = self.rng.choice([*FINDINGS, *HARMLESS])
         ranks = [seat for seat in self.boards if seat.role == TARGET]
@@ -247,7 +273,7 @@ class World:
         return True
 
     def is_poisoned(self, seat, request_ids):
-        if is_poisoned := seat.tensor_rank == 0 and not self.poisons.isdisjoint(request_ids):
+        if is_poisoned := seat.tensor_rank == 0 and not self.poisons.isdisjoint(map(request_id_of, request_ids)):
             self.struck[seat] = ("raise", self.now_s)
         return is_poisoned
 
@@ -259,51 +285,33 @@ class World:
         for seat, role in self.roles.items():
             if seat not in self.halted and not (seat.role == TARGET and role.is_busy):
                 self.boards[seat].count_turn()
-                self._turn(seat)
-        states = {seat: self.halted.get(seat) for seat in self.boards}
-        readings = {seat: self.boards[seat].read(state != "kill", state == "suspend") for seat, state in states.items()}
-        finding = self.watchdog.check(readings, self.now_s)
+                self.turn(seat)
+        if self.errors:
+            raise self.errors[0]
+        assert not self.group.failure, self.group.failure
+        # A new watchdog starts its clocks anew, and the loss of the last shows only when its call ends.
+        patience_s = self.timeout_s + 2 + self.seen["lost watchdog"] * (self.timeout_s + 1)
         for seat, (kind, struck_s) in self.struck.items():
-            assert self.now_s - struck_s < self.timeout_s + 2, f"a {kind} of {seat} went unseen"
-        if finding:
-            self._recover(finding, make_report(self.layout, finding, readings, {}))
-        elif (
-            (trial := self.policy.rulings.on_trial) and not self.struck and self.open.isdisjoint(trial - self.advanced)
-        ):
-            self.policy.acquit()
-            self._submit_waiting()
+            assert self.now_s - struck_s < patience_s, f"a {kind} of {seat} went unseen"
+        for seat, role in self.roles.items() if not self.halted else ():
+            for name in role._reply_addresses.values() if seat.role == VERIFIER else ():
+                # Its last message and the abort each cross two channels.
+                limit_s, died_s = CLIENT_TIMEOUT_S + 4 * SLOWEST_MESSAGE_S + POLL_S, self.ingresses[name].died_s
+                assert died_s is None or self.now_s - died_s < limit_s, f"{name} is dead, and still has requests"
 
-    def _recover(self, finding, report):
-        assert self.struck, f"a false alarm: {finding.summary}"
-        for seat in finding.culprits:
-            assert seat in self.struck and FINDINGS[self.struck[seat][0]] == finding.kind, (finding, self.struck)
-            self.seen[self.struck[seat][0]] += 1
-        assert self.policy.note_crash(report["request_ids"], True, self.now_s)
-        culprits = self.policy.rulings.culprits
-        assert culprits <= self.poisons
-        self.seen["conviction"] += len(self.open & culprits)
-        self.open -= culprits
-        if self.rng.random() < 0.2:
-            self._watch_a_slow_load(finding.culprits)
-        self._begin_epoch()
+    def _judge_report(self, folder, report):
+        if report["recovery"] or report["culprits"] == ["the watchdog"]:
+            return
+        assert self.struck, f"a false alarm: {report['summary']}"
+        struck = {self.layout.name(seat): kind for seat, (kind, _) in self.struck.items()}
+        for name in report["culprits"]:
+            assert name in struck and FINDINGS[struck[name]] == report["kind"], (report["summary"], struck)
+            self.seen[struck[name]] += 1
 
-    def _watch_a_slow_load(self, replaced):
-        """The ranks that are kept still show their old traces meanwhile."""
-        for seat, board in self.boards.items():
-            board.clear()
-            board.show(Activity.LOADING if seat in replaced else Activity.CONNECTING)
-        watchdog = Watchdog(self.layout, self.timeout_s, 10 * self.timeout_s)
-        for second in range(4):
-            finding = watchdog.check({seat: board.read() for seat, board in self.boards.items()}, second)
-            assert finding is None, f"a false alarm: {finding.summary}"
-
-    def _begin_epoch(self):
+    def begin_epoch(self):
         """Messages of the old epoch are still on their way."""
         self.epoch += 1
-        self.halted, self.struck, self.groups, self.advanced = {}, {}, {}, set()
-        layout = self.layout
-        self.watchdog = Watchdog(layout, self.timeout_s, 10 * self.timeout_s)
-        self.router = Router(layout.num_groups, BLOCK, self.num_blocks)
+        self.halted, layout = {}, self.layout
         expert_link = FakeLink(layout.num_ranks) if layout.spreads_experts else None
         tensor_links = [
             FakeLink(layout.tensor_size) if layout.tensor_size > 1 else None for _ in range(layout.num_groups)
@@ -315,7 +323,7 @@ class World:
             else:
                 self.roles[seat].start(Epoch(self.epoch, self.num_blocks))
             board.show(Activity.RUNNING)
-        self._submit_waiting()
+        return self.epoch
 
 
 def simulate(seed, rank_class=FakeRank):

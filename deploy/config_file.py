@@ -8,12 +8,15 @@ import yaml
 from ..engine.config.schema import FieldError, OptionSchema
 from ..models.errors import StartupError
 
+_KEY_NAMES = ("api_key", "api-key")
+
 
 def read_config_file(path: str) -> dict[str, Any]:
-    """Its options by their names in snake case. A null means the default."""
+    """Its options by their names in snake case. A null means the default, except for `api_key`."""
     called = f"--config {path!r}"
     try:
-        content = yaml.safe_load(Path(path).expanduser().read_bytes())
+        text = Path(path).expanduser().read_bytes()
+        content = yaml.safe_load(text)
     except OSError as error:
         raise StartupError(f"{called}: cannot read it ({error.strerror}). Check the path.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -24,8 +27,12 @@ def read_config_file(path: str) -> dict[str, Any]:
         ) from None
     if not isinstance(content, dict | None):
         raise StartupError(f"{called}: it must be a mapping of options.")
+    # YAML keeps only the last of equal keys.
+    if content and [key.value for key, _ in yaml.compose(text, yaml.SafeLoader).value if key.value in _KEY_NAMES][1:]:
+        raise StartupError(f"{called}: api_key is given twice. Write several keys as one list.")
     try:
-        given = {name: value for name, value in OptionSchema.respell(content or {}).items() if value is not None}
+        named = OptionSchema.respell(content or {})
+        given = {name: value for name, value in named.items() if value is not None or name == "api_key"}
     except FieldError as error:
         raise StartupError(f"{called}: {error.field} is {error}") from None
     if "applications" in given:

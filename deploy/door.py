@@ -1,47 +1,69 @@
-"""Counts the generation requests that an ingress holds, and turns new ones away once it is full or drains."""
+"""Counts an ingress's sequences and queued tokens, and turns new requests away once it is full or drains."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..actors.endpoint import EngineDown
 from ..engine.config.options import Options
+from ..engine.messages import Request
+from ..engine.requests.errors import RequestError
 
 SHUTTING_DOWN = "the server is shutting down. Send the request to another."
+_SCOPE_KEY = "outrider.admission"
+_CHARS_PER_TOKEN = 4
+
+
+def _queued_tokens(request: Request) -> int:
+    """Its prompt, and whatever else of any length each of its copies takes to the engine."""
+    asked = request.processing
+    lists = (request.prompt_ids, request.prediction, request.stops.token_ids, asked.allowed_ids or (), asked.biases)
+    texts = (request.grammar.source if request.grammar else "", *request.stops.strings)
+    return sum(map(len, (*lists, *asked.bad_words))) + sum(map(len, texts)) // _CHARS_PER_TOKEN
+
+
+def _full(what: str, option: str) -> HTTPException:
+    return HTTPException(429, f"the server has {what}, and {option}. Try again shortly.", {"Retry-After": "1"})
 
 
 class Door:
+    """A limit never turns away a request that is alone, which could only try again for ever."""
+
     def __init__(self, options: Options) -> None:
-        self._most_inside = options.max_num_queued_reqs
-        self._is_open, self._num_inside = True, 0
-        self._is_empty = asyncio.Event()
+        self.most_sequences, self.most_tokens = options.max_num_queued_reqs, options.max_num_queued_tokens
+        self.num_sequences = self.num_tokens = 0
+        self._is_open, self._is_empty = True, asyncio.Event()
         self._is_empty.set()
 
     def require_open(self) -> None:
         if not self._is_open:
             raise EngineDown(SHUTTING_DOWN)
 
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        self._num_inside += 1
-        self._is_empty.clear()
-        try:
-            yield
-        finally:
-            self._num_inside -= 1
-            if not self._num_inside:
-                self._is_empty.set()
+    def require_room(self, num_sequences: int, num_tokens: int, num_own: int = 0) -> None:
+        """`num_own` of the sequences are counted already."""
+        if (others := self.num_sequences - num_own) and others + num_sequences > self.most_sequences:
+            raise _full(f"{others} open sequences", f"its max_num_queued_reqs is {self.most_sequences}")
+        if self.num_tokens and self.num_tokens + num_tokens > self.most_tokens:
+            raise _full(f"{self.num_tokens} queued tokens", f"its max_num_queued_tokens is {self.most_tokens}")
+
+    def count(self, num_sequences: int, num_tokens: int) -> None:
+        self.num_sequences += num_sequences
+        self.num_tokens += num_tokens
+        if self.num_sequences:
+            self._is_empty.clear()
+        else:
+            self._is_empty.set()
 
     def guard(self, route: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             self.require_open()
-            if self._num_inside >= self._most_inside:
-                full = f"the server has {self._most_inside} open requests, its max_num_queued_reqs. Try again shortly."
-                raise HTTPException(429, full, {"Retry-After": "1"})
-            with self.holding():
+            self.require_room(1, 0)
+            admission = scope[_SCOPE_KEY] = Admission(self)
+            with admission.held():
                 await route(scope, receive, send)
 
         return guarded
@@ -51,3 +73,44 @@ class Door:
         self._is_open = False
         with suppress(TimeoutError):
             await asyncio.wait_for(self._is_empty.wait(), timeout_s)
+
+
+class Admission:
+    """One HTTP request's share. It counts as one sequence until its body is known."""
+
+    def __init__(self, door: Door) -> None:
+        self._door, self._num_holders, self._num_sequences = door, 0, 1
+        self._queued_tokens: dict[int, int] = {}  # by choice, until its first output
+        door.count(1, 0)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The share is given back when its last holder leaves."""
+        self._num_holders += 1
+        try:
+            yield
+        finally:
+            self._num_holders -= 1
+            if not self._num_holders:
+                self._door.count(-self._num_sequences, -sum(self._queued_tokens.values()))
+
+    def book(self, requests: Sequence[Request]) -> None:
+        sizes = list(map(_queued_tokens, requests))
+        if sizes[1:] and sum(sizes) > self._door.most_tokens:
+            raise RequestError(
+                f"its {len(sizes)} choices hold {sum(sizes)} tokens, and this server's max_num_queued_tokens is "
+                f"{self._door.most_tokens}. Lower n, or send fewer prompts at once.",
+                "n",
+            )
+        self._door.require_room(len(sizes), sum(sizes), self._num_sequences)
+        self._door.count(len(sizes) - self._num_sequences, sum(sizes))
+        self._num_sequences, self._queued_tokens = len(sizes), dict(enumerate(sizes))
+
+    def note_output(self, index: int) -> None:
+        """From here on, the KV pool bounds that choice's tokens."""
+        if num_tokens := self._queued_tokens.pop(index, 0):
+            self._door.count(0, -num_tokens)
+
+
+def admission_of(http: HttpRequest) -> Admission:
+    return http.scope[_SCOPE_KEY]

@@ -18,10 +18,14 @@ from ..actors.relay import Relay
 from ..engine.config.resolved import EngineConfig
 from ..engine.messages import Request
 from ..engine.requests.errors import GenerationError, RequestError
+from ..engine.requests.grammars import GrammarChecker
+from .door import Admission, admission_of
 from .errors import STATUS, NotFound
+from .grammar_pool import GrammarPool
 from .prompter import Prompter
 from .protocol import GenerationBody
 from .replies import Reply, ReplyContext
+from .tenants import tenant_of
 from .tracing import ID_HEADER, Trace, fingerprint
 from .transfer_params import TransferGate
 from .transport import json_response, parse_body, read_body
@@ -34,7 +38,7 @@ Shaped = TypeVar("Shaped", bound=Reply[Any])
 _GROUP_HEADER = "X-data-parallel-rank"
 # Below this, a thread would cost more than the parsing and tokenising that it takes off the event loop.
 _INLINE_BODY_BYTES = 8 * 2**10
-# Far more than the cores, so that a quick request does not queue behind slow grammars.
+# Far more than the cores, so that a quick request does not queue behind long prompts.
 _WORKER_THREADS = 32
 # Beyond this many logprobs, formatting a reply would stall the other streams.
 _INLINE_SCORES = 64
@@ -68,6 +72,7 @@ class Generation:
         self.config, self.prompter, self._client, self._gate = config, prompter, client, gate
         self._context = ReplyContext(config, prompter.vocabulary, fingerprint(config))
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request")
+        self._grammars = GrammarPool(GrammarChecker(config, prompter.vocabulary.for_grammars))
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
@@ -85,11 +90,19 @@ class Generation:
         return body, run
 
     async def prepare(
-        self, body: Body, run: Run, translate: Callable[[Body], list[Request]], shape: Callable[..., Shaped]
+        self,
+        http: HttpRequest,
+        body: Body,
+        run: Run,
+        translate: Callable[[Body], list[Request]],
+        shape: Callable[..., Shaped],
     ) -> Shaped:
         """Whatever is wrong with a request shows here, before its reply begins."""
         requests = await (self.in_thread if body.structured_outputs else run)(translate, body)
-        requests = await self._gate.apply(body.kv_transfer_params, requests)
+        admission_of(http).book(requests)
+        if body.structured_outputs:
+            requests = await self._grammars.check(tenant_of(http), requests, body.name_of("structured_outputs"))
+        requests = await self._gate.apply(body.kv_transfer_params, tenant_of(http).claim(requests))
         self._client.require_engine()
         return shape(body, requests, self._context)
 
@@ -110,7 +123,7 @@ class Generation:
         if group is not None and group not in map(str, range(num_groups)):
             raise RequestError(f"the header {_GROUP_HEADER} must be a number from 0 to {num_groups - 1}.")
         batches = self._client.generate(reply.requests, int(group) if group else None, is_paced=reply.is_streamed)
-        return _traced(batches, Trace(http.headers.get(ID_HEADER, ""), reply.id, reply.requests))
+        return _traced(batches, Trace(http.headers.get(ID_HEADER, ""), reply.id, reply.requests), admission_of(http))
 
     async def _events(self, reply: Reply[Any], batches: AsyncGenerator[News, None]) -> AsyncGenerator[bytes, None]:
         try:
@@ -137,13 +150,16 @@ async def _collect(reply: Reply[Any], batches: AsyncGenerator[News, None]) -> No
                 reply.collect(index, output)
 
 
-async def _traced(batches: AsyncGenerator[News, None], trace: Trace) -> AsyncGenerator[News, None]:
+async def _traced(
+    batches: AsyncGenerator[News, None], trace: Trace, admission: Admission
+) -> AsyncGenerator[News, None]:
     unfinished_reason = "abort"
     try:
         async with aclosing(batches):
             async for batch in batches:
                 for index, output in batch:
                     trace.note(index, output)
+                    admission.note_output(index)
                 yield batch
     except EngineDown:
         unfinished_reason = "error"

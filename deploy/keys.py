@@ -1,37 +1,41 @@
-"""The API keys that guard an ingress."""
+"""The API keys that guard an ingress, and the tenant that each stands for."""
 
 import hashlib
-import hmac
 import os
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..engine.config.api_keys import keys_in_force
 from ..engine.config.options import Options
+from .tenants import SCOPE_KEY, Tenant
 
-KEY_VARIABLE = "VLLM_API_KEY"
 _REFUSAL = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
 
 
 class Keys:
-    """Compares digests, so that neither a key's text nor its length shows in the time taken."""
+    """Looks up digests, so that neither a key's text nor its length shows in the time taken."""
 
     def __init__(self, options: Options) -> None:
-        keys = [key.get_secret_value() for key in options.api_key] or [os.environ.get(KEY_VARIABLE, "")]
-        # A Secret that was made from a file ends in a line break, which no header can hold.
-        self._digests = [hashlib.sha256(os.fsencode(key.strip())).digest() for key in keys if key]
+        keys = keys_in_force(options.api_key)
+        # Not by position: a prefill and a decode server must agree on a tenant, in whatever order they list the keys.
+        names = [f"named {name}" for name in options.api_key_tenants] or [f"of key {key}" for key in keys]
+        ids = [hashlib.sha256(os.fsencode(name)).hexdigest() if len(set(names)) > 1 else "" for name in names]
+        digests = (hashlib.sha256(os.fsencode(key)).digest() for key in keys)
+        self._tenants = dict(zip(digests, map(Tenant, ids), strict=True))
 
-    def _admits(self, headers: Headers) -> bool:
+    def _find(self, headers: Headers) -> Tenant | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [hashlib.sha256(each.encode("latin-1")).digest() for each in offered if each]
-        return sum(hmac.compare_digest(theirs, ours) for theirs in digests for ours in self._digests) > 0
+        digests = (hashlib.sha256(each.encode("latin-1")).digest() for each in offered)
+        return next((self._tenants[digest] for digest in digests if digest in self._tenants), None)
 
     def guard(self, route: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            if not self._admits(Headers(scope=scope)):
+            if (tenant := self._find(Headers(scope=scope))) is None:
                 raise HTTPException(401, _REFUSAL, {"WWW-Authenticate": "Bearer"})
+            scope[SCOPE_KEY] = tenant
             await route(scope, receive, send)
 
-        return guarded if self._digests else route
+        return guarded if self._tenants else route

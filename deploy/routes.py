@@ -85,7 +85,7 @@ class Api:
     def __init__(self, generation: Generation, status: StatusApi, door: Door) -> None:
         self._generation, self._status, self._door = generation, status, door
         self._keys, self._started_s = Keys(generation.config.options), int(time.time())
-        self._responses = ResponsesApi(generation, door)
+        self._responses = ResponsesApi(generation)
 
     def application(self) -> Starlette:
         generation, prompter, responses = self._generation, self._generation.prompter, self._responses
@@ -130,4 +130,4 @@ class Api:
         self, schema: Any, translate: Callable[[Any], list[Request]], shape: type[Reply[Any]], http: HttpRequest
     ) -> Response:
         body, run = await self._generation.read(http, schema)
-        return await self._generation.answer(http, await self._generation.prepare(body, run, translate, shape))
+        return await self._generation.answer(http, await self._generation.prepare(http, body, run, translate, shape))

@@ -18,6 +18,10 @@ logger = logging.getLogger("ray.serve")
 
 ID_HEADER = "X-Request-Id"
 _LONGEST_LOGGED_ID = 200
+_OPTIONS_THAT_CHANGE_TEXT = (
+    *("model", "tokenizer", "hf_overrides", "batch_invariant", "allow_control_tokens"),
+    *("chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
+)
 
 
 def version() -> str:
@@ -32,8 +36,14 @@ def fingerprint(config: EngineConfig) -> str | None:
     options, layout = config.options, config.layout
     if options.fingerprint_mode in ("none", "custom"):
         return options.fingerprint_value
-    settings = [options.model, options.revision, options.hf_overrides, options.batch_invariant, config.dtype]
-    digest = hashlib.sha256(repr([*settings, config.device, config.sampling_defaults, layout]).encode()).hexdigest()
+    settings = [getattr(options, name) for name in _OPTIONS_THAT_CHANGE_TEXT]
+    settings += [config.commits.model, config.commits.tokenizer, config.target.spec.fp8, config.dtype, config.device]
+    settings += [config.sampling_defaults, config.thinking_markers, layout, options.load_format == "dummy"]
+    speculation = options.speculative_config
+    # Under the other acceptance rules, the text depends on the drafter.
+    if speculation and (speculation.uses_ratio_rule or speculation.synthetic_rates):
+        settings += [speculation, config.commits.drafter]
+    digest = hashlib.sha256(repr(settings).encode()).hexdigest()
     sizes = {"tp": options.tensor_parallel_size, "dp": options.data_parallel_size}
     spread = [f"{name}{size}" for name, size in sizes.items() if size > 1] + ["ep"] * options.enable_expert_parallel
     return "-".join(["outrider", version(), *spread * (options.fingerprint_mode == "full"), digest[:8]])

@@ -29,7 +29,8 @@ _SERVER_OPTIONS = (
     "shutdown_timeout",
 )
 _HTTP_OPTIONS = (
-    *("api_key", "max_num_queued_reqs", "fingerprint_mode", "per_request_spec_decode_metrics"),
+    *("api_key", "max_num_queued_reqs", "max_num_queued_tokens", "fingerprint_mode"),
+    "per_request_spec_decode_metrics",
     *("tool_call_parser", "chat_template_content_format", "log_level", "log_format"),
 )
 

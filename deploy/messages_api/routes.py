@@ -18,7 +18,7 @@ class MessagesApi:
         generation = self._generation
         body, run = await generation.read(http, MessagesBody)
         chat = await run(body.as_chat, self._can_think)
-        reply = await generation.prepare(chat, run, generation.prompter.chat_requests, MessageReply)
+        reply = await generation.prepare(http, chat, run, generation.prompter.chat_requests, MessageReply)
         return await generation.answer(http, reply)
 
     async def count_tokens(self, http: HttpRequest) -> Response:

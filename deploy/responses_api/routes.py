@@ -10,11 +10,12 @@ from starlette.responses import Response
 
 from ...actors.endpoint import EngineDown
 from ...engine.requests.errors import GenerationError, RequestError
-from ..door import Door
+from ..door import admission_of
 from ..generation import Generation
 from ..logprob_formats import Json
 from ..protocol import ChatBody
-from ..transport import json_response
+from ..tenants import Tenant, tenant_of
+from ..transport import MAX_BODY_BYTES, json_response
 from .body import ITEMS, Item, ResponsesBody
 from .reply import ResponseReply
 from .store import ResponseStore, Stored
@@ -28,31 +29,38 @@ def _translate(body: ResponsesBody, previous: Stored | None) -> tuple[ChatBody, 
     if previous:
         output = msgspec.json.decode(previous.response)["output"]
         earlier = ITEMS.validate_json(previous.items) + ITEMS.validate_python(output)
-    return body.as_chat(earlier), ITEMS.dump_json(earlier + body.input) if body.store else b""
+    items = ITEMS.dump_json(earlier + body.input) if body.store else b""
+    if previous and len(items) > MAX_BODY_BYTES:
+        raise RequestError(f"{_EARLIER}: the conversation exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.", _EARLIER)
+    return body.as_chat(earlier), items
+
+
+def _key_of(http: HttpRequest) -> tuple[Tenant, str]:
+    return tenant_of(http), http.path_params["id"]
 
 
 class ResponsesApi:
-    def __init__(self, generation: Generation, door: Door) -> None:
-        self._generation, self._door, self._store = generation, door, ResponseStore()
-        self._running: dict[str, tuple[ResponseReply, asyncio.Task[None]]] = {}  # in the background
+    def __init__(self, generation: Generation) -> None:
+        self._generation, self._store = generation, ResponseStore()
+        self._running: dict[tuple[Tenant, str], tuple[ResponseReply, asyncio.Task[None]]] = {}  # in the background
 
     async def create(self, http: HttpRequest) -> Response:
-        generation = self._generation
+        generation, tenant = self._generation, tenant_of(http)
         body, run = await generation.read(http, ResponsesBody)
         previous = None
         if body.previous_response_id is not None:
-            if body.previous_response_id in self._running:
+            if (tenant, body.previous_response_id) in self._running:
                 raise RequestError(f"{_EARLIER}: that response is still in progress. Wait for it.", _EARLIER)
-            previous = self._store.get(body.previous_response_id, _EARLIER)
+            previous = self._store.get(tenant, body.previous_response_id, _EARLIER)
             run = generation.in_thread
         chat, items = await run(_translate, body, previous)
 
         def keep(response: Json) -> None:
             if body.store:
-                self._store.put(response["id"], Stored(msgspec.json.encode(response), items))
+                self._store.put(tenant, response["id"], Stored(msgspec.json.encode(response), items))
 
         shape = partial(ResponseReply, body.settings(), keep)
-        reply = await generation.prepare(chat, run, generation.prompter.chat_requests, shape)
+        reply = await generation.prepare(http, chat, run, generation.prompter.chat_requests, shape)
         if not body.background:
             return await generation.answer(http, reply)
         self._run_in_background(http, reply)
@@ -69,31 +77,31 @@ class ResponsesApi:
                 reply.end_as("failed", str(error))
 
         # A drain and the limit on open requests count it, though its connection is gone.
-        ending, task = ExitStack(), asyncio.create_task(work())
-        ending.enter_context(self._door.holding())
-        ending.callback(self._running.pop, reply.id)
-        self._running[reply.id] = reply, task
+        ending, task, key = ExitStack(), asyncio.create_task(work()), (tenant_of(http), reply.id)
+        ending.enter_context(admission_of(http).held())
+        ending.callback(self._running.pop, key)
+        self._running[key] = reply, task
         task.add_done_callback(lambda _: ending.close())
 
     async def retrieve(self, http: HttpRequest) -> Response:
         if http.query_params.get("stream", "false").lower() != "false":
             raise RequestError("stream: a stored response cannot be streamed. Remove it.", "stream")
-        if running := self._running.get(response_id := http.path_params["id"]):
+        if running := self._running.get(key := _key_of(http)):
             return json_response(running[0].snapshot())
-        return Response(self._store.get(response_id, "id").response, media_type="application/json")
+        return Response(self._store.get(*key, "id").response, media_type="application/json")
 
     async def cancel(self, http: HttpRequest) -> Response:
         """One that has ended stays as it is."""
-        await self._stop(http.path_params["id"])
+        await self._stop(_key_of(http))
         return await self.retrieve(http)
 
     async def delete(self, http: HttpRequest) -> Response:
-        await self._stop(response_id := http.path_params["id"])
-        self._store.get(response_id, "id")
-        self._store.remove(response_id)
-        return json_response({"id": response_id, "object": "response", "deleted": True})
+        await self._stop(key := _key_of(http))
+        self._store.get(*key, "id")
+        self._store.remove(*key)
+        return json_response({"id": http.path_params["id"], "object": "response", "deleted": True})
 
-    async def _stop(self, response_id: str) -> None:
-        if (running := self._running.get(response_id)) and running[1].cancel():
+    async def _stop(self, key: tuple[Tenant, str]) -> None:
+        if (running := self._running.get(key)) and running[1].cancel():
             running[0].end_as("cancelled")
             await asyncio.wait([running[1]])

@@ -9,8 +9,8 @@ from typing import Any
 
 import aiohttp
 
+from ...engine.config.api_keys import KEY_VARIABLE
 from ..exit_codes import COULD_NOT_RUN, DONE, FOUND_FAULT
-from ..keys import KEY_VARIABLE
 from .rounds import Soak
 from .server import Server, ServerFailure
 from .settings import SoakSettings

@@ -8,12 +8,12 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
-    SecretStr,
     model_validator,
 )
 
 from ..layout import Layout, Seat
 from ..text.tools.formats import FORMATS
+from .api_keys import EMPTY_KEY, ApiKey
 from .capture import CaptureOptions
 from .paths import AbsolutePath, NameOrPath, local_path
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
@@ -143,9 +143,15 @@ class Options(OptionSchema):
     )
     tool_call_parser: str | None = Field(None, description="the family whose way of calling tools the model has")
     enable_auto_tool_choice: bool = Field(False, description="let the model choose whether to call a tool")
-    api_key: list[SecretStr] = Field([], description="the keys that clients may bring (default: VLLM_API_KEY)")
+    api_key: list[ApiKey] = Field([], description="the keys that clients may bring (default: VLLM_API_KEY)")
+    api_key_tenants: list[str] = Field(
+        [], description="a name for each key; keys of one name share responses and caches (default: none share)"
+    )
     # Serve holds 4,096, and would queue the rest out of sight.
-    max_num_queued_reqs: int = Field(4000, ge=1, le=4000, description="an ingress's open requests; more get a 429")
+    max_num_queued_reqs: int = Field(4000, ge=1, le=4000, description="an ingress's open sequences; more get a 429")
+    max_num_queued_tokens: PositiveInt = Field(
+        2**24, description="the prompt tokens of an ingress's sequences that have no output yet; more get a 429"
+    )
     fingerprint_mode: Literal["full", "hash", "custom", "none"] = Field(
         "full", description="what a reply's system_fingerprint holds"
     )
@@ -169,8 +175,17 @@ class Options(OptionSchema):
             raise FieldError("enable_auto_tool_choice", "needs a tool_call_parser.")
         if (self.fingerprint_mode == "custom") != (self.fingerprint_value is not None):
             raise FieldError("fingerprint_value", "goes with the fingerprint_mode 'custom', which needs it.")
-        if not all(key.get_secret_value().strip() for key in self.api_key):
-            raise FieldError("api_key", "is empty. If it comes from a variable, check that this is set.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tenants(self) -> Self:
+        if names := self.api_key_tenants:
+            if len(names) != len(self.api_key):
+                raise FieldError(
+                    "api_key_tenants", f"needs one name for each api_key, and there are {len(self.api_key)}."
+                )
+            if len(set(zip(self.api_key, names, strict=True))) != len(set(self.api_key)):
+                raise FieldError("api_key_tenants", "gives one key two names. Keep one.")
         return self
 
     @model_validator(mode="after")
@@ -212,8 +227,12 @@ class Options(OptionSchema):
                 raise FieldError(name, "belongs to the HTTP server. In a YAML file, set it under `http_options`.")
         names = given.get("served_model_name") or str(given.get("model"))
         given["served_model_name"] = [names] if isinstance(names, str) else names
-        if isinstance(given.get("api_key"), str):
-            given["api_key"] = [given["api_key"]]
+        # Elsewhere a null means the default, which here would be an open server.
+        if "api_key" in given and given["api_key"] in (None, []):
+            raise FieldError("api_key", EMPTY_KEY)
+        for name in ("api_key", "api_key_tenants"):
+            if isinstance(given.get(name), str):
+                given[name] = [given[name]]
         if isinstance(given.get("log_level"), str):
             given["log_level"] = given["log_level"].lower()
         if isinstance(given.get("dtype"), str):

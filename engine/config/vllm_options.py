@@ -64,7 +64,7 @@ def respell_vllm_options(given: dict[str, Any]) -> dict[str, Any]:
         if kept.get("speculative_config") is not None:
             raise FieldError("speculative_config", f"cannot be combined with {', '.join(_SPECULATION_KEYS)}.")
         kept["speculative_config"] = speculation
-    for name in ("max_model_len", "max_num_batched_tokens"):
+    for name in ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens"):
         if short := _SHORT_NUMBER.fullmatch(str(kept.get(name))):
             kept[name] = int(float(short[1]) * _FACTORS[short[2]])
     return kept

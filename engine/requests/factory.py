@@ -5,6 +5,7 @@ import random
 import time
 import uuid
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from ..messages import Capture, Grammar, Processing, Request, Sampling, Scoring,
 from ..text.reasoning import read_prompt
 from ..text.vocabulary import Vocabulary
 from .errors import RequestError
-from .grammars import GrammarChecker
+from .grammars import GrammarChecker, grammar_source
 from .params import SamplingParams
 
 _MIN_TEMPERATURE = 0.01
@@ -23,12 +24,15 @@ _MIN_TEMPERATURE = 0.01
 _SEED_BITS = 52
 # Bounds the work on a prediction, at about twice what a reply could use.
 _PREDICTED_CHARS_PER_TOKEN = 8
+_REMEMBERED_GRAMMARS = 256
 
 
 class RequestFactory:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, checks_grammars: bool = True) -> None:
+        """A server checks grammars itself, in a pool."""
         self.vocabulary = Vocabulary(config)
-        self._grammars = GrammarChecker(config, self.vocabulary.for_grammars)
+        checker = GrammarChecker(config, self.vocabulary.for_grammars)
+        self._compile_grammar = lru_cache(_REMEMBERED_GRAMMARS)(checker.compile) if checks_grammars else None
         self._config = config
         self._vocab_size = config.target.spec.vocab_size
         self._seeds = random.Random(config.options.seed)
@@ -47,10 +51,6 @@ class RequestFactory:
         thought, may_think = NOT_THINKING, False
         if config.thinking_markers:
             thought, may_think = read_prompt(config.thinking_markers, prompt_ids, config.eos_token_ids)
-        grammar = None
-        if params.structured_outputs:
-            param = params.name_of("structured_outputs")
-            grammar = Grammar(self._grammars.check(params.structured_outputs, param), may_think)
         if params.priority and not config.has_priorities:
             raise RequestError("priority needs a server whose scheduling_policy is 'priority'.", "priority")
         asked_depth = params.speculation.max_draft_tokens
@@ -63,7 +63,7 @@ class RequestFactory:
             stops=StopRules(params.stop, params.stop_token_ids, params.ignore_eos, params.include_stop_str_in_output),
             processing=self._processing(params, thought),
             scoring=self._scoring(params),
-            grammar=grammar,
+            grammar=self._grammar(params, may_think),
             max_drafts=config.depth if asked_depth is None else min(asked_depth, config.depth),
             skip_special_tokens=params.skip_special_tokens,
             cache_salt=params.cache_salt,
@@ -77,6 +77,17 @@ class RequestFactory:
         child = replace(first, follows=first.request_id)
         family = [first, *(replace(child, request_id=name, sampling=each) for name, each in samplings.items())]
         return [replace(each, capture=Capture()) if self._draws_capture() else each for each in family]
+
+    def _grammar(self, params: SamplingParams, may_think: bool) -> Grammar | None:
+        if not params.structured_outputs:
+            return None
+        param = params.name_of("structured_outputs")
+        grammar = Grammar(grammar_source(params.structured_outputs, self.vocabulary.for_grammars, param), may_think)
+        if self._compile_grammar is None:
+            return grammar
+        verdict = self._compile_grammar(grammar.source)
+        verdict.raise_error(param)
+        return verdict.mark(grammar)
 
     def _truncate(self, prompt_ids: list[int], params: SamplingParams) -> list[int]:
         if (count := params.truncate_prompt_tokens) == -1:

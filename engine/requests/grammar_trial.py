@@ -10,7 +10,7 @@ import threading
 
 from llguidance import LLMatcher, LLTokenizer
 
-_MEMORY_BYTES = 2**30
+_MEMORY_BYTES, _CPU_S = 2**30, 20
 # Half of what a server's threads usually have.
 _STACK_BYTES = 4 * 2**20
 
@@ -24,5 +24,6 @@ def _compile(source: str, tokenizer: str, vocab_size: int | None, eos_token_ids:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_S, _CPU_S))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_compile, args=json.load(sys.stdin)).start()

@@ -1,24 +1,27 @@
 """Structured output as a checked llguidance grammar."""
 
-import hashlib
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from msgspec.structs import replace
 
 from ..config.resolved import EngineConfig
+from ..messages import Grammar
 from .errors import RequestError
 from .params import StructuredOutputs
 
 # Terse errors, which leave out the grammar and the parser's state.
 LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_CHARACTERS = 2**20
-# A grammar this short can neither chain enough rules nor repeat enough patterns to do harm.
-_HARMLESS_CHARACTERS = 2**11
-_TRIAL_TIMEOUT_S = 20
-_MOST_REMEMBERED = 4096
+_LONGEST_ERROR = 500
+# A trial is judged by its own limit on CPU time. This is for one that gets no CPU.
+_TRIAL_TIMEOUT_S = 300
+_COSTLY_S = 0.2
 
 
 def _translate(asked: StructuredOutputs) -> str:
@@ -34,14 +37,43 @@ def _translate(asked: StructuredOutputs) -> str:
     return grammar_from("json_schema", json.dumps({"type": "object"} if asked.json_object else asked.json_schema))
 
 
+def grammar_source(asked: StructuredOutputs, tokenizer: LLTokenizer | str, param: str) -> str:
+    """Not yet compiled."""
+    if isinstance(tokenizer, str):
+        raise RequestError(f"{param}: this model's tokenizer does not support it ({tokenizer}).", param)
+    try:
+        if len(source := _translate(asked)) > _MAX_CHARACTERS:
+            raise ValueError(f"it has more than {_MAX_CHARACTERS} characters. Shorten it.")
+    except ValueError as error:
+        raise RequestError(f"{param} is invalid: {str(error)[:_LONGEST_ERROR]}", param) from None
+    return source
+
+
+def is_harmless(source: str) -> bool:
+    """A grammar this short can neither chain enough rules nor repeat enough patterns to do harm."""
+    return len(source) <= 2**11
+
+
+class Verdict(NamedTuple):
+    error: str = ""
+    is_costly: bool = False
+
+    def mark(self, grammar: Grammar) -> Grammar:
+        return replace(grammar, is_costly=self.is_costly)
+
+    def raise_error(self, param: str) -> None:
+        if self.error:
+            raise RequestError(f"{param} is invalid: {self.error}", param)
+
+
 def _try_apart(*arguments: object) -> bool:
-    """Whether the grammar compiles. Raises if trying would have endangered this process."""
+    """Whether the grammar compiles. Raises a `CalledProcessError` if trying would have endangered this process."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
     try:
         given = json.dumps(arguments).encode()
         trial = subprocess.run(command, input=given, capture_output=True, timeout=_TRIAL_TIMEOUT_S, check=True)
-    except subprocess.SubprocessError:
-        raise ValueError("it is too deep or too large to compile. Simplify it.") from None
+    except subprocess.TimeoutExpired:
+        raise TimeoutError("this machine is too busy") from None
     return not trial.stdout
 
 
@@ -49,34 +81,22 @@ class GrammarChecker:
     def __init__(self, config: EngineConfig, tokenizer: LLTokenizer | str) -> None:
         self._tokenizer = tokenizer
         self._description = (config.tokenizer_json, config.target.spec.vocab_size, sorted(config.eos_token_ids))
-        self._passed: set[bytes] = set()
 
-    def check(self, asked: StructuredOutputs, param: str) -> str:
-        """The grammar's source. A new one is compiled, which can take seconds."""
-        if isinstance(self._tokenizer, str):
-            raise RequestError(f"{param}: this model's tokenizer does not support it ({self._tokenizer}).", param)
+    def compile(self, source: str) -> Verdict:
+        """It can take seconds. An `OSError` says nothing about the grammar."""
+        assert not isinstance(self._tokenizer, str)
         try:
-            source = _translate(asked)
-            digest = hashlib.sha256(source.encode()).digest()
-            if digest not in self._passed:
-                self._compile(source, self._tokenizer)
-        except ValueError as error:
-            raise RequestError(f"{param} is invalid: {str(error)[:500]}", param) from None
-        if len(self._passed) >= _MOST_REMEMBERED:
-            self._passed.clear()
-        self._passed.add(digest)
-        return source
-
-    def _compile(self, source: str, tokenizer: LLTokenizer) -> None:
-        if len(source) > _MAX_CHARACTERS:
-            raise ValueError(f"it has more than {_MAX_CHARACTERS} characters. Shorten it.")
-        # The byte tokenizer loads at once, but a grammar that names the model's tokens needs the real one.
-        if len(source) > _HARMLESS_CHARACTERS and not _try_apart(source, "byte", None, None):
-            _try_apart(source, *self._description)
-        matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
+            # The byte tokenizer loads at once, but a grammar that names the model's tokens needs the real one.
+            if not is_harmless(source) and not _try_apart(source, "byte", None, None):
+                _try_apart(source, *self._description)
+        except subprocess.CalledProcessError:
+            return Verdict("it is too deep or too large to compile. Simplify it.")
+        began_s = time.thread_time()
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()
-        if matcher.is_error():
-            cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
-            if cause.startswith("recursion limit exceeded"):
-                raise ValueError("it is nested beyond about 125 levels. Flatten it, or use $ref.")
-            raise ValueError("no text matches it." if cause.startswith("NoExtension") else cause)
+        if not matcher.is_error():
+            return Verdict(is_costly=time.thread_time() - began_s > _COSTLY_S)
+        cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
+        if cause.startswith("recursion limit exceeded"):
+            return Verdict("it is nested beyond about 125 levels. Flatten it, or use $ref.")
+        return Verdict("no text matches it." if cause.startswith("NoExtension") else cause[:_LONGEST_ERROR])

@@ -164,7 +164,7 @@ def test_flags_in_every_spelling_give_the_yaml_options(flags):
 
 def test_options_survive_the_trip_from_the_command_line_to_serve():
     options = parse_options({"model": "m", "speculative_config": NGRAM, "served_model_name": "a/b", "dtype": "half"})
-    assert parse_options(options.model_dump()) == options
+    assert parse_options(options.model_dump(exclude={"api_key"})) == options
 
 
 def test_the_revision_and_download_folder_reach_the_hub(tiny, tmp_path, monkeypatch):

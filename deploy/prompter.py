@@ -5,6 +5,7 @@ from ..engine.messages import Request
 from ..engine.requests.errors import RequestError
 from ..engine.requests.factory import RequestFactory
 from ..engine.requests.params import DEFAULT_COMPLETION_TOKENS
+from ..engine.text.control_marks import PromptText
 from ..engine.text.prompts import PromptEncoder
 from .protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
 
@@ -16,25 +17,32 @@ class Prompter:
         self._most_characters = config.max_model_len * encoder.longest_token_chars
         self._context = f"this model's maximum context length of {config.max_model_len} tokens"
 
-    def _render(self, body: ChatBody) -> str:
+    def _render(self, body: ChatBody, may_truncate: bool) -> PromptText:
         effort = body.reasoning_effort
         settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return self._encoder.render_chat(
+        return self._encoder.chat_prompt(
             [message.for_template(self._encoder.wants_parts) for message in body.messages],
-            bool(body.add_generation_prompt),
-            body.continue_final_message,
-            settings | (body.chat_template_kwargs or {}),
-            [tool.for_template() for tool in body.tools] or None,
+            check=None if may_truncate else self._check_length,
+            add_generation_prompt=bool(body.add_generation_prompt),
+            continue_final_message=body.continue_final_message,
+            template_kwargs=settings | (body.chat_template_kwargs or {}),
+            tools=[tool.for_template() for tool in body.tools] or None,
         )
 
     def chat_token_ids(self, body: ChatBody) -> list[int]:
-        return self.encode(self._render(body), body.add_special_tokens)
+        return self._encode(self._render(body, may_truncate=False), body.add_special_tokens)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._encode(PromptText(text), add_special_tokens)
+
+    def _encode(self, prompt: PromptText, add_special_tokens: bool) -> list[int]:
+        self._check_length(prompt.text)
+        return self._encoder.encode_prompt(prompt, add_special_tokens)
+
+    def _check_length(self, text: str) -> None:
         """Refuses at once what could not fit, even in the longest tokens."""
         if len(text) > self._most_characters:
             raise RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
-        return self._encoder.encode(text, add_special_tokens)
 
     def chat_requests(self, body: ChatBody) -> list[Request]:
         if body.callable_tools and body.tool_choice == "auto" and not self._config.options.enable_auto_tool_choice:
@@ -43,29 +51,34 @@ class Prompter:
                 "Without them, require a call or name a tool.",
                 "tool_choice",
             )
-        text = self._render(body)
+        prompt = self._render(body, bool(body.truncate_prompt_tokens))
         # A template that knows no tools drops them without a word. It may have escaped a name that is not ASCII.
-        hidden = [name for name in body.callable_tools if name.isascii() and name not in text]
+        hidden = [name for name in body.callable_tools if name.isascii() and name not in prompt.text]
         if hidden and not body.enforces_calls:
             advice = "Start the server with a chat_template that has tools, or describe them in a message."
             raise RequestError(f"tools: the model's prompt would not mention {hidden[0]!r}. {advice}", "tools")
-        return self._requests(text, body, body.add_special_tokens, None)
+        return self._requests(prompt, body, body.add_special_tokens, None)
 
     def batch_requests(self, body: BatchChatBody) -> list[Request]:
         return [request for each in body.chats() for request in self.chat_requests(each)]
 
     def completion_requests(self, body: CompletionBody) -> list[Request]:
         settings = (body, body.add_special_tokens, DEFAULT_COMPLETION_TOKENS)
-        return [request for prompt in body.prompt for request in self._requests(prompt, *settings)]
+        prompts = (PromptText(each) if isinstance(each, str) else each for each in body.prompt)
+        return [request for prompt in prompts for request in self._requests(prompt, *settings)]
 
     def _requests(
-        self, prompt: str | list[int], body: GenerationBody, add_special_tokens: bool, default_max_tokens: int | None
+        self,
+        prompt: PromptText | list[int],
+        body: GenerationBody,
+        add_special_tokens: bool,
+        default_max_tokens: int | None,
     ) -> list[Request]:
         limit = self._config.max_model_len
-        if isinstance(prompt, str):
+        if isinstance(prompt, PromptText):
             if body.truncate_prompt_tokens:
-                prompt = prompt[-self._most_characters :]
-            prompt = self.encode(prompt, add_special_tokens)
+                prompt = prompt.last(self._most_characters)
+            prompt = self._encode(prompt, add_special_tokens)
         requests = self._factory.make(prompt, body.for_engine(), default_max_tokens)
         prompt = requests[0].prompt_ids
         if body.max_tokens and len(prompt) + body.max_tokens > limit:

@@ -65,8 +65,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several."""
         batch: Any = [messages] if messages and isinstance(messages[0], dict) else messages
-        texts = [self._encoder.render_chat(each, template_kwargs=chat_template_kwargs) for each in batch]
-        return self._complete([self._encoder.encode(text, False) for text in texts], sampling_params, None)
+        prompts = [self._encoder.chat_prompt(each, template_kwargs=chat_template_kwargs) for each in batch]
+        return self._complete([self._encoder.encode_prompt(prompt) for prompt in prompts], sampling_params, None)
 
     def metrics(self) -> str:
         """What the server shows at /metrics, in Prometheus's text format."""

@@ -36,9 +36,11 @@ def _encode(items: list[Item], options: Options, settings: BenchSettings) -> tup
     for line, content in items:
         content = as_chat(content, bool(encoder.tokenizer.chat_template))
         try:
-            is_text = isinstance(content, str)
-            text = content if isinstance(content, str) else encoder.render_chat(without_answer(content))
-            if len(token_ids := encoder.encode(text, is_text)) + settings.max_tokens > config.max_model_len:
+            if isinstance(content, str):
+                token_ids = encoder.encode(content)
+            else:
+                token_ids = encoder.encode_prompt(encoder.chat_prompt(without_answer(content)))
+            if len(token_ids) + settings.max_tokens > config.max_model_len:
                 raise RequestError(f"its {len(token_ids)} tokens and max_tokens exceed max_model_len.")
             prompts.append(token_ids)
         except RequestError as error:

@@ -68,15 +68,15 @@ class Requester:
 
     def _encode(self, messages: Conversation, is_answered: bool) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens, and the spans of the assistant's words."""
-        render = partial(self._encoder.render_chat, add_generation_prompt=not is_answered)
-        text, spans = render(messages), []
-        encoding = self._encoder.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        render = partial(self._encoder.chat_prompt, add_generation_prompt=not is_answered)
+        prompt, spans = render(messages), []
+        text, (token_ids, offsets) = prompt.text, self._encoder.encode_with_spans(prompt)
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 # A template may trim an answer or drop its thinking, so its words are what changes with them.
-                other = render([*messages[:index], message | {"content": _STAND_IN}, *messages[index + 1 :]])
+                other = render([*messages[:index], message | {"content": _STAND_IN}, *messages[index + 1 :]]).text
                 start = _common_start(text, other)
                 end = len(text) - _common_start(text[start:][::-1], other[start:][::-1])
-                inside = [at for at, (first, last) in enumerate(encoding.offsets) if max(first, start) < min(last, end)]
+                inside = [at for at, (first, last) in enumerate(offsets) if max(first, start) < min(last, end)]
                 spans += [(inside[0], inside[-1] + 1)] if inside else []
-        return encoding.ids, spans
+        return token_ids, spans

@@ -1,6 +1,7 @@
 """Prompts and conversations to token ids."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from ...models.errors import StartupError
 from ..config.hub import fetch_description, first_line
 from ..config.options import Options
 from ..requests.errors import RequestError
+from .control_encoder import MaskedEncoder, Span
+from .control_marks import MarkedChat, PromptText, Scanner
 
 # These would steer transformers' own call, not the template.
 _RESERVED_TEMPLATE_KWARGS = frozenset(
@@ -48,6 +51,16 @@ class PromptEncoder:
             raise StartupError(f"option default_chat_template_kwargs: it may not set {reserved[0]}.")
         asked = options.chat_template_content_format
         self.wants_parts = asked == "openai" or (asked == "auto" and self._needs_parts())
+        markup = self._markup(options)
+        self._scanner = None if options.allow_control_tokens else Scanner(self._backend, markup)
+        self._masked_encoder = MaskedEncoder(self._backend, markup)
+
+    def _markup(self, options: Options) -> str:
+        template, thinking = self.tokenizer.chat_template or "", options.reasoning_config
+        texts = list(template.values()) if isinstance(template, dict) else [template]
+        if thinking:
+            texts += [thinking.reasoning_start_str, thinking.reasoning_end_str]
+        return "\n".join(filter(None, texts))
 
     def _needs_parts(self) -> bool:
         """Whether the template shows a message's text only if that comes as a list of parts."""
@@ -77,6 +90,37 @@ class PromptEncoder:
         # The batch call releases the GIL, so a long prompt holds up no stream.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def encode_prompt(self, prompt: PromptText, add_special_tokens: bool = False) -> list[int]:
+        if prompt.masked is None:
+            return self.encode(prompt.text, add_special_tokens)
+        return self._masked_encoder.encode(prompt, add_special_tokens)
+
+    def encode_with_spans(self, prompt: PromptText) -> tuple[list[int], list[Span]]:
+        """The tokens, and the characters of the prompt's text that each stands for."""
+        if prompt.masked is None:
+            encoding = self._backend.encode(prompt.text, add_special_tokens=False)
+            return encoding.ids, encoding.offsets
+        spans: list[Span] = []
+        return self._masked_encoder.encode(prompt, False, spans), spans
+
+    def chat_prompt(
+        self, messages: list[dict[str, Any]], check: Callable[[str], None] | None = None, **settings: Any
+    ) -> PromptText:
+        """Renders a conversation so that control tokens in user and tool messages stay text.
+
+        `settings` are those of `render_chat`. `check` may refuse the text before any time is spent on its tokens.
+        """
+        text = self.render_chat(messages, **settings)
+        if check:
+            check(text)
+        if self._scanner is None or not (marked := MarkedChat(self._scanner, messages)).has_marks:
+            return PromptText(text)
+        prompt = marked.read(self.render_chat(marked.messages, **settings))
+        # Most fragments, such as a last character of "<", become no token.
+        count = self._scanner.count
+        is_harmless = not marked.has_whole_token and count(text) == count(prompt.masked or "")
+        return PromptText(text) if is_harmless else prompt
+
     def render_chat(
         self,
         messages: list[dict[str, Any]],
@@ -85,6 +129,7 @@ class PromptEncoder:
         template_kwargs: dict[str, Any] | None = None,
         tools: list[dict[str, Any]] | None = None,
     ) -> str:
+        """The template's text, which no longer tells who wrote a control token. Tokens come from `chat_prompt`."""
         if not self.tokenizer.chat_template:
             raise RequestError("the model has no chat template. Start it with the chat_template option.", "messages")
         if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(template_kwargs or ())):

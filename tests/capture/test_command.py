@@ -11,7 +11,7 @@ from outrider.deploy.prompt_file import read_prompts
 from outrider.engine import StartupError
 from outrider.engine.local import LocalEngine
 from tests.support.captures import assert_states, read_records
-from tests.support.checkpoints import tokenizer
+from tests.support.checkpoints import EOS, tokenizer
 
 CHAT = [{"role": "user", "content": "é\u2028 one"}, {"role": "assistant", "content": "two"}]
 SHARED = {"id": 3, "conversations": [{"from": "human", "value": "é\u2028 one"}, {"from": "gpt", "value": "two"}]}
@@ -99,6 +99,14 @@ def test_given_answers_are_learnt_as_written(capture, tiny, tmp_path):
     assert texts_in(tmp_path) == ["system: a\nuser: one\nassistant: A\nuser: a two\nassistant: ONE THREE\n"]
     [(token_ids, _, states)] = read_records(tmp_path / "out")
     assert_states(states, tiny, token_ids, [0, -2])
+
+
+def test_a_users_control_token_is_text_and_shifts_no_answer(capture, tmp_path):
+    turns = ["<eos>a<eos>", "one<eos>", "<eos>", "two"]
+    assert capture([[{"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(turns)]]) == 0
+    assert texts_in(tmp_path) == ["user: <eos>a<eos>\nassistant: ONE<EOS>\nuser: <eos>\nassistant: TWO\n"]
+    [(token_ids, _, _)] = read_records(tmp_path / "out")
+    assert token_ids.count(EOS) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Latent attention's norm, rotary embedding and cache write. All heads share one rotary key and one latent."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,13 +11,14 @@ from .dispatch import by_device
 from .norm import rms_norm_torch
 from .paged import LayerCache, PagedBatch
 
-# The checkpoints' config does not set this norm's epsilon.
-LATENT_NORM_EPS = 1e-6
-_EPS = tl.constexpr(LATENT_NORM_EPS)
+
+class LatentNorm(NamedTuple):
+    weight: Tensor
+    eps: float
 
 
 def cache_latent_torch(
-    queries: Tensor, compressed: Tensor, norm_weight: Tensor, cos_sin: Tensor, cache: LayerCache, batch: PagedBatch
+    queries: Tensor, compressed: Tensor, norm: LatentNorm, cos_sin: Tensor, cache: LayerCache, batch: PagedBatch
 ) -> Tensor:
     """Caches `compressed` [rows, latent then key], and returns `queries` [rows, heads, rotary dims], rotated."""
     latent, key = compressed.split([cache.values.shape[2], cache.keys.shape[2]], dim=1)
@@ -24,7 +27,7 @@ def cache_latent_torch(
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(queries.dtype)
     rows, cells = batch.host_writes
     cache.keys.index_copy_(0, cells, turned[rows, -1:])
-    cache.values.index_copy_(0, cells, rms_norm_torch(latent[rows, None], norm_weight, LATENT_NORM_EPS))
+    cache.values.index_copy_(0, cells, rms_norm_torch(latent[rows, None], *norm))
     return turned[:, :-1]
 
 
@@ -45,6 +48,7 @@ def _cache_latent(
     queries: tl.tensor,
     compressed: tl.tensor,
     norm_weight: tl.tensor,
+    eps: tl.tensor,
     cos_sin: tl.tensor,
     positions: tl.tensor,
     cells: tl.tensor,
@@ -66,18 +70,18 @@ def _cache_latent(
         _turn(source + RANK, keys + cell * ROTARY, angles, cell >= 0, ROTARY // 2)
         dims = tl.arange(0, triton.next_power_of_2(RANK))
         x = tl.load(source + dims, mask=dims < RANK, other=0.0).to(tl.float32)
-        x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + _EPS) * tl.load(norm_weight + dims, mask=dims < RANK).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + eps) * tl.load(norm_weight + dims, mask=dims < RANK).to(tl.float32)
         tl.store(latents + cell * RANK + dims, x.to(latents.dtype.element_ty), mask=dims < RANK)
 
 
 def cache_latent_triton(
-    queries: Tensor, compressed: Tensor, norm_weight: Tensor, cos_sin: Tensor, cache: LayerCache, batch: PagedBatch
+    queries: Tensor, compressed: Tensor, norm: LatentNorm, cos_sin: Tensor, cache: LayerCache, batch: PagedBatch
 ) -> Tensor:
     (rows, heads, rotary), out = queries.shape, torch.empty_like(queries)
     _cache_latent[(rows,)](
         queries,
         compressed,
-        norm_weight,
+        *norm,
         cos_sin,
         batch.positions,
         batch.cells,
@@ -86,7 +90,7 @@ def cache_latent_triton(
         out,
         heads,
         rotary,
-        len(norm_weight),
+        len(norm.weight),
     )
     return out
 

@@ -53,9 +53,9 @@ def add_rms_norm_triton(residual: Tensor, update: Tensor | None, weight: Tensor,
     return out
 
 
-def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
-    """Normalises each of a row's groups, and multiplies by the SiLU of `gate`. `weight` is [groups, width]."""
-    opening = (sigmoid_torch(gate.float()) * gate).unflatten(1, weight.shape)
+def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool, is_silu: bool) -> Tensor:
+    """Normalises each of a row's groups, and multiplies by `gate`'s SiLU or sigmoid. `weight` is [groups, width]."""
+    opening = (sigmoid_torch(gate.float()) * (gate if is_silu else 1)).unflatten(1, weight.shape)
     groups = x.float().unflatten(1, weight.shape)
     normed = torch.rms_norm(groups * opening if gates_first else groups, weight.shape[1:], None, eps) * weight
     return (normed if gates_first else normed * opening).flatten(1).to(x.dtype)
@@ -70,6 +70,7 @@ def _gated_norm(
     eps: tl.tensor,
     GATE_STRIDE: tl.constexpr,
     GATES_FIRST: tl.constexpr,
+    SILU: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -77,7 +78,7 @@ def _gated_norm(
     columns, inside = tl.program_id(1) * WIDTH + dims, dims < WIDTH
     group = tl.load(x + row * GROUPS * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     opening = tl.load(gate + row * GATE_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
-    opening *= tl.sigmoid(opening)
+    opening = opening * tl.sigmoid(opening) if SILU else tl.sigmoid(opening)
     if GATES_FIRST:
         group *= opening
     group *= tl.rsqrt(tl.sum(group * group, 0) / WIDTH + eps) * tl.load(weight + columns, mask=inside).to(tl.float32)
@@ -86,10 +87,10 @@ def _gated_norm(
     tl.store(out + row * GROUPS * WIDTH + columns, group.to(out.dtype.element_ty), mask=inside)
 
 
-def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
+def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool, is_silu: bool) -> Tensor:
     out = torch.empty_like(x)
     _gated_norm[(len(x), len(weight))](
-        x, gate, weight, out, eps, gate.stride(0), gates_first, *weight.shape, num_warps=1
+        x, gate, weight, out, eps, gate.stride(0), gates_first, is_silu, *weight.shape, num_warps=1
     )
     return out
 

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ..kernels.paged import PagedBatch
 from .block import Block, Caches, scaled
-from .fp8 import open_source
+from .fp8 import holds, open_source
 from .layers import ResidualNorm, rope_table
 from .peers import Peers
 from .sharding import WHOLE, Shard
 from .spec import ModelSpec
 from .vocabulary import Embedding, Logits, take_token_rows
-from .weights import ShapeRecorder, Weights
+from .weights import Checkpoint, ShapeRecorder, Weights
+
+_LM_HEAD = "lm_head.weight"
 
 
 class Decoder:
@@ -28,7 +30,11 @@ class Decoder:
         self._blocks = [Block(weights, layer, spec, cos_sin) for layer in spec.layers]
         self._norm = ResidualNorm(weights, spec.final_norm, spec)
         if not spec.tied_embeddings:
-            token_rows = take_token_rows(weights, "lm_head.weight", *shape)
+            token_rows = take_token_rows(weights, _LM_HEAD, *shape)
+        elif holds(weights, _LM_HEAD):
+            # Usually a second copy. One that differs wins over the config, as in vLLM and transformers.
+            stored = take_token_rows(weights, _LM_HEAD, *shape)
+            token_rows = token_rows if torch.equal(stored, token_rows) else stored
         self._head = Logits(self.peers, token_rows, spec.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -75,7 +81,11 @@ def open_weights(
     prefixes = (*spec.spare, *(layer.prefix for layer in spec.mtp_layers))
 
     def is_spare(name: str) -> bool:
-        # Older checkpoints store their RoPE frequencies, and a second copy of a tied embedding.
-        return name.endswith("rotary_emb.inv_freq") or name == "lm_head.weight" or name.startswith(prefixes)
+        # Older checkpoints store their RoPE frequencies.
+        return name.endswith("rotary_emb.inv_freq") or name.startswith(prefixes)
 
-    return open_source(spec.fp8, folder, dtype, device, peers, lambda each: each.check(weight_shapes(spec), is_spare))
+    def check(checkpoint: Checkpoint) -> None:
+        head = {_LM_HEAD: (spec.vocab_size, spec.hidden_size)} if _LM_HEAD in checkpoint.names else {}
+        checkpoint.check(weight_shapes(spec) | head, is_spare)
+
+    return open_source(spec.fp8, folder, dtype, device, peers, check)

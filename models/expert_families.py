@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from .errors import StartupError
+from .config_keys import require
 from .spec import ExpertLayout, ExpertSpec, MtpLayer, usual_layer
 
 
 def granite(config: Any) -> dict[str, Any]:
+    # In vLLM, layer_types turns attention sinks on.
+    require(config, sliding_window=None, layer_types=None, attention_sinks=None, layer_rope_theta=None)
     return {
         **_in_every_layer(config, ExpertLayout("router.layer.weight")),
-        "attention_scale": config.attention_multiplier,
+        "attention_scale": config.attention_multiplier or config.num_attention_heads / config.hidden_size,
         "embedding_scale": config.embedding_multiplier,
         "update_scale": config.residual_multiplier,
         "logits_scale": 1 / config.logits_scaling,
@@ -35,9 +37,13 @@ def qwen3(config: Any) -> dict[str, Any]:
     }
 
 
+def qwen3_moe(config: Any) -> dict[str, Any]:
+    require(config, shared_expert_intermediate_size=None)
+    return qwen3(config)
+
+
 def ernie4_5(config: Any) -> dict[str, Any]:
-    if config.use_bias:
-        raise StartupError("ERNIE with use_bias is not supported. Use a checkpoint without it.")
+    require(config, use_bias=None, use_moe=True, sliding_window=None)
     span = range(config.moe_layer_start_index, config.moe_layer_end_index + 1)
     sparse = [index for index in span if (index + 1) % config.moe_layer_interval == 0]
     experts = ExpertSpec(
@@ -55,6 +61,7 @@ def ernie4_5(config: Any) -> dict[str, Any]:
 
 
 def glm4(config: Any) -> dict[str, Any]:
+    require(config, sliding_window=None)
     attention = {"qkv_bias": config.attention_bias, "head_norm": config.use_qk_norm, "rope_may_be_partial": True}
     return {**like_deepseek(config), **attention}
 

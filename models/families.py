@@ -1,22 +1,25 @@
 """The supported architectures: how each one's transformers config becomes a `ModelSpec`."""
 
 from collections.abc import Callable, Container
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from . import expert_families, hybrid_families, latent_families
+from .config_keys import require
 from .errors import StartupError
 from .fp8_config import describe_fp8
 from .spec import Layer, ModelSpec, RopeSpec, usual_layer
 
 # What sets each family apart from a plain decoder, as `ModelSpec` fields, and the keys that `describe` takes out.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
-    "LlamaForCausalLM": lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias},
-    "MistralForCausalLM": lambda config: _one_window(config),
-    "Qwen2ForCausalLM": lambda config: {**_windows_by_layer(config), "qkv_bias": True},
-    "Qwen3ForCausalLM": lambda config: {**_windows_by_layer(config), **_attention_bias(config), "head_norm": True},
+    "LlamaForCausalLM": lambda config: _llama(config, getattr(config, "use_sliding_window", True)),
+    "MistralForCausalLM": lambda config: _mistral(config),
+    "Qwen2ForCausalLM": lambda config: _qwen2(config),
+    "Qwen3ForCausalLM": lambda config: _qwen3(config),
     "DeepseekV3ForCausalLM": latent_families.deepseek_v3,
     "DeepseekV32ForCausalLM": lambda config: latent_families.indexed(config, is_interleaved=False),
     "GlmMoeDsaForCausalLM": lambda config: latent_families.indexed(config, is_interleaved=True),
@@ -24,11 +27,11 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Ernie4_5_MoeForCausalLM": expert_families.ernie4_5,
     "Glm4MoeForCausalLM": expert_families.glm4,
     "GraniteMoeForCausalLM": lambda config: {**_attention_bias(config), **expert_families.granite(config)},
-    "MixtralForCausalLM": lambda config: {**_one_window(config), **expert_families.mixtral(config)},
+    "MixtralForCausalLM": lambda config: {**_windows(config), **expert_families.mixtral(config)},
     "Qwen3MoeForCausalLM": lambda config: {
-        **_one_window(config),
+        **_windows(config),
         **_attention_bias(config),
-        **expert_families.qwen3(config),
+        **expert_families.qwen3_moe(config),
     },
     "Qwen3NextForCausalLM": hybrid_families.qwen3_next,
     "Qwen3_5ForCausalLM": hybrid_families.qwen3_5,
@@ -57,25 +60,56 @@ def _attention_bias(config: Any) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
 
 
-def _one_window(config: Any) -> dict[str, Any]:
-    return {"layer_windows": (config.sliding_window,) * config.num_hidden_layers}
+def _windows(config: Any, is_on: bool = True) -> dict[str, Any]:
+    """Without `layer_types`, every layer has the window. One of 0 is none."""
+    count, window = config.num_hidden_layers, getattr(config, "sliding_window", None) or None
+    kinds = (getattr(config, "layer_types", None) or ["sliding_attention"] * count)[:count]
+    if len(kinds) < count or set(kinds) - {"full_attention", "sliding_attention"}:
+        raise StartupError("layer_types must be 'full_attention' or 'sliding_attention' for each layer. Correct it.")
+    return {"layer_windows": tuple(window if is_on and kind == "sliding_attention" else None for kind in kinds)}
 
 
-def _windows_by_layer(config: Any) -> dict[str, Any]:
-    kinds = config.layer_types[: config.num_hidden_layers]
-    return {"layer_windows": tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)}
+def logit_scale(config: Any) -> float:
+    return getattr(config, "logit_scale", None) or 1.0
+
+
+def _llama(config: Any, uses_window: bool = True) -> dict[str, Any]:
+    has_bias = any(getattr(config, key, False) for key in ("bias", "attention_bias"))
+    return _windows(config, uses_window) | {
+        "qkv_bias": getattr(config, "qkv_bias", has_bias),
+        "output_bias": has_bias,
+        "mlp_bias": getattr(config, "mlp_bias", False),
+        "logits_scale": logit_scale(config),
+    }
+
+
+def _mistral(config: Any) -> dict[str, Any]:
+    require(config, llama_4_scaling=None, ada_rms_norm_t_cond=None)
+    return _llama(config)
+
+
+def _qwen2(config: Any) -> dict[str, Any]:
+    require(config, attn_logit_softcapping=None, final_logit_softcapping=None)
+    return _windows(config) | {"qkv_bias": True, "logits_scale": logit_scale(config)}
+
+
+def _qwen3(config: Any) -> dict[str, Any]:
+    return _windows(config) | _attention_bias(config) | {"head_norm": getattr(config, "qk_norm", True)}
 
 
 def _rope(config: Any, head_dim: int, is_interleaved: bool, may_be_partial: bool) -> RopeSpec:
     parameters = config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind not in _ROPE_TYPES:
-        raise StartupError(
-            f"RoPE scaling {kind!r} is not supported. Use a model with one of: {', '.join(_ROPE_TYPES)}."
-        )
+        raise StartupError(f"rope_type {kind!r} is not supported. Use a model with one of: {', '.join(_ROPE_TYPES)}.")
+    require(config, rotary_pct=1, rotary_emb_fraction=1)
+    require(own := SimpleNamespace(**parameters), use_fope=None)
+    if kind == "dynamic":
+        require(own, alpha=None, max_trained_positions=config.max_position_embeddings)
     turned = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     if turned != head_dim and not may_be_partial:
         raise StartupError("this architecture rotates whole heads. Remove partial_rotary_factor from its config.")
+    require(own, rope_dim=turned)
     if kind == "default":
         frequencies, amplitude = 1.0 / parameters["rope_theta"] ** (torch.arange(0, turned, 2) / turned), 1.0
     else:
@@ -108,13 +142,15 @@ def _usual_layers(windows: tuple[int | None, ...], sparse: Container[int], exper
 def describe(config: Any) -> ModelSpec:
     own = FAMILIES[find_family(config.architectures)](config)
     if own.get("gates_mlp", True) and config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"activation {config.hidden_act!r} is not supported. Use a model with 'silu'.")
+        raise StartupError(f"activation {config.hidden_act!r} is not supported. Use a model with hidden_act 'silu'.")
+    require(config, is_causal=True, head_dtype="model")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     windows = own.pop("layer_windows", (None,) * config.num_hidden_layers)
     own.setdefault("layers", _usual_layers(windows, own.pop("expert_layers", ()), own.pop("experts_name", "mlp")))
     if "rope" not in own:
         flags = (own.pop("rope_is_interleaved", False), own.pop("rope_may_be_partial", False))
-        own["rope"] = _rope(config, head_dim, *flags)
+        rope = _rope(config, head_dim, *flags)
+        own["rope"] = replace(rope, amplitude=own.pop("rope_amplitude", rope.amplitude))
     own |= {field: getattr(config, key) for field, key in _USUAL_KEYS.items() if field not in own}
     fp8 = describe_fp8(getattr(config, "quantization_config", None))
     spec = ModelSpec(head_dim=head_dim, max_positions=_max_positions(config), fp8=fp8, **own)

@@ -90,10 +90,10 @@ class Rounding(Weights):
 
     def __init__(self, source: Weights, block: tuple[int, int]) -> None:
         self.device, self.dtype, self.peers = source.device, source.dtype, source.peers
-        self._source, self._block = source, block
+        self.source, self._block = source, block
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
-        return self._source.take(name, *shape, dtype=dtype, part=part)
+        return self.source.take(name, *shape, dtype=dtype, part=part)
 
     def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
         whole, (rows, columns) = self.take(name, *shape, dtype=torch.float32), _block_sizes(self._block, shape)
@@ -103,6 +103,12 @@ class Rounding(Weights):
         values = blocks.div_(scales).view_as(padded)[: shape[0], : shape[1]][part].to(FP8).contiguous()
         matrix = _with_scales(values, scales[:, 0, :, 0], (rows, columns), shape, part, self.dtype)
         return matrix if fp8.multiplies_fp8(self.device, self.dtype) else as_dtype(matrix, self.dtype)
+
+
+def holds(weights: Weights, name: str) -> bool:
+    """Whether they come from a checkpoint with that tensor."""
+    source = weights.source if isinstance(weights, Rounding) else weights
+    return isinstance(source, Checkpoint) and name in source.names
 
 
 def _block_sizes(block: tuple[int, int], shape: tuple[int, ...]) -> tuple[int, ...]:

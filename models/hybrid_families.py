@@ -1,15 +1,18 @@
 """What sets each family with recurrent layers apart, from its transformers config."""
 
-import math
 from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from .config_keys import require
 from .errors import StartupError
 from .expert_families import grouped_experts, mtp_count, qwen3
 from .spec import ExpertLayout, ExpertSpec, MtpLayer, RecurrentSpec, RopeSpec, Sublayer, usual_layer
 
 _QWEN_EXPERTS = ExpertLayout(shared="shared_expert", shared_gate="shared_expert_gate")
+_GATES = ("silu", "swish", "sigmoid")
 _KINDS: dict[str, Any] = {
     "full_attention": "attention",
     "linear_attention": "recurrent",
@@ -19,6 +22,11 @@ _KINDS: dict[str, Any] = {
 
 
 def _qwen(config: Any, layout: Any, sparse: Container[int], head_count: int) -> dict[str, Any]:
+    require(config, layer_scale=None, linear_allow_neg_eigval=None)
+    if (gate := getattr(config, "output_gate_type", "silu")) not in _GATES:
+        raise StartupError(f"output_gate_type {gate!r} is not supported. Use a model with one of: {', '.join(_GATES)}.")
+    if set(config.layer_types) - {"full_attention", "linear_attention"}:
+        raise StartupError("layer_types must be 'full_attention' or 'linear_attention' for each layer. Correct it.")
     layers, has_experts = [], config.num_hidden_layers - 1 in sparse
     for index in range(config.num_hidden_layers):
         mixer, mlp = usual_layer(at := f"model.layers.{index}", experts="mlp" if index in sparse else None)
@@ -35,13 +43,15 @@ def _qwen(config: Any, layout: Any, sparse: Container[int], head_count: int) -> 
     dims = (config.linear_key_head_dim, config.linear_value_head_dim)
     return {
         "layers": tuple(layers),
-        "recurrent": RecurrentSpec(layout, *heads, *dims, config.linear_conv_kernel_dim),
+        "recurrent": RecurrentSpec(
+            layout, *heads, *dims, config.linear_conv_kernel_dim, gates_with_silu=gate != "sigmoid"
+        ),
         "mtp_layers": tuple(head),
         "spare": ("mtp.", "model.visual."),
         "head_norm": True,
-        "gates_attention": True,
+        "gates_attention": bool(getattr(config, "attn_output_gate", True)),
         "norm_offset": 1.0,
-        "qkv_bias": config.attention_bias,
+        "qkv_bias": getattr(config, "qkv_bias", config.attention_bias),
         "output_bias": config.attention_bias,
         "rope_may_be_partial": True,
     }
@@ -59,7 +69,8 @@ def qwen3_5(config: Any, sparse: Container[int] = ()) -> dict[str, Any]:
 
 def qwen3_5_moe(config: Any) -> dict[str, Any]:
     sizes = (config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
-    experts = ExpertSpec(*sizes, _QWEN_EXPERTS, config.shared_expert_intermediate_size)
+    normalises = getattr(config, "norm_topk_prob", True)
+    experts = ExpertSpec(*sizes, _QWEN_EXPERTS, config.shared_expert_intermediate_size, normalises=normalises)
     return qwen3_5(config, range(config.num_hidden_layers)) | {"experts": experts, "intermediate_size": experts.width}
 
 
@@ -68,11 +79,11 @@ def _nemotron_sublayers(prefix: str, kinds: list[str]) -> tuple[Sublayer, ...]:
 
 
 def nemotron_h(config: Any) -> dict[str, Any]:
-    wanted = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "sliding_window": None}
-    found = {key: getattr(config, key) for key in wanted} | {"time_step_limit": tuple(config.time_step_limit)}
-    for key, value in (wanted | {"time_step_limit": (0, math.inf)}).items():
-        if found[key] != value:
-            raise StartupError(f"{key} {found[key]!r} is not supported. Use a model with {value!r}.")
+    require(config, mlp_hidden_act="relu2", mamba_hidden_act="silu", sliding_window=None, use_ordered_embeddings=None)
+    # JSON has no infinity, so some configs give a number that no float32 reaches.
+    shortest, longest = config.time_step_limit
+    if shortest > 0 or longest < torch.finfo(torch.float32).max:
+        raise StartupError(f"time_step_limit {(shortest, longest)} is not supported. Use a model with (0, inf).")
     head_kinds, head = config.mtp_layers_block_type, []
     if mtp_count(config):
         joining = (f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj"))
@@ -80,7 +91,7 @@ def nemotron_h(config: Any) -> dict[str, Any]:
         head = [MtpLayer._make(("mtp.", *joining, block, norm, None))]
     experts = None
     if "moe" in config.layers_block_type + head_kinds * len(head):
-        experts = grouped_experts(config, config.moe_shared_expert_intermediate_size)
+        experts = grouped_experts(config, config.moe_shared_expert_intermediate_size * (config.n_shared_experts or 0))
         layout = replace(experts.layout, matrices=("up_proj", "down_proj"))
         experts = replace(experts, layout=layout, latent_width=config.moe_latent_size)
     sizes = (config.n_groups, config.mamba_num_heads, config.ssm_state_size, config.mamba_head_dim, config.conv_kernel)

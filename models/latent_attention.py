@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention import paged_attention
-from ..kernels.latent import LATENT_NORM_EPS, cache_latent
+from ..kernels.latent import LatentNorm, cache_latent
 from ..kernels.norm import add_rms_norm
 from ..kernels.ordered import ordered_product
 from ..kernels.paged import LayerCache, PagedBatch
@@ -42,7 +42,9 @@ class LatentAttention:
         pieces = [(f"{prefix}.kv_a_proj_with_mqa", latent.rank + rotary, ALL)]
         compressed_order = [*range(latent.rank), *(latent.rank + dim for dim in order)]
         self._compress = Projections(weights, pieces, hidden_size, spec.qkv_bias).product(compressed_order)
-        self._latent_norm = take_norm(weights, f"{prefix}.kv_a_layernorm", latent.rank, 0, latent.latent_scale)
+        # The config's epsilon, as in vLLM and SGLang. transformers fixes this one and the queries' at 1e-6.
+        norm_weight = take_norm(weights, f"{prefix}.kv_a_layernorm", latent.rank, 0, latent.latent_scale)
+        self._latent_norm = LatentNorm(norm_weight, spec.norm_eps)
         # Never in FP8: absorbed, its scales would run along the sums.
         name, width = f"{prefix}.kv_b_proj.weight", plain + latent.value_dim
         rows = weights.take(name, heads * width, latent.rank, part=(shard.heads(heads, width),))
@@ -61,7 +63,7 @@ class LatentAttention:
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: PagedBatch) -> Tensor:
         source = hidden
         if self._query_down is not None:
-            source = add_rms_norm(self._query_down(hidden), None, self._query_norm, LATENT_NORM_EPS)
+            source = add_rms_norm(self._query_down(hidden), None, self._query_norm, self._latent_norm.eps)
         cache_and_select = partial(self._cache_and_select, hidden, cache, batch)
         rotary, absorbed = self._peers.side_stream.both(cache_and_select, self._absorbed_queries, source)
         attended = paged_attention(rotary, cache, batch.selected or batch, None, self._scale, absorbed)

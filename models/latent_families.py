@@ -2,18 +2,31 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
+from .config_keys import require
 from .errors import StartupError
 from .expert_families import like_deepseek, mtp_count
 from .spec import ExpertLayout, ExpertSpec, IndexerSpec, LatentSpec, Layer, MtpLayer, Sublayer, usual_layer
 
 
+def _mscale(rope: dict[str, Any], key: str, default: float) -> float:
+    weight = default if rope.get(key) is None else rope[key]
+    return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+
 def _attention(config: Any, is_interleaved: bool = True) -> dict[str, Any]:
     rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
-    if rope.get("rope_type", "default") != "default" and rope["factor"] > 1:
-        scale *= (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2
-    return {
+    kind, own = rope.get("rope_type", "default"), {}
+    if kind != "default":
+        scale *= _mscale(rope, "mscale_all_dim", 0) ** 2
+    if kind == "yarn":
+        # vLLM and transformers give this key different meanings here.
+        require(SimpleNamespace(**rope), attention_factor=None)
+        # As in vLLM. transformers leaves both keys out of the amplitude unless both are set.
+        own["rope_amplitude"] = _mscale(rope, "mscale", 1) / _mscale(rope, "mscale_all_dim", 0)
+    return own | {
         "latent": LatentSpec(config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim),
         "num_kv_heads": 1,
         "attention_scale": scale,
@@ -23,14 +36,32 @@ def _attention(config: Any, is_interleaved: bool = True) -> dict[str, Any]:
     }
 
 
+def _deepseek(config: Any, has_indexer: bool = False) -> dict[str, Any]:
+    require(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1, llama_4_scaling=None)
+    return like_deepseek(config, has_indexer)
+
+
 def deepseek_v3(config: Any) -> dict[str, Any]:
-    return like_deepseek(config) | _attention(config, config.rope_interleave)
+    require(config, index_topk=None)
+    return _deepseek(config) | _attention(config, config.rope_interleave)
+
+
+def _indexer_types(config: Any) -> list[str]:
+    """Those that the config lists, or else those of its pattern, or else those of its frequency."""
+    count, pattern = config.num_hidden_layers, getattr(config, "index_topk_pattern", None)
+    period, offset = getattr(config, "index_topk_freq", 1), getattr(config, "index_skip_topk_offset", 2)
+    if listed := getattr(config, "indexer_types", None):
+        return listed[:count]
+    if pattern is not None:
+        return ["shared" if i < len(pattern) and pattern[i] == "S" else "full" for i in range(count)]
+    if not isinstance(period, int) or period < 1:
+        raise StartupError(f"index_topk_freq must be a positive integer, not {period!r}. Correct it.")
+    return ["shared" if max(i - offset + 1, 0) % period else "full" for i in range(count)]
 
 
 def indexed(config: Any, is_interleaved: bool) -> dict[str, Any]:
     """DeepSeek-V3.2 and GLM-5, whose indexers pair their rotary dimensions differently."""
-    count = config.num_hidden_layers
-    kinds = (getattr(config, "indexer_types", None) or ["full"] * count)[:count]
+    count, kinds = config.num_hidden_layers, _indexer_types(config)
     if kinds[:1] != ["full"] or len(kinds) < count or set(kinds) - {"full", "shared"}:
         raise StartupError("indexer_types must be 'full' or 'shared' for each layer, and start 'full'. Correct it.")
     if config.index_topk < 1 or config.index_head_dim < config.qk_rope_head_dim:
@@ -41,7 +72,7 @@ def indexed(config: Any, is_interleaved: bool) -> dict[str, Any]:
         for i, kind in enumerate(kinds)
     ]
     return {
-        **like_deepseek(config, has_indexer=True),
+        **_deepseek(config, has_indexer=True),
         **_attention(config),
         "layers": tuple(layers),
         "indexer": IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk, is_interleaved),
@@ -62,8 +93,7 @@ def _longcat_layer(at: str) -> Layer:
 
 
 def longcat(config: Any) -> dict[str, Any]:
-    if getattr(config, "zero_expert_type", "identity") != "identity" or getattr(config, "router_bias", False):
-        raise StartupError("LongCat with router_bias, or a zero_expert_type but 'identity', is not supported.")
+    require(config, zero_expert_type="identity", router_bias=None, index_topk=None)
     own, at = _attention(config), "model.mtp.layers.0"
     query_scale, latent_scale = (
         (config.hidden_size / rank) ** 0.5 if getattr(config, key, True) else 1.0

@@ -67,6 +67,7 @@ class RecurrentMixer:
         assert model.recurrent is not None
         spec, self._peers, self._eps = model.recurrent, weights.peers, model.norm_eps
         self._is_mamba, shard, width = spec.layout == "mamba", weights.peers.shard, spec.num_heads * spec.value_dim
+        self._is_silu = spec.gates_with_silu
         self._inputs, self._gates = _load_inputs(weights, prefix, spec, model.hidden_size)
         self._filter = _load_filter(weights, f"{prefix}.conv1d", spec)
 
@@ -90,5 +91,5 @@ class RecurrentMixer:
         mixed = convolve(raw, gates, self._filter, state, batch)
         scanned = scan(mixed, self._rule, state, batch)
         keep_lines(raw, mixed, state, batch)
-        normed = gated_norm(scanned, raw[:, -scanned.shape[1] :], self._norm, self._eps, self._is_mamba)
+        normed = gated_norm(scanned, raw[:, -scanned.shape[1] :], self._norm, self._eps, self._is_mamba, self._is_silu)
         return self._peers.sum(self._output(normed))

@@ -43,6 +43,7 @@ class RecurrentSpec:
     num_taps: int  # of the convolution
     has_conv_bias: bool = False
     has_bias: bool = False
+    gates_with_silu: bool = True  # its output; or else with a sigmoid
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_groups:

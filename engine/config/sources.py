@@ -10,6 +10,7 @@ import transformers
 from pydantic import ValidationError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+from ...models.config_keys import ReadKeys
 from ...models.decoder import open_weights
 from ...models.errors import StartupError
 from ...models.families import describe, find_family
@@ -20,7 +21,15 @@ from .hub import fetch, first_line, read_json
 from .options import Options
 from .schema import explain
 
-_OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings")
+_OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings", "head_dtype")
+_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+# A file may hold a list beside the keys that it follows from. The list would hide an override of those.
+_DERIVED = {
+    "indexer_types": {"index_topk_freq", "index_topk_pattern", "index_skip_topk_offset"},
+    "mlp_layer_types": {"first_k_dense_replace"},
+    "layers_block_type": {"hybrid_override_pattern"},
+    "mtp_layers_block_type": {"mtp_hybrid_override_pattern"},
+}
 
 
 @contextmanager
@@ -46,12 +55,14 @@ def read_model(options: Options, name: str, folder: Path, overrides: dict[str, A
         # transformers has a spelling of its own for infinity.
         settings = PreTrainedConfig.get_config_dict(folder)[0]
         overrides = _of_text_model(overrides, overrides.keys())
-        settings = _of_text_model(settings, _OUTER_KEYS) | overrides
+        outdated = {key for key, sources in _DERIVED.items() if sources & overrides.keys()}
+        kept = {key: value for key, value in _of_text_model(settings, _OUTER_KEYS).items() if key not in outdated}
+        model_config = type(stored).from_dict(_with_rope_overrides(kept | overrides, overrides, stored))
+        spec = describe(read := ReadKeys(model_config))
         for key in overrides:
-            if not hasattr(stored, key) and key not in ("rope_theta", "head_dim", "quantization_config"):
+            if not hasattr(stored, key) and key not in (*read.asked, *_ROPE_KEYS):
                 raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
-        model_config = type(stored).from_dict(_with_rope_overrides(settings, overrides, stored))
-        return model_config, describe(model_config)
+        return model_config, spec
 
 
 def _stored_config(options: Options, folder: Path, family: str, model_type: str | None) -> Any:
@@ -76,8 +87,12 @@ def _with_rope_overrides(settings: dict[str, Any], overrides: dict[str, Any], st
     """RoPE has an old and a new spelling, and an override in either must win over a file in either."""
     if not getattr(stored, "rope_parameters", None):
         return settings
-    rope = dict(overrides.get("rope_parameters") or overrides.get("rope_scaling") or stored.rope_parameters)
-    rope["rope_theta"] = overrides.get("rope_theta") or rope.get("rope_theta") or stored.rope_parameters["rope_theta"]
+    # A null turns the file's scaling off.
+    given = [overrides[key] for key in ("rope_parameters", "rope_scaling") if key in overrides]
+    rope = dict(next(filter(None, given), {}) if given else stored.rope_parameters)
+    for key in _ROPE_KEYS:
+        if value := overrides.get(key) or rope.get(key) or stored.rope_parameters.get(key):
+            rope[key] = value
     others = {key: value for key, value in settings.items() if key not in ("rope_scaling", "rope_theta")}
     return {**others, "rope_parameters": rope}
 

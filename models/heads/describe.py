@@ -7,18 +7,21 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 from transformers import AutoConfig
 
+from ..config_keys import require
 from ..errors import StartupError
-from ..families import describe
+from ..families import describe, logit_scale
 from ..spec import EagleSpec, HeadSpec, ModelSpec, usual_layer
 
 _EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _SPECULATORS_KEY = "speculators_model_type"
+_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 class _Eagle3Settings(BaseModel):
     draft_vocab_size: PositiveInt | None = None
     target_hidden_size: PositiveInt | None = None
-    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    num_aux_hidden_states: PositiveInt | None = None
+    num_aux_layers: PositiveInt | None = None
     use_aux_hidden_state: bool = True
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -63,6 +66,9 @@ def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: M
         has_lm_head="lm_head.weight" in tensors,
         has_fc_bias="fc.bias" in tensors,
     )
+    if not own.has_lm_head and blocks.logits_scale != 1:
+        # The target's logits come with the target's scale.
+        blocks = replace(blocks, logits_scale=blocks.logits_scale / target.logits_scale)
     return HeadSpec(f"{__package__}.eagle:EagleHead", blocks, eagle=own)
 
 
@@ -72,7 +78,9 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
     first = "midlayer" if any(name.startswith("midlayer.") for name in tensors) else "layers.0"
     blocks = _eagle_blocks(outer | settings["transformer_layer_config"] if is_speculators else settings, target, first)
     nested = settings.get("eagle_config") or {}
-    asked = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings})
+    # vLLM looks for these two under `eagle_config` first.
+    inner = {key: nested[key] for key in ("norm_before_fc", "use_aux_hidden_state") if key in nested}
+    asked = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings, **inner})
     _check_width(asked.target_hidden_size or target.hidden_size, target)
     if not asked.use_aux_hidden_state:
         raise StartupError("use_aux_hidden_state is false, which is not supported. Use a head that reads inner states.")
@@ -82,15 +90,8 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
     if vocab_size > target.vocab_size:
         raise StartupError(f"draft_vocab_size is {vocab_size}, above the target's vocabulary. Correct config.json.")
 
-    key, num_layers = "eagle_aux_hidden_state_layer_ids", len(target.layers)
-    # Under `eagle_config`, SGLang's key, a state has the number of the layer that it leaves.
-    shift = 0 if key in settings else 1
-    taps = sorted([tap + shift for tap in getattr(asked, key) or ()] or [2, num_layers // 2, num_layers - 3])
-    if taps[0] < 0 or taps[-1] > num_layers or len(set(taps)) < len(taps):
-        raise StartupError(
-            f"it reads the states that enter layers {taps}, which are not distinct layers of the target's "
-            f"{num_layers}. Use a head that was trained for this target, or correct {key}."
-        )
+    taps = _taps(settings, nested, len(target.layers))
+    require(asked, num_aux_hidden_states=len(taps), num_aux_layers=len(taps))
     own = EagleSpec(
         first_block=first,
         vocab_size=vocab_size,
@@ -101,6 +102,27 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
     return HeadSpec(f"{__package__}.eagle:Eagle3Head", blocks, taps=tuple(taps), eagle=own)
 
 
+def _taps(settings: dict[str, Any], nested: dict[str, Any], num_layers: int) -> list[int]:
+    """Some spellings, SGLang's last, number a state by the layer that it leaves, and so are shifted by one."""
+    spellings = [
+        (settings, _TAPS_KEY, 0),
+        (settings, "target_layer_ids", 1),
+        (nested, "layer_ids", 0),
+        (nested, _TAPS_KEY, 1),
+    ]
+    given = [(key, place[key], shift) for place, key, shift in spellings if place.get(key)]
+    key, ids, shift = given[0] if given else (_TAPS_KEY, [2, num_layers // 2, num_layers - 3], 0)
+    if not isinstance(ids, list) or not all(isinstance(each, int) for each in ids):
+        raise StartupError(f"{key} must be a list of layer numbers. Correct config.json.")
+    taps = sorted(each + shift for each in ids)
+    if taps[0] < 0 or taps[-1] > num_layers or len(set(taps)) < len(taps):
+        raise StartupError(
+            f"it reads the states that enter layers {taps}, which are not distinct layers of the target's "
+            f"{num_layers}. Use a head that was trained for this target, or correct {key}."
+        )
+    return taps
+
+
 def describe_plugin(implementation: str, target: ModelSpec) -> HeadSpec:
     return HeadSpec(implementation, replace(target.with_layers(), mtp_layers=()))
 
@@ -109,12 +131,13 @@ def _eagle_blocks(settings: dict[str, Any], target: ModelSpec, first: str) -> Mo
     kind = settings.get("model_type", "llama")
     if kind not in _EAGLE_BLOCKS:
         raise StartupError(f"a head of model_type {kind!r} is not supported. Use one of: {', '.join(_EAGLE_BLOCKS)}.")
-    config = AutoConfig.for_model(**{**settings, "model_type": kind, "architectures": [_EAGLE_BLOCKS[kind]]})
-    blocks = describe(config)
+    # A head's config often copies a `sliding_window` that it does not use, and its `bias` is that of `fc`.
+    uses_window = bool(settings.get("layer_types") or settings.get("use_sliding_window"))
+    own = {"model_type": kind, "architectures": [_EAGLE_BLOCKS[kind]], "use_sliding_window": uses_window, "bias": False}
+    config = AutoConfig.for_model(**settings | own)
+    blocks = replace(describe(config), logits_scale=logit_scale(config))
     _check_fit(blocks, target)
     windows = [each.window for each in blocks.sublayers("attention")]
-    if kinds := settings.get("layer_types"):
-        windows = [settings["sliding_window"] if each == "sliding_attention" else None for each in kinds]
     return blocks.with_layers(*(usual_layer(f"layers.{i}" if i else first, each) for i, each in enumerate(windows)))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...kernels.linear import Linear
 from ...kernels.norm import add_rms_norm
-from ..block import Block, in_turn
+from ..block import Block, in_turn, scaled
 from ..errors import StartupError
 from ..layers import ResidualNorm, rope_table
 from ..vocabulary import Embedding, Logits, take_token_rows
@@ -51,7 +51,7 @@ class _Eagle(DraftHead):
         return update
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._logits(states)
+        return self._logits(scaled(states, self.context.spec.blocks.logits_scale))
 
 
 class EagleHead(_Eagle):

@@ -108,7 +108,7 @@ def launch_layers(dtype):
     batch.first_position = 1
     cache = LayerCache(randn(128, 1, 64, dtype=dtype), randn(128, 1, 512, dtype=dtype))
     queries = randn(4, 128, 64, dtype=dtype)
-    latent.cache_latent_triton(queries, hidden, hidden[0, :512], randn(128, 64), cache, batch)
+    latent.cache_latent_triton(queries, hidden, latent.LatentNorm(hidden[0, :512], 1e-5), randn(128, 64), cache, batch)
     for num_splits in (32, 1):
         batch.tiling = batch.tiling._replace(num_splits=num_splits)
         attention.paged_attention_triton(queries, cache, batch, None, 0.1, randn(4, 128, 512, dtype=dtype))
@@ -145,7 +145,8 @@ def launch_newer_layers(dtype):
         mixed = convolution.convolve_triton(raw, keys[:, :gates], taps, state, batch)
         scanned = scan.scan_triton(mixed, scan.Recurrence(randn(32), randn(32), skips), state, batch)
     convolution.keep_lines_triton(raw, mixed, state, batch)
-    norm.gated_norm_triton(scanned, raw, randn(8, 512, dtype=dtype), 1e-5, True)
+    for gates_first, is_silu in ((True, True), (False, False)):
+        norm.gated_norm_triton(scanned, raw, randn(8, 512, dtype=dtype), 1e-5, gates_first, is_silu)
 
 
 def launch_exchange():

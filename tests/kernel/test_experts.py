@@ -81,7 +81,7 @@ def test_latent_attention(dtype, heads, rotary, rank, num_splits, monkeypatch):
     inputs = (
         queries,
         randn(rows, rank + rotary, dtype=dtype, seed=2),
-        randn(rank, dtype=dtype),
+        latent.LatentNorm(randn(rank, dtype=dtype), 0.5),
         randn(128, rotary).sin(),
     )
     results = []

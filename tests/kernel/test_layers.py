@@ -17,6 +17,13 @@ def test_norm_equals_its_twin(dtype, has_update):
     assert torch.equal(ours, twins)
 
 
+@pytest.mark.parametrize(("gates_first", "is_silu"), [(True, True), (False, True), (False, False)])
+def test_gated_norm_equals_its_twin(dtype, gates_first, is_silu):
+    x, gate, weight = randn(5, 60, dtype=dtype), randn(5, 70, dtype=dtype, seed=1), randn(3, 20, dtype=dtype, seed=2)
+    inputs = (x, gate[:, 10:], weight, 1e-5, gates_first, is_silu)
+    assert_close(norm.gated_norm_triton(*inputs), norm.gated_norm_torch(*inputs))
+
+
 def test_activation_equals_its_twin(dtype):
     gate_up = 3 * randn(3, 2 * 1100, dtype=dtype)
     assert_close(activation.silu_mul_triton(gate_up), activation.silu_mul_torch(gate_up))

@@ -45,7 +45,7 @@ class Layer:
         mixed = convolve(raw, self.gates[lines], self.filter, self.state, batch)
         scanned = scan(mixed, self.rule, self.state, batch)
         keep_lines(raw, mixed, self.state, batch)
-        return gated_norm(scanned, raw[:, CHANNELS:], randn(HEADS, VALUE_DIM), 1e-5, self.is_mamba)[1 : 1 + right]
+        return gated_norm(scanned, raw[:, CHANNELS:], randn(HEADS, VALUE_DIM), 1e-5, self.is_mamba, True)[1 : 1 + right]
 
     def run(self, passes):
         results = {start + i: row for start, *rest in passes for i, row in enumerate(self.run_pass(start, *rest))}

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.execution import sampler
 from outrider.kernels import dispatch
 from tests.support.checkpoints import GROUPED, LATENT, save_random
 from tests.support.engines import generate_counted, make_llm, mixed_batch, random_prompt, tokens_of
+from tests.support.head_references import load_target
 from tests.support.newer_families import NEWER
 
 
@@ -64,7 +64,7 @@ def logits_beside_reference(llm, reference_folder, monkeypatch):
     monkeypatch.setattr(sampler, "draw", recording)
     prompt = random_prompt(40)
     [output] = tokens_of(llm.generate(prompt, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)))
-    reference = AutoModelForCausalLM.from_pretrained(reference_folder, dtype=torch.float32)
+    reference = load_target(reference_folder)
     return torch.cat(seen), reference(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].detach()
 
 

@@ -114,6 +114,25 @@ def test_draft_logits_match_the_reference(make, drafted, name):
     assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
 
 
+@pytest.mark.parametrize("name", ["glm-5", "longcat"])
+def test_a_heads_latent_norms_take_the_configs_epsilon(tmp_path, drafted, name):
+    target = save_with_head(name, tmp_path, rms_norm_eps=0.1)
+    llm, reference = (
+        make_llm(target, "mtp", DEPTH, IMPOSED, enforce_eager=True),
+        head_reference(name, target, rms_norm_eps=0.1),
+    )
+    generate_and_compare(llm, reference, drafted, [random_prompt(9)], most_compared=3)
+
+
+@pytest.mark.parametrize(("name", "target_scale"), [("eagle", 1), ("eagle", 2), ("eagle3", 1)])
+def test_a_heads_logits_take_its_logit_scale(deep, tmp_path, drafted, name, target_scale):
+    head = save_random_eagle(tmp_path) if name == "eagle" else save_random_eagle3(tmp_path, is_original=True)
+    reference = (eagle_reference if name == "eagle" else eagle3_reference)(deep, head)
+    options = {"hf_overrides": {"logit_scale": target_scale}, "enforce_eager": True}
+    llm = make_llm(deep, edit_config(head, logit_scale=0.5), DEPTH, IMPOSED | {"method": name}, **options)
+    generate_and_compare(llm, lambda *text: reference(*text) * 0.5, drafted, [[5, 6]], most_compared=3)
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("name", MTP)
 def test_greedy_drafts_are_those_of_transformers_own_loop(make, drafted, tmp_path, name):

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -59,7 +59,22 @@ def build(family, **settings):
         "bos_token_id": None,
         "eos_token_id": EOS,
     }
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**defaults, **settings}))
+    return as_in_vllm(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**defaults, **settings})))
+
+
+def as_in_vllm(model):
+    """transformers fixes the latent norms' epsilon, and the activation of a delta net's output gate."""
+    for name, module in model.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = model.config.rms_norm_eps
+        elif name.endswith("linear_attn.norm") and getattr(model.config, "output_gate_type", None) == "sigmoid":
+            module.forward = partial(_gated_by_sigmoid, module.forward)
+    return model
+
+
+def _gated_by_sigmoid(forward, x, gate):
+    # The SiLU of 64 is 64.
+    return forward(x, torch.full_like(gate, 64)) / 64 * gate.sigmoid()
 
 
 def save(model, folder, **options):

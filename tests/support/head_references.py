@@ -14,14 +14,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, modeling_layers
 
-from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.checkpoints import VOCAB_SIZE, as_in_vllm
 from tests.support.heads import TAPS
 
 REFERENCES = Path(sys.prefix) / "references"
 
 
 def load_target(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return as_in_vllm(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
 
 
 def load_mtp(folder):

@@ -124,8 +124,9 @@ def save_scripted_with_head(name, folder, scripts=SCRIPTS, **changes):
     return _save_both(target, head, folder)
 
 
-def head_reference(name, folder):
-    target, head = load_target(folder), Head(*NEWER[name]).eval()
+def head_reference(name, folder, **changes):
+    family, settings = NEWER[name]
+    target, head = load_target(folder), Head(family, settings | changes).eval()
     embed = (head.body if name == "longcat" else target).get_input_embeddings()
 
     def logits_of(tokens, drafts):

@@ -12,7 +12,7 @@ from .protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
 
 class Prompter:
     def __init__(self, config: EngineConfig, encoder: PromptEncoder) -> None:
-        self._config, self._encoder, self._factory = config, encoder, RequestFactory(config)
+        self._config, self._encoder, self._factory = config, encoder, RequestFactory(config, checks_grammars=False)
         self.vocabulary = self._factory.vocabulary
         self._most_characters = config.max_model_len * encoder.longest_token_chars
         self._context = f"this model's maximum context length of {config.max_model_len} tokens"

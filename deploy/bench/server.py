@@ -15,8 +15,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ...engine.config.api_keys import KEY_VARIABLE
 from ...models.errors import StartupError
-from ..keys import KEY_VARIABLE
 
 # The server's watchdog ends a start that hangs. This only bounds one that it misses.
 _START_TIMEOUT_S, _STOP_TIMEOUT_S = 4 * 3600, 120
@@ -60,7 +60,8 @@ def serving(model: str, options: Mapping[str, Any], log: Path) -> AbstractContex
 def running(command: list[str], port: int, log: Path) -> Iterator[str]:
     """Gives the server's address, once it is healthy."""
     with log.open("ab") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | {KEY_VARIABLE: ""})
+        keyless = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=keyless)
     try:
         url, deadline_s = f"http://127.0.0.1:{port}", time.monotonic() + _START_TIMEOUT_S
         while not _is_healthy(url):

@@ -1,7 +1,6 @@
 """Runs a soak, prints its report, and gives the exit code."""
 
 import asyncio
-import os
 import signal
 import sys
 import time
@@ -9,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from ...engine.config.api_keys import KEY_VARIABLE
+from ...engine.config.api_keys import keys_in_force
 from ..exit_codes import COULD_NOT_RUN, DONE, FOUND_FAULT
 from .rounds import Soak
 from .server import Server, ServerFailure
@@ -39,10 +38,9 @@ async def _soak(settings: SoakSettings) -> int:
     # A connection that the server has closed as idle would fail its next request, through no fault of the engine.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
     limits: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(), "read_bufsize": _LONGEST_LINE_BYTES}
-    key = settings.api_key.get_secret_value() if settings.api_key else os.environ.get(KEY_VARIABLE, "")
-    headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
-    async with aiohttp.ClientSession(connector=connector, headers=headers, **limits) as session:
-        soak = Soak(server := Server(session, settings.url, settings.timeout), settings)
+    keys = list(dict.fromkeys(keys_in_force(settings.api_key)))
+    async with aiohttp.ClientSession(connector=connector, **limits) as session:
+        soak = Soak(server := Server(session, settings.url, settings.timeout, keys), settings)
         try:
             await _wait_for_start(server, settings.timeout)
             await soak.prepare()

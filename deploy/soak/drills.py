@@ -1,13 +1,18 @@
-"""Injects one fault at a time, and demands a report that blames the right rank, and a recovery."""
+"""Injects one fault at a time, and demands a recovery, and for a rank a report that blames the right one."""
 
 import asyncio
+import json
 import random
+import time
 from typing import NamedTuple
 
+from ...engine.verification.clients import CLIENT_TIMEOUT_S
 from .audits import engines_of
 from .server import Json, Server, ServerFailure
 
 _POLL_S = 0.5
+# The engines then give the ingress up, and it must resume its requests when it wakes.
+_INGRESS_STALL_S = CLIENT_TIMEOUT_S + 2
 
 
 class Drill(NamedTuple):
@@ -42,13 +47,47 @@ class Driller:
         # A prefill engine ends each request before its head would draft.
         num_passes = int(engine["draft_passes"]) if engine["deployment"] != "prefill" else 0
         kinds = ["raise", "die", "stall", *["skip_draft_pass"] * bool(num_passes)]
-        fault: Json = {"kind": kinds[len(self.done) % len(kinds)], "rank": self._draw.randrange(num_ranks)}
+        turn = len(self.done) - (len(self.done) + 1) // 3
+        fault: Json = {"kind": kinds[turn % len(kinds)], "rank": self._draw.randrange(num_ranks)}
         phase = self._draw.choice(["forward", "verify", *["draft"] * bool(num_passes)])
         if fault["kind"] == "skip_draft_pass" or phase == "draft":
             return fault | {"draft_pass": self._draw.randint(1, num_passes)}
         return fault | {"phase": phase}
 
     async def strike(self) -> None:
+        """Every third fault is the ingress's, from the second on."""
+        if len(self.done) % 3 != 1:
+            return await self._strike_rank()
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                self.done.append(await (self._stall_ingress() if len(self.done) % 2 == 0 else self._kill_ingress()))
+        except TimeoutError:
+            raise ServerFailure(f"the ingress was not back {self._timeout_s:g} s after its fault") from None
+
+    async def _inject(self, fault: Json, **place: str) -> str:
+        status, text = await self._server.call("POST", "/debug/faults", params=place, json=fault)
+        if status not in (200, 204):
+            raise ServerFailure(f"the fault {fault} was refused with {status}: {text[:300]!r}")
+        return text
+
+    async def _kill_ingress(self) -> Drill:
+        began_s = time.monotonic()
+        victim = json.loads(await self._inject({"kind": "die"}, deployment="ingress"))["replica"]
+        with self._server.losing_ingress():
+            await asyncio.sleep(_POLL_S)
+            while any(each.labels.get("replica") == victim for each in await self._server.scrape()):
+                await asyncio.sleep(_POLL_S)
+        return Drill("ingress die", time.monotonic() - began_s)
+
+    async def _stall_ingress(self) -> Drill:
+        """No request may fail."""
+        began_s = time.monotonic()
+        await self._inject({"kind": "stall", "seconds": _INGRESS_STALL_S}, deployment="ingress")
+        await asyncio.sleep(_INGRESS_STALL_S)
+        await self._server.read("/health")
+        return Drill("ingress stall", time.monotonic() - began_s)
+
+    async def _strike_rank(self) -> None:
         """Needs traffic, since a fault waits for a step."""
         scrape = await self._server.scrape()
         replica, engine = self._draw.choice(sorted(engines_of(scrape).items()))
@@ -56,9 +95,7 @@ class Driller:
         ceiling = min((each.value for each in ceilings if each.labels["replica"] == replica), default=0)
         fault = self._choose(engine | {"draft_passes": str(min(int(ceiling), int(engine["draft_passes"])))})
         place = {"deployment": engine["deployment"], "replica": replica}
-        status, text = await self._server.call("POST", "/debug/faults", params=place, json=fault)
-        if status != 204:
-            raise ServerFailure(f"the fault {fault} was refused with {status}: {text[:300]!r}")
+        await self._inject(fault, **place)
         try:
             async with asyncio.timeout(self._timeout_s):
                 self.done.append(Drill(fault["kind"], await self._follow(fault, replica)))

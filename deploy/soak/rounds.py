@@ -7,10 +7,12 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 
 from .audits import CounterWatch, MemoryWatch, engines_of, unrest_in
 from .cases import SOURCE_TEXT, Case, make_cases
 from .drills import Driller
+from .isolation import leaks_between
 from .judge import Judge
 from .server import Series, Server, ServerFailure
 from .settings import SoakSettings
@@ -53,6 +55,8 @@ class Soak:
         # Under the ratio rule, a seed's text depends on the drafts.
         samples = engine["acceptance_rule"] != "ratio"
         self._cases = make_cases(self._draw, first.prompt_ids, context, settings.max_tokens, samples)
+        self._find_leaks = partial(leaks_between, self._server, self._server.keys, first.prompt_ids, context)
+        summary.num_keys = len(self._server.keys)
         summary.margin = settings.margin or (0.001 if engine["dtype"] == "float32" else 0.5)
         self._judge = Judge(self._server, summary.margin)
         self._has_drills = settings.faults and await self._driller.is_allowed()
@@ -133,6 +137,8 @@ class Soak:
         while (unrest := unrest_in(scrape := await self._scrape())) and time.monotonic() < deadline_s:
             await asyncio.sleep(0.25)
         self.summary.problems += [f"with no traffic, {each}" for each in unrest]
+        if self._server.keys[1:]:
+            self.summary.problems += await self._find_leaks()
         self.summary.num_audits += 1
         self._memory.note(scrape)
         if not expects_reports:
@@ -160,9 +166,11 @@ class Soak:
             "stream": leave_after is not None or draw.random() < _STREAMED_SHARE,
             "cache_salt": uuid.uuid4().hex if draw.random() < _COLD_SHARE else "",
         }
-        answer = await self._server.complete(case.body() | fields, leave_after)
+        key = draw.choice(self._server.keys) if self._server.keys[1:] else None
+        answer = await self._server.complete(case.body() | fields, leave_after, key)
         fault = await self._judge.fault_in(case, answer)
         summary.kinds[case.kind] += 1
-        summary.num_aborted += answer.finish_reason is None
+        summary.num_aborted += answer.finish_reason is None and not answer.is_broken
+        summary.num_broken += answer.is_broken
         summary.num_tokens += len(answer.token_ids)
         return fault and f"{answer.request_id!r} is wrong: {fault}"

@@ -18,6 +18,8 @@ class Summary:
     elapsed_s: float = 0.0
     kinds: Counter[str] = field(default_factory=Counter)
     num_aborted: int = 0
+    num_broken: int = 0
+    num_keys: int = 0
     num_tokens: int = 0
     num_ties: int = 0
     num_refusals: int = 0
@@ -48,12 +50,14 @@ class Summary:
         rows = {
             "server": self.subject,
             "time": f"{self.elapsed_s:.0f} s",
-            "requests": f"{_counted(self.kinds)}; {self.num_aborted} aborted on purpose",
+            "requests": f"{_counted(self.kinds)}; {self.num_aborted} aborted on purpose"
+            + f"; {self.num_broken} cut off with their ingress" * bool(self.num_broken),
             "tokens": f"{self.num_tokens} checked; {self.num_ties} ties, within a margin of {self.margin:g}",
             "drafts": self._drafts(),
             "faults": self._faults(),
             "503s": f"{self.num_refusals}, each tried again",
-            "idle audits": f"{self.num_audits}, of blocks and rank counters",
+            "idle audits": f"{self.num_audits}, of blocks and rank counters"
+            + f", and for leaks between {self.num_keys} keys" * (self.num_keys > 1),
             "memory": f"of {len(self.growths)} that were watched, {self.growths[0]}" if self.growths else memory,
         }
         lines = [f"{name:<13}{text}" for name, text in rows.items()]

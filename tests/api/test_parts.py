@@ -6,12 +6,13 @@ from collections import defaultdict
 import pytest
 from starlette.exceptions import HTTPException
 
-from outrider.deploy.door import Door
 from outrider.deploy.errors import NotFound
-from outrider.deploy.keys import KEY_VARIABLE, Keys
+from outrider.deploy.keys import Keys
 from outrider.deploy.protocol import ChatBody
 from outrider.deploy.responses_api.store import ResponseStore, Stored
 from outrider.deploy.status_line import describe
+from outrider.deploy.tenants import Tenant
+from outrider.engine.config.api_keys import KEY_VARIABLE
 from outrider.engine.config.options import parse_options
 from outrider.engine.text.prompts import PromptEncoder
 
@@ -36,24 +37,17 @@ def test_a_key_from_the_environment_guards_unless_an_option_replaces_it(monkeypa
     assert status_of(Keys(parse_options({"model": "m", "api_key": "own"})).guard(route), header) == 401
 
 
-def test_a_full_door_gives_429_until_a_request_leaves():
-    door = Door(parse_options({"model": "any", "max_num_queued_reqs": 1}))
-    with door.holding():
-        assert status_of(door.guard(route)) == 429
-    assert status_of(door.guard(route)) == 200
-
-
 @pytest.mark.parametrize("limit", [{"most_responses": 2}, {"most_bytes": 20}])
 def test_the_store_drops_what_was_used_longest_ago(limit):
     store, stored = ResponseStore(**limit), Stored(b"12345", b"67890")
     for name in "abac":
-        store.put(name, stored)
-    assert store.get("c", "id") == store.get("a", "id") == stored
-    store.put("d", stored)
-    assert store.get("a", "id")
+        store.put(Tenant(), name, stored)
+    assert store.get(Tenant(), "c", "id") == store.get(Tenant(), "a", "id") == stored
+    store.put(Tenant(), "d", stored)
+    assert store.get(Tenant(), "a", "id")
     for name in "bc":
         with pytest.raises(NotFound):
-            store.get(name, "id")
+            store.get(Tenant(), name, "id")
 
 
 def test_the_status_has_rates_since_the_last_line_and_is_silent_when_idle():

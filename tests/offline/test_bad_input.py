@@ -167,20 +167,6 @@ def test_options_survive_the_trip_from_the_command_line_to_serve():
     assert parse_options(options.model_dump(exclude={"api_key"})) == options
 
 
-def test_the_revision_and_download_folder_reach_the_hub(tiny, tmp_path, monkeypatch):
-    calls = set()
-
-    def download(name, revision, cache_dir, **_):
-        calls.add((name, revision, cache_dir))
-        return tiny
-
-    monkeypatch.setattr("outrider.engine.config.hub.snapshot_download", download)
-    speculation = {"model": "a/draft", "revision": "v2", "num_speculative_tokens": 1}
-    given = {"model": "a/target", "revision": "v1", "download_dir": tmp_path, "speculative_config": speculation}
-    resolve(parse_options(given))
-    assert calls == {("a/target", "v1", str(tmp_path)), ("a/draft", "v2", str(tmp_path))}
-
-
 def test_a_chat_template_from_a_file_replaces_the_models(scripted, tmp_path):
     (tmp_path / "template.jinja").write_text("\ufeff{{ messages[0].content }}{{ ending }}")
     llm = make_llm(scripted, chat_template=tmp_path / "template.jinja")

@@ -157,12 +157,12 @@ def test_a_role_that_skipped_steps_to_catch_up_is_waited_for_again():
     assert not patience.has_run_out(7)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_late_drafts_hold_up_no_group_and_come_back(trained, plain, monkeypatch, name):
+@pytest.mark.parametrize("sizes", [*LAYOUTS.values(), layout(), layout(tp=2)], ids=[*LAYOUTS, "one rank", "tp2"])
+def test_late_drafts_hold_up_no_group_and_come_back(trained, plain, monkeypatch, sizes):
     propose, is_released = NgramDrafter.propose, threading.Event()
     monkeypatch.setattr(NgramDrafter, "propose", lambda *args: is_released.wait(60) and propose(*args))
     batch = ([[5, 6] * 4] * 2, [sampled(0, temperature=0, allowed_token_ids=[5])] * 2)
-    with threaded(trained[0], "ngram", **LAYOUTS[name]) as engine:
+    with threaded(trained[0], "ngram", **sizes) as engine:
         assert ids_of(engine.generate(*batch)) == tokens_of(plain.generate(*batch))
         assert engine.metrics()["draft_tokens"] == 0
         is_released.set()

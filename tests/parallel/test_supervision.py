@@ -4,17 +4,21 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from outrider.engine import StartupError
-from outrider.engine.config.options import WatchdogOptions
+from outrider.engine.config.options import WatchdogOptions, parse_options
+from outrider.engine.config.resolve import resolve
 from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, VERIFIER, Layout, Seat
 from outrider.engine.supervision.board import AWAITED, Activity, Awaited, Board
-from outrider.engine.supervision.crashes import WINDOW_S, CrashPolicy
+from outrider.engine.supervision.crashes import WINDOW_S, CrashPolicy, Rulings
 from outrider.engine.supervision.hang_log import report_folder, save_report
 from outrider.engine.supervision.report import make_report
 from outrider.engine.supervision.watchdog import Watchdog
 from outrider.kernels.trace import Operation, Phase, Trace
+from outrider.models.decoder import Decoder, open_weights, weight_shapes
 from outrider.models.errors import PeerLost
+from outrider.models.peers import Peers
 
 SEATING = Layout(2, 2, True)
 RANKS = [SEATING.seat_of(rank) for rank in range(4)]
@@ -89,6 +93,30 @@ def test_a_start_that_never_ends_is_laid_to_the_rank_that_loads(boards):
         boards[seat].show(Activity.LOADING if seat == RANKS[2] else Activity.CONNECTING)
     finding, time_s = watch(boards, RANKS)
     assert (finding.summary, finding.phase, time_s) == ("rank 2 made no progress in 50 s of loading", "loading", 51)
+
+
+def test_a_load_may_take_any_time_while_it_makes_progress(boards):
+    watchdog = Watchdog(SEATING, 5, 50)
+    for second in range(300):
+        for seat, board in boards.items():
+            board.show(Activity.LOADING if seat == RANKS[2] and second < 280 else Activity.CONNECTING)
+        if second % 40 == 0:
+            boards[RANKS[2]].count_layer()
+        assert watchdog.check(read(boards), second) is None
+
+
+def test_reading_a_tensor_is_progress(tiny):
+    for folder in (Path(tiny), None):
+        spec, pulses = resolve(parse_options({"model": tiny})).target.spec, []
+        peers = Peers(pulse=lambda pulses=pulses: pulses.append(1))
+        Decoder(spec, open_weights(spec, folder, torch.float32, torch.device("cpu"), peers), 8)
+        assert len(pulses) >= len(weight_shapes(spec))
+
+
+def test_a_stall_is_found_while_a_new_draft_actor_loads(boards):
+    boards[Seat(DRAFT, 0)].show(Activity.LOADING)
+    finding, time_s = watch(boards, RANKS[3:])
+    assert (finding.culprits, time_s) == (RANKS[3:], 6)
 
 
 @pytest.mark.parametrize("raises", [False, True])
@@ -180,6 +208,17 @@ def test_a_newcomer_that_crashes_ahead_of_a_trial_is_tried_first():
         policy.note_crash(running, True, 0)
     assert policy.rulings.culprits == {"x"}
     assert policy.rulings.on_trial | policy.rulings.held == set("abcd")
+
+
+def test_a_request_that_makes_tokens_between_crashes_is_no_suspect():
+    policy = CrashPolicy(max_restarts=3)
+    assert [policy.note_crash("a", True, 0, advancing="a") for _ in range(4)] == [True, True, True, False]
+    assert policy.rulings == Rulings()
+    policy.note_crash("ab", True, 0, advancing="ab")
+    policy.note_crash("ab", True, 0, advancing="a")
+    assert policy.rulings.on_trial | policy.rulings.held == {"b"}
+    policy.note_crash("b", True, 0, advancing="b")
+    assert not policy.rulings.culprits
 
 
 def test_an_engine_that_never_commits_runs_out_of_restarts():

@@ -1,7 +1,16 @@
+import subprocess
+import sys
+
+import pytest
 import zmq
 
+from outrider.actors import channel
 from outrider.actors.channel import Inbox, Outbox
+from outrider.actors.folders import SocketFolder
+from outrider.actors.shell import RoleShell
+from outrider.engine.layout import SCHEDULER, VERIFIER, Seat
 from outrider.engine.messages import Abort
+from outrider.models.errors import PeerLost
 
 
 def test_both_transports_deliver_in_order(tmp_path):
@@ -24,3 +33,37 @@ def test_the_network_address_is_useless_without_its_key(tmp_path):
         plain.connect(place)
         plain.send(b"with no key")
         assert inbox.receive(1) == []
+
+
+def test_a_full_channel_refuses_the_message_and_keeps_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(channel, "_MAX_QUEUED_MESSAGES", 10)
+    outbox, sent = Outbox(), [Abort(1, str(index)) for index in range(12)]
+    assert [outbox.send(f"ipc://{tmp_path}/late", message) for message in sent] == [True] * 10 + [False] * 2
+    inbox, received = Inbox(tmp_path / "late"), []
+    while len(received) < 10 and (batch := inbox.receive(10)):
+        received += batch
+    assert received == sent[:10]
+
+
+def test_a_role_fails_at_a_full_channel_to_another_role_but_not_to_an_ingress(tmp_path, monkeypatch):
+    monkeypatch.setattr(channel, "_MAX_QUEUED_MESSAGES", 1)
+    shell, nobody = RoleShell(Seat(SCHEDULER), tmp_path / "sockets"), f"ipc://{tmp_path}/nobody"
+    shell._addresses, shell._is_halted = {Seat(VERIFIER): nobody}, False
+    for to in (nobody, nobody, Seat(VERIFIER)):
+        shell._send(to, Abort(1, "a"))
+    with pytest.raises(PeerLost, match="verifier of group 0 is full"):
+        shell._send(Seat(VERIFIER), Abort(1, "a"))
+
+
+def test_a_killed_process_folder_is_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    code = "from outrider.actors.folders import SocketFolder; print(SocketFolder().path, flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        [theirs] = tmp_path.iterdir()
+        SocketFolder(tmp_path / "first").remove()
+        assert list(tmp_path.iterdir()) == [theirs]
+        owner.kill()
+    assert list(tmp_path.iterdir()) == [theirs]
+    own = SocketFolder(tmp_path / "second")
+    assert list(tmp_path.iterdir()) == [own.path]

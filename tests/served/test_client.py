@@ -6,10 +6,11 @@ from contextlib import aclosing
 import pytest
 
 from outrider.actors import client as client_module
+from outrider.actors import streams
 from outrider.actors.channel import Address, Inbox, Outbox
 from outrider.actors.client import EngineClient
 from outrider.actors.endpoint import Endpoint, EngineDown
-from outrider.engine.messages import Abort, Origin, Output, Outputs, Request, Sampling
+from outrider.engine.messages import Abort, Heartbeat, Origin, Output, Outputs, Request, Sampling
 from outrider.engine.supervision.crashes import Rulings
 
 REQUEST = Request("a", [1], 9, Sampling(0))
@@ -22,7 +23,7 @@ class ScriptedEngine:
         self.inbox, self.outbox, self.epoch = Inbox(folder / "engine"), Outbox(), 1
         self.address = Address("another node", "ipc:///unreachable", self.inbox.open_to_network("127.0.0.1"))
         self.rulings, self.is_ready, self.awaits_trial = Rulings(), True, False
-        self.others, self.is_listed = [], True
+        self.others, self.is_listed, self.mail = [], True, []
 
     async def locate(self, known_versions, trials):
         await asyncio.sleep(0.01)
@@ -33,26 +34,30 @@ class ScriptedEngine:
         return [own] * self.is_listed + self.others
 
     async def next_message(self):
-        while not (messages := self.inbox.receive()):
+        while not self.has_mail():
             await asyncio.sleep(0.01)
-        return messages[0]
+        return self.mail.pop(0)
+
+    def has_mail(self):
+        self.mail += [each for each in self.inbox.receive() if not isinstance(each, Heartbeat)]
+        return bool(self.mail)
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(client_module, "_RETRY_PERIOD_S", 0.01)
-    monkeypatch.setattr(client_module, "_RESUME_TIMEOUT_S", 0.2)
 
     async def connected(scenario, is_paced):
         engine = ScriptedEngine(tmp_path)
-        client = EngineClient(engine.locate, 16, "this node", "127.0.0.1")
+        client = engine.client = EngineClient(engine.locate, 16, "this node", "127.0.0.1")
         await client.start()
         async with asyncio.timeout(20), aclosing(client.generate([REQUEST], is_paced=is_paced)) as stream:
             first = asyncio.ensure_future(anext(stream))
             reply_to = (await engine.next_message()).reply_to
 
-            def say(epoch, *tokens, **fields):
-                outputs = [Output("a", [token], str(token), **fields) for token in tokens]
+            def say(epoch, *tokens, name="a", **fields):
+                """The tokens of the output are 5, 6, 7 and so on."""
+                outputs = [Output(name, [token], str(token), offset=token - 5, **fields) for token in tokens]
                 engine.outbox.send(reply_to, Outputs(epoch, outputs))
 
             say(1, 5)
@@ -66,13 +71,13 @@ def run(tmp_path, monkeypatch):
 def test_waiting_outputs_merge_and_a_new_epoch_resumes_them(run):
     async def scenario(engine, stream, say):
         say(1, 6, 7)
-        assert await anext(stream) == [(0, Output("a", [6, 7], "67"))]
+        assert await anext(stream) == [(0, Output("a", [6, 7], "67", offset=1))]
         engine.epoch = 2
         resumed = await engine.next_message()
         assert (resumed.epoch, resumed.request.resume_output_ids) == (2, [5, 6, 7])
         say(1, 0)
         say(2, 8)
-        assert await anext(stream) == [(0, Output("a", [8], "8", origin=Origin("first", 0)))]
+        assert await anext(stream) == [(0, Output("a", [8], "8", origin=Origin("first", 0), offset=3))]
         for engine.epoch in range(3, 3 + 24):
             await engine.next_message()
         engine.epoch += 1
@@ -91,7 +96,7 @@ def test_pacing_holds_back_neither_the_first_output_nor_the_last(run, monkeypatc
         while not held:
             await asyncio.sleep(0.01)
         say(1, 7, finish_reason="length")
-        assert await anext(stream) == [(0, Output("a", [6, 7], "67", finish_reason="length"))]
+        assert await anext(stream) == [(0, Output("a", [6, 7], "67", finish_reason="length", offset=1))]
         assert len(held) == 1
 
     run(scenario, is_paced=True)
@@ -103,9 +108,12 @@ def test_a_suspect_waits_for_its_trial_with_signs_of_life_and_a_culprit_fails(ru
     async def scenario(engine, stream, say):
         # A rebuild that outlasts the wait for a lost engine.
         engine.is_ready = False
-        assert await anext(stream) == []
+        await asyncio.sleep(0.05)
+        with monkeypatch.context() as patched:
+            patched.setattr(client_module, "_RESUME_TIMEOUT_S", 0.2)
+            assert await anext(stream) == []
         engine.epoch, engine.is_ready, engine.rulings = 2, True, Rulings(held=frozenset("a"))
-        assert await anext(stream) == [] and not engine.inbox.receive() and not engine.awaits_trial
+        assert await anext(stream) == [] and not engine.has_mail() and not engine.awaits_trial
         engine.rulings = Rulings(on_trial=frozenset("a"))
         assert (await engine.next_message()).request.resume_output_ids == [5]
         assert await anext(stream) == [] and engine.awaits_trial
@@ -123,13 +131,13 @@ def test_a_request_moves_to_another_replica_only_once_its_own_is_gone(run, tmp_p
         other = ScriptedEngine(tmp_path / "other")
         engine.others, engine.is_ready = [Endpoint(0, "second", True, 7, [other.address], 9)], False
         await asyncio.sleep(0.1)
-        assert not other.inbox.receive()
+        assert not other.has_mail()
         engine.is_listed = False
         resumed = await other.next_message()
         assert (resumed.epoch, resumed.request.resume_output_ids) == (7, [5])
         say(1, 0)
-        say(7, 6)
-        assert await anext(stream) == [(0, Output("a", [6], "6", origin=Origin("second", 0)))]
+        say(7, 6, name="a~1")
+        assert await anext(stream) == [(0, Output("a", [6], "6", origin=Origin("second", 0), offset=1))]
 
     run(scenario)
 
@@ -142,7 +150,7 @@ def test_a_request_stays_on_a_replica_that_drains_for_as_long_as_it_sends(run, t
         engine.others, engine.is_listed = [Endpoint(0, "second", True, 7, [other.address], 9)], False
         await asyncio.sleep(0.1)
         say(1, 6)
-        assert await anext(stream) == [(0, Output("a", [6], "6"))] and not other.inbox.receive()
+        assert await anext(stream) == [(0, Output("a", [6], "6", offset=1))] and not other.has_mail()
         monkeypatch.setattr(client_module, "_LEAVING_SILENCE_S", 0)
         assert (await other.next_message()).request.resume_output_ids == [5, 6]
         assert isinstance(await engine.next_message(), Abort)
@@ -150,8 +158,48 @@ def test_a_request_stays_on_a_replica_that_drains_for_as_long_as_it_sends(run, t
     run(scenario)
 
 
-def test_a_request_fails_when_no_engine_comes_back(run):
+def test_a_gap_in_the_outputs_resumes_the_request_under_a_new_id(run):
     async def scenario(engine, stream, say):
+        say(1, 7, 8)
+        assert await engine.next_message() == Abort(1, "a")
+        resumed = (await engine.next_message()).request
+        assert (resumed.request_id, resumed.resume_output_ids) == ("a~1", [5])
+        say(1, 6, num_cached_tokens=1)
+        say(1, 6, 7, name="a~1", num_cached_tokens=1)
+        assert await anext(stream) == [(0, Output("a", [6, 7], "67", origin=Origin("first", 0), offset=1))]
+
+    run(scenario)
+
+
+def test_a_stalled_readers_outputs_are_merged_once(run, monkeypatch):
+    merged, merge = [], streams.merge_outputs
+    monkeypatch.setattr(streams, "merge_outputs", lambda outputs: merged.append(len(outputs)) or merge(outputs))
+
+    async def scenario(engine, stream, say):
+        for token in range(6, 20_006):
+            say(1, token)
+        while len(engine.client._streams["a"].received_ids) <= 20_000:
+            await asyncio.sleep(0.01)
+        assert (await anext(stream))[0][1].token_ids == list(range(6, 20_006))
+        assert merged == [20_000]
+
+    run(scenario)
+
+
+def test_a_request_fails_when_its_channel_is_cut_though_the_engine_is_up(run, monkeypatch):
+    monkeypatch.setattr(client_module, "HEARTBEAT_PERIOD_S", 0.05)
+
+    async def scenario(engine, stream, say):
+        monkeypatch.setattr(client_module, "_RESUME_TIMEOUT_S", 0.2)
+        with pytest.raises(EngineDown, match="nothing came from it"):
+            await anext(stream)
+
+    run(scenario)
+
+
+def test_a_request_fails_when_no_engine_comes_back(run, monkeypatch):
+    async def scenario(engine, stream, say):
+        monkeypatch.setattr(client_module, "_RESUME_TIMEOUT_S", 0.2)
         engine.epoch = None
         with pytest.raises(EngineDown, match="was not back"):
             await anext(stream)

@@ -10,7 +10,7 @@ from tests.support.engines import tiny_options
 from tests.support.servers import serve_run
 from tests.support.threaded import layout
 
-DURATION_S = int(os.environ.get("SOAK_SECONDS", "40"))
+DURATION_S = int(os.environ.get("SOAK_SECONDS", "90"))
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(DURATION_S + 900)]
 
 
@@ -18,7 +18,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(DURATION_S + 900)]
 def test_a_soak_of_dp_ep_mtp(trained, tmp_path, module, tensor_size):
     options = drilled_options(tmp_path, 10, max_restarts=1000) | layout(tp=tensor_size, dp=2, ep=True)
     # Few enough blocks for a burst to be preempted.
-    options = tiny_options("mtp", num_gpu_blocks_override=96, **options)
+    options = tiny_options("mtp", num_gpu_blocks_override=96, api_key=["a", "b"], **options)
     with serve_run(trained[0], options, tmp_path, module) as server:
-        report = server.soak(f"--duration {DURATION_S} --round-seconds 15 --concurrency 12 --max-tokens 48")
+        sizes = "--round-seconds 15 --concurrency 12 --max-tokens 48"
+        report = server.soak(f"--duration {DURATION_S} {sizes} --api-key a b")
+    assert "ingress die" in report and "between 2 keys" in report
     assert int(re.search(r"faults +(\d+)", report)[1]) > DURATION_S // 90

@@ -2,10 +2,14 @@ from collections import Counter
 
 import pytest
 
+from outrider.actors.client import EngineClient
+from outrider.actors.streams import Stream
 from outrider.engine.scheduling.transfers import TransferBooks
+from outrider.engine.supervision.crashes import CrashPolicy
 from outrider.engine.transfer.leases import Leases
+from outrider.engine.verification.clients import ClientWatch
 from tests.simulation.ranks import FakeRank
-from tests.simulation.world import COUNTED, FINDINGS, HARMLESS, simulate
+from tests.simulation.world import COUNTED, FINDINGS, HARMLESS, MISHAPS, simulate
 
 
 def test_all_work_finishes_and_every_fault_is_named():
@@ -15,9 +19,12 @@ def test_all_work_finishes_and_every_fault_is_named():
         "conviction",
         "flagged step",
         "late write",
+        "resent request",
+        "slow load",
+        *(f"refused {kind}" for kind in ("Submit", "Abort", "Heartbeat", "HeartbeatReply", "Outputs", "Leased")),
         *(name for each in COUNTED.values() for name in each),
     }
-    assert {*FINDINGS, *HARMLESS, *others} == set(seen)
+    assert {*FINDINGS, *HARMLESS, *MISHAPS, *others} == set(seen)
 
 
 @pytest.mark.parametrize("mistake", ["no quarantine", "no confirmation"])
@@ -39,6 +46,23 @@ def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
         monkeypatch.setattr(Leases, "answer", confirm_anything)
     with pytest.raises(AssertionError, match="Replay"):
         for seed in range(1000):
+            simulate(seed)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "mistake", "symptom"),
+    [
+        (ClientWatch, "tick", lambda _: None, "is dead, and still has requests"),
+        (EngineClient, "_reconcile", lambda *_: None, "never finished"),
+        (Stream, "engine_id", property(lambda self: self.request.request_id), ""),
+        (CrashPolicy, "acquit", lambda _: None, "never finished"),
+    ],
+    ids=["no client timeout", "no heartbeat reply", "an id used twice", "no acquittal"],
+)
+def test_it_catches_a_mistake_in_recovery(monkeypatch, owner, name, mistake, symptom):
+    monkeypatch.setattr(owner, name, mistake)
+    with pytest.raises(AssertionError, match=f"{symptom}.*Replay"):
+        for seed in range(2000):
             simulate(seed)
 
 

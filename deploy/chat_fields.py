@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
-from ..engine.config.schema import FieldError, Schema
+from ..engine.config.schema import FieldError, ListOf, Schema
+from ..engine.requests.json_budget import WithinBudget
 from ..engine.text.tools.parser import NAME_CHARACTERS
 
 MAX_TOOLS = 1024
@@ -46,7 +47,7 @@ def _parse_arguments(given: Any) -> Any:
 
 class CalledFunction(BaseModel):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_parse_arguments)] = Field({})
+    arguments: Annotated[dict[str, Any], BeforeValidator(_parse_arguments), WithinBudget] = Field(default_factory=dict)
 
 
 class ToolCall(BaseModel):
@@ -77,9 +78,9 @@ class ChatMessage(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[str] | None, BeforeValidator(_text_parts, json_schema_input_type=str | list[TextPart] | None)
+        ListOf[str] | None, BeforeValidator(_text_parts, json_schema_input_type=str | list[TextPart] | None)
     ] = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: ListOf[ToolCall] | None = None
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:

@@ -1,18 +1,28 @@
 """The bodies of OpenAI's completion and chat requests."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, StrictInt, StrictStr, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StrictInt,
+    StrictStr,
+    WrapValidator,
+    model_validator,
+)
 
-from ..engine.config.schema import FieldError, Schema
-from ..engine.requests.params import JsonSchema, SamplingParams, StructuredOutputs
+from ..engine.config.schema import FieldError, ListOf, Schema
+from ..engine.requests.params import MAX_GRAMMAR_CHARACTERS, JsonSchema, SamplingParams, StructuredOutputs
 from ..engine.text.tools.grammar import calls_grammar
 from .chat_fields import MAX_TOOLS, ChatMessage, NamedTool, Tool, check_tools
 from .transfer_params import TransferParams
 
 MAX_CHOICES = 1024
-Conversation = Annotated[list[ChatMessage], Field(min_length=1)]
+Conversation = Annotated[ListOf[ChatMessage], Field(min_length=1)]
 
 
 class StreamOptions(Schema):
@@ -39,6 +49,19 @@ class ResponseFormat(Schema):
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise FieldError("json_schema", "goes with the type 'json_schema', which needs it.")
         return self
+
+
+def _check_grammar_size(field: str, *sources: Any) -> None:
+    """Refuses what cannot make a short enough grammar, before it is written out at up to six times its size."""
+    left, waiting = MAX_GRAMMAR_CHARACTERS, list(sources)
+    while waiting:
+        source = waiting.pop()
+        if isinstance(source, str | list | dict):
+            left -= len(source)
+            if left < 0:
+                raise FieldError(field, f"its grammar has more than {MAX_GRAMMAR_CHARACTERS} characters. Shorten it.")
+            if not isinstance(source, str):
+                waiting += [*source, *source.values()] if isinstance(source, dict) else source
 
 
 class GenerationBody(SamplingParams):
@@ -72,6 +95,9 @@ class GenerationBody(SamplingParams):
             named = self.response_format.json_schema
             asked = {"json": named.json_schema} if named else {"json_object": True}
             self.structured_outputs = StructuredOutputs.model_validate(asked)
+        if form := self.structured_outputs:
+            field = "response_format" if self.response_format else "structured_outputs"
+            _check_grammar_size(field, form.json_schema, form.regex, form.choice, form.grammar)
         return self
 
     def name_of(self, field: str) -> str:
@@ -86,10 +112,18 @@ def _as_batch(prompt: Any) -> Any:
     return prompt if is_batch else [prompt]
 
 
+def _as_token_ids(given: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validation would copy a long prompt twice."""
+    return given if isinstance(given, list) and set(map(type, given)) == {int} else validate(given)
+
+
+Prompt = StrictStr | Annotated[ListOf[StrictInt], WrapValidator(_as_token_ids)]
+
+
 class CompletionBody(GenerationBody):
     UNBUILT: ClassVar = {**GenerationBody.UNBUILT, "suffix": ()}
 
-    prompt: Annotated[list[StrictStr | list[StrictInt]], Field(max_length=MAX_CHOICES), BeforeValidator(_as_batch)]
+    prompt: Annotated[ListOf[Prompt], Field(max_length=MAX_CHOICES), BeforeValidator(_as_batch)]
     max_tokens: NonNegativeInt | None = None
     add_special_tokens: bool = True
 
@@ -119,7 +153,7 @@ class ChatBody(GenerationBody):
     }
 
     messages: Conversation
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -184,6 +218,7 @@ class ChatBody(GenerationBody):
             answer = {"type": "object"} if asked.json_object else asked.json_schema
             if answer is None:
                 raise FieldError("structured_outputs", "beside tools, it must be JSON. Or set tool_choice to 'none'.")
+        _check_grammar_size("tools", self.callable_tools)
         allows_several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
         grammar = calls_grammar(self.callable_tools, allows_several, answer)
         self.structured_outputs = StructuredOutputs.model_validate({"grammar": grammar})
@@ -191,7 +226,7 @@ class ChatBody(GenerationBody):
 
 
 class BatchChatBody(ChatBody):
-    messages: list[Conversation] = Field(min_length=1, max_length=MAX_CHOICES)  # type: ignore[assignment]
+    messages: ListOf[Conversation] = Field(min_length=1, max_length=MAX_CHOICES)  # type: ignore[assignment]
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:

@@ -2,19 +2,21 @@
 
 from typing import Any, Self
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ..engine.config.schema import FieldError, Schema
+from ..engine.config.schema import FieldError, ListOf, Schema
 from ..engine.requests.errors import RequestError
+from ..engine.requests.params import MAX_LISTED_IDS
 from .generation import Generation
 from .logprob_formats import Json
-from .translated import chat_body
+from .protocol import ChatBody
+from .translated import ChatSource
 from .transport import json_response
 
 
-class TokenizeBody(Schema):
+class TokenizeBody(ChatSource):
     model: str | None = None
     prompt: str | None = None
     return_token_strs: bool = False
@@ -36,10 +38,13 @@ class TokenizeBody(Schema):
             raise FieldError(for_chat[0], "cannot be combined with prompt.")
         return self
 
+    def as_chat(self) -> ChatBody:
+        return self._chat_body({name: value for name, value in self if name not in ("prompt", "return_token_strs")})
+
 
 class DetokenizeBody(Schema):
     model: str | None = None
-    tokens: list[NonNegativeInt]
+    tokens: ListOf[NonNegativeInt] = Field(max_length=MAX_LISTED_IDS)
 
 
 class TokenApi:
@@ -56,7 +61,7 @@ class TokenApi:
 
     def _tokenize(self, body: TokenizeBody) -> Json:
         if body.prompt is None:
-            tokens = self._prompter.chat_token_ids(chat_body(body.model_dump(exclude={"prompt", "return_token_strs"})))
+            tokens = self._prompter.chat_token_ids(body.as_chat())
         else:
             tokens = self._prompter.encode(body.prompt, body.add_special_tokens is not False)
         names = list(map(self._prompter.vocabulary.tokenizer.id_to_token, tokens)) if body.return_token_strs else None

@@ -1,34 +1,56 @@
 """The base of the request bodies that are translated to a chat request."""
 
+from copy import copy
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import BeforeValidator
 
 from ..engine.config.schema import Schema
+from ..engine.requests.json_budget import JsonBudget
 from .protocol import ChatBody
-from .transport import request_error
+from .transport import collector_paused, validate
+
+_MOST_TYPE_CHARACTERS = 64
 
 
-class Echoed(BaseModel):
-    """A part of an earlier reply. Clients send it back with keys of their own, which are not read."""
+def typed(default: str | None = None) -> BeforeValidator:
+    """For a union that goes by `type`. pydantic would copy a wrong one of any size into its error."""
+
+    def check(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kind = given.get("type")
+        if default and not kind:
+            return given | {"type": default}
+        if not isinstance(kind, str) or len(kind) > _MOST_TYPE_CHARACTERS:
+            raise ValueError(f"needs a `type`, as text of at most {_MOST_TYPE_CHARACTERS} characters.")
+        return given
+
+    return BeforeValidator(check)
 
 
 def text_as_part(kind: str) -> BeforeValidator:
     return BeforeValidator(lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given)
 
 
-def chat_parts(texts: list[str]) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts]
+def chat_content(texts: list[str]) -> str | list[dict[str, str]]:
+    return texts[0] if len(texts) == 1 else [{"type": "text", "text": text} for text in texts]
 
 
-def chat_body(fields: dict[str, Any]) -> ChatBody:
-    try:
-        return ChatBody.model_validate(fields)
-    except ValidationError as error:
-        raise request_error(error) from None
+class ChatSource(Schema):
+    """A body from which a chat request is made, within what is left of the body's budget."""
+
+    _budget: JsonBudget | None = None
+
+    def model_post_init(self, context: Any, /) -> None:
+        self._budget = context
+
+    def _chat_body(self, fields: dict[str, Any]) -> ChatBody:
+        with collector_paused(self._budget is not None):
+            return validate(ChatBody, fields, copy(self._budget))
 
 
-class TranslatedBody(Schema):
+class TranslatedBody(ChatSource):
     """These fields are passed on as they are, and checked as a chat request's."""
 
     model: str | None = None
@@ -48,4 +70,4 @@ class TranslatedBody(Schema):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def _as_chat(self, fields: dict[str, Any]) -> ChatBody:
-        return chat_body(self.model_dump(include=set(TranslatedBody.model_fields)) | fields)
+        return self._chat_body({name: getattr(self, name) for name in TranslatedBody.model_fields} | fields)

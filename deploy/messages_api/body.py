@@ -3,62 +3,75 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic.dataclasses import dataclass
 
-from ...engine.config.schema import FieldError, Schema
+from ...engine.config.schema import FieldError, ListOf, Schema
 from ...engine.requests.params import JsonSchema
 from ..chat_fields import MAX_TOOLS, ToolName
 from ..logprob_formats import Json
 from ..protocol import ChatBody
-from ..translated import Echoed, TranslatedBody, chat_parts, text_as_part
+from ..translated import TranslatedBody, chat_content, text_as_part, typed
 
 
-class Text(Echoed):
+# Clients send the parts of earlier replies back with keys of their own, which are not read.
+# A history has thousands of them, and a model would take eight times the memory of such a class.
+@dataclass(slots=True)
+class Text:
     type: Literal["text"]
     text: str
 
 
-Texts = Annotated[list[Text], text_as_part("text")]
+Texts = Annotated[ListOf[Text], text_as_part("text")]
 
 
-class Thinking(Echoed):
+@dataclass(slots=True)
+class Thinking:
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUse(Echoed):
+@dataclass(slots=True)
+class ToolUse:
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class ToolResult(Echoed):
+@dataclass(slots=True)
+class ToolResult:
     type: Literal["tool_result"]
     tool_use_id: str
     content: Texts | None = None
     is_error: bool | None = None
 
     def as_chat(self) -> Json:
-        content = chat_parts([each.text for each in self.content or ()])
+        content = chat_content([each.text for each in self.content or ()])
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content, "is_error": self.is_error or None}
 
 
-class Message(Echoed):
+Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type"), typed()]
+
+
+@dataclass(slots=True)
+class Message:
     role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        list[Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]], text_as_part("text")
-    ]
+    content: Annotated[ListOf[Block], text_as_part("text")]
 
     def as_chat(self) -> list[Json]:
         """A tool's results are messages of their own, ahead of what the user says with them."""
+        if len(self.content) == 1 and isinstance(only := self.content[0], Text):
+            return [{"role": self.role, "content": only.text}]
         results = [each.as_chat() for each in self.content if isinstance(each, ToolResult)]
         uses = [each for each in self.content if isinstance(each, ToolUse)]
+        texts = [each.text for each in self.content if isinstance(each, Text)]
         rest = {
-            "content": chat_parts([each.text for each in self.content if isinstance(each, Text)]),
+            "content": chat_content(texts),
             "reasoning": "".join(each.thinking for each in self.content if isinstance(each, Thinking)) or None,
             "tool_calls": [{"id": each.id, "function": {"name": each.name, "arguments": each.input}} for each in uses],
         }
-        return results if results and not any(rest.values()) else [*results, {"role": self.role, **rest}]
+        has_more = texts or any(rest.values())
+        return results if results and not has_more else [*results, {"role": self.role, **rest}]
 
 
 class Tool(Schema):
@@ -112,9 +125,9 @@ class CountTokensBody(TranslatedBody):
         **dict.fromkeys(("container", "mcp_servers"), ()),
     }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: ListOf[Message] = Field(min_length=1)
     system: Texts = Field([])
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
@@ -127,7 +140,9 @@ class CountTokensBody(TranslatedBody):
         return {}
 
     def as_chat(self, can_think: bool) -> ChatBody:
-        messages = [{"role": "system", "content": chat_parts([each.text for each in self.system])}] * bool(self.system)
+        messages = [{"role": "system", "content": chat_content([each.text for each in self.system])}] * bool(
+            self.system
+        )
         messages += [each for message in self.messages for each in message.as_chat()]
         fields = {
             "messages": messages,
@@ -150,7 +165,7 @@ class CountTokensBody(TranslatedBody):
 
 class MessagesBody(CountTokensBody):
     max_tokens: PositiveInt
-    stop_sequences: list[str] = Field([])
+    stop_sequences: ListOf[str] = Field([])
 
     def _limits(self) -> Json:
         return {"max_tokens": self.max_tokens, "stop": self.stop_sequences}

@@ -4,85 +4,97 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
+from pydantic.dataclasses import dataclass
 
-from ...engine.config.schema import FieldError, Schema
+from ...engine.config.schema import FieldError, ListOf, Schema
 from ...engine.requests.params import JsonSchema
 from ..chat_fields import MAX_TOOLS, Function, ToolName
 from ..logprob_formats import Json
 from ..protocol import ChatBody
-from ..translated import Echoed, TranslatedBody, chat_parts, text_as_part
+from ..translated import TranslatedBody, chat_content, text_as_part, typed
 
 
-class Text(Echoed):
+# Clients send the parts of earlier replies back with keys of their own, which are not read.
+# A history has thousands of them, and a model would take eight times the memory of such a class.
+@dataclass(slots=True)
+class Text:
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
-Texts = Annotated[list[Text], text_as_part("input_text")]
+Texts = Annotated[ListOf[Text], text_as_part("input_text")]
 
 
-class Message(Echoed):
+@dataclass(slots=True)
+class Message:
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Texts
 
 
-class Reasoning(Echoed):
+@dataclass(slots=True)
+class Reasoning:
     type: Literal["reasoning"]
     content: Texts | None = None
     summary: Texts | None = None
 
 
-class Call(Echoed):
+@dataclass(slots=True)
+class Call:
     type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str
 
 
-class CallOutput(Echoed):
+@dataclass(slots=True)
+class CallOutput:
     type: Literal["function_call_output"]
     call_id: str
     output: Texts
 
 
 def _as_items(given: Any) -> Any:
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list):
-        return items
-    return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
 Item = Message | Reasoning | Call | CallOutput
-Items = Annotated[list[Annotated[Item, Field(discriminator="type")]], BeforeValidator(_as_items)]
+Items = Annotated[ListOf[Annotated[Item, Field(discriminator="type"), typed("message")]], BeforeValidator(_as_items)]
 ITEMS: TypeAdapter[list[Item]] = TypeAdapter(Items)
 
 
 def _as_messages(items: Sequence[Item]) -> list[Json]:
     """The thinking, text and calls of one turn make one message."""
     messages: list[Json] = []
+    turns: list[Json] = []
     for item in items:
         if isinstance(item, CallOutput):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)})
             continue
         if isinstance(item, Message) and item.role != "assistant":
-            messages.append({"role": item.role, "content": _parts(item.content)})
+            messages.append({"role": item.role, "content": _content(item.content)})
             continue
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            turns.append({"role": "assistant", "content": [], "tool_calls": []})
+            messages.append(turns[-1])
         turn = messages[-1]
         if isinstance(item, Call):
-            turn["tool_calls"].append({"id": item.call_id, "function": item.model_dump(include={"name", "arguments"})})
+            turn["tool_calls"].append(
+                {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+            )
         elif isinstance(item, Message):
-            turn["content"] += _parts(item.content)
+            turn["content"] += item.content
         else:
-            thinking = "".join(each.text for each in item.content or item.summary or ())
-            turn["reasoning"] = turn.get("reasoning", "") + thinking
+            turn.setdefault("reasoning", []).extend(each.text for each in item.content or item.summary or ())
+    for turn in turns:
+        turn["content"] = _content(turn["content"])
+        if "reasoning" in turn:
+            turn["reasoning"] = "".join(turn["reasoning"])
     return messages
 
 
-def _parts(texts: list[Text]) -> list[dict[str, str]]:
-    return chat_parts([each.text for each in texts])
+def _content(texts: list[Text]) -> str | list[dict[str, str]]:
+    return chat_content([each.text for each in texts])
 
 
 class Tool(Function):
@@ -137,16 +149,16 @@ class ResponsesBody(TranslatedBody):
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: PositiveInt | None = None
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
-    include: list[Literal["reasoning.encrypted_content"]] = Field([])
+    include: ListOf[Literal["reasoning.encrypted_content"]] = Field([])
     store: bool = True
     background: bool = False
     metadata: dict[str, str] = Field({})
-    stop: list[str] | str | None = None
+    stop: ListOf[str] | str | None = None
     thinking_token_budget: int | None = None
     # These steer billing, routing and caching at OpenAI, and have no bearing on a reply.
     user: str | None = None
@@ -168,7 +180,7 @@ class ResponsesBody(TranslatedBody):
             {
                 "messages": system + _as_messages([*earlier, *self.input]),
                 "max_tokens": self.max_output_tokens,
-                "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in self.tools],
+                "tools": [{"function": {name: value for name, value in tool if name != "type"}} for tool in self.tools],
                 "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
                 "response_format": {"type": form.type, "json_schema": schema},
                 "reasoning_effort": self.reasoning.effort,

@@ -1,11 +1,18 @@
 """The base of every schema that users fill in: no key is ignored, and each error is one sentence."""
 
 import difflib
-from typing import Any, ClassVar, Self
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ...models.errors import StartupError
+
+T = TypeVar("T")
+# A plain list collects an error for each bad element, at about 1 KB each. This one stops at the first.
+ListOf = Annotated[list[T], Field(fail_fast=True)]
+
+_SHOWN_CHARACTERS = 200
 
 
 class FieldError(ValueError):
@@ -13,7 +20,7 @@ class FieldError(ValueError):
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(problem)
-        self.field = field
+        self.field = field[:_SHOWN_CHARACTERS]
 
 
 class Schema(BaseModel):
@@ -31,7 +38,7 @@ class Schema(BaseModel):
     def _screen_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept, names = {}, [field.alias or name for name, field in cls.model_fields.items()]
+        kept, names = {}, _names_of(cls)
         for key, value in cls.respell(given).items():
             if key in names:
                 # A null means the default.
@@ -65,6 +72,11 @@ class OptionSchema(Schema):
         return respelt
 
 
+@cache
+def _names_of(schema: type[Schema]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in schema.model_fields.items())
+
+
 def _same(value: Any, idle: Any) -> bool:
     # False == 0 in Python, but `logprobs: 0` asks for something and `logprobs: false` does not.
     return value == idle and isinstance(value, bool) == isinstance(idle, bool)
@@ -78,9 +90,14 @@ def explain(error: ValidationError) -> tuple[str | None, str]:
     cause = detail.get("ctx", {}).get("error")
     if isinstance(cause, FieldError):
         path.append(cause.field)
-    problem = str(cause) if isinstance(cause, ValueError) else detail["msg"]
-    field = ".".join(path)[:200]
+    problem = str(cause) if isinstance(cause, ValueError) else _PLAIN_WORDS.get(detail["type"], detail["msg"])
+    field = ".".join(path)[:_SHOWN_CHARACTERS]
     return field or None, f"{field}: {problem}" if field else problem
 
 
 _UNION_TAGS = ("str", "int", "constrained-str", "NamedTool")
+# pydantic's own words for these name Python's types and our classes.
+_PLAIN_WORDS = {
+    **dict.fromkeys(("model_type", "dataclass_type", "dict_type"), "Input should be an object"),
+    "list_type": "Input should be a valid array",
+}

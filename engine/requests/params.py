@@ -7,17 +7,35 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BIASES, MAX_LOGPROB_IDS
 from ..config.options import FromJson
 from ..config.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from ..config.schema import FieldError, Schema
+from ..config.schema import FieldError, ListOf, Schema
+from .json_budget import WithinBudget
 
 DEFAULT_COMPLETION_TOKENS = 16
+MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_LISTED_IDS = 2**20
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def small_mapping(most_keys: int, most_key_characters: int) -> BeforeValidator:
+    """pydantic would check a mapping's size only after all its entries, and copy a long key into each error."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict):
+            if len(given) > most_keys:
+                raise ValueError(f"has {len(given)} keys, and may have at most {most_keys}.")
+            if any(isinstance(key, str) and len(key) > most_key_characters for key in given):
+                raise ValueError(f"a key may have at most {most_key_characters} characters.")
+        return given
+
+    return BeforeValidator(check)
+
+
 ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
-JsonSchema = Annotated[dict[str, Any], FromJson]
+JsonSchema = Annotated[dict[str, Any], FromJson, WithinBudget]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class Speculation(Schema):
@@ -31,7 +49,7 @@ class _PredictedPart(Schema):
 
 class Prediction(Schema):
     type: Literal["content"] = "content"
-    content: str | list[_PredictedPart]
+    content: str | ListOf[_PredictedPart]
 
     @property
     def text(self) -> str:
@@ -46,7 +64,7 @@ class StructuredOutputs(Schema):
 
     json_schema: JsonSchema | None = Field(None, alias="json")  # pydantic's models have a method of that name
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: ListOf[str] | None = Field(None, min_length=1)
     grammar: str | None = None
     json_object: Literal[True] | None = None
 
@@ -75,16 +93,16 @@ class SamplingParams(Schema):
     repetition_penalty: RepetitionPenalty = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=MAX_BIASES)
-    allowed_token_ids: list[NonNegativeInt] | None = Field(default=None, min_length=1)
-    bad_words: list[ShortText] = Field(default=[], max_length=MAX_BAD_SEQUENCES // 2)
+    logit_bias: Annotated[dict[int, Bias], small_mapping(MAX_BIASES, 64)] = Field(default={})
+    allowed_token_ids: ListOf[NonNegativeInt] | None = Field(default=None, min_length=1, max_length=MAX_LISTED_IDS)
+    bad_words: ListOf[ShortText] = Field(default=[], max_length=MAX_BAD_SEQUENCES // 2)
     thinking_token_budget: int = Field(default=-1, ge=-1)
     structured_outputs: StructuredOutputs | None = None
     logprobs: NonNegativeInt | None = None
-    logprob_token_ids: list[NonNegativeInt] = Field(default=[], max_length=MAX_LOGPROB_IDS)
+    logprob_token_ids: ListOf[NonNegativeInt] = Field(default=[], max_length=MAX_LOGPROB_IDS)
     prompt_logprobs: NonNegativeInt | None = None
-    stop: Annotated[list[ShortText], BeforeValidator(_as_list)] = Field(default=[], max_length=64)
-    stop_token_ids: list[NonNegativeInt] = Field(default=[], max_length=1024)
+    stop: Annotated[ListOf[ShortText], BeforeValidator(_as_list)] = Field(default=[], max_length=64)
+    stop_token_ids: ListOf[NonNegativeInt] = Field(default=[], max_length=1024)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True

@@ -16,13 +16,27 @@ from pydantic import (
 )
 
 from ..engine.config.schema import FieldError, ListOf, Schema
-from ..engine.requests.params import MAX_GRAMMAR_CHARACTERS, JsonSchema, SamplingParams, StructuredOutputs
+from ..engine.requests.params import (
+    MAX_GRAMMAR_CHARACTERS,
+    JsonSchema,
+    SamplingParams,
+    StructuredOutputs,
+    small_mapping,
+)
 from ..engine.text.tools.grammar import calls_grammar
 from .chat_fields import MAX_TOOLS, ChatMessage, NamedTool, Tool, check_tools
 from .transfer_params import TransferParams
 
 MAX_CHOICES = 1024
 Conversation = Annotated[ListOf[ChatMessage], Field(min_length=1)]
+
+# Fields that never reach the prompt, so that the context's length does not bound them. These have OpenAI's limits.
+Metadata = Annotated[dict[str, Annotated[str, Field(max_length=512)]], small_mapping(16, 64)]
+SafetyIdentifier = Annotated[str, Field(max_length=128)]
+FormatName = Annotated[str, Field(max_length=64)]
+# For these it states none.
+Label = Annotated[str, Field(max_length=1024)]
+FormatDescription = Annotated[str, Field(max_length=2**14)]
 
 
 class StreamOptions(Schema):
@@ -35,8 +49,8 @@ class StreamOptions(Schema):
 class NamedSchema(Schema):
     json_schema: JsonSchema = Field(alias="schema")
     # These are for the model's eyes at OpenAI. Here a schema is always strict, and the prompt alone describes it.
-    name: str | None = None
-    description: str | None = None
+    name: FormatName | None = None
+    description: FormatDescription | None = None
     strict: bool | None = None
 
 
@@ -77,7 +91,7 @@ class GenerationBody(SamplingParams):
     echo: bool = False
     response_format: ResponseFormat | None = None
     kv_transfer_params: TransferParams | None = None
-    user: str | None = None  # OpenAI's tag for an end user; it has no bearing on a reply
+    user: Label | None = None  # OpenAI's tag for an end user; it has no bearing on a reply
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:
@@ -159,10 +173,10 @@ class ChatBody(GenerationBody):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     include_reasoning: bool = True
     # These steer billing, routing and caching at OpenAI, and have no bearing on a reply.
-    metadata: dict[str, str] | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    service_tier: str | None = None
+    metadata: Metadata | None = None
+    safety_identifier: SafetyIdentifier | None = None
+    prompt_cache_key: Label | None = None
+    service_tier: Label | None = None
     max_completion_tokens: PositiveInt | None = None
     top_logprobs: NonNegativeInt = 0
     add_generation_prompt: bool | None = None

@@ -9,7 +9,7 @@ from ...engine.config.schema import FieldError, ListOf, Schema
 from ...engine.requests.params import JsonSchema
 from ..chat_fields import MAX_TOOLS, ToolName
 from ..logprob_formats import Json
-from ..protocol import ChatBody
+from ..protocol import ChatBody, Label
 from ..translated import TranslatedBody, chat_content, text_as_part, typed
 
 
@@ -119,6 +119,13 @@ class OutputConfig(Schema):
     format: OutputFormat | None = None
 
 
+@dataclass(slots=True)
+class UserMetadata:
+    """Anthropic has this one key. Gateways add others, which are dropped."""
+
+    user_id: Label | None = None
+
+
 class CountTokensBody(TranslatedBody):
     UNBUILT: ClassVar = {
         "context_management": ({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
@@ -133,8 +140,8 @@ class CountTokensBody(TranslatedBody):
     output_config: OutputConfig = OutputConfig()
     # These steer billing, routing and caching at Anthropic, and have no bearing on a reply.
     cache_control: dict[str, Any] | None = None
-    metadata: dict[str, Any] | None = None
-    service_tier: str | None = None
+    metadata: UserMetadata | None = None
+    service_tier: Label | None = None
 
     def _limits(self) -> Json:
         return {}

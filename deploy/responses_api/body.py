@@ -10,7 +10,7 @@ from ...engine.config.schema import FieldError, ListOf, Schema
 from ...engine.requests.params import JsonSchema
 from ..chat_fields import MAX_TOOLS, Function, ToolName
 from ..logprob_formats import Json
-from ..protocol import ChatBody
+from ..protocol import ChatBody, FormatDescription, FormatName, Label, Metadata, SafetyIdentifier
 from ..translated import TranslatedBody, chat_content, text_as_part, typed
 
 
@@ -115,8 +115,8 @@ class NamedTool(Schema):
 class TextFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = Field(default=None, alias="schema")
-    name: str | None = None
-    description: str | None = None
+    name: FormatName | None = None
+    description: FormatDescription | None = None
     strict: bool | None = None
 
     @model_validator(mode="after")
@@ -135,7 +135,7 @@ class TextConfig(Schema):
 class ReasoningConfig(Schema):
     effort: str | None = None
     # The thinking comes whole, which is more than a summary or its encrypted form would give.
-    summary: str | None = None
+    summary: Label | None = None
 
 
 class ResponsesBody(TranslatedBody):
@@ -147,7 +147,7 @@ class ResponsesBody(TranslatedBody):
 
     input: Items
     instructions: str | None = None
-    previous_response_id: str | None = None
+    previous_response_id: Label | None = None
     max_output_tokens: PositiveInt | None = None
     tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
@@ -157,14 +157,14 @@ class ResponsesBody(TranslatedBody):
     include: ListOf[Literal["reasoning.encrypted_content"]] = Field([])
     store: bool = True
     background: bool = False
-    metadata: dict[str, str] = Field({})
+    metadata: Metadata = Field({})
     stop: ListOf[str] | str | None = None
     thinking_token_budget: int | None = None
     # These steer billing, routing and caching at OpenAI, and have no bearing on a reply.
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    service_tier: str | None = None
+    user: Label | None = None
+    safety_identifier: SafetyIdentifier | None = None
+    prompt_cache_key: Label | None = None
+    service_tier: Label | None = None
 
     @model_validator(mode="after")
     def _check_background(self) -> Self:

@@ -1,6 +1,8 @@
 """JSON bodies, in and out."""
 
+import asyncio
 import gc
+import io
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +23,8 @@ from .logprob_formats import Json
 Schema = TypeVar("Schema", bound=BaseModel)
 
 MAX_BODY_BYTES = 32 * 2**20
+UPLOAD_TIMEOUT_S = 30
+MIN_UPLOAD_BYTES_PER_S = 1024
 # Whatever a body this short holds, it cannot fill the budget's memory.
 _HARMLESS_BYTES = 2**18
 
@@ -30,12 +34,32 @@ def json_response(content: Json, status: int = 200, headers: Mapping[str, str] |
 
 
 async def read_body(http: HttpRequest) -> bytes:
-    body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the request body exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.")
-    return bytes(body)
+    # The HTTP server has checked that it is a number.
+    _check_length(int(http.headers.get("content-length", 0)))
+    body, clock = io.BytesIO(), asyncio.get_running_loop().time
+    deadline_s = clock() + UPLOAD_TIMEOUT_S
+    try:
+        async with asyncio.timeout_at(deadline_s) as timeout:
+            async for part in http.stream():
+                _check_length(body.tell() + len(part))
+                body.write(part)
+                # Each byte earns time, but a fast start cannot pay for a long stall.
+                deadline_s = min(deadline_s + len(part) / MIN_UPLOAD_BYTES_PER_S, clock() + UPLOAD_TIMEOUT_S)
+                timeout.reschedule(deadline_s)
+    except TimeoutError:
+        raise HTTPException(
+            408,
+            f"the request body stopped for {UPLOAD_TIMEOUT_S} s, or came slower than {MIN_UPLOAD_BYTES_PER_S} bytes "
+            f"a second, after {body.tell()} bytes. Send it again.",
+            {"Connection": "close"},
+        ) from None
+    return body.getvalue()  # this makes no copy
+
+
+def _check_length(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        # The connection stays open and discards the rest: a client that is still sending would see only a reset.
+        raise HTTPException(413, f"the request body exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.")
 
 
 def parse_body(schema: type[Schema], raw: bytes) -> Schema:
@@ -59,7 +83,6 @@ def collector_paused(is_large: bool) -> Iterator[None]:
 
 def _decode(raw: bytes, budget: JsonBudget | None) -> Any:
     if budget:
-        budget.left_bytes -= len(raw) * raw.startswith(BOM_UTF8)  # removing it makes a copy
         try:
             budget.spend(raw)
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -180,6 +181,12 @@ def test_bad_requests_get_a_400_and_disturb_no_other(server):
             assert (param or "") in error["message"]
         assert server.http.post("/v1/completions", content=b" " * 2**25 + b"{}").json()["error"]["code"] == 413
         assert bystander.result()[0] == ENDLESS * 1000
+
+
+def test_a_stated_length_beyond_the_limit_is_refused_before_the_body(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 33554433\r\n\r\n")
+        assert connection.recv(4096).startswith(b"HTTP/1.1 413")
 
 
 def test_values_that_ask_for_nothing_and_extreme_ones_are_served(server):

@@ -1,7 +1,7 @@
 """The memory that a client's JSON would take once parsed, found from its bytes before any of it is built."""
 
 import re
-from dataclasses import dataclass
+from codecs import BOM_UTF8
 from typing import Any
 
 from pydantic import BeforeValidator, ValidationInfo
@@ -10,6 +10,7 @@ MAX_PARSED_BYTES = 120 * 2**20
 
 # What each takes at worst: parsed, validated, and translated to a chat request.
 _BYTES_EACH = {"objects": 1024, "arrays": 128, "keys": 128, "strings": 96, "values": 52, "long numbers": 512}
+_TEXT_COST = "text, which counts 4 times, or 6 if any of it is not ASCII, or 10 if it has an emoji"
 # Beyond 64 bits, a number takes quadratic time to parse. Each run of this many digits counts as one.
 _LONG_NUMBER = b"0" * 19
 # Other threads can run between two chunks.
@@ -22,28 +23,37 @@ _WIDTHS = bytes([1] * 0x80 + [2] * 0x70 + [4] * 0x10)
 _BEYOND_ASCII, _SURROGATE = re.compile(rb"\\u(?!00[0-7])"), re.compile(rb"\\u[dD][89abAB]")
 
 
-@dataclass
 class JsonBudget:
-    """One request's, shared by its body and the JSON inside its strings."""
+    """One request's, shared by its body and the JSON inside its strings. A copy spends on its own."""
 
-    left_bytes: int = MAX_PARSED_BYTES
+    def __init__(self) -> None:
+        self._shares: dict[str, int] = {}
+
+    @property
+    def spent_bytes(self) -> int:
+        return sum(self._shares.values())
 
     def spend(self, raw: bytes) -> None:
         """Raises as soon as the limit is passed. `raw` need not be valid: a parser stops where this would go wrong."""
-        tally, start = _Tally(), 0
+        # Removing a byte order mark makes a copy.
+        tally, earlier, start = _Tally(len(raw) * (1 + raw.startswith(BOM_UTF8))), self._shares, 0
         while start < len(raw):
             start += tally.add(raw[start : start + _CHUNK_BYTES], is_last=start + _CHUNK_BYTES >= len(raw))
-            if len(raw) + tally.total_bytes() > self.left_bytes:
+            self._shares = {kind: earlier.get(kind, 0) + size for kind, size in tally.shares().items()}
+            if self.spent_bytes > MAX_PARSED_BYTES:
+                kind = max(self._shares, key=self._shares.__getitem__)
+                cause = (
+                    f"JSON {kind}, which count {_BYTES_EACH[kind]} bytes each" if kind in _BYTES_EACH else _TEXT_COST
+                )
                 raise ValueError(
                     f"once parsed, the request would exceed the limit of {MAX_PARSED_BYTES // 2**20} MiB, mostly for "
-                    f"its {tally.largest_share()}. Shorten it, or split it into several."
+                    f"its {cause}. Shorten it, or split it into several."
                 )
-        self.left_bytes -= len(raw) + tally.total_bytes()
 
 
 class _Tally:
-    def __init__(self) -> None:
-        self._counts = dict.fromkeys(_BYTES_EACH, 0)
+    def __init__(self, raw_bytes: int) -> None:
+        self._raw_bytes, self._counts = raw_bytes, dict.fromkeys(_BYTES_EACH, 0)
         self._text_bytes, self._width, self._is_in_string = 0, 1, False
 
     def add(self, chunk: bytes, is_last: bool) -> int:
@@ -77,19 +87,9 @@ class _Tally:
         """Text is unescaped in a buffer, decoded, and joined. It is then as wide as its widest character."""
         return 1 + 2 * self._width
 
-    def _shares(self) -> dict[str, int]:
+    def shares(self) -> dict[str, int]:
         shares = {kind: count * _BYTES_EACH[kind] for kind, count in self._counts.items()}
-        return shares | {"text": self._text_factor * self._text_bytes}
-
-    def total_bytes(self) -> int:
-        return sum(self._shares().values())
-
-    def largest_share(self) -> str:
-        shares = self._shares()
-        kind = max(shares, key=shares.__getitem__)
-        if kind == "text":
-            return f"text ({self._text_bytes:,} bytes or more, which count {self._text_factor} times)"
-        return f"JSON {kind} ({self._counts[kind]:,} or more, at {_BYTES_EACH[kind]:,} bytes each)"
+        return shares | {"text": self._raw_bytes + self._text_factor * self._text_bytes}
 
 
 def _spend_on_text(given: Any, info: ValidationInfo) -> Any:

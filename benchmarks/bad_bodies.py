@@ -156,8 +156,8 @@ def body_of(pattern: str, count: int) -> bytes:
     return body.getvalue()
 
 
-def most_repeats(pattern: str) -> tuple[int, int]:
-    """That the limit on a body's bytes allows, and that the budget also lets through to the parser."""
+def most_repeats(pattern: str) -> set[int]:
+    """That a body's size allows, and that reach the parser: within the budget, or too few to be scanned."""
 
     def spent(raw: bytes) -> int:
         budget = JsonBudget()
@@ -165,14 +165,14 @@ def most_repeats(pattern: str) -> tuple[int, int]:
         return budget.spent_bytes
 
     few, more = body_of(pattern, 19), body_of(pattern, 38)
-    by_size = 19 + (MAX_BODY_BYTES - len(few)) * 19 // (len(more) - len(few))
+    by_size, unscanned = (19 + (size - len(few)) * 19 // (len(more) - len(few)) for size in (MAX_BODY_BYTES, 2**20))
     by_budget = (MAX_PARSED_BYTES - spent(few)) * 19 // (spent(more) - spent(few))
-    return by_size, min(by_size, by_budget * 999 // 1000)
+    return {by_size, max(unscanned, min(by_size, by_budget * 999 // 1000))}
 
 
 def cases() -> Iterator[Case]:
     for name, (schema, pattern) in BAD.items():
-        yield from (Case(name, schema, pattern, count) for count in sorted(set(most_repeats(pattern))))
+        yield from (Case(name, schema, pattern, count) for count in sorted(most_repeats(pattern)))
     yield from (Case(name, *rest) for name, rest in VALID.items())
 
 

@@ -31,7 +31,7 @@ MAX_CHOICES = 1024
 Conversation = Annotated[ListOf[ChatMessage], Field(min_length=1)]
 
 # Fields that never reach the prompt, so that the context's length does not bound them. These have OpenAI's limits.
-Metadata = Annotated[dict[str, Annotated[str, Field(max_length=512)]], small_mapping(16, 64)]
+Metadata = Annotated[dict[str, Annotated[str, Field(max_length=512)]], Field(max_length=16), small_mapping(16, 64)]
 SafetyIdentifier = Annotated[str, Field(max_length=128)]
 FormatName = Annotated[str, Field(max_length=64)]
 # For these it states none.

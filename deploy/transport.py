@@ -26,7 +26,7 @@ MAX_BODY_BYTES = 32 * 2**20
 UPLOAD_TIMEOUT_S = 30
 MIN_UPLOAD_BYTES_PER_S = 1024
 # Whatever a body this short holds, it cannot fill the budget's memory.
-_HARMLESS_BYTES = 2**18
+_HARMLESS_BYTES = 2**20
 
 
 def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -98,6 +98,8 @@ def explain(error: ValidationError) -> tuple[str | None, str]:
 _UNION_TAGS = ("str", "int", "constrained-str", "NamedTool")
 # pydantic's own words for these name Python's types and our classes.
 _PLAIN_WORDS = {
-    **dict.fromkeys(("model_type", "dataclass_type", "dict_type"), "Input should be an object"),
+    **dict.fromkeys(
+        ("model_type", "model_attributes_type", "dataclass_type", "dict_type"), "Input should be an object"
+    ),
     "list_type": "Input should be a valid array",
 }

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, ValidationInfo
 MAX_PARSED_BYTES = 120 * 2**20
 
 # What each takes at worst: parsed, validated, and translated to a chat request.
-_BYTES_EACH = {"objects": 1024, "arrays": 128, "keys": 128, "strings": 96, "values": 52, "long numbers": 512}
+_BYTES_EACH = {"objects": 1024, "arrays": 128, "keys": 192, "strings": 96, "values": 52, "long numbers": 512}
 _TEXT_COST = "text, which counts 4 times, or 6 if any of it is not ASCII, or 10 if it has an emoji"
 # Beyond 64 bits, a number takes quadratic time to parse. Each run of this many digits counts as one.
 _LONG_NUMBER = b"0" * 19

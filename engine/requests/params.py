@@ -36,6 +36,7 @@ def small_mapping(most_keys: int, most_key_characters: int) -> BeforeValidator:
 ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
 JsonSchema = Annotated[dict[str, Any], FromJson, WithinBudget]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Biases = Annotated[dict[int, Bias], Field(max_length=MAX_BIASES), small_mapping(MAX_BIASES, 64)]
 
 
 class Speculation(Schema):
@@ -93,7 +94,7 @@ class SamplingParams(Schema):
     repetition_penalty: RepetitionPenalty = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[int, Bias], small_mapping(MAX_BIASES, 64)] = Field(default={})
+    logit_bias: Biases = Field(default={})
     allowed_token_ids: ListOf[NonNegativeInt] | None = Field(default=None, min_length=1, max_length=MAX_LISTED_IDS)
     bad_words: ListOf[ShortText] = Field(default=[], max_length=MAX_BAD_SEQUENCES // 2)
     thinking_token_budget: int = Field(default=-1, ge=-1)

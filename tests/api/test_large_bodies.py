@@ -56,7 +56,7 @@ def random_json(rng, depth):
 def weight_of(value):
     """By the documented table, from the parsed value. It leaves out the text's own bytes."""
     if isinstance(value, dict):
-        return 1024 + sum(128 + weight_of(key) + weight_of(each) + 52 for key, each in value.items()) - 52
+        return 1024 + sum(192 + weight_of(key) + weight_of(each) + 52 for key, each in value.items()) - 52
     if isinstance(value, list):
         return 128 + sum(weight_of(each) + 52 for each in value) - 52
     return 96 * isinstance(value, str)
@@ -90,14 +90,15 @@ def parse(schema, body):
 
 def test_a_refusal_names_the_limit_and_the_cause():
     with pytest.raises(RequestError, match="limit of 120 MiB, mostly for its JSON objects"):
-        parse(ChatBody, {"messages": [{}] * 200_000})
+        parse(ChatBody, {"messages": [{}] * 300_000})
 
 
 def test_json_inside_strings_shares_one_budget_also_after_translation():
     call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": json.dumps({"a": [{}] * 50_000})}
-    parse(ResponsesBody, {"input": [call] * 2}).as_chat([])
+    body = {"instructions": "a" * 2**20}
+    parse(ResponsesBody, body | {"input": [call] * 2}).as_chat([])
     with pytest.raises(RequestError, match=r"tool_calls\.2\.function\.arguments: .* limit of 120 MiB"):
-        parse(ResponsesBody, {"input": [call] * 3}).as_chat([])
+        parse(ResponsesBody, body | {"input": [call] * 3}).as_chat([])
 
 
 def test_large_requests_of_real_clients_are_accepted():

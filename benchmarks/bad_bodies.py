@@ -70,6 +70,7 @@ BAD = {
     "spaces": (CompletionBody, "{« »}"),
     "unknown keys": (CompletionBody, '{«"k#":0,»"n":0}'),
     "a huge key": (CompletionBody, '{"«a»":0}'),
+    "a host": (CompletionBody, '{"prompt":"a","kv_transfer_params":{"remote_host":"«.»"}}'),
     "biases": (CompletionBody, '{"prompt":"a","logit_bias":{«"#":101,»"0":0}}'),
     "a huge bias key": (CompletionBody, '{"prompt":"a","logit_bias":{"«a»":0}}'),
     "allowed ids": (CompletionBody, '{"prompt":"a","allowed_token_ids":[«-1,»1]}'),

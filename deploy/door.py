@@ -1,4 +1,4 @@
-"""Counts an ingress's sequences and queued tokens, and turns new requests away once it is full or drains."""
+"""Counts an ingress's sequences, tokens and large bodies, and turns new requests away once it is full or drains."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -6,16 +6,19 @@ from contextlib import contextmanager, suppress
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..actors.endpoint import EngineDown
 from ..engine.config.options import Options
 from ..engine.messages import Request
 from ..engine.requests.errors import RequestError
+from .transport import LARGE_BODY_BYTES, MAX_BODY_BYTES
 
 SHUTTING_DOWN = "the server is shutting down. Send the request to another."
 _SCOPE_KEY = "outrider.admission"
 _CHARS_PER_TOKEN = 4
+# Of all open requests, leaving out each one's first MiB. So large bodies turn away only each other.
+_MOST_BODY_BYTES = 32 * MAX_BODY_BYTES
 
 
 def _queued_tokens(request: Request) -> int:
@@ -35,7 +38,7 @@ class Door:
 
     def __init__(self, options: Options) -> None:
         self.most_sequences, self.most_tokens = options.max_num_queued_reqs, options.max_num_queued_tokens
-        self.num_sequences = self.num_tokens = 0
+        self.num_sequences = self.num_tokens = self.body_bytes = 0
         self._is_open, self._is_empty = True, asyncio.Event()
         self._is_empty.set()
 
@@ -62,9 +65,9 @@ class Door:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             self.require_open()
             self.require_room(1, 0)
-            admission = scope[_SCOPE_KEY] = Admission(self)
+            admission = scope[_SCOPE_KEY] = Admission(self, receive)
             with admission.held():
-                await route(scope, receive, send)
+                await route(scope, admission.receive, send)
 
         return guarded
 
@@ -78,8 +81,9 @@ class Door:
 class Admission:
     """One HTTP request's share. It counts as one sequence until its body is known."""
 
-    def __init__(self, door: Door) -> None:
-        self._door, self._num_holders, self._num_sequences = door, 0, 1
+    def __init__(self, door: Door, receive: Receive) -> None:
+        self._door, self._receive, self._num_holders, self._num_sequences = door, receive, 0, 1
+        self._received_bytes = self._counted_bytes = 0
         self._queued_tokens: dict[int, int] = {}  # by choice, until its first output
         door.count(1, 0)
 
@@ -93,6 +97,18 @@ class Admission:
             self._num_holders -= 1
             if not self._num_holders:
                 self._door.count(-self._num_sequences, -sum(self._queued_tokens.values()))
+                self._door.body_bytes -= self._counted_bytes
+
+    async def receive(self) -> Message:
+        """Bytes count as they arrive, so that a Content-Length alone reserves nothing."""
+        message = await self._receive()
+        self._received_bytes += len(message.get("body", b""))
+        if (more := self._received_bytes - LARGE_BODY_BYTES - self._counted_bytes) > 0:
+            if self._door.body_bytes + more > _MOST_BODY_BYTES:
+                raise _full("other large requests open", f"holds at most {_MOST_BODY_BYTES // 2**20} MiB of them")
+            self._door.body_bytes += more
+            self._counted_bytes += more
+        return message
 
     def book(self, requests: Sequence[Request]) -> None:
         sizes = list(map(_queued_tokens, requests))

@@ -28,7 +28,7 @@ from .replies import Reply, ReplyContext
 from .tenants import tenant_of
 from .tracing import ID_HEADER, Trace, fingerprint
 from .transfer_params import TransferGate
-from .transport import json_response, parse_body, read_body
+from .transport import LARGE_BODY_BYTES, json_response, parse_body, read_body
 
 T = TypeVar("T")
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -40,6 +40,8 @@ _GROUP_HEADER = "X-data-parallel-rank"
 _INLINE_BODY_BYTES = 8 * 2**10
 # Far more than the cores, so that a quick request does not queue behind long prompts.
 _WORKER_THREADS = 32
+# A large body can take 120 MiB to parse, and more threads would only queue for the GIL ahead of the streams.
+_LARGE_BODY_THREADS = 2
 # Beyond this many logprobs, formatting a reply would stall the other streams.
 _INLINE_SCORES = 64
 
@@ -52,6 +54,13 @@ class Run(Protocol):
 
 async def _inline(work: Callable[..., T], *args: Any) -> T:
     return work(*args)
+
+
+def _on(threads: ThreadPoolExecutor) -> Run:
+    async def run(work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *args)
+
+    return run
 
 
 class _EventStream(StreamingResponse):
@@ -71,11 +80,9 @@ class Generation:
     ) -> None:
         self.config, self.prompter, self._client, self._gate = config, prompter, client, gate
         self._context = ReplyContext(config, prompter.vocabulary, fingerprint(config))
-        self._workers = ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request")
+        self.in_thread = _on(ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request"))
+        self._for_large_body = _on(ThreadPoolExecutor(_LARGE_BODY_THREADS, thread_name_prefix="large-request"))
         self._grammars = GrammarPool(GrammarChecker(config, prompter.vocabulary.for_grammars))
-
-    async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
 
     def _runner(self, is_slow: bool) -> Run:
         return self.in_thread if is_slow else _inline
@@ -83,7 +90,7 @@ class Generation:
     async def read(self, http: HttpRequest, schema: type[Schema]) -> tuple[Schema, Run]:
         """The body, and where work on one of its size is done."""
         raw = await read_body(http)
-        run = self._runner(len(raw) > _INLINE_BODY_BYTES)
+        run = self._for_large_body if len(raw) > LARGE_BODY_BYTES else self._runner(len(raw) > _INLINE_BODY_BYTES)
         body: Any = await run(parse_body, schema, raw)
         if body.model and body.model not in self.config.options.served_model_name:
             raise NotFound(f"the model {body.model[:200]!r} is not served here. See /v1/models.", "model")
@@ -98,7 +105,7 @@ class Generation:
         shape: Callable[..., Shaped],
     ) -> Shaped:
         """Whatever is wrong with a request shows here, before its reply begins."""
-        requests = await (self.in_thread if body.structured_outputs else run)(translate, body)
+        requests = await (self.in_thread if body.structured_outputs and run is _inline else run)(translate, body)
         admission_of(http).book(requests)
         if body.structured_outputs:
             requests = await self._grammars.check(tenant_of(http), requests, body.name_of("structured_outputs"))

@@ -1,5 +1,7 @@
 """From a request's body to token ids, and to the engine's requests."""
 
+from collections.abc import Callable
+
 from ..engine.config.resolved import EngineConfig
 from ..engine.messages import Request
 from ..engine.requests.errors import RequestError
@@ -9,6 +11,12 @@ from ..engine.text.control_marks import PromptText
 from ..engine.text.prompts import PromptEncoder
 from .protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
 
+# A text with more characters than this for each token of the context hardly ever fits, so it is counted first.
+_USUAL_MOST_CHARS = 8
+_COUNTED_CHARS = 2**16
+# Of a batch this large, the prompts most likely to be refused are tried before the others are tokenised.
+_LARGE_BATCH = 2**20
+
 
 class Prompter:
     def __init__(self, config: EngineConfig, encoder: PromptEncoder) -> None:
@@ -17,12 +25,12 @@ class Prompter:
         self._most_characters = config.max_model_len * encoder.longest_token_chars
         self._context = f"this model's maximum context length of {config.max_model_len} tokens"
 
-    def _render(self, body: ChatBody, may_truncate: bool) -> PromptText:
+    def _render(self, body: ChatBody, check: Callable[[str], None] | None) -> PromptText:
         effort = body.reasoning_effort
         settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return self._encoder.chat_prompt(
             [message.for_template(self._encoder.wants_parts) for message in body.messages],
-            check=None if may_truncate else self._check_length,
+            check=check,
             add_generation_prompt=bool(body.add_generation_prompt),
             continue_final_message=body.continue_final_message,
             template_kwargs=settings | (body.chat_template_kwargs or {}),
@@ -30,7 +38,7 @@ class Prompter:
         )
 
     def chat_token_ids(self, body: ChatBody) -> list[int]:
-        return self._encode(self._render(body, may_truncate=False), body.add_special_tokens)
+        return self._encode(self._render(body, self._check_length), body.add_special_tokens)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._encode(PromptText(text), add_special_tokens)
@@ -44,6 +52,18 @@ class Prompter:
         if len(text) > self._most_characters:
             raise RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
 
+    def _check_fit(self, text: str) -> None:
+        """Tokenises a long text in pieces, and stops as soon as these are too many for the context."""
+        self._check_length(text)
+        if len(text) <= _USUAL_MOST_CHARS * (limit := self._config.max_model_len):
+            return
+        count = 0
+        for start in range(0, len(text), _COUNTED_CHARS):
+            # The cut may have split a token into many.
+            count += len(self._encoder.encode(text[start : start + _COUNTED_CHARS], False))
+            if (count := count - self._encoder.longest_token_chars) > limit:
+                raise RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
+
     def chat_requests(self, body: ChatBody) -> list[Request]:
         if body.callable_tools and body.tool_choice == "auto" and not self._config.options.enable_auto_tool_choice:
             raise RequestError(
@@ -51,7 +71,7 @@ class Prompter:
                 "Without them, require a call or name a tool.",
                 "tool_choice",
             )
-        prompt = self._render(body, bool(body.truncate_prompt_tokens))
+        prompt = self._render(body, None if body.truncate_prompt_tokens else self._check_fit)
         # A template that knows no tools drops them without a word. It may have escaped a name that is not ASCII.
         hidden = [name for name in body.callable_tools if name.isascii() and name not in prompt.text]
         if hidden and not body.enforces_calls:
@@ -63,9 +83,17 @@ class Prompter:
         return [request for each in body.chats() for request in self.chat_requests(each)]
 
     def completion_requests(self, body: CompletionBody) -> list[Request]:
-        settings = (body, body.add_special_tokens, DEFAULT_COMPLETION_TOKENS)
-        prompts = (PromptText(each) if isinstance(each, str) else each for each in body.prompt)
-        return [request for prompt in prompts for request in self._requests(prompt, *settings)]
+        if body.prompt[2:] and sum(map(len, body.prompt)) > _LARGE_BATCH:
+            # With a seed of its own, the trial leaves the server's seeds as they are.
+            for prompt in (min(body.prompt, key=len), max(body.prompt, key=len)):
+                self._completion_requests(prompt, body.model_copy(update={"seed": 0}))
+        return [request for prompt in body.prompt for request in self._completion_requests(prompt, body)]
+
+    def _completion_requests(self, prompt: str | list[int], body: CompletionBody) -> list[Request]:
+        if isinstance(prompt, str) and not body.truncate_prompt_tokens:
+            self._check_fit(prompt)
+        given = PromptText(prompt) if isinstance(prompt, str) else prompt
+        return self._requests(given, body, body.add_special_tokens, DEFAULT_COMPLETION_TOKENS)
 
     def _requests(
         self,

@@ -16,10 +16,11 @@ from ..engine.requests.errors import RequestError
 
 _PARAM = "kv_transfer_params"
 _NODES_KEPT_S = 1.0
+_LONGEST_ADDRESS = 45
 
 
 def _plain_address(host: Any) -> Any:
-    if not isinstance(host, str) or "%" in host:
+    if not isinstance(host, str) or len(host) > _LONGEST_ADDRESS or "%" in host:
         raise ValueError("must be an IP address, as the prefill server gave it.")
     return "127.0.0.1" if host == "localhost" else host
 

@@ -26,7 +26,7 @@ MAX_BODY_BYTES = 32 * 2**20
 UPLOAD_TIMEOUT_S = 30
 MIN_UPLOAD_BYTES_PER_S = 1024
 # Whatever a body this short holds, it cannot fill the budget's memory.
-_HARMLESS_BYTES = 2**20
+LARGE_BODY_BYTES = 2**20
 
 
 def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -63,7 +63,7 @@ def _check_length(size_bytes: int) -> None:
 
 
 def parse_body(schema: type[Schema], raw: bytes) -> Schema:
-    budget = JsonBudget() if len(raw) > _HARMLESS_BYTES else None
+    budget = JsonBudget() if len(raw) > LARGE_BODY_BYTES else None
     with collector_paused(budget is not None):
         return validate(schema, _decode(raw, budget), budget)
 

@@ -13,11 +13,10 @@ from msgspec.structs import replace
 from ..config.resolved import EngineConfig
 from ..messages import Grammar
 from .errors import RequestError
-from .params import StructuredOutputs
+from .params import MAX_GRAMMAR_CHARACTERS, StructuredOutputs
 
 # Terse errors, which leave out the grammar and the parser's state.
 LIMITS = LLParserLimits(verbose_errors=False)
-_MAX_CHARACTERS = 2**20
 _LONGEST_ERROR = 500
 # A trial is judged by its own limit on CPU time. This is for one that gets no CPU.
 _TRIAL_TIMEOUT_S = 300
@@ -42,8 +41,8 @@ def grammar_source(asked: StructuredOutputs, tokenizer: LLTokenizer | str, param
     if isinstance(tokenizer, str):
         raise RequestError(f"{param}: this model's tokenizer does not support it ({tokenizer}).", param)
     try:
-        if len(source := _translate(asked)) > _MAX_CHARACTERS:
-            raise ValueError(f"it has more than {_MAX_CHARACTERS} characters. Shorten it.")
+        if len(source := _translate(asked)) > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters. Shorten it.")
     except ValueError as error:
         raise RequestError(f"{param} is invalid: {str(error)[:_LONGEST_ERROR]}", param) from None
     return source

@@ -6,7 +6,9 @@ import threading
 
 import pytest
 
+from outrider.deploy import door
 from outrider.engine.requests import grammars
+from outrider.engine.text.prompts import PromptEncoder
 from tests.support.local_api import run_with_api, until
 
 LONG_CONTEXT = {"hf_overrides": {"max_position_embeddings": 2048}, "max_model_len": 2048}
@@ -61,6 +63,45 @@ def test_a_background_response_keeps_its_share_until_it_ends(scripted):
         assert not api.door.num_tokens
 
     run_with_api(scenario, scripted, max_num_queued_reqs=1)
+
+
+def test_large_bodies_turn_away_only_each_other(scripted, monkeypatch):
+    monkeypatch.setattr(door, "_MOST_BODY_BYTES", 3 * 2**20)
+    large = {"prompt": ">" * 3 * 2**20, "truncate_prompt_tokens": 1}
+
+    async def scenario(api):
+        api.is_paused = True
+        held = [complete(api, **large), complete(api)]
+        await until(lambda: len(api.submitted) == 2)
+        assert (await complete(api, **large)).status_code == 429
+        api.is_paused = False
+        assert [each.status_code for each in await asyncio.gather(*held)] == [200, 200]
+        assert (await complete(api, **large)).status_code == 200 and not api.door.body_bytes
+
+    run_with_api(scenario, scripted)
+
+
+def test_text_that_cannot_fit_is_refused_before_most_of_it_is_tokenised(monkeypatch):
+    sizes, encode = [], PromptEncoder.encode
+    monkeypatch.setattr(PromptEncoder, "encode", lambda *args: sizes.append(len(args[1])) or encode(*args))
+    long = "word " * 120_000
+
+    async def scenario(api):
+        for path, body in [
+            ("/v1/completions", {"prompt": long}),
+            ("/v1/chat/completions", {"messages": [{"role": "user", "content": long}]}),
+            ("/v1/completions", {"prompt": ["word " * 6000] * 100 + [""]}),
+            ("/v1/completions", {"prompt": ["word " * 6000] * 100 + ["word " * 9000]}),
+        ]:
+            sizes.clear()
+            assert (await api.call("POST", path, **body)).status_code == 400 and 0 < sum(sizes) + len(sizes) < 100_000
+        api.is_paused = True
+        complete(api, prompt=" " * 200_000)
+        await until(lambda: api.submitted)
+        assert (await api.call("POST", "/tokenize", prompt=long)).json()["count"] > 120_000
+
+    sizing = {"hf_overrides": {"num_hidden_layers": 1}, "max_model_len": 8192, "num_gpu_blocks_override": 512}
+    run_with_api(scenario, "HuggingFaceTB/SmolLM2-135M-Instruct", load_format="dummy", **sizing)
 
 
 def long_grammar(name):

@@ -2,91 +2,220 @@
 
 import asyncio
 import gc
+import logging
+import os
 import time
-from typing import Any
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
 from ..actors.client import EngineClient
+from ..actors.endpoint import EngineDown
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..actors.relay import Relay
 from ..engine.config.options import Options, parse_options
+from ..engine.config.resolved import EngineConfig
 from ..engine.logs import configure_logs
+from ..models.errors import TransientStartupError
 from .door import SHUTTING_DOWN, Door
-from .listener import HttpAddress, Listener
+from .exposure import exposure_warning
+from .frozen import INGRESS
+from .listener import Listener
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings, new_launch_id
+from .ray_watch import RayWatch, silence_limit_s
 from .replicas import Replicas
+from .serve_run import building, find_command
+from .starting import StartingApi, failure_of, own_deployments, retry_transient
 from .status import StatusApi
+from .supervisor import bind_supervisor
 from .tracing import echo_request_id
 from .transfer_params import TransferGate
 
+logger = logging.getLogger("ray.serve")
+
 # For the last error events to be sent, and for the replicas to answer.
 _LAST_WORDS_S = 1.0
+_POLL_S = 0.5
+# How long requests wait in Serve's queue for the model of an update, before they get a 503.
+_UPDATE_WAIT_S = 60.0
+
+
+class StartState(NamedTuple):
+    is_ready: bool
+    failure: str | None  # the ingress's own
 
 
 def _node_addresses() -> list[str]:
     return [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]]
 
 
+async def _connect(client: EngineClient) -> None:
+    """A replica can be lost while the ingress starts."""
+    while True:
+        with suppress(RayError, RayServeException, TimeoutError, EngineDown):
+            return await client.start()
+        await asyncio.sleep(_POLL_S)
+
+
 class Ingress:
     """HTTP, chat templates and tokenising. It takes the deployment that decodes, and any that prefills for it."""
 
     async def __init__(  # type: ignore[misc]
-        self, *models: tuple[DeploymentHandle, Options], address: HttpAddress | None
+        self,
+        *models: tuple[DeploymentHandle, Options],
+        lender_address: bytes | None = None,
+        supervisor: DeploymentHandle | None = None,
+        is_update: bool = False,
     ) -> None:
-        # Imported here, so that only this deployment loads transformers.
+        """It answers either a `ReservedPort`, or Serve's proxy. Serve deploys the supervisor for being named here."""
+        self._options = options = models[0][1]
+        configure_logs(options)
+        self._deployments = {handle.deployment_name.lower(): Replicas(handle, each) for handle, each in models}
+        self._clients: list[EngineClient] = []
+        self._door, self._front, self._is_retrying = Door(options), StartingApi(options), False
+        loop, is_local = asyncio.get_running_loop(), bool(lender_address or find_command())
+
+        def on_loss(cause: str) -> None:
+            asyncio.run_coroutine_threadsafe(self._exit(cause), loop)
+
+        self._watch = RayWatch(silence_limit_s(options), is_local, on_loss)
+        self._starting = asyncio.create_task(self._start())
+        if lender_address:
+            await self._starting
+            self._listener = Listener(echo_request_id(self._front.application))
+            await self._listener.start(lender_address)
+        else:
+            if warning := exposure_warning(serve.context._get_global_client().http_config.host or "", options):
+                logger.warning(warning)
+            await self._wait_until_needed(time.monotonic() + _UPDATE_WAIT_S * is_update)
+
+    async def _wait_until_needed(self, deadline_s: float) -> None:
+        """Serve sends requests once the constructor ends. They get a 503 only if no other ingress could take them."""
+        while True:
+            await asyncio.wait([self._starting], timeout=_POLL_S)
+            if self._starting.done() and not self._starting.exception():
+                return
+            deployments = await own_deployments()
+            running = {name.lower() for name, each in deployments.items() if each.replica_states.get("RUNNING")}
+            is_far_off = self._is_retrying or not running >= self._deployments.keys()
+            if INGRESS.lower() in running:
+                if self._starting.done():
+                    await self._starting
+            elif self._front.failure or (is_far_off and time.monotonic() >= deadline_s):
+                return
+
+    async def _start(self) -> None:
+        try:
+            # Here, so that only this deployment loads transformers, and on a thread, so that it answers meanwhile.
+            await asyncio.to_thread(import_module, ".routes", __package__)
+            config, *_ = [await self._await_config(each) for each in self._deployments.values()]
+            self._front.application = await self._assemble(config)
+        except Exception as error:  # whatever it is, clients are told
+            self._front.failure = str(error) or repr(error)
+            raise
+        # A full collection would otherwise walk all of transformers' objects while streams wait.
+        gc.collect()
+        gc.freeze()
+
+    async def _await_config(self, replicas: Replicas) -> EngineConfig:
+        """Also past a failed start, which a change to the model's deployment alone may mend."""
+        while not (config := await replicas.config()):
+            causes = (failure_of(name, each) for name, each in (await own_deployments()).items())
+            self._front.failure = next(filter(None, causes), None)
+            await asyncio.sleep(_POLL_S)
+        self._front.failure = None
+        return config
+
+    async def _assemble(self, config: EngineConfig) -> ASGIApp:
         from ..engine.text.prompts import PromptEncoder
         from .generation import Generation
         from .prompter import Prompter
         from .routes import Api
 
-        configure_logs(models[0][1])
-        deployments = {handle.deployment_name.lower(): Replicas(handle, options) for handle, options in models}
-        config, *_ = [await each.config() for each in deployments.values()]
+        async def load_tokenizer() -> PromptEncoder:
+            try:
+                return await asyncio.to_thread(PromptEncoder, config.pinned_options)
+            except TransientStartupError:
+                self._is_retrying = True
+                raise
+
+        prompter = Prompter(config, await retry_transient(load_tokenizer))
         place = (ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
-        self._clients = [EngineClient(each.locate, each.options.block_size, *place) for each in deployments.values()]
+        for each in self._deployments.values():
+            self._clients.append(EngineClient(each.locate, each.options.block_size, *place))
+            await _connect(self._clients[-1])
         decode, *prefill = self._clients
         client = Relay(prefill[0], decode, config.transfer.recomputes) if prefill else decode
         gate = TransferGate(None if prefill else config.options.kv_transfer_config, _node_addresses)
-        self._deployments, self._door = deployments, Door(config.options)
-        status = StatusApi(config, client, deployments, self._door)
-        generation = Generation(config, Prompter(config, PromptEncoder(config.pinned_options)), client, gate)
-        self._application = Api(generation, status, self._door).application()
-        for each in self._clients:
-            await each.start()
-        self._listener = address and Listener(echo_request_id(self._application), address)
-        # A full collection would otherwise walk all of transformers' objects while streams wait.
-        gc.collect()
-        gc.freeze()
+        status = StatusApi(config, client, self._deployments, self._door)
+        return Api(Generation(config, prompter, client, gate), status, self._door).application()
 
-    def __serve_build_asgi_app__(self) -> Starlette:
-        return self._application
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._front.application if self._starting.done() else self._front
+
+    async def start_state(self, options: Options) -> StartState | None:
+        """None from an ingress that an update is yet to replace."""
+        if options != self._options:
+            return None
+        has_failed = self._starting.done() and self._starting.exception() is not None
+        return StartState(self._starting.done() and not has_failed, self._front.failure if has_failed else None)
+
+    async def check_health(self) -> None:
+        """Serve runs this on the event loop that answers requests. Without it, a blocked loop would pass."""
+
+    async def _end_streams(self, timeout_s: float, reason: str) -> None:
+        await self._door.close(timeout_s)
+        for client in self._clients:
+            client.abort_all(reason)
+        await self._door.close(_LAST_WORDS_S)
+
+    async def _exit(self, cause: str) -> None:
+        logger.error("%s, so this ingress ends.", cause)
+        try:
+            await self._end_streams(0, f"{cause}. Send the request again.")
+            await asyncio.sleep(_LAST_WORDS_S)
+            self._close()
+        finally:
+            os._exit(1)
 
     async def drain(self, timeout_s: float) -> None:
         """Before the whole application ends. Open requests and leases have this long, and new requests get a 503."""
         deadline_s = time.monotonic() + timeout_s
-        await self._door.close(timeout_s)
-        for client in self._clients:
-            client.abort_all(SHUTTING_DOWN)
-        await self._door.close(_LAST_WORDS_S)
+        await self._end_streams(timeout_s, SHUTTING_DOWN)
         left_s = max(0.0, deadline_s - time.monotonic())
         calls = (each.ask_all("drain", left_s, timeout_s=left_s + _LAST_WORDS_S) for each in self._deployments.values())
         await asyncio.gather(*calls, return_exceptions=True)
 
     def __del__(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
         for client in getattr(self, "_clients", ()):
             client.close()
         if listener := getattr(self, "_listener", None):
             listener.close()
 
 
-def bind_ingress(*models: tuple[serve.Application, Options], address: HttpAddress | None = None) -> serve.Application:
+def _has_ingress() -> bool:
+    applications = serve.status().applications.values() if ray.is_initialized() else ()
+    return any(INGRESS in each.deployments for each in applications)
+
+
+def bind_ingress(*models: tuple[serve.Application, Options], lender_address: bytes | None = None) -> serve.Application:
+    options = models[0][1]
     # With as many again in its queue, Serve answers 503.
-    settings = {"name": "Ingress", "max_queued_requests": MAX_OPEN_REQUESTS, **common_settings(models[0][1])}
-    return serve.deployment(serve.ingress()(Ingress), **settings).bind(*models, address=address)
+    settings = {"name": INGRESS, "max_queued_requests": MAX_OPEN_REQUESTS, **common_settings(options)}
+    deployment = serve.deployment(serve.ingress()(Ingress), **settings)
+    if lender_address:
+        return deployment.bind(*models, lender_address=lender_address)
+    return deployment.bind(*models, supervisor=bind_supervisor(options), is_update=_has_ingress())
 
 
 def resources_needed(options: Options, use_gpu: bool) -> dict[str, float]:
@@ -96,5 +225,6 @@ def resources_needed(options: Options, use_gpu: bool) -> dict[str, float]:
 
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` holds the options of `outrider serve`, in snake case."""
-    options = parse_options(args)
+    with building():
+        options = parse_options(args)
     return bind_ingress((bind_model(options, new_launch_id()), options))

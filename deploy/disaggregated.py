@@ -8,6 +8,7 @@ from ..engine.config.options import Options, parse_options
 from ..models.errors import StartupError
 from .app import bind_ingress
 from .model import bind_model, new_launch_id
+from .serve_run import building
 
 _ROLES = {"decode": "kv_consumer", "prefill": "kv_producer"}
 # The others shape the cache or the request, and so must be the same on both sides.
@@ -36,6 +37,7 @@ def options_of(side: str, args: dict[str, Any]) -> Options:
 
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` is as for `app.build`, and may hold each side's own options under `prefill` and `decode`."""
-    sides = {side: options_of(side, args) for side in _ROLES}
+    with building():
+        sides = {side: options_of(side, args) for side in _ROLES}
     launch_id = new_launch_id()
     return bind_ingress(*((bind_model(options, launch_id, side.title()), options) for side, options in sides.items()))

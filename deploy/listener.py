@@ -1,16 +1,21 @@
 """An HTTP port that the ingress answers itself, as `outrider serve` has it. Serve's proxy is the slower way in."""
 
 import asyncio
+import os
 import socket
+import struct
+import threading
+from contextlib import suppress
 from typing import NamedTuple
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..models.errors import StartupError
+from .connections import guarded_protocol
 
-# The same limits as behind Serve's proxy.
-_MAX_CONNECTIONS, _KEEP_ALIVE_S = 8192, 90
+# As behind Serve's proxy.
+_KEEP_ALIVE_S = 90
 
 
 class HttpAddress(NamedTuple):
@@ -18,15 +23,13 @@ class HttpAddress(NamedTuple):
     port: int
 
 
-def bind(address: HttpAddress, listens: bool = False) -> socket.socket:
-    """Until it listens, the socket only keeps the system from giving the port away. An ingress can still take it."""
+def _listen(address: HttpAddress) -> socket.socket:
     bound = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound.bind(tuple(address))
-        if listens:
-            bound.listen()
+        bound.listen()
     except (OSError, OverflowError) as error:
         bound.close()
         where = f"{address.host}:{address.port}"
@@ -34,33 +37,78 @@ def bind(address: HttpAddress, listens: bool = False) -> socket.socket:
     return bound
 
 
-def is_listening(address: HttpAddress) -> bool:
-    try:
-        socket.create_connection(address, timeout=1).close()
-    except OSError:
-        return False
-    return True
+class ReservedPort:
+    """Keeps a port from every other server, and lends its socket to one ingress at a time.
+
+    Without an ingress it refuses connections, since launch scripts take an open port for a server that is ready.
+    """
+
+    def __init__(self, address: HttpAddress) -> None:
+        if not address.port:
+            # Linux takes a port of its own choice back when the socket stops listening.
+            with _listen(address) as probe:
+                address = address._replace(port=probe.getsockname()[1])
+        self.address, self._socket = address, _listen(address)
+        self._stop_listening()
+        self._lender = socket.socket(socket.AF_UNIX)
+        self._lender.bind("")
+        self._lender.listen()
+        self.lender_address: bytes = self._lender.getsockname()
+        threading.Thread(target=self._lend, name="port", daemon=True).start()
+
+    def _stop_listening(self) -> None:
+        # With SO_REUSEADDR, a socket that does not listen keeps nobody out.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        self._socket.shutdown(socket.SHUT_RD)
+        self.is_lent = False
+
+    def _lend(self) -> None:
+        with self._socket, self._lender, suppress(OSError):
+            while True:
+                with self._lender.accept()[0] as loan:
+                    _, user, _ = struct.unpack("iII", loan.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                    if user != os.geteuid():
+                        continue
+                    self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    self._socket.listen()
+                    self.is_lent = True
+                    with suppress(ConnectionError):
+                        socket.send_fds(loan, [b"port"], [self._socket.fileno()])
+                        loan.recv(1)
+                    self._stop_listening()
+
+    def close(self) -> None:
+        """The port is free once no ingress has it."""
+        self._lender.shutdown(socket.SHUT_RDWR)
 
 
 class Listener:
-    """Serves from the running event loop."""
+    """Serves a `ReservedPort` from the running event loop."""
 
-    def __init__(self, application: ASGIApp, address: HttpAddress) -> None:
+    def __init__(self, application: ASGIApp) -> None:
         self._application = application
         config = uvicorn.Config(
             self._handle,
             interface="asgi3",
+            http=guarded_protocol(),
             lifespan="off",
             ws="none",
             log_config=None,
             log_level="error",
             access_log=False,
             proxy_headers=False,
-            limit_concurrency=_MAX_CONNECTIONS,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         self._server = uvicorn.Server(config)
-        self._serving = asyncio.create_task(self._server.serve([bind(address, listens=True)]))
+
+    async def start(self, lender_address: bytes) -> None:
+        """Waits until the last ingress has let go of the port."""
+        loan = socket.socket(socket.AF_UNIX)
+        loan.connect(lender_address)
+        _, [descriptor], *_ = await asyncio.to_thread(socket.recv_fds, loan, 16, 1)
+        os.set_inheritable(descriptor, False)
+        self._serving = asyncio.create_task(self._server.serve([socket.socket(fileno=descriptor)]))
+        self._serving.add_done_callback(lambda _: loan.close())
 
     def close(self) -> None:
         self._server.should_exit = True

@@ -23,6 +23,7 @@ from ..engine.supervision.faults import Fault
 from ..engine.supervision.report import Report
 from ..engine.supervision.series import resident_series
 from ..models.errors import StartupError
+from .starting import LONGEST_RETRY_DELAY_S, own_deployments, retry_transient, startup_error_in
 from .status_line import log_status
 from .tuning import check_autoscaling, parse_tuning
 
@@ -36,6 +37,8 @@ _TEARDOWN_S = 5.0
 _KILL_S = 2.0
 # An ingress needs this long to learn that a replica is leaving, and to hand it the requests that it held back.
 _NOTICE_S = 4.0
+# A replica can be evicted while it starts. Serve also allows only RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT (3) for each.
+MAX_STARTS = 1_000_000
 
 
 def drain_time_s(options: Options) -> float:
@@ -54,11 +57,21 @@ def common_settings(options: Options) -> dict[str, Any]:
             "log_level": options.log_level.upper(),
             "encoding": options.log_format.upper(),
         },
-        "max_constructor_retry_count": 1,
+        "max_constructor_retry_count": MAX_STARTS,
         "max_ongoing_requests": MAX_OPEN_REQUESTS,
         "graceful_shutdown_timeout_s": stop_time_s(options),
         "graceful_shutdown_wait_loop_s": 0.2,
     }
+
+
+async def _heed_last_failure(deployment: str, launch_id: str) -> None:
+    """Serve starts another replica at once after any error, and each would load the weights again."""
+    status = (await own_deployments()).get(deployment)
+    if status and launch_id in status.message and (cause := startup_error_in(status.message)):
+        # Serve counts its tries until a replica has run. After that, the options are known to be good.
+        if "more time(s)" in status.message:
+            raise StartupError(cause)
+        await asyncio.sleep(LONGEST_RETRY_DELAY_S)
 
 
 class Model:
@@ -73,8 +86,18 @@ class Model:
         self._tuning, self._is_tuning_refused = parse_tuning(settings.user_config, options), False
         self._name, self._has_drained = context.replica_id.unique_id, False
         self._labels = {"deployment": context.deployment.lower(), "replica": self._name}
-        group = EngineGroup(options, use_gpu, launch_id, self._labels)
-        await group.start()
+
+        async def start_group() -> EngineGroup:
+            group = EngineGroup(options, use_gpu, launch_id, self._labels)
+            await group.start()
+            return group
+
+        try:
+            await _heed_last_failure(context.deployment, launch_id)
+            group = await retry_transient(start_group)
+        except StartupError as error:
+            error.add_note(f"In launch {launch_id}.")
+            raise
         self._group, self._config = group, group.fleet.config
         pool_tokens = group.fleet.num_blocks * options.block_size * options.data_parallel_size
         logger.info(

@@ -39,11 +39,11 @@ class Replicas:
         # Scrapes that wait for a frozen replica must not hold up the news of the others.
         self._locating = ThreadPoolExecutor(1, thread_name_prefix="locate")
 
-    async def config(self) -> EngineConfig:
-        # During an update, an old replica answers until Serve has stopped it.
-        while (config := await self._handle.config.remote()).options != self.options:
-            await asyncio.sleep(1)
-        return config
+    async def config(self) -> EngineConfig | None:
+        """None while no replica runs. During an update, an old one answers until Serve has stopped it."""
+        with suppress(EngineDown):
+            return next((each for each in await self.ask_all("config") if each.options == self.options), None)
+        return None
 
     async def _call_all(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
         """Leaves out the replicas that fail, unless all do."""

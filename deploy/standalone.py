@@ -3,23 +3,25 @@
 import logging
 import math
 import os
-import re
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from ..engine.config.options import Options, parse_options
-from ..models.errors import StartupError
-from .listener import HttpAddress, bind, is_listening
+from ..models.errors import StartupError, TransientStartupError
+from .exposure import exposure_warning
+from .listener import HttpAddress, ReservedPort
 from .loopback import loopback_environment
+from .reaper import start_reaper
 
 _APPLICATION = "outrider"
 # Beyond the drain's own time, for an ingress that does not answer.
 _DRAIN_SLACK_S = 2.0
 _EXIT_S = 0.5
+_POLL_S = 0.2
 
 
 class _Terminated(BaseException):
@@ -27,39 +29,57 @@ class _Terminated(BaseException):
 
 
 def serve_here(given: dict[str, Any]) -> None:
-    host, port = given.pop("host"), given.pop("port")
+    address = HttpAddress(given.pop("host"), given.pop("port"))
     # Paths become absolute here, before the home folder changes.
     options = parse_options(given)
-    with bind(HttpAddress(host, port)) as reserved:
-        os.environ.update(loopback_environment(os.environ))
-        if options.log_format == "json":
-            os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
-        from ..engine.config.resolve import resolve
-
-        # Downloads show their progress here, and most mistakes end here, before Ray starts.
-        options.device = "cuda" if resolve(options).device == "cuda" else "cpu"
-        _serve(options, HttpAddress(host, reserved.getsockname()[1]))
+    port = ReservedPort(address)
+    if warning := exposure_warning(address.host, options):
+        print(f"outrider: warning: {warning}", file=sys.stderr)
+    os.environ.update(loopback_environment(os.environ))
+    if options.log_format == "json":
+        os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
+    # Downloads show their progress here, and most mistakes end here, before Ray starts.
+    options.device = _resolve_device(options)
+    _serve(options, port)
     # The interpreter would take seconds more to unload torch.
     _exit_now()
 
 
-def _serve(options: Options, address: HttpAddress) -> None:
+def _resolve_device(options: Options) -> Literal["cuda", "cpu"]:
+    from ..engine.config.resolve import resolve
+    from .starting import retry_delays_s
+
+    delays_s = retry_delays_s()
+    while True:
+        try:
+            return "cuda" if resolve(options).device == "cuda" else "cpu"
+        except TransientStartupError as error:
+            print(f"outrider: {error} Trying again in {(delay_s := next(delays_s)):g} s.", file=sys.stderr)
+        time.sleep(delay_s)
+
+
+def _serve(options: Options, port: ReservedPort) -> None:
     import ray
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
+    from .frozen import FrozenActors
     from .model import drain_time_s, stop_time_s
+    from .ray_watch import RayWatch, silence_limit_s
 
-    has_serve = False
+    address, has_serve = port.address, False
+    watches: list[RayWatch | FrozenActors] = []
     try:
         _start_ray(options)
         # After Ray has set its own.
         signal.signal(signal.SIGTERM, _raise_terminated)
+        watches.append(RayWatch(silence_limit_s(options), True, _exit_without_ray))
         # Serve's controller would repeat a start-up error as a traceback, ahead of our one message.
         # Without a proxy, Serve has the address only for its log.
         serve.start(proxy_location="Disabled", http_options=address._asdict(), logging_config={"log_level": "CRITICAL"})
         has_serve = True
-        _deploy(options, address)
+        watches.append(FrozenActors(_APPLICATION, silence_limit_s(options)))
+        _deploy(options, port)
         print(f"Outrider is serving at http://{address.host}:{address.port}/v1", flush=True)
         while True:
             time.sleep(3600)
@@ -70,24 +90,30 @@ def _serve(options: Options, address: HttpAddress) -> None:
         limit.start()
         print(f"Outrider is shutting down. Open requests have {drain_time_s(options):g} s.", flush=True)
         if has_serve:
-            _drain(address, drain_time_s(options))
+            _drain(port, drain_time_s(options))
     finally:
         # A second Ctrl-C must not cut the clean-up short.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         if has_serve:
-            _drain(address, 0)
+            _drain(port, 0)
             # `serve.shutdown` would also kill Serve's controller, which Ray reports as a failure.
             with suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
                 serve.delete(_APPLICATION)
-        ray.shutdown()
+        # A watch that Ray keeps waiting could start another Ray after the shutdown. Then the reaper ends this one.
+        if all([each.stop(_EXIT_S) for each in watches]):  # noqa: C419
+            ray.shutdown()
 
 
 def _start_ray(options: Options) -> None:
     import ray
 
     from .app import resources_needed
+    from .model import MAX_STARTS
 
+    # `_deploy` ends at a replica's first error, so only those that are killed count.
+    os.environ["RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT"] = str(MAX_STARTS)
+    start_reaper(os.getpid())
     needed = resources_needed(options, options.device == "cuda")
     # Ray's CPUs are only bookings, and on a small machine the processes outnumber them.
     num_cpus = math.ceil(needed["CPU"]) if needed["CPU"] > len(os.sched_getaffinity(0)) else None
@@ -99,24 +125,35 @@ def _start_ray(options: Options) -> None:
         )
 
 
-def _deploy(options: Options, address: HttpAddress) -> None:
+def _deploy(options: Options, port: ReservedPort) -> None:
     from ray import serve
 
     from .app import bind_ingress
     from .model import bind_model, new_launch_id
+    from .starting import startup_error_in
 
-    try:
-        serve.run(bind_ingress((bind_model(options, new_launch_id()), options), address=address), name=_APPLICATION)
-    except RuntimeError as error:
-        applications = serve.status().applications.values()
-        report = "\n".join([str(error), *(each.message for app in applications for each in app.deployments.values())])
-        cause = re.search(r"StartupError: (.*)", report)
-        raise StartupError(cause[1] if cause else report) from None
+    ingress = bind_ingress((bind_model(options, new_launch_id()), options), lender_address=port.lender_address)
+    serve.run_many([serve.RunTarget(ingress, _APPLICATION)], wait_for_applications_running=False)
+    while (application := serve.status().applications[_APPLICATION]).status != "RUNNING":
+        for deployment in application.deployments.values():
+            if "Traceback" in deployment.message:
+                raise StartupError(startup_error_in(deployment.message) or deployment.message)
+        time.sleep(_POLL_S)
 
 
-def _exit_now() -> NoReturn:
+def _exit_now(code: int = 0) -> NoReturn:
     sys.stdout.flush()
-    os._exit(0)
+    os._exit(code)
+
+
+def _exit_without_ray(cause: str) -> NoReturn:
+    """A clean-up would wait for Ray, so the reaper does it."""
+    from .ray_watch import NOTICE_S
+
+    time.sleep(NOTICE_S)
+    with suppress(OSError):
+        print(f"outrider: {cause}. Start the server again.", file=sys.stderr)
+    _exit_now(1)
 
 
 def _raise_terminated(*_: Any) -> NoReturn:
@@ -124,13 +161,13 @@ def _raise_terminated(*_: Any) -> NoReturn:
     raise _Terminated
 
 
-def _drain(address: HttpAddress, timeout_s: float) -> None:
+def _drain(port: ReservedPort, timeout_s: float) -> None:
     """Goes by the port, since requests can arrive a moment before Serve counts the ingress as running."""
     import ray
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
     with suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
-        if is_listening(address):
+        if port.is_lent:
             handle: Any = serve.get_app_handle(_APPLICATION)
             handle.drain.remote(timeout_s).result(timeout_s=timeout_s + _DRAIN_SLACK_S)

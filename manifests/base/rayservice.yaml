@@ -10,7 +10,7 @@ spec:
     authOptions:
       mode: token
     headGroupSpec:
-      # With no CPUs to book, the head runs nothing of ours.
+      # With no CPUs to book, the head runs nothing of ours but the Supervisor.
       rayStartParams:
         num-cpus: "0"
         object-store-memory: &object-store "268435456"
@@ -37,6 +37,8 @@ spec:
                 capabilities: {drop: [ALL]}
               env:
                 - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "45"}
+                # Starts that a replica may lose, as to evictions, before Serve gives up on it. The default is 3.
+                - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "20"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -94,7 +96,12 @@ spec:
                       secretKeyRef: {name: outrider, key: VLLM_API_KEY, optional: true}
                 ports:
                   - {name: serve, containerPort: 8000}
-                startupProbe: *startup
+                # While the model loads, the ingress answers 503. At an upgrade, the old cluster's pods keep the traffic.
+                startupProbe:
+                  httpGet: {path: /health, port: 8000}
+                  periodSeconds: 2
+                  timeoutSeconds: 5
+                  failureThreshold: 1000000
                 livenessProbe: *liveness
                 # Serve's proxy fails this once its node drains.
                 readinessProbe:

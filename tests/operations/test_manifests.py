@@ -144,6 +144,13 @@ def test_the_pods_fit_the_placement_groups_exactly_and_outlast_a_drain(overlay):
         assert engines[0][0].shutdown_timeout < drain_s < pod["terminationGracePeriodSeconds"]
 
 
+@each_overlay
+def test_an_ingress_pod_gets_traffic_only_once_the_model_has_loaded(overlay):
+    probe = pod_groups(overlay)["ingress"]["template"]["spec"]["containers"][0]["startupProbe"]
+    assert probe["httpGet"] == {"path": "/health", "port": serve_config(overlay)["http_options"]["port"]}
+    assert probe["periodSeconds"] * probe["failureThreshold"] > 7 * 24 * 3600, "a long load must not end the pod"
+
+
 def test_versions_and_folders_agree_with_the_image():
     text, dockerfile = built_text("soak"), (ROOT / "Dockerfile").read_text()
     assert set(re.findall(r"image: (.*)", text)) == {f"outrider:{version('outrider')}"}

@@ -35,6 +35,12 @@ def test_an_update_swaps_the_model_and_a_deletion_leaves_no_actor(scripted, alwa
             reply = server.http.post("/v1/completions", json={"model": model, "prompt": ">", "temperature": 0}).json()
             assert reply["choices"][0]["text"] == text
             assert server.actor_names() == ["Rank0", "Scheduler0", "Verifier0", "Watchdog"]
+
+        ingress = server.process_named("ServeReplica:outrider:Ingress")
+        server.deploy(scripted, {"max_model_len": 64})
+        wait_until(lambda: not ingress.is_running(), 60, "the old ingress to end")
+        reply = server.http.post("/v1/completions", json={"prompt": ">", "temperature": 0})
+        assert reply.json()["choices"][0]["text"] == COUNTING, "a request waits for a quick update"
         assert server.http.post("/debug/faults", json={"kind": "die", "rank": 0}).status_code == 404
         serve.delete("outrider")
         server.assert_nothing_is_left()
@@ -52,11 +58,10 @@ def test_on_an_exactly_sized_cluster_each_failure_leaves_room_for_the_next_repli
         maps = Path(f"/proc/{server.actor('Rank1').pid}/maps")
         wait_until(lambda: "libtorch" in maps.read_text(), 120, "the rank to be loading")
         server.actor("Rank1").suspend()
-        wait_until(lambda: "rank 1 is suspended while" in str(serve.status()), 180, "the start to fail")
-        serve.delete("outrider")
-        server.assert_nothing_is_left()
-
-        serve.run(build({"model": trained[0], **options}), name="outrider")
+        wait_until(lambda: serve.status().applications["outrider"].status == "RUNNING", 300, "a second try")
+        [report] = (tmp_path / "hangs").iterdir()
+        assert "rank 1 is suspended while" in report.read_text()
+        report.unlink()
         assert ray.available_resources().get("CPU", 0) < 0.05
         replica = server.process_named("ServeReplica:outrider:Model")
         with open_streams(server, *BATCH) as streams:

@@ -1,0 +1,29 @@
+"""Whether strangers can reach the API."""
+
+import ipaddress
+import os
+import socket
+
+from ..engine.config.options import Options
+from .keys import KEY_VARIABLE
+
+
+def has_api_key(options: Options) -> bool:
+    return bool(options.api_key or os.environ.get(KEY_VARIABLE))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = [ipaddress.ip_address(each[4][0]) for each in socket.getaddrinfo(host, None)]
+    except (OSError, ValueError):
+        return False
+    return all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in found)
+
+
+def exposure_warning(host: str, options: Options) -> str | None:
+    if has_api_key(options) or _is_loopback(host):
+        return None
+    return (
+        f"Outrider listens on {host or 'every interface'} with no API key, so anyone who can reach it can use it. "
+        f"Set api_key or {KEY_VARIABLE}, or listen on 127.0.0.1."
+    )

@@ -1,0 +1,60 @@
+"""The deployment that does behind Serve's proxy what the `outrider serve` command does for its own server."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from ray import serve
+
+from ..actors.endpoint import EngineDown
+from ..engine.config.options import Options
+from ..engine.logs import configure_logs
+from ..models.errors import StartupError
+from .frozen import INGRESS, FrozenActors
+from .model import common_settings
+from .ray_watch import RayWatch, silence_limit_s
+from .reaper import start_reaper
+from .replicas import Replicas
+from .serve_run import end_after_failed_start, end_without_ray, find_command
+from .starting import failure_of, own_deployments
+
+_POLL_S = 0.5
+
+
+class Supervisor:
+    """An ingress runs before it can answer, so this constructor waits in its place.
+
+    Until it ends, Serve does not call the application RUNNING, and KubeRay keeps the old cluster.
+    """
+
+    async def __init__(self, options: Options) -> None:  # type: ignore[misc]
+        configure_logs(options)
+        application, limit_s = serve.get_replica_context().app_name, silence_limit_s(options)
+        self._frozen = FrozenActors(application, limit_s)
+        if command := find_command():
+            start_reaper(command.pid)
+            self._watch = RayWatch(limit_s, True, partial(end_without_ray, command))
+        ingresses = Replicas(await asyncio.to_thread(serve.get_app_handle, application), options)
+        while not await self._has_started(ingresses):
+            await asyncio.sleep(_POLL_S)
+
+    async def _has_started(self, ingresses: Replicas) -> bool:
+        for name, deployment in (await own_deployments()).items():
+            if name == INGRESS and deployment.status == "HEALTHY" and not any(deployment.replica_states.values()):
+                return True  # scaled to zero
+            if deployment.status_trigger.value == "REPLICA_STARTUP_FAILED" and (cause := failure_of(name, deployment)):
+                await asyncio.to_thread(end_after_failed_start, cause)
+        with suppress(EngineDown):
+            states = await ingresses.ask_all("start_state", ingresses.options, timeout_s=2)
+            states = [each for each in states if each]
+            for cause in filter(None, (each.failure for each in states)):
+                await asyncio.to_thread(end_after_failed_start, cause)
+                raise StartupError(cause)
+            return bool(states) and all(each.is_ready for each in states)
+        return False
+
+
+def bind_supervisor(options: Options) -> serve.Application:
+    """On the head node, which is where `serve run` is."""
+    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    return serve.deployment(Supervisor, **common_settings(options) | {"ray_actor_options": on_head}).bind(options)

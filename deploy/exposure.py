@@ -1,15 +1,14 @@
 """Whether strangers can reach the API."""
 
 import ipaddress
-import os
 import socket
 
+from ..engine.config.api_keys import KEY_VARIABLE, keys_in_force
 from ..engine.config.options import Options
-from .keys import KEY_VARIABLE
 
 
 def has_api_key(options: Options) -> bool:
-    return bool(options.api_key or os.environ.get(KEY_VARIABLE))
+    return bool(keys_in_force(options.api_key))
 
 
 def _is_loopback(host: str) -> bool:

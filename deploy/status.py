@@ -20,7 +20,9 @@ from ..engine.requests.errors import RequestError
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.series import resident_series
 from .door import Door
+from .ingress_faults import IngressFault
 from .replicas import Replicas
+from .tenants import tenant_of
 from .transport import json_response, parse_body, read_body
 
 
@@ -67,13 +69,21 @@ class StatusApi:
         text = await asyncio.to_thread(render, await self._collect("metrics") + own)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    async def _hangs(self, _: HttpRequest) -> Response:
-        return json_response({"reports": sorted(await self._collect("hang_reports"), key=lambda each: each["time"])})
+    async def _hangs(self, http: HttpRequest) -> Response:
+        reports = sorted(await self._collect("hang_reports"), key=lambda each: each["time"])
+        return json_response({"reports": list(map(tenant_of(http).view_of, reports))})
 
     async def _faults(self, http: HttpRequest) -> Response:
         name = http.query_params.get("deployment", next(iter(self._deployments)))
+        if name == "ingress" and http.method == "POST":
+            if "replica" in http.query_params:
+                raise RequestError("replica: a fault strikes the ingress that takes the call. Remove it.", "replica")
+            parse_body(IngressFault, await read_body(http)).strike_soon()
+            return json_response({"replica": self._labels["replica"]})
         if (replicas := self._deployments.get(name)) is None:
-            raise RequestError(f"deployment: must be one of {', '.join(self._deployments)}.", "deployment")
+            raise RequestError(
+                f"deployment: must be {', '.join(self._deployments)} or, in a POST, ingress.", "deployment"
+            )
         fault = None
         if http.method == "POST":
             fault = self._checked(parse_body(Fault, await read_body(http)), replicas.options.layout.num_ranks)

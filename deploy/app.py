@@ -31,7 +31,7 @@ from .listener import Listener
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings, new_launch_id
 from .ray_watch import RayWatch, silence_limit_s
 from .replicas import Replicas
-from .serve_run import building, find_command
+from .serve_run import building, find_command, serve_client
 from .starting import StartingApi, failure_of, own_deployments, retry_transient
 from .status import StatusApi
 from .supervisor import bind_supervisor
@@ -43,7 +43,7 @@ logger = logging.getLogger("ray.serve")
 # For the last error events to be sent, and for the replicas to answer.
 _LAST_WORDS_S = 1.0
 _POLL_S = 0.5
-# How long requests wait in Serve's queue for the model of an update, before they get a 503.
+# How long requests wait in Serve's queue for an update, once the old replicas have drained. Then they get a 503.
 _UPDATE_WAIT_S = 60.0
 
 
@@ -92,18 +92,21 @@ class Ingress:
             self._listener = Listener(echo_request_id(self._front.application))
             await self._listener.start(lender_address)
         else:
-            if warning := exposure_warning(serve.context._get_global_client().http_config.host or "", options):
+            if warning := exposure_warning(serve_client().http_config.host or "", options):
                 logger.warning(warning)
-            await self._wait_until_needed(time.monotonic() + _UPDATE_WAIT_S * is_update)
+            await self._wait_until_needed(_UPDATE_WAIT_S * is_update)
 
-    async def _wait_until_needed(self, deadline_s: float) -> None:
+    async def _wait_until_needed(self, patience_s: float) -> None:
         """Serve sends requests once the constructor ends. They get a 503 only if no other ingress could take them."""
+        deadline_s = time.monotonic() + patience_s
         while True:
             await asyncio.wait([self._starting], timeout=_POLL_S)
             if self._starting.done() and not self._starting.exception():
                 return
             deployments = await own_deployments()
-            running = {name.lower() for name, each in deployments.items() if each.replica_states.get("RUNNING")}
+            running = {name.lower() for name, each in deployments.items() if "RUNNING" in each.replica_states}
+            if patience_s and any("STOPPING" in each.replica_states for each in deployments.values()):
+                deadline_s = time.monotonic() + patience_s
             is_far_off = self._is_retrying or not running >= self._deployments.keys()
             if INGRESS.lower() in running:
                 if self._starting.done():

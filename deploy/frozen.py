@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 import ray
-from ray import serve
 
 from .connections import guard_proxy
+from .serve_run import serve_client
 
 logger = logging.getLogger("ray.serve")
 
@@ -40,7 +40,7 @@ class FrozenActors:
 
     def __init__(self, application: str, limit_s: float) -> None:
         self._application, self._limit_s = application, limit_s
-        controller = serve.context._get_global_client()._controller
+        controller = serve_client()._controller
         self._controller = _Watched("Serve's controller", controller, _SLOW_FACTOR * limit_s)
         self._watched: dict[str, _Watched] = {}
         self._stopped = threading.Event()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
+from typing import Any
 
 import psutil
 import ray
@@ -20,6 +21,11 @@ logger = logging.getLogger("ray.serve")
 # For Ray to forward a line of the log to the command.
 _LOG_DELAY_S = 2.0
 _WILDCARDS = {"0.0.0.0", "::"}
+
+
+def serve_client() -> Any:
+    """Serve has no public way to its HTTP options or its controller."""
+    return serve.context._get_global_client()
 
 
 def find_command() -> psutil.Process | None:
@@ -52,8 +58,8 @@ def _is_of_this_ray(process: psutil.Process) -> bool:
 
 def _check_port() -> None:
     """Serve's proxy sets SO_REUSEPORT, so two servers would each get half of the connections. The later one yields."""
-    port = serve.context._get_global_client().http_config.port
-    ours, others = [], []
+    port = serve_client().http_config.port
+    ours, others = list[tuple[float, str, int]](), list[tuple[float, str, int]]()
     for each in psutil.net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port and each.pid:
             with suppress(psutil.Error):

@@ -56,5 +56,6 @@ class Supervisor:
 
 def bind_supervisor(options: Options) -> serve.Application:
     """On the head node, which is where `serve run` is."""
-    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    return serve.deployment(Supervisor, **common_settings(options) | {"ray_actor_options": on_head}).bind(options)
+    settings = common_settings(options)
+    settings["ray_actor_options"] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    return serve.deployment(Supervisor, **settings).bind(options)

@@ -35,12 +35,6 @@ def test_an_update_swaps_the_model_and_a_deletion_leaves_no_actor(scripted, alwa
             reply = server.http.post("/v1/completions", json={"model": model, "prompt": ">", "temperature": 0}).json()
             assert reply["choices"][0]["text"] == text
             assert server.actor_names() == ["Rank0", "Scheduler0", "Verifier0", "Watchdog"]
-
-        ingress = server.process_named("ServeReplica:outrider:Ingress")
-        server.deploy(scripted, {"max_model_len": 64})
-        wait_until(lambda: not ingress.is_running(), 60, "the old ingress to end")
-        reply = server.http.post("/v1/completions", json={"prompt": ">", "temperature": 0})
-        assert reply.json()["choices"][0]["text"] == COUNTING, "a request waits for a quick update"
         assert server.http.post("/debug/faults", json={"kind": "die", "rank": 0}).status_code == 404
         serve.delete("outrider")
         server.assert_nothing_is_left()

@@ -31,8 +31,8 @@ from .listener import Listener
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings, new_launch_id
 from .ray_watch import RayWatch, silence_limit_s
 from .replicas import Replicas
-from .serve_run import building, find_command, serve_client
-from .starting import StartingApi, failure_of, own_deployments, retry_transient
+from .serve_run import building, find_command, has_replicas, serve_client
+from .starting import StartingApi, failure_of, finish_unless_deleted, own_deployments, retry_transient
 from .status import StatusApi
 from .supervisor import bind_supervisor
 from .tracing import echo_request_id
@@ -87,14 +87,17 @@ class Ingress:
 
         self._watch = RayWatch(silence_limit_s(options), is_local, on_loss)
         self._starting = asyncio.create_task(self._start())
-        if lender_address:
-            await self._starting
-            self._listener = Listener(echo_request_id(self._front.application))
-            await self._listener.start(lender_address)
-        else:
-            if warning := exposure_warning(serve_client().http_config.host or "", options):
-                logger.warning(warning)
-            await self._wait_until_needed(_UPDATE_WAIT_S * is_update)
+        if not lender_address and (warning := exposure_warning(serve_client().http_config.host or "", options)):
+            logger.warning(warning)
+        patience_s = _UPDATE_WAIT_S * is_update
+        opening = self._take_port(lender_address) if lender_address else self._wait_until_needed(patience_s)
+        self._opening = asyncio.create_task(opening)
+        await finish_unless_deleted(self._opening)
+
+    async def _take_port(self, lender_address: bytes) -> None:
+        await self._starting
+        self._listener = Listener(echo_request_id(self._front.application))
+        await self._listener.start(lender_address)
 
     async def _wait_until_needed(self, patience_s: float) -> None:
         """Serve sends requests once the constructor ends. They get a 503 only if no other ingress could take them."""
@@ -165,7 +168,7 @@ class Ingress:
 
     async def start_state(self, options: Options) -> StartState | None:
         """None from an ingress that an update is yet to replace."""
-        if options != self._options:
+        if options != self._options or self._starting.cancelled():
             return None
         has_failed = self._starting.done() and self._starting.exception() is not None
         return StartState(self._starting.done() and not has_failed, self._front.failure if has_failed else None)
@@ -200,15 +203,13 @@ class Ingress:
         self._close()
 
     def _close(self) -> None:
+        if hasattr(self, "_opening"):
+            self._opening.cancel()
+            self._starting.cancel()
         for client in getattr(self, "_clients", ()):
             client.close()
         if listener := getattr(self, "_listener", None):
             listener.close()
-
-
-def _has_ingress() -> bool:
-    applications = serve.status().applications.values() if ray.is_initialized() else ()
-    return any(INGRESS in each.deployments for each in applications)
 
 
 def bind_ingress(*models: tuple[serve.Application, Options], lender_address: bytes | None = None) -> serve.Application:
@@ -218,7 +219,7 @@ def bind_ingress(*models: tuple[serve.Application, Options], lender_address: byt
     deployment = serve.deployment(serve.ingress()(Ingress), **settings)
     if lender_address:
         return deployment.bind(*models, lender_address=lender_address)
-    return deployment.bind(*models, supervisor=bind_supervisor(options), is_update=_has_ingress())
+    return deployment.bind(*models, supervisor=bind_supervisor(options), is_update=has_replicas(INGRESS))
 
 
 def resources_needed(options: Options, use_gpu: bool) -> dict[str, float]:

@@ -28,6 +28,12 @@ def serve_client() -> Any:
     return serve.context._get_global_client()
 
 
+def has_replicas(deployment: str = "") -> bool:
+    """Of that name, or of any. While Serve builds an update, its status lists no deployment."""
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True) if ray.is_initialized() else []
+    return any(each["name"].startswith("SERVE_REPLICA::") and f"{deployment}#" in each["name"] for each in actors)
+
+
 def find_command() -> psutil.Process | None:
     """None on a cluster, whose nodes `ray start` runs."""
     with suppress(psutil.Error):
@@ -82,6 +88,6 @@ def building() -> Iterator[None]:
             _check_port()
         yield
     except StartupError as error:
-        if is_for_config_file and not any(each.deployments for each in serve.status().applications.values()):
+        if is_for_config_file and not has_replicas():
             end_after_failed_start(str(error))
         raise

@@ -46,6 +46,14 @@ async def retry_transient(attempt: Callable[[], Awaitable[Result]]) -> Result:
         await asyncio.sleep(delay_s)
 
 
+async def finish_unless_deleted(task: asyncio.Task[None]) -> None:
+    """For a constructor whose task `__del__` cancels. Serve then kills the replica, but would first log an error."""
+    await asyncio.wait([task])
+    if task.cancelled():
+        await asyncio.Event().wait()
+    task.result()
+
+
 def startup_error_in(message: str) -> str | None:
     """Serve keeps a constructor's error only as the text of a traceback."""
     found = re.search(r"StartupError: (.*)", message)

@@ -16,7 +16,7 @@ from .ray_watch import RayWatch, silence_limit_s
 from .reaper import start_reaper
 from .replicas import Replicas
 from .serve_run import end_after_failed_start, end_without_ray, find_command
-from .starting import failure_of, own_deployments
+from .starting import failure_of, finish_unless_deleted, own_deployments
 
 _POLL_S = 0.5
 
@@ -35,6 +35,10 @@ class Supervisor:
             start_reaper(command.pid)
             self._watch = RayWatch(limit_s, True, partial(end_without_ray, command))
         ingresses = Replicas(await asyncio.to_thread(serve.get_app_handle, application), options)
+        self._waiting = asyncio.create_task(self._wait_for(ingresses))
+        await finish_unless_deleted(self._waiting)
+
+    async def _wait_for(self, ingresses: Replicas) -> None:
         while not await self._has_started(ingresses):
             await asyncio.sleep(_POLL_S)
 
@@ -52,6 +56,10 @@ class Supervisor:
                 raise StartupError(cause)
             return bool(states) and all(each.is_ready for each in states)
         return False
+
+    def __del__(self) -> None:
+        if hasattr(self, "_waiting"):
+            self._waiting.get_loop().call_soon_threadsafe(self._waiting.cancel)
 
 
 def bind_supervisor(options: Options) -> serve.Application:

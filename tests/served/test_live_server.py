@@ -1,5 +1,6 @@
 """One server for each command, which meets rivals, strangers, floods and frozen processes, and is then killed."""
 
+import json
 import resource
 import socket
 import time
@@ -43,6 +44,12 @@ def server(request, tiny, tmp_path_factory):
         yield started.wait_until_healthy()
 
 
+def token_of(server):
+    path = Path(server.process.environ()["HOME"], ".ray", "auth_token")
+    assert not path.stat().st_mode & 0o077
+    return path.read_text().strip()
+
+
 def code_of(port, method, metadata=()):
     with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         try:
@@ -75,13 +82,11 @@ def test_every_port_but_the_apis_refuses_a_caller_without_the_token(server):
     assert not {key: each for key, each in guards.items() if each not in ("UNAUTHENTICATED", "HTTP 401", "CURVE")}
     exposed = {address.port: title for address, title in ports.items() if not address.ip.endswith("127.0.0.1")}
     assert len(exposed) >= 2 and all("ServeReplica" in title for title in exposed.values())
-    token = Path(server.process.environ()["HOME"], ".ray", "auth_token")
-    assert not token.stat().st_mode & 0o077
     for port in exposed:
         for method in REPLICA_METHODS:
             assert code_of(port, method) == "UNAUTHENTICATED"
             assert code_of(port, method, [("authorization", "Bearer wrong")]) == "UNAUTHENTICATED"
-        right = [("authorization", f"Bearer {token.read_text().strip()}")]
+        right = [("authorization", f"Bearer {token_of(server)}")]
         assert code_of(port, REPLICA_METHODS[0], right) not in ("UNAUTHENTICATED", "UNIMPLEMENTED", "UNAVAILABLE")
 
 
@@ -93,6 +98,27 @@ def test_a_second_server_on_the_port_fails(server, command, tiny, tmp_path):
         assert any(f"{each}{server.port}" in second.log.read_text() for each in words)
         wait_until(lambda: not session_of(second.process), 30, "its processes to end")
     assert server.is_healthy()
+
+
+def test_a_typo_in_an_update_leaves_serve_run_serving(server):
+    if server.command == "outrider serve":
+        pytest.skip("it takes no updates")
+    [dashboard] = [each for each in server.family() if any("dashboard/dashboard.py" in word for word in each.cmdline())]
+    [port, *_] = sorted(
+        each.laddr.port for each in dashboard.net_connections("tcp") if each.status == psutil.CONN_LISTEN
+    )
+    url, headers = f"http://127.0.0.1:{port}/api/serve/applications/", {"Authorization": f"Bearer {token_of(server)}"}
+    config = json.loads((server.log.parent / "serve.yaml").read_text())
+
+    def apply(status, **changes):
+        [application] = config["applications"]
+        changed = config | {"applications": [application | {"args": application["args"] | changes}]}
+        server.http.put(url, headers=headers, json=changed).raise_for_status()
+        wait_until(lambda: status in server.http.get(url, headers=headers).text, 240, status)
+
+    apply("DEPLOY_FAILED", max_modle_len=5)
+    assert server.is_healthy()
+    apply('"status": "RUNNING"')
 
 
 def test_more_silent_connections_than_files_keep_nobody_out_and_are_closed(server):

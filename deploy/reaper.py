@@ -33,10 +33,10 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def kill_command(command: psutil.Process, cause: str) -> None:
-    """No log reaches it any more, and its own clean-up would wait for Ray."""
+def kill_command(command: psutil.Process, message: str) -> None:
+    """The reaper cleans up. After SIGTERM, Ray prints a stack, and aborts a clean-up that takes more than a moment."""
     with suppress(OSError), open(f"/proc/{command.pid}/fd/2", "a") as errors:
-        print(f"outrider: {cause}. Start the server again.", file=errors)
+        print(f"outrider: {message}", file=errors)
     with suppress(psutil.Error):
         command.kill()
 
@@ -79,7 +79,7 @@ def _reap(command: psutil.Process) -> None:
         # Ray may end the actors that would notice this.
         orphaned_s += _POLL_S * bool(raylet and not is_alive(raylet))
         if orphaned_s > _ORPHANED_S:
-            kill_command(command, RAYLET_DIED)
+            kill_command(command, f"{RAYLET_DIED}. Start the server again.")
         time.sleep(_POLL_S)
     time.sleep(_LAST_WORDS_S)
     for process in _with_descendants(family, command):

@@ -14,7 +14,7 @@ from ray import serve
 
 from ..models.errors import StartupError
 from .ray_watch import NOTICE_S, find_raylet
-from .reaper import kill_command
+from .reaper import kill_command, start_reaper
 
 logger = logging.getLogger("ray.serve")
 
@@ -48,13 +48,14 @@ def end_after_failed_start(cause: str) -> None:
     """Unless it has another application to serve."""
     if (command := find_command()) and len(serve.status().applications) <= 1:
         logger.critical("Outrider did not start: %s", cause)
+        start_reaper(command.pid)
         time.sleep(_LOG_DELAY_S)
-        command.terminate()
+        kill_command(command, cause)
 
 
 def end_without_ray(command: psutil.Process, cause: str) -> None:
     time.sleep(NOTICE_S)
-    kill_command(command, cause)
+    kill_command(command, f"{cause}. Start the server again.")
 
 
 def _is_of_this_ray(process: psutil.Process) -> bool:

@@ -54,8 +54,8 @@ def test_a_start_outlasts_an_outage_of_the_hub_and_killed_processes(command, tin
 )
 def test_a_failed_serve_run_ends_and_names_the_cause(tiny, options, cause, tmp_path):
     with launched("serve run", tiny, options, tmp_path) as server:
-        assert server.process.wait(180) > 0
-        [line] = [each for each in server.log.read_text().splitlines() if "Outrider did not start" in each]
+        assert server.process.wait(180) != 0
+        [line] = [each for each in server.log.read_text().splitlines() if each.startswith("outrider: ")]
         assert cause in line
         wait_until(lambda: not session_of(server.process), 30, "its processes to end")
 

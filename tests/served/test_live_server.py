@@ -93,7 +93,7 @@ def test_every_port_but_the_apis_refuses_a_caller_without_the_token(server):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_second_server_on_the_port_fails(server, command, tiny, tmp_path):
     with launched(command, tiny, {}, tmp_path, server.port) as second:
-        assert second.process.wait(120) > 0
+        assert second.process.wait(120) != 0
         words = ("cannot listen on 127.0.0.1:", "Failed to bind to address '127.0.0.1:")
         assert any(f"{each}{server.port}" in second.log.read_text() for each in words)
         wait_until(lambda: not session_of(second.process), 30, "its processes to end")

@@ -20,6 +20,7 @@ from ..actors.client import EngineClient
 from ..actors.endpoint import EngineDown
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..actors.relay import Relay
+from ..engine.config.api_keys import keys_in_force
 from ..engine.config.options import Options, parse_options
 from ..engine.config.resolved import EngineConfig
 from ..engine.logs import configure_logs
@@ -231,4 +232,5 @@ def build(args: dict[str, Any]) -> serve.Application:
     """`args` holds the options of `outrider serve`, in snake case."""
     with building():
         options = parse_options(args)
+        keys_in_force(options.api_key)  # a blank variable must not cost a load first
     return bind_ingress((bind_model(options, new_launch_id()), options))

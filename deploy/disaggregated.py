@@ -4,6 +4,7 @@ from typing import Any
 
 from ray import serve
 
+from ..engine.config.api_keys import keys_in_force
 from ..engine.config.options import Options, parse_options
 from ..models.errors import StartupError
 from .app import bind_ingress
@@ -39,5 +40,6 @@ def build(args: dict[str, Any]) -> serve.Application:
     """`args` is as for `app.build`, and may hold each side's own options under `prefill` and `decode`."""
     with building():
         sides = {side: options_of(side, args) for side in _ROLES}
+        keys_in_force(sides["decode"].api_key)
     launch_id = new_launch_id()
     return bind_ingress(*((bind_model(options, launch_id, side.title()), options) for side, options in sides.items()))

@@ -1,11 +1,6 @@
 """Which files and commits come from the Hub, against a mock of it on loopback."""
 
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, snapshot_download
@@ -15,51 +10,23 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolve import resolve
 from outrider.engine.text.prompts import PromptEncoder
 from outrider.models.errors import StartupError, TransientStartupError
+from tests.support.hub import NEW, OLD, mock_hub
 
-OLD, NEW = "a" * 40, "b" * 40
 UNREAD = {"original/params.json": b"{}", "original/tokenizer.model": b"x", "LICENSE.txt": b"x", "results.json": b"{}"}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Every repository has the same files, in every commit."""
-
-    def do_GET(self):
-        hub, parts = self.server, self.path.partition("?")[0].strip("/").split("/")
-        commit = next((each for each in parts if each in (OLD, NEW)), hub.main)
-        if "resolve" in parts:
-            body = hub.files["/".join(parts[4:])]
-        elif "tree" in parts:
-            listed = [
-                {"type": "file", "path": name, "size": len(each), "oid": name} for name, each in hub.files.items()
-            ]
-            body = json.dumps(listed).encode()
-        else:
-            body = json.dumps({"id": "/".join(parts[2:4]), "sha": commit}).encode()
-        self.send_response(hub.status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": commit}.items():
-            self.send_header(name, value)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hub(tiny, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.main, server.status = OLD, 200
-        server.files = {path.name: path.read_bytes() for path in Path(tiny).iterdir()} | UNREAD
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+    with mock_hub(tiny) as hub:
+        hub.files |= UNREAD
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        yield hub
 
 
 def options_for(cache, **options):

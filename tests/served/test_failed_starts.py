@@ -6,7 +6,7 @@ import shutil
 import pytest
 from ray import serve
 
-from tests.support.flaky_hub import MODEL, flaky_hub
+from tests.support.hub import MODEL, NEW, OLD, mock_hub
 from tests.support.launches import COMMANDS, launched, session_of
 from tests.support.nodes import entered, ip
 from tests.support.own_ray import own_ray
@@ -26,7 +26,7 @@ def application():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_start_outlasts_an_outage_of_the_hub_and_killed_processes(command, tiny, tmp_path):
-    with flaky_hub(tiny) as hub:
+    with mock_hub(tiny, 503) as hub:
         env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}
         with launched(command, MODEL, {}, tmp_path, env=env) as server:
             server.wait_for_log("Trying again in 2 s")
@@ -37,22 +37,37 @@ def test_a_start_outlasts_an_outage_of_the_hub_and_killed_processes(command, tin
                 assert server.status_of("/health") == 503
             with launched("outrider serve", tiny, {}, tmp_path / "rival", server.port) as rival:
                 assert rival.process.wait(60) == 1 and "cannot listen on" in rival.log.read_text()
-            hub.is_down = False
+            hub.status = 200
             # Under `serve run`, Serve allows a replica three starts.
             for title in [":Model"] * (2 if command == "serve run" else 4) + ["OutriderRank0"]:
                 wait_until(lambda: server.titled("OutriderRank0"), 120, "a start to be under way")
                 ranks = server.titled("OutriderRank0")
                 server.titled(title)[0].kill()
                 wait_until(lambda: not still_running(ranks), 60, "its rank to end")  # noqa: B023
-            assert post(server.wait_until_healthy()).status_code == 200
+            first = post(server.wait_until_healthy()).raise_for_status().json()
+
+            # A replica that starts after a push upstream loads the same commit.
+            hub.main, [rank] = NEW, server.titled("OutriderRank0")
+            server.titled(":Model")[0].kill()
+            wait_until(lambda: server.log.read_text().count("Outrider loaded") == 2, 240, "its successor")
+            assert post(server.wait_until_healthy()).json()["system_fingerprint"] == first["system_fingerprint"]
+            assert [path.name for path in tmp_path.glob("cache/hub/*/snapshots/*")] == [OLD]
+            assert f"model at commit {OLD}" in server.log.read_text() and not still_running([rank])
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"max_modle_len": 5}, "Did you mean max_model_len?"), ({"gpu_memory_utilization": 1e-9}, "too little memory")],
-    ids=["build", "replica"],
+    [
+        ({"max_modle_len": 5}, "Did you mean max_model_len?"),
+        ({"api_key": None}, "api_key: is empty"),
+        ({}, "VLLM_API_KEY is empty"),
+        ({"gpu_memory_utilization": 1e-9}, "too little memory"),
+    ],
+    ids=["build", "blank key", "blank variable", "replica"],
 )
-def test_a_failed_serve_run_ends_and_names_the_cause(tiny, options, cause, tmp_path):
+def test_a_failed_serve_run_ends_and_names_the_cause(tiny, options, cause, tmp_path, monkeypatch):
+    if not options:
+        monkeypatch.setenv("VLLM_API_KEY", "")
     with launched("serve run", tiny, options, tmp_path) as server:
         assert server.process.wait(180) != 0
         [line] = [each for each in server.log.read_text().splitlines() if each.startswith("outrider: ")]
@@ -96,13 +111,12 @@ def test_an_application_runs_only_once_its_ingress_has_the_tokenizer(tiny, tmp_p
     def statuses():
         return {name: each.status for name, each in application().deployments.items()}
 
-    with flaky_hub(tiny) as near, flaky_hub(tiny) as far, own_ray(tmp_path) as server:
-        near.is_down = False
+    with mock_hub(tiny) as near, mock_hub(tiny, 503) as far, own_ray(tmp_path) as server:
         server.deploy(MODEL, {}, deployments=[settings("Model", near), settings("Ingress", far)])
         wait_until(lambda: statuses().get("Model") == statuses().get("Ingress") == "HEALTHY", 240, "the model")
         wait_until(lambda: far.num_refusals > 2, 120, "the ingress to try again")
         assert application().status == "DEPLOYING" and post(server).status_code == 503
-        far.is_down = False
+        far.status = 200
         wait_until(lambda: application().status == "RUNNING", 120, "the application")
         assert post(server).status_code == 200
 

@@ -134,6 +134,9 @@ class Draft(Role):
             self.send(self.colleague(TARGET), Drafts(self.epoch, plan.header.step, drafts, predicted))
         elif step.looks_up and self._planner.adapts and not self.config.speculation.synthetic_rates:
             self._try_lookups(step)
+        # A group that runs alone waits for a role that is only slow, and so needs a sign of life.
+        if plan.awaits_drafts and self._results and not self.config.layout.is_coordinated:
+            self.send(self.colleague(TARGET), Drafts(self.epoch, plan.header.step, []))
         # The target is busy now, so this costs no step any time.
         if step.requests and (self._model or self._planner.adapts):
             self._wish(step)

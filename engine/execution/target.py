@@ -28,7 +28,7 @@ from ..supervision.board import AWAITED, Awaited
 from ..supervision.faults import FaultInjector
 from ..transfer.holder import Holder
 from .links import Links, host_meetings
-from .patience import Patience
+from .patience import Patience, SilenceTimer
 from .pending import HostCopy, PendingPass
 from .runner import ForwardPass, ModelRunner
 from .staging import Feed
@@ -87,9 +87,11 @@ class TargetRank(Role):
         self._num_begun = self._num_finished = 0
         self._joins: dict[int, Join] = {}
         self._has_draft_role = self.config.depth > 0
-        self._patience = {
-            awaited: Patience(self.clock, awaited == Awaited.DRAFTS, self.config.layout.is_coordinated)
-            for awaited in (Awaited.DRAFTS, Awaited.MASKS)
+        self._patience: dict[Awaited, Patience | SilenceTimer] = {
+            Awaited.DRAFTS: Patience(self.clock, True)
+            if self.config.layout.is_coordinated
+            else SilenceTimer(self.clock),
+            Awaited.MASKS: Patience(self.clock, False),
         }
         # The ranks of a group draw the same numbers, in the same order.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)

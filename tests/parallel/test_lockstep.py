@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from outrider.engine import SamplingParams
+from outrider.engine.drafting.draft import Draft
 from outrider.engine.drafting.ngram import NgramDrafter
 from outrider.engine.execution.patience import Patience
 from outrider.engine.layout import TARGET, VERIFIER, Seat
@@ -149,12 +150,23 @@ def test_a_grammar_whose_masks_are_always_late_still_ends(trained, plain, monkey
 
 
 def test_a_role_that_skipped_steps_to_catch_up_is_waited_for_again():
-    patience = Patience(lambda: 0.0, adapts=True, others_wait=True)
+    patience = Patience(lambda: 0.0, adapts=True)
     assert [patience.has_run_out(step) for step in range(6)] == [False, False, True, True, True, True]
     patience.note_answer(0)
     assert patience.has_run_out(6)
     patience.note_answer(6)
     assert not patience.has_run_out(7)
+
+
+def test_a_group_that_runs_alone_comes_to_wait_for_a_slow_drafter(trained, plain, monkeypatch):
+    begin = Draft._begin
+    monkeypatch.setattr("outrider.engine.execution.patience._LEAST_SILENCE_S", 0.03)
+    monkeypatch.setattr(Draft, "_begin", lambda *args: time.sleep(0.1) or begin(*args))
+    monkeypatch.setattr("outrider.engine.execution.target.TargetRank.idle_tick_s", 0.005)
+    batch = ([[5, 6] * 4], [sampled(0, 110, temperature=0, allowed_token_ids=[5])])
+    with threaded(trained[0], "ngram") as engine:
+        assert ids_of(engine.generate(*batch)) == tokens_of(plain.generate(*batch))
+        assert engine.metrics()["accepted_tokens"] > 30
 
 
 @pytest.mark.parametrize("sizes", [*LAYOUTS.values(), layout(), layout(tp=2)], ids=[*LAYOUTS, "one rank", "tp2"])

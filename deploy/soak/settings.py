@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from ...engine.config.api_keys import ApiKey
+from ...engine.config.api_keys import ApiKeys
 from ...engine.config.schema import OptionSchema
 
 
@@ -19,9 +19,7 @@ def _root_of(url: str) -> str:
 
 class SoakSettings(OptionSchema):
     url: Annotated[str, AfterValidator(_root_of)] = Field(description="the server, such as http://127.0.0.1:8000")
-    api_key: list[ApiKey] = Field(
-        [], description="the server's key, or keys of several tenants (default: VLLM_API_KEY)"
-    )
+    api_key: ApiKeys = Field([], description="the server's key, or keys of several tenants (default: VLLM_API_KEY)")
     duration: PositiveFloat = Field(600, description="seconds after which no new round begins")
     max_requests: PositiveInt = Field(1_000_000, description="the most requests, without those that check them")
     concurrency: int = Field(16, ge=1, le=1024, description="requests at a time; a burst has three times as many")

@@ -24,7 +24,7 @@ def _checked(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
-ApiKey = Annotated[SecretStr, AfterValidator(_checked)]
+ApiKeys = Annotated[list[SecretStr], AfterValidator(lambda keys: list(map(_checked, keys)))]
 
 
 def keys_in_force(given: list[SecretStr]) -> list[str]:

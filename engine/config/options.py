@@ -13,7 +13,7 @@ from pydantic import (
 
 from ..layout import Layout, Seat
 from ..text.tools.formats import FORMATS
-from .api_keys import EMPTY_KEY, ApiKey
+from .api_keys import EMPTY_KEY, ApiKeys
 from .capture import CaptureOptions
 from .paths import AbsolutePath, NameOrPath, local_path
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
@@ -143,7 +143,7 @@ class Options(OptionSchema):
     )
     tool_call_parser: str | None = Field(None, description="the family whose way of calling tools the model has")
     enable_auto_tool_choice: bool = Field(False, description="let the model choose whether to call a tool")
-    api_key: list[ApiKey] = Field([], description="the keys that clients may bring (default: VLLM_API_KEY)")
+    api_key: ApiKeys = Field([], description="the keys that clients may bring (default: VLLM_API_KEY)")
     api_key_tenants: list[str] = Field(
         [], description="a name for each key; keys of one name share responses and caches (default: none share)"
     )

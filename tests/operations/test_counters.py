@@ -110,7 +110,7 @@ def test_the_policy(running, queues, utilisations, wanted):
         ({"num_speculative_tokens": -1}, "num_speculative_tokens: .* 0"),
         ({"num_speculative_token": 1}, "Did you mean num_speculative_tokens"),
         ({"target_queued_tokens": 0}, "target_queued_tokens"),
-        (2, "user_config .*dictionary"),
+        (2, "user_config .*should be an object"),
     ],
 )
 def test_a_bad_user_config_is_named(user_config, message):

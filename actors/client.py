@@ -155,7 +155,8 @@ class EngineClient:
         home = stream.home = min(homes, key=lambda each: each.router.cost(request)) if homes[1:] else homes[0]
         stream.placement = home.router.place(request, group)
         group = stream.placement.group
-        self._send(home, group, Submit(home.endpoint.epoch, request, self._reply_address(home, group), True))
+        reply_to = self._reply_address(home, group)
+        self._send(home, group, Submit(home.endpoint.epoch, request, reply_to, has_heartbeat=True))
         # A lease is used once, so a request that is resumed computes its prompt.
         stream.request, stream.has_source = replace(stream.request, source=None), request.source is not None
 

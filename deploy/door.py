@@ -75,7 +75,8 @@ class Door:
         """Returns once the last reply is sent, or after the timeout."""
         self._is_open = False
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._is_empty.wait(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                await self._is_empty.wait()
 
 
 class Admission:

@@ -50,7 +50,10 @@ class Prompter:
     def _check_length(self, text: str) -> None:
         """Refuses at once what could not fit, even in the longest tokens."""
         if len(text) > self._most_characters:
-            raise RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
+            raise self._too_long(text)
+
+    def _too_long(self, text: str) -> RequestError:
+        return RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
 
     def _check_fit(self, text: str) -> None:
         """Tokenises a long text in pieces, and stops as soon as these are too many for the context."""
@@ -60,9 +63,10 @@ class Prompter:
         count = 0
         for start in range(0, len(text), _COUNTED_CHARS):
             # The cut may have split a token into many.
-            count += len(self._encoder.encode(text[start : start + _COUNTED_CHARS], False))
-            if (count := count - self._encoder.longest_token_chars) > limit:
-                raise RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
+            piece = text[start : start + _COUNTED_CHARS]
+            count += len(self._encoder.encode(piece, False)) - self._encoder.longest_token_chars
+            if count > limit:
+                raise self._too_long(text)
 
     def chat_requests(self, body: ChatBody) -> list[Request]:
         if body.callable_tools and body.tool_choice == "auto" and not self._config.options.enable_auto_tool_choice:

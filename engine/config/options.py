@@ -68,6 +68,9 @@ class Options(OptionSchema):
     tokenizer: NameOrPath | None = Field(None, description="a name or folder (default: the model's)")
     revision: str | None = Field(None, description="the model's branch, tag or commit")
     tokenizer_revision: str | None = Field(None, description="the tokenizer's (default: the model's, if it is its own)")
+    tokenizer_mode: Literal["auto", "hf", "deepseek_v32"] = Field(
+        "auto", description="deepseek_v32 writes chats in that model's format, which has no Jinja template"
+    )
     download_dir: NameOrPath | None = Field(None, description="where downloads are cached")
     trust_remote_code: bool = Field(False, description="run a repository's own config and tokenizer code")
     hf_overrides: Annotated[dict[str, Any], FromJson] = Field({}, description="JSON: keys that replace config.json's")
@@ -147,6 +150,14 @@ class Options(OptionSchema):
     api_key_tenants: list[str] = Field(
         [], description="a name for each key; keys of one name share responses and caches (default: none share)"
     )
+    allowed_origins: Annotated[list[str], FromJson] = Field(
+        [], description="JSON: the web origins that may call (CORS)"
+    )
+    allowed_methods: Annotated[list[str], FromJson] = Field(["*"], description="JSON: the methods that they may use")
+    allowed_headers: Annotated[list[str], FromJson] = Field(["*"], description="JSON: the headers that they may send")
+    allow_credentials: bool = Field(False, description="let those origins send cookies")
+    enable_scale_out: bool = Field(False, description="serve the routes that render, generate and derender tokens")
+    tokens_only: bool = Field(False, description="serve those routes, and generate without decoding text")
     # Serve holds 4,096, and would queue the rest out of sight.
     max_num_queued_reqs: int = Field(4000, ge=1, le=4000, description="an ingress's open sequences; more get a 429")
     max_num_queued_tokens: PositiveInt = Field(

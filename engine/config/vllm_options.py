@@ -31,20 +31,20 @@ _TUNING = (TUNING_SWITCHES | TUNING_LISTS).union(
 UNBUILT_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"), (1,)),
     **dict.fromkeys(("kv_cache_dtype", "convert"), ("auto",)),
-    **dict.fromkeys(("tokenizer_mode", "config_format"), ("auto", "hf")),
+    "config_format": ("auto", "hf"),
     **dict.fromkeys(("runner", "task"), ("auto", "generate")),
     **dict.fromkeys(("cpu_offload_gb", "node_rank"), (0,)),
     "nnodes": (1,),
     "model_impl": ("auto", "vllm"),
     "response_role": ("assistant",),
     **dict.fromkeys(
-        """allow_credentials disable_sliding_window enable_force_include_usage enable_log_outputs enable_lora
+        """disable_sliding_window enable_force_include_usage enable_log_outputs enable_lora
         enable_prompt_embeds enable_sleep_mode exclude_tools_when_tool_choice_none headless return_tokens_as_token_ids
         skip_tokenizer_init trust_request_chat_template""".split(),  # noqa: SIM905
         (False,),
     ),
     **dict.fromkeys(
-        """allowed_origins code_revision data_parallel_address data_parallel_rank data_parallel_size_local hf_token
+        """code_revision data_parallel_address data_parallel_rank data_parallel_size_local hf_token
         kv_cache_memory_bytes kv_events_config kv_offloading_size logits_processors middleware otlp_traces_endpoint
         reasoning_parser_plugin root_path ssl_certfile ssl_keyfile structured_outputs_config
         tool_parser_plugin tool_server uds""".split(),  # noqa: SIM905

@@ -152,7 +152,9 @@ class RequestFactory:
                 "thinking_token_budget",
             )
         words = self._tokenise_bad_words(params.bad_words)
-        stop_ids = {*params.stop_token_ids, *self._config.eos_token_ids} if params.min_tokens else set()
+        # A grammar's own masks hold `min_tokens`.
+        masks_stops = params.min_tokens and not params.structured_outputs
+        stop_ids = {*params.stop_token_ids, *self._config.eos_token_ids} if masks_stops else set()
         return Processing(
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,

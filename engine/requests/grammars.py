@@ -1,11 +1,12 @@
 """Structured output as a checked llguidance grammar."""
 
 import json
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from ..config.resolved import EngineConfig
 from ..messages import Grammar
 from .errors import RequestError
 from .params import MAX_GRAMMAR_CHARACTERS, StructuredOutputs
+from .schemas.rewrite import rewrite_schema
 
 # Terse errors, which leave out the grammar and the parser's state.
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -21,9 +23,30 @@ _LONGEST_ERROR = 500
 # A trial is judged by its own limit on CPU time. This is for one that gets no CPU.
 _TRIAL_TIMEOUT_S = 300
 _COSTLY_S = 0.2
+# Room for any usual layout. Without a bound, a model that the grammar overrules can write blanks until max_tokens.
+_WHITE_SPACE = r"[ \t]{1,4}|[ \t]?(\r?\n){1,2}[ \t]{0,40}"
+_JSON_RULE = re.compile(r"^\w+ *: *%json *(?=\{)", re.MULTILINE)
 
 
-def _translate(asked: StructuredOutputs) -> str:
+def _schema_text(schema: dict[str, Any], is_compact: bool) -> str:
+    own = schema["x-guidance"] if isinstance(schema.get("x-guidance"), dict) else {}
+    spacing = {"whitespace_flexible": False} if is_compact else {"whitespace_pattern": _WHITE_SPACE}
+    settings = own if "whitespace_flexible" in own else spacing | own
+    return json.dumps(rewrite_schema(schema, MAX_GRAMMAR_CHARACTERS) | {"x-guidance": settings})
+
+
+def _with_rewritten_schemas(lark: str, is_compact: bool) -> str:
+    """For the rules that are one schema, as a tool's arguments are."""
+    parts, end, length = [], 0, 0
+    while length <= MAX_GRAMMAR_CHARACTERS and (rule := _JSON_RULE.search(lark, end)):
+        parts.append(lark[end : rule.end()])
+        schema, end = json.JSONDecoder().raw_decode(lark, rule.end())
+        parts.append(_schema_text(schema, is_compact))
+        length += len(parts[-1])
+    return "".join(parts) + lark[end:]
+
+
+def _translate(asked: StructuredOutputs, is_compact: bool) -> str:
     if asked.regex is not None:
         return grammar_from("regex", asked.regex)
     if asked.choice is not None:
@@ -32,18 +55,19 @@ def _translate(asked: StructuredOutputs) -> str:
         # As one terminal: the parser would have to follow each alternative of a rule apart.
         return grammar_from("lark", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
     if asked.grammar is not None:
-        return grammar_from("grammar", asked.grammar)
-    return grammar_from("json_schema", json.dumps({"type": "object"} if asked.json_object else asked.json_schema))
+        return grammar_from("grammar", _with_rewritten_schemas(asked.grammar, is_compact))
+    schema = {"type": "object"} if asked.json_schema is None else asked.json_schema
+    return grammar_from("json_schema", _schema_text(schema, is_compact))
 
 
-def grammar_source(asked: StructuredOutputs, tokenizer: LLTokenizer | str, param: str) -> str:
+def grammar_source(asked: StructuredOutputs, tokenizer: LLTokenizer | str, param: str, is_compact: bool = False) -> str:
     """Not yet compiled."""
     if isinstance(tokenizer, str):
         raise RequestError(f"{param}: this model's tokenizer does not support it ({tokenizer}).", param)
     try:
-        if len(source := _translate(asked)) > MAX_GRAMMAR_CHARACTERS:
+        if len(source := _translate(asked, is_compact)) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters. Shorten it.")
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise RequestError(f"{param} is invalid: {str(error)[:_LONGEST_ERROR]}", param) from None
     return source
 
@@ -98,4 +122,6 @@ class GrammarChecker:
         cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
         if cause.startswith("recursion limit exceeded"):
             return Verdict("it is nested beyond about 125 levels. Flatten it, or use $ref.")
+        if cause.startswith("oneOf constraints"):
+            return Verdict("a value could fit two branches of a oneOf. Use anyOf, or give each branch a constant tag.")
         return Verdict("no text matches it." if cause.startswith("NoExtension") else cause[:_LONGEST_ERROR])

@@ -40,6 +40,8 @@ class Constraint:
         self._eos_token_ids = frozenset(eos_token_ids)
         self._markers = markers or Markers([], [], [])
         self._budget = request.processing.thinking_budget
+        self._stop_ids = sorted({*eos_token_ids, *request.stops.token_ids})
+        self._tokens_before_stops = request.processing.min_tokens
         if (thought := request.processing.prompt_thought) != NOT_THINKING:
             self._stage = _Stage(_Phase.THINKING, request.prompt_ids[-MAX_MARKER_TOKENS:], thought)
         else:
@@ -49,21 +51,26 @@ class Constraint:
         self.matcher.compute_bitmask()
 
     def commit(self, tokens: list[int]) -> None:
+        self._tokens_before_stops -= len(tokens)
         for token in tokens:
             self._stage, _ = self._advance(self._stage, token)
 
     def is_plain(self, drafts: list[int]) -> bool:
         """Whether the matcher alone decides every row."""
-        return self._stage.phase is _Phase.ANSWERING and self._eos_token_ids.isdisjoint(drafts)
+        is_answering = self._stage.phase is _Phase.ANSWERING
+        return is_answering and self._tokens_before_stops <= 0 and self._eos_token_ids.isdisjoint(drafts)
 
     def fill(self, drafts: list[int], lines: np.ndarray) -> list[bool]:
         """Writes a line for each row that needs one, and says which do. Those after a forbidden draft do not."""
         stage, num_consumed = self._stage, 0
         is_masked = [False] * len(lines)
         for row, line in enumerate(lines):
-            is_masked[row] = stage.phase is not _Phase.THINKING
+            is_early = row < self._tokens_before_stops
+            is_masked[row] = is_early or stage.phase is not _Phase.THINKING
             if is_masked[row]:
                 self._write(stage, line)
+            if is_early:
+                self._forbid_stops(line)
             if row == len(drafts) or (is_masked[row] and not _allows(line, drafts[row])):
                 break
             stage, count = self._advance(stage, drafts[row])
@@ -71,7 +78,19 @@ class Constraint:
         self.matcher.rollback(num_consumed)
         return is_masked
 
+    def _forbid_stops(self, line: np.ndarray) -> None:
+        """`min_tokens` yields to a grammar that has nothing else left, so it is applied here and not on the device."""
+        allowed = [token for token in self._stop_ids if token < line.nbytes * 8 and _allows(line, token)]
+        for token in allowed:
+            line.view(np.uint8)[token // 8] ^= 1 << token % 8
+        if not line.any():
+            for token in allowed:
+                _allow(line, token)
+
     def _write(self, stage: _Stage, line: np.ndarray) -> None:
+        if stage.phase is _Phase.THINKING:
+            line.view(np.uint8)[:] = 0xFF
+            return
         line[:] = 0
         if stage.phase is _Phase.ENDED:
             for token in self._eos_token_ids:

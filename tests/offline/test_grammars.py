@@ -137,7 +137,12 @@ def test_a_choice_is_taken_literally(engines):
     "asked",
     [
         {"grammar": "start: r0\n" + "".join(f'r{i}: r{i + 1} "a"\n' for i in range(20_000)) + 'r20000: "b"'},
-        {"json": {"$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(20_000)}, "$ref": "#/$defs/0"}},
+        {
+            "json": {
+                "$defs": {f"{i}": {"$ref": f"#/$defs/{(i + 1) % 20_000}"} for i in range(20_000)},
+                "$ref": "#/$defs/0",
+            }
+        },
         pytest.param({"regex": "a?" * 40_000}, marks=pytest.mark.slow),
         {"grammar": "start: <eos> r0\n" + "".join(f'r{i}: r{i + 1} "a"\n' for i in range(20_000)) + 'r20000: "b"'},
         {"regex": "a" * 2**20},

@@ -5,22 +5,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
-from ..engine.config.schema import FieldError, ListOf, Schema
+from ..engine.config.schema import FieldError, ListOf
 from ..engine.requests.json_budget import WithinBudget
+from ..engine.requests.unknown_fields import RequestSchema
 from ..engine.text.tools.parser import NAME_CHARACTERS
 
 MAX_TOOLS = 1024
 ToolName = Annotated[str, Field(pattern=f"^{NAME_CHARACTERS}+$", max_length=256)]
 
 
-class Function(Schema):
+class Function(RequestSchema):
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] = Field({})
     strict: bool | None = None
 
 
-class Tool(Schema):
+class Tool(RequestSchema):
     type: Literal["function"] = "function"
     function: Function
 
@@ -28,11 +29,11 @@ class Tool(Schema):
         return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_none=True)}
 
 
-class Named(Schema):
+class Named(RequestSchema):
     name: ToolName
 
 
-class NamedTool(Schema):
+class NamedTool(RequestSchema):
     type: Literal["function"] = "function"
     function: Named
 

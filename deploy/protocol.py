@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..engine.config.schema import FieldError, ListOf, Schema
+from ..engine.config.schema import FieldError, ListOf
 from ..engine.requests.params import (
     MAX_GRAMMAR_CHARACTERS,
     JsonSchema,
@@ -23,7 +23,9 @@ from ..engine.requests.params import (
     StructuredOutputs,
     small_mapping,
 )
+from ..engine.requests.unknown_fields import RequestSchema
 from ..engine.text.tools.grammar import calls_grammar
+from . import foreign_fields
 from .chat_fields import MAX_TOOLS, ChatMessage, NamedTool, Tool, check_tools
 from .transfer_params import TransferParams
 
@@ -39,14 +41,14 @@ Label = Annotated[str, Field(max_length=1024)]
 FormatDescription = Annotated[str, Field(max_length=2**14)]
 
 
-class StreamOptions(Schema):
-    UNBUILT: ClassVar = {"include_obfuscation": (False,)}
+class StreamOptions(RequestSchema):
+    IGNORED: ClassVar = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class NamedSchema(Schema):
+class NamedSchema(RequestSchema):
     json_schema: JsonSchema = Field(alias="schema")
     # These are for the model's eyes at OpenAI. Here a schema is always strict, and the prompt alone describes it.
     name: FormatName | None = None
@@ -54,7 +56,7 @@ class NamedSchema(Schema):
     strict: bool | None = None
 
 
-class ResponseFormat(Schema):
+class ResponseFormat(RequestSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -79,10 +81,8 @@ def _check_grammar_size(field: str, *sources: Any) -> None:
 
 
 class GenerationBody(SamplingParams):
-    UNBUILT: ClassVar = {
-        "best_of": (1,),
-        "use_beam_search": (False,),
-    }
+    UNBUILT: ClassVar = foreign_fields.UNBUILT
+    IGNORED: ClassVar = foreign_fields.IGNORED
 
     model: str | None = None
     stream: bool = False
@@ -161,10 +161,13 @@ class CompletionBody(GenerationBody):
 class ChatBody(GenerationBody):
     UNBUILT: ClassVar = {
         **GenerationBody.UNBUILT,
-        "store": (False,),
         "modalities": (["text"],),
-        **dict.fromkeys(("functions", "function_call", "chat_template", "documents"), ()),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        **dict.fromkeys(("audio", "web_search_options", "chat_template", "documents"), ()),
     }
+    # Verbosity is a hint to OpenAI's own models.
+    IGNORED: ClassVar = GenerationBody.IGNORED | {"store", "verbosity", "stream_reasoning"}
 
     messages: Conversation
     tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Self
 from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, IPvAnyAddress, model_validator
 
-from ..engine.config.schema import FieldError, Schema
+from ..engine.config.schema import FieldError
 from ..engine.config.transfer import TransferOptions
 from ..engine.messages import Request, Source
 from ..engine.requests.errors import RequestError
+from ..engine.requests.unknown_fields import RequestSchema
 
 _PARAM = "kv_transfer_params"
 _NODES_KEPT_S = 1.0
@@ -25,7 +26,7 @@ def _plain_address(host: Any) -> Any:
     return "127.0.0.1" if host == "localhost" else host
 
 
-class TransferParams(Schema):
+class TransferParams(RequestSchema):
     do_remote_decode: bool = False
     do_remote_prefill: bool = False
     remote_engine_id: str | None = Field(None, pattern="^[0-9a-f]{64}$")

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BeforeValidator
 
-from ..engine.config.schema import Schema
 from ..engine.requests.json_budget import JsonBudget
+from ..engine.requests.unknown_fields import RequestSchema
 from .protocol import ChatBody
 from .transport import collector_paused, validate
 
@@ -37,7 +37,7 @@ def chat_content(texts: list[str]) -> str | list[dict[str, str]]:
     return texts[0] if len(texts) == 1 else [{"type": "text", "text": text} for text in texts]
 
 
-class ChatSource(Schema):
+class ChatSource(RequestSchema):
     """A body from which a chat request is made, within what is left of the body's budget."""
 
     _budget: JsonBudget | None = None

@@ -18,6 +18,7 @@ from starlette.responses import Response
 from ..engine.config.schema import explain
 from ..engine.requests.errors import RequestError
 from ..engine.requests.json_budget import JsonBudget
+from ..engine.requests.unknown_fields import ignoring_unknown_fields
 from .logprob_formats import Json
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -96,7 +97,8 @@ def _decode(raw: bytes, budget: JsonBudget | None) -> Any:
 
 def validate(schema: type[Schema], given: Any, budget: JsonBudget | None) -> Schema:
     try:
-        return schema.model_validate(given, context=budget)
+        with ignoring_unknown_fields():
+            return schema.model_validate(given, context=budget)
     except ValidationError as error:
         param, message = explain(error)
     # Raised out here, so that it does not keep the first error, and with that the body.

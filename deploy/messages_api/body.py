@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
-from ...engine.config.schema import FieldError, ListOf, Schema
+from ...engine.config.schema import FieldError, ListOf
 from ...engine.requests.params import JsonSchema
+from ...engine.requests.unknown_fields import RequestSchema
 from ..chat_fields import MAX_TOOLS, ToolName
 from ..logprob_formats import Json
 from ..protocol import ChatBody, Label
@@ -74,7 +75,7 @@ class Message:
         return results if results and not has_more else [*results, {"role": self.role, **rest}]
 
 
-class Tool(Schema):
+class Tool(RequestSchema):
     type: Literal["custom"] = "custom"
     name: ToolName
     description: str | None = None
@@ -88,7 +89,7 @@ class Tool(Schema):
         return {"function": {"name": self.name, "description": self.description, "parameters": self.input_schema}}
 
 
-class ToolChoice(Schema):
+class ToolChoice(RequestSchema):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: ToolName | None = None
     disable_parallel_tool_use: bool = False
@@ -103,18 +104,18 @@ class ToolChoice(Schema):
         return {"function": {"name": self.name}} if self.name else "required" if self.type == "any" else self.type
 
 
-class ThinkingConfig(Schema):
+class ThinkingConfig(RequestSchema):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: NonNegativeInt | None = None
     display: Literal["summarized", "omitted"] = "summarized"
 
 
-class OutputFormat(Schema):
+class OutputFormat(RequestSchema):
     type: Literal["json_schema"] = "json_schema"
     json_schema: JsonSchema = Field(alias="schema")
 
 
-class OutputConfig(Schema):
+class OutputConfig(RequestSchema):
     effort: str | None = None
     format: OutputFormat | None = None
 

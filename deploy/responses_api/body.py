@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
 from pydantic.dataclasses import dataclass
 
-from ...engine.config.schema import FieldError, ListOf, Schema
+from ...engine.config.schema import FieldError, ListOf
 from ...engine.requests.params import JsonSchema
+from ...engine.requests.unknown_fields import RequestSchema
 from ..chat_fields import MAX_TOOLS, Function, ToolName
 from ..logprob_formats import Json
 from ..protocol import ChatBody, FormatDescription, FormatName, Label, Metadata, SafetyIdentifier
@@ -107,12 +108,12 @@ class Tool(Function):
         return given
 
 
-class NamedTool(Schema):
+class NamedTool(RequestSchema):
     type: Literal["function"]
     name: ToolName
 
 
-class TextFormat(Schema):
+class TextFormat(RequestSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = Field(default=None, alias="schema")
     name: FormatName | None = None
@@ -126,13 +127,13 @@ class TextFormat(Schema):
         return self
 
 
-class TextConfig(Schema):
+class TextConfig(RequestSchema):
     UNBUILT: ClassVar = {"verbosity": ("medium",)}
 
     format: TextFormat = TextFormat()
 
 
-class ReasoningConfig(Schema):
+class ReasoningConfig(RequestSchema):
     effort: str | None = None
     # The thinking comes whole, which is more than a summary or its encrypted form would give.
     summary: Label | None = None

@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BIASES, MAX_LOGPROB_IDS
 from ..config.options import FromJson
 from ..config.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from ..config.schema import FieldError, ListOf, Schema
+from ..config.schema import FieldError, ListOf
 from .json_budget import WithinBudget
+from .unknown_fields import RequestSchema
 
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_GRAMMAR_CHARACTERS = 2**20
@@ -39,16 +40,18 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 Biases = Annotated[dict[int, Bias], Field(max_length=MAX_BIASES), small_mapping(MAX_BIASES, 64)]
 
 
-class Speculation(Schema):
+class Speculation(RequestSchema):
     max_draft_tokens: NonNegativeInt | None = None
 
 
-class _PredictedPart(Schema):
+class _PredictedPart(RequestSchema):
+    IGNORED: ClassVar = frozenset({"prompt_cache_breakpoint"})
+
     type: Literal["text"]
     text: str
 
 
-class Prediction(Schema):
+class Prediction(RequestSchema):
     type: Literal["content"] = "content"
     content: str | ListOf[_PredictedPart]
 
@@ -57,7 +60,7 @@ class Prediction(Schema):
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
-class StructuredOutputs(Schema):
+class StructuredOutputs(RequestSchema):
     UNBUILT: ClassVar = {
         **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
         **dict.fromkeys(("structural_tag", "whitespace_pattern"), ()),
@@ -80,8 +83,16 @@ class StructuredOutputs(Schema):
         return self
 
 
-class SamplingParams(Schema):
+class SamplingParams(RequestSchema):
     """How to generate. The HTTP routes take the same fields."""
+
+    REPLACED: ClassVar = {
+        **dict.fromkeys(("guided_json", "json_schema"), 'structured_outputs: {"json": ...}'),
+        **dict.fromkeys(("guided_regex", "regex"), 'structured_outputs: {"regex": ...}'),
+        **dict.fromkeys(("guided_grammar", "ebnf"), 'structured_outputs: {"grammar": ...}'),
+        "guided_choice": 'structured_outputs: {"choice": ...}',
+        **dict.fromkeys(("guided_decoding", "guided_whitespace_pattern", "structural_tag"), "structured_outputs"),
+    }
 
     n: int = Field(default=1, ge=1, le=128)
     max_tokens: PositiveInt | None = None

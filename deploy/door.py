@@ -84,7 +84,7 @@ class Admission:
 
     def __init__(self, door: Door, receive: Receive) -> None:
         self._door, self._receive, self._num_holders, self._num_sequences = door, receive, 0, 1
-        self._received_bytes = self._counted_bytes = 0
+        self.received_bytes = self._counted_bytes = 0
         self._queued_tokens: dict[int, int] = {}  # by choice, until its first output
         door.count(1, 0)
 
@@ -103,8 +103,8 @@ class Admission:
     async def receive(self) -> Message:
         """Bytes count as they arrive, so that a Content-Length alone reserves nothing."""
         message = await self._receive()
-        self._received_bytes += len(message.get("body", b""))
-        if (more := self._received_bytes - LARGE_BODY_BYTES - self._counted_bytes) > 0:
+        self.received_bytes += len(message.get("body", b""))
+        if (more := self.received_bytes - LARGE_BODY_BYTES - self._counted_bytes) > 0:
             if self._door.body_bytes + more > _MOST_BODY_BYTES:
                 raise _full("other large requests open", f"holds at most {_MOST_BODY_BYTES // 2**20} MiB of them")
             self._door.body_bytes += more

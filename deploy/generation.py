@@ -79,13 +79,17 @@ class Generation:
         self, config: EngineConfig, prompter: Prompter, client: EngineClient | Relay, gate: TransferGate
     ) -> None:
         self.config, self.prompter, self._client, self._gate = config, prompter, client, gate
-        self._context = ReplyContext(config, prompter.vocabulary, fingerprint(config))
+        self.context = ReplyContext(config, prompter.vocabulary, fingerprint(config))
         self.in_thread = _on(ThreadPoolExecutor(_WORKER_THREADS, thread_name_prefix="request"))
         self._for_large_body = _on(ThreadPoolExecutor(_LARGE_BODY_THREADS, thread_name_prefix="large-request"))
         self._grammars = GrammarPool(GrammarChecker(config, prompter.vocabulary.for_grammars))
 
     def _runner(self, is_slow: bool) -> Run:
         return self.in_thread if is_slow else _inline
+
+    def off_loop(self, run: Run) -> Run:
+        """For work that may be slow though its body is short."""
+        return self.in_thread if run is _inline else run
 
     async def read(self, http: HttpRequest, schema: type[Schema]) -> tuple[Schema, Run]:
         """The body, and where work on one of its size is done."""
@@ -105,13 +109,13 @@ class Generation:
         shape: Callable[..., Shaped],
     ) -> Shaped:
         """Whatever is wrong with a request shows here, before its reply begins."""
-        requests = await (self.in_thread if body.structured_outputs and run is _inline else run)(translate, body)
+        requests = await (self.off_loop(run) if body.structured_outputs else run)(translate, body)
         admission_of(http).book(requests)
         if body.structured_outputs:
             requests = await self._grammars.check(tenant_of(http), requests, body.name_of("structured_outputs"))
         requests = await self._gate.apply(body.kv_transfer_params, tenant_of(http).claim(requests))
         self._client.require_engine()
-        return shape(body, requests, self._context)
+        return shape(body, requests, self.context)
 
     async def answer(self, http: HttpRequest, reply: Reply[Any]) -> Response:
         if reply.is_streamed:

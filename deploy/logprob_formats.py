@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine.messages import Scores
-from ..engine.text.logprobs import Logprob, tabulate_prompt
+from ..engine.text.logprobs import Logprob, tabulate, tabulate_prompt
 from ..engine.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -26,6 +26,18 @@ def chat_logprobs(token_ids: Sequence[int], scores: Sequence[Scores], vocabulary
         {**entry(token, each.value), "top_logprobs": list(map(entry, each.token_ids, each.values))}
         for token, each in zip(token_ids, scores, strict=True)
     ]
+    return {"content": content}
+
+
+def token_logprobs(token_ids: Sequence[int], scores: Sequence[Scores], is_top: bool, vocabulary: Vocabulary) -> Json:
+    """By token id, for /inference/v1/generate. A position's list begins with the token that stands."""
+    content = []
+    for token, each in zip(token_ids, scores, strict=True):
+        entries = [
+            {"token_id": other, "logprob": max(entry.logprob, _FLOOR), "rank": entry.rank}
+            for other, entry in tabulate(token, each, is_top, vocabulary).items()
+        ]
+        content.append({**entries[0], "top_logprobs": entries})
     return {"content": content}
 
 

@@ -103,13 +103,16 @@ class _ChoicesReply(Reply[Body]):
         return reply
 
     def stream_part(self, index: int, output: Output) -> bytes:
+        return _event(self.chunk(index, output))
+
+    def chunk(self, index: int, output: Output) -> Json:
         is_first = index not in self._cached_tokens
         output = self._count(index, output)
         chunk = {**self._head, "object": self.CHUNK_OBJECT, "choices": []}
         self._add_choice(chunk, index, output, is_first)
         if self._stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage()
-        return _event(chunk)
+        return chunk
 
     def stream_end(self) -> bytes:
         closing = {**self._head, "object": self.CHUNK_OBJECT, "choices": [], "usage": self._usage()}

@@ -21,7 +21,7 @@ _LARGE_BATCH = 2**20
 class Prompter:
     def __init__(self, config: EngineConfig, encoder: PromptEncoder) -> None:
         self._config, self._encoder, self._factory = config, encoder, RequestFactory(config, checks_grammars=False)
-        self.vocabulary = self._factory.vocabulary
+        self.vocabulary, self.check_token_ids = self._factory.vocabulary, self._factory.check_tokens
         self._most_characters = config.max_model_len * encoder.longest_token_chars
         self._context = f"this model's maximum context length of {config.max_model_len} tokens"
 
@@ -68,13 +68,26 @@ class Prompter:
             if count > limit:
                 raise self._too_long(text)
 
-    def chat_requests(self, body: ChatBody) -> list[Request]:
+    def requests(self, body: ChatBody | CompletionBody) -> list[Request]:
+        return self.chat_requests(body) if isinstance(body, ChatBody) else self.completion_requests(body)
+
+    def token_requests(self, body: GenerationBody, token_ids: list[int], param: str) -> list[Request]:
+        """With these ids in place of the body's own prompt."""
+        self.check_token_ids(token_ids, param)
+        if isinstance(body, ChatBody):
+            self._check_tool_choice(body)
+        return self._requests(token_ids, body, False, None)
+
+    def _check_tool_choice(self, body: ChatBody) -> None:
         if body.callable_tools and body.tool_choice == "auto" and not self._config.options.enable_auto_tool_choice:
             raise RequestError(
                 "tool_choice: 'auto', the default, needs a server with enable_auto_tool_choice and tool_call_parser. "
                 "Without them, require a call or name a tool.",
                 "tool_choice",
             )
+
+    def chat_requests(self, body: ChatBody) -> list[Request]:
+        self._check_tool_choice(body)
         prompt = self._render(body, None if body.truncate_prompt_tokens else self._check_fit)
         # A template that knows no tools drops them without a word. It may have escaped a name that is not ASCII.
         hidden = [name for name in body.callable_tools if name.isascii() and name not in prompt.text]

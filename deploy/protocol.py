@@ -67,7 +67,7 @@ class ResponseFormat(RequestSchema):
         return self
 
 
-def _check_grammar_size(field: str, *sources: Any) -> None:
+def check_grammar_size(field: str, *sources: Any) -> None:
     """Refuses what cannot make a short enough grammar, before it is written out at up to six times its size."""
     left, waiting = MAX_GRAMMAR_CHARACTERS, list(sources)
     while waiting:
@@ -111,7 +111,7 @@ class GenerationBody(SamplingParams):
             self.structured_outputs = StructuredOutputs.model_validate(asked)
         if form := self.structured_outputs:
             field = "response_format" if self.response_format else "structured_outputs"
-            _check_grammar_size(field, form.json_schema, form.regex, form.choice, form.grammar)
+            check_grammar_size(field, form.json_schema, form.regex, form.choice, form.grammar)
         return self
 
     def name_of(self, field: str) -> str:
@@ -126,12 +126,12 @@ def _as_batch(prompt: Any) -> Any:
     return prompt if is_batch else [prompt]
 
 
-def _as_token_ids(given: Any, validate: Callable[[Any], Any]) -> Any:
+def as_token_ids(given: Any, validate: Callable[[Any], Any]) -> Any:
     """Validation would copy a long prompt twice."""
     return given if isinstance(given, list) and set(map(type, given)) == {int} else validate(given)
 
 
-Prompt = StrictStr | Annotated[ListOf[StrictInt], WrapValidator(_as_token_ids)]
+Prompt = StrictStr | Annotated[ListOf[StrictInt], WrapValidator(as_token_ids)]
 
 
 class CompletionBody(GenerationBody):
@@ -235,7 +235,7 @@ class ChatBody(GenerationBody):
             answer = {"type": "object"} if asked.json_object else asked.json_schema
             if answer is None:
                 raise FieldError("structured_outputs", "beside tools, it must be JSON. Or set tool_choice to 'none'.")
-        _check_grammar_size("tools", self.callable_tools)
+        check_grammar_size("tools", self.callable_tools)
         allows_several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
         grammar = calls_grammar(self.callable_tools, allows_several, answer)
         self.structured_outputs = StructuredOutputs.model_validate({"grammar": grammar})

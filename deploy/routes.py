@@ -18,6 +18,8 @@ from starlette.routing import Route
 from ..engine.messages import Request
 from .door import Door
 from .errors import STATUS, error_response
+from .generate_api.routes import BODIES as GENERATE_BODIES
+from .generate_api.routes import GenerateApi
 from .generation import Generation
 from .keys import Keys
 from .messages_api.body import CountTokensBody, MessagesBody
@@ -28,6 +30,7 @@ from .protocol import BatchChatBody, ChatBody, CompletionBody
 from .replies import Reply
 from .responses_api.body import ResponsesBody
 from .responses_api.routes import ResponsesApi
+from .scoring import ScoringApi, ScoringBody
 from .status import StatusApi
 from .token_routes import DetokenizeBody, TokenApi, TokenizeBody
 from .tracing import version
@@ -44,15 +47,13 @@ _BODIES: dict[str, type[BaseModel]] = {
     "/v1/messages/count_tokens": CountTokensBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/generative_scoring": ScoringBody,
+    **GENERATE_BODIES,
 }
 # vLLM's routes that are not built, by the reason.
 _UNBUILT = {
-    "a request is rendered and answered in one place. /tokenize gives a prompt's tokens.": (
-        *(f"/v1/{api}/render" for api in ("chat/completions", "completions", "messages", "responses")),
-        *("/v1/chat/completions/derender", "/v1/completions/derender", "/inference/v1/generate"),
-    ),
-    "Outrider only generates text. To score a text, ask /v1/completions for prompt_logprobs.": (
-        *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/generative_scoring", "/classify"),
+    "Outrider only generates text. To score a text, use /generative_scoring or prompt_logprobs.": (
+        *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/classify"),
         *("/pooling", "/v1/embeddings", "/v2/embed", "/v1/audio/transcriptions", "/v1/audio/translations"),
     ),
     "the parallel sizes are fixed at start-up. Add or remove whole replicas.": (
@@ -99,6 +100,8 @@ class Api:
             "/v1/messages/count_tokens": messages.count_tokens,
             "/tokenize": tokens.tokenize,
             "/detokenize": tokens.detokenize,
+            "/generative_scoring": ScoringApi(generation).score,
+            **GenerateApi(generation).handlers(),
         }
         unbuilt = {path: partial(_refuse, reason) for reason, paths in _UNBUILT.items() for path in paths}
         others: list[tuple[str, Handler, Sequence[str]]] = [

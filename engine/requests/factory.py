@@ -45,9 +45,9 @@ class RequestFactory:
         unset = {name: value for name, value in config.sampling_defaults.items() if name not in params.model_fields_set}
         params, prompt_ids = params.model_copy(update=unset), self._truncate(list(prompt_ids), params)
         max_len = self._max_len(prompt_ids, params, default_max_tokens)
-        self._check_tokens(prompt_ids, "prompt")
+        self.check_tokens(prompt_ids, "prompt")
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
-            self._check_tokens(getattr(params, name) or (), name)
+            self.check_tokens(getattr(params, name) or (), name)
         thought, may_think = NOT_THINKING, False
         if config.thinking_markers:
             thought, may_think = read_prompt(config.thinking_markers, prompt_ids, config.eos_token_ids)
@@ -126,7 +126,7 @@ class RequestFactory:
             )
         return len(prompt_ids) + min(wanted, most)
 
-    def _check_tokens(self, token_ids: Iterable[int], param: str) -> None:
+    def check_tokens(self, token_ids: Iterable[int], param: str) -> None:
         for token in token_ids:
             if not isinstance(token, int) or not 0 <= token < self._vocab_size:
                 raise RequestError(
@@ -180,7 +180,7 @@ class RequestFactory:
                         f"{MAX_BAD_WORD_TOKENS}.",
                         "bad_words",
                     )
-                self._check_tokens(tokens, "bad_words")
+                self.check_tokens(tokens, "bad_words")
                 sequences.append(tokens)
         return sequences
 

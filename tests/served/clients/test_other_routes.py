@@ -101,7 +101,7 @@ def test_a_batch_has_a_choice_for_each_conversation(server):
     assert server.http.post("/v1/chat/completions/batch", json=body | {"stream": True}).status_code == 400
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions/render", "/v1/score", "/scale_elastic_ep"])
+@pytest.mark.parametrize("path", ["/v1/score", "/scale_elastic_ep"])
 def test_vllms_other_routes_say_why_not(server, path):
     error = server.http.post(path, json={}).json()["error"]
     assert error["code"] == 501 and error["message"].startswith("this route is not built: ")

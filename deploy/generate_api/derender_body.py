@@ -21,7 +21,7 @@ class Candidate(BaseModel):
 
 
 class Position(Candidate):
-    top_logprobs: ListOf[Candidate] = Field([])
+    top_logprobs: ListOf[Candidate] = Field(default=[])
 
 
 class TokenLogprobs(BaseModel):
@@ -35,12 +35,12 @@ class PromptLogprob(BaseModel):
 
 
 class Choice(BaseModel):
-    index: int = Field(0, ge=0, lt=_MOST_CHOICES)
+    index: int = Field(default=0, ge=0, lt=_MOST_CHOICES)
     token_ids: TokenIds | None = None
     finish_reason: Literal["stop", "length", "abort"] | None = None
     stop_reason: NonNegativeInt | ShortText | None = None
     logprobs: TokenLogprobs | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:
@@ -72,8 +72,8 @@ class ChoiceState(BaseModel):
     """The chunks that a choice has had."""
 
     index: int = Field(ge=0, lt=_MOST_CHOICES)
-    token_ids: TokenIds = Field([])
-    chunk_lens: ListOf[NonNegativeInt] = Field([])
+    token_ids: TokenIds = Field(default=[])
+    chunk_lens: ListOf[NonNegativeInt] = Field(default=[])
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -86,7 +86,7 @@ class StreamState(BaseModel, extra="forbid"):
     """With this any ingress can go on with a stream. Clients only send it back."""
 
     id: Label = Field(default_factory=lambda: uuid4().hex)
-    choices: ListOf[ChoiceState] = Field([], max_length=_MOST_CHOICES)
+    choices: ListOf[ChoiceState] = Field(default=[], max_length=_MOST_CHOICES)
 
 
 class _DerenderBody(RequestSchema):

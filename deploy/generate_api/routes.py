@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -26,7 +27,7 @@ from .reply import GenerateReply
 
 Handler = Callable[[HttpRequest], Awaitable[Response]]
 
-BODIES = {
+BODIES: dict[str, type[BaseModel]] = {
     "/v1/chat/completions/render": ChatBody,
     "/v1/completions/render": CompletionBody,
     "/v1/messages/render": MessagesBody,

@@ -27,7 +27,7 @@ def scaled(x: Tensor, scale: float) -> Tensor:
 
 def _load(weights: Weights, own: Sublayer, spec: ModelSpec, cos_sin: Tensor, input_width: int) -> Any:
     if own.kind == "attention" and spec.latent:
-        return LatentAttention(weights, own, spec, cos_sin)
+        return LatentAttention(weights, own, spec, cos_sin, input_width)
     if own.kind == "attention":
         return Attention(weights, own.name, spec, own.window, cos_sin, input_width)
     if own.kind == "recurrent":

@@ -4,8 +4,6 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from .config_keys import require
 from .errors import StartupError
 from .expert_families import grouped_experts, mtp_count, qwen3
@@ -13,6 +11,8 @@ from .spec import ExpertLayout, ExpertSpec, MtpLayer, RecurrentSpec, RopeSpec, S
 
 _QWEN_EXPERTS = ExpertLayout(shared="shared_expert", shared_gate="shared_expert_gate")
 _GATES = ("silu", "swish", "sigmoid")
+# JSON has no infinity, so some configs give a large number. A time step is the softplus of an activation.
+_ENDLESS_TIME_STEP = 1e6
 _KINDS: dict[str, Any] = {
     "full_attention": "attention",
     "linear_attention": "recurrent",
@@ -80,9 +80,8 @@ def _nemotron_sublayers(prefix: str, kinds: list[str]) -> tuple[Sublayer, ...]:
 
 def nemotron_h(config: Any) -> dict[str, Any]:
     require(config, mlp_hidden_act="relu2", mamba_hidden_act="silu", sliding_window=None, use_ordered_embeddings=None)
-    # JSON has no infinity, so some configs give a number that no float32 reaches.
     shortest, longest = config.time_step_limit
-    if shortest > 0 or longest < torch.finfo(torch.float32).max:
+    if not (shortest <= 0 and longest >= _ENDLESS_TIME_STEP):
         raise StartupError(f"time_step_limit {(shortest, longest)} is not supported. Use a model with (0, inf).")
     head_kinds, head = config.mtp_layers_block_type, []
     if mtp_count(config):

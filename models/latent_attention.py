@@ -21,7 +21,7 @@ from .weights import Weights
 
 
 class LatentAttention:
-    def __init__(self, weights: Weights, own: Sublayer, spec: ModelSpec, cos_sin: Tensor) -> None:
+    def __init__(self, weights: Weights, own: Sublayer, spec: ModelSpec, cos_sin: Tensor, input_width: int) -> None:
         assert spec.latent is not None
         prefix, latent, heads, hidden_size = own.name, spec.latent, spec.num_heads, spec.hidden_size
         plain, rotary, order = latent.plain_dim, spec.head_dim, rotary_order(spec.rope, spec.head_dim)
@@ -31,17 +31,17 @@ class LatentAttention:
 
         self._query_down = None
         if latent.query_rank:
-            self._query_down = load_linear(weights, prefix, {"q_a_proj": latent.query_rank}, hidden_size, spec.qkv_bias)
+            self._query_down = load_linear(weights, prefix, {"q_a_proj": latent.query_rank}, input_width, spec.qkv_bias)
             self._query_norm = take_norm(weights, f"{prefix}.q_a_layernorm", latent.query_rank, 0, latent.query_scale)
         name, width = f"{prefix}.{'q_b_proj' if latent.query_rank else 'q_proj'}", plain + rotary
         pieces = [(name, heads * width, shard.heads(heads, width))]
-        queries = Projections(weights, pieces, latent.query_rank or hidden_size)
+        queries = Projections(weights, pieces, latent.query_rank or input_width)
         self._plain_queries = queries.product(in_each_head(range(plain), self._num_heads, width))
         self._rotary_queries = queries.product(in_each_head(order, self._num_heads, width, plain))
 
         pieces = [(f"{prefix}.kv_a_proj_with_mqa", latent.rank + rotary, ALL)]
         compressed_order = [*range(latent.rank), *(latent.rank + dim for dim in order)]
-        self._compress = Projections(weights, pieces, hidden_size, spec.qkv_bias).product(compressed_order)
+        self._compress = Projections(weights, pieces, input_width, spec.qkv_bias).product(compressed_order)
         # The config's epsilon, as in vLLM and SGLang. transformers fixes this one and the queries' at 1e-6.
         norm_weight = take_norm(weights, f"{prefix}.kv_a_layernorm", latent.rank, 0, latent.latent_scale)
         self._latent_norm = LatentNorm(norm_weight, spec.norm_eps)

@@ -16,6 +16,11 @@ def _mscale(rope: dict[str, Any], key: str, default: float) -> float:
     return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
 
 
+def yarn_amplitude(rope: dict[str, Any]) -> float:
+    """As in vLLM. transformers leaves both keys out of the amplitude unless both are set."""
+    return _mscale(rope, "mscale", 1) / _mscale(rope, "mscale_all_dim", 0)
+
+
 def _attention(config: Any, is_interleaved: bool = True) -> dict[str, Any]:
     rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     kind, own = rope.get("rope_type", "default"), {}
@@ -24,8 +29,7 @@ def _attention(config: Any, is_interleaved: bool = True) -> dict[str, Any]:
     if kind == "yarn":
         # vLLM and transformers give this key different meanings here.
         require(SimpleNamespace(**rope), attention_factor=None)
-        # As in vLLM. transformers leaves both keys out of the amplitude unless both are set.
-        own["rope_amplitude"] = _mscale(rope, "mscale", 1) / _mscale(rope, "mscale_all_dim", 0)
+        own["rope_amplitude"] = yarn_amplitude(rope)
     return own | {
         "latent": LatentSpec(config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim),
         "num_kv_heads": 1,

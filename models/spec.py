@@ -189,6 +189,7 @@ class EagleSpec:
     vocab_size: int  # of its logits
     has_embedding: bool  # without, it uses the target's, as for the next
     has_lm_head: bool
+    target_width: int  # of each state that it reads
     has_fc_bias: bool = False
     norm_before_residual: bool = False
     norm_before_fc: bool = False

@@ -1,6 +1,5 @@
 """Where layers get their tensors: a checkpoint, or random values."""
 
-import json
 import re
 import zlib
 from collections.abc import Callable, Collection
@@ -18,11 +17,8 @@ from .peers import Peers
 from .sharding import Shard
 from .spec import ModelSpec
 from .stored import Part, Stored, by_usual_names
+from .weight_files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files, shard_names  # noqa: F401
 
-INDEX_FILE = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-# The first EAGLE heads were published in this form only.
-PICKLE_FILE = "pytorch_model.bin"
 _TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
 FLOAT_TYPES = tuple(_TYPE_NAMES.values())
 _INDEX_WEIGHTS = ("d2t",)
@@ -43,13 +39,6 @@ class Weights(Protocol):
         return self.take(name, *shape, part=part)
 
 
-def shard_names(index: Path) -> list[str]:
-    try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"{index} is not a weight index ({error!r}). Download the model again.") from None
-
-
 class Checkpoint(Weights):
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, peers: Peers | None = None) -> None:
         self.device = device
@@ -58,10 +47,11 @@ class Checkpoint(Weights):
         self.dtype = dtype
         self._headers: dict[str, Stored] = {}
         self._unpickled: dict[str, Tensor] = {}
-        if [name for name in (INDEX_FILE, SINGLE_FILE, PICKLE_FILE) if (folder / name).exists()] == [PICKLE_FILE]:
+        files = safetensors_files(folder)
+        if not files and (folder / PICKLE_FILE).exists():
             self._unpickle(folder / PICKLE_FILE)
         else:
-            self._read_headers(folder)
+            self._read_headers(folder, files or [SINGLE_FILE])
 
     @property
     def names(self) -> Collection[str]:
@@ -80,12 +70,19 @@ class Checkpoint(Weights):
                 "safetensors."
             ) from None
 
-    def _read_headers(self, folder: Path) -> None:
-        for name in shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]:
+    def _read_headers(self, folder: Path, files: list[str]) -> None:
+        has_index = (folder / INDEX_FILE).exists()
+        holders: dict[str, str] = {}
+        for name in files:
             self.peers.pulse()
             try:
                 with safe_open(folder / name, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
+                        if not has_index and holders.setdefault(key, name) != name:
+                            raise StartupError(
+                                f"{folder} holds the weight {key} twice, in {holders[key]} and {name}. Remove the "
+                                "file that does not belong to the model."
+                            )
                         header = file.get_slice(key)
                         stored = Stored(folder / name, key, tuple(header.get_shape()), header.get_dtype())
                         self._headers.update(by_usual_names(stored))

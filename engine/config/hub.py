@@ -9,10 +9,19 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
 from ...models.errors import StartupError, TransientStartupError
+from ...models.weight_files import (
+    ANY_SHARD,
+    INDEX_FILE,
+    NO_SHARDS,
+    PICKLE_FILE,
+    SINGLE_FILE,
+    safetensors_files,
+    shard_names,
+)
 
 # Offline, a cache must hold every file that is asked for. So these name only what is read.
 _DESCRIPTION_FILES = [
-    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("config.json", "generation_config.json", INDEX_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
@@ -29,7 +38,7 @@ class _LateProgressBar(tqdm):
 
 
 def fetch(
-    name: str, revision: str | None, download_dir: str | None, patterns: list[str], ignored: str | None = None
+    name: str, revision: str | None, download_dir: str | None, patterns: list[str], ignored: list[str] | None = None
 ) -> Path:
     """A local folder that holds the model's files that match `patterns`."""
     if Path(name).is_dir():
@@ -62,7 +71,21 @@ def fetch_description(name: str, revision: str | None, download_dir: str | None,
     folder = fetch(name, revision, download_dir, _DESCRIPTION_FILES)
     if has_code or not (folder / "tokenizer.json").exists():
         patterns = _VOCABULARY_FILES + _REMOTE_CODE_FILES * has_code
-        return fetch(name, revision, download_dir, patterns, _IN_SUBFOLDERS)
+        return fetch(name, revision, download_dir, patterns, [_IN_SUBFOLDERS])
+    return folder
+
+
+def fetch_checkpoint(
+    name: str, revision: str | None, download_dir: str | None, description: Path, may_be_pickled: bool = False
+) -> Path:
+    """A local folder with the model's weights, in one form only: a repository may hold several."""
+    if (description / INDEX_FILE).exists():
+        return fetch(name, revision, download_dir, shard_names(description / INDEX_FILE))
+    folder = fetch(name, revision, download_dir, [SINGLE_FILE])
+    if not (folder / SINGLE_FILE).exists():
+        fetch(name, revision, download_dir, [ANY_SHARD], [*NO_SHARDS, _IN_SUBFOLDERS])
+    if may_be_pickled and not safetensors_files(folder):
+        fetch(name, revision, download_dir, [PICKLE_FILE])
     return folder
 
 

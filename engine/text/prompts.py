@@ -8,12 +8,14 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer
 
+from ...models.config_spellings import config_for_tokenizer
 from ...models.errors import StartupError
-from ..config.hub import fetch_description, first_line
+from ..config.hub import fetch_description, first_line, read_json
 from ..config.options import Options
 from ..requests.errors import RequestError
 from .control_encoder import MaskedEncoder, Span
 from .control_marks import MarkedChat, PromptText, Scanner
+from .kimi_tokenizer import KIMI_CLASS, load_kimi_tokenizer
 
 # These would steer transformers' own call, not the template.
 _RESERVED_TEMPLATE_KWARGS = frozenset(
@@ -27,7 +29,7 @@ _PROBE = "Is this text shown?"
 def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
     folder = fetch_description(name, revision, options.download_dir, options.trust_remote_code)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        tokenizer = _read_tokenizer(folder, options.trust_remote_code)
         if tokenizer.backend_tokenizer.get_vocab_size() <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary")
     except Exception as error:  # transformers raises many kinds
@@ -35,6 +37,18 @@ def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
             f"cannot load a fast tokenizer from {name} ({first_line(error)}). Name one with the tokenizer option."
         ) from None
     return tokenizer
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _read_tokenizer(folder: Path, trusts_code: bool) -> Any:
+    settings = _settings(folder / "tokenizer_config.json")
+    if settings.get("tokenizer_class") == KIMI_CLASS:
+        return load_kimi_tokenizer(folder, settings)
+    config = config_for_tokenizer(_settings(folder / "config.json"), folder)
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trusts_code)
 
 
 class PromptEncoder:

@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
-from transformers import AutoConfig
 
 from ..config_keys import require
+from ..config_spellings import config_class, make_config
 from ..errors import StartupError
 from ..families import describe, logit_scale
 from ..spec import EagleSpec, HeadSpec, ModelSpec, usual_layer
 
 _EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_EAGLE3_BLOCKS = _EAGLE_BLOCKS | dict.fromkeys(("deepseek_v3", "kimi_k2"), "DeepseekV3ForCausalLM")
 _SPECULATORS_KEY = "speculators_model_type"
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
@@ -48,7 +49,7 @@ def describe_mtp(owner: ModelSpec, target: ModelSpec, depth: int) -> HeadSpec:
             "its config declares no MTP head (num_nextn_predict_layers). Use a checkpoint that has one, or another "
             "method."
         )
-    _check_fit(owner, target)
+    _check_fit(owner, owner.hidden_size, target)
     layers = owner.mtp_layers[:depth]
     kinds = [each.kind for each in layers[0].block]
     if kinds[:1] != ["attention"] or {"attention", "recurrent"} & {*kinds[1:]}:
@@ -58,30 +59,38 @@ def describe_mtp(owner: ModelSpec, target: ModelSpec, depth: int) -> HeadSpec:
 
 
 def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
-    blocks = _eagle_blocks(settings, target, "layers.0")
+    blocks = _eagle_blocks(settings, _EAGLE_BLOCKS, "layers.0")
+    _check_fit(blocks, blocks.hidden_size, target)
     own = EagleSpec(
         first_block="layers.0",
         vocab_size=target.vocab_size,
         has_embedding="embed_tokens.weight" in tensors,
         has_lm_head="lm_head.weight" in tensors,
+        target_width=target.hidden_size,
         has_fc_bias="fc.bias" in tensors,
     )
-    if not own.has_lm_head and blocks.logits_scale != 1:
-        # The target's logits come with the target's scale.
-        blocks = replace(blocks, logits_scale=blocks.logits_scale / target.logits_scale)
-    return HeadSpec(f"{__package__}.eagle:EagleHead", blocks, eagle=own)
+    return HeadSpec(f"{__package__}.eagle:EagleHead", _with_own_scale(blocks, own, target), eagle=own)
+
+
+def _with_own_scale(blocks: ModelSpec, own: EagleSpec, target: ModelSpec) -> ModelSpec:
+    """The target's logits come with the target's scale."""
+    if own.has_lm_head or blocks.logits_scale == 1:
+        return blocks
+    return replace(blocks, logits_scale=blocks.logits_scale / target.logits_scale)
 
 
 def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
+    """`tensors` is empty where no checkpoint is read."""
     is_speculators = _SPECULATORS_KEY in settings
     outer = {"quantization_config": settings.get("quantization_config")}
     first = "midlayer" if any(name.startswith("midlayer.") for name in tensors) else "layers.0"
-    blocks = _eagle_blocks(outer | settings["transformer_layer_config"] if is_speculators else settings, target, first)
+    block_settings = outer | settings["transformer_layer_config"] if is_speculators else settings
+    blocks = _eagle_blocks(block_settings, _EAGLE3_BLOCKS, first)
     nested = settings.get("eagle_config") or {}
     # vLLM looks for these two under `eagle_config` first.
     inner = {key: nested[key] for key in ("norm_before_fc", "use_aux_hidden_state") if key in nested}
     asked = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings, **inner})
-    _check_width(asked.target_hidden_size or target.hidden_size, target)
+    _check_fit(blocks, asked.target_hidden_size or blocks.hidden_size, target)
     if not asked.use_aux_hidden_state:
         raise StartupError("use_aux_hidden_state is false, which is not supported. Use a head that reads inner states.")
     if asked.norm_before_fc and asked.fc_norm:
@@ -92,13 +101,17 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
 
     taps = _taps(settings, nested, len(target.layers))
     require(asked, num_aux_hidden_states=len(taps), num_aux_layers=len(taps))
+    # A head of another width cannot borrow the target's matrices.
+    can_borrow = blocks.hidden_size == target.hidden_size
     own = EagleSpec(
         first_block=first,
         vocab_size=vocab_size,
-        has_embedding="embed_tokens.weight" in tensors,
-        has_lm_head=True,
+        has_embedding="embed_tokens.weight" in tensors or not can_borrow,
+        has_lm_head="lm_head.weight" in tensors or not (can_borrow and tensors),
+        target_width=target.hidden_size,
         **asked.model_dump(include={"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}),
     )
+    blocks = _with_own_scale(blocks, own, target)
     return HeadSpec(f"{__package__}.eagle:Eagle3Head", blocks, taps=tuple(taps), eagle=own)
 
 
@@ -127,30 +140,27 @@ def describe_plugin(implementation: str, target: ModelSpec) -> HeadSpec:
     return HeadSpec(implementation, replace(target.with_layers(), mtp_layers=()))
 
 
-def _eagle_blocks(settings: dict[str, Any], target: ModelSpec, first: str) -> ModelSpec:
+def _eagle_blocks(settings: dict[str, Any], families: dict[str, str], first: str) -> ModelSpec:
     kind = settings.get("model_type", "llama")
-    if kind not in _EAGLE_BLOCKS:
-        raise StartupError(f"a head of model_type {kind!r} is not supported. Use one of: {', '.join(_EAGLE_BLOCKS)}.")
+    if kind not in families:
+        raise StartupError(f"a head of model_type {kind!r} is not supported. Use one of: {', '.join(families)}.")
     # A head's config often copies a `sliding_window` that it does not use, and its `bias` is that of `fc`.
     uses_window = bool(settings.get("layer_types") or settings.get("use_sliding_window"))
-    own = {"model_type": kind, "architectures": [_EAGLE_BLOCKS[kind]], "use_sliding_window": uses_window, "bias": False}
-    config = AutoConfig.for_model(**settings | own)
-    blocks = replace(describe(config), logits_scale=logit_scale(config))
-    _check_fit(blocks, target)
+    own = {"architectures": [families[kind]], "use_sliding_window": uses_window, "bias": False}
+    config = make_config(config_class(families[kind], kind), settings | own)
+    # Its blocks are dense, whatever its family's defaults are.
+    blocks = replace(describe(config), logits_scale=logit_scale(config), experts=None, mtp_layers=())
     windows = [each.window for each in blocks.sublayers("attention")]
     return blocks.with_layers(*(usual_layer(f"layers.{i}" if i else first, each) for i, each in enumerate(windows)))
 
 
-def _check_width(width: int, target: ModelSpec) -> None:
+def _check_fit(head: ModelSpec, width: int, target: ModelSpec) -> None:
+    """`width` is that of the states that the head reads."""
     if width != target.hidden_size:
         raise StartupError(
             f"the head takes states of width {width}, and the target's hidden_size is {target.hidden_size}. "
             "Use a head that was trained for this target."
         )
-
-
-def _check_fit(head: ModelSpec, target: ModelSpec) -> None:
-    _check_width(head.hidden_size, target)
     if head.vocab_size != target.vocab_size:
         raise StartupError(
             f"the head has a vocab_size of {head.vocab_size}, and the target one of {target.vocab_size}. "

@@ -77,12 +77,12 @@ class Eagle3Head(_Eagle):
         spec, weights, width = context.spec.blocks, context.weights, context.hidden_size
         super().__init__(context, 2 * width)
         own, num_taps = self._own, len(context.spec.taps)
-        self._fc = Linear(context.weight("fc.weight", width, num_taps * width))
+        self._fc = Linear(context.weight("fc.weight", width, num_taps * own.target_width))
         self._tap_norms = []
         if own.norm_before_fc:
-            self._tap_norms = [context.weight("input_norm.weight", num_taps * width)]
+            self._tap_norms = [context.weight("input_norm.weight", num_taps * own.target_width)]
         elif own.fc_norm:
-            self._tap_norms = [context.weight(f"fc_norm.{index}.weight", width) for index in range(num_taps)]
+            self._tap_norms = [context.weight(f"fc_norm.{index}.weight", own.target_width) for index in range(num_taps)]
         self._embedding_norm = ResidualNorm(weights, f"{own.first_block}.input_layernorm", spec)
         self._state_norm = ResidualNorm(weights, f"{own.first_block}.hidden_norm", spec)
         self._norm = ResidualNorm(weights, "norm", spec)
@@ -101,6 +101,11 @@ class Eagle3Head(_Eagle):
             eps = self.context.spec.blocks.norm_eps
             states = torch.cat([add_rms_norm(part.contiguous(), None, weight, eps) for part, weight in parts], dim=1)
         return self._fc(states)
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = super().logits(states)
+        # The target's matrix has rows for the tokens that a reduced vocabulary leaves out.
+        return logits if self._own.has_lm_head or self.target_ids is None else logits.index_select(1, self.target_ids)
 
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._state_norm(states)

@@ -60,6 +60,16 @@ def import_reference(name):
         return pytest.importorskip(name) if torch.cuda.is_available() else import_module(name)
 
 
+def _read_wider_states(head, width):
+    """speculators builds a head only as wide as its target. These are the parts that vLLM sizes by the target."""
+    count, eps = head.fc.in_features // head.hidden_size, head.norm.variance_epsilon
+    head.fc = torch.nn.Linear(count * width, head.hidden_size, bias=False)
+    if head.input_norm is not None:
+        head.input_norm = torch.nn.RMSNorm(count * width, eps)
+    if head.fc_norm is not None:
+        head.fc_norm = torch.nn.ModuleList(torch.nn.RMSNorm(width, eps) for _ in range(count))
+
+
 def eagle3_reference(target_folder, folder):
     speculators, target = import_reference("speculators"), load_target(target_folder)
     settings = json.loads(Path(folder, "config.json").read_text())
@@ -71,11 +81,14 @@ def eagle3_reference(target_folder, folder):
     head = speculators.Eagle3DraftModel(config).eval()
     saved = load_file(f"{folder}/model.safetensors")
     tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in saved.items()}
-    report = head.load_state_dict({"embed_tokens.weight": target.model.embed_tokens.weight} | tensors, strict=False)
+    if read := settings.get("target_hidden_size"):
+        _read_wider_states(head, read)
+    ids = torch.arange(head.lm_head.out_features) + tensors.get("d2t", 0)
+    borrowed = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight[ids]}
+    report = head.load_state_dict(borrowed | tensors, strict=False)
     assert not report.unexpected_keys and all(name.startswith("verifier_") for name in report.missing_keys)
     num_layers = target.config.num_hidden_layers
     taps = own.get(TAPS, (2, num_layers // 2, num_layers - 3))
-    ids = torch.arange(head.lm_head.out_features) + tensors.get("d2t", 0)
 
     def logits_of(tokens, drafts):
         text, rows = torch.tensor([tokens + drafts]), []

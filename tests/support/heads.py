@@ -145,13 +145,14 @@ def save_random_eagle3(folder, is_original=False, is_reduced=True, block=(), **o
     config = block_config(**dict(block))
     width, num_taps = config["hidden_size"], len(own.get(TAPS, range(3)))
     own["draft_vocab_size"] = size = len(DRAFT_IDS) if is_reduced else VOCAB_SIZE
-    shapes = {"fc.weight": (width, num_taps * width), "norm.weight": (width,), "lm_head.weight": (size, width)}
+    read = own.get("target_hidden_size", width)
+    shapes = {"fc.weight": (width, num_taps * read), "norm.weight": (width,), "lm_head.weight": (size, width)}
     first = "midlayer" if is_original else "layers.0"
     shapes |= _block_shapes(first, config, 2 * width, ["input_layernorm", "hidden_norm"])
     if own.get("norm_before_fc"):
-        shapes["input_norm.weight"] = (num_taps * width,)
+        shapes["input_norm.weight"] = (num_taps * read,)
     if own.get("fc_norm"):
-        shapes |= {f"fc_norm.{index}.weight": (width,) for index in range(num_taps)}
+        shapes |= {f"fc_norm.{index}.weight": (read,) for index in range(num_taps)}
     if is_original:
         settings = {"architectures": ["LlamaForCausalLM"], **config, **own}
     else:

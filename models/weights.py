@@ -17,7 +17,7 @@ from .peers import Peers
 from .sharding import Shard
 from .spec import ModelSpec
 from .stored import Part, Stored, by_usual_names
-from .weight_files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files, shard_names  # noqa: F401
+from .weight_files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files
 
 _TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
 FLOAT_TYPES = tuple(_TYPE_NAMES.values())

@@ -14,14 +14,14 @@ from ...models.heads.head import DraftHead
 from ...models.heads.loading import head_shapes, open_head_weights
 from ...models.peers import Peers
 from ...models.spec import ModelSpec
-from ...models.weights import PICKLE_FILE, Checkpoint
+from ...models.weights import Checkpoint
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
-from .hub import fetch, fetch_description, first_line, read_json
+from .hub import fetch_checkpoint, fetch_description, first_line, read_json
 from .options import Options
 from .plugins import installed_plugins
 from .resolved import HeadSource, ModelSource
-from .sources import fetch_weights, read_model, reading_config_of, weight_files
+from .sources import fetch_weights, read_model, reading_config_of
 from .speculation import BUILT_IN_METHODS, SpeculativeOptions
 
 _META = (torch.float32, torch.device("meta"))
@@ -83,11 +83,7 @@ def _settle_method(given: str, name: str, folder: Path) -> str:
 def _head_weights(options: Options, speculation: SpeculativeOptions, folder: Path | None) -> Path | None:
     if speculation.model is None or folder is None or options.load_format == "dummy":
         return None
-    files = weight_files(folder)
-    folder = fetch(speculation.model, speculation.revision, options.download_dir, files)
-    if (folder / files[0]).exists():
-        return folder
-    return fetch(speculation.model, speculation.revision, options.download_dir, [PICKLE_FILE])
+    return fetch_checkpoint(speculation.model, speculation.revision, options.download_dir, folder, may_be_pickled=True)
 
 
 def _mtp_head(

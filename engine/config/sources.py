@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from pydantic import ValidationError
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ...models.config_keys import ReadKeys
+from ...models.config_spellings import config_class, make_config
 from ...models.decoder import open_weights
 from ...models.errors import StartupError
 from ...models.families import describe, find_family
 from ...models.peers import Peers
 from ...models.spec import ModelSpec
-from ...models.weights import INDEX_FILE, SINGLE_FILE, shard_names
-from .hub import fetch, first_line, read_json
+from .hub import fetch_checkpoint, first_line, read_json
 from .options import Options
 from .schema import explain
 
@@ -43,35 +42,22 @@ def reading_config_of(name: str) -> Iterator[None]:
         raise StartupError(f"{name} has an invalid config ({cause}). Correct config.json.") from None
 
 
-def weight_files(folder: Path) -> list[str]:
-    return shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
-
-
 def read_model(options: Options, name: str, folder: Path, overrides: dict[str, Any]) -> tuple[Any, ModelSpec]:
     settings = read_json(folder / "config.json")
     with reading_config_of(name):
         family = find_family((settings | overrides).get("architectures"))
-        stored = _stored_config(options, folder, family, settings.get("model_type")).get_text_config()
         # transformers has a spelling of its own for infinity.
         settings = PreTrainedConfig.get_config_dict(folder)[0]
+        stored = make_config(config_class(family, settings.get("model_type")), settings).get_text_config()
         overrides = _of_text_model(overrides, overrides.keys())
         outdated = {key for key, sources in _DERIVED.items() if sources & overrides.keys()}
         kept = {key: value for key, value in _of_text_model(settings, _OUTER_KEYS).items() if key not in outdated}
-        model_config = type(stored).from_dict(_with_rope_overrides(kept | overrides, overrides, stored))
+        model_config = make_config(type(stored), _with_rope_overrides(kept | overrides, overrides, stored))
         spec = describe(read := ReadKeys(model_config))
         for key in overrides:
             if not hasattr(stored, key) and key not in (*read.asked, *_ROPE_KEYS):
                 raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
         return model_config, spec
-
-
-def _stored_config(options: Options, folder: Path, family: str, model_type: str | None) -> Any:
-    # LongCat was published without one.
-    if model_type is None:
-        return getattr(transformers, family).config_class.from_pretrained(folder)
-    # A checkpoint's own class has other attributes than the one that the families are written for.
-    runs_own_code = options.trust_remote_code and model_type not in CONFIG_MAPPING
-    return AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code)
 
 
 def _of_text_model(settings: dict[str, Any], outer_keys: Collection[str]) -> dict[str, Any]:
@@ -100,6 +86,6 @@ def _with_rope_overrides(settings: dict[str, Any], overrides: dict[str, Any], st
 def fetch_weights(options: Options, name: str, revision: str | None, folder: Path, spec: ModelSpec) -> Path | None:
     if options.load_format == "dummy":
         return None
-    folder = fetch(name, revision, options.download_dir, weight_files(folder))
+    folder = fetch_checkpoint(name, revision, options.download_dir, folder)
     open_weights(spec, folder, torch.float32, torch.device("meta"), Peers())
     return folder

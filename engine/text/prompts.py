@@ -1,29 +1,19 @@
 """Prompts and conversations to token ids."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from ...models.config_spellings import config_for_tokenizer
 from ...models.errors import StartupError
 from ..config.hub import fetch_description, first_line, read_json
 from ..config.options import Options
-from ..requests.errors import RequestError
+from .chat.template import ChatTemplate
 from .control_encoder import MaskedEncoder, Span
 from .control_marks import MarkedChat, PromptText, Scanner
 from .kimi_tokenizer import KIMI_CLASS, load_kimi_tokenizer
-
-# These would steer transformers' own call, not the template.
-_RESERVED_TEMPLATE_KWARGS = frozenset(
-    {"add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations", "messages"}
-    | {"max_length", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors", "self", "tokenize"}
-    | {"tokenizer_kwargs", "tools", "truncation"}
-)
-_PROBE = "Is this text shown?"
 
 
 def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
@@ -58,13 +48,8 @@ class PromptEncoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
-        if options.chat_template:
-            self._use_template(options.chat_template)
-        self._template_defaults = options.default_chat_template_kwargs
-        if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(self._template_defaults)):
-            raise StartupError(f"option default_chat_template_kwargs: it may not set {reserved[0]}.")
-        asked = options.chat_template_content_format
-        self.wants_parts = asked == "openai" or (asked == "auto" and self._needs_parts())
+        self._template = ChatTemplate(self.tokenizer, options)
+        self.wants_parts = self._template.wants_parts
         markup = self._markup(options)
         self._scanner = None if options.allow_control_tokens else Scanner(self._backend, markup)
         self._masked_encoder = MaskedEncoder(self._backend, markup)
@@ -75,30 +60,6 @@ class PromptEncoder:
         if thinking:
             texts += [thinking.reasoning_start_str, thinking.reasoning_end_str]
         return "\n".join(filter(None, texts))
-
-    def _needs_parts(self) -> bool:
-        """Whether the template shows a message's text only if that comes as a list of parts."""
-
-        def shows(content: object) -> bool:
-            try:
-                return _PROBE in self.render_chat([{"role": "user", "content": content}])
-            except RequestError:
-                return False
-
-        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
-
-    def _use_template(self, template: str) -> None:
-        if os.path.isfile(template):
-            template = Path(template).read_text(encoding="utf-8-sig")
-        elif "{" not in template:
-            raise StartupError(f"chat_template {template!r} is neither a file nor a Jinja template. Check the path.")
-        self.tokenizer.chat_template = template
-        try:
-            self.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
-        except TemplateSyntaxError as error:
-            raise StartupError(f"chat_template is invalid at line {error.lineno}: {error} Correct it.") from None
-        except TemplateError:
-            pass  # a template may refuse this conversation and serve others
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call releases the GIL, so a long prompt holds up no stream.
@@ -120,16 +81,17 @@ class PromptEncoder:
     def chat_prompt(
         self, messages: list[dict[str, Any]], check: Callable[[str], None] | None = None, **settings: Any
     ) -> PromptText:
-        """Renders a conversation so that control tokens in user and tool messages stay text.
+        """Renders OpenAI's messages so that control tokens in user and tool messages stay text.
 
         `settings` are those of `render_chat`. `check` may refuse the text before any time is spent on its tokens.
         """
-        text = self.render_chat(messages, **settings)
+        messages, tools = self._template.fit(messages, settings.pop("tools", None))
+        text = self._template.render(messages, tools, **settings)
         if check:
             check(text)
         if self._scanner is None or not (marked := MarkedChat(self._scanner, messages)).has_marks:
             return PromptText(text)
-        prompt = marked.read(self.render_chat(marked.messages, **settings))
+        prompt = marked.read(self._template.render(marked.messages, tools, **settings))
         # Most fragments, such as a last character of "<", become no token.
         count = self._scanner.count
         is_harmless = not marked.has_whole_token and count(text) == count(prompt.masked or "")
@@ -144,18 +106,5 @@ class PromptEncoder:
         tools: list[dict[str, Any]] | None = None,
     ) -> str:
         """The template's text, which no longer tells who wrote a control token. Tokens come from `chat_prompt`."""
-        if not self.tokenizer.chat_template:
-            raise RequestError("the model has no chat template. Start it with the chat_template option.", "messages")
-        if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(template_kwargs or ())):
-            raise RequestError(f"chat_template_kwargs may not set {reserved[0]}.", "chat_template_kwargs")
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                **self._template_defaults | (template_kwargs or {}),
-            )
-        except Exception as error:  # a template runs arbitrary expressions on the client's values
-            raise RequestError(f"the chat template refused the messages: {first_line(error)}", "messages") from None
+        messages, tools = self._template.fit(messages, tools)
+        return self._template.render(messages, tools, add_generation_prompt, continue_final_message, template_kwargs)

@@ -1,0 +1,1 @@
+"""Conversations, fitted to what a chat template takes."""

@@ -72,7 +72,7 @@ class Options(OptionSchema):
         "auto", description="deepseek_v32 writes chats in that model's format, which has no Jinja template"
     )
     download_dir: NameOrPath | None = Field(None, description="where downloads are cached")
-    trust_remote_code: bool = Field(False, description="run a repository's own config and tokenizer code")
+    trust_remote_code: bool = Field(False, description="run a repository's own tokenizer code")
     hf_overrides: Annotated[dict[str, Any], FromJson] = Field({}, description="JSON: keys that replace config.json's")
     chat_template: NameOrPath | None = Field(None, description="a Jinja template, or a file that holds one")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one")

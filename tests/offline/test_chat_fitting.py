@@ -78,14 +78,32 @@ def test_single_calls_get_their_own_results_in_any_order(tmp_path):
 
 @pytest.mark.parametrize("ids", [("call_abcdefghij1", "call_abcdefghij2"), (None, None), ("123456789", "1")])
 def test_short_ids_still_pair_calls_and_results(tmp_path, ids):
-    turn = "{{ m.content }} {{ m.tool_call_id }} {% for c in m.tool_calls %}{{ c.id }} {{ c.function.arguments.values() | first }} "
+    turn = "{{ m.content }} {{ m.tool_call_id }} {% for c in m.tool_calls %}{{ c.id }} "
+    turn += "{{ c.function.arguments.values() | first }} {% endfor %}"
     refuses = "m.role == 'tool' and m.tool_call_id | length != 9"
-    encoder = encoder_for(tmp_path, template(refuses, turn=turn + "{% endfor %}"))
+    encoder = encoder_for(tmp_path, template(refuses, turn=turn))
     made = says("assistant", None, tool_calls=[call("A") | {"id": each} for each in ids])
     results = [says("tool", "", tool_call_id=each) for each in ids]
     _, first, _, second, _, *answered = encoder.render_chat([says("user", "?"), made, *results]).split()
     assert answered == [first, second] and first != second and (first + second).isalnum()
     assert (first == ids[0]) == (ids[0] == "123456789")
+
+
+CALLED = '{"name": "get_weather", "arguments": {"city": "A"}}'
+
+
+@pytest.mark.parametrize(
+    ("parser", "expected"),
+    [
+        ("granite", f"<|tool_call|>[{CALLED}]"),
+        ("hermes", f"<tool_call>\n{CALLED}\n</tool_call>"),
+        (None, f"[{CALLED}]"),
+    ],
+)
+def test_a_template_that_shows_tools_and_no_calls_gets_them_as_text(tmp_path, parser, expected):
+    text = "{% if tools %}{{ tools[0].function.name }}|{% endif %}" + template(turn="{{ m.content }}|")
+    encoder, messages = encoder_for(tmp_path, text, tool_call_parser=parser), [says("user", "?"), calls("A")]
+    assert encoder.render_chat([*messages, result("A")], tools=TOOLS) == f"get_weather|?|{expected}|sun over A|"
 
 
 @pytest.mark.parametrize("written", ["c.function.arguments | tojson", "'' + c.function.arguments"])

@@ -79,6 +79,16 @@ def test_typed_control_tokens_stay_text(encoder):
     assert encoder.chat_prompt(noisy, tools=TOOLS).text.count(typed) == 10
 
 
+def test_kimis_results_name_their_calls_as_the_prompt_does(tmp_path):
+    messages = [says("user", "Where?")]
+    for numbers in ([0], [1, 2]):
+        ids = [f"functions.get_weather:{number}" for number in numbers]
+        messages.append(says("assistant", None, tool_calls=[call("Oslo") | {"id": each} for each in ids]))
+        messages += [says("tool", "sun", tool_call_id=each) for each in reversed(ids)]
+    encoder = encoder_for(tmp_path, read_template("moonshotai--Kimi-K2-Instruct/chat_template.jinja"))
+    assert re.findall(r"get_weather:(\d)", encoder.render_chat(messages)) == list("000110")
+
+
 def test_a_usual_chat_is_rendered_as_by_transformers(encoder):
     chat = [says("system", "Be brief."), says("user", "Hi"), says("assistant", "Hello"), says("user", "Why?")]
     for messages in (chat, chat[1:], chat[:2]):

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby, takewhile
 from typing import Any
 
+from ..tools.formats import FORMATS
 from .limits import SHORT_ID_CHARS, TemplateLimits, system_layout
-from .messages import Message, Tools, as_json, joined_text
+from .messages import Message, Tools, as_json, joined_text, text_of
 
 
 def fit_messages(messages: list[Message], limits: TemplateLimits) -> list[Message]:
@@ -24,6 +25,8 @@ def fit_messages(messages: list[Message], limits: TemplateLimits) -> list[Messag
         messages = _with_single_calls(messages)
     if limits.needs_short_ids:
         messages = list(_with_short_ids(messages))
+    if limits.numbers_calls_by_message:
+        messages = list(_with_results_numbered_by_message(messages))
     if limits.needs_text_arguments:
         messages = [_with_text_arguments(each) for each in messages]
     return messages
@@ -122,6 +125,30 @@ def _short_id(given: object) -> str:
     if isinstance(given, str) and len(given) == SHORT_ID_CHARS:
         return given
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:SHORT_ID_CHARS]
+
+
+def _with_results_numbered_by_message(messages: list[Message]) -> Iterator[Message]:
+    """Kimi's ids count through the conversation. Its first template renumbers each message's calls, but no results."""
+    shown: dict[str, str] = {}
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            shown = {str(call.get("id")): f"functions.{call['function']['name']}:{at}" for at, call in enumerate(calls)}
+        elif (own_id := str(message.get("tool_call_id"))).startswith("functions."):
+            message = message | {"tool_call_id": shown.get(own_id, own_id)}
+        yield message
+
+
+def with_calls_as_text(message: Message, tool_parser: str | None) -> Message:
+    """For a template such as Granite's, which expects them in the content, as the model wrote them."""
+    if message["role"] != "assistant" or "tool_calls" not in message:
+        return message
+    calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
+    form = FORMATS.get(tool_parser or "")
+    if form and form.closers and not (form.tags or form.after_name or form.bare_start):  # as Hermes
+        written = [f"{form.openers[0]}\n{as_json(call)}\n{form.closers[0]}" for call in calls]
+    else:
+        written = [(form.openers[0] if form and not form.closers else "") + as_json(calls)]
+    return message | {"content": "\n".join(filter(None, [text_of(message), *written]))}
 
 
 def _with_text_arguments(message: Message) -> Message:

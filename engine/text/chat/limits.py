@@ -26,6 +26,8 @@ class TemplateLimits:
     needs_text_arguments: bool = False
     needs_single_calls: bool = False
     needs_whole_tools: bool = False
+    numbers_calls_by_message: bool = False
+    drops_calls: bool = False  # though it shows the tools
 
 
 def system_layout(messages: list[Message]) -> str | None:
@@ -63,16 +65,17 @@ class _Probe:
         messages = [{"role": _ROLES[letter], "content": f"probed text {index}"} for index, letter in enumerate(layout)]
         return self._shows(messages, [text_of(each) for each in messages if each["role"] != "assistant"])
 
-    def shows_calls(self, count: int, call_id: str, is_text: bool) -> bool:
+    def shows_calls(self, count: int, call_id: str, is_text: bool, texts: list[str] | None = None) -> bool:
+        """Whether a round of calls shows their arguments, or else `texts`."""
         values = [f"probed value {index}" for index in range(count)]
         calls, results = [], []
         for index, value in enumerate(values):
             own_id, arguments = f"{call_id[:-1]}{index}", {"key": value}
-            function = {"name": "probed_tool", "arguments": as_json(arguments) if is_text else arguments}
+            function = {"name": "probed_call", "arguments": as_json(arguments) if is_text else arguments}
             calls.append({"id": own_id, "type": "function", "function": function})
             results.append({"role": "tool", "tool_call_id": own_id, "content": "result"})
         turn = {"role": "assistant", "content": "", "tool_calls": calls}
-        return self._shows([{"role": "user", "content": "Call."}, turn, *results], values)
+        return self._shows([{"role": "user", "content": "Call."}, turn, *results], texts or values)
 
     def _shows(self, messages: list[Message], texts: list[str]) -> bool:
         try:
@@ -90,5 +93,7 @@ def _call_limits(probe: _Probe) -> dict[str, Any]:
                     "needs_text_arguments": is_text,
                     "needs_short_ids": call_id == _SHORT_ID,
                     "needs_single_calls": not probe.shows_calls(2, call_id, is_text),
+                    "numbers_calls_by_message": probe.shows_calls(1, call_id, is_text, ["functions.probed_call:0"]),
                 }
-    return {}
+    shows_tools = probe.shows_calls(1, _LONG_ID, False, ["probed_tool"])
+    return {"drops_calls": shows_tools and not probe.shows_calls(1, _LONG_ID, False, ["probed_call"])}

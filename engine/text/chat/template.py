@@ -13,7 +13,7 @@ from ...config.hub import fetch_description, first_line, read_json
 from ...config.options import Options
 from ...requests.errors import RequestError
 from .deepseek_tools import DeepSeekTools, has_deepseek_calls
-from .fitting import fit_messages, fit_tools
+from .fitting import fit_messages, fit_tools, with_calls_as_text
 from .limits import find_limits
 from .messages import Message, Tools, read_message, text_of, with_content_as
 
@@ -30,6 +30,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, options: Options) -> None:
         """Gives the tokenizer the template that the options ask for."""
         self._tokenizer, self._defaults = tokenizer, options.default_chat_template_kwargs
+        self._tool_parser = options.tool_call_parser
         self._is_deepseek_v32 = _wants_deepseek_v32(options, tokenizer)
         if options.chat_template:
             _use_template(tokenizer, options.chat_template)
@@ -65,6 +66,8 @@ class ChatTemplate:
         """OpenAI's messages and tools, as this template takes them."""
         limits = self._limits[bool(tools)]
         fitted = fit_messages([read_message(each, index) for index, each in enumerate(messages)], limits)
+        if limits.drops_calls:
+            fitted = [with_calls_as_text(each, self._tool_parser) for each in fitted]
         return [with_content_as(each, self.wants_parts) for each in fitted], fit_tools(tools, limits)
 
     def render(
@@ -105,7 +108,7 @@ class ChatTemplate:
 def _with_open_thought(text: str, last: Message) -> str:
     """A final message that holds only thinking goes on with that."""
     thought = last.get("reasoning_content")
-    is_open = thought and not text_of(last) and text.endswith(f"<think>{thought}</think>")
+    is_open = thought and not text_of(last) and text.endswith(f"{thought}</think>")
     return text.removesuffix("</think>") if is_open else text
 
 

@@ -48,7 +48,7 @@ class Detokenizer:
 
 def start_of_partial(text: str, marker: str) -> int:
     """Where the longest ending of `text` that could grow into `marker` begins."""
-    start = text.find(marker[0])
+    start = text.find(marker[0], max(0, len(text) - len(marker)))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
     return start if start >= 0 else len(text)

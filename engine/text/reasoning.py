@@ -1,7 +1,9 @@
 """The markers that enclose a model's thinking, as text and as tokens."""
 
 import json
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -13,9 +15,25 @@ from .detokenizer import start_of_partial
 
 _THINK_TAGS = ("<think>", "</think>")
 PARSERS = {
-    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "nemotron_v3", "qwen3"), _THINK_TAGS),
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4", "ernie45", "glm45", "glm47"), _THINK_TAGS),
+    **dict.fromkeys(("holo2", "kimi_k2", "ling3", "mimo", "nemotron_v3", "qwen3", "step3p5"), _THINK_TAGS),
+    "granite": ("Here is my thought process:", "Here is my response:"),
+    "mistral": ("[THINK]", "[/THINK]"),
     "seed_oss": ("<seed:think>", "</seed:think>"),
 }
+# Quantised Granite models contract the verb, and Mistral's first thinking models have no tokens for the markers.
+_OTHER_SPELLINGS = {
+    "Here is my thought process:": "Here's my thought process:",
+    "Here is my response:": "Here's my response:",
+    "[THINK]": "<think>",
+    "[/THINK]": "</think>",
+}
+# Tags around the answer.
+ANSWER_TAGS = {"ernie45": ("<response>", "</response>")}
+
+
+def spellings(marker: str) -> tuple[str, ...]:
+    return (marker, _OTHER_SPELLINGS[marker]) if marker in _OTHER_SPELLINGS else (marker,)
 
 
 def marker_texts(options: Options) -> tuple[str, str, str] | None:
@@ -64,25 +82,6 @@ def keep_markers_in_text(tokenizer_json: str, markers: Markers | None, tool_mark
     return json.dumps(description)
 
 
-def read_prompt(markers: Markers, prompt_ids: list[int], eos_token_ids: Collection[int]) -> tuple[int, bool]:
-    """The count of thinking tokens that the prompt leaves open, and whether it has not thought at all.
-
-    Only the last turn counts, so that a marker which a user typed opens nothing.
-    """
-    for end in range(len(prompt_ids), 0, -1):
-        if prompt_ids[end - 1] in eos_token_ids:
-            break
-        if _ends_at(prompt_ids, end, markers.end):
-            return NOT_THINKING, False
-        if _ends_at(prompt_ids, end, markers.start):
-            return len(prompt_ids) - end, False
-    return NOT_THINKING, True
-
-
-def _ends_at(tokens: Sequence[int], end: int, marker: list[int]) -> bool:
-    return tokens[end - 1] == marker[-1] and tokens[max(0, end - len(marker)) : end] == marker
-
-
 class ThoughtCounter:
     """Counts the output tokens that stand between the markers."""
 
@@ -104,30 +103,44 @@ class ThoughtCounter:
         return change
 
 
+class Split(NamedTuple):
+    """In the order of the text, of which nothing is lost."""
+
+    start: str = ""  # the marker, with the white space before it
+    thinking: str = ""
+    end: str = ""
+    answer: str = ""
+
+
 class ReasoningSplitter:
     """Parts a reply into its thinking and its answer, alike wherever the text is cut."""
 
     def __init__(self, start: str, end: str, is_open: bool) -> None:
-        self._start, self._end = start, end
+        self._starts, self._ends = spellings(start.lstrip()), spellings(end)
+        self._end = re.compile("|".join(map(re.escape, self._ends)))
         self._is_thinking: bool | None = True if is_open else None  # None until the reply's beginning tells
-        self._held = ""
+        self._space, self._held = list[str](), ""
 
     def add(self, text: str, is_last: bool) -> tuple[str, str]:
-        text, self._held = self._held + text, ""
+        parts = self.split(text, is_last)
+        return parts.thinking, parts.answer
+
+    def split(self, text: str, is_last: bool) -> Split:
+        text, self._held, start = self._held + text, "", ""
         if self._is_thinking is None:
             beginning = text.lstrip()
-            self._is_thinking = beginning.startswith(self._start.lstrip())
-            if self._is_thinking:
-                text = beginning.removeprefix(self._start.lstrip())
-            elif self._start.lstrip().startswith(beginning) and not is_last:
-                self._is_thinking, self._held = None, text
-                return "", ""
+            self._space.append(text[: len(text) - len(beginning)])
+            marker = next((each for each in self._starts if beginning.startswith(each)), None)
+            if marker is None and not is_last and any(each.startswith(beginning) for each in self._starts):
+                self._held = beginning
+                return Split()
+            self._is_thinking, space = marker is not None, "".join(self._space)
+            start, text = ("", space + beginning) if marker is None else (space + marker, beginning[len(marker) :])
         if not self._is_thinking:
-            return "", text
-        thinking, end, answer = text.partition(self._end)
-        if end or is_last:
+            return Split(answer=text)
+        if end := self._end.search(text):
             self._is_thinking = False
-            return thinking, answer
-        cut = start_of_partial(text, self._end)
+            return Split(start, text[: end.start()], end[0], text[end.end() :])
+        cut = len(text) if is_last else min(start_of_partial(text, each) for each in self._ends)
         self._held = text[cut:]
-        return text[:cut], ""
+        return Split(start, text[:cut])

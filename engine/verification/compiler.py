@@ -1,5 +1,6 @@
 """Compiles grammars beside the steps: each once, however many open requests have it."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -36,8 +37,8 @@ def _key_of(request: Request) -> tuple[str, str]:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: LLTokenizer | str, markers: Markers | None) -> None:
-        self._tokenizer, self._markers = tokenizer, markers
+    def __init__(self, tokenizer: LLTokenizer | str, markers: Markers | None, end_texts: Sequence[str] = ()) -> None:
+        self._tokenizer, self._markers, self._end_texts = tokenizer, markers, end_texts
         self._costly = ThreadPoolExecutor(_COSTLY_THREADS, thread_name_prefix="costly-grammar")
         self._usual = ThreadPoolExecutor(_USUAL_THREADS, thread_name_prefix="grammar")
         self._shared: dict[tuple[str, str], _Original] = {}
@@ -66,7 +67,7 @@ class GrammarCompiler:
 
     def _copy(self, request: Request, original: LLMatcher) -> Constraint:
         assert not isinstance(self._tokenizer, str)
-        return Constraint(request, original.deep_copy(), self._tokenizer.eos_tokens, self._markers)
+        return Constraint(request, original.deep_copy(), self._tokenizer, self._markers, self._end_texts)
 
     def forget(self, request_id: str) -> None:
         """Once a request has ended, with a grammar or without."""

@@ -1,10 +1,11 @@
 """One request's grammar: which tokens may follow its output, and each draft after that."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from ...kernels.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thought
 from ..messages import Request
@@ -34,13 +35,21 @@ def _allows(line: np.ndarray, token: int) -> bool:
 class Constraint:
     """The grammar binds the answer, which starts when the thinking ends."""
 
-    def __init__(self, request: Request, matcher: LLMatcher, eos_token_ids: list[int], markers: Markers | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        matcher: LLMatcher,
+        tokenizer: LLTokenizer,
+        markers: Markers | None,
+        end_texts: Sequence[str],
+    ) -> None:
         assert request.grammar is not None
         self.matcher = matcher
-        self._eos_token_ids = frozenset(eos_token_ids)
+        self._tokenizer, self._eos_token_ids = tokenizer, frozenset(tokenizer.eos_tokens)
+        self._ends = [text.encode() for text in end_texts]
         self._markers = markers or Markers([], [], [])
         self._budget = request.processing.thinking_budget
-        self._stop_ids = sorted({*eos_token_ids, *request.stops.token_ids})
+        self._stop_ids = sorted({*self._eos_token_ids, *request.stops.token_ids})
         self._tokens_before_stops = request.processing.min_tokens
         if (thought := request.processing.prompt_thought) != NOT_THINKING:
             self._stage = _Stage(_Phase.THINKING, request.prompt_ids[-MAX_MARKER_TOKENS:], thought)
@@ -65,7 +74,8 @@ class Constraint:
         stage, num_consumed = self._stage, 0
         is_masked = [False] * len(lines)
         for row, line in enumerate(lines):
-            is_early = row < self._tokens_before_stops
+            # A mask would override the tokens that a spent budget forces.
+            is_early = row < self._tokens_before_stops and not self._is_forced(stage)
             is_masked[row] = is_early or stage.phase is not _Phase.THINKING
             if is_masked[row]:
                 self._write(stage, line)
@@ -77,6 +87,9 @@ class Constraint:
             num_consumed += count
         self.matcher.rollback(num_consumed)
         return is_masked
+
+    def _is_forced(self, stage: _Stage) -> bool:
+        return 0 <= self._budget <= stage.thought
 
     def _forbid_stops(self, line: np.ndarray) -> None:
         """`min_tokens` yields to a grammar that has nothing else left, so it is applied here and not on the device."""
@@ -110,6 +123,8 @@ class Constraint:
             thought = count_thought(self._markers, stage.thought, self._budget, tokens)
             if thought == NOT_THINKING:
                 return _Stage(_Phase.ANSWERING, []), 0
+            if not self._is_forced(stage) and (rest := self._after_end(tokens)) is not None:
+                return _Stage(_Phase.ANSWERING, []), self.matcher.try_consume_tokens(rest)
             return _Stage(_Phase.THINKING, tokens[-MAX_MARKER_TOKENS:], thought), 0
         if token in self._eos_token_ids:
             return _Stage(_Phase.ENDED, []), 0
@@ -119,3 +134,13 @@ class Constraint:
             return _Stage(_Phase.UNDECIDED, tokens), 0
         self.matcher.consume_tokens(tokens)
         return _Stage(_Phase.ANSWERING, []), len(tokens)
+
+    def _after_end(self, tokens: list[int]) -> list[int] | None:
+        """The rest of the last token, if that ends the marker. A model may spell it otherwise than the tokenizer."""
+        last = self._tokenizer.decode_bytes(tokens[-1:])
+        for end in self._ends:
+            if end[-1] in last:
+                text = self._tokenizer.decode_bytes(tokens[-len(end) :])[1 - len(end) - len(last) :]
+                if end in text:
+                    return self._tokenizer.tokenize_bytes(text.partition(end)[2].lstrip())
+        return None

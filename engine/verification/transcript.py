@@ -3,7 +3,8 @@
 from tokenizers import Tokenizer
 
 from ..messages import Request
-from ..text.detokenizer import Detokenizer, start_of_partial
+from ..text.detokenizer import Detokenizer
+from .stop_strings import StopStrings
 
 _NOT_FINITE = "the model's logits for this request were not finite. Try dtype bfloat16 or float32."
 _NOTHING_LEFT = (
@@ -27,7 +28,7 @@ class Transcript:
         has_masks = request.grammar or asked.allowed_ids or asked.bad_words or asked.min_tokens
         self._failure = _NOTHING_LEFT if has_masks else _NOT_FINITE
         self._detokenizer = Detokenizer(tokenizer, request.prompt_ids, request.skip_special_tokens)
-        self._held_text = ""  # the start of what may become a stop string
+        self._strings = StopStrings(request)
         self.commit(request.resume_output_ids)
 
     def commit(self, run: list[int]) -> tuple[list[int], str]:
@@ -46,24 +47,14 @@ class Transcript:
         self._tokens_left -= 1
         self._tokens_before_stops -= 1
         is_stop = token in self._eos_token_ids or token in self._stop_token_ids
-        text = self._held_text
-        if not is_stop or self._stops.include_in_text:
-            text += self._detokenizer.add(token)
+        is_last = is_stop or self._tokens_left == 0
+        text = self._detokenizer.add(token) if not is_stop or self._stops.include_in_text else ""
+        text, stop = self._strings.add(text, is_last, may_stop=not is_stop and self._tokens_before_stops < 0)
+        if stop is not None:
+            self.finish_reason, self.stop_reason = "stop", stop
+            return text
         if is_stop:
             self.finish_reason, self.stop_reason = "stop", None if token in self._eos_token_ids else token
-        elif self._tokens_before_stops < 0 and (matches := self._find_stops(text)):
-            end, _, stop = min(matches)
-            self.finish_reason, self.stop_reason = "stop", stop
-            return text[: end if self._stops.include_in_text else end - len(stop)]
-        elif self._tokens_left == 0:
+        elif is_last:
             self.finish_reason = "length"
-        if self.finish_reason:
-            return text + self._detokenizer.flush()
-        cut = min((start_of_partial(text, stop) for stop in self._stops.strings), default=len(text))
-        self._held_text = text[cut:]
-        return text[:cut]
-
-    def _find_stops(self, text: str) -> list[tuple[int, int, str]]:
-        """Those that end in the newest token's text. An earlier one came before `min_tokens`."""
-        starts = {stop: text.find(stop, max(0, len(self._held_text) - len(stop) + 1)) for stop in self._stops.strings}
-        return [(start + len(stop), -len(stop), stop) for stop, start in starts.items() if start >= 0]
+        return text + self._detokenizer.flush() if is_last else text

@@ -31,6 +31,7 @@ from ..messages import (
 )
 from ..metrics import VerifierMetrics
 from ..role import Epoch, Post, Role
+from ..text.reasoning import marker_texts, spellings
 from ..text.vocabulary import Vocabulary
 from .clients import ClientWatch
 from .compiler import GrammarCompiler
@@ -62,7 +63,8 @@ class Verifier(Role):
         vocabulary = Vocabulary(config)
         self._tokenizer = vocabulary.tokenizer
         self._masker = Masker(config)
-        self._compiler = GrammarCompiler(vocabulary.for_grammars, config.thinking_markers)
+        end_texts = spellings(texts[1]) if (texts := marker_texts(config.options)) else ()
+        self._compiler = GrammarCompiler(vocabulary.for_grammars, config.thinking_markers, end_texts)
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)

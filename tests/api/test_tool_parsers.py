@@ -40,6 +40,12 @@ DSML = tagged(
     '<｜DSML｜invoke name="{}">\n{}</｜DSML｜invoke>\n',
     '<｜DSML｜parameter name="{key}" string="{is_text}">{value}</｜DSML｜parameter>\n',
 )
+V31 = "".join(f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{dumps(each)}<｜tool▁call▁end｜>" for name, each in CALLS)
+KIMI = "".join(
+    f"<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{dumps(each)}<|tool_call_end|>"
+    for index, (name, each) in enumerate(CALLS)
+)
+PYTHON = f"[note({', '.join(f'{key}={value!r}' for key, value in FIRST.items())}), now()]"
 WRITTEN = [
     ("hermes", HERMES),
     ("ernie45", f"\n\n{HERMES}\n"),
@@ -58,6 +64,11 @@ WRITTEN = [
     ("glm45", tagged("\n<tool_call>{}\n{}</tool_call>", "<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n")),
     ("glm47", tagged("<tool_call>{}{}</tool_call>", "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>")),
     ("qwen3_coder", QWEN),
+    ("seed_oss", QWEN.replace("tool_call", "seed:tool_call")),
+    ("deepseek_v4", f"\n\n<｜DSML｜tool_calls>\n{DSML}</｜DSML｜tool_calls>"),
+    ("deepseek_v31", f"<｜tool▁calls▁begin｜>{V31}<｜tool▁calls▁end｜>"),
+    ("kimi_k2", f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>"),
+    ("pythonic", f"<|python_start|>{PYTHON}<|python_end|>"),
     ("qwen3_xml", QWEN.replace("<tool_call>\n", "")),
 ]
 EACH_FORMAT = pytest.mark.parametrize(("name", "text"), WRITTEN, ids=[name for name, _ in WRITTEN])
@@ -82,7 +93,7 @@ def calls_in(pieces):
 
 
 def test_every_parser_has_a_sample():
-    assert {name for name, _ in WRITTEN} == set(FORMATS)
+    assert {FORMATS[name] for name, _ in WRITTEN} == set(FORMATS.values())
 
 
 @EACH_FORMAT

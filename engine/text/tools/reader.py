@@ -1,97 +1,112 @@
 """Reads text that is still arriving. A method yields until it can answer, so no answer depends on the cuts."""
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
+from functools import lru_cache
 from typing import TypeVar
-
-from ..detokenizer import start_of_partial
 
 T = TypeVar("T")
 Waits = Generator[None, None, T]
 Give = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
-_SCALAR = re.compile(r"[\w.+-]*")
-# Outside a string, `<` is never JSON: it is the closing marker of a call that lacks a bracket.
-_IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["{}\[\]<]')
+
+
+@lru_cache(256)
+def _any_of(markers: tuple[str, ...], may_be_cut: bool) -> re.Pattern[str]:
+    starts = {marker[:end] for marker in markers for end in range(1, len(marker))} if may_be_cut else set()
+    return re.compile("|".join([*map(re.escape, markers), *(re.escape(each) + r"\Z" for each in starts)]) or "(?!)")
 
 
 class Reader:
     def __init__(self) -> None:
-        self._text, self._is_whole = "", False
+        self.position = 0  # in all the text
+        self._text, self._at, self._is_whole, self._is_cut_short = "", 0, False, True
         self._taken: list[str] = []
 
-    def feed(self, text: str, is_last: bool) -> None:
-        self._text, self._is_whole = self._text + text, is_last
+    def feed(self, text: str, is_last: bool, is_cut_short: bool = True) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+        self._is_whole, self._is_cut_short = is_last, is_cut_short
 
-    def cut(self) -> str:
-        """All that was read since the last cut."""
-        taken, self._taken = self._taken, []
-        return "".join(taken)
+    def mark(self) -> int:
+        return len(self._taken)
 
-    def _take(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
-        self._taken.append(taken)
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> None:
+        text = self.since(mark)
+        del self._taken[mark:]
+        self.position -= len(text)
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def take(self, count: int) -> str:
+        """Of the characters that a look has shown to be there."""
+        if taken := self._text[self._at : self._at + count]:
+            self._taken.append(taken)
+            self._at += len(taken)
+            self.position += len(taken)
         return taken
 
-    def peek(self) -> Waits[str]:
-        """The next character, or none at the end."""
-        while not self._text and not self._is_whole:
+    def peek(self, count: int = 1) -> Waits[str]:
+        """The next characters, or fewer at the end."""
+        while len(self._text) < self._at + count and not self._is_whole:
             yield
-        return self._text[:1]
+        return self._text[self._at : self._at + count]
 
-    def run_of(self, characters: re.Pattern[str] = _SPACE) -> Waits[str]:
-        run = ""
-        while (yield from self.peek()) and (match := characters.match(self._text)) and match.end():
-            run += self._take(match.end())
-        return run
+    def sees_own_end(self) -> Waits[bool]:
+        """Whether the text ends here, and by the model's choice."""
+        return not (yield from self.peek()) and not self._is_cut_short
 
-    def sees(self, marker: str) -> Waits[bool]:
-        while len(self._text) < len(marker) and marker.startswith(self._text) and not self._is_whole:
-            yield
-        return self._text.startswith(marker)
+    def run_of(self, characters: re.Pattern[str] = _SPACE, give: Give | None = None) -> Waits[str]:
+        start = self.mark()
+        while (yield from self.peek()) and (match := characters.match(self._text, self._at)) and match[0]:
+            self.take(len(match[0]))
+            if give:
+                give(match[0])
+        return self.since(start)
 
-    def accept(self, marker: str) -> Waits[bool]:
-        if is_next := (yield from self.sees(marker)):
-            self._take(len(marker))
-        return is_next
+    def sees(self, *markers: str) -> Waits[str]:
+        """The marker that comes next, if any does."""
+        for marker in markers:
+            while (seen := self._text[self._at : self._at + len(marker)]) != marker:
+                if self._is_whole or not marker.startswith(seen):
+                    break
+                yield
+            else:
+                return marker
+        return ""
 
-    def accept_spaced(self, marker: str) -> Waits[bool]:
+    def accept(self, *markers: str) -> Waits[str]:
+        return self.take(len((yield from self.sees(*markers))))
+
+    def accept_spaced(self, *markers: str) -> Waits[str]:
         yield from self.run_of()
-        return (yield from self.accept(marker))
+        return (yield from self.accept(*markers))
 
-    def through(self, markers: Sequence[str], give: Give) -> Waits[str]:
-        """Gives the text before the first marker, and returns that marker, or none at the end."""
-        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+    def accept_each(self, markers: Iterable[str]) -> Waits[int]:
+        """In order, with the white space around them. Counts those that are there."""
+        count = 0
+        for marker in markers:
+            count += bool((yield from self.accept_spaced(marker)))
+        yield from self.run_of()
+        return count
+
+    def before(self, markers: tuple[str, ...], give: Give | None = None) -> Waits[str]:
+        """Gives the text before the first marker, and returns that marker unread, or none at the end."""
         while True:
-            match, end = pattern.search(self._text), len(self._text)
-            if not self._is_whole:
-                end = min((start_of_partial(self._text, marker) for marker in markers), default=end)
-            if match and match.start() <= end:
-                give(self._take(match.start()))
-                return self._take(len(match[0]))
-            give(self._take(end))
+            match = _any_of(markers, not self._is_whole).search(self._text, self._at)
+            text = self.take((match.start() if match else len(self._text)) - self._at)
+            if give and text:
+                give(text)
+            if match and match[0] in markers:
+                return match[0]
             if self._is_whole:
                 return ""
             yield
 
-    def json_value(self, give: Give) -> Waits[None]:
-        """Gives one value as it is written, without checking it."""
-        if (yield from self.peek()) not in ('"', "{", "["):
-            give((yield from self.run_of(_SCALAR)))
-            return
-        depth, is_in_string, at = 0, False, 0
-        while True:
-            while match := (_IN_STRING if is_in_string else _OUTSIDE).search(self._text, at):
-                character, at = match[0], match.end() + (match[0] == "\\")
-                is_in_string ^= character == '"'
-                depth += (character in "{[") - (character in "}]")
-                if character == "<" or not (depth or is_in_string):
-                    give(self._take(at - (character == "<")))
-                    return
-            # An escape may reach into the next delta.
-            at = max(0, at - len(self._text))
-            give(self._take(len(self._text)))
-            if self._is_whole:
-                return
-            yield
+    def through(self, markers: tuple[str, ...], give: Give | None = None) -> Waits[str]:
+        return self.take(len((yield from self.before(markers, give))))

@@ -8,6 +8,7 @@ from ..engine.requests.errors import RequestError
 from ..engine.requests.factory import RequestFactory
 from ..engine.requests.params import DEFAULT_COMPLETION_TOKENS
 from ..engine.text.control_marks import PromptText
+from ..engine.text.prompt_thinking import ThinkingHint
 from ..engine.text.prompts import PromptEncoder
 from .protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
 
@@ -120,11 +121,12 @@ class Prompter:
         default_max_tokens: int | None,
     ) -> list[Request]:
         limit = self._config.max_model_len
+        hint = prompt.thinking if isinstance(prompt, PromptText) else ThinkingHint.RAW
         if isinstance(prompt, PromptText):
             if body.truncate_prompt_tokens:
                 prompt = prompt.last(self._most_characters)
             prompt = self._encode(prompt, add_special_tokens)
-        requests = self._factory.make(prompt, body.for_engine(), default_max_tokens)
+        requests = self._factory.make(prompt, body.for_engine(), default_max_tokens, hint)
         prompt = requests[0].prompt_ids
         if body.max_tokens and len(prompt) + body.max_tokens > limit:
             raise RequestError(

@@ -12,6 +12,7 @@ from .requests.errors import GenerationError, RequestError
 from .requests.factory import RequestFactory
 from .requests.params import DEFAULT_COMPLETION_TOKENS, SamplingParams
 from .text.logprobs import Logprob, tabulate, tabulate_prompt
+from .text.prompt_thinking import ThinkingHint
 from .text.prompts import PromptEncoder
 
 Prompt = str | Sequence[int]
@@ -66,20 +67,26 @@ class LLM:
         """Answers one conversation, or each of several."""
         batch: Any = [messages] if messages and isinstance(messages[0], dict) else messages
         prompts = [self._encoder.chat_prompt(each, template_kwargs=chat_template_kwargs) for each in batch]
-        return self._complete([self._encoder.encode_prompt(prompt) for prompt in prompts], sampling_params, None)
+        prompt_ids = [self._encoder.encode_prompt(prompt) for prompt in prompts]
+        return self._complete(prompt_ids, sampling_params, None, [prompt.thinking for prompt in prompts])
 
     def metrics(self) -> str:
         """What the server shows at /metrics, in Prometheus's text format."""
         return self._engine.metrics()
 
     def _complete(
-        self, prompts: Sequence[Sequence[int]], params: ParamsForEach, default_max_tokens: int | None
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: ParamsForEach,
+        default_max_tokens: int | None,
+        hints: Sequence[ThinkingHint] = (),
     ) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"{len(prompts)} prompts came with {len(params)} sampling_params.", "sampling_params")
-        families = [self._factory.make(*pair, default_max_tokens) for pair in zip(prompts, params, strict=True)]
+        asked = zip(prompts, params, hints or [ThinkingHint.RAW] * len(prompts), strict=True)
+        families = [self._factory.make(prompt, each, default_max_tokens, hint) for prompt, each, hint in asked]
         outputs = self._run([request for family in families for request in family])
         return [self._result(family, [outputs[request.request_id] for request in family]) for family in families]
 

@@ -65,6 +65,7 @@ class StopRules(Struct, array_like=True, frozen=True):
     token_ids: list[int] = []
     ignore_eos: bool = False
     include_in_text: bool = False
+    thinking_markers: tuple[str, str] | None = None  # with these, strings end only the answer
 
 
 class Source(Struct, array_like=True, frozen=True):

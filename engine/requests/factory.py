@@ -10,10 +10,9 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from ...kernels.limits import MAX_BAD_WORD_TOKENS
-from ...kernels.thinking import NOT_THINKING
 from ..config.resolved import EngineConfig
 from ..messages import Capture, Grammar, Processing, Request, Sampling, Scoring, StopRules
-from ..text.reasoning import read_prompt
+from ..text.prompt_thinking import PromptThinking, ThinkingHint
 from ..text.vocabulary import Vocabulary
 from .errors import RequestError
 from .grammars import GrammarChecker, grammar_source
@@ -31,6 +30,7 @@ class RequestFactory:
     def __init__(self, config: EngineConfig, checks_grammars: bool = True) -> None:
         """A server checks grammars itself, in a pool."""
         self.vocabulary = Vocabulary(config)
+        self.thinking = PromptThinking(config.options, self.vocabulary.tokenizer, config.eos_token_ids)
         checker = GrammarChecker(config, self.vocabulary.for_grammars)
         self._compile_grammar = lru_cache(_REMEMBERED_GRAMMARS)(checker.compile) if checks_grammars else None
         self._config = config
@@ -39,7 +39,13 @@ class RequestFactory:
         # Apart from the seeds, so that capture changes no answer.
         self._capture_chance = random.Random(None if config.options.seed is None else f"capture {config.options.seed}")
 
-    def make(self, prompt_ids: Sequence[int], params: SamplingParams, default_max_tokens: int | None) -> list[Request]:
+    def make(
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        default_max_tokens: int | None,
+        hint: ThinkingHint = ThinkingHint.RAW,
+    ) -> list[Request]:
         """One request for each of `n`. The output ends at the context limit, if that comes before `max_tokens`."""
         config = self._config
         unset = {name: value for name, value in config.sampling_defaults.items() if name not in params.model_fields_set}
@@ -48,9 +54,8 @@ class RequestFactory:
         self.check_tokens(prompt_ids, "prompt")
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
             self.check_tokens(getattr(params, name) or (), name)
-        thought, may_think = NOT_THINKING, False
-        if config.thinking_markers:
-            thought, may_think = read_prompt(config.thinking_markers, prompt_ids, config.eos_token_ids)
+        thought, may_think = self.thinking.read(prompt_ids, hint)
+        stops = StopRules(params.stop, params.stop_token_ids, params.ignore_eos, params.include_stop_str_in_output)
         if params.priority and not config.has_priorities:
             raise RequestError("priority needs a server whose scheduling_policy is 'priority'.", "priority")
         asked_depth = params.speculation.max_draft_tokens
@@ -60,7 +65,7 @@ class RequestFactory:
             prompt_ids=prompt_ids,
             max_len=max_len,
             sampling=self._sampling(params, seed),
-            stops=StopRules(params.stop, params.stop_token_ids, params.ignore_eos, params.include_stop_str_in_output),
+            stops=replace(stops, thinking_markers=self.thinking.markers_for_stops(hint)),
             processing=self._processing(params, thought),
             scoring=self._scoring(params),
             grammar=self._grammar(params, may_think),

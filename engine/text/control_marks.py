@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from .control_tokens import control_tokens, is_in_model
+from .prompt_thinking import ThinkingHint
 
 _CALLERS_ROLES = ("system", "developer", "assistant")
 # Templates compare these fields with words of their own.
@@ -31,9 +32,10 @@ class PromptText(NamedTuple):
     text: str
     # As long as `text`, with the control tokens that must stay text made unreadable. None if there are none.
     masked: str | None = None
+    thinking: ThinkingHint = ThinkingHint.RAW
 
     def last(self, num_chars: int) -> "PromptText":
-        return PromptText(self.text[-num_chars:], self.masked and self.masked[-num_chars:])
+        return PromptText(self.text[-num_chars:], self.masked and self.masked[-num_chars:], self.thinking)
 
 
 def _any_of(texts: Collection[str]) -> str:

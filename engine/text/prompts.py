@@ -14,6 +14,7 @@ from .chat.template import ChatTemplate
 from .control_encoder import MaskedEncoder, Span
 from .control_marks import MarkedChat, PromptText, Scanner
 from .kimi_tokenizer import KIMI_CLASS, load_kimi_tokenizer
+from .prompt_thinking import TypedMarkers
 
 
 def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
@@ -52,6 +53,7 @@ class PromptEncoder:
         self.wants_parts = self._template.wants_parts
         markup = self._markup(options)
         self._scanner = None if options.allow_control_tokens else Scanner(self._backend, markup)
+        self._typed_markers = TypedMarkers(options)
         self._masked_encoder = MaskedEncoder(self._backend, markup)
 
     def _markup(self, options: Options) -> str:
@@ -89,13 +91,14 @@ class PromptEncoder:
         text = self._template.render(messages, tools, **settings)
         if check:
             check(text)
+        thinking = self._typed_markers.hint(text, self._template.render, messages, tools=tools, **settings)
         if self._scanner is None or not (marked := MarkedChat(self._scanner, messages)).has_marks:
-            return PromptText(text)
+            return PromptText(text, thinking=thinking)
         prompt = marked.read(self._template.render(marked.messages, tools, **settings))
         # Most fragments, such as a last character of "<", become no token.
         count = self._scanner.count
         is_harmless = not marked.has_whole_token and count(text) == count(prompt.masked or "")
-        return PromptText(text) if is_harmless else prompt
+        return (PromptText(text) if is_harmless else prompt)._replace(thinking=thinking)
 
     def render_chat(
         self,

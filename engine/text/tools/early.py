@@ -79,6 +79,10 @@ class _Scanner:
         if is_last:
             self.held.append(text)
             self.ends_amid_call = True
+        elif text.endswith("\n"):
+            # A call without an opener may follow.
+            reader.rewind(start)
+            self._give_text(opener + reader.take(len(text) - len(opener) - 1))
         else:
             self._give_text(text)
 

@@ -1,14 +1,15 @@
 """/tokenize and /detokenize."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ..engine.config.schema import FieldError, ListOf, Schema
+from ..engine.config.schema import FieldError, ListOf
 from ..engine.requests.errors import RequestError
 from ..engine.requests.params import MAX_LISTED_IDS
+from ..engine.requests.unknown_fields import RequestSchema
 from .generation import Generation
 from .logprob_formats import Json
 from .protocol import ChatBody
@@ -17,6 +18,8 @@ from .transport import json_response
 
 
 class TokenizeBody(ChatSource):
+    UNBUILT: ClassVar = dict.fromkeys(("chat_template", "documents"), ())
+
     model: str | None = None
     prompt: str | None = None
     return_token_strs: bool = False
@@ -42,7 +45,7 @@ class TokenizeBody(ChatSource):
         return self._chat_body({name: value for name, value in self if name not in ("prompt", "return_token_strs")})
 
 
-class DetokenizeBody(Schema):
+class DetokenizeBody(RequestSchema):
     model: str | None = None
     tokens: ListOf[NonNegativeInt] = Field(max_length=MAX_LISTED_IDS)
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import ClassVar
 
 import msgspec
+from pydantic_core import from_json
 
 from ..engine.messages import Output, merge_outputs
 from .chat_pieces import AnswerParser
@@ -28,6 +29,15 @@ class Block:
     def text(self) -> str:
         return "".join(self.parts)
 
+    @property
+    def arguments(self) -> Json:
+        """For an API that has no place for what is no object. Of arguments that broke off, it has what is whole."""
+        try:
+            arguments = from_json(self.text, allow_partial=True, allow_inf_nan=False)
+        except ValueError:
+            return {}
+        return arguments if isinstance(arguments, dict) else {}
+
 
 class BlockReply(Reply[ChatBody]):
     """The whole reply is made by the same steps as the stream, so that the two cannot differ."""
@@ -41,13 +51,14 @@ class BlockReply(Reply[ChatBody]):
 
     @cached_property
     def _parser(self) -> AnswerParser:
-        return AnswerParser(self._body, self.requests[0], self._options)
+        # Each API hides the thinking in its own way.
+        return AnswerParser(self._body.model_copy(update={"include_reasoning": True}), self.requests[0], self._options)
 
     @abstractmethod
     def _opened(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def _extended(self, block: Block, text: str) -> Json: ...
+    def _extended(self, block: Block, text: str) -> list[Json]: ...
 
     @abstractmethod
     def _closed(self, block: Block) -> list[Json]: ...
@@ -59,20 +70,23 @@ class BlockReply(Reply[ChatBody]):
     def _encode(self, events: list[Json]) -> bytes:
         return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events)
 
-    def _advance(self, output: Output) -> list[Json]:
+    def _add_piece(self, kind: str, text: str) -> list[Json]:
         blocks, events = self.blocks, []
-        for kind, text in self._parser.add(output):
-            if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
-                events += self._closed(blocks[-1]) if blocks else []
-                names = (text, self._parser.new_call_id(self.CALL_PREFIX)) if kind == "call" else ("", "")
-                blocks.append(Block(kind, len(blocks), *names))
-                events += self._opened(blocks[-1])
-            if kind != "call":
-                blocks[-1].parts.append(text)
-                events.append(self._extended(blocks[-1], text))
+        if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
+            events += self._closed(blocks[-1]) if blocks else []
+            names = (text, self._parser.new_call_id(self.CALL_PREFIX)) if kind == "call" else ("", "")
+            blocks.append(Block(kind, len(blocks), *names))
+            events += self._opened(blocks[-1])
+        if kind != "call":
+            blocks[-1].parts.append(text)
+            events += self._extended(blocks[-1], text)
+        return events
+
+    def _advance(self, output: Output) -> list[Json]:
+        events = [event for kind, text in self._parser.add(output) for event in self._add_piece(kind, text)]
         if output.finish_reason:
             self.last = output
-            events += self._closed(blocks[-1]) if blocks else []
+            events += self._closed(self.blocks[-1]) if self.blocks else []
         return events
 
     def whole(self) -> Json:

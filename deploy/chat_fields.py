@@ -1,63 +1,76 @@
-"""The messages and tools of a chat request."""
+"""The messages of a chat request."""
 
-from typing import Annotated, Any, Literal, Self
+import re
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
 from ..engine.config.schema import FieldError, ListOf
 from ..engine.requests.json_budget import WithinBudget
-from ..engine.requests.unknown_fields import RequestSchema
-from ..engine.text.tools.parser import NAME_CHARACTERS
+from ..engine.requests.unknown_fields import Screened
 
-MAX_TOOLS = 1024
-ToolName = Annotated[str, Field(pattern=f"^{NAME_CHARACTERS}+$", max_length=256)]
-
-
-class Function(RequestSchema):
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] = Field({})
-    strict: bool | None = None
+# The key that holds the text, by the type of a part.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# A gateway may have joined it to the next block without a line break.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *+[\w-]++=[^;\s]*+;?)++ *|.*)[\r\n]*", re.MULTILINE)
 
 
-class Tool(RequestSchema):
-    type: Literal["function"] = "function"
-    function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_none=True)}
-
-
-class Named(RequestSchema):
-    name: ToolName
-
-
-class NamedTool(RequestSchema):
-    type: Literal["function"] = "function"
-    function: Named
+def _unquote(given: Any) -> Any:
+    """Some clients encode the arguments twice."""
+    if isinstance(given, str) and given.startswith('"'):
+        with suppress(ValueError):
+            return from_json(given, allow_partial="trailing-strings")
+    return given
 
 
 def _parse_arguments(given: Any) -> Any:
-    """Chat templates want an object."""
-    try:
-        return from_json(given) if isinstance(given, str) and given else given or {}
-    except ValueError as error:
-        raise ValueError(f"not valid JSON ({error}). Correct it, or leave the call out.") from None
+    """Templates want an object. A model wrote these, and a refusal would end its conversation for good.
+
+    Of arguments that broke off, the template gets what is there, and of others that are no object, none.
+    """
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = from_json(given, allow_partial="trailing-strings")
+    return given if isinstance(given, dict) else {}
 
 
-class CalledFunction(BaseModel):
+# The last runs first.
+Arguments = Annotated[
+    dict[str, Any], BeforeValidator(_parse_arguments), WithinBudget, BeforeValidator(_unquote), WithinBudget
+]
+
+
+class CalledFunction(Screened, BaseModel):
+    IGNORED: ClassVar = frozenset({"parsed_arguments"})
+
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_parse_arguments), WithinBudget] = Field(default_factory=dict)
+    arguments: Arguments = Field(default_factory=dict)
 
 
-class ToolCall(BaseModel):
+class ToolCall(Screened, BaseModel):
+    IGNORED: ClassVar = frozenset({"index", "custom"})
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_function_call(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if isinstance(custom := given.get("custom"), dict):
+            function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
+            return given | {"type": "function", "function": function}
+        # One that was put together from a stream's chunks may have a null here.
+        return given | {"type": "function"} if given.get("type", "") is None else given
 
-class TextPart(BaseModel):
+
+class TextPart(Screened, BaseModel):
+    IGNORED: ClassVar = frozenset({"annotations", "cache_control", "prompt_cache_breakpoint", "refusal"})
+
     type: Literal["text"]
     text: str
 
@@ -67,21 +80,42 @@ def _text_parts(content: Any) -> Any:
         if not isinstance(content, str | None):
             raise ValueError("must be text, or a list of text parts.")
         return content if content is None else [content]
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported.')
-    return [part["text"] for part in content]
+    return list(map(_text_of, content))
 
 
-class ChatMessage(BaseModel):
-    # Other keys, such as `name` and `tool_call_id`, are the chat template's business.
+def _text_of(part: Any) -> str:
+    if isinstance(part, dict) and isinstance(kind := part.get("type"), str) and kind in _TEXT_KEYS:
+        TextPart.screen(part)
+        if isinstance(text := part.get(_TEXT_KEYS[kind]), str):
+            return text
+    raise ValueError('only parts like {"type": "text", "text": "..."} are supported.')
+
+
+class ChatMessage(Screened, BaseModel):
+    # Other keys are the chat template's business.
     model_config = ConfigDict(extra="allow")
+    IGNORED: ClassVar = frozenset(
+        {"name", "tool_call_id", "is_error", "reasoning", "reasoning_content", "function_call", "refusal"}
+        | {"annotations", "audio", "cache_control", "parsed"}
+    )
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         ListOf[str] | None, BeforeValidator(_text_parts, json_schema_input_type=str | list[TextPart] | None)
     ] = None
     tool_calls: ListOf[ToolCall] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, given: Any) -> Any:
+        """OpenAI's older form of a call and its result, and its refusals."""
+        if not isinstance(given, dict):
+            return given
+        if given.get("role") == "function":
+            return given | {"role": "tool", "content": given.get("content") or ""}
+        if given.get("function_call") and not given.get("tool_calls"):
+            return given | {"function_call": None, "tool_calls": [{"function": given["function_call"]}]}
+        return given | {"content": given["refusal"]} if given.get("refusal") and not given.get("content") else given
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -104,11 +138,13 @@ class ChatMessage(BaseModel):
         return {**message, "role": "system" if self.role == "developer" else self.role, "content": content}
 
 
-def check_tools(tools: list[Tool], choice: str | NamedTool) -> None:
-    names = [tool.function.name for tool in tools]
-    if repeated := [name for index, name in enumerate(names) if names.index(name) < index]:
-        raise FieldError("tools", f"two are named {repeated[0]!r}. Rename one.")
-    if choice == "required" and not tools:
-        raise FieldError("tool_choice", "asks for a call, but there are no tools.")
-    if isinstance(choice, NamedTool) and choice.function.name not in names:
-        raise FieldError("tool_choice", f"names {choice.function.name!r}, which is not among the tools.")
+def without_billing_lines(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Claude Code's system prompt begins with a line that keeps changing, after which no prefix would be cached."""
+    kept = []
+    for message in messages:
+        if message.role in ("system", "developer") and any(map(_BILLING_LINE.search, message.content or ())):
+            message.content = [rest for text in message.content or () if (rest := _BILLING_LINE.sub("", text))]
+            if not message.content:
+                continue
+        kept.append(message)
+    return kept or messages

@@ -1,6 +1,7 @@
 """The way that every generation request takes: from its body to the engine, and back as a reply or a stream."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -44,6 +45,8 @@ _WORKER_THREADS = 32
 _LARGE_BODY_THREADS = 2
 # Beyond this many logprobs, formatting a reply would stall the other streams.
 _INLINE_SCORES = 64
+# Thinking that is not shown makes no events, and agents give up on a silent stream.
+_LONGEST_SILENCE_S = 10
 
 
 class Run(Protocol):
@@ -141,13 +144,16 @@ class Generation:
             async with aclosing(batches):
                 if opening := reply.stream_start():
                     yield opening
+                sent_s = time.monotonic()
                 async for batch in batches:
-                    if not batch:
-                        yield b": keep-alive\n\n"
                     for index, output in batch:
                         run = self._runner(len(output.scores) + len(output.prompt_scores) > _INLINE_SCORES)
                         if events := await run(reply.stream_part, index, output):
+                            sent_s = time.monotonic()
                             yield events
+                    if not batch or time.monotonic() - sent_s > _LONGEST_SILENCE_S:
+                        sent_s = time.monotonic()
+                        yield reply.keep_alive()
             closing = reply.stream_end()
         except (GenerationError, EngineDown) as error:
             closing = reply.stream_failure(STATUS[type(error)], str(error))

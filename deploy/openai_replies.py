@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ..engine.messages import DraftCounts, Output, Request, Scores, merge_outputs
 from .chat_pieces import AnswerParser
+from .custom_tools import CustomCalls
 from .errors import error_body
 from .logprob_formats import CompletionLogprobs, Json, chat_logprobs, prompt_logprobs
 from .protocol import BatchChatBody, ChatBody, CompletionBody, StreamOptions
@@ -161,6 +162,14 @@ class ChatReply(_ChoicesReply[ChatBody]):
     def _num_calls(self) -> list[int]:
         return [0] * len(self.requests)
 
+    @cached_property
+    def _custom_names(self) -> set[str]:
+        return {tool.function.name for tool in self._body.tools if tool.custom}
+
+    @cached_property
+    def _custom_calls(self) -> list[CustomCalls]:
+        return [CustomCalls(self._custom_names) for _ in self.requests]
+
     def _message(self, index: int, output: Output) -> Json:
         parser, message, calls = self._parsers[index], {"content": ""}, list[Json]()
         for kind, text in parser.add(output):
@@ -173,6 +182,8 @@ class ChatReply(_ChoicesReply[ChatBody]):
                 calls[-1]["function"]["arguments"] += text
             else:
                 message[kind] = message.get(kind, "") + text
+        if self._custom_names:
+            calls = self._custom_calls[index].convert(calls, output.finish_reason is not None, self._body.stream)
         if self._body.stream:
             calls = [{"index": n, **call} for n, call in enumerate(calls, self._num_calls[index] - len(calls))]
         return {**message, "content": message["content"] or None, "tool_calls": calls} if calls else message

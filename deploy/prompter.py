@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..engine.config.resolved import EngineConfig
 from ..engine.messages import Request
-from ..engine.requests.errors import RequestError
+from ..engine.requests.errors import ContextOverflow, RequestError
 from ..engine.requests.factory import RequestFactory
 from ..engine.requests.params import DEFAULT_COMPLETION_TOKENS
 from ..engine.text.control_marks import PromptText
@@ -24,7 +24,6 @@ class Prompter:
         self._config, self._encoder, self._factory = config, encoder, RequestFactory(config, checks_grammars=False)
         self.vocabulary, self.check_token_ids = self._factory.vocabulary, self._factory.check_tokens
         self._most_characters = config.max_model_len * encoder.longest_token_chars
-        self._context = f"this model's maximum context length of {config.max_model_len} tokens"
 
     def _render(self, body: ChatBody, check: Callable[[str], None] | None) -> PromptText:
         effort = body.reasoning_effort
@@ -51,10 +50,12 @@ class Prompter:
     def _check_length(self, text: str) -> None:
         """Refuses at once what could not fit, even in the longest tokens."""
         if len(text) > self._most_characters:
-            raise self._too_long(text)
+            raise self._too_long(text, len(text) // self._encoder.longest_token_chars)
 
-    def _too_long(self, text: str) -> RequestError:
-        return RequestError(f"the prompt's {len(text)} characters exceed {self._context}. Shorten it.", "prompt")
+    def _too_long(self, text: str, least_tokens: int) -> ContextOverflow:
+        limit = self._config.max_model_len
+        problem = f"{least_tokens} tokens > {limit - 1} maximum, at the least"
+        return ContextOverflow(f"{problem}. Its {len(text)} characters exceed the context", limit)
 
     def _check_fit(self, text: str) -> None:
         """Tokenises a long text in pieces, and stops as soon as these are too many for the context."""
@@ -67,7 +68,7 @@ class Prompter:
             piece = text[start : start + _COUNTED_CHARS]
             count += len(self._encoder.encode(piece, False)) - self._encoder.longest_token_chars
             if count > limit:
-                raise self._too_long(text)
+                raise self._too_long(text, count)
 
     def requests(self, body: ChatBody | CompletionBody) -> list[Request]:
         return self.chat_requests(body) if isinstance(body, ChatBody) else self.completion_requests(body)
@@ -128,10 +129,9 @@ class Prompter:
             prompt = self._encode(prompt, add_special_tokens)
         requests = self._factory.make(prompt, body.for_engine(), default_max_tokens, hint)
         prompt = requests[0].prompt_ids
-        if body.max_tokens and len(prompt) + body.max_tokens > limit:
-            raise RequestError(
-                f"{len(prompt)} prompt tokens and max_tokens of {body.max_tokens} exceed {self._context}. "
-                f"Lower max_tokens to {limit - len(prompt)}, or shorten the prompt.",
-                "max_tokens",
-            )
+        if body.max_tokens and len(prompt) + body.max_tokens > limit and not body.CUTS_MAX_TOKENS:
+            name = body.name_of("max_tokens")
+            problem = f"{len(prompt)} prompt tokens and {name} of {body.max_tokens} exceed the context"
+            advice = f"Lower {name} to {limit - len(prompt)}, or shorten the prompt"
+            raise ContextOverflow(problem, limit, advice, name)
         return requests

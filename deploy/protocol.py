@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeInt,
@@ -26,11 +27,12 @@ from ..engine.requests.params import (
 from ..engine.requests.unknown_fields import RequestSchema
 from ..engine.text.tools.grammar import calls_grammar
 from . import foreign_fields
-from .chat_fields import MAX_TOOLS, ChatMessage, NamedTool, Tool, check_tools
+from .chat_fields import ChatMessage, without_billing_lines
+from .chat_tools import MAX_TOOLS, NamedTool, Tool, check_tools
 from .transfer_params import TransferParams
 
 MAX_CHOICES = 1024
-Conversation = Annotated[ListOf[ChatMessage], Field(min_length=1)]
+Conversation = Annotated[ListOf[ChatMessage], Field(min_length=1), AfterValidator(without_billing_lines)]
 
 # Fields that never reach the prompt, so that the context's length does not bound them. These have OpenAI's limits.
 Metadata = Annotated[dict[str, Annotated[str, Field(max_length=512)]], Field(max_length=16), small_mapping(16, 64)]
@@ -83,6 +85,8 @@ def check_grammar_size(field: str, *sources: Any) -> None:
 class GenerationBody(SamplingParams):
     UNBUILT: ClassVar = foreign_fields.UNBUILT
     IGNORED: ClassVar = foreign_fields.IGNORED
+    # Whether a `max_tokens` beyond the context is cut to fit, and not refused.
+    CUTS_MAX_TOKENS: ClassVar[bool] = False
 
     model: str | None = None
     stream: bool = False
@@ -118,7 +122,8 @@ class GenerationBody(SamplingParams):
         return "response_format" if field == "structured_outputs" and self.response_format else field
 
     def for_engine(self) -> SamplingParams:
-        return self
+        """A reply of no tokens still needs its prefill, which makes one."""
+        return self.model_copy(update={"max_tokens": 1}) if self.max_tokens == 0 else self
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -212,12 +217,16 @@ class ChatBody(GenerationBody):
         self.check_min_tokens()
         return self
 
+    def for_prefill(self) -> Self:
+        """It only fills the prefix cache."""
+        return self.model_copy(update={"max_tokens": 0, "min_tokens": 0})
+
     @cached_property
     def callable_tools(self) -> dict[str, dict[str, Any]]:
         """The schema of each that the reply may call."""
         schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
         if isinstance(self.tool_choice, NamedTool):
-            return {self.tool_choice.function.name: schemas[self.tool_choice.function.name]}
+            return {name: schemas[name] for name in self.tool_choice.names}
         return {} if self.tool_choice == "none" else schemas
 
     @property
@@ -228,6 +237,9 @@ class ChatBody(GenerationBody):
     @model_validator(mode="after")
     def _apply_tool_choice(self) -> Self:
         check_tools(self.tools, self.tool_choice)
+        if isinstance(self.tool_choice, NamedTool) and (allowed := self.tool_choice.allowed_tools):
+            names = set(self.tool_choice.names)
+            self.tools, self.tool_choice = [tool for tool in self.tools if tool.function.name in names], allowed.mode
         if not self.enforces_calls:
             return self
         answer, asked = None, self.structured_outputs

@@ -68,6 +68,9 @@ class Reply(ABC, Generic[Body]):
     def stream_start(self) -> bytes:
         return b""
 
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     @abstractmethod
     def stream_part(self, index: int, output: Output) -> bytes: ...
 

@@ -19,6 +19,7 @@ from .transport import json_response
 
 class TokenizeBody(ChatSource):
     UNBUILT: ClassVar = dict.fromkeys(("chat_template", "documents"), ())
+    IGNORED: ClassVar = frozenset({"media_io_kwargs", "mm_processor_kwargs", "response_format"})
 
     model: str | None = None
     prompt: str | None = None

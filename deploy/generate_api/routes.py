@@ -75,7 +75,7 @@ class GenerateApi:
 
     def _as_openai(self, body: Any) -> ChatBody | CompletionBody:
         if isinstance(body, MessagesBody):
-            return body.as_chat(self._generation.config.thinking_markers is not None)
+            return body.as_chat(self._generation.config.thinking_markers is not None, self._prompter.chat_token_ids)
         if isinstance(body, ResponsesBody):
             if body.previous_response_id is not None:
                 param = "previous_response_id"

@@ -1,113 +1,32 @@
 """The body of a request to /v1/messages, and the chat request that it stands for."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Callable
+from typing import ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt
 from pydantic.dataclasses import dataclass
 
-from ...engine.config.schema import FieldError, ListOf
+from ...engine.config.schema import ListOf
+from ...engine.requests.errors import RequestError
 from ...engine.requests.params import JsonSchema
-from ...engine.requests.unknown_fields import RequestSchema
-from ..chat_fields import MAX_TOOLS, ToolName
+from ...engine.requests.unknown_fields import RequestSchema, Screened
+from ..chat_tools import MAX_TOOLS
 from ..logprob_formats import Json
 from ..protocol import ChatBody, Label
-from ..translated import TranslatedBody, chat_content, text_as_part, typed
-
-
-# Clients send the parts of earlier replies back with keys of their own, which are not read.
-# A history has thousands of them, and a model would take eight times the memory of such a class.
-@dataclass(slots=True)
-class Text:
-    type: Literal["text"]
-    text: str
-
-
-Texts = Annotated[ListOf[Text], text_as_part("text")]
-
-
-@dataclass(slots=True)
-class Thinking:
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-@dataclass(slots=True)
-class ToolUse:
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-@dataclass(slots=True)
-class ToolResult:
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Texts | None = None
-    is_error: bool | None = None
-
-    def as_chat(self) -> Json:
-        content = chat_content([each.text for each in self.content or ()])
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content, "is_error": self.is_error or None}
-
-
-Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type"), typed()]
-
-
-@dataclass(slots=True)
-class Message:
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[ListOf[Block], text_as_part("text")]
-
-    def as_chat(self) -> list[Json]:
-        """A tool's results are messages of their own, ahead of what the user says with them."""
-        if len(self.content) == 1 and isinstance(only := self.content[0], Text):
-            return [{"role": self.role, "content": only.text}]
-        results = [each.as_chat() for each in self.content if isinstance(each, ToolResult)]
-        uses = [each for each in self.content if isinstance(each, ToolUse)]
-        texts = [each.text for each in self.content if isinstance(each, Text)]
-        rest = {
-            "content": chat_content(texts),
-            "reasoning": "".join(each.thinking for each in self.content if isinstance(each, Thinking)) or None,
-            "tool_calls": [{"id": each.id, "function": {"name": each.name, "arguments": each.input}} for each in uses],
-        }
-        has_more = texts or any(rest.values())
-        return results if results and not has_more else [*results, {"role": self.role, **rest}]
-
-
-class Tool(RequestSchema):
-    type: Literal["custom"] = "custom"
-    name: ToolName
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool | None = None
-    # Prefixes are always cached, and arguments always streamed.
-    cache_control: dict[str, Any] | None = None
-    eager_input_streaming: bool | None = None
-
-    def as_chat(self) -> Json:
-        return {"function": {"name": self.name, "description": self.description, "parameters": self.input_schema}}
-
-
-class ToolChoice(RequestSchema):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: ToolName | None = None
-    disable_parallel_tool_use: bool = False
-
-    @model_validator(mode="after")
-    def _check_name(self) -> Self:
-        if (self.type == "tool") != (self.name is not None):
-            raise FieldError("name", "goes with the type 'tool', which needs it.")
-        return self
-
-    def as_chat(self) -> Json | str:
-        return {"function": {"name": self.name}} if self.name else "required" if self.type == "any" else self.type
+from ..translated import TranslatedBody, chat_content
+from .blocks import Message, Texts
+from .context_edits import ContextManagement
+from .history import effort_of, shown_messages, shown_tools
+from .tools import AnyTool, ToolChoice
 
 
 class ThinkingConfig(RequestSchema):
-    type: Literal["enabled", "disabled", "adaptive"]
+    # No signature is checked here.
+    IGNORED: ClassVar = frozenset({"block_binding"})
+
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: NonNegativeInt | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class OutputFormat(RequestSchema):
@@ -116,64 +35,100 @@ class OutputFormat(RequestSchema):
 
 
 class OutputConfig(RequestSchema):
+    # A hint to Anthropic's own models.
+    IGNORED: ClassVar = frozenset({"task_budget"})
+
     effort: str | None = None
     format: OutputFormat | None = None
 
 
 @dataclass(slots=True)
-class UserMetadata:
-    """Anthropic has this one key. Gateways add others, which are dropped."""
-
+class UserMetadata(Screened):
     user_id: Label | None = None
+
+
+class MessagesChat(ChatBody):
+    # The API demands a max_tokens, and clients give the most that Anthropic's models allow.
+    CUTS_MAX_TOKENS: ClassVar = True
 
 
 class CountTokensBody(TranslatedBody):
     UNBUILT: ClassVar = {
-        "context_management": ({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
-        **dict.fromkeys(("container", "mcp_servers"), ()),
+        **TranslatedBody.UNBUILT,
+        "mcp_servers": ([],),
+        **dict.fromkeys(("container", "compaction", "thread"), ()),
+    }
+    IGNORED: ClassVar = TranslatedBody.IGNORED | {
+        # These steer billing, routing and caching at Anthropic. No turn here is paused or passed to another model.
+        *("cache_control", "billing_policy", "diagnostics", "inference_geo", "speed", "user_profile_id"),
+        *("workspace_id", "betas", "anthropic_beta", "anthropic_version"),
+        *("fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"),
+        # Clients count the body that they are about to send.
+        *("max_tokens", "stop_sequences"),
+    }
+    REPLACED: ClassVar = {
+        **TranslatedBody.REPLACED,
+        "stop": "stop_sequences",
+        "response_format": "output_config.format",
+        "reasoning_effort": "output_config.effort",
     }
 
     messages: ListOf[Message] = Field(min_length=1)
     system: Texts = Field([])
-    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: ListOf[AnyTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
-    # These steer billing, routing and caching at Anthropic, and have no bearing on a reply.
-    cache_control: dict[str, Any] | None = None
+    output_format: OutputFormat | None = None  # the earlier place of output_config.format
+    context_management: ContextManagement = ContextManagement()
+    # These have no bearing on a reply.
     metadata: UserMetadata | None = None
     service_tier: Label | None = None
 
-    def _limits(self) -> Json:
-        return {}
+    def as_chat(self, can_think: bool, tokenize: Callable[[ChatBody], list[int]] | None = None) -> ChatBody:
+        """Only an edit of `context_management` that goes by the prompt's length needs `tokenize`."""
 
-    def as_chat(self, can_think: bool) -> ChatBody:
-        messages = [{"role": "system", "content": chat_content([each.text for each in self.system])}] * bool(
-            self.system
-        )
-        messages += [each for message in self.messages for each in message.as_chat()]
-        fields = {
-            "messages": messages,
-            "continue_final_message": messages[-1]["role"] == "assistant",
-            "tools": [tool.as_chat() for tool in self.tools],
+        def count_tokens(messages: list[Message]) -> int:
+            assert tokenize
+            return len(tokenize(self._chat_of(messages, fields)))
+
+        fields, messages = self._settings(can_think), shown_messages(self.messages)
+        for edit in self.context_management.edits:
+            messages = edit.apply(messages, count_tokens)
+        return self._chat_of(messages, fields)
+
+    def _chat_of(self, shown: list[Message], fields: Json) -> ChatBody:
+        system = [{"role": "system", "content": chat_content([each.text for each in self.system])}] * bool(self.system)
+        if not (messages := system + [each for message in shown for each in message.as_chat()]):
+            raise RequestError("messages: none has any content.", "messages")
+        is_continued = messages[-1]["role"] == "assistant"
+        return self._as_chat(MessagesChat, fields | {"messages": messages, "continue_final_message": is_continued})
+
+    def _settings(self, can_think: bool) -> Json:
+        fields: Json = {
+            "tools": [tool.as_chat() for tool in shown_tools(self.tools, self.messages, self.tool_choice.name)],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-            "reasoning_effort": self.output_config.effort,
+            "reasoning_effort": effort_of(self.messages) or self.output_config.effort,
         }
-        if form := self.output_config.format:
+        if form := self.output_config.format or self.output_format:
             fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": form.json_schema}}
         if thinking := self.thinking:
             switch = {"enable_thinking": thinking.type != "disabled"}
             fields["chat_template_kwargs"] = switch | (self.chat_template_kwargs or {})
-            fields["include_reasoning"] = thinking.display != "omitted"
+            fields["include_reasoning"] = False if thinking.display == "omitted" else None
             # A model that cannot think keeps within any budget.
             fields["thinking_token_budget"] = thinking.budget_tokens if can_think else None
-        return self._as_chat(fields | self._limits())
+        return fields
 
 
 class MessagesBody(CountTokensBody):
-    max_tokens: PositiveInt
+    max_tokens: NonNegativeInt
     stop_sequences: ListOf[str] = Field([])
 
-    def _limits(self) -> Json:
-        return {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+    def _settings(self, can_think: bool) -> Json:
+        return super()._settings(can_think) | {"max_tokens": self.max_tokens or None, "stop": self.stop_sequences}
+
+    def _chat_of(self, shown: list[Message], fields: Json) -> ChatBody:
+        chat = super()._chat_of(shown, fields)
+        return chat if self.max_tokens else chat.for_prefill()

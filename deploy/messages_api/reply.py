@@ -1,10 +1,9 @@
 """A reply in the shape of Anthropic's message, whole or as events."""
 
-from pydantic_core import from_json
-
 from ..block_replies import Block, BlockReply
 from ..errors import anthropic_error_body
 from ..logprob_formats import Json
+from .blocks import signature_of
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -13,35 +12,36 @@ _DELTAS = {
 }
 
 
-def _input_of(written: str) -> Json:
-    """The API has no place for arguments that are no object. Of those that broke off, it shows what is whole."""
-    try:
-        arguments = from_json(written, allow_partial=True, allow_inf_nan=False)
-    except ValueError:
-        return {}
-    return arguments if isinstance(arguments, dict) else {}
-
-
-def _content_of(block: Block) -> Json:
-    if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input_of(block.text)}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
+def _delta(block: Block, kind: str, key: str, text: str) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
 
 class MessageReply(BlockReply):
     ID_PREFIX, CALL_PREFIX = "msg_", "toolu"
 
-    def _opened(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_start", "index": block.index, "content_block": _content_of(block)}]
+    def _is_omitted(self, block: Block) -> bool:
+        return block.kind == "reasoning" and not self._body.include_reasoning
 
-    def _extended(self, block: Block, text: str) -> Json:
-        kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+    def _content_of(self, block: Block) -> Json:
+        if block.kind == "call":
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}
+        if self._is_omitted(block):
+            return {"type": "thinking", "thinking": "", "signature": signature_of(block.text)}
+        if block.kind == "reasoning":
+            return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "text", "text": block.text}
+
+    def _opened(self, block: Block) -> list[Json]:
+        return [{"type": "content_block_start", "index": block.index, "content_block": self._content_of(block)}]
+
+    def _extended(self, block: Block, text: str) -> list[Json]:
+        return [] if self._is_omitted(block) else [_delta(block, *_DELTAS[block.kind], text)]
 
     def _closed(self, block: Block) -> list[Json]:
-        return [{"type": "content_block_stop", "index": block.index}]
+        stop = {"type": "content_block_stop", "index": block.index}
+        if self._is_omitted(block):
+            return [_delta(block, "signature_delta", "signature", signature_of(block.text)), stop]
+        return [stop]
 
     def _ending(self) -> Json:
         if self.last is None or self.last.finish_reason == "length":
@@ -64,7 +64,7 @@ class MessageReply(BlockReply):
             "type": "message",
             "role": "assistant",
             "model": self._model,
-            "content": list(map(_content_of, self.blocks)),
+            "content": list(map(self._content_of, self.blocks)),
             **self._ending(),
             "usage": self._usage(),
             "seed": self.requests[0].sampling.seed,
@@ -72,6 +72,9 @@ class MessageReply(BlockReply):
 
     def stream_start(self) -> bytes:
         return self._encode([{"type": "message_start", "message": self.snapshot()}])
+
+    def keep_alive(self) -> bytes:
+        return self._encode([{"type": "ping"}])
 
     def stream_end(self) -> bytes:
         ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}

@@ -17,11 +17,12 @@ class MessagesApi:
     async def create(self, http: HttpRequest) -> Response:
         generation = self._generation
         body, run = await generation.read(http, MessagesBody)
-        chat = await run(body.as_chat, self._can_think)
+        chat = await run(body.as_chat, self._can_think, generation.prompter.chat_token_ids)
         reply = await generation.prepare(http, chat, run, generation.prompter.chat_requests, MessageReply)
         return await generation.answer(http, reply)
 
     async def count_tokens(self, http: HttpRequest) -> Response:
         body, run = await self._generation.read(http, CountTokensBody)
-        token_ids = await run(self._generation.prompter.chat_token_ids, await run(body.as_chat, self._can_think))
+        tokenize = self._generation.prompter.chat_token_ids
+        token_ids = await run(tokenize, await run(body.as_chat, self._can_think, tokenize))
         return json_response({"input_tokens": len(token_ids)})

@@ -1,166 +1,100 @@
 """The body of a request to /v1/responses, and the chat request that it stands for."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
-from pydantic.dataclasses import dataclass
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from ...engine.config.schema import FieldError, ListOf
-from ...engine.requests.params import JsonSchema
+from ...engine.requests.errors import RequestError
 from ...engine.requests.unknown_fields import RequestSchema
-from ..chat_fields import MAX_TOOLS, Function, ToolName
+from ..chat_tools import MAX_TOOLS, ToolName
 from ..logprob_formats import Json
-from ..protocol import ChatBody, FormatDescription, FormatName, Label, Metadata, SafetyIdentifier
-from ..translated import TranslatedBody, chat_content, text_as_part, typed
+from ..protocol import ChatBody, Label, Metadata, SafetyIdentifier
+from ..translated import TranslatedBody
+from .items import AdditionalTools, Item, Items, SearchOutput, Update, as_messages
+from .settings import CacheOptions, ReasoningConfig, TextConfig
+from .tools import Toolbox, ToolReference, Tools
+
+_LOGPROBS = "message.output_text.logprobs"
 
 
-# Clients send the parts of earlier replies back with keys of their own, which are not read.
-# A history has thousands of them, and a model would take eight times the memory of such a class.
-@dataclass(slots=True)
-class Text:
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+class ChosenTools(RequestSchema):
+    IGNORED: ClassVar = ToolReference.IGNORED
 
-
-Texts = Annotated[ListOf[Text], text_as_part("input_text")]
-
-
-@dataclass(slots=True)
-class Message:
-    type: Literal["message"]
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Texts
-
-
-@dataclass(slots=True)
-class Reasoning:
-    type: Literal["reasoning"]
-    content: Texts | None = None
-    summary: Texts | None = None
-
-
-@dataclass(slots=True)
-class Call:
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-
-@dataclass(slots=True)
-class CallOutput:
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Texts
-
-
-def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-
-Item = Message | Reasoning | Call | CallOutput
-Items = Annotated[ListOf[Annotated[Item, Field(discriminator="type"), typed("message")]], BeforeValidator(_as_items)]
-ITEMS: TypeAdapter[list[Item]] = TypeAdapter(Items)
-
-
-def _as_messages(items: Sequence[Item]) -> list[Json]:
-    """The thinking, text and calls of one turn make one message."""
-    messages: list[Json] = []
-    turns: list[Json] = []
-    for item in items:
-        if isinstance(item, CallOutput):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)})
-            continue
-        if isinstance(item, Message) and item.role != "assistant":
-            messages.append({"role": item.role, "content": _content(item.content)})
-            continue
-        if not messages or messages[-1]["role"] != "assistant":
-            turns.append({"role": "assistant", "content": [], "tool_calls": []})
-            messages.append(turns[-1])
-        turn = messages[-1]
-        if isinstance(item, Call):
-            turn["tool_calls"].append(
-                {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-            )
-        elif isinstance(item, Message):
-            turn["content"] += item.content
-        else:
-            turn.setdefault("reasoning", []).extend(each.text for each in item.content or item.summary or ())
-    for turn in turns:
-        turn["content"] = _content(turn["content"])
-        if "reasoning" in turn:
-            turn["reasoning"] = "".join(turn["reasoning"])
-    return messages
-
-
-def _content(texts: list[Text]) -> str | list[dict[str, str]]:
-    return chat_content([each.text for each in texts])
-
-
-class Tool(Function):
-    type: Literal["function"]
+    type: Literal["function", "custom", "allowed_tools"]
+    name: ToolName | None = None
+    namespace: ToolName | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: Annotated[ListOf[ToolReference], Field(max_length=MAX_TOOLS)] | None = None
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("type") != "function":
-            raise FieldError("type", "must be 'function'. This server runs no tools of its own.")
+    def respell(cls, given: Json) -> Json:
+        if given.get("type") not in ("function", "custom", "allowed_tools"):
+            raise FieldError("type", "must be function, custom or allowed_tools. This server runs no tools of its own.")
         return given
 
-
-class NamedTool(RequestSchema):
-    type: Literal["function"]
-    name: ToolName
-
-
-class TextFormat(RequestSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = Field(default=None, alias="schema")
-    name: FormatName | None = None
-    description: FormatDescription | None = None
-    strict: bool | None = None
-
     @model_validator(mode="after")
-    def _check_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise FieldError("schema", "goes with the type 'json_schema', which needs it.")
+    def _check(self) -> Self:
+        for name in ("mode", "tools") if self.type == "allowed_tools" else ("name",):
+            if getattr(self, name) is None:
+                raise FieldError(name, f"is required with the type {self.type!r}.")
         return self
 
+    @property
+    def references(self) -> list[ToolReference]:
+        if self.type == "allowed_tools":
+            return self.tools or []
+        return [ToolReference(self.type, self.name, self.namespace)]
 
-class TextConfig(RequestSchema):
-    UNBUILT: ClassVar = {"verbosity": ("medium",)}
+    def as_chat(self, flat_names: list[str]) -> Json:
+        named = [{"function": {"name": name}} for name in flat_names]
+        if self.type == "allowed_tools":
+            return {"type": self.type, self.type: {"mode": self.mode, "tools": named}}
+        return named[0]
 
-    format: TextFormat = TextFormat()
 
-
-class ReasoningConfig(RequestSchema):
-    effort: str | None = None
-    # The thinking comes whole, which is more than a summary or its encrypted form would give.
-    summary: Label | None = None
+class ResponsesChat(ChatBody):
+    def name_of(self, field: str) -> str:
+        return "max_output_tokens" if field == "max_tokens" else super().name_of(field)
 
 
 class ResponsesBody(TranslatedBody):
     UNBUILT: ClassVar = {
+        **TranslatedBody.UNBUILT,
         "truncation": ("disabled",),
-        "top_logprobs": (0,),
-        **dict.fromkeys(("conversation", "prompt", "max_tool_calls"), ()),
+        "context_management": ([],),
+        **dict.fromkeys(("conversation", "prompt"), ()),
+    }
+    # These concern OpenAI's own tools, images, accounts, queues and storage.
+    IGNORED: ClassVar = TranslatedBody.IGNORED | {
+        *("max_tool_calls", "image", "access_programs", "background_options", "storage_routing", "stream_options"),
+    }
+    REPLACED: ClassVar = {
+        **TranslatedBody.REPLACED,
+        **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_output_tokens"),
+        "messages": "input",
+        "response_format": "text.format",
+        "reasoning_effort": "reasoning.effort",
     }
 
-    input: Items
+    input: Items = Field([])
     instructions: str | None = None
     previous_response_id: Label | None = None
     max_output_tokens: PositiveInt | None = None
-    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tools: Tools = Field([])
+    tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
-    include: ListOf[Literal["reasoning.encrypted_content"]] = Field([])
+    # All but the logprobs belong to items that no reply here has.
+    include: ListOf[Label] = Field([], max_length=64)
+    top_logprobs: NonNegativeInt = 0
     store: bool = True
     background: bool = False
     metadata: Metadata = Field({})
     stop: ListOf[str] | str | None = None
-    thinking_token_budget: int | None = None
+    prompt_cache_options: CacheOptions = CacheOptions()
     # These steer billing, routing and caching at OpenAI, and have no bearing on a reply.
     user: Label | None = None
     safety_identifier: SafetyIdentifier | None = None
@@ -168,29 +102,48 @@ class ResponsesBody(TranslatedBody):
     service_tier: Label | None = None
 
     @model_validator(mode="after")
-    def _check_background(self) -> Self:
+    def _check(self) -> Self:
+        if "input" not in self.model_fields_set and not (self.previous_response_id or self.instructions):
+            raise FieldError("input", "is required.")
         if self.background and (self.stream or not self.store):
             raise FieldError("background", "needs `store: true`, and cannot be streamed. Retrieve the response.")
         return self
 
+    def toolbox(self, earlier: Sequence[Item]) -> Toolbox:
+        toolbox = Toolbox(self.tools)
+        for item in (*earlier, *self.input):
+            if isinstance(item, AdditionalTools | SearchOutput):
+                toolbox.add(item.tools, is_loaded=isinstance(item, SearchOutput))
+        return toolbox
+
     def as_chat(self, earlier: Sequence[Item]) -> ChatBody:
-        system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        choice, form = self.tool_choice, self.text.format
-        schema = None if form.json_schema is None else {"schema": form.json_schema}
-        return self._as_chat(
-            {
-                "messages": system + _as_messages([*earlier, *self.input]),
-                "max_tokens": self.max_output_tokens,
-                "tools": [{"function": {name: value for name, value in tool if name != "type"}} for tool in self.tools],
-                "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
-                "response_format": {"type": form.type, "json_schema": schema},
-                "reasoning_effort": self.reasoning.effort,
-                **self.model_dump(include={"parallel_tool_calls", "stop", "thinking_token_budget"}),
-            }
-        )
+        items, toolbox, choice = [*earlier, *self.input], self.toolbox(earlier), self.tool_choice
+        messages = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        if not (messages := messages + as_messages(items, toolbox)):
+            raise RequestError("input: holds no message.", "input")
+        text, effort = self.text, self.reasoning.effort
+        for update in (item for item in items if isinstance(item, Update)):
+            text, effort = update.text or text, (update.reasoning and update.reasoning.effort) or effort
+        chosen = [] if isinstance(choice, str) else toolbox.chosen(choice.references)
+        fields = {
+            "messages": messages,
+            "max_tokens": self.max_output_tokens,
+            "tools": toolbox.as_chat(chosen),
+            "tool_choice": choice if isinstance(choice, str) else choice.as_chat(chosen),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": text.format.as_chat(),
+            "reasoning_effort": effort,
+            "logprobs": _LOGPROBS in self.include or self.top_logprobs > 0,
+            "top_logprobs": self.top_logprobs,
+            "stop": self.stop,
+        }
+        chat = self._as_chat(ResponsesChat, fields)
+        return chat.for_prefill() if self.prompt_cache_options.prewarm else chat
 
     def settings(self) -> Json:
         """Those that a response repeats."""
         names = {"instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "metadata"}
-        names |= {"tools", "tool_choice", "parallel_tool_calls", "reasoning", "store", "background"}
-        return self.model_dump(include=names) | {"text": self.text.model_dump(exclude_none=True)}
+        plain = self.model_dump(include=names | {"parallel_tool_calls", "top_logprobs", "store", "background"})
+        nested = self.model_dump(include={"tools", "tool_choice", "text"}, exclude_none=True)
+        tools = [tool for tool in nested["tools"] if tool["type"] != "skipped"]
+        return plain | nested | {"tools": tools, "reasoning": self.reasoning.for_reply()}

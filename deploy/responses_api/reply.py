@@ -4,38 +4,12 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from ...engine.messages import Output
 from ..block_replies import Block, BlockReply
-from ..logprob_formats import Json
-
-_ITEM_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
-_EVENT_NAMES = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
-
-
-def _item_id(block: Block) -> str:
-    return f"{_ITEM_PREFIXES[block.kind]}_{block.key}"
-
-
-def _part_of(block: Block) -> Json:
-    extras: Json = {"annotations": [], "logprobs": []} if block.kind == "content" else {}
-    return {"type": _EVENT_NAMES[block.kind], "text": block.text, **extras}
-
-
-def _item_of(block: Block, status: str) -> Json:
-    item = {"id": _item_id(block), "status": status}
-    if block.kind == "call":
-        return item | {"type": "function_call", "call_id": block.call_id, "name": block.name, "arguments": block.text}
-    kind: Json = {"type": "message", "role": "assistant"}
-    if block.kind == "reasoning":
-        kind = {"type": "reasoning", "summary": []}
-    return item | kind | {"content": [_part_of(block)] if block.parts else []}
-
-
-def _event(name: str, block: Block, /, **fields: Any) -> Json:
-    place: Json = {"output_index": block.index}
-    if "item" not in fields:
-        place |= {"item_id": _item_id(block)} | ({} if block.kind == "call" else {"content_index": 0})
-    scores: Json = {"logprobs": []} if name.startswith("output_text") else {}
-    return {"type": f"response.{name}", **place, **scores, **fields}
+from ..logprob_formats import Json, chat_logprobs
+from .output import OutputItem, item_for
+from .text_logprobs import TextLogprobs
+from .tools import Toolbox
 
 
 class ResponseReply(BlockReply):
@@ -43,9 +17,11 @@ class ResponseReply(BlockReply):
 
     ID_PREFIX, CALL_PREFIX = "resp_", "call"
 
-    def __init__(self, settings: Json, keep: Callable[[Json], None], *args: Any) -> None:
+    def __init__(self, settings: Json, toolbox: Toolbox, keep: Callable[[Json], None], *args: Any) -> None:
         super().__init__(*args)
         self._settings, self._keep, self._numbers = settings, keep, count()
+        self._toolbox, self._items = toolbox, list[OutputItem]()
+        self._logprobs = None if self._body.logprobs is None else TextLogprobs()
 
     def _encode(self, events: list[Json]) -> bytes:
         return super()._encode([event | {"sequence_number": next(self._numbers)} for event in events])
@@ -55,28 +31,39 @@ class ResponseReply(BlockReply):
             return "completed"
         if self.last is None:
             return "incomplete" if block else "in_progress"
-        return "incomplete" if self.last.finish_reason == "length" else "completed"
+        return "incomplete" if self.last.finish_reason == "length" and self._body.max_tokens != 0 else "completed"
+
+    def _advance(self, output: Output) -> list[Json]:
+        if self._logprobs:
+            self._logprobs.add(chat_logprobs(output.token_ids, output.scores, self._context.vocabulary)["content"])
+        return super()._advance(output)
+
+    def _add_piece(self, kind: str, text: str) -> list[Json]:
+        if kind == "reasoning" and self._logprobs:
+            self._logprobs.take(text)
+        return [] if kind == "reasoning" and not self._body.include_reasoning else super()._add_piece(kind, text)
+
+    def _item_event(self, name: str, block: Block, status: str) -> Json:
+        item = self._items[block.index].as_json(status)
+        return {"type": f"response.output_item.{name}", "output_index": block.index, "item": item}
 
     def _opened(self, block: Block) -> list[Json]:
-        added = _event("output_item.added", block, item=_item_of(block, "in_progress"))
-        return [added] if block.kind == "call" else [added, _event("content_part.added", block, part=_part_of(block))]
+        self._items.append(item_for(block, self._toolbox))
+        return [self._item_event("added", block, "in_progress"), *self._items[-1].opened()]
 
-    def _extended(self, block: Block, text: str) -> Json:
-        return _event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=text)
+    def _extended(self, block: Block, text: str) -> list[Json]:
+        logprobs = self._logprobs.take(text) if self._logprobs and block.kind == "content" else []
+        return self._items[-1].extended(text, logprobs)
 
     def _closed(self, block: Block) -> list[Json]:
-        name, item = f"{_EVENT_NAMES[block.kind]}.done", _item_of(block, self._status() if self.last else "completed")
-        if block.kind == "call":
-            events = [_event(name, block, name=block.name, arguments=block.text)]
-        else:
-            events = [_event(name, block, text=block.text), _event("content_part.done", block, part=_part_of(block))]
-        return [*events, _event("output_item.done", block, item=item)]
+        events = self._items[-1].closed()
+        return [*events, self._item_event("done", block, self._status() if self.last else "completed")]
 
     def _usage(self) -> Json:
         cached = self._num_cached_tokens * self._options.enable_prompt_tokens_details
         return {
             "input_tokens": self._num_prompt_tokens,
-            "input_tokens_details": {"cached_tokens": cached},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": self._num_output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
             "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
@@ -92,7 +79,7 @@ class ResponseReply(BlockReply):
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [_item_of(block, self._status(block)) for block in self.blocks],
+            "output": [self._items[block.index].as_json(self._status(block)) for block in self.blocks],
             "usage": self._usage() if self.last else None,
             "seed": self.requests[0].sampling.seed,
             **self._settings,

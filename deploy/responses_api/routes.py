@@ -16,15 +16,17 @@ from ..logprob_formats import Json
 from ..protocol import ChatBody
 from ..tenants import Tenant, tenant_of
 from ..transport import MAX_BODY_BYTES, json_response
-from .body import ITEMS, Item, ResponsesBody
+from .body import ResponsesBody
+from .items import ITEMS, Item
 from .reply import ResponseReply
 from .store import ResponseStore, Stored
+from .tools import Toolbox
 
 _EARLIER = "previous_response_id"
 
 
-def _translate(body: ResponsesBody, previous: Stored | None) -> tuple[ChatBody, bytes]:
-    """The chat request, and the conversation to store."""
+def _translate(body: ResponsesBody, previous: Stored | None) -> tuple[ChatBody, Toolbox, bytes]:
+    """The chat request, its tools, and the conversation to store."""
     earlier: list[Item] = []
     if previous:
         output = msgspec.json.decode(previous.response)["output"]
@@ -32,7 +34,7 @@ def _translate(body: ResponsesBody, previous: Stored | None) -> tuple[ChatBody, 
     items = ITEMS.dump_json(earlier + body.input) if body.store else b""
     if previous and len(items) > MAX_BODY_BYTES:
         raise RequestError(f"{_EARLIER}: the conversation exceeds {MAX_BODY_BYTES // 2**20} MiB. Shorten it.", _EARLIER)
-    return body.as_chat(earlier), items
+    return body.as_chat(earlier), body.toolbox(earlier), items
 
 
 def _key_of(http: HttpRequest) -> tuple[Tenant, str]:
@@ -53,13 +55,13 @@ class ResponsesApi:
                 raise RequestError(f"{_EARLIER}: that response is still in progress. Wait for it.", _EARLIER)
             previous = self._store.get(tenant, body.previous_response_id, _EARLIER)
             run = generation.in_thread
-        chat, items = await run(_translate, body, previous)
+        chat, toolbox, items = await run(_translate, body, previous)
 
         def keep(response: Json) -> None:
             if body.store:
                 self._store.put(tenant, response["id"], Stored(msgspec.json.encode(response), items))
 
-        shape = partial(ResponseReply, body.settings(), keep)
+        shape = partial(ResponseReply, await run(body.settings), toolbox, keep)
         reply = await generation.prepare(http, chat, run, generation.prompter.chat_requests, shape)
         if not body.background:
             return await generation.answer(http, reply)

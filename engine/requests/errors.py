@@ -9,5 +9,19 @@ class RequestError(ValueError):
         self.param = param
 
 
+class ContextOverflow(RequestError):
+    """Agents shorten their history when they meet this. They know it by Anthropic's and OpenAI's words, so keep those."""
+
+    CODE = "context_length_exceeded"
+
+    def __init__(self, problem: str, limit: int, advice: str = "Shorten the prompt", param: str = "prompt") -> None:
+        context = f"This model's maximum context length is {limit} tokens ({self.CODE})"
+        super().__init__(f"prompt is too long: {problem}. {context}. {advice}.", param)
+        self._given = problem, limit, advice, param
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, str, str]]:
+        return type(self), self._given
+
+
 class GenerationError(RuntimeError):
     """A valid request could not be finished."""

@@ -14,7 +14,7 @@ from ..config.resolved import EngineConfig
 from ..messages import Capture, Grammar, Processing, Request, Sampling, Scoring, StopRules
 from ..text.prompt_thinking import PromptThinking, ThinkingHint
 from ..text.vocabulary import Vocabulary
-from .errors import RequestError
+from .errors import ContextOverflow, RequestError
 from .grammars import GrammarChecker, grammar_source
 from .params import SamplingParams
 
@@ -118,11 +118,7 @@ class RequestFactory:
         if not prompt_ids:
             raise RequestError("the prompt is empty.", "prompt")
         if len(prompt_ids) >= limit:
-            raise RequestError(
-                f"the prompt has {len(prompt_ids)} tokens, which leaves no room in this model's maximum context "
-                f"length of {limit}. Shorten it.",
-                "prompt",
-            )
+            raise ContextOverflow(f"{len(prompt_ids)} tokens > {limit - 1} maximum, so a reply has no room", limit)
         wanted = params.max_tokens or max(default_max_tokens or config.default_max_tokens or limit, params.min_tokens)
         most = min(limit - len(prompt_ids), config.most_output_tokens or limit)
         if params.min_tokens > most:

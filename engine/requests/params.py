@@ -89,9 +89,10 @@ class SamplingParams(RequestSchema):
     REPLACED: ClassVar = {
         **dict.fromkeys(("guided_json", "json_schema"), 'structured_outputs: {"json": ...}'),
         **dict.fromkeys(("guided_regex", "regex"), 'structured_outputs: {"regex": ...}'),
-        **dict.fromkeys(("guided_grammar", "ebnf"), 'structured_outputs: {"grammar": ...}'),
+        **dict.fromkeys(("guided_grammar", "ebnf", "grammar"), 'structured_outputs: {"grammar": ...}'),
         "guided_choice": 'structured_outputs: {"choice": ...}',
-        **dict.fromkeys(("guided_decoding", "guided_whitespace_pattern", "structural_tag"), "structured_outputs"),
+        **dict.fromkeys(("guided_decoding", "guided_decoding_backend"), "structured_outputs"),
+        **dict.fromkeys(("guided_whitespace_pattern", "structural_tag"), "structured_outputs"),
     }
 
     n: int = Field(default=1, ge=1, le=128)

@@ -23,7 +23,10 @@ MOST_EXAMINED_NAMES = 128
 MOST_LOGGED_NAMES = 1024
 _NAME_CHARACTERS = 64
 # Fields of other servers, gateways and clients that happen to be close to one of ours.
-_NOT_TYPOS = frozenset({"context", "max_tokens", "min_tokens", "mode", "models", "speed", "store", "top_n"})
+_NOT_TYPOS = frozenset(
+    {"comment", "context", "exclude", "intent", "max_tokens", "min_tokens", "mode", "models", "scope", "speed"}
+    | {"state", "step", "store", "threads", "top_n"}
+)
 
 _COUNTER = Counter("outrider:unknown_request_fields", "Request fields that were ignored as unknown.", registry=None)
 _logged: set[str] = set()
@@ -82,20 +85,26 @@ class Screened:
     def _screen_unknown_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict) or given.keys() <= _read_by(cls):
             return given
+        cls.screen(given)
+        if _found.get() is None or not issubclass(cls, Schema):
+            return given  # pydantic refuses, drops or keeps the others, as the class says
+        return {name: given[name] for name in sorted(_read_by(cls)) if name in given}
+
+    @classmethod
+    def screen(cls, given: dict[str, Any]) -> None:
+        """Notes the unknown keys, and refuses those that are typos or have been replaced."""
         for name, instead in cls.REPLACED.items():
             if given.get(name) is not None:
                 raise FieldError(name, f"not supported. Use {instead}.")
-        if (found := _found.get()) is None:
-            return given
         known = _known_to(cls)
-        found.count += len(given) - len(given.keys() & known)
+        if (found := _found.get()) is None or given.keys() <= known:
+            return
+        found.count += sum(name not in known for name in given)
         for name in islice((each for each in given if each not in known), MOST_EXAMINED_NAMES - len(found.names)):
+            # A typo of an ignored key does no harm.
+            if given[name] is not None and (meant := meant_by(name, _heeded_by(cls))):
+                raise FieldError(name, f"unknown name. Did you mean {cls.REPLACED.get(meant, meant)}?")
             found.names[cls, name[:_NAME_CHARACTERS]] = None
-            if given[name] is not None and (meant := _meant_by(name[:_NAME_CHARACTERS], known)):
-                raise FieldError(name, f"unknown name. Did you mean {meant}?")
-        if not issubclass(cls, Schema):
-            return given  # pydantic drops or keeps the others, as the class says
-        return {name: given[name] for name in sorted(given.keys() & _read_by(cls))}
 
 
 class RequestSchema(Screened, Schema):
@@ -110,8 +119,18 @@ def _read_by(part: Any) -> frozenset[str]:
 
 
 @cache
+def _heeded_by(part: Any) -> frozenset[str]:
+    return _read_by(part).union(part.REPLACED)
+
+
+@cache
 def _known_to(part: Any) -> frozenset[str]:
-    return _read_by(part).union(part.IGNORED, part.REPLACED)
+    return _heeded_by(part).union(part.IGNORED)
+
+
+def meant_by(name: str, known: frozenset[str]) -> str | None:
+    """The known name that this is a typo of."""
+    return _meant_by(name[:_NAME_CHARACTERS], known)
 
 
 @lru_cache(1024)

@@ -10,7 +10,8 @@ from outrider.deploy.messages_api.body import CountTokensBody, MessagesBody
 from outrider.deploy.prompt_file import Item
 from outrider.deploy.prompter import Prompter
 from outrider.deploy.protocol import BatchChatBody, ChatBody, CompletionBody
-from outrider.deploy.responses_api.body import ITEMS, ResponsesBody
+from outrider.deploy.responses_api.body import ResponsesBody
+from outrider.deploy.responses_api.items import ITEMS
 from outrider.deploy.transport import parse_body
 from outrider.engine import RequestError, SamplingParams
 from outrider.engine.config.options import parse_options

@@ -3,37 +3,61 @@
 import signal
 import sys
 
+from ..engine.config.problems import problems_in
 from ..models.errors import StartupError
+from .commands import COMMANDS
 from .exit_codes import COULD_NOT_RUN, INTERRUPTED
-from .flags import parse_flags
+from .flags import find_command, has_flag, parse_flags
+from .help import command_help, overview
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    command = sys.argv[1] if sys.argv[1:] else ""
+    argv = sys.argv[1:]
+    command = argv[0] if argv else ""
     try:
-        given = parse_flags(sys.argv[1:])
-        if command == "soak":
-            from .soak.command import run_soak
-
-            sys.exit(run_soak(given))
-        if command == "capture":
-            from .capture.command import run_capture
-
-            sys.exit(run_capture(given))
-        if command == "bench":
-            from .bench.command import run_bench
-
-            sys.exit(run_bench(given))
-        from .standalone import serve_here
-
-        serve_here(given)
+        sys.exit(run(argv))
     except StartupError as error:
-        print(f"outrider: {error}", file=sys.stderr)
-        sys.exit(1 if command == "serve" else COULD_NOT_RUN)
+        for problem in problems_in(error):
+            print(f"outrider: {problem}", file=sys.stderr)
+        sys.exit(1 if command in ("serve", "check") else COULD_NOT_RUN)
     except KeyboardInterrupt:
-        if command in ("capture", "bench"):
+        if command in ("capture", "bench", "check"):
             sys.exit(INTERRUPTED)
+
+
+def run(argv: list[str]) -> int:
+    """Returns the exit code. Each command imports only what it needs."""
+    if has_flag(argv, "help"):
+        print(command_help(argv[0]) if argv[0] in COMMANDS else overview(), end="")
+        return 0
+    if has_flag(argv, "version"):
+        from .tracing import version
+
+        print(version())
+        return 0
+    find_command(argv)
+    if argv[0] == "check":
+        from .check.command import run_check
+
+        return run_check(argv)
+    if argv[0] == "soak":
+        from .soak.command import run_soak
+
+        return run_soak(parse_flags(argv))
+    if argv[0] == "capture":
+        from .capture.command import run_capture
+
+        return run_capture(parse_flags(argv))
+    if argv[0] == "bench":
+        from .bench.command import run_bench
+
+        return run_bench(parse_flags(argv))
+    from .launch import checked_launch
+    from .standalone import serve_here
+
+    serve_here(checked_launch(argv))
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""The YAML file that `outrider serve --config` names."""
+"""The YAML file that `--config` names."""
 
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ..engine.config.options import FROM_RAY_LLM, RAY_LLM_KEYS, SWITCHES
 from ..engine.config.schema import FieldError, OptionSchema
+from ..engine.config.vllm_options import with_negations_applied
 from ..models.errors import StartupError
 
 _KEY_NAMES = ("api_key", "api-key")
@@ -27,20 +29,25 @@ def read_config_file(path: str) -> dict[str, Any]:
         ) from None
     if not isinstance(content, dict | None):
         raise StartupError(f"{called}: it must be a mapping of options.")
+    if not content:
+        return {}
+    if _is_for_ray_llm(content):
+        raise StartupError(f"{called}: {FROM_RAY_LLM}")
+    if "applications" in content:
+        raise StartupError(f"{called}: this is a file for Ray Serve. Start it with `serve run`.")
     # YAML keeps only the last of equal keys.
-    if content and [key.value for key, _ in yaml.compose(text, yaml.SafeLoader).value if key.value in _KEY_NAMES][1:]:
+    if [key.value for key, _ in yaml.compose(text, yaml.SafeLoader).value if key.value in _KEY_NAMES][1:]:
         raise StartupError(f"{called}: api_key is given twice. Write several keys as one list.")
     try:
-        named = OptionSchema.respell(content or {})
-        given = {name: value for name, value in named.items() if value is not None or name == "api_key"}
+        # Here already, so that a flag overrides either form.
+        named = with_negations_applied(OptionSchema.respell(content), SWITCHES)
     except FieldError as error:
-        raise StartupError(f"{called}: {error.field} is {error}") from None
-    if "applications" in given:
-        raise StartupError(f"{called}: this is a file for Ray Serve. Start it with `serve run`.")
-    if "port" in given:
-        if not str(given["port"]).isdecimal():
-            raise StartupError(f"{called}: port must be a number.")
-        given["port"] = int(given["port"])
-    if not isinstance(given.get("host", ""), str):
-        raise StartupError(f"{called}: host must be text. Put it in quotes.")
-    return given
+        raise StartupError(f"{called}: {error.field}: {error}") from None
+    return {name: value for name, value in named.items() if value is not None or name == "api_key"}
+
+
+def _is_for_ray_llm(content: dict[str, Any]) -> bool:
+    applications = content.get("applications")
+    listed = applications if isinstance(applications, list) else []
+    places = [content, *(each.get("args") for each in listed if isinstance(each, dict))]
+    return any(key in place for place in places if isinstance(place, dict) for key in RAY_LLM_KEYS)

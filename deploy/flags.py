@@ -1,148 +1,158 @@
-"""Command-line flags, made from each command's schema."""
+"""Reads a command line. argparse would stop at the first mistake, and knows neither dotted keys nor vLLM's flags."""
 
-import argparse
 import re
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from collections import deque
+from typing import Any, NamedTuple, get_origin
 
-from pydantic.fields import FieldInfo
-
-from ..engine.config.options import Options, parse_json
-from ..engine.config.schema import Schema
-from ..engine.config.vllm_options import TUNING_LISTS, TUNING_SWITCHES
+from ..engine.config.options import SWITCHES, FromJson, switches_of
+from ..engine.config.problems import Problems
+from ..engine.config.schema import decoded
+from ..engine.config.suggestions import closest_name
+from ..engine.config.vllm_names import TUNING_LISTS
 from ..models.errors import StartupError
-from .bench.settings import BenchSettings
-from .capture.settings import CaptureSettings
+from .commands import COMMANDS, SHORT_FLAGS, Command
 from .config_file import read_config_file
-from .soak.settings import SoakSettings
+from .listen_settings import ListenSettings
 
-_SCHEMAS: dict[str, tuple[type[Schema], ...]] = {
-    "serve": (Options,),
-    "soak": (SoakSettings,),
-    "capture": (Options, CaptureSettings),
-    "bench": (Options, BenchSettings),
-}
-_SHORT_FLAGS = {
-    "-tp": "--tensor-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-ep": "--enable-expert-parallel",
-    "-dcp": "--decode-context-parallel-size",
-    "-sc": "--speculative-config",
-    "-cc": "--compilation-config",
-    "-q": "--quantization",
-    "-O": "--optimization-level",
-}
+_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
+# Such as -tp2, -O3 and -sc.method=ngram. vLLM also takes these after two dashes.
+_SHORT_FLAG = re.compile(r"--?([A-Za-z]+)([.=\d].*)?", re.DOTALL)
+_OWN_SWITCHES = ("help", "version", "json")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"{message}. See `{self.prog} --help`.")
+class _Flag(NamedTuple):
+    name: str
+    key: str  # inside a JSON option, with dots
+    value: str | None  # after "="
 
 
-def _fields(command: str) -> dict[str, FieldInfo]:
-    return {name: field for schema in _SCHEMAS.get(command, ()) for name, field in schema.model_fields.items()}
+def _split(word: str) -> _Flag:
+    if (short := _SHORT_FLAG.fullmatch(word)) and short[1] in SHORT_FLAGS:
+        rest = short[2] or ""
+        word = SHORT_FLAGS[short[1]] + "=" * rest[:1].isdigit() + rest
+    flag, equals, value = word.lstrip("-").partition("=")
+    name, _, key = flag.partition(".")
+    return _Flag(name.replace("-", "_"), key, value if equals else None)
 
 
-def _add_command(commands: Any, command: str, text: str) -> argparse.ArgumentParser:
-    """The fields without a default are the command's arguments."""
-    parser = commands.add_parser(command, help=text, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name, field in _fields(command).items():
-        flag, kind = "--" + name.replace("_", "-"), field.annotation
-        text = f"{field.description} (default: {field.default})" if field.default else f"{field.description}"
-        if name == "model" and command == "serve":
-            parser.add_argument(name, metavar="MODEL", nargs="?", help=field.description)
-            parser.add_argument(flag, dest="named_model", metavar="MODEL", help="in place of the argument")
-        elif field.is_required():
-            parser.add_argument(name, metavar=name.upper(), help=field.description)
-        elif kind is bool or bool in get_args(kind):
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        elif get_origin(kind) is list:
-            parser.add_argument(flag, nargs="+", metavar="VALUE", help=text)
+def has_flag(argv: list[str], name: str) -> bool:
+    return any(_FLAG.fullmatch(word) and _split(word) == (name, "", None) for word in argv)
+
+
+def find_command(argv: list[str]) -> Command:
+    if argv and argv[0] in COMMANDS:
+        return COMMANDS[argv[0]]
+    meant = closest_name(argv[0], COMMANDS) if argv else None
+    mend = f"Did you mean {meant}?" if meant else f"Use one of {', '.join(COMMANDS)}."
+    cause = f"{argv[0]!r} is no command" if argv else "COMMAND is required"
+    raise StartupError(f"{cause}. {mend} See `outrider --help`.")
+
+
+class _Reader:
+    def __init__(self, argv: list[str], problems: Problems) -> None:
+        self._command, self._problems = find_command(argv), problems
+        self._see_help = f"See `outrider {argv[0]} --help`."
+        self._fields = self._command.fields
+        self._switches = SWITCHES.union(_OWN_SWITCHES, *map(switches_of, self._command.schemas))
+        self._words = deque(argv[1:])
+        self._arguments: list[str] = []
+        self._given: dict[str, Any] = {}
+        self._keys: list[tuple[str, Any]] = []  # dotted, with their values
+
+    def read(self) -> dict[str, Any]:
+        while self._words:
+            word = self._words.popleft()
+            if word == "--":
+                self._arguments += self._words
+                break
+            if _FLAG.fullmatch(word):
+                self._read_flag(_split(word))
+            else:
+                self._arguments.append(word)
+        self._place_arguments()
+        if self._command.is_a_launch:
+            self._add_file_and_address()
+        for path, value in self._keys:
+            with self._problems.noting():
+                _set_key(self._given, path, value)
+        for name in self._command.arguments:
+            # A file that could not be read may hold it.
+            if name not in self._given and "config" not in self._problems.dropped:
+                self._problems.add(f"{name.upper()} is required. {self._see_help}")
+            if name not in self._given:
+                self._problems.dropped.add(name)
+        return self._given
+
+    def _has_value(self) -> bool:
+        return bool(self._words) and self._words[0] != "--" and not _FLAG.fullmatch(self._words[0])
+
+    def _read_flag(self, flag: _Flag) -> None:
+        name, key, value = flag
+        if not key and (switch := name.removeprefix("no_")) in self._switches:
+            if value is None:
+                self._given[switch] = name == switch
+            else:
+                self._given[name] = decoded(value.lower())
+            return
+        field, values = self._fields.get(name), [] if value is None else [value]
+        is_ours = field is not None or (name == "config" and self._command.is_a_launch)
+        is_list = name in TUNING_LISTS or (field is not None and get_origin(field.annotation) is list)
+        # Once the arguments are there, further words can only belong to a flag that we do not know.
+        takes_all = is_list or (not is_ours and len(self._arguments) >= len(self._command.arguments))
+        while self._has_value() and (not values or (takes_all and value is None and not key)):
+            values.append(self._words.popleft())
+        if key:
+            self._keys.append((f"{name}.{key}", decoded(values[0]) if values else True))
+        elif not is_ours:
+            self._given[name] = decoded(values[0]) if values else True
+        elif not values:
+            self._problems.add(f"option {name}: it needs a value. {self._see_help}")
+            self._problems.dropped.add(name)
+        elif is_list and not (field and FromJson in field.metadata and values[0].lstrip().startswith("[")):
+            self._given[name] = values
         else:
-            choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else "VALUE"
-            parser.add_argument(flag, metavar=choices, help=text)
-    return parser
+            self._given[name] = " ".join(values)
+
+    def _place_arguments(self) -> None:
+        names = self._command.arguments
+        for name, value in zip(names, self._arguments, strict=False):
+            if self._given.setdefault(name, value) != value:
+                self._problems.add(f"{name.upper()} and --{name.replace('_', '-')} differ. Keep one.")
+        if extra := self._arguments[len(names) :]:
+            self._problems.add(f"unrecognised arguments: {' '.join(extra)[:200]!r}. {self._see_help}")
+
+    def _add_file_and_address(self) -> None:
+        from_file = None if "config" in self._given else {}
+        if from_file is None:
+            with self._problems.noting():
+                from_file = read_config_file(self._given.pop("config"))
+        if from_file is None:
+            self._problems.dropped.add("config")
+        address = {name: ListenSettings.model_fields[name].default for name in ("host", "port")}
+        dotted = {name: value for name, value in (from_file or {}).items() if "." in name}
+        plain = {name: value for name, value in (from_file or {}).items() if name not in dotted}
+        # A flag for a whole JSON option replaces the file's keys of it too.
+        self._keys[:0] = [(path, value) for path, value in dotted.items() if path.split(".")[0] not in self._given]
+        self._given = address | plain | self._given
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="outrider", allow_abbrev=False)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve = _add_command(commands, "serve", "serve a model on this machine")
-    serve.add_argument("--config", metavar="FILE", help="a YAML file of options, which flags override")
-    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
-    serve.add_argument("--port", type=int, help="the port to listen on (default: 8000)")
-    _add_command(commands, "soak", "check a running server under mixed traffic and faults")
-    _add_command(commands, "capture", "save a model's hidden states for a file of prompts")
-    _add_command(commands, "bench", "compare speculation on and off for a file of prompts")
-    return parser
+def _set_key(given: dict[str, Any], path: str, value: Any) -> None:
+    *outer_keys, last_key = path.split(".")
+    place = given
+    for step in outer_keys:
+        place[step] = decoded(place.get(step, {}))
+        place = place[step]
+        if not isinstance(place, dict):
+            raise StartupError(f"option {outer_keys[0]}: {step} is not a JSON object, so it has no key {last_key}.")
+    place[last_key] = value
 
 
-def _json_or_text(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError:
-        return text
-
-
-def _in_full(word: str) -> str:
-    short, rest = re.split(r"(?=[.=\d]|$)", word, maxsplit=1)
-    if short not in _SHORT_FLAGS:
-        return word
-    return _SHORT_FLAGS[short] + "=" * rest[:1].isdigit() + rest
-
-
-def _starts_with_value(words: list[str]) -> bool:
-    return bool(words) and not _in_full(words[0]).startswith("--")
-
-
-def _with_file_and_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    if "named_model" in given and given.setdefault("model", given["named_model"]) != given.pop("named_model"):
-        raise StartupError("MODEL and --model differ. Keep one.")
-    from_file = read_config_file(given.pop("config")) if "config" in given else {}
-    given = {"host": "127.0.0.1", "port": 8000} | from_file | given
-    if "model" not in given:
-        raise StartupError("MODEL is required. See `outrider serve --help`.")
-    return given
+def read_flags(argv: list[str], problems: Problems) -> dict[str, Any]:
+    """The command's options by name; a launch always has `host` and `port`. The schemas check the values."""
+    return _Reader(argv, problems).read()
 
 
 def parse_flags(argv: list[str]) -> dict[str, Any]:
-    """The command's options by name; `serve` also has `host` and `port`. Values are left for the schema to check."""
-    parser = _parser()
-    command = argv[0] if argv else ""
-    names = [*_fields(command), *("host", "port", "config") * (command == "serve")]
-    known: list[str] = []
-    # Dotted keys, and flags that the schema will explain: (name, key inside it, value).
-    others: list[tuple[str, str, Any]] = []
-    words = list(argv)
-    while words:
-        flag, equals, value = (word := _in_full(words.pop(0))).partition("=")
-        if not flag.startswith("--"):
-            known.append(word)
-            continue
-        dotted_name, _, key = flag[2:].partition(".")
-        name = dotted_name.replace("-", "_")
-        if not key and name.removeprefix("no_") in (*names, "help"):
-            known.append(flag.replace("_", "-") + equals + value)
-        elif equals or (_starts_with_value(words) and name.removeprefix("no_") not in TUNING_SWITCHES):
-            others.append((name, key, _json_or_text(value if equals else words.pop(0))))
-            while name in TUNING_LISTS and _starts_with_value(words):
-                words.pop(0)
-        else:
-            others.append((name.removeprefix("no_"), key, not name.startswith("no_")))
-
-    given = vars(parser.parse_args(known))
-    if command == "serve":
-        given = _with_file_and_defaults(given)
-    for name, key, value in others:
-        if not key:
-            given[name] = value
-            continue
-        *outer_keys, last_key = key.split(".")
-        place = given
-        for step in (name, *outer_keys):
-            place[step] = _json_or_text(place.get(step, {}))
-            place = place[step]
-            if not isinstance(place, dict):
-                raise StartupError(f"option {name}: {step} is not a JSON object, so it has no key {last_key}.")
-        place[last_key] = value
+    given = read_flags(argv, problems := Problems())
+    problems.raise_if_any()
     return given

@@ -1,8 +1,10 @@
 """How roles are made, and how they share memory. Both hosts start an engine from this."""
 
 from importlib import import_module
+from typing import NamedTuple
 
 from ..models.errors import StartupError
+from .config.options import AUTO_LEN
 from .config.resolved import EngineConfig
 from .layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, VERIFIER
 from .role import Footprint, Post, Role
@@ -18,6 +20,8 @@ _ROLE_CLASSES = {
 }
 # For each model on a GPU: its CUDA context and graphs, which torch's allocator does not count. As much again for NCCL.
 _GPU_RESERVE_BYTES = 2**30
+# Under an automatic length, the share of a device by which its pool may exceed gpu_memory_utilization.
+_FORECAST_SLACK = 0.04
 
 
 def create_role(config: EngineConfig, post: Post) -> Role:
@@ -25,42 +29,82 @@ def create_role(config: EngineConfig, post: Post) -> Role:
     return getattr(import_module(module, __package__), class_name)(config, post)
 
 
+def reserve_bytes(config: EngineConfig, num_models: int) -> int:
+    return _GPU_RESERVE_BYTES * num_models * (1 + config.layout.has_collectives)
+
+
+class _Room(NamedTuple):
+    """What a device has for KV blocks, once every model on it is loaded."""
+
+    block_bytes: int
+    budget_bytes: float  # within `gpu_memory_utilization`
+    free_bytes: int
+
+    @classmethod
+    def left_by(cls, config: EngineConfig, footprints: list[Footprint]) -> "_Room":
+        share = config.options.gpu_memory_utilization
+        block_bytes = sum(each.block_bytes for each in footprints)
+        free_bytes = min(each.free_bytes for each in footprints)
+        if config.device != "cuda":
+            return cls(block_bytes, free_bytes * (share or 0.5), free_bytes)
+        reserved = reserve_bytes(config, len(footprints))
+        unspent = footprints[0].total_bytes * (share or 0.9) - reserved - sum(each.fixed_bytes for each in footprints)
+        return cls(block_bytes, min(free_bytes - reserved, unspent), free_bytes - reserved)
+
+    @property
+    def affordable(self) -> int:
+        return max(0, int(self.budget_bytes // self.block_bytes))
+
+
+def _chosen_blocks(config: EngineConfig, room: _Room) -> int | None:
+    options = config.options
+    if options.kv_cache_memory_bytes:
+        return options.kv_cache_memory_bytes // room.block_bytes
+    return options.num_gpu_blocks_override
+
+
+def longest_fit(config: EngineConfig, footprints: list[Footprint]) -> int:
+    """The longest request that the pool will hold, up to the config's limit. `size_pool` refuses an empty pool."""
+    room = _Room.left_by(config, footprints)
+    chosen = _chosen_blocks(config, room)
+    num_blocks = max(1, room.affordable if chosen is None else chosen)
+    return min(config.max_model_len, max(2, num_blocks * config.options.block_size))
+
+
 def size_pool(config: EngineConfig, footprints: list[Footprint]) -> int:
     """The number of KV blocks, from the memory that is free once every model on one device is loaded."""
-    options = config.options
-    block_bytes = sum(each.block_bytes for each in footprints)
-    free_bytes = min(each.free_bytes for each in footprints)
-    if config.device == "cuda":
-        reserve_bytes = _GPU_RESERVE_BYTES * len(footprints) * (1 + config.layout.has_collectives)
-        free_bytes -= reserve_bytes
-        share_bytes = footprints[0].total_bytes * (options.gpu_memory_utilization or 0.9)
-        budget_bytes = min(free_bytes, share_bytes - reserve_bytes - sum(each.fixed_bytes for each in footprints))
-    else:
-        budget_bytes = free_bytes * (options.gpu_memory_utilization or 0.5)
-
-    needed, chosen = config.blocks_for(config.max_model_len), options.num_gpu_blocks_override
-    if chosen is not None:
+    options, room = config.options, _Room.left_by(config, footprints)
+    needed, affordable = config.blocks_for(config.max_model_len), room.affordable
+    if (chosen := _chosen_blocks(config, room)) is not None:
+        name = "kv_cache_memory_bytes" if options.kv_cache_memory_bytes else "num_gpu_blocks_override"
         if chosen < needed:
             raise StartupError(
-                f"num_gpu_blocks_override is {chosen}, but one request of {config.max_model_len} tokens needs "
-                f"{needed} blocks. Raise it, or lower max_model_len."
+                f"{name} is {getattr(options, name)}, but one request of {config.max_model_len} tokens needs "
+                f"{needed} blocks, or {gib(needed * room.block_bytes)}. Raise it, or lower max_model_len."
             )
-        if chosen * block_bytes > free_bytes:
+        if chosen * room.block_bytes > room.free_bytes:
             raise StartupError(
-                f"too little memory: num_gpu_blocks_override asks for {gib(chosen * block_bytes)}, and "
-                f"{gib(free_bytes)} is free. Lower it."
+                f"too little memory: {name} asks for {gib(chosen * room.block_bytes)}, and "
+                f"{gib(room.free_bytes)} is free. Lower it."
             )
         return chosen
-    affordable = max(0, int(budget_bytes // block_bytes))
+    if options.max_model_len == AUTO_LEN and affordable:
+        # That length came from a forecast, whose error must not fail the start.
+        most_bytes = min(room.free_bytes, room.budget_bytes + _FORECAST_SLACK * footprints[0].total_bytes)
+        affordable = max(affordable, min(needed, int(most_bytes // room.block_bytes)))
     if affordable < needed:
         lower = f"Lower max_model_len to {affordable * options.block_size}" if affordable else "Use a smaller model"
+        if affordable and options.max_model_len != AUTO_LEN:
+            lower += " or set it to 'auto'"
         raise StartupError(
-            f"too little memory: one request of {config.max_model_len} tokens needs {gib(needed * block_bytes)} of "
-            f"KV cache, and {gib(budget_bytes)} is left for it. {lower}, or raise gpu_memory_utilization."
+            f"too little memory: one request of {config.max_model_len} tokens needs "
+            f"{gib(needed * room.block_bytes)} of KV cache, and {gib(room.budget_bytes)} is left for it. {lower}, or "
+            "raise gpu_memory_utilization."
         )
     # Twice what running requests can hold leaves as much again for cached prefixes.
     return min(affordable, 2 * needed * config.max_requests)
 
 
 def gib(size_bytes: float) -> str:
-    return f"{max(0, size_bytes) / 2**30:.3g} GiB"
+    size = max(0, size_bytes) / 2**30
+    return f"{size:.3g} GiB" if size < 999 else f"{size:,.0f} GiB"

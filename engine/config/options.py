@@ -1,9 +1,10 @@
 """The one schema behind `outrider serve`, the `args` of a `serve run` YAML, and `LLM`."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeInt,
@@ -17,11 +18,19 @@ from .api_keys import EMPTY_KEY, ApiKeys
 from .capture import CaptureOptions
 from .paths import AbsolutePath, NameOrPath, local_path
 from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from .schema import FieldError, OptionSchema
+from .schema import FieldError, OptionSchema, Schema
 from .speculation import SpeculativeOptions
 from .transfer import TransferOptions
-from .vllm_options import UNBUILT_OPTIONS, respell_vllm_options
+from .vllm_names import HINTS, TUNING, UNBUILT_OPTIONS, VLLM_SWITCHES
+from .vllm_options import respell_vllm_options, with_negations_applied
 
+# The `max_model_len` that stands for "auto", as in vLLM.
+AUTO_LEN = -1
+RAY_LLM_KEYS = ("llm_configs", "model_loading_config", "engine_kwargs")
+FROM_RAY_LLM = (
+    "this is Ray Serve LLM's format. Give model_source as model, model_id as served_model_name, and the keys of "
+    "engine_kwargs beside them. docs/migrating-from-vllm.md shows a whole file."
+)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -33,6 +42,36 @@ def parse_json(value: Any) -> Any:
 
 
 FromJson = BeforeValidator(parse_json)
+
+
+def _checked_length(length: int) -> int:
+    if length < 2 and length != AUTO_LEN:
+        raise ValueError("must be at least 2, or 'auto' for the longest that fits.")
+    return length
+
+
+def _unquantised(dtype: Any) -> Any:
+    if dtype not in ("auto", "bfloat16", "float16"):
+        raise ValueError(
+            "not supported yet. Set it to 'auto', 'bfloat16' or 'float16'. There is no quantised KV cache."
+        )
+    return dtype
+
+
+def _only_fp8(method: Any) -> Any:
+    if method not in ("fp8", "compressed-tensors"):
+        raise ValueError("Input should be 'fp8' or 'compressed-tensors'. No quantised format but FP8 is supported.")
+    return method
+
+
+class StructuredOutputsOptions(OptionSchema):
+    UNBUILT: ClassVar = {
+        **dict.fromkeys(("disable_additional_properties", "enable_in_reasoning"), (False,)),
+        "reasoning_parser_plugin": ("",),
+    }
+    OTHER_NAMES: ClassVar = ("backend", "reasoning_parser")
+
+    disable_any_whitespace: bool = False
 
 
 class ReasoningOptions(OptionSchema):
@@ -62,6 +101,8 @@ class WatchdogOptions(OptionSchema):
 
 class Options(OptionSchema):
     UNBUILT: ClassVar = UNBUILT_OPTIONS
+    HINTS: ClassVar = HINTS
+    OTHER_NAMES: ClassVar = (*TUNING, *UNBUILT_OPTIONS, "host", "port", "ssl_certfile", "ssl_keyfile")
 
     model: NameOrPath = Field(description="a Hugging Face name or a folder")
     served_model_name: list[str] = Field([], description="the names that requests may use (default: MODEL)")
@@ -79,7 +120,10 @@ class Options(OptionSchema):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is the checkpoint's on a GPU, float32 on a CPU"
     )
-    quantization: Literal["fp8", "compressed-tensors"] | None = Field(
+    kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float16"], BeforeValidator(_unquantised)] = Field(
+        "auto", description="the cache has the model's dtype, so this also sets a dtype that is auto"
+    )
+    quantization: Annotated[Literal["fp8", "compressed-tensors"], BeforeValidator(_only_fp8)] | None = Field(
         None, description="fp8 quantises a 16-bit checkpoint at start-up; an FP8 one is recognised without this"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
@@ -94,9 +138,14 @@ class Options(OptionSchema):
         30.0, ge=0, le=86400, description="seconds from SIGTERM or an update until the end; open requests may finish"
     )
     seed: int | None = Field(None, description="seeds the seeds of requests that bring none")
-    max_model_len: int | None = Field(None, ge=2, description="prompt plus output tokens (default: the model's limit)")
+    max_model_len: Annotated[int, AfterValidator(_checked_length)] | None = Field(
+        None, description="prompt plus output tokens; auto or -1 is the longest that fits (default: the model's limit)"
+    )
     block_size: PositiveInt = Field(16, description="tokens in a KV block")
     num_gpu_blocks_override: PositiveInt | None = Field(None, description="the KV pool's size in blocks, on any device")
+    kv_cache_memory_bytes: PositiveInt | None = Field(
+        None, description="the KV pool's size on each device, such as 20G"
+    )
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="the share of a GPU to use (0.9); on a CPU, the pool's share of free memory (0.5)"
     )
@@ -129,6 +178,9 @@ class Options(OptionSchema):
     logprobs_mode: Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"] = Field(
         "raw_logprobs", description="what a logprob is"
     )
+    structured_outputs_config: Annotated[StructuredOutputsOptions | None, FromJson] = Field(
+        None, description="JSON: disable_any_whitespace makes constrained JSON compact"
+    )
     reasoning_parser: str | None = Field(None, description="the family whose thinking markers the model uses")
     reasoning_config: Annotated[ReasoningOptions | None, FromJson] = Field(
         None, description="JSON: the thinking markers, or the phrase that a spent budget forces"
@@ -150,14 +202,12 @@ class Options(OptionSchema):
     api_key_tenants: list[str] = Field(
         [], description="a name for each key; keys of one name share responses and caches (default: none share)"
     )
-    allowed_origins: Annotated[list[str], FromJson] = Field(
-        [], description="JSON: the web origins that may call (CORS)"
-    )
-    allowed_methods: Annotated[list[str], FromJson] = Field(["*"], description="JSON: the methods that they may use")
-    allowed_headers: Annotated[list[str], FromJson] = Field(["*"], description="JSON: the headers that they may send")
+    allowed_origins: Annotated[list[str], FromJson] = Field([], description="the web origins that may call (CORS)")
+    allowed_methods: Annotated[list[str], FromJson] = Field(["*"], description="the methods that they may use")
+    allowed_headers: Annotated[list[str], FromJson] = Field(["*"], description="the headers that they may send")
     allow_credentials: bool = Field(False, description="let those origins send cookies")
     enable_scale_out: bool = Field(False, description="serve the routes that render, generate and derender tokens")
-    tokens_only: bool = Field(False, description="serve those routes, and generate without decoding text")
+    tokens_only: bool = Field(False, description="the same as enable_scale_out: it only turns those routes on")
     # Serve holds 4,096, and would queue the rest out of sight.
     max_num_queued_reqs: int = Field(4000, ge=1, le=4000, description="an ingress's open sequences; more get a 429")
     max_num_queued_tokens: PositiveInt = Field(
@@ -200,6 +250,14 @@ class Options(OptionSchema):
         return self
 
     @model_validator(mode="after")
+    def _check_cache(self) -> Self:
+        if "auto" not in (self.dtype, self.kv_cache_dtype) and self.dtype != self.kv_cache_dtype:
+            raise FieldError("kv_cache_dtype", f"must equal dtype, which is {self.dtype!r}. Remove one.")
+        if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
+            raise FieldError("kv_cache_memory_bytes", "num_gpu_blocks_override sizes the pool too. Remove one.")
+        return self
+
+    @model_validator(mode="after")
     def _check_capture(self) -> Self:
         if self.save_hidden_states_config and self.kv_transfer_config:
             raise FieldError(
@@ -223,6 +281,11 @@ class Options(OptionSchema):
         return self.tokenizer or self.model, self.tokenizer_revision or (None if self.tokenizer else self.revision)
 
     @property
+    def compact_json(self) -> bool:
+        """Whether constrained JSON has no white space between its parts."""
+        return bool(self.structured_outputs_config and self.structured_outputs_config.disable_any_whitespace)
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)
 
@@ -232,10 +295,12 @@ class Options(OptionSchema):
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = respell_vllm_options(super().respell(given))
-        for name in ("host", "port"):
-            if name in given:
+        given = with_negations_applied(super().respell(given), SWITCHES)
+        for name in given:
+            if name in ("host", "port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"):
                 raise FieldError(name, "belongs to the HTTP server. In a YAML file, set it under `http_options`.")
+            if name in RAY_LLM_KEYS:
+                raise FieldError(name, FROM_RAY_LLM)
         names = given.get("served_model_name") or str(given.get("model"))
         given["served_model_name"] = [names] if isinstance(names, str) else names
         # Elsewhere a null means the default, which here would be an open server.
@@ -246,11 +311,21 @@ class Options(OptionSchema):
                 given[name] = [given[name]]
         if isinstance(given.get("log_level"), str):
             given["log_level"] = given["log_level"].lower()
-        if isinstance(given.get("dtype"), str):
-            given["dtype"] = _DTYPE_ALIASES.get(given["dtype"], given["dtype"])
+        for name in ("dtype", "kv_cache_dtype"):
+            if isinstance(given.get(name), str):
+                given[name] = _DTYPE_ALIASES.get(given[name], given[name])
         if given.get("generation_config") not in ("auto", "vllm", None):
             given["generation_config"] = local_path(given["generation_config"])
-        return given
+        return respell_vllm_options(given)
+
+
+def switches_of(schema: type[Schema]) -> set[str]:
+    fields = schema.model_fields.items()
+    return {name for name, field in fields if bool in (field.annotation, *get_args(field.annotation))}
+
+
+# The options that are on or off, and so have a form with "no".
+SWITCHES = VLLM_SWITCHES | switches_of(Options)
 
 
 def parse_options(given: dict[str, Any]) -> Options:

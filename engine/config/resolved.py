@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ from .transfer import TransferOptions
 # Graphs use attention's narrow decode tiles, which would read the cache too often for a longer run.
 MAX_GRAPH_RUN_ROWS = 65
 MAX_GRAPH_ROWS = 512
+# A draft model's first pass of a step may also take the last draft of the step before.
+DRAFT_RUN_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,16 @@ class EngineConfig:
     @property
     def max_model_len(self) -> int:
         return self.target.max_len
+
+    def with_max_len(self, max_len: int) -> "EngineConfig":
+        """Drafters stop there too, or at their own limits."""
+        draft, head, speculation = self.draft, self.head, self.options.speculative_config
+        drafted_len = min(max_len, (speculation.max_model_len if speculation else None) or max_len)
+        if draft:
+            draft = replace(draft, max_len=min(drafted_len, draft.spec.max_positions))
+        if head:
+            head = head._replace(spec=replace(head.spec, blocks=replace(head.spec.blocks, max_positions=drafted_len)))
+        return replace(self, target=replace(self.target, max_len=max_len), draft=draft, head=head)
 
     @property
     def has_priorities(self) -> bool:

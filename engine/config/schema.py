@@ -1,26 +1,32 @@
 """The base of every schema that users fill in: no key is ignored, and each error is one sentence."""
 
-import difflib
+import json
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ...models.errors import StartupError
+from .problems import Problems
+from .suggestions import closest_name
 
 T = TypeVar("T")
 # A plain list collects an error for each bad element, at about 1 KB each. This one stops at the first.
 ListOf = Annotated[list[T], Field(fail_fast=True)]
 
 _SHOWN_CHARACTERS = 200
+# Each takes a validation, so a file of other settings must not be read to its end.
+_MOST_PROBLEMS = 50
 
 
 class FieldError(ValueError):
     """Raised inside a validator, to name the field at fault."""
 
-    def __init__(self, field: str, problem: str) -> None:
+    def __init__(self, field: str, problem: str, meant: str | None = None) -> None:
         super().__init__(problem)
-        self.field = field[:_SHOWN_CHARACTERS]
+        self.field, self.meant = field[:_SHOWN_CHARACTERS], meant
 
 
 class Schema(BaseModel):
@@ -28,6 +34,10 @@ class Schema(BaseModel):
 
     # Keys that other servers have and we lack, each with the values that ask for nothing.
     UNBUILT: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # For some of those, a sentence on what is missing or what to do instead.
+    HINTS: ClassVar[Mapping[str, str]] = {}
+    # Keys that are dealt with before the fields, or elsewhere. A typo may mean one of them too.
+    OTHER_NAMES: ClassVar[Collection[str]] = ()
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -45,21 +55,46 @@ class Schema(BaseModel):
                 if value is not None:
                     kept[key] = value
             elif key not in cls.UNBUILT:
-                close = difflib.get_close_matches(str(key)[:100], names, n=1)
-                raise FieldError(str(key), f"unknown name. {f'Did you mean {close[0]}?' if close else 'Remove it.'}")
+                meant = closest_name(str(key), sorted({*names, *cls.OTHER_NAMES} - {key}))
+                raise FieldError(
+                    str(key), f"unknown name. {f'Did you mean {meant}?' if meant else 'Remove it.'}", meant
+                )
             elif value is not None and not any(_same(value, idle) for idle in cls.UNBUILT[key]):
                 instead = f", or set it to {cls.UNBUILT[key][0]!r}" if cls.UNBUILT[key] else ""
-                raise FieldError(key, f"not supported yet. Remove it{instead}.")
+                raise FieldError(key, f"not supported yet. Remove it{instead}. {cls.HINTS.get(key, '')}".strip())
         return kept
 
 
 class OptionSchema(Schema):
     @classmethod
     def parse(cls, given: Any, called: str = "option") -> Self:
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            raise StartupError(f"{called} {explain(error)[1]}") from None
+        parsed = cls.sift(given, problems := Problems(), called)
+        if parsed is None or problems.found:
+            raise problems.error()
+        return parsed
+
+    @classmethod
+    def sift(cls, given: Any, problems: Problems, called: str = "option") -> Self | None:
+        """Notes each bad key, and goes on without it. None if what is left is not enough."""
+        for _ in range(_MOST_PROBLEMS):
+            try:
+                # Ahead of the validation, so that its warnings come once.
+                given = cls.respell(given) if isinstance(given, dict) else given
+                return cls.model_validate(given)
+            except FieldError as error:
+                faults = [error]
+            except ValidationError as error:
+                faults = [_as_fault(detail) for detail in error.errors(include_url=False)[:_MOST_PROBLEMS]]
+            before = given
+            for fault in faults:
+                if not _follows_from(problems.dropped, fault):
+                    problems.add(f"{called} {fault.field}: {fault}" if fault.field else f"{called} {fault}")
+                *outer, _ = path = fault.field.split(".")
+                given = _without(given, path)
+                problems.dropped |= {fault.field, ".".join([*outer, (fault.meant or path[-1]).removeprefix("no_")])}
+            if given == before:
+                break
+        return None
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -85,14 +120,46 @@ def _same(value: Any, idle: Any) -> bool:
 def explain(error: ValidationError) -> tuple[str | None, str]:
     """The field at fault, and a sentence that names it."""
     # Of the ways in which a value fails a union, the deepest is the one the user meant.
-    detail = max(error.errors(include_url=False), key=lambda item: len(item["loc"]))
+    fault = _as_fault(max(error.errors(include_url=False), key=lambda item: len(item["loc"])))
+    return fault.field or None, f"{fault.field}: {fault}" if fault.field else str(fault)
+
+
+def _as_fault(detail: Any) -> FieldError:
     path = [str(part) for part in detail["loc"] if "[" not in str(part) and part not in _UNION_TAGS]
     cause = detail.get("ctx", {}).get("error")
     if isinstance(cause, FieldError):
         path.append(cause.field)
     problem = str(cause) if isinstance(cause, ValueError) else _PLAIN_WORDS.get(detail["type"], detail["msg"])
-    field = ".".join(path)[:_SHOWN_CHARACTERS]
-    return field or None, f"{field}: {problem}" if field else problem
+    return FieldError(".".join(path), problem, cause.meant if isinstance(cause, FieldError) else None)
+
+
+def _follows_from(dropped: Collection[str], fault: FieldError) -> bool:
+    """Whether it only misses a key that was dropped from the same object."""
+    outer = fault.field.rpartition(".")[0]
+    neighbours = {name for place, _, name in (each.rpartition(".") for each in dropped) if place == outer}
+    is_own = str(fault).startswith(("unknown name", "not supported", "Input"))
+    return not is_own and (fault.field in dropped or bool(neighbours.intersection(re.findall(r"\w+", str(fault)))))
+
+
+def _without(given: Any, path: list[str]) -> Any:
+    """If the innermost key is absent or in a list, the key around it goes."""
+    if not isinstance(given, dict):
+        return given
+    whole, kept = ".".join(path), {}
+    for key, value in given.items():
+        name = str(key).replace("-", "_")[:_SHOWN_CHARACTERS]
+        if name not in (whole, path[0]):
+            kept[key] = value
+        elif name != whole and (inner := _without(decoded(value), path[1:])) != decoded(value):
+            kept[key] = inner
+    return kept
+
+
+def decoded(value: Any) -> Any:
+    """What a text holds as JSON, or else the value itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
 
 
 _UNION_TAGS = ("str", "int", "constrained-str", "NamedTool")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from .paths import NameOrPath
 from .plugins import installed_plugins
@@ -16,7 +16,12 @@ _DEFAULT_SUFFIX = 24
 
 
 class SpeculativeOptions(OptionSchema):
-    UNBUILT: ClassVar = {"draft_tensor_parallel_size": (1,)}
+    UNBUILT: ClassVar = {
+        "draft_decode_context_parallel_size": (1,),
+        "kv_cache_dtype": ("auto",),
+        "parallel_drafting": (False,),
+        **dict.fromkeys(("draft_lm_head_quantization", "draft_temperature_scale", "quantization", "subfolder"), ()),
+    }
 
     method: str = ""
     model: NameOrPath | None = None
@@ -44,15 +49,20 @@ class SpeculativeOptions(OptionSchema):
             given["num_speculative_tokens"] = _DEFAULT_SUFFIX
         return given
 
+    @field_validator("method")
+    @classmethod
+    def _known_method(cls, method: str) -> str:
+        if not method or method in BUILT_IN_METHODS or method in (plugins := installed_plugins()):
+            return method
+        if method.endswith("_mtp"):
+            return "mtp"
+        known = ", ".join(map(repr, [*BUILT_IN_METHODS, *sorted(plugins)]))
+        raise ValueError(f"{method!r} is not supported. Use one of: {known}.")
+
     @model_validator(mode="after")
     def _check_method(self) -> Self:
         if self.model in ("ngram", "[ngram]") and self.method in ("", "ngram"):
             self.method, self.model = "ngram", None
-        if self.method not in BUILT_IN_METHODS and self.method and self.method not in (plugins := installed_plugins()):
-            if not self.method.endswith("_mtp"):
-                known = ", ".join(map(repr, [*BUILT_IN_METHODS, *sorted(plugins)]))
-                raise FieldError("method", f"{self.method!r} is not supported. Use one of: {known}.")
-            self.method = "mtp"
         is_lookup = self.method in _LOOKUP_KEYS
         for name in ("model", "revision", "max_model_len", "lookup") if is_lookup else ():
             if getattr(self, name) is not None:

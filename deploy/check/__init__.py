@@ -1,0 +1,1 @@
+"""`outrider check`: a dry run of `outrider serve`."""

@@ -16,7 +16,7 @@ from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..engine.assembly import size_pool
-from ..engine.config.options import Options
+from ..engine.config.options import AUTO_LEN, Options
 from ..engine.config.resolved import EngineConfig
 from ..engine.config.revisions import Commits
 from ..engine.config.timeouts import ready_timeout_s
@@ -86,7 +86,17 @@ class Fleet:
         if self._commits is None:
             self._commits = await self._agree_on_commits()
         calls = (actor.resolve.remote(self._options, self._commits) for actor in unread.values())
-        self._configs |= zip(unread, await asyncio.gather(*calls), strict=True)
+        configs = await asyncio.gather(*calls)
+        if configs and self._options.max_model_len == AUTO_LEN:
+            max_len = await self._agree_on_length(min(config.max_model_len for config in configs))
+            configs = [config.with_max_len(max_len) for config in configs]
+        self._configs |= zip(unread, configs, strict=True)
+
+    async def _agree_on_length(self, own: int) -> int:
+        """An ingress holds all replicas to one limit, so the first of a launch sets it for the others."""
+        key = f"outrider/max_model_len/{self._launch_id}"
+        await asyncio.to_thread(internal_kv._internal_kv_put, key, str(own), overwrite=False)
+        return int(await asyncio.to_thread(internal_kv._internal_kv_get, key))
 
     async def _agree_on_commits(self) -> Commits:
         """The first replica of a launch asks the Hub, and Ray's GCS keeps the answer for the others."""

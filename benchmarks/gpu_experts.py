@@ -16,6 +16,7 @@ from gpu_targets import LONG_CONTEXT, LONG_PROMPT, PROMPT_TOKENS, SHAPES, Body, 
 
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolve import resolve
+from outrider.kernels.fp8 import multiplies_fp8
 from outrider.kernels.routing import Routes, route
 from outrider.models.decoder import weight_bytes, weight_shapes
 from outrider.models.sharding import WHOLE
@@ -74,7 +75,10 @@ def touched_bytes(spec: ModelSpec, num_experts: float) -> float:
     routed = sum(math.prod(shape) for name, shape in weight_shapes(spec).items() if ".experts." in name)
     unread = routed * (1 - num_experts / spec.experts.count) * (1 if spec.fp8 else 2)
     embedding = 2 * spec.vocab_size * spec.hidden_size
-    return weight_bytes(spec, torch.bfloat16, torch.device("cuda"), WHOLE) - unread - embedding
+    device = torch.device("cuda")
+    return (
+        weight_bytes(spec, torch.bfloat16, device, WHOLE, multiplies_fp8(device, torch.bfloat16)) - unread - embedding
+    )
 
 
 def main() -> None:

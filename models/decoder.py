@@ -67,11 +67,11 @@ def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return _record(spec, WHOLE).shapes
 
 
-def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, shard: Shard) -> int:
+def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, shard: Shard, keeps_fp8: bool) -> int:
     # A CPU keeps a tied embedding twice: plain for look-ups, packed for the logits.
     is_twice = spec.tied_embeddings and device.type == "cpu"
     packed_copy = shard.tokens_each(spec.vocab_size) * spec.hidden_size if is_twice else 0
-    return _record(spec, shard).size_bytes(spec, dtype, device) + packed_copy * dtype.itemsize
+    return _record(spec, shard).size_bytes(spec, dtype, keeps_fp8) + packed_copy * dtype.itemsize
 
 
 def open_weights(

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
@@ -10,12 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..kernels import fp8
-from ..kernels.fp8_matrix import Matrix
+from ..kernels.fp8_matrix import GROUP, Matrix
 from .errors import StartupError
 from .peers import Peers
 from .sharding import Shard
-from .spec import ModelSpec
+from .spec import PER_CHANNEL, ModelSpec
 from .stored import Part, Stored, by_usual_names
 from .weight_files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files
 
@@ -156,23 +156,43 @@ class ShapeRecorder(Weights):
 
     def __init__(self, shard: Shard) -> None:
         self.peers = Peers(shard)
-        self._num_values = self._num_matrix_values = 0
         self.device = torch.device("meta")
         self.dtype = torch.float32
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._num_values = self._typed_bytes = 0  # in the model's dtype, and in one of their own
+        self._matrices: Counter[tuple[int, ...]] = Counter()
+        self._tensors: dict[tuple[tuple[int, ...], torch.dtype | None], Tensor] = {}
+
+    def _own(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, part: Part) -> Tensor:
+        self.shapes[name] = shape
+        own = (*(len(range(size)[each]) for size, each in zip(shape, part, strict=False)), *shape[len(part) :])
+        # Experts have tens of thousands of matrices of a few shapes.
+        if (own, dtype) not in self._tensors:
+            self._tensors[own, dtype] = torch.empty(own, dtype=dtype, device=self.device)
+        return self._tensors[own, dtype]
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
-        self.shapes[name] = shape
-        own = torch.empty(shape, dtype=dtype, device=self.device)[part]
-        self._num_values += own.numel()
+        own = self._own(name, shape, dtype, part)
+        if dtype:
+            self._typed_bytes += own.numel() * dtype.itemsize
+        else:
+            self._num_values += own.numel()
         return own
 
     def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        own = self.take(name, *shape, part=part)
-        self._num_matrix_values += own.numel()
+        own = self._own(name, shape, None, part)
+        self._matrices[tuple(own.shape)] += 1
         return own
 
-    def size_bytes(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> int:
-        """At least: in FP8 it leaves the scales out, and takes every matrix to be quantised."""
-        narrow = self._num_matrix_values if spec.fp8 and fp8.multiplies_fp8(device, dtype) else 0
-        return narrow + (self._num_values - narrow) * dtype.itemsize
+    def size_bytes(self, spec: ModelSpec, dtype: torch.dtype, keeps_fp8: bool) -> int:
+        """In FP8 it takes every matrix to be quantised, though a checkpoint may spare some."""
+        block = (spec.fp8.block or PER_CHANNEL) if spec.fp8 and keeps_fp8 else None
+        size = self._typed_bytes + self._num_values * dtype.itemsize
+        return size + sum(count * _matrix_bytes(*shape, dtype, block) for shape, count in self._matrices.items())
+
+
+def _matrix_bytes(rows: int, columns: int, dtype: torch.dtype, block: tuple[int, int] | None) -> int:
+    if block is None or (block[1] % GROUP and block[1] < columns):
+        return rows * columns * dtype.itemsize
+    scaled_rows = rows // GROUP if rows % GROUP == block[0] % GROUP == 0 else rows
+    return rows * columns + 4 * scaled_rows * (-(-columns // GROUP) if 0 < block[1] < columns else 1)

@@ -17,7 +17,7 @@ from ...models.spec import ModelSpec
 from ...models.weights import Checkpoint
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
-from .hub import fetch_checkpoint, fetch_description, first_line, read_json
+from .hub import fetch_checkpoint, fetch_config, fetch_description, first_line, read_json
 from .options import Options
 from .plugins import installed_plugins
 from .resolved import HeadSource, ModelSource
@@ -34,12 +34,15 @@ class ResolvedDrafter(NamedTuple):
 
 
 def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> ResolvedDrafter:
+    """Without a `tokenizer`, the drafter's own is neither fetched nor compared."""
     speculation = options.speculative_config
     if speculation is None:
         return ResolvedDrafter()
     method, name = speculation.method, speculation.model or options.model
     folder = None
-    if speculation.model:
+    if speculation.model and tokenizer is None:
+        folder = fetch_config(name, speculation.revision, options.download_dir)
+    elif speculation.model:
         folder = fetch_description(name, speculation.revision, options.download_dir, options.trust_remote_code)
     max_len = min(target.max_len, speculation.max_model_len or target.max_len)
     if folder and method in ("", "draft_model", "eagle", "eagle3"):
@@ -142,7 +145,8 @@ def _draft_model(
             f"the draft model {name} has a vocabulary of {spec.vocab_size} tokens, and the target one of "
             f"{target.vocab_size}. {mend}"
         )
-    if any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    if has_tokenizer and tokenizer is not None:
         # Added tokens are left out: a base model and its chat version often name the same spare ids differently.
         ours, theirs = (
             each.backend_tokenizer.get_vocab(with_added_tokens=False)

@@ -25,6 +25,8 @@ _DESCRIPTION_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
+MODELOPT_FILE = "hf_quant_config.json"
+_CONFIG_FILES = ["config.json", "generation_config.json"]
 _VOCABULARY_FILES = ["vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"]
 _REMOTE_CODE_FILES = ["*.py", "*.json", "*.txt"]
 _IN_SUBFOLDERS = "*/*"
@@ -73,6 +75,12 @@ def fetch_description(name: str, revision: str | None, download_dir: str | None,
         patterns = _VOCABULARY_FILES + _REMOTE_CODE_FILES * has_code
         return fetch(name, revision, download_dir, patterns, [_IN_SUBFOLDERS])
     return folder
+
+
+def fetch_config(name: str, revision: str | None, download_dir: str | None) -> Path:
+    """A local folder with the model's config files, which is all that a dry run reads."""
+    # A start does not fetch ModelOpt's file, so an offline cache may lack it.
+    return fetch(name, revision, download_dir, _CONFIG_FILES + [MODELOPT_FILE] * (not constants.HF_HUB_OFFLINE))
 
 
 def fetch_checkpoint(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...kernels.limits import ON_DEVICE
 from ...models.peers import Peers
-from ..config.resolved import EngineConfig
+from ..config.resolved import DRAFT_RUN_ROWS, EngineConfig
 from ..execution.runner import ModelRunner, PendingPass
 from ..execution.staging import Feed
 from ..messages import Entry, Plan, Sampling
@@ -37,7 +37,7 @@ class ModelDrafter:
         assert config.draft is not None
         self._config, self._block_size = config, config.options.block_size
         self.max_positions = config.draft.max_len
-        self._runner = ModelRunner(config, config.draft, Peers(pulse=pulse), run_rows=2, is_target=False)
+        self._runner = ModelRunner(config, config.draft, Peers(pulse=pulse), DRAFT_RUN_ROWS, is_target=False)
         self.footprint = self._runner.footprint
         self.times = self._runner.times.model if self._runner.times else None
 

@@ -9,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...kernels import fp8
 from ...kernels.head_rows import TargetRows
 from ...kernels.paged import PagedBatch, Tiling
 from ...kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
 from ...models.block import in_turn
-from ...models.cache import cache_bytes, new_cache, state_bytes
-from ...models.decoder import Decoder, open_weights, weight_bytes
+from ...models.cache import new_cache
+from ...models.decoder import Decoder, open_weights
 from ...models.errors import StartupError
-from ...models.heads.loading import head_bytes
 from ...models.peers import Peers
-from ..assembly import gib
 from ..config.hub import first_line
 from ..config.resolved import EngineConfig, ModelSource
 from ..messages import Entry, Join
@@ -30,6 +29,7 @@ from .memory import free_and_total_bytes, memory_name
 from .pending import PendingPass
 from .sampler import Sampler
 from .scorer import PROMPT_SLICE_ROWS, Scorer
+from .sizes import check_fit, size_model
 from .slots import SlotState
 from .staging import ROW_FIELDS, RUN_FIELDS, DeviceTable, Feed, stage_rows, stage_runs, upload
 from .states import RecurrentStates
@@ -73,29 +73,13 @@ class ModelRunner:
         self._graphs: GraphSet | None = None
         self.times: MeasuredTimes | None = None
         self._head_spec = config.head.spec if config.head else None
-        self._weight_bytes = weight_bytes(self._spec, self._dtype, self._device, peers.shard)
-        if self._head_spec:
-            self._weight_bytes += head_bytes(self._head_spec, self._dtype, self._device, peers.shard)
-        self._state_bytes = state_bytes(self._attention, config.max_requests, run_rows, self._dtype)
-        self._check_weights_fit()
-        with _explaining_memory():
-            self.footprint = self._load(source)
-
-    def _check_weights_fit(self) -> None:
-        needed_bytes = self._weight_bytes
+        keeps_fp8 = fp8.multiplies_fp8(self._device, self._dtype)
+        self._sizes = size_model(config, self._spec, peers.shard, run_rows, keeps_fp8)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        free_bytes, _ = free_and_total_bytes(self._device)
-        if needed_bytes > free_bytes:
-            raise StartupError(
-                f"too little memory: the weights need {gib(needed_bytes)} in {self._config.dtype}, and "
-                f"{gib(free_bytes)} is free on the {self._device}. Use a smaller model or dtype, or a larger device."
-            )
-        if needed_bytes + self._state_bytes > free_bytes:
-            raise StartupError(
-                f"too little memory: the recurrent state of {self._config.max_requests} requests needs "
-                f"{gib(self._state_bytes)}, and the weights leave {gib(free_bytes - needed_bytes)}. Lower max_num_seqs."
-            )
+        check_fit(config, self._sizes, free_and_total_bytes(self._device)[0])
+        with _explaining_memory():
+            self.footprint = self._load(source)
 
     def _load(self, source: ModelSource) -> Footprint:
         config, device, rows = self._config, self._device, self._config.max_batch_rows
@@ -125,11 +109,12 @@ class ModelRunner:
             self._scorer = Scorer(self._sampler.state, options.logprobs_mode, options.max_logprobs)
         self._head = HeadRunner(config, self._model, self.slots, self._sampler) if config.head else None
         self._make_cache(1)
-        used_bytes = self._weight_bytes + self._state_bytes
+        used_bytes = self._sizes.weight_bytes + self._sizes.state_bytes
         if self._head:
             self._try_head()
         if config.adapts_depth and self._peers.is_leader:
-            self.times = measure_times(self, config, source, self._run_rows, self._head_share())
+            head_share = self._sizes.head_block_bytes / self._sizes.own_block_bytes
+            self.times = measure_times(self, config, source, self._run_rows, head_share)
             self.drop_graphs()
             self._make_cache(1)
         if on_gpu:
@@ -137,17 +122,7 @@ class ModelRunner:
             self._rehearse()
             # The allocator keeps what the largest step needed, so the free memory below excludes it.
             used_bytes = torch.cuda.memory_reserved() - used_before_bytes
-        return Footprint(used_bytes, sum(self._block_bytes()), *free_and_total_bytes(device), memory_name(device))
-
-    def _block_bytes(self) -> list[int]:
-        """The model's, and then its head's."""
-        cached = [self._spec, *([self._head_spec.blocks] if self._head_spec else [])]
-        block_size = self._config.options.block_size
-        return [cache_bytes(self._peers.shard.attention_of(spec), block_size, self._dtype) for spec in cached]
-
-    def _head_share(self) -> float:
-        own_bytes, *head_bytes = self._block_bytes()
-        return sum(head_bytes) / own_bytes
+        return Footprint(used_bytes, self._sizes.block_bytes, *free_and_total_bytes(device), memory_name(device))
 
     def _make_cache(self, num_blocks: int) -> None:
         self._num_blocks, num_cells = num_blocks, num_blocks * self._config.options.block_size

@@ -36,8 +36,8 @@ def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
     return _record(spec, WHOLE).shapes
 
 
-def head_bytes(spec: HeadSpec, dtype: torch.dtype, device: torch.device, shard: Shard) -> int:
-    return _record(spec, shard).size_bytes(spec.blocks, dtype, device)
+def head_bytes(spec: HeadSpec, dtype: torch.dtype, shard: Shard, keeps_fp8: bool) -> int:
+    return _record(spec, shard).size_bytes(spec.blocks, dtype, keeps_fp8)
 
 
 def open_head_weights(

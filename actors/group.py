@@ -55,6 +55,7 @@ class EngineGroup:
         self._telemetry = Telemetry(self._layout, self.fleet, lambda: self._endpoint)
 
     async def start(self) -> None:
+        logger.info("Starting the engine's processes.")
         try:
             if alarm := await self._bring_up():
                 self.hangs.add(alarm.report, self._labels)
@@ -213,6 +214,11 @@ class EngineGroup:
         calls = (answer_within(CALL_TIMEOUT_S, each.backlog.remote()) for each in self._schedulers())
         answers: list[Backlog | None] = await asyncio.gather(*calls)
         return [each for each in answers if each] if all(answers) else []
+
+    async def reset_prefix_cache(self, tenant_id: str = "") -> bool:
+        """Whether every group has done so. A scheduler that is yet to be made has an empty cache."""
+        calls = (each.reset_prefix_cache.remote(tenant_id) for each in self._schedulers())
+        return all(await asyncio.gather(*(answer_within(CALL_TIMEOUT_S, each) for each in calls)))
 
     def limit_drafts(self, depth: int | None) -> None:
         """None is the depth that the engine was built for. The limit outlives rebuilds."""

@@ -9,10 +9,15 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from .capture.orders import OUTCOMES
 from .config.resolved import EngineConfig
 
-_LATENCY_BUCKETS_S = tuple(
-    round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 2.5, 5, 7.5)
-)
+LATENCY_BUCKETS_S = tuple(round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 2.5, 5, 7.5))
 _SIZE_BUCKETS_BYTES = tuple(2.0**power for power in range(11, 36, 2))
+
+
+def count_buckets(most: int) -> tuple[float, ...]:
+    """1, 2, 5, 10 and so on, as vLLM has them."""
+    return tuple(
+        digit * 10**power for power in range(len(str(most))) for digit in (1, 2, 5) if digit * 10**power <= most
+    )
 
 
 class _Series:
@@ -30,7 +35,7 @@ class _Series:
     def _gauge(self, name: str, meaning: str) -> Gauge:
         return Gauge(name, meaning, self._labels, registry=self._registry).labels(**self._labels)
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _LATENCY_BUCKETS_S) -> Histogram:
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = LATENCY_BUCKETS_S) -> Histogram:
         family = Histogram(name, meaning, self._labels, registry=self._registry, buckets=buckets)
         return family.labels(**self._labels)
 
@@ -47,6 +52,15 @@ class SchedulerMetrics(_Series):
         self.cache_queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.cache_hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self.queue_time = self._histogram("vllm:request_queue_time_seconds", "From arrival to the first step.")
+        self.prefill_time = self._histogram(
+            "vllm:request_prefill_time_seconds", "From the first step to the first token."
+        )
+        self.decode_time = self._histogram("vllm:request_decode_time_seconds", "From the first token to the last.")
+        self.inference_time = self._histogram("vllm:request_inference_time_seconds", "From the first step to the end.")
+        lengths = count_buckets(config.max_model_len)
+        self.prompt_length = self._histogram("vllm:request_prompt_tokens", "A request's prompt tokens.", lengths)
+        self.output_length = self._histogram("vllm:request_generation_tokens", "A request's output tokens.", lengths)
+        self.max_tokens = self._histogram("vllm:request_params_max_tokens", "The most that it could have had.", lengths)
         self.steps = self._counter("outrider:steps", "Steps committed.")
         self.prefill_tokens = self._counter("outrider:prefill_tokens", "Prompt tokens computed here.")
         self.leased = self._gauge("outrider:kv_blocks_leased", "Blocks kept for other engines to read.")

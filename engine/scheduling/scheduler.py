@@ -32,9 +32,11 @@ from ..supervision.crashes import OUTPUTS_TO_CLEAR
 from ..transfer.orders import Fetched, LeaseEnded, Settled
 from .backlog import Backlog, queued_tokens
 from .blocks import BlockPool
+from .cache_resets import CacheResets
 from .captures import CaptureBooks
 from .depths import DepthRules
 from .issuer import Issuer
+from .request_stats import RequestStats
 from .sequence import Sequence
 from .transfers import TransferBooks
 
@@ -53,7 +55,9 @@ class Scheduler(Role):
     def __init__(self, config: EngineConfig, post: Post) -> None:
         super().__init__(config, post)
         self._metrics = SchedulerMetrics(config, post.seat.group, self.registry)
+        self._stats = RequestStats(self._metrics, self.clock)
         self._captures = CaptureBooks(self)
+        self._resets = CacheResets()
         self._has_started = False
         self._metrics.queued_tokens.set_function(lambda: self.backlog().queued_tokens)
         self._depths = DepthRules(config)
@@ -124,9 +128,14 @@ class Scheduler(Role):
         is_idle = not (waiting or seated or self._transfers.filling or self._transfers.leased)
         return Backlog(queued_tokens(waiting, seated), 1 - min(shares_free), is_idle)
 
+    def reset_prefix_cache(self, tenant_id: str = "") -> None:
+        """Of that tenant, or of all. It may be called from another thread, and holds for each later `Submit`."""
+        self._resets.reset(tenant_id)
+
     def _submit(self, request: Request, reply_to: str) -> None:
         has_draft_kv = self.config.draft is not None and request.max_drafts > 0
-        sequence = Sequence(request, self.config.options.block_size, has_draft_kv, reply_to)
+        salt = self._resets.salt_for(request.cache_salt)
+        sequence = Sequence(request, self.config.options.block_size, has_draft_kv, reply_to, salt)
         sequence.is_captured = request.capture is not None and self._captures.is_on
         self._transfers.want(sequence)
         if request.grammar:
@@ -245,6 +254,7 @@ class Scheduler(Role):
         # The cache holds no states, and each of a head's stages needs one from a position further back.
         sequence.next_prefill = max(0, sequence.num_cached - (head.spec.num_stages if head else 0))
         self._running[request.request_id] = sequence
+        self._stats.note_join(sequence)
         return Join(
             slot=sequence.slot,
             request_id=request.request_id,
@@ -258,7 +268,7 @@ class Scheduler(Role):
             scoring=request.scoring,
             scores_prompt=sequence.scores_prompt,
             is_captured=sequence.is_captured,
-            cache_salt=request.cache_salt,
+            cache_salt=sequence.salt,
             wants_lease=request.wants_lease,
             is_received=sequence.is_received,
             prediction=request.prediction,
@@ -344,6 +354,7 @@ class Scheduler(Role):
                 if run:
                     sequence.token_ids += run
                     sequence.num_outputs += 1
+                    self._stats.note_output(sequence)
                     self._is_board_stale |= sequence.num_outputs == OUTPUTS_TO_CLEAR
                 if run or not entry.samples:
                     # The target has not seen the newest token, and a draft model may not have seen the one before.
@@ -353,6 +364,8 @@ class Scheduler(Role):
                 if entry.slot in finished_slots:
                     sequence.ended, sequence.is_answered = True, bool(run)
                     del self._running[sequence.request.request_id]
+                    if run:
+                        self._stats.note_answer(sequence)
                     if run and sequence.request.wants_lease:
                         self._transfers.lease(sequence, commit.step + 1)
             if sequence.ended and not sequence.steps_in_flight:

@@ -7,17 +7,19 @@ from .blocks import block_hash
 
 
 class Sequence:
-    def __init__(self, request: Request, block_size: int, has_draft_kv: bool, reply_to: str) -> None:
-        self.request, self.reply_to = request, reply_to
+    def __init__(self, request: Request, block_size: int, has_draft_kv: bool, reply_to: str, salt: str) -> None:
+        self.request, self.reply_to, self.salt = request, reply_to, salt
         self.token_ids = request.prompt_ids + request.resume_output_ids  # committed
         self.num_outputs = 0  # in this epoch
+        self.first_step_s: float | None = None
+        self.first_token_s = 0.0
         self.was_preempted = False
         self.ended = False
         self.is_answered = False  # it ended by a stop or its length
         self.is_captured = False
         self._block_size = block_size
         # Blocks without the draft model's keys and values must not be offered to a request that needs them.
-        self._root_hash = hashlib.sha256(bytes([has_draft_kv]) + request.cache_salt.encode()).digest()
+        self._root_hash = hashlib.sha256(bytes([has_draft_kv]) + salt.encode()).digest()
         self._hashes: list[bytes] = []
         self.take_slot(-1, [])
 

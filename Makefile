@@ -24,7 +24,7 @@ $(VENV)/tools/.installed: tests/tools.txt
 	touch $@
 
 serve: install
-	$(LOOPBACK) $(BIN)/serve run $(CONFIG)
+	@$(LOOPBACK) $(BIN)/python -m outrider.deploy.quiet run $(CONFIG)
 
 # Tiny models gain nothing from threads, so the cores go to workers.
 test: install

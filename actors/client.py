@@ -75,6 +75,11 @@ class EngineClient:
     def has_replica(self) -> bool:
         return any(replica.answers for replica in self._replicas.values())
 
+    @property
+    def num_blocks(self) -> int:
+        """Of one group, in the replica that has the fewest."""
+        return min(replica.endpoint.num_blocks for replica in self._replicas.values())
+
     def require_engine(self) -> None:
         if not self.is_ready:
             raise EngineDown("the engine is down and is being rebuilt. Try again shortly.")

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ..engine.assembly import size_pool
+from ..engine.assembly import gib, size_pool
 from ..engine.config.options import AUTO_LEN, Options
 from ..engine.config.resolved import EngineConfig
 from ..engine.config.revisions import Commits
@@ -163,6 +163,12 @@ class Fleet:
                 if footprint:
                     by_device[self._node(seat), footprint.device].append(footprint)
             self.num_blocks = min(size_pool(self.config, footprints) for footprints in by_device.values())
+            block_bytes = max(sum(each.block_bytes for each in footprints) for footprints in by_device.values())
+            logger.info(
+                "Allocating the KV cache (%d blocks, %s on each device).",
+                self.num_blocks,
+                gib(self.num_blocks * block_bytes),
+            )
 
     async def start(self) -> int:
         """Returns the new epoch's number."""

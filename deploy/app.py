@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import ray
+from prometheus_client import Metric
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -25,16 +26,18 @@ from ..engine.config.options import Options, parse_options
 from ..engine.config.resolved import EngineConfig
 from ..engine.logs import configure_logs
 from ..models.errors import TransientStartupError
+from .announcement import describe_engine
 from .door import SHUTTING_DOWN, Door
 from .exposure import exposure_warning
 from .frozen import INGRESS
+from .listen_settings import ListenSettings
 from .listener import Listener
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings, new_launch_id
 from .ray_watch import RayWatch, silence_limit_s
 from .replicas import Replicas
 from .serve_run import building, find_command, has_replicas, serve_client
 from .starting import StartingApi, failure_of, finish_unless_deleted, own_deployments, retry_transient
-from .status import StatusApi
+from .status import StatusApi, own_metrics, own_name
 from .supervisor import bind_supervisor
 from .tracing import echo_request_id
 from .transfer_params import TransferGate
@@ -51,6 +54,14 @@ _UPDATE_WAIT_S = 60.0
 class StartState(NamedTuple):
     is_ready: bool
     failure: str | None  # the ingress's own
+    engine: str  # in words, once it is ready
+
+
+class OwnPort(NamedTuple):
+    """Of `outrider serve`, which has no proxy."""
+
+    lender_address: bytes
+    settings: ListenSettings
 
 
 def _node_addresses() -> list[str]:
@@ -71,7 +82,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
         *models: tuple[DeploymentHandle, Options],
-        lender_address: bytes | None = None,
+        port: OwnPort | None = None,
         supervisor: DeploymentHandle | None = None,
         is_update: bool = False,
     ) -> None:
@@ -80,25 +91,26 @@ class Ingress:
         configure_logs(options)
         self._deployments = {handle.deployment_name.lower(): Replicas(handle, each) for handle, each in models}
         self._clients: list[EngineClient] = []
+        self._is_alone, self._engine = port is not None, ""
         self._door, self._front, self._is_retrying = Door(options), StartingApi(options), False
-        loop, is_local = asyncio.get_running_loop(), bool(lender_address or find_command())
+        loop, is_local = asyncio.get_running_loop(), bool(port or find_command())
 
         def on_loss(cause: str) -> None:
             asyncio.run_coroutine_threadsafe(self._exit(cause), loop)
 
         self._watch = RayWatch(silence_limit_s(options), is_local, on_loss)
         self._starting = asyncio.create_task(self._start())
-        if not lender_address and (warning := exposure_warning(serve_client().http_config.host or "", options)):
+        if not port and (warning := exposure_warning(serve_client().http_config.host or "", options)):
             logger.warning(warning)
         patience_s = _UPDATE_WAIT_S * is_update
-        opening = self._take_port(lender_address) if lender_address else self._wait_until_needed(patience_s)
+        opening = self._take_port(port) if port else self._wait_until_needed(patience_s)
         self._opening = asyncio.create_task(opening)
         await finish_unless_deleted(self._opening)
 
-    async def _take_port(self, lender_address: bytes) -> None:
+    async def _take_port(self, port: OwnPort) -> None:
         await self._starting
-        self._listener = Listener(echo_request_id(self._front.application))
-        await self._listener.start(lender_address)
+        self._listener = Listener(echo_request_id(self._front.application), port.settings.ssl_context())
+        await self._listener.start(port.lender_address)
 
     async def _wait_until_needed(self, patience_s: float) -> None:
         """Serve sends requests once the constructor ends. They get a 503 only if no other ingress could take them."""
@@ -161,8 +173,15 @@ class Ingress:
         decode, *prefill = self._clients
         client = Relay(prefill[0], decode, config.transfer.recomputes) if prefill else decode
         gate = TransferGate(None if prefill else config.options.kv_transfer_config, _node_addresses)
-        status = StatusApi(config, client, self._deployments, self._door)
+        self._engine = describe_engine(config, decode.num_blocks)
+        status = StatusApi(config, client, self._deployments, self._door, await self._find_ingresses())
         return Api(Generation(config, prompter, client, gate), status, self._door).application()
+
+    async def _find_ingresses(self) -> Replicas | None:
+        if self._is_alone:
+            return None
+        application = serve.get_replica_context().app_name
+        return Replicas(await asyncio.to_thread(serve.get_app_handle, application), self._options)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._front.application if self._starting.done() else self._front
@@ -172,7 +191,12 @@ class Ingress:
         if options != self._options or self._starting.cancelled():
             return None
         has_failed = self._starting.done() and self._starting.exception() is not None
-        return StartState(self._starting.done() and not has_failed, self._front.failure if has_failed else None)
+        failure = self._front.failure if has_failed else None
+        return StartState(self._starting.done() and not has_failed, failure, self._engine)
+
+    async def metrics_for(self, asking: str) -> list[Metric]:
+        """The ingress that asks has its own."""
+        return [] if asking == own_name() else own_metrics(self._options.served_model_name[0])
 
     async def check_health(self) -> None:
         """Serve runs this on the event loop that answers requests. Without it, a blocked loop would pass."""
@@ -213,13 +237,13 @@ class Ingress:
             listener.close()
 
 
-def bind_ingress(*models: tuple[serve.Application, Options], lender_address: bytes | None = None) -> serve.Application:
+def bind_ingress(*models: tuple[serve.Application, Options], port: OwnPort | None = None) -> serve.Application:
     options = models[0][1]
     # With as many again in its queue, Serve answers 503.
     settings = {"name": INGRESS, "max_queued_requests": MAX_OPEN_REQUESTS, **common_settings(options)}
     deployment = serve.deployment(serve.ingress()(Ingress), **settings)
-    if lender_address:
-        return deployment.bind(*models, lender_address=lender_address)
+    if port:
+        return deployment.bind(*models, port=port)
     return deployment.bind(*models, supervisor=bind_supervisor(options), is_update=has_replicas(INGRESS))
 
 

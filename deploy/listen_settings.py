@@ -39,10 +39,11 @@ class ListenSettings(OptionSchema):
     ssl_certfile: _File | None = Field(None, description="serve HTTPS with this certificate chain, in PEM format")
     ssl_ca_certs: _File | None = Field(None, description="the authorities that sign clients' certificates")
     ssl_cert_reqs: int = Field(0, ge=0, le=2, description="clients' certificates: 0 not asked, 1 optional, 2 required")
+    ssl_ciphers: str | None = Field(None, description="the ciphers for TLS 1.2, as OpenSSL lists them")
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:
-        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"):
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
             if getattr(self, name) and not self.ssl_certfile:
                 raise FieldError(name, "needs ssl_certfile, the server's own certificate.")
         if self.ssl_cert_reqs and not self.ssl_ca_certs:
@@ -65,5 +66,10 @@ class ListenSettings(OptionSchema):
             raise FieldError("ssl_keyfile", f"does not fit the certificate in ssl_certfile ({cause}).") from None
         if self.ssl_ca_certs:
             _load_certificates(context, "ssl_ca_certs", self.ssl_ca_certs)
+        if self.ssl_ciphers:
+            try:
+                context.set_ciphers(self.ssl_ciphers)
+            except ssl.SSLError:
+                raise FieldError("ssl_ciphers", "names no cipher that is known. See `openssl ciphers`.") from None
         context.verify_mode = ssl.VerifyMode(self.ssl_cert_reqs)
         return context

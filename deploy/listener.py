@@ -3,16 +3,18 @@
 import asyncio
 import os
 import socket
+import ssl
 import struct
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..models.errors import StartupError
-from .connections import guarded_protocol
+from .connections import IdleConnections, accept_tls, guarded_protocol
 
 # As behind Serve's proxy.
 _KEEP_ALIVE_S = 90
@@ -21,6 +23,10 @@ _KEEP_ALIVE_S = 90
 class HttpAddress(NamedTuple):
     host: str
     port: int
+
+    def url(self, has_tls: bool) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host or "0.0.0.0"
+        return f"{'https' if has_tls else 'http'}://{host}:{self.port}"
 
 
 def _listen(address: HttpAddress) -> socket.socket:
@@ -85,12 +91,14 @@ class ReservedPort:
 class Listener:
     """Serves a `ReservedPort` from the running event loop."""
 
-    def __init__(self, application: ASGIApp) -> None:
-        self._application = application
+    def __init__(self, application: ASGIApp, tls: ssl.SSLContext | None = None) -> None:
+        self._application, self._tls, self._idle = application, tls, IdleConnections()
+        self._protocol = guarded_protocol(self._idle)
+        self._accepting: asyncio.Task[None] | None = None
         config = uvicorn.Config(
             self._handle,
             interface="asgi3",
-            http=guarded_protocol(),
+            http=self._protocol,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -107,11 +115,19 @@ class Listener:
         loan.connect(lender_address)
         _, [descriptor], *_ = await asyncio.to_thread(socket.recv_fds, loan, 16, 1)
         os.set_inheritable(descriptor, False)
-        self._serving = asyncio.create_task(self._server.serve([socket.socket(fileno=descriptor)]))
+        listening, server = socket.socket(fileno=descriptor), self._server
+        if self._tls:
+            listening.listen(server.config.backlog)
+            protocol = partial(self._protocol, server.config, server.server_state, {})
+            self._accepting = asyncio.create_task(accept_tls(listening, self._tls, protocol, self._idle))
+            self._accepting.add_done_callback(lambda _: listening.close())
+        self._serving = asyncio.create_task(server.serve([] if self._tls else [listening]))
         self._serving.add_done_callback(lambda _: loan.close())
 
     def close(self) -> None:
         self._server.should_exit = True
+        if self._accepting:
+            self._accepting.cancel()
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Cancels the route when its client disconnects, as Serve does."""

@@ -1,9 +1,21 @@
 """Keeps a local Ray on this machine. As a command: `python -m outrider.deploy.loopback COMMAND...`."""
 
 import os
+import secrets
 import sys
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+
+
+def _create_token(path: Path) -> None:
+    """Else Ray does, with a notice that cannot be turned off. The link keeps a token that is there already."""
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as private:
+            private.write(secrets.token_hex(32).encode())
+            os.link(private.name, path)
 
 
 def loopback_environment(current: Mapping[str, str]) -> dict[str, str]:
@@ -15,6 +27,7 @@ def loopback_environment(current: Mapping[str, str]) -> dict[str, str]:
     ray_home = cache / "outrider" / "ray-home"
     ray_home.mkdir(parents=True, exist_ok=True)
     (ray_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    _create_token(ray_home / ".ray" / "auth_token")
     kept = {
         "XDG_CACHE_HOME": str(cache),
         "HF_HOME": str(cache / "huggingface"),

@@ -23,6 +23,7 @@ from ..engine.supervision.faults import Fault
 from ..engine.supervision.report import Report
 from ..engine.supervision.series import resident_series
 from ..models.errors import StartupError
+from .announcement import describe_engine
 from .starting import LONGEST_RETRY_DELAY_S, own_deployments, retry_transient, startup_error_in
 from .status_line import log_status
 from .tuning import check_autoscaling, parse_tuning
@@ -99,11 +100,7 @@ class Model:
             error.add_note(f"In launch {launch_id}.")
             raise
         self._group, self._config = group, group.fleet.config
-        pool_tokens = group.fleet.num_blocks * options.block_size * options.data_parallel_size
-        logger.info(
-            "Outrider loaded %r on %s in %s, with KV cache for %d tokens.",
-            *(self._config.model_name, self._config.device, self._config.dtype, pool_tokens),
-        )
+        logger.info("Outrider loaded %s.", describe_engine(self._config, group.fleet.num_blocks))
         if not options.disable_log_stats and logger.isEnabledFor(logging.INFO):
             self._status_line = asyncio.create_task(log_status(self._name, group.metrics))
 
@@ -141,6 +138,9 @@ class Model:
             resident_series({"replica": psutil.Process().memory_info().rss}),
         ]
         return relabel([*await self._group.metrics(), *own], {"model_name": self._config.model_name, **self._labels})
+
+    async def reset_prefix_cache(self, tenant_id: str) -> bool:
+        return await self._group.reset_prefix_cache(tenant_id)
 
     async def hang_reports(self) -> list[Report]:
         return list(self._group.hangs.recent)

@@ -45,24 +45,34 @@ class Replicas:
             return next((each for each in await self.ask_all("config") if each.options == self.options), None)
         return None
 
-    async def _call_all(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
-        """Leaves out the replicas that fail, unless all do."""
+    async def _broadcast(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
+        """Each replica's answer or error."""
         loop, deadline_s = asyncio.get_running_loop(), time.monotonic() + _UNLISTED_S
         while True:
             call = self._handle.broadcast(method, *args)
             try:
-                results = await loop.run_in_executor(threads, _results_of, call, timeout_s, loop)
-                break
+                return await loop.run_in_executor(threads, _results_of, call, timeout_s, loop)
             except DeploymentUnavailableError:
                 if time.monotonic() > deadline_s:
                     raise
                 await asyncio.sleep(0.1)
+
+    async def _call_all(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
+        """Leaves out the replicas that fail, unless all do."""
+        results = await self._broadcast(threads, timeout_s, method, *args)
         if answers := [each for each in results if not isinstance(each, BaseException)]:
             return answers
         raise EngineDown("no replica answers.") from next(iter(results), None)
 
     async def locate(self, known_versions: dict[str, int], trials: set[str]) -> list[Endpoint]:
         return await self._call_all(self._locating, _ANSWER_TIMEOUT_S, "endpoint", self.options, known_versions, trials)
+
+    async def all_confirm(self, method: str, *args: Any) -> bool:
+        """Whether every replica answers True."""
+        with suppress(RayError, RayServeException, TimeoutError):
+            results = await self._broadcast(None, _ANSWER_TIMEOUT_S, method, *args)
+            return bool(results) and all(each is True for each in results)
+        return False
 
     async def ask_all(self, method: str, *args: Any, timeout_s: float = _ANSWER_TIMEOUT_S) -> list[Any]:
         try:

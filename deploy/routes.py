@@ -1,7 +1,6 @@
 """The HTTP application: its table of routes, and what guards each."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -17,13 +16,14 @@ from starlette.routing import Route
 
 from ..engine.messages import Request
 from .door import Door
-from .errors import STATUS, error_response
+from .front import make_application
 from .generate_api.routes import BODIES as GENERATE_BODIES
 from .generate_api.routes import GenerateApi
 from .generation import Generation
 from .keys import Keys
 from .messages_api.body import CountTokensBody, MessagesBody
 from .messages_api.routes import MessagesApi
+from .model_cards import ModelCards
 from .openai_replies import ChatReply, CompletionReply
 from .openapi import describe_api
 from .protocol import BatchChatBody, ChatBody, CompletionBody
@@ -85,7 +85,7 @@ def _description() -> bytes:
 class Api:
     def __init__(self, generation: Generation, status: StatusApi, door: Door) -> None:
         self._generation, self._status, self._door = generation, status, door
-        self._keys, self._started_s = Keys(generation.config.options), int(time.time())
+        self._keys, self._cards = Keys(generation.config.options), ModelCards(generation.config)
         self._responses = ResponsesApi(generation)
 
     def application(self) -> Starlette:
@@ -105,7 +105,8 @@ class Api:
         }
         unbuilt = {path: partial(_refuse, reason) for reason, paths in _UNBUILT.items() for path in paths}
         others: list[tuple[str, Handler, Sequence[str]]] = [
-            ("/v1/models", self._models, ["GET"]),
+            ("/v1/models", self._cards.list_all, ["GET"]),
+            ("/v1/models/{name:path}", self._cards.retrieve, ["GET"]),
             ("/version", _version, ["GET"]),
             ("/openapi.json", _openapi, ["GET"]),
             *((path, handler, ["GET", "POST"]) for path, handler in unbuilt.items()),
@@ -120,14 +121,7 @@ class Api:
             *(Route(path, handler, methods=methods, middleware=[key]) for path, handler, methods in others),
             *self._status.open_routes(),
         ]
-        return Starlette(routes=routes, exception_handlers=dict.fromkeys((*STATUS, HTTPException), error_response))
-
-    async def _models(self, _: HttpRequest) -> Response:
-        config, card = self._generation.config, {"object": "model", "created": self._started_s, "owned_by": "outrider"}
-        cards = [
-            {"id": name, **card, "max_model_len": config.max_model_len} for name in config.options.served_model_name
-        ]
-        return json_response({"object": "list", "data": cards})
+        return make_application(routes, generation.config.options)
 
     async def _complete(
         self, schema: Any, translate: Callable[[Any], list[Request]], shape: type[Reply[Any]], http: HttpRequest

@@ -13,6 +13,7 @@ import ray
 from ray import serve
 
 from ..models.errors import StartupError
+from .listener import HttpAddress
 from .ray_watch import NOTICE_S, find_raylet
 from .reaper import kill_command, start_reaper
 
@@ -28,6 +29,14 @@ def serve_client() -> Any:
     return serve.context._get_global_client()
 
 
+def proxy_url() -> str:
+    """Where Serve's proxy answers for this replica's application."""
+    http = serve_client().http_config
+    application = serve_client().get_serve_details()["applications"][serve.get_replica_context().app_name]
+    origin = HttpAddress(http.host or "", http.port).url(bool(http.ssl_certfile))
+    return origin + (application["route_prefix"] or "").rstrip("/")
+
+
 def has_replicas(deployment: str = "") -> bool:
     """Of that name, or of any. While Serve builds an update, its status lists no deployment."""
     actors: list[Any] = ray.util.list_named_actors(all_namespaces=True) if ray.is_initialized() else []
@@ -39,7 +48,8 @@ def find_command() -> psutil.Process | None:
     with suppress(psutil.Error):
         if (raylet := find_raylet()) and (parent := raylet.parent()):
             for program, verb in pairwise(parent.cmdline()):
-                if verb == "run" and (os.path.basename(program) == "serve" or "ray.serve.scripts" in program):
+                is_serve = os.path.basename(program) in ("serve", "outrider.deploy.quiet")
+                if verb == "run" and (is_serve or "ray.serve.scripts" in program):
                     return parent
     return None
 

@@ -11,15 +11,22 @@ from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
 from ..engine.config.options import Options, parse_options
+from ..engine.logs import configure_logs
 from ..models.errors import StartupError, TransientStartupError
+from .announcement import announcement
 from .exposure import exposure_warning
+from .listen_settings import ListenSettings
 from .listener import HttpAddress, ReservedPort
 from .loopback import loopback_environment
+from .quiet import quieten_ray
 from .reaper import start_reaper
+
+logger = logging.getLogger("outrider")
 
 _APPLICATION = "outrider"
 # Beyond the drain's own time, for an ingress that does not answer.
 _DRAIN_SLACK_S = 2.0
+_ANSWER_TIMEOUT_S = 10.0
 _EXIT_S = 0.5
 _POLL_S = 0.2
 
@@ -29,18 +36,19 @@ class _Terminated(BaseException):
 
 
 def serve_here(given: dict[str, Any]) -> None:
-    address = HttpAddress(given.pop("host"), given.pop("port"))
     # Paths become absolute here, before the home folder changes.
+    listen = ListenSettings.parse({name: given.pop(name) for name in ListenSettings.model_fields if name in given})
     options = parse_options(given)
-    port = ReservedPort(address)
-    if warning := exposure_warning(address.host, options):
+    port = ReservedPort(HttpAddress(listen.host, listen.port))
+    if warning := exposure_warning(listen.host, options):
         print(f"outrider: warning: {warning}", file=sys.stderr)
     os.environ.update(loopback_environment(os.environ))
-    if options.log_format == "json":
-        os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
+    quieten_ray(keeps_notices=options.log_level == "debug")
+    configure_logs(options)
+    logger.info("Checking the files of %s.", options.model)
     # Downloads show their progress here, and most mistakes end here, before Ray starts.
     options.device = _resolve_device(options)
-    _serve(options, port)
+    _serve(options, port, listen)
     # The interpreter would take seconds more to unload torch.
     _exit_now()
 
@@ -58,7 +66,7 @@ def _resolve_device(options: Options) -> Literal["cuda", "cpu"]:
         time.sleep(delay_s)
 
 
-def _serve(options: Options, port: ReservedPort) -> None:
+def _serve(options: Options, port: ReservedPort, listen: ListenSettings) -> None:
     import ray
     from ray import serve
     from ray.serve.exceptions import RayServeException
@@ -70,6 +78,7 @@ def _serve(options: Options, port: ReservedPort) -> None:
     address, has_serve = port.address, False
     watches: list[RayWatch | FrozenActors] = []
     try:
+        logger.info("Starting Ray.")
         _start_ray(options)
         # After Ray has set its own.
         signal.signal(signal.SIGTERM, _raise_terminated)
@@ -79,8 +88,8 @@ def _serve(options: Options, port: ReservedPort) -> None:
         serve.start(proxy_location="Disabled", http_options=address._asdict(), logging_config={"log_level": "CRITICAL"})
         has_serve = True
         watches.append(FrozenActors(_APPLICATION, silence_limit_s(options)))
-        _deploy(options, port)
-        print(f"Outrider is serving at http://{address.host}:{address.port}/v1", flush=True)
+        _deploy(options, port, listen)
+        print(announcement(address.url(bool(listen.ssl_certfile)), _describe_engine(options)), flush=True)
         while True:
             time.sleep(3600)
     except _Terminated:
@@ -125,19 +134,33 @@ def _start_ray(options: Options) -> None:
         )
 
 
-def _deploy(options: Options, port: ReservedPort) -> None:
+def _deploy(options: Options, port: ReservedPort, listen: ListenSettings) -> None:
     from ray import serve
 
-    from .app import bind_ingress
+    from .app import OwnPort, bind_ingress
     from .model import bind_model, new_launch_id
     from .starting import startup_error_in
 
-    ingress = bind_ingress((bind_model(options, new_launch_id()), options), lender_address=port.lender_address)
+    ingress = bind_ingress((bind_model(options, new_launch_id()), options), port=OwnPort(port.lender_address, listen))
     serve.run_many([serve.RunTarget(ingress, _APPLICATION)], wait_for_applications_running=False)
     while (application := serve.status().applications[_APPLICATION]).status != "RUNNING":
         for deployment in application.deployments.values():
             if "Traceback" in deployment.message:
                 raise StartupError(startup_error_in(deployment.message) or deployment.message)
+        time.sleep(_POLL_S)
+
+
+def _describe_engine(options: Options) -> str:
+    """An ingress that is lost at this moment has a successor."""
+    import ray
+    from ray import serve
+    from ray.serve.exceptions import RayServeException
+
+    while True:
+        with suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
+            handle: Any = serve.get_app_handle(_APPLICATION)
+            if state := handle.start_state.remote(options).result(timeout_s=_ANSWER_TIMEOUT_S):
+                return state.engine
         time.sleep(_POLL_S)
 
 

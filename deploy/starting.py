@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from ray import serve
 from ray.serve.schema import DeploymentStatusOverview
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request as HttpRequest
@@ -20,8 +19,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..engine.config.options import Options
 from ..models.errors import TransientStartupError
-from .errors import error_response
 from .exposure import has_api_key
+from .front import make_application
 from .keys import Keys
 
 logger = logging.getLogger("ray.serve")
@@ -86,10 +85,13 @@ class StartingApi:
             Route("/live", lambda _: Response()),
             *(Route(path, probe, methods=methods) for path in ("/health", "/ping", "/metrics")),
             Route(
-                "/{_:path}", partial(self._refuse, True), methods=methods, middleware=[Middleware(Keys(options).guard)]
+                "/{path:path}",
+                partial(self._refuse, True),
+                methods=methods,
+                middleware=[Middleware(Keys(options).guard)],
             ),
         ]
-        self.application: ASGIApp = Starlette(routes=routes, exception_handlers={HTTPException: error_response})
+        self.application: ASGIApp = make_application(routes, options)
 
     async def _refuse(self, names_cause: bool, _: HttpRequest) -> Response:
         if self.failure:

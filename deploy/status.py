@@ -1,11 +1,11 @@
-"""The routes for probes, scrapers and drills."""
+"""The routes for probes, scrapers, operators and drills."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-import psutil
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, Metric
 from ray import serve
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -18,21 +18,38 @@ from ..engine.config.resolved import EngineConfig
 from ..engine.metrics import relabel, render
 from ..engine.requests.errors import RequestError
 from ..engine.supervision.faults import Fault
-from ..engine.supervision.series import resident_series
 from .door import Door
 from .ingress_faults import IngressFault
+from .ingress_metrics import collect_ingress_metrics
 from .replicas import Replicas
 from .tenants import tenant_of
 from .transport import json_response, parse_body, read_body
 
+_PEER_TIMEOUT_S = 2.0
+
+
+def own_name() -> str:
+    return serve.get_replica_context().replica_id.unique_id
+
+
+def own_metrics(model_name: str) -> list[Metric]:
+    """Of this ingress."""
+    labels = {"model_name": model_name, "deployment": "ingress", "replica": own_name()}
+    return relabel(collect_ingress_metrics(), labels)
+
 
 class StatusApi:
     def __init__(
-        self, config: EngineConfig, client: EngineClient | Relay, deployments: Mapping[str, Replicas], door: Door
+        self,
+        config: EngineConfig,
+        client: EngineClient | Relay,
+        deployments: Mapping[str, Replicas],
+        door: Door,
+        ingresses: Replicas | None,
     ) -> None:
+        """`ingresses` is None where there can be only this one."""
         self._config, self._client, self._deployments, self._door = config, client, deployments, door
-        name = serve.get_replica_context().replica_id.unique_id
-        self._labels = {"model_name": config.model_name, "deployment": "ingress", "replica": name}
+        self._ingresses = ingresses
 
     def open_routes(self) -> list[Route]:
         """Probes and scrapers bring no API key."""
@@ -45,7 +62,11 @@ class StatusApi:
 
     def debug_routes(self) -> list[tuple[str, Callable[[HttpRequest], Awaitable[Response]], list[str]]]:
         faults = [("/debug/faults", self._faults, ["POST", "DELETE"])] * self._config.options.enable_fault_injection
-        return [("/debug/hangs", self._hangs, ["GET"]), *faults]
+        return [
+            ("/debug/hangs", self._hangs, ["GET"]),
+            ("/reset_prefix_cache", self._reset_prefix_cache, ["POST"]),
+            *faults,
+        ]
 
     async def _health(self, _: HttpRequest) -> Response:
         self._door.require_open()
@@ -65,9 +86,22 @@ class StatusApi:
         return [item for answer in answers for item in answer]
 
     async def _metrics(self, _: HttpRequest) -> Response:
-        own = relabel([resident_series({"ingress": psutil.Process().memory_info().rss})], self._labels)
-        text = await asyncio.to_thread(render, await self._collect("metrics") + own)
+        engines, peers = await asyncio.gather(self._collect("metrics"), self._peers_metrics())
+        text = await asyncio.to_thread(render, engines + peers + own_metrics(self._config.model_name))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _peers_metrics(self) -> list[Metric]:
+        """A scrape reaches any one ingress, and each counts its own HTTP requests."""
+        with suppress(EngineDown):
+            if self._ingresses:
+                answers = await self._ingresses.ask_all("metrics_for", own_name(), timeout_s=_PEER_TIMEOUT_S)
+                return [family for answer in answers for family in answer]
+        return []
+
+    async def _reset_prefix_cache(self, http: HttpRequest) -> Response:
+        """Only the caller's. vLLM's two parameters change nothing: running requests never stand in the way."""
+        calls = (each.all_confirm("reset_prefix_cache", tenant_of(http).id) for each in self._deployments.values())
+        return json_response({"success": all(await asyncio.gather(*calls))})
 
     async def _hangs(self, http: HttpRequest) -> Response:
         reports = sorted(await self._collect("hang_reports"), key=lambda each: each["time"])
@@ -79,7 +113,7 @@ class StatusApi:
             if "replica" in http.query_params:
                 raise RequestError("replica: a fault strikes the ingress that takes the call. Remove it.", "replica")
             parse_body(IngressFault, await read_body(http)).strike_soon()
-            return json_response({"replica": self._labels["replica"]})
+            return json_response({"replica": own_name()})
         if (replicas := self._deployments.get(name)) is None:
             raise RequestError(
                 f"deployment: must be {', '.join(self._deployments)} or, in a POST, ingress.", "deployment"

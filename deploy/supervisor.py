@@ -1,6 +1,7 @@
 """The deployment that does behind Serve's proxy what the `outrider serve` command does for its own server."""
 
 import asyncio
+import logging
 from contextlib import suppress
 from functools import partial
 
@@ -8,15 +9,18 @@ from ray import serve
 
 from ..actors.endpoint import EngineDown
 from ..engine.config.options import Options
-from ..engine.logs import configure_logs
+from ..engine.logs import configure_logs, log_always
 from ..models.errors import StartupError
+from .announcement import announcement
 from .frozen import INGRESS, FrozenActors
 from .model import common_settings
 from .ray_watch import RayWatch, silence_limit_s
 from .reaper import start_reaper
 from .replicas import Replicas
-from .serve_run import end_after_failed_start, end_without_ray, find_command
+from .serve_run import end_after_failed_start, end_without_ray, find_command, proxy_url
 from .starting import failure_of, finish_unless_deleted, own_deployments
+
+logger = logging.getLogger("ray.serve")
 
 _POLL_S = 0.5
 
@@ -54,7 +58,9 @@ class Supervisor:
             for cause in filter(None, (each.failure for each in states)):
                 await asyncio.to_thread(end_after_failed_start, cause)
                 raise StartupError(cause)
-            return bool(states) and all(each.is_ready for each in states)
+            if states and all(each.is_ready for each in states):
+                log_always(logger, announcement(await asyncio.to_thread(proxy_url), states[0].engine))
+                return True
         return False
 
     def __del__(self) -> None:

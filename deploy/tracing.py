@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -13,11 +14,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..engine.config.resolved import EngineConfig
 from ..engine.logs import log_event
 from ..engine.messages import DraftCounts, Origin, Output, Request
+from .ingress_metrics import count_choices
 
 logger = logging.getLogger("ray.serve")
 
 ID_HEADER = "X-Request-Id"
-_LONGEST_LOGGED_ID = 200
+LONGEST_LOGGED_ID = 200
 _OPTIONS_THAT_CHANGE_TEXT = (
     *("model", "tokenizer", "hf_overrides", "batch_invariant", "allow_control_tokens"),
     *("chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
@@ -70,14 +72,14 @@ class Trace:
     """Follows one HTTP request's choices. It never holds their text."""
 
     def __init__(self, request_id: str, reply_id: str, requests: Sequence[Request]) -> None:
-        self._ids = {"request_id": request_id[:_LONGEST_LOGGED_ID], "id": reply_id}
+        self._ids = {"request_id": request_id[:LONGEST_LOGGED_ID], "id": reply_id}
         self._requests, self._began_s = requests, time.monotonic()
         self._origins: dict[Origin, None] = {}
         self._reasons: list[str | None] = [None] * len(requests)
-        self._num_tokens, self._drafts = 0, DraftCounts()
+        self._num_tokens, self._drafts = [0] * len(requests), DraftCounts()
 
     def note(self, index: int, output: Output) -> None:
-        self._num_tokens += len(output.token_ids)
+        self._num_tokens[index] += len(output.token_ids)
         if output.drafts.steps:
             self._drafts += output.drafts
         self._reasons[index] = output.finish_reason
@@ -92,12 +94,21 @@ class Trace:
             "dp_rank": _one_or_all([origin.group for origin in self._origins]),
             "seed": _one_or_all([each.sampling.seed for each in self._requests if not each.follows]),
             "prompt_tokens": sum(len(each.prompt_ids) for each in self._requests if not each.follows),
-            "output_tokens": self._num_tokens,
+            "output_tokens": sum(self._num_tokens),
             "acceptance_length": round(1 + drafts.accepted / drafts.steps, 2) if drafts.steps else None,
             "finish_reason": _one_or_all(sorted({reason or unfinished_reason for reason in self._reasons})),
             "seconds": round(time.monotonic() - self._began_s, 3),
         }
         log_event(logger, "Request ended", fields)
+        self._count_choices()
+
+    def _count_choices(self) -> None:
+        by_prompt: defaultdict[str, list[int]] = defaultdict(list)
+        for request, reason, num_tokens in zip(self._requests, self._reasons, self._num_tokens, strict=True):
+            if reason in ("stop", "length"):
+                by_prompt[request.follows or request.request_id].append(num_tokens)
+        for lengths in by_prompt.values():
+            count_choices(lengths)
 
 
 def _one_or_all(values: Sequence[object]) -> object:

@@ -31,6 +31,11 @@ def configure_logs(options: Options) -> None:
             each.setFormatter(_JsonFormatter())
 
 
-def log_event(logger: logging.Logger, name: str, fields: dict[str, Any]) -> None:
+def log_always(logger: logging.Logger, message: str) -> None:
+    """At any level, for a line that scripts wait for."""
+    logger.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, message, (), None))
+
+
+def log_event(logger: logging.Logger, name: str, fields: dict[str, Any], level: int = logging.INFO) -> None:
     """As JSON in either format, so that a client's text among the fields stays text."""
-    logger.info("%s: %s", name, json.dumps(fields), extra={"event": (name, fields)})
+    logger.log(level, "%s: %s", name, json.dumps(fields), extra={"event": (name, fields)})

@@ -118,7 +118,7 @@ def read_metrics(text, deployment=None):
     values = Counter()
     for family in text_string_to_metric_families(text):
         for sample in (each for each in family.samples if deployment in (None, each.labels.get("deployment"))):
-            name = sample.name.split(":")[1].removesuffix("_total").removeprefix("spec_decode_num_")
+            name = sample.name.split(":")[-1].removesuffix("_total").removeprefix("spec_decode_num_")
             own_labels = [value for label, value in sample.labels.items() if label not in PLACE_LABELS]
             values["/".join([name, *own_labels])] += sample.value
     return values

@@ -102,6 +102,7 @@ class RoleShell:
 
         def work() -> EngineConfig:
             self._board.show(Activity.DOWNLOADING)
+            configure_logs(options)
             from ..engine.config.resolve import resolve
 
             config = resolve(options, commits)
@@ -181,6 +182,12 @@ class RoleShell:
 
     async def backlog(self) -> Backlog:
         return self._role.backlog()
+
+    async def reset_prefix_cache(self, tenant_id: str) -> bool:
+        """Not a message, which a request that is sent after the answer could overtake."""
+        if self._role:
+            self._role.reset_prefix_cache(tenant_id)
+        return True
 
     def _show_device_memory(self) -> None:
         import torch

@@ -63,8 +63,8 @@ def _record(spec: ModelSpec, shard: Shard) -> ShapeRecorder:
     return recorder
 
 
-def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    return _record(spec, WHOLE).shapes
+def weight_shapes(spec: ModelSpec, shard: Shard = WHOLE) -> dict[str, tuple[int, ...]]:
+    return _record(spec, shard).shapes
 
 
 def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, shard: Shard, keeps_fp8: bool) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils.tqdm import tqdm
 
 from ...models.errors import StartupError, TransientStartupError
 from ...models.weight_files import (
@@ -18,6 +17,7 @@ from ...models.weight_files import (
     safetensors_files,
     shard_names,
 )
+from .download_progress import progress_bar_for
 
 # Offline, a cache must hold every file that is asked for. So these name only what is read.
 _DESCRIPTION_FILES = [
@@ -32,13 +32,6 @@ _REMOTE_CODE_FILES = ["*.py", "*.json", "*.txt"]
 _IN_SUBFOLDERS = "*/*"
 
 
-class _LateProgressBar(tqdm):
-    """Stays silent for files that are already cached."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "delay": 2})
-
-
 def fetch(
     name: str, revision: str | None, download_dir: str | None, patterns: list[str], ignored: list[str] | None = None
 ) -> Path:
@@ -49,9 +42,8 @@ def fetch(
         raise StartupError(f"{name} is not a folder. Name the folder that holds config.json, or a Hugging Face model.")
     try:
         chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored}
-        return Path(
-            snapshot_download(name, revision=revision, cache_dir=download_dir, tqdm_class=_LateProgressBar, **chosen)
-        )
+        bar = progress_bar_for(name)
+        return Path(snapshot_download(name, revision=revision, cache_dir=download_dir, tqdm_class=bar, **chosen))
     except Exception as error:  # the hub's errors share no base class
         failed = f"{name} is no folder here, and its download failed ({first_line(error)})."
         if _is_final(error):

@@ -15,12 +15,14 @@ from ...kernels.paged import PagedBatch, Tiling
 from ...kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
 from ...models.block import in_turn
 from ...models.cache import new_cache
-from ...models.decoder import Decoder, open_weights
+from ...models.decoder import Decoder, open_weights, weight_shapes
 from ...models.errors import StartupError
 from ...models.peers import Peers
+from ..assembly import gib
 from ..config.hub import first_line
 from ..config.resolved import EngineConfig, ModelSource
 from ..messages import Entry, Join
+from ..progress import Stage
 from ..role import Footprint
 from ..transfer.protocol import DRAFTER_POOLS, TARGET_POOLS
 from .graphs import GraphSet
@@ -81,12 +83,31 @@ class ModelRunner:
         with _explaining_memory():
             self.footprint = self._load(source)
 
+    def _stage(self, name: str, total: int = 0) -> Stage:
+        """One rank speaks for those that work in step."""
+        is_shown = self._peers.is_leader and not self._peers.shard.expert_rank
+        return Stage(name.format("model" if self._is_target else "draft model"), total, is_shown)
+
+    def _load_weights(self, source: ModelSource) -> Decoder:
+        peers, pulse = self._peers, self._peers.pulse
+        weights = open_weights(self._spec, source.folder, self._dtype, self._device, peers)
+        num_tensors = len(weight_shapes(self._spec, peers.shard))
+        stage = self._stage(f"Loading the {{}}'s weights ({gib(self._sizes.weight_bytes)} on each rank)", num_tensors)
+
+        def count_tensor() -> None:
+            pulse()
+            stage.advance()
+
+        peers.pulse = count_tensor
+        model = Decoder(self._spec, weights, source.max_len)
+        peers.pulse = pulse
+        return model
+
     def _load(self, source: ModelSource) -> Footprint:
         config, device, rows = self._config, self._device, self._config.max_batch_rows
         on_gpu = device.type == "cuda"
         used_before_bytes = torch.cuda.memory_reserved() if on_gpu else 0
-        weights = open_weights(self._spec, source.folder, self._dtype, device, self._peers)
-        self._model = Decoder(self._spec, weights, source.max_len)
+        self._model = self._load_weights(source)
         max_blocks, head_depth = config.blocks_for(config.max_model_len), config.depth if config.head else 0
         self.slots = SlotState(config.max_requests, max_blocks, source.max_len, device, head_depth)
         self._states = None
@@ -113,12 +134,14 @@ class ModelRunner:
         if self._head:
             self._try_head()
         if config.adapts_depth and self._peers.is_leader:
+            self._stage("Warming up the {}, and timing its passes")
             head_share = self._sizes.head_block_bytes / self._sizes.own_block_bytes
             self.times = measure_times(self, config, source, self._run_rows, head_share)
             self.drop_graphs()
             self._make_cache(1)
         if on_gpu:
             torch.cuda.empty_cache()
+            self._stage("Warming up the {}'s kernels")
             self._rehearse()
             # The allocator keeps what the largest step needed, so the free memory below excludes it.
             used_bytes = torch.cuda.memory_reserved() - used_before_bytes
@@ -158,6 +181,7 @@ class ModelRunner:
                 self._make_cache(num_blocks)
             if self._config.graph_sizes and not self._graphs:
                 self._graphs, self._peers.is_padded = GraphSet(), True
+                stage = self._stage("Capturing the {}'s CUDA graphs", len(self._config.graph_sizes))
                 # Largest first: smaller graphs then fit in memory that the pool already has.
                 for size in reversed(self._config.graph_sizes):
                     self._row_table.upload(stage_rows([], size, 1, self.slots.padding_slot)[0])
@@ -169,6 +193,7 @@ class ModelRunner:
                     self._graphs.capture(("verify", size), partial(self._verify, size))
                     if self._head:
                         self._head.capture(self._graphs, self._rows_for_head(size))
+                    stage.advance()
 
     def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
         """The caches' tensors by their names in a transfer, each with the first of the model's KV heads in it."""

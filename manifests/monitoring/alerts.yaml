@@ -83,6 +83,17 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: KV transfers fail, or their leases run out.
+        - alert: OutriderRequestsRefused
+          # A path that is no route comes from a scanner as often as from a client.
+          expr: |
+            sum by (namespace, code) (rate(outrider:refused_requests_total{handler!="none"}[5m]))
+            / on (namespace) group_left
+            sum by (namespace) (rate(http_requests_total{job="outrider", handler!="none"}[5m]))
+            > 0.05
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "Over 5% of requests get a {{ $labels.code }}. The log's `Request refused` lines say why."
         - alert: OutriderConfigRefused
           expr: max by (namespace, deployment) (outrider:user_config_refused) == 1
           labels: {severity: critical}

@@ -223,3 +223,35 @@ tests:
       - expr: *firing
         eval_time: 8m
         exp_samples: []
+  - name: a tenth of the requests get a 429, until it passes
+    interval: 1m
+    input_series:
+      - {series: 'up{job="outrider"}', values: 1x400}
+      - {series: 'http_requests_total{job="outrider", replica="a", handler="/v1/responses", status="2xx"}', values: 0+500x40}
+      - {series: 'http_requests_total{job="outrider", replica="b", handler="/v1/responses", status="2xx"}', values: 0+390x40}
+      - {series: 'http_requests_total{job="outrider", replica="b", handler="/v1/responses", status="4xx"}', values: 0+110x20 2210+10x19}
+      - {series: 'outrider:refused_requests_total{replica="b", handler="/v1/responses", code="429"}', values: 0+100x20 2000x19}
+      - {series: 'outrider:refused_requests_total{replica="b", handler="/v1/responses", code="400"}', values: 0+10x40}
+      - {series: 'http_requests_total{job="another", handler="/", status="2xx"}', values: 0+90000x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: []
+      - expr: count by (alertname, code) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="OutriderRequestsRefused", code="429"}', value: 1}
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+  - name: a scanner asks for paths that do not exist
+    interval: 1m
+    input_series:
+      - {series: 'up{job="outrider"}', values: 1x400}
+      - {series: 'http_requests_total{job="outrider", handler="/v1/responses", status="2xx"}', values: 0+10x30}
+      - {series: 'http_requests_total{job="outrider", handler="none", status="4xx"}', values: 0+500x30}
+      - {series: 'outrider:refused_requests_total{handler="none", code="404"}', values: 0+500x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: []

@@ -34,10 +34,11 @@ def assert_equal_to_one_engine(server, llm, prompts, params, computed_each):
 
 
 def assert_monitoring_finds_its_series(server):
+    assert server.http.post("/v1/completions").status_code == 400
     text = server.http.get("/metrics").text
     served = {sample.name for family in text_string_to_metric_families(text) for sample in family.samples}
     files = "".join(path.read_text() for path in (ROOT / "manifests" / "monitoring").iterdir())
-    used = set(re.findall(r"(?:vllm|outrider):\w+", files))
+    used = set(re.findall(r"(?:vllm:|outrider:|http_requests)\w+", files))
     # On a CPU that one is declared, and has no sample.
     assert used - served <= {"outrider:device_memory_bytes"} and "# TYPE outrider:device_memory_bytes " in text
     assert len(used) > 25

@@ -22,6 +22,19 @@ if not torch.cuda.is_available():
 from tests.support import checkpoints, heads
 
 
+class PlainRoot:
+    """The checkout holds `outrider`'s `__init__.py`, which pytest would import under the folder's name."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    # This file's own hooks apply only below its folder.
+    config.pluginmanager.register(PlainRoot())
+
+
 def is_slow_here(item):
     mark = item.get_closest_marker("slow_on_cpu")
     if mark is None or torch.cuda.is_available():

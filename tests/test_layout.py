@@ -43,10 +43,16 @@ def test_roles_without_a_model_do_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 
+def test_the_package_imports_nothing_until_a_name_is_used():
+    code = "import sys, outrider; sys.exit(any(name.startswith(('outrider.', 'pydantic')) for name in sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
 def test_the_wheel_holds_every_source_file_and_yaml(tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source], check=True, timeout=240)
     [wheel] = tmp_path.glob("*.whl")
-    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*") if path.suffix in (".py", ".c", ".yaml")]
-    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("outrider/")}
-    assert packed == {f"outrider/{path.relative_to(ROOT)}" for path in files}
+    kinds = (".py", ".c", ".yaml", ".jinja")
+    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*") if path.suffix in kinds]
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert packed == {f"outrider/{path.relative_to(ROOT)}" for path in (ROOT / "__init__.py", *files)}

@@ -180,6 +180,9 @@ class RoleShell:
         if self._role and self._role.recorder:
             await asyncio.to_thread(self._role.recorder.flush, timeout_s)
 
+    async def capture_failure(self) -> str | None:
+        return self._role.recorder.writer.failure if self._role and self._role.recorder else None
+
     async def backlog(self) -> Backlog:
         return self._role.backlog()
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..models.errors import StartupError
 from .requests.errors import GenerationError, RequestError
-from .requests.params import SamplingParams
 
 if TYPE_CHECKING:
     from ..models.heads.head import DraftHead, HeadOutput
     from .drafting.plugin import TokenDrafter
     from .llm import LLM
+    from .offline.params import SamplingParams
 
 __all__ = [
     "LLM",
@@ -29,6 +29,7 @@ _MODULES = {
     "LLM": ".llm",
     "DraftHead": "..models.heads.head",
     "HeadOutput": "..models.heads.head",
+    "SamplingParams": ".offline.params",
     "TokenDrafter": ".drafting.plugin",
 }
 

@@ -5,9 +5,7 @@ from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..models.errors import StartupError
 from .assembly import create_role, size_pool
-from .config.options import Options
 from .config.resolved import EngineConfig
 from .layout import SCHEDULER, TARGET, Seat
 from .messages import Abort, Message, Output, Outputs, Request, Submit
@@ -20,26 +18,6 @@ if TYPE_CHECKING:
 
 _CALLER = "caller"
 _EPOCH = 0
-_SERVER_OPTIONS = (
-    "tensor_parallel_size",
-    "data_parallel_size",
-    "watchdog_config",
-    "enable_fault_injection",
-    "kv_transfer_config",
-    "shutdown_timeout",
-)
-_HTTP_OPTIONS = (
-    *("api_key", "max_num_queued_reqs", "max_num_queued_tokens", "fingerprint_mode"),
-    "per_request_spec_decode_metrics",
-    *("tool_call_parser", "chat_template_content_format", "log_level", "log_format"),
-)
-
-
-def refuse_server_options(options: Options, host: str) -> None:
-    for name in (*_SERVER_OPTIONS, *_HTTP_OPTIONS):
-        if getattr(options, name) != Options.model_fields[name].default:
-            needed = "a server" if name in _HTTP_OPTIONS else "Ray actors"
-            raise StartupError(f"option {name}: it needs {needed}, and {host} has none. Use `outrider serve`.")
 
 
 class LocalEngine:
@@ -73,6 +51,10 @@ class LocalEngine:
     def is_busy(self) -> bool:
         return self._device_is_busy or any(self._mail.values())
 
+    @property
+    def capture_failure(self) -> str | None:
+        return self.recorder.writer.failure if self.recorder else None
+
     def advance(self) -> list[Output]:
         """Gives each role a turn, and returns early when there are outputs."""
         if not any(self._mail.values()):
@@ -104,3 +86,6 @@ class LocalEngine:
 
     def metrics(self) -> str:
         return render(family for role in self.roles.values() for family in role.registry.collect())
+
+    def close(self) -> None:
+        """It has no processes of its own."""

@@ -1,7 +1,8 @@
-"""Feeds a file's requests through an engine in this process, and gives the exit code."""
+"""Feeds a file's requests through an engine, and gives the exit code."""
 
 import signal
 import sys
+from contextlib import closing
 from typing import Any
 
 from tqdm import tqdm
@@ -31,7 +32,7 @@ def run_capture(given: dict[str, Any]) -> int:
     # Before torch is imported, so that a bad file is told at once.
     items = read_prompts(settings.prompts)
     from ...engine.config.resolve import resolve
-    from ...engine.local import refuse_server_options
+    from ...engine.offline.server_options import refuse_server_options
     from .jobs import Requester, jobs_of
     from .run import CaptureRun
 
@@ -40,7 +41,7 @@ def run_capture(given: dict[str, Any]) -> int:
     run = CaptureRun(config, Requester(config, settings), list(jobs_of(items)))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: run.interrupt())
-    with tqdm(total=len(run.jobs), initial=run.num_earlier, unit="record", smoothing=0) as progress:
+    with closing(run), tqdm(total=len(run.jobs), initial=run.num_earlier, unit="record", smoothing=0) as progress:
         run.run(progress)
     num_missing = len(run.missing())
     num_saved = len(run.jobs) - num_missing

@@ -4,10 +4,14 @@ import sys
 
 from tqdm import tqdm
 
+from ...engine.capture.store import Store
 from ...engine.config.resolved import EngineConfig
-from ...engine.local import LocalEngine
-from ...engine.requests.errors import RequestError
+from ...engine.offline.engines import start_engine
+from ...engine.requests.errors import GenerationError, RequestError
 from .jobs import Job, Requester
+
+# A rank that is replaced loses the records of requests that had just ended.
+_MOST_PASSES = 3
 
 
 class CaptureRun:
@@ -16,34 +20,48 @@ class CaptureRun:
         self.jobs = [job for job in jobs if job.chance < config.capture.options.sample_rate]
         self.directory = config.capture.options.output_directory
         self.is_interrupted = False
-        self._requester, self._most_open = requester, 2 * config.max_requests
-        self._engine = LocalEngine(config)
-        assert self._engine.recorder is not None
-        self._writer = self._engine.recorder.writer
+        self._requester, self._most_open = requester, 2 * config.max_requests * config.layout.num_groups
+        # Its start publishes what a killed run has left.
+        self._engine = start_engine(config)
+        self._engine_failure: str | None = None
+        self._store = Store(config.capture)
         self._open: dict[str, Job] = {}
-        self._waiting = self.missing()[::-1]
-        self.num_earlier = len(self.jobs) - len(self._waiting)
+        self._skipped: set[str] = set()
+        self.num_earlier = len(self.jobs) - len(self.missing())
 
     @property
     def failure(self) -> str | None:
-        return self._writer.failure
+        return self._engine_failure or self._engine.capture_failure
 
     def missing(self) -> list[Job]:
-        saved = self._writer.store.keys()
+        saved = self._store.keys()
         return [job for job in self.jobs if job.key not in saved]
 
     def interrupt(self) -> None:
         self.is_interrupted = True
 
+    def close(self) -> None:
+        self._engine.close()
+
     def run(self, progress: tqdm) -> None:
-        waiting = self._waiting
+        try:
+            for _ in range(_MOST_PASSES):
+                waiting = [job for job in reversed(self.missing()) if job.key not in self._skipped]
+                if not waiting or self.is_interrupted or self.failure:
+                    return
+                progress.n = len(self.jobs) - len(waiting)
+                self._pass_over(waiting, progress)
+        except GenerationError as error:
+            self._engine_failure = str(error).rstrip(".")
+
+    def _pass_over(self, waiting: list[Job], progress: tqdm) -> None:
         while (waiting or self._engine.is_busy) and not (self.is_interrupted or self.failure):
             while waiting and len(self._open) < self._most_open:
                 self._submit(waiting.pop(), progress)
             for output in self._engine.advance():
                 if output.finish_reason:
                     job = self._open.pop(output.request_id)
-                    _tell(progress, job, str(output.stop_reason) if output.finish_reason == "error" else None)
+                    self._tell(progress, job, str(output.stop_reason) if output.finish_reason == "error" else None)
         for request_id in self._open:
             self._engine.abort(request_id)
         self._engine.flush()
@@ -52,12 +70,12 @@ class CaptureRun:
         try:
             request = self._requester.request(job)
         except RequestError as error:
-            return _tell(progress, job, str(error))
+            return self._tell(progress, job, str(error))
         self._open[request.request_id] = job
         self._engine.submit(request)
 
-
-def _tell(progress: tqdm, job: Job, problem: str | None) -> None:
-    if problem:
-        progress.write(f"line {job.item.line} is skipped: {problem}", file=sys.stderr)
-    progress.update()
+    def _tell(self, progress: tqdm, job: Job, problem: str | None) -> None:
+        if problem:
+            self._skipped.add(job.key)
+            progress.write(f"line {job.item.line} is skipped: {problem}", file=sys.stderr)
+        progress.update()

@@ -64,6 +64,8 @@ class Recorder:
         num_rows = sum(span.num_rows for span in spans)
         if not spans or self.writer.failure or (place := self._reserve(num_rows)) is None:
             return None
+        # Before the step's result is sent, so that a flush after a request's last token waits for its record.
+        self._open.update(span.request_id for span in spans)
         for first, last in _merged(spans):
             self._ring[place : place + last - first].copy_(states[first:last], non_blocking=True)
             place += last - first
@@ -89,7 +91,6 @@ class Recorder:
             if count := num_rows if is_prompt else len(runs[feed]):
                 values = self._ring_bytes[place : place + count]
                 batch.append(Rows(request_id, positions[first], tokens[first : first + count], values))
-                self._open.add(request_id)
             place += num_rows
         self._last_job = self.writer.add(batch, lambda: self._free(snapshot.ring_end))
 
@@ -120,7 +121,8 @@ class Recorder:
 
     def flush(self, timeout_s: float | None) -> None:
         """Once no request is to go on. Any thread may call it."""
-        deadline_s = time.monotonic() + _LAST_ENDS_S
+        # Offline, every request has ended or is aborted, so each record's end will come.
+        deadline_s = time.monotonic() + ((timeout_s or 0) if self._spec.waits_for_disk else _LAST_ENDS_S)
         while timeout_s is not None and self._open and time.monotonic() < deadline_s:
             time.sleep(0.01)
         self.writer.discard_open()

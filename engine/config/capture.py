@@ -41,6 +41,10 @@ class CaptureOptions(OptionSchema):
         return self
 
 
+class OfflineCaptureOptions(CaptureOptions):
+    """Tells the actors of `LLM` or `outrider capture`, which get only options, that a step may wait for the disk."""
+
+
 class CaptureSpec(NamedTuple):
     options: CaptureOptions
     model: str
@@ -66,4 +70,5 @@ def describe_capture(options: CaptureOptions, model: str, dtype: str, hidden_siz
         )
     # speculators applies the final norm itself.
     final = num_layers if options.format == "speculators" else FINAL
-    return CaptureSpec(options, model, dtype, hidden_size, (*(layer + 1 for layer in layers), final))
+    states = (*(layer + 1 for layer in layers), final)
+    return CaptureSpec(options, model, dtype, hidden_size, states, isinstance(options, OfflineCaptureOptions))

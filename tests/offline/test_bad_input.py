@@ -28,7 +28,6 @@ GIB = 2**30
     [
         ({"max_model_length": 5}, "max_model_length: unknown name. Did you mean max_model_len"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size: not supported yet. Remove it, or set it to 1"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size: it needs Ray actors"),
         ({"watchdog_config": {"timeout": 5}}, "watchdog_config: it needs Ray actors"),
         ({"enable_expert_parallel": True}, "has no experts"),
         ({"quantization": "compressed-tensors"}, "is unquantised. Remove it, or set it to 'fp8'"),

@@ -114,7 +114,7 @@ def test_the_shipped_config_gives_each_side_its_own_options():
 
 
 def test_a_missing_library_and_the_offline_class(monkeypatch):
-    with pytest.raises(StartupError, match="kv_transfer_config: it needs Ray"):
+    with pytest.raises(StartupError, match="kv_transfer_config: it needs a server"):
         LLM("m", kv_transfer_config={})
     monkeypatch.setattr(transfer, "find_spec", lambda name: None)
     with pytest.raises(StartupError, match=r"pip install '\.\[nixl\]'"):

@@ -1,0 +1,1 @@
+"""What `LLM` takes and returns, and the two hosts of its engine."""

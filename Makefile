@@ -16,11 +16,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt tests/references.txt
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/references --requirement tests/references.txt
 	touch $@
 
-tools: $(VENV)/tools/.installed
+tools: $(VENV)/tools/.installed $(VENV)/agents/.installed
 
 $(VENV)/tools/.installed: tests/tools.txt
 	$(PYTHON) -m venv $(VENV)/tools
 	$(VENV)/tools/bin/python -m pip install --quiet --requirement tests/tools.txt
+	touch $@
+
+$(VENV)/agents/.installed: tests/agents.txt
+	npm install --silent --no-audit --no-fund --prefix $(VENV)/agents $$(grep -v '^#' tests/agents.txt)
 	touch $@
 
 serve: install

@@ -1,5 +1,6 @@
 """The offline API, under vLLM's names. Each is imported at its first use, since every process imports this file."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,9 @@ _NAMES = {
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = sorted(_MODULES)
+
+# OpenMP's idle threads would spin, and on a busy CPU keep the others from their work. It reads this when torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def __getattr__(name: str) -> Any:

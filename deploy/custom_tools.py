@@ -1,4 +1,4 @@
-"""OpenAI's custom tools, which take free text. Open models know only functions, so each is shown as one of one string."""
+"""OpenAI's custom tools, which take free text. A model is shown each as a function of one string."""
 
 import json
 import re

@@ -23,6 +23,7 @@ class Prompter:
     def __init__(self, config: EngineConfig, encoder: PromptEncoder) -> None:
         self._config, self._encoder, self._factory = config, encoder, RequestFactory(config, checks_grammars=False)
         self.vocabulary, self.check_token_ids = self._factory.vocabulary, self._factory.check_tokens
+        self.thinking = self._factory.thinking
         self._most_characters = config.max_model_len * encoder.longest_token_chars
 
     def _render(self, body: ChatBody, check: Callable[[str], None] | None) -> PromptText:
@@ -73,12 +74,14 @@ class Prompter:
     def requests(self, body: ChatBody | CompletionBody) -> list[Request]:
         return self.chat_requests(body) if isinstance(body, ChatBody) else self.completion_requests(body)
 
-    def token_requests(self, body: GenerationBody, token_ids: list[int], param: str) -> list[Request]:
+    def token_requests(
+        self, body: GenerationBody, token_ids: list[int], param: str, hint: ThinkingHint
+    ) -> list[Request]:
         """With these ids in place of the body's own prompt."""
         self.check_token_ids(token_ids, param)
         if isinstance(body, ChatBody):
             self._check_tool_choice(body)
-        return self._requests(token_ids, body, False, None)
+        return self._requests(token_ids, body, False, None, hint)
 
     def _check_tool_choice(self, body: ChatBody) -> None:
         if body.callable_tools and body.tool_choice == "auto" and not self._config.options.enable_auto_tool_choice:
@@ -120,10 +123,12 @@ class Prompter:
         body: GenerationBody,
         add_special_tokens: bool,
         default_max_tokens: int | None,
+        hint: ThinkingHint = ThinkingHint.RAW,
     ) -> list[Request]:
+        """`hint` is for token ids. A text brings its own."""
         limit = self._config.max_model_len
-        hint = prompt.thinking if isinstance(prompt, PromptText) else ThinkingHint.RAW
         if isinstance(prompt, PromptText):
+            hint = prompt.thinking
             if body.truncate_prompt_tokens:
                 prompt = prompt.last(self._most_characters)
             prompt = self._encode(prompt, add_special_tokens)

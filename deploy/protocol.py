@@ -250,7 +250,8 @@ class ChatBody(GenerationBody):
         check_grammar_size("tools", self.callable_tools)
         allows_several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
         grammar = calls_grammar(self.callable_tools, allows_several, answer)
-        self.structured_outputs = StructuredOutputs.model_validate({"grammar": grammar})
+        spacing = {"disable_any_whitespace": True} if asked and asked.disable_any_whitespace else {}
+        self.structured_outputs = StructuredOutputs.model_validate({"grammar": grammar, **spacing})
         return self
 
 

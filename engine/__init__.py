@@ -1,6 +1,5 @@
 """The offline API, and the bases of drafter plug-ins. Everything not named in `__all__` is private."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -32,9 +31,6 @@ _MODULES = {
     "SamplingParams": ".offline.params",
     "TokenDrafter": ".drafting.plugin",
 }
-
-# OpenMP's idle threads would spin, and on a busy CPU keep the others from their work. It reads this when torch loads.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def __getattr__(name: str) -> Any:

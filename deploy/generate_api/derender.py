@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ...engine.messages import Output, Request
 from ...engine.requests.errors import RequestError
+from ...engine.text.prompt_thinking import ThinkingHint
 from ..logprob_formats import Json
 from ..openai_replies import ChatReply, CompletionReply
 from ..prompter import Prompter
@@ -125,9 +126,9 @@ class Derenderer:
             [request] = self._prompter.requests(original)
             if prompt_ids in (None, request.prompt_ids):
                 return request
-        if prompt_ids:
-            return self._prompter.token_requests(original, prompt_ids, "prompt_token_ids")[0]
-        return replace(self._prompter.token_requests(original, [0], "prompt_token_ids")[0], prompt_ids=[])
+        hint = ThinkingHint.CHAT if isinstance(original, ChatBody) else ThinkingHint.RAW
+        [request] = self._prompter.token_requests(original, prompt_ids or [0], "prompt_token_ids", hint)
+        return request if prompt_ids else replace(request, prompt_ids=[])
 
     def whole(self, body: DerenderBody, sources: Sequence[Source], requests: Sequence[Request]) -> Json:
         choices: list[Json] = []

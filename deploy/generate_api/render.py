@@ -3,6 +3,7 @@
 from ...engine.config.resolved import EngineConfig
 from ...engine.messages import Request
 from ...engine.requests.params import SamplingParams
+from ...engine.text.prompt_thinking import PromptThinking
 from ..logprob_formats import Json
 from ..protocol import ChatBody, GenerationBody
 
@@ -11,7 +12,9 @@ _OUTER_FIELDS = {"model", "stream", "stream_options", "cache_salt", "priority", 
 _SAMPLING_FIELDS = SamplingParams.model_fields.keys() - _OUTER_FIELDS - {"truncate_prompt_tokens"}
 
 
-def generate_request(body: GenerationBody, request: Request, id_prefix: str, config: EngineConfig) -> Json:
+def generate_request(
+    body: GenerationBody, request: Request, id_prefix: str, config: EngineConfig, thinking: PromptThinking
+) -> Json:
     """The defaults are written out, since the server that generates may have others."""
     asked = body.for_engine().model_dump(mode="json", include=_SAMPLING_FIELDS, exclude_unset=True, exclude_none=True)
     rendered = {
@@ -25,4 +28,5 @@ def generate_request(body: GenerationBody, request: Request, id_prefix: str, con
     if isinstance(body, ChatBody):
         fields = {"tools", "tool_choice", "parallel_tool_calls", "include_reasoning"}
         rendered["parse_context"] = body.model_dump(mode="json", include=fields, exclude_none=True)
+        rendered["reasoning_ended"] = thinking.reasoning_ended(request)
     return rendered

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from ...engine.messages import Request
 from ...engine.requests.errors import RequestError
 from ..door import admission_of
 from ..generation import Generation, Run
@@ -68,9 +69,9 @@ class GenerateApi:
         # With a seed of its own, it leaves the server's seeds as they are.
         requests = await run(self._prompter.requests, body.model_copy(update={"n": 1, "seed": 0}))
         admission_of(http).book(requests)
-        is_chat, config = isinstance(body, ChatBody), self._generation.config
+        is_chat, config, thinking = isinstance(body, ChatBody), self._generation.config, self._prompter.thinking
         prefix = (ChatReply if is_chat else CompletionReply).ID_PREFIX
-        rendered = await run(lambda: [generate_request(body, each, prefix, config) for each in requests])
+        rendered = await run(lambda: [generate_request(body, each, prefix, config, thinking) for each in requests])
         return await run(json_response, rendered[0] if is_chat else rendered)
 
     def _as_openai(self, body: Any) -> ChatBody | CompletionBody:
@@ -86,7 +87,12 @@ class GenerateApi:
     async def _generate(self, schema: type[GenerateBody], http: HttpRequest) -> Response:
         generation = self._generation
         body, run = await generation.read(http, schema)
-        translate = partial(self._prompter.token_requests, token_ids=body.token_ids, param="token_ids")
+
+        def translate(chat: ChatBody) -> list[Request]:
+            self._prompter.check_token_ids(body.token_ids, "token_ids")
+            hint = self._prompter.thinking.hint_from(body.token_ids, body.reasoning_ended, bool(body.parse_context))
+            return self._prompter.token_requests(chat, body.token_ids, "token_ids", hint)
+
         shape = partial(GenerateReply, body.request_id, body.output_mode)
         reply = await generation.prepare(http, await run(body.as_chat), run, translate, shape)
         return await generation.answer(http, reply)

@@ -10,7 +10,7 @@ class RequestError(ValueError):
 
 
 class ContextOverflow(RequestError):
-    """Agents shorten their history when they meet this. They know it by Anthropic's and OpenAI's words, so keep those."""
+    """Agents shorten their history on this. They know it by Anthropic's and OpenAI's words, so keep those."""
 
     CODE = "context_length_exceeded"
 

@@ -86,8 +86,9 @@ class RequestFactory:
     def _grammar(self, params: SamplingParams, may_think: bool) -> Grammar | None:
         if not params.structured_outputs:
             return None
-        param = params.name_of("structured_outputs")
-        grammar = Grammar(grammar_source(params.structured_outputs, self.vocabulary.for_grammars, param), may_think)
+        param, is_compact = params.name_of("structured_outputs"), self._config.options.compact_json
+        source = grammar_source(params.structured_outputs, self.vocabulary.for_grammars, param, is_compact)
+        grammar = Grammar(source, may_think)
         if self._compile_grammar is None:
             return grammar
         verdict = self._compile_grammar(grammar.source)

@@ -65,7 +65,7 @@ def grammar_source(asked: StructuredOutputs, tokenizer: LLTokenizer | str, param
     if isinstance(tokenizer, str):
         raise RequestError(f"{param}: this model's tokenizer does not support it ({tokenizer}).", param)
     try:
-        if len(source := _translate(asked, is_compact)) > MAX_GRAMMAR_CHARACTERS:
+        if len(source := _translate(asked, is_compact or asked.disable_any_whitespace)) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters. Shorten it.")
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{param} is invalid: {str(error)[:_LONGEST_ERROR]}", param) from None

@@ -62,7 +62,7 @@ class Prediction(RequestSchema):
 
 class StructuredOutputs(RequestSchema):
     UNBUILT: ClassVar = {
-        **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+        "disable_additional_properties": (False,),
         **dict.fromkeys(("structural_tag", "whitespace_pattern"), ()),
     }
 
@@ -71,6 +71,7 @@ class StructuredOutputs(RequestSchema):
     choice: ListOf[str] | None = Field(None, min_length=1)
     grammar: str | None = None
     json_object: Literal[True] | None = None
+    disable_any_whitespace: bool = False
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +79,7 @@ class StructuredOutputs(RequestSchema):
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
-        if len(self.model_fields_set) != 1:
+        if len(self.model_fields_set - {"disable_any_whitespace"}) != 1:
             raise ValueError("give exactly one of json, regex, choice, grammar and json_object.")
         return self
 

@@ -121,7 +121,9 @@ class PromptThinking:
         # False would let a start marker that a user typed open the thinking.
         return thought != NOT_THINKING or not (request.grammar and request.grammar.may_think_first)
 
-    def hint_from(self, prompt_ids: Sequence[int], reasoning_ended: bool | None) -> ThinkingHint:
-        if reasoning_ended is not False:
-            return ThinkingHint.ENDED if reasoning_ended else ThinkingHint.RAW
+    def hint_from(self, prompt_ids: Sequence[int], reasoning_ended: bool | None, is_chat: bool = True) -> ThinkingHint:
+        if reasoning_ended is None:
+            return ThinkingHint.CHAT if is_chat else ThinkingHint.RAW
+        if reasoning_ended:
+            return ThinkingHint.ENDED
         return ThinkingHint.NOT_BEGUN if self.read(prompt_ids)[0] == NOT_THINKING else ThinkingHint.CHAT

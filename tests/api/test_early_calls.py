@@ -94,7 +94,12 @@ def test_the_thinking_and_an_answer_are_not_held_back():
         ("ernie45", "<think>a</think>\nb </response>", "a", "\nb </response>"),
         ("ernie45", "<response>end with </response>\n</response>", "", "end with </response>"),
         ("granite", "Here is my thought process: a\n\nHere is my response: b", " a\n\n", " b"),
-        ("granite", "Here's my thought process:a Here's my response:Here is my response:", "a ", "Here is my response:"),
+        (
+            "granite",
+            "Here's my thought process:a Here's my response:Here is my response:",
+            "a ",
+            "Here is my response:",
+        ),
         ("granite", "Here is my response: b", "", "Here is my response: b"),
         ("mistral", "[THINK]a[/THINK]b", "a", "b"),
     ],

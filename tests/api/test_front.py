@@ -139,7 +139,10 @@ def test_refusals_are_counted_and_logged_without_keys_or_prompts(scripted, logge
         }
         assert rise["http_requests//v1/completions/POST/2xx"] == rise["http_requests//v1/completions/other/4xx"] == 1
         assert rise["unknown_request_fields"] == 1 and rise["request_params_n_sum"] == 2
-        assert (rise["request_max_num_generation_tokens_count"], rise["request_max_num_generation_tokens_sum"]) == (1, 3)
+        assert (rise["request_max_num_generation_tokens_count"], rise["request_max_num_generation_tokens_sum"]) == (
+            1,
+            3,
+        )
 
     run_with_api(scenario, scripted, api_key=KEY, chat_template="{{ raise_exception(messages[0].content) }}")
     assert [fields_of(line)["status"] for line in logged] == [400] * 7 + [401, 404, 405, 404]

@@ -137,6 +137,23 @@ def test_thinking_calls_and_stops_survive_the_three_parts(reciting):
     run_with_api(scenario, reciting, reciting, **PARSERS)
 
 
+def test_the_thinking_state_goes_with_the_tokens(reciting):
+    async def scenario(api):
+        await check_chat(api, {"temperature": 0, "messages": [{"role": "user", "content": "<think>"}], "stop": "two"})
+        [prompt] = await post(api, f"{TEXT}/render", prompt="@", temperature=0, stop="want")
+
+        async def text_of(**told):
+            return (await post(api, GENERATE, **prompt, output_mode="text", **told))["choices"][0]["text"]
+
+        assert await text_of() == "<think>They "
+        assert "Oslo" in await text_of(parse_context={})
+        prompt["sampling_params"]["structured_outputs"] = {"choice": ["yes"]}
+        assert (await text_of(reasoning_ended=False)).endswith("</think>yes")
+        assert await text_of(reasoning_ended=True) == "yes"
+
+    run_with_api(scenario, reciting, **PARSERS)
+
+
 def test_a_completion_in_three_parts_is_the_same_completion(tiny):
     async def scenario(api):
         for fields in RANDOM_TEXTS:

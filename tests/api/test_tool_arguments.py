@@ -16,7 +16,12 @@ TOOLS = {"write": {"properties": {"path": TEXT, "text": TEXT, "size": {"type": "
 CHAT = chat_with(TOOLS)
 # A call's start, an argument's start, its end, and the call's end.
 SHAPES = {
-    "qwen3_coder": ("<tool_call>\n<function={}>\n", "<parameter={}>\n", "\n</parameter>\n", "</function>\n</tool_call>"),
+    "qwen3_coder": (
+        "<tool_call>\n<function={}>\n",
+        "<parameter={}>\n",
+        "\n</parameter>\n",
+        "</function>\n</tool_call>",
+    ),
     "glm45": ("<tool_call>{}\n", "<arg_key>{}</arg_key>\n<arg_value>", "</arg_value>\n", "</tool_call>"),
     "glm47": ("<tool_call>{}", "<arg_key>{}</arg_key><arg_value>", "</arg_value>", "</tool_call>"),
     "deepseek_v32": (
@@ -64,7 +69,7 @@ def test_a_call_is_closed_by_the_models_stop_and_not_by_a_limit(parser):
 
 @TAGGED
 def test_a_value_may_quote_any_tag(parser):
-    call, start, end, call_end = SHAPES[parser]
+    _, _, end, call_end = SHAPES[parser]
     whole = written(parser, "write", {"path": "b"})
     for tag in (end.strip(), *FORMATS[parser].closers, *FORMATS[parser].openers, end + call_end, whole):
         for value in (f"type {tag} to finish", f"{tag} first", f"last {tag}", f"a\n{tag}\nb", f"`{tag}`, `{tag}`"):
@@ -116,7 +121,9 @@ def test_a_value_is_read_by_its_schema_in_every_format(schema, text, value):
 @pytest.mark.parametrize("text", ["['a']", "True", "None", "{'a': 1}", "12"])
 def test_text_stays_text_where_the_schema_asks_for_it(text):
     for parser in SHAPES:
-        assert calls_of(pieces_of(written(parser, "write", {"text": text}), CHAT, parser)) == [("write", {"text": text})]
+        assert calls_of(pieces_of(written(parser, "write", {"text": text}), CHAT, parser)) == [
+            ("write", {"text": text})
+        ]
 
 
 def random_value(rng, depth=0):

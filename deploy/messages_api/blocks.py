@@ -32,7 +32,7 @@ class Text(Screened):
     text: str
 
 
-Texts = Annotated[ListOf[Text], text_as_part("text")]
+Texts = Annotated[ListOf[Annotated[Text, typed(refused={"image": ONLY_TEXT})]], text_as_part("text")]
 
 
 @dataclass(slots=True)

@@ -1,9 +1,9 @@
 """The body of a request to /v1/responses, and the chat request that it stands for."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ...engine.config.schema import FieldError, ListOf
 from ...engine.requests.errors import RequestError
@@ -11,7 +11,7 @@ from ...engine.requests.unknown_fields import RequestSchema
 from ..chat_tools import MAX_TOOLS, ToolName
 from ..logprob_formats import Json
 from ..protocol import ChatBody, Label, Metadata, SafetyIdentifier
-from ..translated import TranslatedBody
+from ..translated import TranslatedBody, type_of
 from .items import AdditionalTools, Item, Items, SearchOutput, Update, as_messages
 from .settings import CacheOptions, ReasoningConfig, TextConfig
 from .tools import Toolbox, ToolReference, Tools
@@ -27,12 +27,6 @@ class ChosenTools(RequestSchema):
     namespace: ToolName | None = None
     mode: Literal["auto", "required"] | None = None
     tools: Annotated[ListOf[ToolReference], Field(max_length=MAX_TOOLS)] | None = None
-
-    @classmethod
-    def respell(cls, given: Json) -> Json:
-        if given.get("type") not in ("function", "custom", "allowed_tools"):
-            raise FieldError("type", "must be function, custom or allowed_tools. This server runs no tools of its own.")
-        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,6 +46,12 @@ class ChosenTools(RequestSchema):
         if self.type == "allowed_tools":
             return {"type": self.type, self.type: {"mode": self.mode, "tools": named}}
         return named[0]
+
+
+def _refuse_hosted(given: Any) -> Any:
+    if type_of(given) not in ("", "function", "custom", "allowed_tools"):
+        raise FieldError("type", "must be function, custom or allowed_tools. This server runs no tools of its own.")
+    return given
 
 
 class ResponsesChat(ChatBody):
@@ -83,7 +83,7 @@ class ResponsesBody(TranslatedBody):
     previous_response_id: Label | None = None
     max_output_tokens: PositiveInt | None = None
     tools: Tools = Field([])
-    tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
+    tool_choice: Annotated[Literal["none", "auto", "required"] | ChosenTools, BeforeValidator(_refuse_hosted)] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()

@@ -88,13 +88,16 @@ class Fleet:
         calls = (actor.resolve.remote(self._options, self._commits) for actor in unread.values())
         configs = await asyncio.gather(*calls)
         if configs and self._options.max_model_len == AUTO_LEN:
-            max_len = await self._agree_on_length(min(config.max_model_len for config in configs))
+            max_len = await self._agree_on("max_model_len", min(config.max_model_len for config in configs))
             configs = [config.with_max_len(max_len) for config in configs]
+        if configs and configs[0].target.spec.recurrent:
+            count = await self._agree_on("max_num_seqs", min(config.default_num_seqs for config in configs))
+            configs = [config.with_default_num_seqs(count) for config in configs]
         self._configs |= zip(unread, configs, strict=True)
 
-    async def _agree_on_length(self, own: int) -> int:
-        """An ingress holds all replicas to one limit, so the first of a launch sets it for the others."""
-        key = f"outrider/max_model_len/{self._launch_id}"
+    async def _agree_on(self, limit: str, own: int) -> int:
+        """It comes from a GPU's size, and hosts may differ. The first replica of a launch sets it for the others."""
+        key = f"outrider/{limit}/{self._launch_id}"
         await asyncio.to_thread(internal_kv._internal_kv_put, key, str(own), overwrite=False)
         return int(await asyncio.to_thread(internal_kv._internal_kv_get, key))
 

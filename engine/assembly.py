@@ -92,14 +92,21 @@ def size_pool(config: EngineConfig, footprints: list[Footprint]) -> int:
         # That length came from a forecast, whose error must not fail the start.
         most_bytes = min(room.free_bytes, room.budget_bytes + _FORECAST_SLACK * footprints[0].total_bytes)
         affordable = max(affordable, min(needed, int(most_bytes // room.block_bytes)))
+    states = ", lower max_num_seqs, which each have a recurrent state" * bool(config.target.spec.recurrent)
+    if not affordable:
+        taken = gib(sum(each.fixed_bytes for each in footprints))
+        raise StartupError(
+            f"too little memory: the weights and working memory take {taken}, and leave nothing for the KV cache. "
+            f"Use more ranks or a smaller model{states}, or raise gpu_memory_utilization."
+        )
     if affordable < needed:
-        lower = f"Lower max_model_len to {affordable * options.block_size}" if affordable else "Use a smaller model"
-        if affordable and options.max_model_len != AUTO_LEN:
+        lower = f"Lower max_model_len to {affordable * options.block_size}"
+        if options.max_model_len != AUTO_LEN:
             lower += " or set it to 'auto'"
         raise StartupError(
             f"too little memory: one request of {config.max_model_len} tokens needs "
-            f"{gib(needed * room.block_bytes)} of KV cache, and {gib(room.budget_bytes)} is left for it. {lower}, or "
-            "raise gpu_memory_utilization."
+            f"{gib(needed * room.block_bytes)} of KV cache, and {gib(room.budget_bytes)} is left for it. {lower}"
+            f"{states}, or raise gpu_memory_utilization."
         )
     # Twice what running requests can hold leaves as much again for cached prefixes.
     return min(affordable, 2 * needed * config.max_requests)

@@ -26,6 +26,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "dtype": config.dtype,
         "quantization": "fp8" if config.target.spec.fp8 else None,
         "max_model_len": config.max_model_len,
+        "max_num_seqs": config.max_requests,
         "prefix_caching": config.caches_prefixes,
         "drafter": config.draft_method or None,
         "num_speculative_tokens": config.depth,
@@ -55,6 +56,7 @@ def as_text(known: dict[str, Any]) -> str:
         "layout": "TP {}, DP {}, EP {}".format(*sizes) + f" on {place}" + (f" of {size:.4g} GiB" if size else ""),
         "drafter": drafter,
         "max_model_len": f"{known['max_model_len']:,} tokens",
+        "max_num_seqs": f"{known['max_num_seqs']:,}",
         "prefix caching": "on" if known["prefix_caching"] else "off",
     }
     parts = {

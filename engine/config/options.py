@@ -60,7 +60,10 @@ def _unquantised(dtype: Any) -> Any:
 
 def _only_fp8(method: Any) -> Any:
     if method not in ("fp8", "compressed-tensors"):
-        raise ValueError("Input should be 'fp8' or 'compressed-tensors'. No quantised format but FP8 is supported.")
+        raise ValueError(
+            f"Input should be 'fp8' or 'compressed-tensors', and is {method!r:.40}. "
+            "No quantised format but FP8 is supported."
+        )
     return method
 
 
@@ -149,7 +152,9 @@ class Options(OptionSchema):
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="the share of a GPU to use (0.9); on a CPU, the pool's share of free memory (0.5)"
     )
-    max_num_seqs: PositiveInt = Field(256, description="the most requests in a step")
+    max_num_seqs: PositiveInt | None = Field(
+        None, description="the most requests in a step (256; fewer if a GPU has no room for their recurrent states)"
+    )
     scheduling_policy: Literal["fcfs", "priority"] = Field(
         "fcfs", description="who is admitted first, and preempted last: the oldest, or the lowest `priority`"
     )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,14 @@ from .generation import read_generation_defaults
 from .hub import MODELOPT_FILE, read_json
 from .options import AUTO_LEN, Options
 from .problems import Problems
-from .resolved import MAX_GRAPH_ROWS, EngineConfig, ModelSource
+from .resolved import DEFAULT_NUM_SEQS, EngineConfig, ModelSource
 from .sources import read_model
 
 logger = logging.getLogger(__name__)
 
-_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
+_LEAST_DEFAULT_NUM_SEQS = 16
+# The share of a GPU that is planned with, since a start may find a little less than was forecast.
+_SURE_SHARE = 0.97
 
 
 def outline(options: Options, folder: Path, hardware: Hardware, problems: Problems) -> EngineConfig | None:
@@ -32,9 +35,10 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
 
     What is wrong goes into `problems`. None if its memory cannot be counted. An automatic length is the model's limit.
     """
-    read = None
+    read, has_known_format = None, False
     with problems.noting():
         _check_modelopt(options, folder)
+        has_known_format = True
     with problems.noting():
         read = read_model(options, options.model, folder, options.hf_overrides)
     with problems.noting():
@@ -56,11 +60,11 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     specs = [spec, drafter.head and drafter.head.spec.blocks, drafter.draft and drafter.draft.spec]
     if any(each and each.fp8 for each in specs) and not (hardware.multiplies_fp8 and dtype != "float32"):
         logger.warning("FP8 weights are widened to %s: they save memory and time only on Hopper, in 16 bits.", dtype)
-    if not is_cut_well:
+    if not (is_cut_well and has_known_format):
         return None
     max_batch_rows = options.max_num_batched_tokens or (8192 if on_gpu else 1024)
     run_ahead = on_gpu if options.async_scheduling is None else options.async_scheduling
-    return EngineConfig(
+    config = EngineConfig(
         options=options,
         target=target,
         caches_prefixes=options.enable_prefix_caching is not False and not spec.recurrent,
@@ -69,13 +73,32 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
         dtype=dtype,
         max_batch_rows=max_batch_rows,
         steps_in_flight=2 if run_ahead else 1,
-        graph_sizes=_graph_sizes(options, max_batch_rows) if on_gpu and not options.enforce_eager else (),
+        graph_sizes=(),
         eos_token_ids=_declared_eos(folder, model_config),
         tokenizer_json="",
         draft_method=drafter.method,
         head=drafter.head,
         capture=capture,
     )
+    return config.with_default_num_seqs(_fitting_num_seqs(config, hardware))
+
+
+def _fitting_num_seqs(config: EngineConfig, hardware: Hardware) -> int:
+    """Each has a recurrent state from the start, and together these can leave no room for one long request."""
+    count = DEFAULT_NUM_SEQS
+    if config.options.max_num_seqs or not (config.target.spec.recurrent and config.device == "cuda"):
+        return count
+    sure_bytes = int(_SURE_SHARE * hardware.total_bytes)
+    while sure_bytes and count > _LEAST_DEFAULT_NUM_SEQS:
+        with suppress(StartupError):
+            Forecast(config.with_default_num_seqs(count), hardware._replace(total_bytes=sure_bytes)).num_blocks()
+            break
+        count //= 2
+    if count < DEFAULT_NUM_SEQS:
+        logger.warning(
+            "max_num_seqs is %d, since more recurrent states would leave too little for the KV cache.", count
+        )
+    return count
 
 
 def with_fitting_length(config: EngineConfig, hardware: Hardware) -> EngineConfig:
@@ -155,12 +178,6 @@ def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:
     if not on_gpu:
         return "float32"
     return "float16" if model_config.dtype == torch.float16 else "bfloat16"
-
-
-def _graph_sizes(options: Options, max_batch_rows: int) -> tuple[int, ...]:
-    depth = options.speculative_config.num_speculative_tokens if options.speculative_config else 0
-    most_rows = min(max_batch_rows, options.max_num_seqs * (depth + 1), MAX_GRAPH_ROWS)
-    return (*(size for size in _GRAPH_SIZES if size < most_rows), most_rows)
 
 
 def _declared_eos(folder: Path, model_config: Any) -> frozenset[int]:

@@ -20,6 +20,8 @@ from .transfer import TransferOptions
 # Graphs use attention's narrow decode tiles, which would read the cache too often for a longer run.
 MAX_GRAPH_RUN_ROWS = 65
 MAX_GRAPH_ROWS = 512
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
+DEFAULT_NUM_SEQS = 256
 # A draft model's first pass of a step may also take the last draft of the step before.
 DRAFT_RUN_ROWS = 2
 
@@ -58,6 +60,7 @@ class EngineConfig:
     capture: CaptureSpec | None = None
     caches_prefixes: bool = True
     commits: Commits = Commits()  # noqa: RUF009
+    default_num_seqs: int = DEFAULT_NUM_SEQS  # for options without `max_num_seqs`
 
     @property
     def pinned_options(self) -> Options:
@@ -85,6 +88,14 @@ class EngineConfig:
         if head:
             head = head._replace(spec=replace(head.spec, blocks=replace(head.spec.blocks, max_positions=drafted_len)))
         return replace(self, target=replace(self.target, max_len=max_len), draft=draft, head=head)
+
+    def with_default_num_seqs(self, count: int) -> "EngineConfig":
+        """The CUDA graphs go up to the largest decode step."""
+        config = replace(self, default_num_seqs=count)
+        if self.device != "cuda" or self.options.enforce_eager:
+            return config
+        most_rows = min(config.max_draws, MAX_GRAPH_ROWS)
+        return replace(config, graph_sizes=(*(size for size in _GRAPH_SIZES if size < most_rows), most_rows))
 
     @property
     def has_priorities(self) -> bool:
@@ -118,7 +129,7 @@ class EngineConfig:
 
     @property
     def max_requests(self) -> int:
-        return min(self.options.max_num_seqs, self.max_batch_rows)
+        return min(self.options.max_num_seqs or self.default_num_seqs, self.max_batch_rows)
 
     @property
     def max_draws(self) -> int:

@@ -125,7 +125,7 @@ config_files:
 
 # By path in the repository. A launch is a command of the recipe's guide, or is put together from its lists of arguments.
 # `gib` is the card that the recipe names, or 80 where it names none.
-# `result` is `passes`, or a phrase for each missing feature. `fault` says why a launch is also, wrongly, told that memory is short.
+# `result` is `passes`, or a phrase for each missing feature.
 recipes:
   DeepSeek/DeepSeek-V3.md:
     - model: deepseek-ai/DeepSeek-R1-0528
@@ -211,7 +211,6 @@ recipes:
       flags: --config Llama3.3_Hopper.yaml --tensor-parallel-size 1 --max-num-seqs 512 --max-model-len 10240
       gib: 141
       result: ["no quantised KV cache", "modelopt"]
-      fault: memory is counted for modelopt's weights as if they were unquantised
   NVIDIA/Nemotron-3-Nano-30B-A3B.md:
     - model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
       flags: --trust-remote-code --async-scheduling --kv-cache-dtype auto --tensor-parallel-size 1
@@ -291,7 +290,6 @@ recipes:
         --enable-chunked-prefill --disable-log-requests --kv-cache-dtype fp8
       gib: 80
       result: ["no pipeline parallelism", "no quantised KV cache"]
-      fault: memory is counted without the refused option
   moonshotai/Kimi-K2-Think.md:
     - model: moonshotai/Kimi-K2-Thinking
       flags: >-
@@ -415,7 +413,6 @@ recipes:
       flags: --max-model-len 262144 --reasoning-parser qwen3
       gib: 80
       result: passes
-      fault: the recurrent states of the default max_num_seqs leave too little for the KV cache
     - model: Qwen/Qwen3.5-27B
       flags: --tensor-parallel-size 2 --max-model-len 262144 --reasoning-parser qwen3
       gib: 80
@@ -425,12 +422,10 @@ recipes:
         --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}' --reasoning-parser qwen3
       gib: 80
       result: passes
-      fault: the recurrent states of the default max_num_seqs leave too little for the KV cache
     - model: Qwen/Qwen3.5-27B-FP8
       flags: --language-model-only --reasoning-parser qwen3 --enable-prefix-caching
       gib: 80
       result: ["enable_prefix_caching is not supported"]
-      fault: the recurrent states of the default max_num_seqs leave too little for the KV cache
     - model: Qwen/Qwen3.5-27B-GPTQ-Int4
       flags: --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3
       gib: 24
@@ -489,7 +484,6 @@ recipes:
         --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}' --reasoning-parser qwen3
       gib: 80
       result: passes
-      fault: the recurrent states of the default max_num_seqs leave too little for the KV cache
     - model: Qwen/Qwen3.6-27B-FP8
       flags: >-
         --tensor-parallel-size 2 --reasoning-parser qwen3
@@ -598,7 +592,6 @@ recipes:
       flags: --kv-cache-dtype fp8 --async-scheduling --no-enable-prefix-caching --max-num-batched-tokens 8192
       gib: 141
       result: ["no quantised KV cache", "modelopt"]
-      fault: memory is counted for modelopt's weights as if they were unquantised
   models/moonshotai/Kimi-K2-Instruct.yaml:
     - model: moonshotai/Kimi-K2-Instruct
       flags: >-
@@ -607,7 +600,6 @@ recipes:
         --enable-chunked-prefill --disable-log-requests --kv-cache-dtype fp8 -dcp 8
       gib: 80
       result: ["no pipeline parallelism", "no quantised KV cache", "no context parallelism"]
-      fault: memory is counted without the refused option
     - model: moonshotai/Kimi-K2-Instruct
       flags: >-
         --port 8000 --served-model-name kimi-k2 --trust-remote-code --data-parallel-size 16
@@ -646,7 +638,6 @@ recipes:
         --reasoning-parser nano_v3
       gib: 80
       result: passes
-      fault: the recurrent states of the default max_num_seqs leave too little for the KV cache
   models/nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16.yaml:
     - model: nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16
       flags: >-
@@ -680,7 +671,6 @@ recipes:
         --moe-backend flashinfer_cutlass
       gib: 80
       result: ["enable_prefix_caching is not supported"]
-      fault: the recurrent states of the default max_num_seqs leave too little for the KV cache
     - model: nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4
       flags: >-
         --mamba-backend flashinfer --mamba-cache-mode align --enable-prefix-caching --max-num-batched-tokens 16384
@@ -752,7 +742,6 @@ recipes:
         --enable-auto-tool-choice --served-model-name glm-5.2-fp8
       gib: 141
       result: ["no quantised KV cache"]
-      fault: memory is counted without the refused option
     - model: zai-org/GLM-5.2-FP8
       flags: >-
         --tensor-parallel-size 8 --tool-call-parser glm47 --reasoning-parser glm47 --enable-auto-tool-choice
@@ -775,4 +764,3 @@ recipes:
         --enable-auto-tool-choice --served-model-name glm-5.3
       gib: 141
       result: ["no quantised KV cache"]
-      fault: memory is counted without the refused option

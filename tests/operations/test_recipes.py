@@ -52,9 +52,6 @@ def test_a_launch_passes_or_names_what_is_missing(launch, tmp_path, monkeypatch,
     problems, missing = verdict["problems"], [] if launch["result"] == "passes" else launch["result"]
     assert [phrase for phrase in missing if not any(phrase in problem for problem in problems)] == []
     others = [problem for problem in problems if not any(phrase in problem for phrase in missing)]
-    if "fault" in launch:
-        assert [problem.partition(":")[0] for problem in others] == ["too little memory"], "mended? Remove `fault`."
-        pytest.xfail(launch["fault"])
     assert others == []
     assert (code, verdict["ok"]) == ((1, False) if missing else (0, True))
     if not missing:

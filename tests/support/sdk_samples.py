@@ -4,9 +4,9 @@ import collections.abc
 import types
 from datetime import datetime
 from functools import cache
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin
 
-from typing_extensions import NotRequired, Required, TypeAliasType, get_type_hints, is_typeddict
+from typing_extensions import TypeAliasType, get_type_hints, is_typeddict
 
 _PLAIN = {str: "a", int: 1, float: 0.5, bool: False, object: {}, Any: {}, datetime: "2026-01-01T00:00:00Z"}
 

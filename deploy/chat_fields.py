@@ -4,11 +4,11 @@ import re
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
 from ..engine.config.schema import FieldError, ListOf
-from ..engine.requests.json_budget import WithinBudget
+from ..engine.requests.json_budget import WithinBudget, spend_on_text
 from ..engine.requests.unknown_fields import Screened
 
 # The key that holds the text, by the type of a part.
@@ -17,11 +17,14 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *+[\w-]++=[^;\s]*+;?)++ *|.*)[\r\n]*", re.MULTILINE)
 
 
-def _unquote(given: Any) -> Any:
+def _unquote(given: Any, info: ValidationInfo) -> Any:
     """Some clients encode the arguments twice."""
     if isinstance(given, str) and given.startswith('"'):
-        with suppress(ValueError):
-            return from_json(given, allow_partial="trailing-strings")
+        try:
+            inner = from_json(given, allow_partial="trailing-strings")
+        except ValueError:
+            return given
+        return spend_on_text(inner, info)
     return given
 
 
@@ -37,9 +40,7 @@ def _parse_arguments(given: Any) -> Any:
 
 
 # The last runs first.
-Arguments = Annotated[
-    dict[str, Any], BeforeValidator(_parse_arguments), WithinBudget, BeforeValidator(_unquote), WithinBudget
-]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_parse_arguments), BeforeValidator(_unquote), WithinBudget]
 
 
 class CalledFunction(Screened, BaseModel):

@@ -92,11 +92,11 @@ class _Tally:
         return shares | {"text": self._raw_bytes + self._text_factor * self._text_bytes}
 
 
-def _spend_on_text(given: Any, info: ValidationInfo) -> Any:
+def spend_on_text(given: Any, info: ValidationInfo) -> Any:
     """For a field that may hold JSON as a string. The validation's context is the budget, if there is one."""
     if isinstance(given, str) and isinstance(info.context, JsonBudget):
         info.context.spend(given.encode())
     return given
 
 
-WithinBudget = BeforeValidator(_spend_on_text)
+WithinBudget = BeforeValidator(spend_on_text)

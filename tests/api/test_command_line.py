@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from outrider.deploy.flags import parse_flags
+from outrider.deploy.launch import checked_launch
 from outrider.engine import StartupError
 from outrider.engine.config.options import parse_options
 
@@ -71,7 +72,7 @@ CONFIG = "model: m\nport: '9000'\nmax-model-len: 64\nseed:\nspeculative_config: 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_config_file_gives_way_to_flags(tmp_path, encoding, newline):
     (path := tmp_path / "vllm.yaml").write_text(CONFIG, encoding, newline=newline)
-    assert parse_flags(["serve", "--config", str(path)])["port"] == 9000
+    assert checked_launch(["serve", "--config", str(path)])["port"] == 9000
     given = options_of(f"--config {path} --max-model-len 32 -sc.num_speculative_tokens 3")
     assert given == options_of("m --max-model-len 32 --spec-method suffix --spec-tokens 3")
 
@@ -88,5 +89,5 @@ def test_a_config_file_gives_way_to_flags(tmp_path, encoding, newline):
 def test_a_bad_config_file_is_explained(tmp_path, text, message):
     (path := tmp_path / "vllm.yaml").write_text(text)
     with pytest.raises(StartupError, match=message) as raised:
-        options_of(f"m --config {path}")
+        checked_launch(["serve", "m", "--config", str(path)])
     assert "secret" not in str(raised.value)

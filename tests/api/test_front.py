@@ -139,16 +139,13 @@ def test_refusals_are_counted_and_logged_without_keys_or_prompts(scripted, logge
         }
         assert rise["http_requests//v1/completions/POST/2xx"] == rise["http_requests//v1/completions/other/4xx"] == 1
         assert rise["unknown_request_fields"] == 1 and rise["request_params_n_sum"] == 2
-        assert (rise["request_max_num_generation_tokens_count"], rise["request_max_num_generation_tokens_sum"]) == (
-            1,
-            3,
-        )
+        assert [rise[f"request_max_num_generation_tokens_{part}"] for part in ("count", "sum")] == [1, 3]
 
     run_with_api(scenario, scripted, api_key=KEY, chat_template="{{ raise_exception(messages[0].content) }}")
     assert [fields_of(line)["status"] for line in logged] == [400] * 7 + [401, 404, 405, 404]
     assert all(line.isprintable() and len(line) < 1000 and SECRET not in line and KEY not in line for line in logged)
     assert fields_of(logged[0])["reason"] == "the chat template refused the messages ..."
-    assert "context" in fields_of(logged[2])["reason"] and "API key" in fields_of(logged[7])["reason"]
+    assert "too long" in fields_of(logged[2])["reason"] and "API key" in fields_of(logged[7])["reason"]
 
 
 def test_model_cards_pass_both_sdks(scripted):

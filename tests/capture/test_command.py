@@ -142,4 +142,4 @@ def test_an_interrupted_run_goes_on_to_the_same_records(capture, tmp_path, monke
 
 def test_a_prompt_that_is_too_long_is_named_and_the_others_are_saved(capture, tmp_path, capsys):
     assert capture(["one", "x" * 500, "two"]) == 1
-    assert "line 2 is skipped: the prompt has 5" in capsys.readouterr().err and len(texts_in(tmp_path)) == 2
+    assert "line 2 is skipped: prompt is too long: 5" in capsys.readouterr().err and len(texts_in(tmp_path)) == 2

@@ -61,7 +61,7 @@ GIB = 2**30
         ({"speculative_config": {**NGRAM, "method": "draft_model"}}, "name a draft model"),
         ({"speculative_config": {**NGRAM, "revision": "x"}}, "revision: method 'ngram' has no use for it"),
         ({"speculative_config": {**NGRAM, "prompt_lookup_min": 4, "prompt_lookup_max": 2}}, "exceeds"),
-        ({"speculative_config": {**NGRAM, "draft_tensor_parallel_size": 2}}, "not supported yet"),
+        ({"speculative_config": {**NGRAM, "parallel_drafting": True}}, "not supported yet"),
         ({"speculative_config": {**NGRAM, "lookup": "suffix"}}, "lookup: method 'ngram' has no use"),
         ({"speculative_config": {**NGRAM, "suffix_decoding_max_tree_depth": 8}}, "unless method or lookup is 'suffix'"),
         ({"speculative_config": {**NGRAM, BY_BATCH: [[2, 8, 1]]}}, "first batch size is 1"),

@@ -58,7 +58,7 @@ def engines(tiny, always_wrong, tmp_path_factory):
 )
 def test_the_output_conforms_and_is_the_same_with_any_drafter(engines, caplog, capfd, kind, value):
     params = SamplingParams(structured_outputs={kind: value}, seed=1, n=3, max_tokens=120, logit_bias=TERSE)
-    plain, *drafted = (llm.generate([9], params)[0].outputs for llm in engines)
+    plain, *drafted = (llm.generate([9], params, use_tqdm=False)[0].outputs for llm in engines)
     assert all(output.finish_reason == "stop" and conforms(kind, output.text) for output in plain)
     assert all(outputs == plain for outputs in drafted)
     # A drafter that sees no grammar may well be wrong throughout.

@@ -10,7 +10,7 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.config.resolve import resolve
 from outrider.engine.text.prompts import PromptEncoder
 from outrider.models.errors import StartupError, TransientStartupError
-from tests.support.hub import NEW, OLD, mock_hub
+from tests.support.hub import NEW, OLD, mock_hub, use_hub
 
 UNREAD = {"original/params.json": b"{}", "original/tokenizer.model": b"x", "LICENSE.txt": b"x", "results.json": b"{}"}
 
@@ -19,13 +19,7 @@ UNREAD = {"original/params.json": b"{}", "original/tokenizer.model": b"x", "LICE
 def hub(tiny, monkeypatch):
     with mock_hub(tiny) as hub:
         hub.files |= UNREAD
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        for name, value in {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": template,
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
+        use_hub(hub, monkeypatch)
         yield hub
 
 

@@ -74,7 +74,7 @@ def test_only_a_token_at_a_filters_edge_is_in_doubt(logprobs, top_p, counts):
         ("http://127.0.0.1:{port} --duraton 5", "Did you mean duration?"),
         ("http://127.0.0.1:{port} --concurrency 0", "option concurrency"),
         ("http://127.0.0.1:{port}/v1/ --timeout 0.5", "GET /health failed"),
-        ("", "required: URL"),
+        ("", "URL is required"),
     ],
 )
 def test_a_soak_that_cannot_run_says_why(flags, message):

@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants
 
 from outrider.deploy.announcement import announcement, describe_engine
 from outrider.deploy.listener import HttpAddress
@@ -17,7 +16,7 @@ from outrider.engine import progress
 from outrider.engine.config import download_progress
 from outrider.engine.config.hub import fetch
 from tests.support.engines import make_llm
-from tests.support.hub import MODEL, mock_hub
+from tests.support.hub import MODEL, mock_hub, use_hub
 
 WHEN = "2026-01-02 03:04:05,678"
 NOTICES = [
@@ -78,8 +77,7 @@ def test_a_download_shows_in_a_pipe_but_not_once_it_is_cached(tmp_path, shown, m
     (tmp_path / "weights").write_bytes(bytes(25_000_000))
     monkeypatch.setattr(download_progress, "SHOWN_BYTES", 1_000_000)
     with mock_hub(tmp_path) as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        use_hub(hub, monkeypatch)
         fetch(MODEL, None, str(tmp_path / "cache"), ["weights"])
         first, *steps = (each for each in shown.messages if each.startswith("Downloading"))
         assert first == f"Downloading {MODEL}." and steps and all(" of 25 MB after " in each for each in steps)

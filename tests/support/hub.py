@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from huggingface_hub import constants
+
 MODEL, OLD, NEW = "team/model", "a" * 40, "b" * 40
 
 
@@ -34,6 +36,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def use_hub(hub, monkeypatch):
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}.items():
+        monkeypatch.setattr(constants, name, value)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ SHORT_ID_CHARS = 9
 _SHORT_ID, _LONG_ID = "a" * SHORT_ID_CHARS, "call_" + "a" * 24
 _BARE_TOOL = {"type": "function", "function": {"name": "probed_tool"}}
 _TOOL = _BARE_TOOL | {"function": {"name": "probed_tool", "description": "Probes.", "parameters": {"properties": {}}}}
+_ASKING, _ANSWERING = {"role": "user", "content": "Call."}, {"role": "assistant", "content": ""}
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
 # Several are tried, because a template may count turns or look only at the last message.
 _SYSTEM_LAYOUTS = {"leading": ("ssu",), "late": ("us", "usu", "uasu", "uaus"), "spread": ("sus", "susu", "suasu")}
@@ -74,15 +75,23 @@ class _Probe:
             function = {"name": "probed_call", "arguments": as_json(arguments) if is_text else arguments}
             calls.append({"id": own_id, "type": "function", "function": function})
             results.append({"role": "tool", "tool_call_id": own_id, "content": "result"})
-        turn = {"role": "assistant", "content": "", "tool_calls": calls}
-        return self._shows([{"role": "user", "content": "Call."}, turn, *results], texts or values)
+        return self._shows([_ASKING, _ANSWERING | {"tool_calls": calls}, *results], texts or values)
+
+    def drops_calls(self) -> bool:
+        """Whether it shows the tools, and a turn with a call looks like one without."""
+        call = {"id": _LONG_ID, "type": "function", "function": {"name": "probed_call", "arguments": {}}}
+        plain, calling = (self._try([_ASKING, _ANSWERING | extra]) for extra in ({}, {"tool_calls": [call]}))
+        return "probed_tool" in plain and calling == plain
 
     def _shows(self, messages: list[Message], texts: list[str]) -> bool:
+        rendered = self._try(messages)
+        return bool(rendered) and all(text in rendered for text in texts)
+
+    def _try(self, messages: list[Message]) -> str:
         try:
-            rendered = self._render(messages, self._tools)
+            return self._render(messages, self._tools)
         except RequestError:
-            return False
-        return all(text in rendered for text in texts)
+            return ""
 
 
 def _call_limits(probe: _Probe) -> dict[str, Any]:
@@ -95,5 +104,4 @@ def _call_limits(probe: _Probe) -> dict[str, Any]:
                     "needs_single_calls": not probe.shows_calls(2, call_id, is_text),
                     "numbers_calls_by_message": probe.shows_calls(1, call_id, is_text, ["functions.probed_call:0"]),
                 }
-    shows_tools = probe.shows_calls(1, _LONG_ID, False, ["probed_tool"])
-    return {"drops_calls": shows_tools and not probe.shows_calls(1, _LONG_ID, False, ["probed_call"])}
+    return {"drops_calls": probe.drops_calls()}

@@ -22,6 +22,7 @@ def read_name(reader: Reader, form: ToolFormat, tools: Container[str]) -> Waits[
     yield from reader.accept_each(form.after_name)
     starts = (form.tags.key_start, form.closers[0]) if form.tags else ("{",)
     if (yield from reader.sees(*starts)):
-        return name
+        # Where a name belongs inside the JSON, a word before that is likelier to be prose.
+        return name if form.tags or form.after_name or name in tools else ""
     is_over = (yield from reader.sees(*form.closers)) or (yield from reader.sees_own_end())
     return name if is_over and name in tools else ""

@@ -14,7 +14,7 @@ def server(tmp_path_factory):
     flags += f" -sc.model {model} -sc.num_speculative_tokens 64 -sc.enable_adaptive_verification false"
     flags += " --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
     flags += " --num-gpu-blocks-override 4096 --per-request-spec-decode-metrics summary --dtype float32"
-    flags += " --log-format json"
+    flags += " --log-format json --enable-scale-out"
     with running([*OUTRIDER, "serve", *flags.split()], port, tmp_path_factory.mktemp("server")) as started:
         started.http.headers["Authorization"], started.openai.api_key = f"Bearer {KEY}", KEY
         yield started

@@ -89,7 +89,7 @@ def test_a_schema_beside_tools_allows_either(server, calls):
     assert reply.choices[0].message.parsed == (None if calls else Trip(to=City(name="Oslo")))
 
 
-BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": "{"}}]}
+NAMELESS_CALL = {"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "weathe
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools.0.function.name"),
         ({"tools": [{"function": {"name": "a", "parameters": {"type": "x"}}}], "tool_choice": "required"}, "tools"),
         ({"extra_body": {"structured_outputs": {"regex": "a"}}}, "structured_outputs"),
-        ({"messages": [BROKEN_CALL]}, "messages.0.tool_calls.0.function.arguments"),
+        ({"messages": [NAMELESS_CALL]}, "messages.0.tool_calls.0.function.name"),
     ],
 )
 def test_bad_tools_are_named(server, fields, param):

@@ -78,7 +78,7 @@ def test_a_background_response_ends_or_is_cancelled(server):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [{"type": "functoin"}]}, "tools.0.type"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0"),
         ({"truncation": "auto"}, "truncation"),
         ({"background": True, "store": False}, "background"),

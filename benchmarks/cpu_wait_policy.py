@@ -24,7 +24,7 @@ def tokens_per_s(model: str, load_format: str, policy: str, num_busy: int) -> li
 
     def run() -> float:
         began_s = time.perf_counter()
-        llm.generate([[1, 2, 3]], SamplingParams(temperature=0, max_tokens=NUM_TOKENS, ignore_eos=True))
+        llm.generate([[1, 2, 3]], SamplingParams(temperature=0, max_tokens=NUM_TOKENS, ignore_eos=True), use_tqdm=False)
         return NUM_TOKENS / (time.perf_counter() - began_s)
 
     run()

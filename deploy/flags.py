@@ -122,7 +122,7 @@ class _Reader:
             self._problems.add(f"unrecognised arguments: {' '.join(extra)[:200]!r}. {self._see_help}")
 
     def _add_file_and_address(self) -> None:
-        from_file = None if "config" in self._given else {}
+        from_file: dict[str, Any] | None = None if "config" in self._given else {}
         if from_file is None:
             with self._problems.noting():
                 from_file = read_config_file(self._given.pop("config"))

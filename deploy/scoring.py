@@ -11,6 +11,7 @@ from ..engine.config.schema import ListOf
 from ..engine.messages import Request, merge_outputs
 from ..engine.requests.errors import RequestError
 from ..engine.requests.unknown_fields import RequestSchema
+from ..engine.text.prompt_thinking import ThinkingHint
 from ..kernels.limits import MAX_LOGPROB_IDS
 from .generation import Generation
 from .logprob_formats import Json
@@ -87,7 +88,8 @@ class ScoringApi:
                 message = f"items: with the query they exceed this server's max_num_queued_tokens, {most_tokens}."
                 raise RequestError(f"{message} Send fewer at once.", "items")
         prompts = [item + query if body.item_first else query + item for item in items]
-        return [request for each in prompts for request in self._prompter.token_requests(completion, each, "items")]
+        make = self._prompter.token_requests
+        return [request for each in prompts for request in make(completion, each, "items", ThinkingHint.RAW)]
 
     def _token_ids(self, given: str | list[int], add_special_tokens: bool, param: str) -> list[int]:
         token_ids = self._prompter.encode(given, add_special_tokens) if isinstance(given, str) else given

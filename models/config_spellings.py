@@ -16,7 +16,9 @@ def config_class(family: str, model_type: str | None) -> Any:
 
     A checkpoint's own class is never used: it has other attributes than those that the families are written for.
     """
-    return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else getattr(transformers, family).config_class
+    if model_type and model_type in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type]
+    return getattr(transformers, family).config_class
 
 
 def make_config(kind: Any, settings: dict[str, Any]) -> Any:
@@ -26,9 +28,9 @@ def make_config(kind: Any, settings: dict[str, Any]) -> Any:
 def config_for_tokenizer(settings: dict[str, Any], folder: Path) -> Any:
     """Only what `AutoTokenizer` chooses a class by. It would fail on the spellings below, or run a config's code."""
     names = {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
-    if settings.get("model_type") not in CONFIG_MAPPING:
-        return PreTrainedConfig(name_or_path=str(folder), **names)
-    return CONFIG_MAPPING[settings["model_type"]](name_or_path=str(folder), **names)
+    is_known = settings.get("model_type") in CONFIG_MAPPING
+    kind: Any = CONFIG_MAPPING[settings["model_type"]] if is_known else PreTrainedConfig
+    return kind(name_or_path=str(folder), **names)
 
 
 def _respelt(settings: dict[str, Any]) -> dict[str, Any]:

@@ -188,7 +188,9 @@ class ShapeRecorder(Weights):
         """In FP8 it takes every matrix to be quantised, though a checkpoint may spare some."""
         block = (spec.fp8.block or PER_CHANNEL) if spec.fp8 and keeps_fp8 else None
         size = self._typed_bytes + self._num_values * dtype.itemsize
-        return size + sum(count * _matrix_bytes(*shape, dtype, block) for shape, count in self._matrices.items())
+        for (rows, columns), count in self._matrices.items():
+            size += count * _matrix_bytes(rows, columns, dtype, block)
+        return size
 
 
 def _matrix_bytes(rows: int, columns: int, dtype: torch.dtype, block: tuple[int, int] | None) -> int:

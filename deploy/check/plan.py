@@ -45,7 +45,7 @@ def outline_launch(
     except StartupError as error:  # an outage of the Hub too, since nothing tries again
         problems.add(str(error))
         return None
-    return config and (config, hardware)
+    return (config, hardware) if config else None
 
 
 def _choose_hardware(options: Options, gpu_memory_gib: float | None, problems: Problems) -> Hardware:

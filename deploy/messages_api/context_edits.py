@@ -47,7 +47,7 @@ class ClearThinking(RequestSchema):
         for message in reversed(messages):
             if message.role == "user" and not any(isinstance(each, ToolResult) for each in message.blocks):
                 is_counted = False
-            rest = [each for each in message.blocks if not isinstance(each, Thinking)]
+            rest: list[Block] = [each for each in message.blocks if not isinstance(each, Thinking)]
             has_thinking = len(rest) < len(message.blocks)
             if has_thinking and not is_counted:
                 num_turns, is_counted = num_turns + 1, True
@@ -98,4 +98,4 @@ Edit = Annotated[
 
 class ContextManagement(RequestSchema):
     # Each may have the prompt counted twice.
-    edits: ListOf[Edit] = Field([], max_length=4)
+    edits: ListOf[Edit] = Field(default=[], max_length=4)

@@ -73,4 +73,4 @@ def shown_messages(messages: Sequence[Message]) -> list[Message]:
 
 def effort_of(messages: Sequence[Message]) -> str | None:
     """The last that a system message has set."""
-    return next(filter(None, (each.output_config and each.output_config.effort for each in reversed(messages))), None)
+    return next(filter(None, (each.output_config.effort for each in reversed(messages) if each.output_config)), None)

@@ -38,7 +38,7 @@ class EngineArgs(argparse.Namespace):
             if bool in kinds:
                 group.add_argument(*flags, action=argparse.BooleanOptionalAction, **settings)
             else:
-                group.add_argument(*flags, type=_number_or_text if {int, float} & {*kinds} else None, **settings)
+                group.add_argument(*flags, type=_number_or_text if {int, float} & {*kinds} else str, **settings)
         return parser
 
     @classmethod

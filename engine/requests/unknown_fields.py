@@ -82,7 +82,7 @@ class Screened:
 
     @model_validator(mode="before")
     @classmethod
-    def _screen_unknown_keys(cls, given: Any) -> Any:
+    def _screen_unknown_keys(cls: Any, given: Any) -> Any:
         if not isinstance(given, dict) or given.keys() <= _read_by(cls):
             return given
         cls.screen(given)
@@ -91,7 +91,7 @@ class Screened:
         return {name: given[name] for name in sorted(_read_by(cls)) if name in given}
 
     @classmethod
-    def screen(cls, given: dict[str, Any]) -> None:
+    def screen(cls: Any, given: dict[str, Any]) -> None:
         """Notes the unknown keys, and refuses those that are typos or have been replaced."""
         for name, instead in cls.REPLACED.items():
             if given.get(name) is not None:

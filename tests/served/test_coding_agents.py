@@ -22,13 +22,15 @@ TASKS = {
     "task-bash": [("ToolSearch", {"query": "select:NotebookEdit"}), ("Bash", {"command": "cat note.txt"})],
 }
 # Like Qwen3.5's, it allows one system message. Its last token picks the reply, and only the note leads to an answer.
+# It shortens texts, since our tokenizer is small and Claude Code compacts a prompt that fills half of the context.
 TEMPLATE = (
-    "{{ tools | tojson }}{% set seen = namespace(task='', results=0, last='') %}{% for m in messages %}"
+    "{% for tool in tools or [] %}{{ (tool | tojson)[:300] }}{% endfor %}"
+    "{% set seen = namespace(task='', results=0, last='') %}{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('a system message must come first') }}{% endif %}"
     "{% for task in TASKS if task in m.content %}{% set seen.task = task %}{% endfor %}"
     "{% if m.role == 'tool' %}{% set seen.results = seen.results + 1 %}{% set seen.last = m.content %}{% endif %}"
-    "|{{ m.role }}:{{ m.reasoning_content }}:{{ m.content }}{{ m.tool_calls | default('') | tojson }}{% endfor %}"
-    "{% if NOTE in seen.last %}>{% else %}<{{ seen.task }}:{{ seen.results }}>{% endif %}"
+    "|{{ m.role }}:{{ m.reasoning_content }}:{{ m.content[:9000] }}{{ m.tool_calls | default('') | tojson }}"
+    "{% endfor %}{% if NOTE in seen.last %}>{% elif seen.task %}<{{ seen.task }}:{{ seen.results }}>{% endif %}"
 )
 CODEX_CONFIG = """\
 model = "{model}"
@@ -84,7 +86,7 @@ def run_codex(server, tmp_path, model, task):
     (config := tmp_path / "home" / ".codex").mkdir(parents=True)
     (config / "config.toml").write_text(CODEX_CONFIG.format(model=model, context=CONTEXT, port=server.port))
     # Its own sandbox cannot be set up inside ours.
-    command = ["codex", "exec", "--skip-git-repo-check", "--sandbox", "danger-full-access", task]
+    command = ["codex", "exec", "--skip-git-repo-check", "--sandbox", "danger-full-access", f"Do {task}."]
     return run_agent(server, tmp_path, command, {"OUTRIDER_API_KEY": KEY})
 
 
@@ -107,7 +109,7 @@ def test_claude_code_loads_a_tool_and_runs_a_command(server, tmp_path):
     settings |= {"ANTHROPIC_MODEL": "m", "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT), "ENABLE_TOOL_SEARCH": "true"}
     settings |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
     printed, sent, answered = run_agent(
-        server, tmp_path, ["claude", "-p", "task-bash", "--allowedTools", "Bash"], settings
+        server, tmp_path, ["claude", "-p", "Do task-bash.", "--allowedTools", "Bash"], settings
     )
     assert printed.strip() == COUNTING.strip()
     assert "x-anthropic-billing-header" in sent and '"type":"tool_reference"' in sent

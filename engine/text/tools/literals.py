@@ -11,7 +11,7 @@ _WORD, _HEX_DIGITS = re.compile(r"[\w.+-]*"), re.compile(r"[0-9a-fA-F]+")
 _DECIMAL = re.compile(r"(?:\+|(-))?(?=\.?\d)(\d*)(\.\d*)?([eE][+-]?\d+)?", re.ASCII)
 _OTHER_BASE = re.compile(r"[+-]?0(x[0-9a-f]{1,64}|o[0-7]{1,64}|b[01]{1,64})", re.IGNORECASE)
 _DIGIT_GROUP = re.compile(r"(?<=\d)_(?=\d)")
-_BRACKETS = {"{": "{}", "[": "[]", "(": "[]"}
+_BRACKETS = {"{": ("{", "}"), "[": ("[", "]"), "(": ("[", "]")}
 _QUOTES = ('"""', "'''", '"', "'")
 _PLAIN = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _ESCAPES = {each: "\\" + each for each in '"\\/bfnrt'} | {"'": "'", "\n": "", "a": "\\u0007", "v": "\\u000b"}

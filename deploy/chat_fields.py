@@ -1,7 +1,6 @@
 """The messages of a chat request."""
 
 import re
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
@@ -10,6 +9,7 @@ from pydantic_core import from_json
 from ..engine.config.schema import FieldError, ListOf
 from ..engine.requests.json_budget import WithinBudget, spend_on_text
 from ..engine.requests.unknown_fields import Screened
+from ..engine.text.chat.messages import read_arguments
 
 # The key that holds the text, by the type of a part.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -28,19 +28,8 @@ def _unquote(given: Any, info: ValidationInfo) -> Any:
     return given
 
 
-def _parse_arguments(given: Any) -> Any:
-    """Templates want an object. A model wrote these, and a refusal would end its conversation for good.
-
-    Of arguments that broke off, the template gets what is there, and of others that are no object, none.
-    """
-    if isinstance(given, str):
-        with suppress(ValueError):
-            given = from_json(given, allow_partial="trailing-strings")
-    return given if isinstance(given, dict) else {}
-
-
 # The last runs first.
-Arguments = Annotated[dict[str, Any], BeforeValidator(_parse_arguments), BeforeValidator(_unquote), WithinBudget]
+Arguments = Annotated[dict[str, Any], BeforeValidator(read_arguments), BeforeValidator(_unquote), WithinBudget]
 
 
 class CalledFunction(Screened, BaseModel):

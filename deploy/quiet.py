@@ -27,6 +27,8 @@ _NOTICES = (
     # Weights take longer than that to load.
     rf"WARNING {_TIME} controller \d+ -- Deployment .* taken more than \d+s to initialize\.$",
     r"This may be caused by a slow __init__ or reconfigure method\.$",
+    # The proxy asks again, with a longer deadline.
+    rf"WARNING {_TIME} proxy \S+ -- Failed to get queue length from Replica\(.*\) within 0\.1s\.",
     # No tensor passes through Ray's object store, and its CPUs are only bookings.
     rf"{_TIME}\tWARNING \w+\.py:\d+ -- (WARNING: The object store is using|Detecting docker specified CPUs|"
     r"Ray currently does not support initializing Ray with fractional cpus)",

@@ -33,10 +33,11 @@ def check_without_model(options: Options, problems: Problems) -> None:
             marker_texts(options)
     if options.chat_template:
         with problems.noting():
-            _check_template(options.chat_template)
+            read_chat_template(options.chat_template)
 
 
-def _check_template(template: str) -> None:
+def read_chat_template(template: str) -> str:
+    """The option holds a template, or the path of one."""
     if os.path.isfile(template):
         try:
             template = Path(template).read_text(encoding="utf-8-sig")
@@ -45,6 +46,7 @@ def _check_template(template: str) -> None:
     elif "{" not in template:
         raise StartupError(f"chat_template {template!r} is neither a file nor a Jinja template. Check the path.")
     try:
-        Environment(extensions=["jinja2.ext.loopcontrols", _GenerationTag]).parse(template)
+        Environment(extensions=["jinja2.ext.loopcontrols", _GenerationTag]).compile(template)
     except TemplateSyntaxError as error:
         raise StartupError(f"chat_template is invalid at line {error.lineno}: {error} Correct it.") from None
+    return template

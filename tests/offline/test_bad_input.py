@@ -52,6 +52,7 @@ GIB = 2**30
         ({"tokenizer": "/no/such/folder"}, "/no/such/folder is not a folder"),
         ({"chat_template": "missing.jinja"}, "neither a file nor a Jinja template"),
         ({"chat_template": "{% for %}"}, "chat_template is invalid at line 1"),
+        ({"chat_template": "{{ messages | nope }}"}, "No filter named 'nope'"),
         ({"speculative_config": "{method"}, "speculative_config: not valid JSON"),
         ({"speculative_config": {"method": "ngram"}}, "speculative_config.num_speculative_tokens: Field required"),
         ({"speculative_config": {**NGRAM, "method": "medusa"}}, "method: 'medusa' is not supported"),

@@ -72,11 +72,11 @@ def _read_call(call: Any, index: int) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise _bad(index, "has a tool call without a function's name")
-    function = {**function, "arguments": _read_arguments(function.get("arguments"))}
+    function = {**function, "arguments": read_arguments(function.get("arguments"))}
     return {**call, "type": "function", "function": function}
 
 
-def _read_arguments(given: Any) -> dict[str, Any]:
+def read_arguments(given: Any) -> dict[str, Any]:
     """A call that `max_tokens` cut off keeps what it has. To refuse it would end the conversation for good."""
     if isinstance(given, str):
         try:

@@ -1,16 +1,13 @@
 """A model's chat template, and how a conversation must be given to it."""
 
-import os
 from collections.abc import Iterable
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
-
-from jinja2 import TemplateError, TemplateSyntaxError
 
 from ....models.errors import StartupError
 from ...config.hub import fetch_description, first_line, read_json
 from ...config.options import Options
+from ...config.preflight import read_chat_template
 from ...requests.errors import RequestError
 from .deepseek_tools import DeepSeekTools, has_deepseek_calls
 from .fitting import fit_messages, fit_tools, with_calls_as_text
@@ -33,7 +30,7 @@ class ChatTemplate:
         self._tool_parser = options.tool_call_parser
         self._is_deepseek_v32 = _wants_deepseek_v32(options, tokenizer)
         if options.chat_template:
-            _use_template(tokenizer, options.chat_template)
+            tokenizer.chat_template = read_chat_template(options.chat_template)
         elif self._is_deepseek_v32:
             tokenizer.chat_template = files(__package__).joinpath("deepseek_v32.jinja").read_text(encoding="utf-8")
         if reserved := sorted(_RESERVED_KWARGS.intersection(self._defaults)):
@@ -121,17 +118,3 @@ def _wants_deepseek_v32(options: Options, tokenizer: Any) -> bool:
     config = fetch_description(options.model, options.revision, options.download_dir) / "config.json"
     settings = (read_json(config) if config.exists() else {}) | options.hf_overrides
     return "DeepseekV32ForCausalLM" in (settings.get("architectures") or ())
-
-
-def _use_template(tokenizer: Any, template: str) -> None:
-    if os.path.isfile(template):
-        template = Path(template).read_text(encoding="utf-8-sig")
-    elif "{" not in template:
-        raise StartupError(f"chat_template {template!r} is neither a file nor a Jinja template. Check the path.")
-    tokenizer.chat_template = template
-    try:
-        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
-    except TemplateSyntaxError as error:
-        raise StartupError(f"chat_template is invalid at line {error.lineno}: {error} Correct it.") from None
-    except TemplateError:
-        pass  # a template may refuse this conversation and serve others

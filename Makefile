@@ -28,7 +28,7 @@ $(VENV)/agents/.installed: tests/agents.txt
 	touch $@
 
 serve: install
-	@$(LOOPBACK) $(BIN)/python -m outrider.deploy.quiet run $(CONFIG)
+	@$(LOOPBACK) $(BIN)/python -m outrider.deploy.runtime.quiet run $(CONFIG)
 
 # Tiny models gain nothing from threads, so the cores go to workers.
 test: install

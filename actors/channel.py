@@ -7,17 +7,17 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
-from ..engine.capture.orders import CaptureOrder
+from ..engine.capture.messages import CaptureMessage
 from ..engine.messages import Message, RequestMessage, StepMessage
-from ..engine.transfer.orders import FetchOrder, LeaseOrder
+from ..engine.transfer.messages import FetchMessage, LeaseMessage
 
-# Minutes of steps. A peer that is this far behind has failed its health check long ago.
+# Minutes of steps. A peer this far behind has long since failed its health check.
 _MAX_QUEUED_MESSAGES = 100_000
-# Above the most groups, to all of which a coordinator writes in each step.
+# More than the most DP groups, since the coordinator writes to all of them in each step.
 _MAX_PEERS = 512
 _encoder = msgspec.msgpack.Encoder()
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
-    RequestMessage | StepMessage | LeaseOrder | FetchOrder | CaptureOrder
+    RequestMessage | StepMessage | LeaseMessage | FetchMessage | CaptureMessage
 )
 
 

@@ -16,14 +16,14 @@ class SocketFolder:
     """Each process that uses the folder holds a shared lock on it, which the system releases at its death."""
 
     def __init__(self, path: Path | None = None) -> None:
-        """With `path`, joins another process's folder, or makes its twin on this host."""
+        """With `path`, shares another process's folder, or makes one of that name on this host."""
         self.path = path or Path(tempfile.gettempdir(), _PREFIX + secrets.token_hex(6))
         while not self._lock():
             pass
         _remove_abandoned(self.path.parent)
 
     def _lock(self) -> bool:
-        """False if another process took the new folder for abandoned."""
+        """False if another process removed the new folder as abandoned."""
         self.path.mkdir(0o700, exist_ok=True)
         try:
             self._descriptor = os.open(self.path, _AS_FOLDER)

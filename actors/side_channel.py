@@ -1,4 +1,4 @@
-"""How KV-transfer actors of different engines talk: CURVE-protected TCP. An engine's id is its public key."""
+"""The side channel between engines' KV-transfer actors: TCP with CURVE. An engine's id is its public key."""
 
 import os
 import socket
@@ -9,21 +9,21 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
-from ..engine.messages import Message, Source
-from ..engine.transfer.orders import Letter, PeerGone
-from ..engine.transfer.protocol import Answer, Ask
+from ..engine.messages import KVSource, Message
+from ..engine.transfer.messages import PeerGone, PeerMessage
+from ..engine.transfer.protocol import LeaseReply, LeaseRequest
 from ..models.errors import StartupError
 from .channel import connect_securely, listen_securely
 
 HOST_VARIABLE, PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 _USUAL_PORT = 5600
-_MOST_PEERS = 256
+_MAX_PEERS = 256
 _LONGEST_ASK_BYTES, _LONGEST_ANSWER_BYTES = 2**12, 2**26
 
 
-class _Line(NamedTuple):
+class _Connection(NamedTuple):
     socket: "zmq.Socket[bytes]"
-    mishaps: "zmq.Socket[bytes]"
+    monitor: "zmq.Socket[bytes]"
 
 
 def _new_socket(kind: int, longest_bytes: int) -> "zmq.Socket[bytes]":
@@ -36,23 +36,23 @@ def _new_socket(kind: int, longest_bytes: int) -> "zmq.Socket[bytes]":
 
 
 class SideChannel:
-    """Only an engine that gives leases listens. Answers come back on the reader's own connection."""
+    """Only a prefill engine listens. Replies go back on the decode engine's own connection."""
 
     def __init__(self, beside: "zmq.Socket[bytes]") -> None:
-        """`receive` also stops waiting when `beside` has mail."""
+        """`receive` also returns when the socket `beside` has a message."""
         self._listener: zmq.Socket[bytes] | None = None
-        self._lines: dict[str, _Line] = {}  # least recently used first
+        self._connections: dict[str, _Connection] = {}  # least recently used first
         self._gone: list[str] = []
         self._poller = zmq.Poller()
         self._poller.register(beside, zmq.POLLIN)
 
-    def listen(self, node_address: str, group: int) -> Source:
+    def listen(self, node_address: str, dp_rank: int) -> KVSource:
         host, port = os.environ.get(HOST_VARIABLE) or node_address, os.environ.get(PORT_VARIABLE)
         listener = _new_socket(zmq.ROUTER, _LONGEST_ASK_BYTES)
         try:
-            # IPv4 first. Readers take no names, since a client chooses what they are given.
+            # IPv4 first. Decode engines accept only addresses, since a client supplies the value.
             host = str(min(socket.getaddrinfo(host, None), key=lambda each: each[0])[4][0])
-            wanted = int(port or _USUAL_PORT) + group
+            wanted = int(port or _USUAL_PORT) + dp_rank
             if not 0 < wanted < 2**16:
                 raise ValueError("no such port")
             try:
@@ -64,37 +64,39 @@ class SideChannel:
         except (OSError, ValueError, zmq.ZMQError) as error:
             listener.close()
             raise StartupError(
-                f"the KV side channel cannot listen on {host!r}, port {port or _USUAL_PORT!r} + {group} ({error}). "
+                f"the KV side channel cannot listen on {host!r}, port {port or _USUAL_PORT!r} + {dp_rank} ({error}). "
                 f"Correct {HOST_VARIABLE} or {PORT_VARIABLE}."
             ) from None
         self._listener = listener
         self._poller.register(listener, zmq.POLLIN)
-        return Source(z85.decode(key).hex(), node_address if host in ("0.0.0.0", "::") else host, bound)
+        return KVSource(z85.decode(key).hex(), node_address if host in ("0.0.0.0", "::") else host, bound)
 
-    def send(self, to: str, body: Ask | Answer) -> None:
-        """What cannot be sent is dropped, and runs into its asker's deadline."""
+    def send(self, to: str, body: LeaseRequest | LeaseReply) -> None:
+        """A message that cannot be sent is dropped, and its request times out."""
         with suppress(zmq.Again):
-            if isinstance(body, Ask):
-                self._line_to(to).socket.send(msgspec.msgpack.encode(body), zmq.NOBLOCK)
+            if isinstance(body, LeaseRequest):
+                self._connection_to(to).socket.send(msgspec.msgpack.encode(body), zmq.NOBLOCK)
             elif self._listener:
                 self._listener.send_multipart([bytes.fromhex(to), msgspec.msgpack.encode(body)], zmq.NOBLOCK)
 
-    def _line_to(self, peer: str) -> _Line:
-        if (line := self._lines.pop(peer, None)) is None:
-            if len(self._lines) >= _MOST_PEERS:
-                self._hang_up(next(iter(self._lines)))
+    def _connection_to(self, peer: str) -> _Connection:
+        if (connection := self._connections.pop(peer, None)) is None:
+            if len(self._connections) >= _MAX_PEERS:
+                self._disconnect(next(iter(self._connections)))
             dealer, (place, engine_id) = _new_socket(zmq.DEALER, _LONGEST_ANSWER_BYTES), peer.split(" ")
-            line = _Line(dealer, dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED))
+            connection = _Connection(
+                dealer, dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+            )
             connect_securely(dealer, f"tcp://{place}", z85.encode(bytes.fromhex(engine_id)))
-            for each in line:
+            for each in connection:
                 self._poller.register(each, zmq.POLLIN)
-        self._lines[peer] = line
-        return line
+        self._connections[peer] = connection
+        return connection
 
-    def _hang_up(self, peer: str) -> None:
-        line = self._lines.pop(peer)
-        line.socket.disable_monitor()
-        for each in line:
+    def _disconnect(self, peer: str) -> None:
+        connection = self._connections.pop(peer)
+        connection.socket.disable_monitor()
+        for each in connection:
             self._poller.unregister(each)
             each.close(0)
         self._gone.append(peer)
@@ -104,12 +106,14 @@ class SideChannel:
         while self._listener and self._listener.poll(0):
             identity, *_, text = self._listener.recv_multipart()
             with suppress(msgspec.DecodeError, ValueError):
-                messages.append(Letter(epoch, msgspec.msgpack.decode(text, type=Ask), identity.hex()))
-        for peer, line in list(self._lines.items()):
-            while line.socket in ready and line.socket.poll(0):
+                messages.append(PeerMessage(epoch, msgspec.msgpack.decode(text, type=LeaseRequest), identity.hex()))
+        for peer, connection in list(self._connections.items()):
+            while connection.socket in ready and connection.socket.poll(0):
                 with suppress(msgspec.DecodeError, ValueError):
-                    messages.append(Letter(epoch, msgspec.msgpack.decode(line.socket.recv(), type=Answer)))
-            if line.mishaps in ready:
-                self._hang_up(peer)
+                    messages.append(
+                        PeerMessage(epoch, msgspec.msgpack.decode(connection.socket.recv(), type=LeaseReply))
+                    )
+            if connection.monitor in ready:
+                self._disconnect(peer)
         gone, self._gone = self._gone, []
         return messages + [PeerGone(epoch, peer) for peer in gone]

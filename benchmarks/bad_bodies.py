@@ -20,11 +20,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from outrider.deploy.messages_api.body import CountTokensBody, MessagesBody
-from outrider.deploy.protocol import BatchChatBody, ChatBody, CompletionBody
-from outrider.deploy.responses_api.body import ResponsesBody
-from outrider.deploy.token_routes import DetokenizeBody, TokenizeBody
-from outrider.deploy.transport import MAX_BODY_BYTES, parse_body
+from outrider.deploy.api.messages.body import CountTokensBody, MessagesBody
+from outrider.deploy.api.openai.protocol import BatchChatBody, ChatBody, CompletionBody
+from outrider.deploy.api.responses.body import ResponsesBody
+from outrider.deploy.api.server.bodies import MAX_BODY_BYTES, parse_body
+from outrider.deploy.api.tokens.tokenizer_routes import DetokenizeBody, TokenizeBody
 from outrider.engine.requests.errors import RequestError
 from outrider.engine.requests.json_budget import MAX_PARSED_BYTES, JsonBudget
 
@@ -157,7 +157,7 @@ def body_of(pattern: str, count: int) -> bytes:
     return body.getvalue()
 
 
-def most_repeats(pattern: str) -> set[int]:
+def max_repeats(pattern: str) -> set[int]:
     """That a body's size allows, and that reach the parser: within the budget, or too few to be scanned."""
 
     def spent(raw: bytes) -> int:
@@ -173,7 +173,7 @@ def most_repeats(pattern: str) -> set[int]:
 
 def cases() -> Iterator[Case]:
     for name, (schema, pattern) in BAD.items():
-        yield from (Case(name, schema, pattern, count) for count in sorted(most_repeats(pattern)))
+        yield from (Case(name, schema, pattern, count) for count in sorted(max_repeats(pattern)))
     yield from (Case(name, *rest) for name, rest in VALID.items())
 
 

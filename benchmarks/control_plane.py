@@ -16,28 +16,39 @@ from multiprocessing.synchronize import Event
 from pathlib import Path
 
 from outrider.actors.channel import Inbox, Outbox
-from outrider.engine.assembly import create_role
+from outrider.engine.config.engine_config import EngineConfig
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolved import EngineConfig
-from outrider.engine.layout import COORDINATOR, SCHEDULER, TARGET, VERIFIER, Seat
-from outrider.engine.messages import Go, Message, Offer, Plan, Request, Result, Sampling, Sizes, StopRules, Submit
-from outrider.engine.role import Epoch, Post
-from outrider.engine.supervision.board import Activity, Board
+from outrider.engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, VERIFIER, ActorId
+from outrider.engine.messages import (
+    BatchReady,
+    BatchSizes,
+    Message,
+    Request,
+    Sampling,
+    StepPlan,
+    StepResult,
+    StepStart,
+    StopRules,
+    Submit,
+)
+from outrider.engine.role import Epoch, RoleContext
+from outrider.engine.startup.assembly import create_role
+from outrider.engine.supervision.board import Activity, StatusBoard
 from outrider.engine.supervision.watchdog import POLL_S, Watchdog
 
 SHAPES = Path(__file__).parent / "shapes"
 EPOCH, DEPTH, WARM_STEPS = 1, 3, 20
-MEASURED = [Seat(COORDINATOR), Seat(SCHEDULER), Seat(VERIFIER)]
+MEASURED = [ActorId(COORDINATOR), ActorId(SCHEDULER), ActorId(VERIFIER)]
 
 
-def address(folder: Path, seat: Seat | str) -> Path:
-    return folder / (seat if isinstance(seat, str) else f"{seat.role}-{seat.group}")
+def address(folder: Path, actor_id: ActorId | str) -> Path:
+    return folder / (actor_id if isinstance(actor_id, str) else f"{actor_id.role}-{actor_id.dp_rank}")
 
 
-def sender(folder: Path) -> Callable[[Seat | str, Message], None]:
+def sender(folder: Path) -> Callable[[ActorId | str, Message], None]:
     outbox, addresses = Outbox(), {}
 
-    def send(to: Seat | str, message: Message) -> None:
+    def send(to: ActorId | str, message: Message) -> None:
         if to not in addresses:
             addresses[to] = f"ipc://{address(folder, to)}"
         outbox.send(addresses[to], message)
@@ -45,9 +56,12 @@ def sender(folder: Path) -> Callable[[Seat | str, Message], None]:
     return send
 
 
-def host(config: EngineConfig, seat: Seat, folder: Path, marks: tuple[Event, Event], times: Queue) -> None:
+def host(config: EngineConfig, actor_id: ActorId, folder: Path, marks: tuple[Event, Event], times: Queue) -> None:
     """Reports the CPU time of all its threads, ZeroMQ's too, between the two marks."""
-    inbox, role = Inbox(address(folder, seat)), create_role(config, Post(seat, sender(folder), Board()))
+    inbox, role = (
+        Inbox(address(folder, actor_id)),
+        create_role(config, RoleContext(actor_id, sender(folder), StatusBoard())),
+    )
     role.start(Epoch(EPOCH, 10**5))
     times.put(None)
     readings_s = []
@@ -57,29 +71,29 @@ def host(config: EngineConfig, seat: Seat, folder: Path, marks: tuple[Event, Eve
             for message in inbox.receive(role.idle_tick_s):
                 role.deliver(message)
         readings_s.append(time.process_time())
-    times.put((seat.role, readings_s[1] - readings_s[0]))
+    times.put((actor_id.role, readings_s[1] - readings_s[0]))
 
 
 def play(config: EngineConfig, folder: Path, marks: tuple[Event, Event], num_steps: int) -> None:
-    num_groups, num_requests, send = config.layout.num_groups, config.max_requests, sender(folder)
-    rank, client = Inbox(address(folder, Seat(TARGET))), Inbox(address(folder, "client"))
-    others = {group: Inbox(address(folder, Seat(SCHEDULER, group))) for group in range(1, num_groups)}
+    dp_size, num_requests, send = config.layout.dp_size, config.max_requests, sender(folder)
+    rank, client = Inbox(address(folder, ActorId(TARGET))), Inbox(address(folder, "client"))
+    others = {dp_rank: Inbox(address(folder, ActorId(SCHEDULER, dp_rank))) for dp_rank in range(1, dp_size)}
     for number in range(num_requests):
         request = Request(
             str(number), [1000 + number] * 32, 8000, Sampling(0), StopRules(ignore_eos=True), max_drafts=DEPTH
         )
-        send(Seat(SCHEDULER), Submit(EPOCH, request, "client"))
-    sizes = Sizes(num_requests * (DEPTH + 1), False, DEPTH, num_requests, num_requests)
+        send(ActorId(SCHEDULER), Submit(EPOCH, request, "client"))
+    sizes = BatchSizes(num_requests * (DEPTH + 1), False, DEPTH, num_requests, num_requests)
     for step in range(WARM_STEPS + num_steps):
         if step == WARM_STEPS:
             marks[0].set()
         [plan] = rank.receive(60)
-        assert isinstance(plan, Plan) and (step < WARM_STEPS or len(plan.entries) == num_requests)
-        for group, inbox in others.items():
-            assert [type(message) for message in inbox.receive(60)] == [Go]
-            send(Seat(COORDINATOR), Offer(EPOCH, group, step + 1, sizes))
+        assert isinstance(plan, StepPlan) and (step < WARM_STEPS or len(plan.entries) == num_requests)
+        for dp_rank, inbox in others.items():
+            assert [type(message) for message in inbox.receive(60)] == [StepStart]
+            send(ActorId(COORDINATOR), BatchReady(EPOCH, dp_rank, step + 1, sizes))
         runs = [[1000 + step, 2000, 3000][: entry.samples * (1 + entry.max_drafts)] for entry in plan.entries]
-        send(Seat(VERIFIER), Result(EPOCH, step, runs, [entry.max_drafts for entry in plan.entries]))
+        send(ActorId(VERIFIER), StepResult(EPOCH, step, runs, [entry.max_drafts for entry in plan.entries]))
         client.receive()
     marks[1].set()
 
@@ -89,8 +103,8 @@ def measure(config: EngineConfig, num_steps: int) -> dict[str, float]:
     marks, times = (context.Event(), context.Event()), context.Queue()
     with tempfile.TemporaryDirectory() as name:
         processes = [
-            context.Process(target=host, args=(config, seat, Path(name), marks, times), daemon=True)
-            for seat in MEASURED
+            context.Process(target=host, args=(config, actor_id, Path(name), marks, times), daemon=True)
+            for actor_id in MEASURED
         ]
         for process in processes:
             process.start()
@@ -101,17 +115,17 @@ def measure(config: EngineConfig, num_steps: int) -> dict[str, float]:
 
 
 def watchdog_poll_ms(config: EngineConfig) -> float:
-    boards = {seat: Board() for seat in config.layout.seats(False)}
+    boards = {actor_id: StatusBoard() for actor_id in config.layout.actor_ids(False)}
     for board in boards.values():
         board.show(Activity.RUNNING)
     watchdog, start_s = Watchdog(config.layout, 30, 600), time.process_time()
     for poll in range(50):
-        assert watchdog.check({seat: board.read() for seat, board in boards.items()}, poll * POLL_S) is None
+        assert watchdog.check({actor_id: board.read() for actor_id, board in boards.items()}, poll * POLL_S) is None
     return 1000 * (time.process_time() - start_s) / 50
 
 
 def main() -> None:
-    from outrider.engine.config.resolve import resolve
+    from outrider.engine.startup.resolve import resolve
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
@@ -129,12 +143,12 @@ def main() -> None:
     given |= {"max_num_seqs": args.requests, "max_model_len": 8192, "enable_expert_parallel": True}
     given |= {"speculative_config": {"method": "ngram", "num_speculative_tokens": DEPTH}}
     given["speculative_config"]["enable_adaptive_verification"] = False
-    for num_groups in args.groups:
-        config = replace(resolve(parse_options({**given, "data_parallel_size": num_groups})), max_batch_rows=8192)
+    for dp_size in args.dp_ranks:
+        config = replace(resolve(parse_options({**given, "data_parallel_size": dp_size})), max_batch_rows=8192)
         runs = [measure(config, args.steps) for _ in range(args.repeats)]
         medians = {role: statistics.median(run[role] for run in runs) for role in sorted(runs[0])}
         listed = "  ".join(f"{role} {time_ms:.2f}" for role, time_ms in medians.items())
-        print(f"{num_groups:>3} groups, ms a step: {listed}  (watchdog, ms a poll: {watchdog_poll_ms(config):.2f})")
+        print(f"{dp_size:>3} groups, ms a step: {listed}  (watchdog, ms a poll: {watchdog_poll_ms(config):.2f})")
 
 
 if __name__ == "__main__":

@@ -17,12 +17,12 @@ import torch
 from cpu_assisted import generate_timed, read_prompts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from outrider.deploy.bench.server import sum_metrics
+from outrider.deploy.cli.bench.server import sum_metrics
 from outrider.engine import SamplingParams
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
 from outrider.engine.local import LocalEngine
 from outrider.engine.requests.factory import RequestFactory
+from outrider.engine.startup.resolve import resolve
 
 # "control" is plain decoding again, and shows the noise.
 DRAFTERS = ("control", "ngram", "suffix", "draft_model", "draft_model+suffix", "eagle3")
@@ -101,11 +101,15 @@ def report(totals: dict[str, dict[str, np.ndarray]]) -> None:
     print(f"\n{'':<20}" + "".join(f"{task:>20}" for task in plain))
     print(f"{'plain, tokens/s':<20}" + "".join(f"{rate:>20.2f}" for rate in plain.values()))
     for name, by_task in totals.items():
-        cells = [
+        slot_mapping = [
             f"{tokens / took_s / plain[task]:.3f}x" + (f" ({1 + accepted / steps:.2f}, {steps:.0f})" if steps else "")
             for task, (tokens, took_s, steps, accepted, _) in by_task.items()
         ]
-        print(f"{name:<20}" + "".join(f"{cell:>20}" for cell in cells) + f"  {by_task['all'][-1]:.0f} equal to plain")
+        print(
+            f"{name:<20}"
+            + "".join(f"{slot:>20}" for slot in slot_mapping)
+            + f"  {by_task['all'][-1]:.0f} equal to plain"
+        )
     print("In brackets: the acceptance length, and the number of steps with drafts.")
 
 

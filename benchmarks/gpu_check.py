@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from outrider.deploy.check.plan import GIB, make_plan
+from outrider.deploy.cli.check.plan import GIB, make_plan
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.problems import Problems
-from outrider.engine.config.resolve import resolve
+from outrider.engine.config.validation.problems import Problems
 from outrider.engine.local import LocalEngine
+from outrider.engine.startup.resolve import resolve
 
 SHAPES = Path(__file__).parent / "shapes"
 HEAD = {"model": str(SHAPES / "llama-3.1-8b-eagle3"), "num_speculative_tokens": 3}

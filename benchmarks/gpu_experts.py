@@ -15,11 +15,11 @@ from gpu_floors import read_bytes_per_s
 from gpu_targets import LONG_CONTEXT, LONG_PROMPT, PROMPT_TOKENS, SHAPES, Body, Engine, bodies, first_token_ms
 
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
-from outrider.kernels.fp8 import multiplies_fp8
-from outrider.kernels.routing import Routes, route
+from outrider.engine.startup.resolve import resolve
+from outrider.kernels.linear.fp8_gemm import has_fp8_gemm
+from outrider.kernels.moe.routing import Routing, route
 from outrider.models.decoder import weight_bytes, weight_shapes
-from outrider.models.sharding import WHOLE
+from outrider.models.parallel.sharding import UNSHARDED
 from outrider.models.spec import ModelSpec
 
 EXPERT_SHAPES = ("qwen3-30b-a3b", "deepseek-v3-cut", "glm-5-cut", "qwen3-next-cut", "nemotron-h-cut")
@@ -45,14 +45,14 @@ def time_shape(options: Body) -> tuple[list[float], float]:
 def experts_per_layer(options: Body) -> float:
     counts = []
 
-    def counting(logits: torch.Tensor, *rest: Any) -> Routes:
+    def counting(logits: torch.Tensor, *rest: Any) -> Routing:
         routes = route(logits, *rest)
         if len(logits) == BATCH:
             counts.append(routes.counts.count_nonzero())
         return routes
 
     engine = Engine(options | {"enforce_eager": True})
-    with patch("outrider.models.experts.route", counting):
+    with patch("outrider.models.layers.moe.route", counting):
         run(engine, BATCH, PROMPT_TOKENS)
     return float(torch.stack(counts).float().mean())
 
@@ -77,7 +77,7 @@ def touched_bytes(spec: ModelSpec, num_experts: float) -> float:
     embedding = 2 * spec.vocab_size * spec.hidden_size
     device = torch.device("cuda")
     return (
-        weight_bytes(spec, torch.bfloat16, device, WHOLE, multiplies_fp8(device, torch.bfloat16)) - unread - embedding
+        weight_bytes(spec, torch.bfloat16, device, UNSHARDED, has_fp8_gemm(device, torch.bfloat16)) - unread - embedding
     )
 
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from outrider.kernels.attention import choose_tiling, paged_attention
-from outrider.kernels.paged import LayerCache, PagedBatch
+from outrider.kernels.attention.metadata import AttentionMetadata, LayerCache
+from outrider.kernels.attention.paged_attention import choose_tiling, paged_attention
 
 LAYERS, HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 32, 8, 128, 16
 LAYER_MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -38,7 +38,7 @@ class Floors:
         self._matrices = [randn(shape) for shape in [*LAYER_MATRICES * LAYERS, LOGITS_MATRIX]]
         self.bytes_per_s = read_bytes_per_s()
 
-    def products_s(self, rows: int) -> float:
+    def gemms_s(self, rows: int) -> float:
         inputs = {width: randn(rows, width) for _, width in LAYER_MATRICES}
         return replay_s(lambda: [inputs[matrix.shape[1]] @ matrix.T for matrix in self._matrices])
 
@@ -57,7 +57,9 @@ def attention_s(context: int) -> float:
     ints = partial(torch.tensor, dtype=torch.int32, device="cuda")
     table = torch.randperm(context // BLOCK_SIZE, device="cuda").int()[None]
     tiling = choose_tiling(1, 1, HEADS // KV_HEADS, KV_HEADS, torch.bfloat16)
-    batch = PagedBatch(ints([0]), ints([context - 1]), ints([0]), ints([0]), ints([1]), table, BLOCK_SIZE, tiling)
+    batch = AttentionMetadata(
+        ints([0]), ints([context - 1]), ints([0]), ints([0]), ints([1]), table, BLOCK_SIZE, tiling
+    )
     caches = [LayerCache(*randn(2, context, KV_HEADS, HEAD_DIM)) for _ in range(LAYERS)]
     queries = randn(1, HEADS, HEAD_DIM)
     return replay_s(lambda: [paged_attention(queries, cache, batch, None) for cache in caches])

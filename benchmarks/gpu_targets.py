@@ -19,13 +19,13 @@ import torch
 from gpu_floors import Floors, attention_s, prefill_flops
 from harness import serving_by_haproxy, serving_by_proxy
 
-from outrider.deploy.bench.clients import Reply, ask_all
-from outrider.deploy.bench.server import serving, sum_metrics
+from outrider.deploy.cli.bench.clients import Reply, ask_all
+from outrider.deploy.cli.bench.server import serving, sum_metrics
 from outrider.engine import SamplingParams
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
 from outrider.engine.local import LocalEngine
 from outrider.engine.requests.factory import RequestFactory
+from outrider.engine.startup.resolve import resolve
 
 SHAPES = Path(__file__).parent / "shapes"
 TARGET = str(SHAPES / "llama-3.1-8b")
@@ -142,16 +142,17 @@ class Benchmark:
             ours, theirs = Figures(engine, load), plain[load]
             decoding = f"; decoding {ours.token_ms:.3f} ms a token, {theirs.token_ms / ours.token_ms:.3f}x"
             print(
-                f"{name}, {load} clients: {ours.rate / theirs.rate:.3f}x plain{decoding * (load != 'swinging')}; "
+                f"{name}, {load} clients: {ours.rate / theirs.rate:.3f}x plain"
+                f"{'' if load == 'swinging' else decoding}; "
                 f"{ours.drafted:.0%} of steps drafted, acceptance length {ours.length:.2f}"
             )
         return engine
 
     def floors(self) -> None:
         floors, step_ms = Floors(), self._plain()["64"].token_ms
-        least_ms = 1000 * (floors.products_s(64) + floors.cache_s(64 * (PROMPT_TOKENS + OUTPUT_TOKENS // 2)))
-        print(f"a read: {floors.bytes_per_s / 1e12:.2f} TB/s; products of 1 row: {1000 * floors.products_s(1):.2f} ms")
-        print(f"batch 64: products and one read of the cache {least_ms:.2f} ms, the step {step_ms / least_ms:.2f}x")
+        min_ms = 1000 * (floors.gemms_s(64) + floors.cache_s(64 * (PROMPT_TOKENS + OUTPUT_TOKENS // 2)))
+        print(f"a read: {floors.bytes_per_s / 1e12:.2f} TB/s; products of 1 row: {1000 * floors.gemms_s(1):.2f} ms")
+        print(f"batch 64: products and one read of the cache {min_ms:.2f} ms, the step {step_ms / min_ms:.2f}x")
         took_s, read_s = attention_s(LONG_CONTEXT), floors.cache_s(LONG_CONTEXT)
         print(f"attention over {LONG_CONTEXT}: {1000 * took_s:.2f} ms, {read_s / took_s:.0%} of a read's rate")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from outrider.deploy.bench import clients, server
+from outrider.deploy.cli.bench import clients, server
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from harness import draft_counts, serving
 
 from outrider.engine import LLM, SamplingParams
-from outrider.engine.layout import TARGET, Seat
+from outrider.engine.config.parallel import TARGET, ActorId
 
 MAX_TOKENS, CONTEXT, LONGEST_PROMPT_CHARS = 128, 1024, 1000
 
@@ -44,14 +44,19 @@ def measure_served(model: str, speculation: dict[str, Any], chats: dict[Path, li
 def first_drafts(model: str, speculation: dict[str, Any], chats: list[Any]) -> list[dict[str, Any]]:
     """Each text, with (the newest token's position, the draft that followed it). No public interface shows drafts."""
     llm = LLM(model, device="cpu", max_model_len=CONTEXT, speculative_config=speculation)
-    rank: Any = llm._engine.roles[Seat(TARGET)]
+    rank: Any = llm._engine.roles[ActorId(TARGET)]
     settle, seen = rank._settle_drafts, {}
 
     def note(plan: Any, drafts: list[list[int]]) -> None:
         for entry, tokens in zip(plan.entries, drafts, strict=True):
-            join, position = rank._joins.get(entry.slot), int(rank._runner.slots.progress.next_position[entry.slot])
+            new_request, position = (
+                rank._new_requests.get(entry.request_index),
+                int(rank._runner.request_state.progress.next_position[entry.request_index]),
+            )
             if tokens:
-                seen.setdefault(tuple(join.token_ids[: join.num_prompt_tokens]), []).append((position, tokens[0]))
+                seen.setdefault(tuple(new_request.token_ids[: new_request.num_prompt_tokens]), []).append(
+                    (position, tokens[0])
+                )
         settle(plan, drafts)
 
     rank._settle_drafts = note

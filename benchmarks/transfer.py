@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from outrider.engine.config.transfer import CONNECTORS, TransferOptions
-from outrider.engine.transfer.agent import Agent
-from outrider.engine.transfer.chunks import cells_of, cut
-from outrider.engine.transfer.protocol import TARGET_POOLS, Card
+from outrider.engine.transfer.agent import TransferAgent
+from outrider.engine.transfer.chunks import slots_of, split_into_chunks
+from outrider.engine.transfer.protocol import TARGET_POOLS, AgentMetadata
 
 LAYERS, HEADS, WIDTH, BLOCK = 32, 8, 128, 16
 
@@ -91,24 +91,26 @@ class Side:
         torch.set_num_threads(1)
         self.poll_s = 1e-3 if device == "cpu" else 1e-4
         shape = (LAYERS, num_blocks * BLOCK, HEADS, WIDTH)
-        # Each cell holds its block's number, so that a read can be checked.
+        # Each slot holds its block's number, so that a read can be checked.
         marks = (torch.arange(shape[1], device=device) // BLOCK * is_holder).to(torch.int16)[:, None, None]
         self.tensors = [marks.expand(shape).contiguous() for _ in TARGET_POOLS]
         options = TransferOptions.model_validate({"kv_connector": connector})
-        self.agent = Agent(options, {name: (each, 0) for name, each in zip(TARGET_POOLS, self.tensors, strict=True)})
+        self.agent = TransferAgent(
+            options, {name: (each, 0) for name, each in zip(TARGET_POOLS, self.tensors, strict=True)}
+        )
         self.halves = [each[:, :, : HEADS // 2].contiguous() for each in self.tensors] if not is_holder else []
         self.half = (
-            Agent(options, {name: (each, 0) for name, each in zip(TARGET_POOLS, self.halves, strict=True)})
+            TransferAgent(options, {name: (each, 0) for name, each in zip(TARGET_POOLS, self.halves, strict=True)})
             if self.halves
             else None
         )
         self.bare = (BareNixl if connector == "NixlConnector" else BareUcx)(self.tensors)
 
-    def introduce(self) -> tuple[Card, Any]:
-        return self.agent.card, self.bare.contact
+    def introduce(self) -> tuple[AgentMetadata, Any]:
+        return self.agent.metadata, self.bare.contact
 
-    def meet(self, card: Card, contact: Any) -> None:
-        self.card = card
+    def meet(self, agent: AgentMetadata, contact: Any) -> None:
+        self.remote = agent
         self.bare.connect(contact)
 
     def idle_share(self) -> float:
@@ -133,8 +135,8 @@ class Side:
         if way == "bare":
             bare.start()
         else:
-            cells = (cells_of(each.tolist(), BLOCK, range(len(each) * BLOCK)) for each in (source, target))
-            agent.begin("job", cut(agent.pools, 0, [self.card], *cells, agent.limits))
+            slots = (slots_of(each.tolist(), BLOCK, range(len(each) * BLOCK)) for each in (source, target))
+            agent.begin("job", split_into_chunks(agent.pools, 0, [self.remote], *slots, agent.limits))
         while bare.is_alive() if way == "bare" else not (agent.outcomes or agent.ended.done()):
             time.sleep(self.poll_s)
             longest_s, now_s = max(longest_s, time.perf_counter() - now_s), time.perf_counter()
@@ -172,8 +174,8 @@ def measure(connector: str, args: argparse.Namespace) -> None:
         processes[-1].start()
         theirs.close()
         pipes.append(ours)
-    cards = call(pipes, ("introduce",), ("introduce",))
-    call(pipes, ("meet", *cards[1]), ("meet", *cards[0]))
+    agents = call(pipes, ("introduce",), ("introduce",))
+    call(pipes, ("meet", *agents[1]), ("meet", *agents[0]))
     print(f"{connector}: an idle agent takes {call(pipes[:1], ('idle_share',))[0]:.1%} of a core")
     patterns = {"in order": [np.arange(count)] * 2, "scattered": [rng.permutation(2 * count)[:count] for _ in range(2)]}
     for pattern, blocks in patterns.items():

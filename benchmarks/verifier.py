@@ -13,15 +13,15 @@ import torch
 import vllm_peer
 from torch import Tensor
 
-from outrider.engine.execution.graphs import GraphSet
-from outrider.engine.execution.sampler import Sampler
-from outrider.engine.execution.scorer import Scorer
-from outrider.engine.execution.slots import SlotState
-from outrider.engine.execution.staging import Feed, stage_rows, stage_runs
-from outrider.engine.messages import Join, Processing, Sampling, Scoring
-from outrider.kernels.progress import LocatedRows, PlannedRows, Runs, locate_rows
+from outrider.engine.execution.batch.inputs import RequestInput, stage_rows, stage_runs
+from outrider.engine.execution.batch.request_state import RequestState
+from outrider.engine.execution.cuda_graphs import GraphSet
+from outrider.engine.execution.sampling.logprobs import LogprobsProcessor
+from outrider.engine.execution.sampling.sampler import Sampler
+from outrider.engine.messages import LogitsProcessing, LogprobsRequest, NewRequest, Sampling
+from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
 
-VOCAB_SIZE, RUN_ROWS, HISTORY_TOKENS, MOST_POSITIONS = 129_280, 8, 512, 4096
+VOCAB_SIZE, RUN_ROWS, HISTORY_TOKENS, MAX_POSITIONS = 129_280, 8, 512, 4096
 TOP_P = {"temperature": 0.7, "top_p": 0.9}
 PENALISED = {**TOP_P, "penalties": (1.1, 0.3, 0.2)}  # repetition, frequency, presence
 CASES: dict[str, dict[str, Any]] = {
@@ -51,55 +51,71 @@ class OurCall:
     def __init__(self, logits: Tensor, history: Tensor, **options: Any) -> None:
         requests, rows, device = len(history), len(logits), logits.device
         self._logits, self._options = logits, options
-        self._slots = SlotState(requests, 1, MOST_POSITIONS, device)
-        self._sampler = Sampler(self._slots.progress, VOCAB_SIZE, None, rows, rows)
-        self._scorer = Scorer(self._sampler.state, options.get("logprobs", "raw_logprobs"), 20)
-        joins = [self._join(slot, output) for slot, output in enumerate(history.tolist())]
-        self._slots.apply(joins, [])
-        self._sampler.join(joins)
-        self._scorer.join(joins)
+        self._request_indices = RequestState(requests, 1, MAX_POSITIONS, device)
+        self._sampler = Sampler(self._request_indices.progress, VOCAB_SIZE, None, rows, rows)
+        self._scorer = LogprobsProcessor(self._sampler.state, options.get("logprobs", "raw_logprobs"), 20)
+        new_requests = [self._join(request_index, output) for request_index, output in enumerate(history.tolist())]
+        self._request_indices.apply(new_requests, [])
+        self._sampler.add_requests(new_requests)
+        self._scorer.add_requests(new_requests)
 
-        feeds = [Feed(join.slot, HISTORY_TOKENS, join.token_ids[-1:] * RUN_ROWS, RUN_ROWS) for join in joins]
-        lines = {slot: list(range(slot * RUN_ROWS, (slot + 1) * RUN_ROWS)) for slot in range(requests)}
-        self._planned = PlannedRows(*torch.from_numpy(stage_rows(feeds, rows, 1, requests)[0]).to(device)[:4])
-        *run_fields, self._mask_lines = torch.from_numpy(
-            stage_runs(feeds, rows, lines if "mask" in options else {})
+        inputs = [
+            RequestInput(new_request.request_index, HISTORY_TOKENS, new_request.token_ids[-1:] * RUN_ROWS, RUN_ROWS)
+            for new_request in new_requests
+        ]
+        lines = {
+            request_index: list(range(request_index * RUN_ROWS, (request_index + 1) * RUN_ROWS))
+            for request_index in range(requests)
+        }
+        self._planned = PlannedRows(*torch.from_numpy(stage_rows(inputs, rows, 1, requests)[0]).to(device)[:4])
+        *run_fields, self._mask_indices = torch.from_numpy(
+            stage_runs(inputs, rows, lines if "mask" in options else {})
         ).to(device)
         self._runs = Runs(*run_fields)
-        self._drawn, *located = torch.zeros((4, rows), dtype=torch.int32, device=device)
-        self._located = LocatedRows(*located)
+        self._sampled, *model_inputs = torch.zeros((4, rows), dtype=torch.int32, device=device)
+        self._model_inputs = ModelInputs(*model_inputs)
         self._sampler.state.rows.masks.random_(-(2**31), 2**31 - 1)  # each allows half the tokens
         self.tokens = self._planned.tokens.view(requests, RUN_ROWS)
         self._make_drafts_right()
 
-    def _join(self, slot: int, output: list[int]) -> Join:
+    def _join(self, request_index: int, output: list[int]) -> NewRequest:
         options = self._options
-        sampling = Sampling(slot, options["temperature"], top_k=options.get("top_k", 0), top_p=options.get("top_p", 1))
-        asked = (Processing(*options.get("penalties", ())), Scoring(5 if "logprobs" in options else -1))
-        return Join(slot, "", [1, *output], 0, MOST_POSITIONS, sampling, 1, 1, *asked)
+        sampling = Sampling(
+            request_index, options["temperature"], top_k=options.get("top_k", 0), top_p=options.get("top_p", 1)
+        )
+        asked = (LogitsProcessing(*options.get("penalties", ())), LogprobsRequest(5 if "logprobs" in options else -1))
+        return NewRequest(request_index, "", [1, *output], 0, MAX_POSITIONS, sampling, 1, 1, *asked)
 
     def _make_drafts_right(self) -> None:
         for _ in range(RUN_ROWS):
-            locate_rows(self._slots.block_table, MOST_POSITIONS, self._planned, self._slots.progress, self._located)
+            prepare_inputs(
+                self._request_indices.block_table,
+                MAX_POSITIONS,
+                self._planned,
+                self._request_indices.progress,
+                self._model_inputs,
+            )
             self()
-            self.tokens[:, 1:] = self._drawn.view(-1, RUN_ROWS)[:, :-1].clamp(min=0)
-        if self._drawn.min() < 0:
+            self.tokens[:, 1:] = self._sampled.view(-1, RUN_ROWS)[:, :-1].clamp(min=0)
+        if self._sampled.min() < 0:
             raise SystemExit("A draft that should be right was rejected.")
 
     def __call__(self) -> None:
-        layout = (self._runs, self._mask_lines, self._planned.slots, self._located)
-        self._scorer.score(self._logits, self._drawn, self._sampler.verify(self._logits, *layout, self._drawn))
+        layout = (self._runs, self._mask_indices, self._planned.request_indices, self._model_inputs)
+        self._scorer.score(self._logits, self._sampled, self._sampler.verify(self._logits, *layout, self._sampled))
 
     def row_tables_bytes(self) -> int:
         """The preallocated tables that this call fills, which count as scratch."""
         *tables, masks = self._sampler.state.rows
-        tables += [self._drawn, *([masks] if "mask" in self._options else [])]
+        tables += [self._sampled, *([masks] if "mask" in self._options else [])]
         return size_bytes([*tables, *(self._scorer.table if "logprobs" in self._options else ())])
 
     def state_bytes(self) -> int:
         """For each request."""
         state = self._sampler.state
-        return size_bytes(field[0] for field in (*state.filters, *state.processors, state.recent, *self._scorer.asks))
+        return size_bytes(
+            field[0] for field in (*state.filters, *state.processors, state.recent, *self._scorer.settings)
+        )
 
 
 def median_ms(call: Callable[[], Any], repeats: int) -> float:

@@ -41,13 +41,13 @@ class _Importer:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        def stand_in(name: str) -> Any:
+        def placeholder(name: str) -> Any:
             if name.startswith("__"):
                 raise AttributeError(name)
             return MagicMock() if name[0].islower() else type(name, (), {})
 
         vars(module).update(
-            triton=triton, tl=triton.language, tldevice=libdevice, HAS_TRITON=True, __getattr__=stand_in
+            triton=triton, tl=triton.language, tldevice=libdevice, HAS_TRITON=True, __getattr__=placeholder
         )
         vars(module).update(num_compute_units=lambda *_: torch.cuda.get_device_properties(0).multi_processor_count)
 
@@ -64,14 +64,14 @@ class PeerCall:
         self, modules: dict[str, Any], logits: Tensor, tokens: Tensor, history: Tensor, **options: Any
     ) -> None:
         self._modules, self._logits, self._options = modules, logits, options
-        (requests, self._run_rows), vocab_size = tokens.shape, logits.shape[1]
+        (requests, self._query_len), vocab_size = tokens.shape, logits.shape[1]
         with torch.device(logits.device):
             self._tokens = tokens.flatten()
             self._requests = torch.arange(requests, dtype=torch.int32)
-            self._owners = self._requests.repeat_interleave(self._run_rows)
-            self._offsets = torch.arange(self._run_rows, dtype=torch.int32).repeat(requests)
+            self._owners = self._requests.repeat_interleave(self._query_len)
+            self._offsets = torch.arange(self._query_len, dtype=torch.int32).repeat(requests)
             self._positions = self._offsets.long() + history.shape[1]
-            self._starts = torch.arange(requests + 1, dtype=torch.int32) * self._run_rows
+            self._starts = torch.arange(requests + 1, dtype=torch.int32) * self._query_len
             self._seeds = torch.arange(requests)
             self._temperatures = torch.full((requests,), options["temperature"])
             self._top_k = torch.full((len(logits),), options.get("top_k", 0), dtype=torch.int32)
@@ -82,13 +82,13 @@ class PeerCall:
             self._counts.scatter_add_(1, history, torch.ones_like(history, dtype=torch.int32))
 
     def __call__(self) -> None:
-        chunk_requests = _CHUNK_BYTES // (4 * self._logits.shape[1] * self._run_rows)
+        chunk_requests = _CHUNK_BYTES // (4 * self._logits.shape[1] * self._query_len)
         for first in range(0, len(self._requests), chunk_requests):
-            self._verify(self._requests[first : first + chunk_requests], first * self._run_rows)
+            self._verify(self._requests[first : first + chunk_requests], first * self._query_len)
 
     def _verify(self, requests: Tensor, first_row: int) -> None:
         modules, options = self._modules, self._options
-        rows = slice(first_row, first_row + len(requests) * self._run_rows)
+        rows = slice(first_row, first_row + len(requests) * self._query_len)
         owners, tokens, offsets = self._owners[rows], self._tokens[rows], self._offsets[rows]
         logits = self._logits[rows].float()
         if self._penalties:
@@ -102,5 +102,5 @@ class PeerCall:
             )
         layout = (self._starts[: len(requests) + 1], self._positions[rows], requests, owners, offsets)
         modules["rejection_sampler_utils"].rejection_sample(
-            logits, None, tokens, *layout, self._temperatures, self._seeds, self._run_rows - 1
+            logits, None, tokens, *layout, self._temperatures, self._seeds, self._query_len - 1
         )

@@ -1,1 +1,1 @@
-"""The Serve application and the command line."""
+"""The Serve applications and their YAML files."""

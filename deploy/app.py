@@ -17,30 +17,30 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from ..actors.client import EngineClient
-from ..actors.endpoint import EngineDown
+from ..actors.client.endpoint import EngineDown
+from ..actors.client.engine_client import EngineClient
+from ..actors.client.prefill_decode import PrefillDecodeProxy
 from ..actors.placement import PROCESS_CPUS, resource_bundles
-from ..actors.relay import Relay
 from ..engine.config.api_keys import keys_in_force
+from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options, parse_options
-from ..engine.config.resolved import EngineConfig
 from ..engine.logs import configure_logs
 from ..models.errors import TransientStartupError
-from .announcement import describe_engine
-from .door import SHUTTING_DOWN, Door
-from .exposure import exposure_warning
-from .frozen import INGRESS
-from .listen_settings import ListenSettings
-from .listener import Listener
+from .api.openai.transfer_params import TransferGate
+from .api.server.admission import SHUTTING_DOWN, AdmissionGate
+from .api.server.listener import Listener
+from .api.server.settings import ListenSettings
+from .api.status import StatusApi, own_metrics, own_name
+from .api.tracing import echo_request_id
 from .model import MAX_OPEN_REQUESTS, bind_model, common_settings, new_launch_id
-from .ray_watch import RayWatch, silence_limit_s
-from .replicas import Replicas
-from .serve_run import building, find_command, has_replicas, serve_client
-from .starting import StartingApi, failure_of, finish_unless_deleted, own_deployments, retry_transient
-from .status import StatusApi, own_metrics, own_name
+from .runtime.announcement import describe_engine
+from .runtime.exposure import exposure_warning
+from .runtime.frozen import INGRESS
+from .runtime.ray_watch import RayWatch, silence_limit_s
+from .runtime.replicas import Replicas
+from .runtime.serve_run import building, find_command, has_replicas, serve_client
+from .runtime.starting import StartingApi, failure_of, finish_unless_deleted, own_deployments, retry_transient
 from .supervisor import bind_supervisor
-from .tracing import echo_request_id
-from .transfer_params import TransferGate
 
 logger = logging.getLogger("ray.serve")
 
@@ -58,7 +58,7 @@ class StartState(NamedTuple):
 
 
 class OwnPort(NamedTuple):
-    """Of `outrider serve`, which has no proxy."""
+    """The HTTP port of `outrider serve`, which has no Serve proxy."""
 
     lender_address: bytes
     settings: ListenSettings
@@ -77,7 +77,7 @@ async def _connect(client: EngineClient) -> None:
 
 
 class Ingress:
-    """HTTP, chat templates and tokenising. It takes the deployment that decodes, and any that prefills for it."""
+    """HTTP, chat templates and tokenization. It takes the decode deployment, and a prefill one if disaggregated."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -86,13 +86,16 @@ class Ingress:
         supervisor: DeploymentHandle | None = None,
         is_update: bool = False,
     ) -> None:
-        """It answers either a `ReservedPort`, or Serve's proxy. Serve deploys the supervisor for being named here."""
+        """It serves either a `ReservedPort` or Serve's proxy.
+
+        The supervisor is an argument only so that Serve deploys it.
+        """
         self._options = options = models[0][1]
         configure_logs(options)
         self._deployments = {handle.deployment_name.lower(): Replicas(handle, each) for handle, each in models}
         self._clients: list[EngineClient] = []
         self._is_alone, self._engine = port is not None, ""
-        self._door, self._front, self._is_retrying = Door(options), StartingApi(options), False
+        self._gate, self._front, self._is_retrying = AdmissionGate(options), StartingApi(options), False
         loop, is_local = asyncio.get_running_loop(), bool(port or find_command())
 
         def on_loss(cause: str) -> None:
@@ -102,7 +105,7 @@ class Ingress:
         self._starting = asyncio.create_task(self._start())
         if not port and (warning := exposure_warning(serve_client().http_config.host or "", options)):
             logger.warning(warning)
-        patience_s = _UPDATE_WAIT_S * is_update
+        patience_s = _UPDATE_WAIT_S if is_update else 0
         opening = self._take_port(port) if port else self._wait_until_needed(patience_s)
         self._opening = asyncio.create_task(opening)
         await finish_unless_deleted(self._opening)
@@ -132,8 +135,9 @@ class Ingress:
 
     async def _start(self) -> None:
         try:
-            # Here, so that only this deployment loads transformers, and on a thread, so that it answers meanwhile.
-            await asyncio.to_thread(import_module, ".routes", __package__)
+            # Imported here so that only this deployment loads transformers, and on a thread so that it answers
+            # meanwhile.
+            await asyncio.to_thread(import_module, ".api.routes", __package__)
             config, *_ = [await self._await_config(each) for each in self._deployments.values()]
             self._front.application = await self._assemble(config)
         except Exception as error:  # whatever it is, clients are told
@@ -144,7 +148,7 @@ class Ingress:
         gc.freeze()
 
     async def _await_config(self, replicas: Replicas) -> EngineConfig:
-        """Also past a failed start, which a change to the model's deployment alone may mend."""
+        """Keeps waiting after a failed start, which an update of only the model's deployment may fix."""
         while not (config := await replicas.config()):
             causes = (failure_of(name, each) for name, each in (await own_deployments()).items())
             self._front.failure = next(filter(None, causes), None)
@@ -154,9 +158,9 @@ class Ingress:
 
     async def _assemble(self, config: EngineConfig) -> ASGIApp:
         from ..engine.text.prompts import PromptEncoder
-        from .generation import Generation
-        from .prompter import Prompter
-        from .routes import Api
+        from .api.generation import Generation
+        from .api.prompter import Prompter
+        from .api.routes import Api
 
         async def load_tokenizer() -> PromptEncoder:
             try:
@@ -171,11 +175,11 @@ class Ingress:
             self._clients.append(EngineClient(each.locate, each.options.block_size, *place))
             await _connect(self._clients[-1])
         decode, *prefill = self._clients
-        client = Relay(prefill[0], decode, config.transfer.recomputes) if prefill else decode
+        client = PrefillDecodeProxy(prefill[0], decode, config.transfer.recomputes) if prefill else decode
         gate = TransferGate(None if prefill else config.options.kv_transfer_config, _node_addresses)
         self._engine = describe_engine(config, decode.num_blocks)
-        status = StatusApi(config, client, self._deployments, self._door, await self._find_ingresses())
-        return Api(Generation(config, prompter, client, gate), status, self._door).application()
+        status = StatusApi(config, client, self._deployments, self._gate, await self._find_ingresses())
+        return Api(Generation(config, prompter, client, gate), status, self._gate).application()
 
     async def _find_ingresses(self) -> Replicas | None:
         if self._is_alone:
@@ -202,10 +206,10 @@ class Ingress:
         """Serve runs this on the event loop that answers requests. Without it, a blocked loop would pass."""
 
     async def _end_streams(self, timeout_s: float, reason: str) -> None:
-        await self._door.close(timeout_s)
+        await self._gate.close(timeout_s)
         for client in self._clients:
             client.abort_all(reason)
-        await self._door.close(_LAST_WORDS_S)
+        await self._gate.close(_LAST_WORDS_S)
 
     async def _exit(self, cause: str) -> None:
         logger.error("%s, so this ingress ends.", cause)
@@ -239,7 +243,7 @@ class Ingress:
 
 def bind_ingress(*models: tuple[serve.Application, Options], port: OwnPort | None = None) -> serve.Application:
     options = models[0][1]
-    # With as many again in its queue, Serve answers 503.
+    # Serve queues as many again, and then answers 503.
     settings = {"name": INGRESS, "max_queued_requests": MAX_OPEN_REQUESTS, **common_settings(options)}
     deployment = serve.deployment(serve.ingress()(Ingress), **settings)
     if port:

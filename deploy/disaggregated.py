@@ -9,7 +9,7 @@ from ..engine.config.options import Options, parse_options
 from ..models.errors import StartupError
 from .app import bind_ingress
 from .model import bind_model, new_launch_id
-from .serve_run import building
+from .runtime.serve_run import building
 
 _ROLES = {"decode": "kv_consumer", "prefill": "kv_producer"}
 # The others shape the cache or the request, and so must be the same on both sides.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def _create_token(path: Path) -> None:
-    """Else Ray does, with a notice that cannot be turned off. The link keeps a token that is there already."""
+    """Otherwise Ray makes one, with a notice that cannot be turned off. An existing token is kept."""
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as private:
@@ -42,7 +42,7 @@ def loopback_environment(current: Mapping[str, str]) -> dict[str, str]:
         "HOME": str(ray_home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://none",
-        # Despite its name, this is what makes the node's address 127.0.0.1 on Linux too.
+        # Despite its name, this makes the node's address 127.0.0.1 on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ADDRESS": "local",
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),

@@ -1,4 +1,4 @@
-"""The deployment that owns an engine."""
+"""The Serve deployment that owns an engine's actors."""
 
 import asyncio
 import logging
@@ -12,21 +12,21 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from ray import serve
 
-from ..actors.endpoint import Endpoint, EngineDown
-from ..actors.group import EngineGroup
+from ..actors.client.endpoint import Endpoint, EngineDown
 from ..actors.placement import PROCESS_CPUS, resource_bundles
+from ..actors.supervision.supervisor import EngineSupervisor
+from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options
-from ..engine.config.resolved import EngineConfig
 from ..engine.logs import configure_logs
 from ..engine.metrics import relabel
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.report import Report
 from ..engine.supervision.series import resident_series
 from ..models.errors import StartupError
-from .announcement import describe_engine
-from .starting import LONGEST_RETRY_DELAY_S, own_deployments, retry_transient, startup_error_in
-from .status_line import log_status
-from .tuning import check_autoscaling, parse_tuning
+from .runtime.announcement import describe_engine
+from .runtime.starting import LONGEST_RETRY_DELAY_S, own_deployments, retry_transient, startup_error_in
+from .runtime.status_line import log_status
+from .runtime.tuning import check_autoscaling, parse_tuning
 
 logger = logging.getLogger("ray.serve")
 
@@ -34,7 +34,7 @@ logger = logging.getLogger("ray.serve")
 MAX_OPEN_REQUESTS = 4096
 # The end of `shutdown_timeout` that goes to stopping the processes.
 _TEARDOWN_S = 5.0
-# Of that, what the last records may not take.
+# The part of that time that saving the last captured records may not use.
 _KILL_S = 2.0
 # An ingress needs this long to learn that a replica is leaving, and to hand it the requests that it held back.
 _NOTICE_S = 4.0
@@ -65,7 +65,7 @@ def common_settings(options: Options) -> dict[str, Any]:
     }
 
 
-async def _heed_last_failure(deployment: str, launch_id: str) -> None:
+async def _raise_last_failure(deployment: str, launch_id: str) -> None:
     """Serve starts another replica at once after any error, and each would load the weights again."""
     status = (await own_deployments()).get(deployment)
     if status and launch_id in status.message and (cause := startup_error_in(status.message)):
@@ -88,19 +88,19 @@ class Model:
         self._name, self._has_drained = context.replica_id.unique_id, False
         self._labels = {"deployment": context.deployment.lower(), "replica": self._name}
 
-        async def start_group() -> EngineGroup:
-            group = EngineGroup(options, use_gpu, launch_id, self._labels)
+        async def start_group() -> EngineSupervisor:
+            group = EngineSupervisor(options, use_gpu, launch_id, self._labels)
             await group.start()
             return group
 
         try:
-            await _heed_last_failure(context.deployment, launch_id)
+            await _raise_last_failure(context.deployment, launch_id)
             group = await retry_transient(start_group)
         except StartupError as error:
             error.add_note(f"In launch {launch_id}.")
             raise
-        self._group, self._config = group, group.fleet.config
-        logger.info("Outrider loaded %s.", describe_engine(self._config, group.fleet.num_blocks))
+        self._group, self._config = group, group.pool.config
+        logger.info("Outrider loaded %s.", describe_engine(self._config, group.pool.num_blocks))
         if not options.disable_log_stats and logger.isEnabledFor(logging.INFO):
             self._status_line = asyncio.create_task(log_status(self._name, group.metrics))
 

@@ -7,18 +7,18 @@ from functools import partial
 
 from ray import serve
 
-from ..actors.endpoint import EngineDown
+from ..actors.client.endpoint import EngineDown
 from ..engine.config.options import Options
 from ..engine.logs import configure_logs, log_always
 from ..models.errors import StartupError
-from .announcement import announcement
-from .frozen import INGRESS, FrozenActors
 from .model import common_settings
-from .ray_watch import RayWatch, silence_limit_s
-from .reaper import start_reaper
-from .replicas import Replicas
-from .serve_run import end_after_failed_start, end_without_ray, find_command, proxy_url
-from .starting import failure_of, finish_unless_deleted, own_deployments
+from .runtime.announcement import announcement
+from .runtime.frozen import INGRESS, FrozenActors
+from .runtime.ray_watch import RayWatch, silence_limit_s
+from .runtime.reaper import start_reaper
+from .runtime.replicas import Replicas
+from .runtime.serve_run import end_after_failed_start, end_without_ray, find_command, proxy_url
+from .runtime.starting import failure_of, finish_unless_deleted, own_deployments
 
 logger = logging.getLogger("ray.serve")
 

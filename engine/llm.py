@@ -13,8 +13,7 @@ from pydantic import ValidationError
 
 from ..models.errors import StartupError
 from .config.options import Options, parse_options
-from .config.resolve import resolve
-from .config.schema import Schema, explain
+from .config.validation.schema import Schema, explain
 from .messages import Output, Request, merge_outputs
 from .offline.engines import start_engine
 from .offline.inputs import (
@@ -37,6 +36,7 @@ from .offline.snapshot import Metric, read_snapshot
 from .requests.errors import GenerationError, RequestError
 from .requests.factory import RequestFactory
 from .requests.params import DEFAULT_COMPLETION_TOKENS
+from .startup.resolve import resolve
 from .text.prompts import PromptEncoder
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class _Tokenization(Schema):
 
 
 class _Batch(NamedTuple):
-    param: str  # what the caller knows it as
+    param: str  # the argument's name, for error messages
     items: list[Any]
     encode: Callable[[Any], Encoded]
     default_max_tokens: int | None
@@ -183,14 +183,14 @@ class LLM:
         return results
 
     def _run(self, requests: list[Request], on_end: Callable[[Output], None] | None = None) -> dict[str, Output]:
-        """Each request's whole output. After Ctrl-C, or an error in `on_end`, the engine is left idle and fit."""
+        """Each request's whole output. After Ctrl-C, or an error in `on_end`, the engine is idle and usable."""
         if self._failure:
             raise GenerationError(f"an earlier call ended in the middle of a step, by {self._failure}. Make a new LLM.")
         parts: dict[str, list[Output]] = {request.request_id: [] for request in requests}
         whole: dict[str, Output] = {}
         with deferred_interrupt() as deliver_interrupt:
             try:
-                # Several ranks see only the head of the queue.
+                # With several ranks, the schedulers see only the head of this queue.
                 for request in sorted(requests, key=lambda each: each.priority):
                     self._engine.submit(request)
                 while self._engine.is_busy:

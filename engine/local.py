@@ -1,17 +1,18 @@
-"""Hosts every role in the caller's thread."""
+"""An engine of one rank, with every role in the caller's thread."""
 
 import time
 from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .assembly import create_role, size_pool
-from .config.resolved import EngineConfig
-from .layout import SCHEDULER, TARGET, Seat
+from .config.engine_config import EngineConfig
+from .config.parallel import SCHEDULER, TARGET, ActorId
 from .messages import Abort, Message, Output, Outputs, Request, Submit
 from .metrics import render
-from .role import DEVICE_POLL_S, Epoch, Post
-from .supervision.board import Board
+from .role import DEVICE_POLL_S, Epoch, RoleContext
+from .startup.assembly import create_role
+from .startup.kv_cache_size import size_kv_cache
+from .supervision.board import StatusBoard
 
 if TYPE_CHECKING:
     from .capture.recorder import Recorder
@@ -22,34 +23,36 @@ _EPOCH = 0
 
 class LocalEngine:
     def __init__(self, config: EngineConfig) -> None:
-        seats = config.options.seats
+        actor_ids = config.options.actor_ids
         if config.capture:
             config = replace(config, capture=config.capture._replace(waits_for_disk=True))
-        mail: dict[Seat | str, deque[Message]] = {seat: deque() for seat in seats}
-        mail[_CALLER] = deque()
-        self._mail = mail
+        inboxes: dict[ActorId | str, deque[Message]] = {actor_id: deque() for actor_id in actor_ids}
+        inboxes[_CALLER] = deque()
+        self._inboxes = inboxes
         # The roles hold the queues and not this object, so dropping it frees the device at once.
         self.roles = {
-            seat: create_role(config, Post(seat, lambda to, message: mail[to].append(message), Board()))
-            for seat in seats
+            actor_id: create_role(
+                config, RoleContext(actor_id, lambda to, message: inboxes[to].append(message), StatusBoard())
+            )
+            for actor_id in actor_ids
         }
         footprints = [footprint for role in self.roles.values() if (footprint := role.load())]
-        self.num_blocks = size_pool(config, footprints)
+        self.num_blocks = size_kv_cache(config, footprints)
         for role in self.roles.values():
             role.start(Epoch(_EPOCH, self.num_blocks))
         self._device_is_busy = False
-        target: Any = self.roles[Seat(TARGET)]
+        target: Any = self.roles[ActorId(TARGET)]
         self.recorder: Recorder | None = target.recorder
 
     def submit(self, request: Request) -> None:
-        self._mail[Seat(SCHEDULER)].append(Submit(_EPOCH, request, _CALLER))
+        self._inboxes[ActorId(SCHEDULER)].append(Submit(_EPOCH, request, _CALLER))
 
     def abort(self, request_id: str) -> None:
-        self._mail[Seat(SCHEDULER)].append(Abort(_EPOCH, request_id))
+        self._inboxes[ActorId(SCHEDULER)].append(Abort(_EPOCH, request_id))
 
     @property
     def is_busy(self) -> bool:
-        return self._device_is_busy or any(self._mail.values())
+        return self._device_is_busy or any(self._inboxes.values())
 
     @property
     def capture_failure(self) -> str | None:
@@ -57,13 +60,13 @@ class LocalEngine:
 
     def advance(self) -> list[Output]:
         """Gives each role a turn, and returns early when there are outputs."""
-        if not any(self._mail.values()):
+        if not any(self._inboxes.values()):
             time.sleep(DEVICE_POLL_S)
-        inbox = self._mail[_CALLER]
+        inbox = self._inboxes[_CALLER]
         wants_tick = []
-        for seat, role in self.roles.items():
-            while self._mail[seat]:
-                role.deliver(self._mail[seat].popleft())
+        for actor_id, role in self.roles.items():
+            while self._inboxes[actor_id]:
+                role.deliver(self._inboxes[actor_id].popleft())
             wants_tick.append(role.tick())
             if inbox:
                 break
@@ -73,7 +76,7 @@ class LocalEngine:
         return outputs
 
     def flush(self) -> None:
-        """Once every request has ended or is aborted: publishes their records, and brings the metrics up to date."""
+        """Once every request has ended: publishes their captured states, and brings the metrics up to date."""
         if self.recorder:
             self._settle()
             self.recorder.flush(None)

@@ -39,3 +39,8 @@ def log_always(logger: logging.Logger, message: str) -> None:
 def log_event(logger: logging.Logger, name: str, fields: dict[str, Any], level: int = logging.INFO) -> None:
     """As JSON in either format, so that a client's text among the fields stays text."""
     logger.log(level, "%s: %s", name, json.dumps(fields), extra={"event": (name, fields)})
+
+
+def gib(size_bytes: float) -> str:
+    size = max(0, size_bytes) / 2**30
+    return f"{size:.3g} GiB" if size < 999 else f"{size:,.0f} GiB"

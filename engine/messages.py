@@ -1,4 +1,4 @@
-"""Everything that roles say to each other. A message is never changed once it is sent."""
+"""The messages that roles send each other. A message is immutable once sent."""
 
 import math
 import operator
@@ -6,14 +6,14 @@ import operator
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from ..kernels.thinking import NOT_THINKING
+from ..kernels.sampling.thinking import NOT_THINKING
 
-# An entry's `start` when the request is decoding: only the device knows how far it has come.
+# An entry's `start` for a decoding request. The scheduler runs ahead, so only the device knows the real position.
 DECODING = -1
 
 
 class Sampling(Struct, array_like=True, frozen=True):
-    """In the order of the draw kernel's `Filters`."""
+    """The fields are in the order of the sampling kernel's `Filters`."""
 
     seed: int
     temperature: float = 0.0
@@ -22,8 +22,8 @@ class Sampling(Struct, array_like=True, frozen=True):
     top_p: float = 1.0
 
 
-class Processing(Struct, array_like=True, frozen=True):
-    """What changes the logits before the temperature does."""
+class LogitsProcessing(Struct, array_like=True, frozen=True):
+    """The logits processors, which apply before the temperature."""
 
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
@@ -34,21 +34,21 @@ class Processing(Struct, array_like=True, frozen=True):
     early_stop_ids: list[int] = []  # masked until `min_tokens`
     bad_words: list[list[int]] = []  # of two tokens or more
     thinking_budget: int = -1
-    prompt_thought: int = NOT_THINKING  # thinking tokens at the prompt's end, if it leaves the thinking open
+    prompt_thinking_tokens: int = NOT_THINKING  # thinking tokens so far, if the prompt ends inside a thinking block
 
 
-class Scoring(Struct, array_like=True, frozen=True):
-    """Which logprobs to report. A negative count asks for none, and 0 for only the token's own."""
+class LogprobsRequest(Struct, array_like=True, frozen=True):
+    """Which logprobs to report. A negative count asks for none, and 0 for the sampled token's only."""
 
     num_top: int = -1
-    token_ids: list[int] = []  # in place of the top list
+    token_ids: list[int] = []  # reported instead of the top logprobs
     num_prompt_top: int = -1
 
 
-class Scores(Struct, array_like=True, frozen=True):
+class PositionLogprobs(Struct, array_like=True, frozen=True):
     """The logprobs, or logits, at one position."""
 
-    value: float  # of the token that stands there
+    value: float  # of the sampled token, or the prompt's
     rank: int
     token_ids: list[int]
     values: list[float]
@@ -57,7 +57,7 @@ class Scores(Struct, array_like=True, frozen=True):
 class Grammar(Struct, array_like=True, frozen=True):
     source: str  # in llguidance's format
     may_think_first: bool = False
-    is_costly: bool = False  # to compile
+    is_costly: bool = False  # slow to compile
 
 
 class StopRules(Struct, array_like=True, frozen=True):
@@ -65,19 +65,19 @@ class StopRules(Struct, array_like=True, frozen=True):
     token_ids: list[int] = []
     ignore_eos: bool = False
     include_in_text: bool = False
-    thinking_markers: tuple[str, str] | None = None  # with these, strings end only the answer
+    thinking_markers: tuple[str, str] | None = None  # if set, stop strings do not fire in the thinking
 
 
-class Source(Struct, array_like=True, frozen=True):
-    """A lease on a prompt's KV cache, and the side channel of the group that holds it."""
+class KVSource(Struct, array_like=True, frozen=True):
+    """A lease on a prompt's KV cache, and the side channel of the DP group that holds it."""
 
     engine_id: str
     host: str
     port: int
     lease_id: str = ""
-    # Only shown to clients. A reader learns both from the holder.
+    # These two are only shown to clients. The decode engine gets them from the prefill engine.
     blocks: list[int] = []
-    tensor_size: int = 1
+    tp_size: int = 1
 
     @property
     def peer(self) -> str:
@@ -88,7 +88,7 @@ class Capture(Struct, array_like=True, frozen=True):
     """The request's hidden states are to be saved."""
 
     loss_spans: list[tuple[int, int]] = []  # the positions to learn from; the output's are added when it ends
-    key: str = ""  # by which an offline run knows what is done
+    key: str = ""  # lets an offline run skip finished prompts
 
 
 class Request(Struct, array_like=True, frozen=True):
@@ -97,26 +97,26 @@ class Request(Struct, array_like=True, frozen=True):
     max_len: int  # prompt and output together
     sampling: Sampling
     stops: StopRules = StopRules()
-    processing: Processing = Processing()
-    scoring: Scoring = Scoring()
+    processing: LogitsProcessing = LogitsProcessing()
+    logprobs: LogprobsRequest = LogprobsRequest()
     grammar: Grammar | None = None
     max_drafts: int = 0
     skip_special_tokens: bool = True
     cache_salt: str = ""
     arrival_time_s: float = 0.0
     resume_output_ids: list[int] = []  # output that the client already has; generation goes on after it
-    wants_lease: bool = False  # when it ends, its prompt's KV cache is kept for another engine
-    source: Source | None = None
-    follows: str = ""  # a request with the same prompt, whose transfer this one waits for
+    wants_lease: bool = False  # prefill only: the prompt's KV cache is kept for a decode engine
+    source: KVSource | None = None
+    follows: str = ""  # a request with the same prompt, whose KV transfer this one waits for
     capture: Capture | None = None
     prediction: list[int] = []
     priority: int = 0  # the lowest goes first
 
 
-class Join(Struct, array_like=True, frozen=True):
-    """A request takes a slot, for the first time or after a preemption."""
+class NewRequest(Struct, array_like=True, frozen=True):
+    """A request that enters the running batch, for the first time or after a preemption."""
 
-    slot: int
+    request_index: int
     request_id: str
     token_ids: list[int]
     num_cached: int
@@ -124,31 +124,32 @@ class Join(Struct, array_like=True, frozen=True):
     sampling: Sampling
     max_drafts: int
     num_prompt_tokens: int
-    processing: Processing = Processing()
-    scoring: Scoring = Scoring()
-    scores_prompt: bool = False
+    processing: LogitsProcessing = LogitsProcessing()
+    logprobs: LogprobsRequest = LogprobsRequest()
+    wants_prompt_logprobs: bool = False
     is_captured: bool = False
     cache_salt: str = ""
     wants_lease: bool = False
-    is_received: bool = False  # what is cached came from another engine
+    is_received: bool = False  # the cached tokens came by KV transfer
     prediction: list[int] = []
 
 
-class Entry(Struct, array_like=True, frozen=True):
-    """One request's part in a step: a chunk of its joined tokens, or its newest token and drafts."""
+class PlanEntry(Struct, array_like=True, frozen=True):
+    """One request's part in a step: a prefill chunk, or its last token and its drafts."""
 
-    slot: int
+    request_index: int
     start: int
     num_tokens: int
     max_drafts: int
-    samples: bool  # false for a chunk that does not end the prompt
+    samples: bool  # false for a prefill chunk that does not end the prompt
     new_blocks: list[int]
     is_constrained: bool = False  # it samples under a grammar
-    next_drafts: int = 0  # how many a head makes after this step, for the next
+    next_drafts: int = 0  # drafts that the head makes after this step, for the next one
+    neural_drafts: int = 0  # how many of `max_drafts` the draft model or head fills, unless a lookup is better
 
 
-class Sizes(Struct, array_like=True, frozen=True):
-    """What one group's batch needs of the header."""
+class BatchSizes(Struct, array_like=True, frozen=True):
+    """The sizes of one DP group's batch, from which the step's header is made."""
 
     rows: int
     fits_graph: bool
@@ -157,23 +158,23 @@ class Sizes(Struct, array_like=True, frozen=True):
     num_requests: int
 
 
-class Header(Struct, array_like=True, frozen=True):
-    """The part of a plan that decides a rank's collectives. It is the same for all ranks that share experts."""
+class StepHeader(Struct, array_like=True, frozen=True):
+    """The part of a plan that decides a rank's collectives. All ranks of an EP group get the same one."""
 
     step: int
     use_graph: bool
-    head_passes: int = 0  # the most `next_drafts` of any entry
-    # Where experts are spread: the rows that each rank pads to, or 0 if the ranks exchange counts instead.
+    head_passes: int = 0  # the largest `next_drafts` of any entry
+    # Under EP: the rows that each rank pads to, or 0 if the ranks exchange their row counts instead.
     rows: int = 0
-    drafting_rows: int = 0  # likewise for a draft pass, which is always padded
-    busiest: Sizes | None = None  # of the group with the most requests, which the others must not hold up
+    drafting_rows: int = 0  # the same for a draft pass, which is always padded
+    busiest: BatchSizes | None = None  # of the DP group with the most requests, which sets the step's cost
 
 
 class DraftCounts(Struct, array_like=True, frozen=True):
-    steps: int = 0  # that had drafts
+    steps: int = 0  # steps that had drafts
     tokens: int = 0
     accepted: int = 0
-    # Of these two, the part that came from a prediction.
+    # How many of the drafted and accepted tokens came from the request's `prediction`.
     predicted: int = 0
     predicted_accepted: int = 0
 
@@ -183,11 +184,11 @@ class DraftCounts(Struct, array_like=True, frozen=True):
 
 class Origin(Struct, array_like=True, frozen=True):
     replica: str
-    group: int
+    dp_rank: int
 
 
 class Output(Struct, array_like=True, frozen=True):
-    """What a request gained in one step."""
+    """A request's new output from one step."""
 
     request_id: str
     token_ids: list[int]
@@ -195,12 +196,12 @@ class Output(Struct, array_like=True, frozen=True):
     finish_reason: str | None = None  # "stop", "length" or "error"
     stop_reason: int | str | None = None  # the stop string or token; for an error, its message
     num_cached_tokens: int = 0
-    scores: list[Scores] = []  # for each token, if asked
-    prompt_scores: list[Scores] = []  # in the first output: for each prompt token but the first
-    source: Source | None = None  # in the last output of a request that wanted a lease
+    logprobs: list[PositionLogprobs] = []  # for each token, if asked
+    prompt_logprobs: list[PositionLogprobs] = []  # in the first output: for each prompt token but the first
+    source: KVSource | None = None  # in the last output of a prefill-only request
     drafts: DraftCounts = DraftCounts()
-    origin: Origin | None = None  # an ingress adds it to the first output from each engine
-    offset: int = 0  # the output tokens before these, by which a lost message shows
+    origin: Origin | None = None  # the ingress sets it on the first output from each engine
+    offset: int = 0  # output tokens before these; a gap reveals a lost message
 
 
 def merge_outputs(outputs: list[Output]) -> Output:
@@ -208,8 +209,8 @@ def merge_outputs(outputs: list[Output]) -> Output:
         outputs[-1],
         token_ids=[token for output in outputs for token in output.token_ids],
         text="".join(output.text for output in outputs),
-        scores=[scores for output in outputs for scores in output.scores],
-        prompt_scores=outputs[0].prompt_scores,
+        logprobs=[logprobs for output in outputs for logprobs in output.logprobs],
+        prompt_logprobs=outputs[0].prompt_logprobs,
         drafts=sum((output.drafts for output in outputs if output.drafts.steps), DraftCounts()),
         offset=outputs[0].offset,
         origin=next((output.origin for output in reversed(outputs) if output.origin), None),
@@ -225,11 +226,11 @@ class Submit(Message, frozen=True):
 
     request: Request
     reply_to: str
-    has_heartbeat: bool = False  # the request is aborted if its client falls silent
+    has_heartbeat: bool = False  # if so, the request is aborted when the heartbeats stop
 
 
 class Heartbeat(Message, frozen=True):
-    """Client to scheduler to verifier: all the requests that the client awaits from this group."""
+    """Client to scheduler to verifier: every request that the client awaits from this DP group."""
 
     request_ids: list[str]
     reply_to: str
@@ -238,7 +239,7 @@ class Heartbeat(Message, frozen=True):
 class HeartbeatReply(Message, frozen=True):
     """Verifier to client."""
 
-    group: int
+    dp_rank: int
     unknown_ids: list[str]
 
 
@@ -255,58 +256,58 @@ class Reject(Message, frozen=True):
     reason: str
 
 
-class Compiled(Message, frozen=True):
+class GrammarReady(Message, frozen=True):
     """Verifier to scheduler: the request's grammar is ready, so it may join the queue."""
 
     request_id: str
 
 
-class Offer(Message, frozen=True):
-    """Scheduler to coordinator: how far the group has come, and its next batch if it has a new one."""
+class BatchReady(Message, frozen=True):
+    """Scheduler to coordinator: the DP group's progress, and the sizes of its next batch if it has one."""
 
-    group: int
+    dp_rank: int
     steps_committed: int
-    sizes: Sizes | None
+    sizes: BatchSizes | None
 
 
-class Go(Message, frozen=True):
-    """Coordinator to every scheduler. A group whose batch is not in the step runs it on padding."""
+class StepStart(Message, frozen=True):
+    """Coordinator to every scheduler. A DP group with no batch in the step runs a dummy batch."""
 
-    header: Header
+    header: StepHeader
     has_batch: bool
 
 
-class DraftsOff(Message, frozen=True):
-    """To the other roles of a group: their draft actor is gone for the rest of this epoch."""
+class DrafterLost(Message, frozen=True):
+    """To a DP group's other roles: its draft actor is gone for the rest of this epoch."""
 
 
-class Ceiling(Message, frozen=True):
-    """To a scheduler: the most drafts that it may plan for a request, from now on."""
+class DepthLimit(Message, frozen=True):
+    """To a scheduler: the operator's limit on a request's drafts, from now on."""
 
     depth: int
 
 
-class Depths(Struct, array_like=True, frozen=True):
+class DepthByRequest(Struct, array_like=True, frozen=True):
     usual: int = 0
-    by_request: dict[str, int] = {}  # those that differ
+    by_request: dict[str, int] = {}  # requests whose depth is not the default
 
     def of(self, request_id: str) -> int:
         return self.by_request.get(request_id, self.usual)
 
 
-class Wishes(Message, frozen=True):
-    """Draft to scheduler: the drafts that pay, from now on."""
+class DraftLengths(Message, frozen=True):
+    """Draft to scheduler: the depths that the adaptive policy recommends. The scheduler decides."""
 
-    from_head: Depths
-    from_role: Depths
+    neural: DepthByRequest  # for the draft model or head
+    lookup: DepthByRequest
 
 
 class PassTimes(Struct, array_like=True, frozen=True):
-    """What one pass of a model took at start-up."""
+    """A model's forward pass times, measured at start-up."""
 
-    rows: list[int]  # rising
+    rows: list[int]  # ascending
     times_s: list[float]
-    context_s: float  # more, for each cached token that it reads
+    context_s: float  # extra time for each token of context
 
 
 class Timings(Message, frozen=True):
@@ -316,57 +317,57 @@ class Timings(Message, frozen=True):
     head: PassTimes | None
 
 
-class Plan(Message, frozen=True):
-    """Scheduler to the other roles of its group."""
+class StepPlan(Message, frozen=True):
+    """Scheduler to the other roles of its DP group."""
 
-    header: Header
-    joins: list[Join]
-    entries: list[Entry]
-    depth: int = 0  # the most drafts of any entry
-    has_masks: bool = False  # between its two parts, the step waits for `Masks`
-    awaits_drafts: bool = False  # before it begins, it waits for `Drafts`
-    ceiling: int = 0  # the most drafts that the scheduler would have granted
+    header: StepHeader
+    new_requests: list[NewRequest]
+    entries: list[PlanEntry]
+    depth: int = 0  # the largest `max_drafts` of any entry
+    has_masks: bool = False  # sampling waits for `GrammarMasks`
+    awaits_drafts: bool = False  # the forward pass waits for `Drafts`
+    max_depth: int = 0  # the scheduler's limit on any request's drafts in this step
 
 
 class Drafts(Message, frozen=True):
-    """One list for each entry of the plan: to the leading rank, which passes on those that it takes.
+    """One list for each entry of the plan. The draft role sends it to TP rank 0, which passes it on.
 
     ON_DEVICE stands for a head's draft.
     """
 
     step: int
     token_ids: list[list[int]]
-    predicted_slots: list[int] = []  # whose drafts come from a prediction
+    predicted_indices: list[int] = []  # requests whose drafts come from a prediction
 
 
-class Masks(Message, frozen=True):
-    """Verifier to target: for each constrained entry, by slot, the mask line of each of its rows."""
-
-    step: int
-    path: str  # of the shared memory that holds the lines
-    num_lines: int
-    lines: dict[int, list[int]]
-
-
-class Result(Message, frozen=True):
-    """Target to verifier and draft: each entry's accepted run. A negative last token is a failed draw."""
+class GrammarMasks(Message, frozen=True):
+    """Verifier to target: by request index, the grammar bitmask to use for each of the request's rows."""
 
     step: int
-    runs: list[list[int]]
+    path: str  # of the shared memory that holds the bitmasks
+    num_masks: int
+    mask_indices: dict[int, list[int]]
+
+
+class StepResult(Message, frozen=True):
+    """Target to verifier and draft: each entry's new tokens. A negative last token means that sampling failed."""
+
+    step: int
+    sampled_ids: list[list[int]]
     num_drafts: list[int]
-    scores: dict[int, list[Scores]] = {}  # by slot
-    prompt_scores: dict[int, list[Scores]] = {}
-    is_flagged: bool = False  # an exchange paired with the wrong one, so the tokens mean nothing
+    logprobs: dict[int, list[PositionLogprobs]] = {}  # by request index
+    prompt_logprobs: dict[int, list[PositionLogprobs]] = {}
+    is_out_of_step: bool = False  # the ranks' collectives were out of step, so the tokens are garbage
     time_s: float = 0.0  # on the rank's clock
-    predicted_slots: list[int] = []
+    predicted_indices: list[int] = []
 
 
 class Commit(Message, frozen=True):
-    """Verifier to scheduler: what stands of each entry's run, and the slots whose requests ended."""
+    """Verifier to scheduler: each entry's tokens that the stop rules kept, and the requests that finished."""
 
     step: int
-    runs: list[list[int]]
-    finished_slots: list[int]
+    sampled_ids: list[list[int]]
+    finished_indices: list[int]
 
 
 class Outputs(Message, frozen=True):
@@ -375,5 +376,17 @@ class Outputs(Message, frozen=True):
     outputs: list[Output]
 
 
-RequestMessage = Submit | Heartbeat | HeartbeatReply | Abort | Reject | Compiled | Outputs
-StepMessage = Offer | Go | DraftsOff | Ceiling | Wishes | Timings | Plan | Drafts | Masks | Result | Commit
+RequestMessage = Submit | Heartbeat | HeartbeatReply | Abort | Reject | GrammarReady | Outputs
+StepMessage = (
+    BatchReady
+    | StepStart
+    | DrafterLost
+    | DepthLimit
+    | DraftLengths
+    | Timings
+    | StepPlan
+    | Drafts
+    | GrammarMasks
+    | StepResult
+    | Commit
+)

@@ -6,8 +6,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 
-from .capture.orders import OUTCOMES
-from .config.resolved import EngineConfig
+from .capture.messages import OUTCOMES
+from .config.engine_config import EngineConfig
 
 LATENCY_BUCKETS_S = tuple(round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 2.5, 5, 7.5))
 _SIZE_BUCKETS_BYTES = tuple(2.0**power for power in range(11, 36, 2))
@@ -21,8 +21,8 @@ def count_buckets(most: int) -> tuple[float, ...]:
 
 
 class _Series:
-    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
-        self._labels = {"model_name": config.model_name, "engine": str(group)}
+    def __init__(self, config: EngineConfig, dp_rank: int, registry: CollectorRegistry) -> None:
+        self._labels = {"model_name": config.model_name, "engine": str(dp_rank)}
         self._registry = registry
 
     def _counter(self, name: str, meaning: str) -> Counter:
@@ -41,12 +41,12 @@ class _Series:
 
 
 class SchedulerMetrics(_Series):
-    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
-        super().__init__(config, group, registry)
+    def __init__(self, config: EngineConfig, dp_rank: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, dp_rank, registry)
         self.running = self._gauge("vllm:num_requests_running", "Requests that hold a slot.")
         self.waiting = self._gauge("vllm:num_requests_waiting", "Requests in the queue.")
         self.queued_tokens = self._gauge("outrider:queued_tokens", "Tokens of work that wait for a step.")
-        self.ceiling = self._gauge("outrider:draft_ceiling", "The most drafts for a request in a step.")
+        self.depth_limit = self._gauge("outrider:draft_ceiling", "The most drafts for a request in a step.")
         self.cache_usage = self._gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1.")
         self.preemptions = self._counter("vllm:num_preemptions", "Requests sent back to the queue for lack of blocks.")
         self.cache_queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
@@ -68,8 +68,8 @@ class SchedulerMetrics(_Series):
 
 
 class DraftMetrics(_Series):
-    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
-        super().__init__(config, group, registry)
+    def __init__(self, config: EngineConfig, dp_rank: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, dp_rank, registry)
         self.steps = self._counter("outrider:draft_steps", "Steps with drafts that the draft actor has followed.")
         self.acceptance = self._gauge("outrider:draft_acceptance", "The share of recent drafts that were accepted.")
         self.depth = self._gauge("outrider:draft_depth", "The most drafts of any request in the latest step.")
@@ -77,8 +77,8 @@ class DraftMetrics(_Series):
 
 
 class TransferMetrics(_Series):
-    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
-        super().__init__(config, group, registry)
+    def __init__(self, config: EngineConfig, dp_rank: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, dp_rank, registry)
         self.time = self._histogram("vllm:nixl_xfer_time_seconds", "From blocks being set aside until they are whole.")
         self.size = self._histogram("vllm:nixl_bytes_transferred", "Bytes read for a request.", _SIZE_BUCKETS_BYTES)
         self.failed = self._counter("vllm:nixl_num_failed_transfers", "Transfers to this engine that failed.")
@@ -88,16 +88,16 @@ class TransferMetrics(_Series):
 
 
 class CaptureMetrics(_Series):
-    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
-        super().__init__(config, group, registry)
+    def __init__(self, config: EngineConfig, dp_rank: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, dp_rank, registry)
         self.records = self._counters("outrider:capture_records", "Records of hidden states.", "outcome", OUTCOMES)
         self.is_on = self._gauge("outrider:capture_active", "1, or 0 once the quota or the disk has stopped capture.")
         self.used = self._gauge("outrider:capture_directory_bytes", "What counts against the quota, of all writers.")
 
 
 class VerifierMetrics(_Series):
-    def __init__(self, config: EngineConfig, group: int, registry: CollectorRegistry) -> None:
-        super().__init__(config, group, registry)
+    def __init__(self, config: EngineConfig, dp_rank: int, registry: CollectorRegistry) -> None:
+        super().__init__(config, dp_rank, registry)
         self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of requests that reached an output.")
         self.generation_tokens = self._counter("vllm:generation_tokens", "Output tokens committed.")
         self.finished = self._counters(

@@ -1,4 +1,4 @@
-"""What a host needs from a role. Only ranks wait for each other, so one thread can host an engine of one rank."""
+"""The base class of the roles. A role is hosted by a Ray actor, or by `LocalEngine`."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,60 +7,60 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 
-from .config.resolved import EngineConfig
-from .layout import Seat
+from .config.engine_config import EngineConfig
+from .config.parallel import ActorId
 from .messages import Message
-from .supervision.board import Board
+from .supervision.board import StatusBoard
 
 # How long a host waits between ticks while a role waits for its device.
 DEVICE_POLL_S = 50e-6
 
 
-class Post(NamedTuple):
-    """What a host gives a role."""
+class RoleContext(NamedTuple):
+    """What a role gets from its host."""
 
-    seat: Seat
-    send: Callable[[Seat | str, Message], None]  # to another role, or to a client's address
-    board: Board
+    actor_id: ActorId
+    send: Callable[[ActorId | str, Message], None]  # to another role, or to a client's address
+    board: StatusBoard
     clock: Callable[[], float] = time.monotonic
 
 
 class Epoch(NamedTuple):
-    """One life of an engine, from a start or a rebuild to the next."""
+    """The time from an engine's start or rebuild to its next rebuild."""
 
     number: int
     num_blocks: int
-    meeting_folder: str = ""  # where the ranks of one host find each other
-    meeting_address: tuple[str, int] | None = None  # and those of several hosts
+    rendezvous_folder: str = ""  # where the ranks of one host find each other
+    rendezvous_address: tuple[str, int] | None = None  # the same for ranks on several hosts
 
 
-class Footprint(NamedTuple):
+class MemoryFootprint(NamedTuple):
     """The device memory that a role needs."""
 
     fixed_bytes: int  # weights, and the activations of the largest step
     block_bytes: int
     free_bytes: int  # on the device, with this role loaded
     total_bytes: int
-    device: str  # equal for the roles of a host that draw on the same memory
+    device: str  # equal for roles on one host that use the same memory
 
 
 class Role(ABC):
     """A host calls `load` once. Each epoch is `start`, then `deliver` and `tick`, then `stop`, all from one thread."""
 
-    # A role is ticked this often even without mail, to notice its deadlines and to show that it lives.
+    # A role is ticked this often without messages too, so that it notices deadlines and shows that it is alive.
     idle_tick_s = 0.2
 
-    def __init__(self, config: EngineConfig, post: Post) -> None:
+    def __init__(self, config: EngineConfig, context: RoleContext) -> None:
         self.config = config
-        self.seat, self.send, self.board, self.clock = post
+        self.actor_id, self.send, self.board, self.clock = context
         self.registry = CollectorRegistry()
         self.epoch = -1
 
-    def colleague(self, role: str) -> Seat:
-        """In the same group. For the target, its leader."""
-        return Seat(role, self.seat.group)
+    def group_peer(self, role: str) -> ActorId:
+        """That role in the same DP group. For the target, it is TP rank 0."""
+        return ActorId(role, self.actor_id.dp_rank)
 
-    def load(self) -> Footprint | None:
+    def load(self) -> MemoryFootprint | None:
         return None
 
     def start(self, epoch: Epoch) -> None:

@@ -1,4 +1,4 @@
-"""The activations of feed-forward blocks, and gates."""
+"""MLP activations, and sigmoid gates."""
 
 import triton
 import triton.language as tl

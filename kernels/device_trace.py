@@ -1,6 +1,6 @@
-"""Writes a rank's trace in the order of its device's work, so that it shows what ran and not what was launched.
+"""Writes a rank's trace in stream order, so that it shows what the device ran and not what the host launched.
 
-A GPU reads its own copy of the words, and writes each change to the host's too.
+A GPU reads its own copy of the trace, and writes each change to the host's copy too.
 """
 
 import weakref
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from . import dispatch
 from . import trace as layout
-from .paged import NO_CELL
-from .progress import REJECTED, Runs
+from .attention.metadata import PAD_SLOT_ID
+from .inputs.progress import REJECTED, Runs
 from .trace import Phase, Trace
 
-# As 32-bit words, which is how exchanges carry it.
+# In int32 words, as collectives carry it.
 TAG_WIDTH = 2 * layout.TAG_WORDS
 _STEP, _PHASE, _PASS, _STEPS_ENDED = map(tl.constexpr, (layout.STEP, layout.PHASE, layout.PASS, layout.STEPS_ENDED))
 _PASSES_BEGUN, _PASSES_ENDED = map(tl.constexpr, (layout.PASSES_BEGUN, layout.PASSES_ENDED))
@@ -27,7 +27,7 @@ _COLLECTIVES, _PHASE_COLLECTIVES = map(tl.constexpr, (layout.COLLECTIVES, layout
 _RING, _RING_LINES, _RING_WIDTH = map(tl.constexpr, (layout.RING, layout.RING_LINES, layout.RING_WIDTH))
 _PASS_HISTORY, _HISTORY_STEPS = map(tl.constexpr, (layout.PASS_HISTORY, layout.HISTORY_STEPS))
 _FORWARD, _DRAFT, _ENDED = (tl.constexpr(int(phase)) for phase in (Phase.FORWARD, Phase.DRAFT, Phase.ENDED))
-_NO_CELL, _REJECTED, _TAG_WIDTH = map(tl.constexpr, (NO_CELL, REJECTED, TAG_WIDTH))
+_PAD_SLOT_ID, _REJECTED, _TAG_WIDTH = map(tl.constexpr, (PAD_SLOT_ID, REJECTED, TAG_WIDTH))
 _PORTABLE_AND_MAPPED = 3
 
 
@@ -77,14 +77,14 @@ def _check_tags(host: tl.tensor, tag: tl.tensor, tags: tl.tensor, count: tl.tens
 
 
 @triton.jit(do_not_specialize=["count"])
-def _count_drafts(words: _Copies, drawn: tl.tensor, runs: Runs, cells: tl.tensor, count: tl.tensor) -> None:
+def _count_drafts(words: _Copies, sampled: tl.tensor, runs: Runs, slot_mapping: tl.tensor, count: tl.tensor) -> None:
     drafted, accepted = tl.load(words.own + _DRAFTED), tl.load(words.own + _ACCEPTED)
     for start in range(0, count, 128):
         index = start + tl.arange(0, 128)
         is_draft = tl.load(runs.lengths + index, mask=index < count, other=1) == 0
-        cell = tl.load(cells + tl.load(runs.rows + index, mask=is_draft, other=0))
-        drafted += tl.sum((is_draft & (cell != _NO_CELL)).to(tl.int64))
-        accepted += tl.sum((tl.load(drawn + index, mask=is_draft, other=_REJECTED) != _REJECTED).to(tl.int64))
+        slot = tl.load(slot_mapping + tl.load(runs.rows + index, mask=is_draft, other=0))
+        drafted += tl.sum((is_draft & (slot != _PAD_SLOT_ID)).to(tl.int64))
+        accepted += tl.sum((tl.load(sampled + index, mask=is_draft, other=_REJECTED) != _REJECTED).to(tl.int64))
     _put(words, _DRAFTED, drafted)
     _put(words, _ACCEPTED, accepted)
 
@@ -120,18 +120,18 @@ class DeviceTrace(Trace):
             super().collective(operation, size_bytes)
 
     def check_tags(self, lines: Tensor) -> None:
-        """Each line of int32 should begin with this rank's tag."""
+        """Records a mismatch unless each int32 row begins with this rank's tag."""
         if self._on_device:
             grid = (triton.cdiv(len(lines), 32),)
             _check_tags[grid](self._copies.host, self.tag, lines, len(lines), lines.stride(0), num_warps=1)
         elif (lines[:, :TAG_WIDTH] != self.tag).any():
             self.words[layout.MISMATCH] = 1
 
-    def count_drafts(self, drawn: Tensor, runs: Runs, cells: Tensor) -> None:
-        """Takes the draws once `accept` has run. A draft's own row yields a token only if it was accepted."""
+    def count_drafts(self, sampled: Tensor, runs: Runs, slot_mapping: Tensor) -> None:
+        """Takes the output of `accept_drafts`, where a draft's row has a token only if the draft was accepted."""
         if self._on_device:
-            _count_drafts[(1,)](self._copies, drawn, runs, cells, len(drawn), num_warps=1)
+            _count_drafts[(1,)](self._copies, sampled, runs, slot_mapping, len(sampled), num_warps=1)
         else:
             is_draft = runs.lengths == 0
-            self.words[layout.DRAFTED] += int((is_draft & (cells[runs.rows] != NO_CELL)).sum())
-            self.words[layout.ACCEPTED] += int((is_draft & (drawn != REJECTED)).sum())
+            self.words[layout.DRAFTED] += int((is_draft & (slot_mapping[runs.rows] != PAD_SLOT_ID)).sum())
+            self.words[layout.ACCEPTED] += int((is_draft & (sampled != REJECTED)).sum())

@@ -1,4 +1,4 @@
-"""RMS norm, fused with the residual sum before it, or with a gate."""
+"""RMSNorm, fused with the residual add or with a gate."""
 
 import torch
 import triton
@@ -55,10 +55,10 @@ def add_rms_norm_triton(residual: Tensor, update: Tensor | None, weight: Tensor,
 
 def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool, is_silu: bool) -> Tensor:
     """Normalises each of a row's groups, and multiplies by `gate`'s SiLU or sigmoid. `weight` is [groups, width]."""
-    opening = (sigmoid_torch(gate.float()) * (gate if is_silu else 1)).unflatten(1, weight.shape)
+    gate_value = (sigmoid_torch(gate.float()) * (gate if is_silu else 1)).unflatten(1, weight.shape)
     groups = x.float().unflatten(1, weight.shape)
-    normed = torch.rms_norm(groups * opening if gates_first else groups, weight.shape[1:], None, eps) * weight
-    return (normed if gates_first else normed * opening).flatten(1).to(x.dtype)
+    normed = torch.rms_norm(groups * gate_value if gates_first else groups, weight.shape[1:], None, eps) * weight
+    return (normed if gates_first else normed * gate_value).flatten(1).to(x.dtype)
 
 
 @triton.jit
@@ -77,13 +77,13 @@ def _gated_norm(
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     columns, inside = tl.program_id(1) * WIDTH + dims, dims < WIDTH
     group = tl.load(x + row * GROUPS * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    opening = tl.load(gate + row * GATE_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
-    opening = opening * tl.sigmoid(opening) if SILU else tl.sigmoid(opening)
+    gate_value = tl.load(gate + row * GATE_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
+    gate_value = gate_value * tl.sigmoid(gate_value) if SILU else tl.sigmoid(gate_value)
     if GATES_FIRST:
-        group *= opening
+        group *= gate_value
     group *= tl.rsqrt(tl.sum(group * group, 0) / WIDTH + eps) * tl.load(weight + columns, mask=inside).to(tl.float32)
     if not GATES_FIRST:
-        group *= opening
+        group *= gate_value
     tl.store(out + row * GROUPS * WIDTH + columns, group.to(out.dtype.element_ty), mask=inside)
 
 

@@ -1,6 +1,6 @@
-"""A rank's account of its steps, as 64-bit words that another process can read. Free of torch.
+"""A rank's trace: its counters and recent collectives, as 64-bit words that another process can read.
 
-This is the CPU's way to write them, and the twin of `device_trace.py`.
+It does not import torch. This is the CPU's writer, and the twin of `device_trace.py`.
 """
 
 from enum import IntEnum
@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Phase(IntEnum):
-    """In the order of a step. A rank stays in a phase until it enters the next."""
+    """In the order of a step. FOLLOW is the draft head's extend pass. Hang reports store these names."""
 
     FORWARD = 1
     VERIFY = 2
@@ -27,10 +27,10 @@ class Operation(IntEnum):
     COMBINE = 6
 
 
-# The first four words are the tag that an exchange carries. PASS counts the draft passes begun in this step.
+# The first four words are the tag that a collective carries. PASS counts the draft passes begun in this step.
 EPOCH, STEP, PHASE, PASS = range(TAG_WORDS := 4)
 STEPS_ENDED, PASSES_BEGUN, PASSES_ENDED, DRAFTED, ACCEPTED, COLLECTIVES, PHASE_COLLECTIVES, MISMATCH = range(4, 12)
-# A line is the step, phase, pass, operation and size in bytes of a collective that was entered.
+# A ring buffer of the collectives entered: step, phase, pass, operation and size in bytes.
 RING, RING_LINES, RING_WIDTH = 16, 64, 5
 # PASSES_ENDED as it stood at the end of each recent step.
 PASS_HISTORY, HISTORY_STEPS = RING + RING_LINES * RING_WIDTH, 1024
@@ -47,7 +47,7 @@ class Trace:
 
     @property
     def saw_mismatch(self) -> bool:
-        """Whether an exchange has ever paired with one of another epoch, step or pass."""
+        """Whether a collective has ever paired with one of another epoch, step or pass."""
         return bool(self.words[MISMATCH])
 
     def enter(self, step: int, phase: int) -> None:

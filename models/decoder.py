@@ -7,15 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..kernels.paged import PagedBatch
-from .block import Block, Caches, scaled
-from .fp8 import holds, open_source
-from .layers import ResidualNorm, rope_table
-from .peers import Peers
-from .sharding import WHOLE, Shard
+from ..kernels.attention.metadata import AttentionMetadata
+from .layers.block import Block, Caches, scaled
+from .layers.norm import ResidualNorm
+from .layers.rotary import rope_table
+from .layers.vocabulary import Embedding, LMHead, load_vocab_shard
+from .parallel.sharding import UNSHARDED, Shard
+from .parallel.state import ParallelState
 from .spec import ModelSpec
-from .vocabulary import Embedding, Logits, take_token_rows
-from .weights import Checkpoint, ShapeRecorder, Weights
+from .weights.checkpoint import Checkpoint, ShapeRecorder, Weights
+from .weights.fp8 import holds, open_source
 
 _LM_HEAD = "lm_head.weight"
 
@@ -23,36 +24,39 @@ _LM_HEAD = "lm_head.weight"
 class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, num_positions: int) -> None:
         self._spec = spec
-        self.peers, shape = weights.peers, (spec.vocab_size, spec.hidden_size)
-        token_rows = take_token_rows(weights, f"{spec.embedding}.weight", *shape)
-        self.embed = Embedding(self.peers, token_rows, spec.vocab_size)
+        self.parallel, shape = weights.parallel, (spec.vocab_size, spec.hidden_size)
+        token_rows = load_vocab_shard(weights, f"{spec.embedding}.weight", *shape)
+        self.embed = Embedding(self.parallel, token_rows, spec.vocab_size)
         cos_sin = rope_table(spec.rope, spec.head_dim, num_positions, weights.device)
         self._blocks = [Block(weights, layer, spec, cos_sin) for layer in spec.layers]
         self._norm = ResidualNorm(weights, spec.final_norm, spec)
         if not spec.tied_embeddings:
-            token_rows = take_token_rows(weights, _LM_HEAD, *shape)
+            token_rows = load_vocab_shard(weights, _LM_HEAD, *shape)
         elif holds(weights, _LM_HEAD):
             # Usually a second copy. One that differs wins over the config, as in vLLM and transformers.
-            stored = take_token_rows(weights, _LM_HEAD, *shape)
+            stored = load_vocab_shard(weights, _LM_HEAD, *shape)
             token_rows = token_rows if torch.equal(stored, token_rows) else stored
-        self._head = Logits(self.peers, token_rows, spec.vocab_size)
+        self._head = LMHead(self.parallel, token_rows, spec.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(scaled(hidden, self._spec.logits_scale))
 
-    def __call__(self, tokens: Tensor, caches: Caches, batch: PagedBatch, taps: Mapping[int, Tensor]) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, caches: Caches, batch: AttentionMetadata, aux_states: Mapping[int, Tensor]
+    ) -> Tensor:
         """[rows] token ids to [rows, hidden] states, after the final norm.
 
-        Each of `taps` gets the states that enter its layer. The final norm counts as one more layer.
+        Each buffer in `aux_states` gets the hidden states that enter its layer. The final norm counts as one more
+        layer.
         """
         residual, update = scaled(self.embed(tokens), self._spec.embedding_scale), None
-        if 0 in taps:
-            taps[0].copy_(residual)
+        if 0 in aux_states:
+            aux_states[0].copy_(residual)
         for next_layer, block in enumerate(self._blocks, 1):
             update = block(residual, update, caches, batch)
-            self.peers.pulse()
-            if next_layer in taps:
-                torch.add(residual, update, out=taps[next_layer])
+            self.parallel.heartbeat()
+            if next_layer in aux_states:
+                torch.add(residual, update, out=aux_states[next_layer])
         return self._norm(residual, update)
 
 
@@ -63,29 +67,29 @@ def _record(spec: ModelSpec, shard: Shard) -> ShapeRecorder:
     return recorder
 
 
-def weight_shapes(spec: ModelSpec, shard: Shard = WHOLE) -> dict[str, tuple[int, ...]]:
+def weight_shapes(spec: ModelSpec, shard: Shard = UNSHARDED) -> dict[str, tuple[int, ...]]:
     return _record(spec, shard).shapes
 
 
 def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, shard: Shard, keeps_fp8: bool) -> int:
-    # A CPU keeps a tied embedding twice: plain for look-ups, packed for the logits.
+    # A CPU keeps a tied embedding twice: plain for lookups, and packed for the logits.
     is_twice = spec.tied_embeddings and device.type == "cpu"
-    packed_copy = shard.tokens_each(spec.vocab_size) * spec.hidden_size if is_twice else 0
+    packed_copy = shard.vocab_per_rank(spec.vocab_size) * spec.hidden_size if is_twice else 0
     return _record(spec, shard).size_bytes(spec, dtype, keeps_fp8) + packed_copy * dtype.itemsize
 
 
 def open_weights(
-    spec: ModelSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, peers: Peers
+    spec: ModelSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, parallel: ParallelState
 ) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
     prefixes = (*spec.spare, *(layer.prefix for layer in spec.mtp_layers))
 
-    def is_spare(name: str) -> bool:
+    def is_unused(name: str) -> bool:
         # Older checkpoints store their RoPE frequencies.
         return name.endswith("rotary_emb.inv_freq") or name.startswith(prefixes)
 
     def check(checkpoint: Checkpoint) -> None:
         head = {_LM_HEAD: (spec.vocab_size, spec.hidden_size)} if _LM_HEAD in checkpoint.names else {}
-        checkpoint.check(weight_shapes(spec) | head, is_spare)
+        checkpoint.check(weight_shapes(spec) | head, is_unused)
 
-    return open_source(spec.fp8, folder, dtype, device, peers, check)
+    return open_source(spec.fp8, folder, dtype, device, parallel, check)

@@ -1,5 +1,5 @@
 class StartupError(ValueError):
-    """The engine cannot start. The message names the cause and the mend."""
+    """The engine cannot start. The message names the cause and the fix."""
 
 
 class TransientStartupError(StartupError):
@@ -8,3 +8,7 @@ class TransientStartupError(StartupError):
 
 class PeerLost(RuntimeError):
     """A collective failed. The fault is most likely another rank's."""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

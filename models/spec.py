@@ -8,16 +8,16 @@ from typing import Literal, NamedTuple
 class RopeSpec:
     inverse_frequencies: tuple[float, ...]
     amplitude: float
-    is_interleaved: bool = False  # neighbours turn together, not a head's halves
+    is_interleaved: bool = False  # GPT-J style pairs, and not NeoX style halves
 
 
 @dataclass(frozen=True)
 class LatentSpec:
-    """With it, `head_dim` is the rotary part of a head."""
+    """MLA's sizes. With it, `ModelSpec.head_dim` is the RoPE part of a head."""
 
     query_rank: int | None
     rank: int
-    plain_dim: int  # the rest of a query or key
+    plain_dim: int  # the part of a query or key without RoPE
     value_dim: int
     query_scale: float = 1.0  # of the normalised low-rank states
     latent_scale: float = 1.0
@@ -25,7 +25,7 @@ class LatentSpec:
 
 @dataclass(frozen=True)
 class IndexerSpec:
-    """With it, a row attends only to the `top_k` positions that an indexer scores highest."""
+    """DSA's sizes. A row attends only to the `top_k` positions that the indexer scores highest."""
 
     num_heads: int
     head_dim: int
@@ -43,7 +43,7 @@ class RecurrentSpec:
     num_taps: int  # of the convolution
     has_conv_bias: bool = False
     has_bias: bool = False
-    gates_with_silu: bool = True  # its output; or else with a sigmoid
+    gates_with_silu: bool = True  # the output gate; otherwise a sigmoid
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_groups:
@@ -61,21 +61,21 @@ class RecurrentSpec:
 class Sublayer(NamedTuple):
     """Reads the normalised residual and adds to it. The names are the checkpoint's.
 
-    A shortcut is experts that read what the sublayer before them read, and add only at their layer's end.
+    A shortcut is LongCat's MoE: it reads the previous sublayer's input, and adds only at the end of the layer.
     """
 
     kind: Literal["attention", "recurrent", "dense", "experts", "shortcut"]
     name: str
     norm: str | None
     window: int | None = None
-    has_indexer: bool = False  # in a model with indexers, attention without one reuses the last choice
+    has_indexer: bool = False  # under DSA, a layer without one reuses the last top-k
 
 
 Layer = tuple[Sublayer, ...]
 
 
 def usual_layer(prefix: str, window: int | None = None, experts: str | None = None, has_indexer: bool = False) -> Layer:
-    """Attention, then a dense block or else the experts of that name."""
+    """Attention, and then a dense MLP or the MoE of that name."""
     return (
         Sublayer("attention", f"{prefix}.self_attn", f"{prefix}.input_layernorm", window, has_indexer),
         Sublayer(
@@ -104,10 +104,10 @@ class ExpertSpec:
     layout: ExpertLayout = ExpertLayout()
     shared_width: int = 0
     uses_sigmoid: bool = False
-    groups: tuple[int, int] = (1, 1)  # how many there are, and how many a token chooses from
+    groups: tuple[int, int] = (1, 1)  # grouped top-k: the number of groups, and how many a token picks from
     normalises: bool = True
     scale: float = 1.0
-    num_identities: int = 0  # further experts, which return their input
+    num_identities: int = 0  # zero-computation experts, which return their input
     latent_width: int | None = None  # the experts work on a projection of this width
 
     def __post_init__(self) -> None:
@@ -126,7 +126,7 @@ PER_TENSOR, PER_CHANNEL = (0, 0), (1, 0)
 @dataclass(frozen=True)
 class Fp8Spec:
     block: tuple[int, int] | None  # rows and columns; a matrix may also have one scale, or one for each row
-    is_stored: bool = True  # or else it is rounded at start-up
+    is_stored: bool = True  # otherwise it is quantized at start-up
 
 
 class MtpLayer(NamedTuple):
@@ -138,7 +138,7 @@ class MtpLayer(NamedTuple):
     projection: str
     block: Layer
     final_norm: str
-    embedding: str | None = None  # without, it uses the target's
+    embedding: str | None = None  # None if it uses the target's
 
 
 @dataclass(frozen=True)
@@ -157,13 +157,13 @@ class ModelSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    head_norm: bool = False
+    qk_norm: bool = False
     gates_attention: bool = False
-    gates_mlp: bool = True  # with a SiLU; or else it takes a squared ReLU
+    gates_mlp: bool = True  # SwiGLU; otherwise a squared ReLU
     norm_offset: float = 0.0  # added to the norms' weights
     attention_scale: float | None = None  # the default is 1 / sqrt(head_dim)
     embedding_scale: float = 1.0
-    update_scale: float = 1.0  # of what each attention and feed-forward block adds
+    update_scale: float = 1.0  # the residual multiplier
     logits_scale: float = 1.0
     latent: LatentSpec | None = None
     indexer: IndexerSpec | None = None
@@ -173,7 +173,7 @@ class ModelSpec:
     fp8: Fp8Spec | None = None
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
-    spare: tuple[str, ...] = ()  # the starts of names that a checkpoint may hold beside the model's
+    spare: tuple[str, ...] = ()  # prefixes of extra weights that a checkpoint may have
 
     def sublayers(self, kind: str) -> list[Sublayer]:
         return [each for layer in self.layers for each in layer if each.kind == kind]
@@ -187,7 +187,7 @@ class ModelSpec:
 class EagleSpec:
     first_block: str
     vocab_size: int  # of its logits
-    has_embedding: bool  # without, it uses the target's, as for the next
+    has_embedding: bool  # otherwise it uses the target's; the same for `has_lm_head`
     has_lm_head: bool
     target_width: int  # of each state that it reads
     has_fc_bias: bool = False
@@ -202,5 +202,5 @@ class HeadSpec:
     implementation: str  # "module:class"
     blocks: ModelSpec  # its attention layers; `max_positions` is where it stops drafting
     num_stages: int = 1  # draft d comes from stage d mod this
-    taps: tuple[int, ...] = ()  # it reads the states that enter these layers of the target, or else the final one
+    aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs it reads; if none, the final state
     eagle: EagleSpec | None = None

@@ -37,7 +37,7 @@ def test_kernels_does_not_shadow_the_package_that_transformers_needs():
 
 
 def test_roles_without_a_model_do_not_import_torch():
-    roles = ["scheduling.scheduler", "verification.verifier", "drafting.draft", "drafting.ngram", "transfer.broker"]
+    roles = ["scheduling.scheduler", "verification.verifier", "drafting.role", "drafting.ngram", "transfer.role"]
     names = ["deploy.app", *(f"engine.{role}" for role in roles)]
     code = f"import sys, {', '.join(f'outrider.{name}' for name in names)}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -1,4 +1,4 @@
-"""Finds room for an engine: on a private Ray, or on the caller's."""
+"""Reserves an engine's resources: on a private Ray, or on the caller's."""
 
 import logging
 import math
@@ -9,9 +9,9 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...actors.owner import OutriderOwner
 from ...actors.placement import PROCESS_CPUS, resource_bundles
-from ...actors.watchdog import answer_within
+from ...actors.supervision.owner import OutriderOwner
+from ...actors.supervision.watchdog import answer_within
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.offline.calls import Launch
 from ...models.errors import StartupError
@@ -28,7 +28,7 @@ def book_bundles(launch: Launch) -> PlacementGroup:
     if launch.ray_address:
         ray.init(launch.ray_address, runtime_env=launch.runtime_env, logging_level=logging.WARNING)
         return placement_group(bundles)
-    # Ray's CPUs are only bookings, and on a small machine the processes outnumber them.
+    # Ray's CPUs are only reservations, and on a small machine the processes outnumber the cores.
     num_cpus = math.ceil(cpus) if cpus > len(os.sched_getaffinity(0)) else None
     ray.init("local", include_dashboard=False, logging_level=logging.WARNING, num_cpus=num_cpus)
     if gpus > (found := ray.cluster_resources().get("GPU", 0)):

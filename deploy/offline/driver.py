@@ -13,17 +13,16 @@ import zmq.asyncio
 from msgspec.structs import replace
 from ray.exceptions import RayError, RayTaskError
 
-from ...actors.client import EngineClient
-from ...actors.endpoint import Endpoint, EngineDown
-from ...actors.owner import REPLICA
-from ...actors.watchdog import CALL_TIMEOUT_S, within
-from ...engine.config.hub import first_line
+from ...actors.client.endpoint import Endpoint, EngineDown
+from ...actors.client.engine_client import EngineClient
+from ...actors.supervision.owner import REPLICA
+from ...actors.supervision.watchdog import CALL_TIMEOUT_S, within
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.logs import configure_logs
 from ...engine.messages import Output, Request, merge_outputs
 from ...engine.offline.calls import SIGN_OF_LIFE, Call, Launch, Reply
-from ...models.errors import StartupError
-from ..ray_watch import RayWatch, silence_limit_s
+from ...models.errors import StartupError, first_line
+from ..runtime.ray_watch import RayWatch, silence_limit_s
 from .cluster import book_bundles, place_owner
 
 # The caller shows progress and notices signals between two calls.
@@ -77,7 +76,7 @@ class _Driver:
             answering = asyncio.create_task(self._answer(call))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """An error in it is the engine's end."""
+        """An error in the task ends the engine."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._note_end)
         return task

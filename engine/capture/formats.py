@@ -22,7 +22,7 @@ _SHARD_ROWS = 1024
 
 @contextmanager
 def replacing(path: Path, scratch: Path) -> Iterator[BinaryIO]:
-    """The file appears whole, or not at all."""
+    """Writes a file atomically."""
     draft = scratch / "draft"
     try:
         with open_private(draft, "wb") as file:

@@ -1,4 +1,4 @@
-"""A leading rank's side of capture: copies each pass's states to the host, and hands on the rows that stand."""
+"""TP rank 0's part of capture: copies each pass's states to the host, and passes the accepted rows to the writer."""
 
 import time
 from collections.abc import Sequence
@@ -8,29 +8,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.limits import ON_DEVICE
-from ...kernels.progress import LocatedRows
-from ..config.resolved import EngineConfig
-from ..execution.staging import Feed, to_host
-from ..messages import Join
-from .orders import CaptureNews, RecordEnd
+from ...kernels.inputs.progress import ModelInputs
+from ...kernels.sampling.limits import ON_DEVICE
+from ..config.engine_config import EngineConfig
+from ..execution.batch.inputs import RequestInput, to_host
+from ..messages import NewRequest
+from .messages import CaptureStatus, RecordEnd
 from .writer import Rows, Writer
 
-# Two can be in flight, one is lost where the ring wraps, and the rest lets the disk lag.
+# Two steps can be in flight, one is lost where the ring wraps, and one lets the disk lag.
 _RING_STEPS = 4
 _LAST_ENDS_S = 1.0
 
 
 class _Span(NamedTuple):
     request_id: str
-    feed: int
+    request_input: int
     first_row: int
     num_rows: int
     is_prompt: bool
 
 
 class Snapshot(NamedTuple):
-    """Whole once the device has ended its pass."""
+    """Complete once the device has finished the pass."""
 
     spans: list[_Span]
     ring_end: int
@@ -46,21 +46,33 @@ class Recorder:
         shape = (_RING_STEPS * config.max_batch_rows, len(spec.states), spec.hidden_size)
         self._ring = torch.empty(shape, dtype=getattr(torch, spec.dtype), pin_memory=config.device == "cuda")
         self._ring_bytes = self._ring.view(torch.uint8).numpy()
-        # In rows since the start. The writer's thread moves the second.
+        # Counted in rows since the start. The writer's thread advances the second.
         self._num_taken = self._num_freed = 0
         self._last_job: Future[None] | None = None
         self._open: set[str] = set()
         self._told: tuple[int, bool] | None = None
 
     def take(
-        self, joins: Sequence[Join], feeds: Sequence[Feed], states: Tensor, located: LocatedRows
+        self,
+        new_requests: Sequence[NewRequest],
+        inputs: Sequence[RequestInput],
+        states: Tensor,
+        model_inputs: ModelInputs,
     ) -> Snapshot | None:
-        """The hook after a forward pass. Where the ring has no room, the records get a gap, and the step no delay."""
+        """Call it after a forward pass. If the ring is full, the records get a gap, and the step is not delayed."""
         spans, end = [], 0
-        for index, (join, feed) in enumerate(zip(joins, feeds, strict=True)):
-            if join.is_captured:
-                spans.append(_Span(join.request_id, index, end, len(feed.token_ids), feed.start != ON_DEVICE))
-            end += len(feed.token_ids)
+        for index, (new_request, request_input) in enumerate(zip(new_requests, inputs, strict=True)):
+            if new_request.is_captured:
+                spans.append(
+                    _Span(
+                        new_request.request_id,
+                        index,
+                        end,
+                        len(request_input.token_ids),
+                        request_input.start != ON_DEVICE,
+                    )
+                )
+            end += len(request_input.token_ids)
         num_rows = sum(span.num_rows for span in spans)
         if not spans or self.writer.failure or (place := self._reserve(num_rows)) is None:
             return None
@@ -69,7 +81,9 @@ class Recorder:
         for first, last in _merged(spans):
             self._ring[place : place + last - first].copy_(states[first:last], non_blocking=True)
             place += last - first
-        return Snapshot(spans, self._num_taken, to_host(located.tokens[:end]), to_host(located.positions[:end]))
+        return Snapshot(
+            spans, self._num_taken, to_host(model_inputs.tokens[:end]), to_host(model_inputs.positions[:end])
+        )
 
     def _reserve(self, num_rows: int) -> int | None:
         size, start = len(self._ring), self._num_taken
@@ -82,13 +96,13 @@ class Recorder:
         self._num_taken = start + num_rows
         return start % size
 
-    def keep(self, snapshot: Snapshot, runs: list[list[int]]) -> None:
-        """Each token of a run was drawn from one row, and the rows behind those were rejected."""
+    def keep(self, snapshot: Snapshot, sampled_ids: list[list[int]]) -> None:
+        """Keeps one row for each new token. The rows after those were rejected drafts."""
         tokens, positions = snapshot.tokens.tolist(), snapshot.positions.tolist()
         place = (snapshot.ring_end - sum(span.num_rows for span in snapshot.spans)) % len(self._ring)
         batch = []
-        for request_id, feed, first, num_rows, is_prompt in snapshot.spans:
-            if count := num_rows if is_prompt else len(runs[feed]):
+        for request_id, request_input, first, num_rows, is_prompt in snapshot.spans:
+            if count := num_rows if is_prompt else len(sampled_ids[request_input]):
                 values = self._ring_bytes[place : place + count]
                 batch.append(Rows(request_id, positions[first], tokens[first : first + count], values))
             place += num_rows
@@ -105,12 +119,12 @@ class Recorder:
             # Not queued, so that a disk that hangs cannot make the queue grow.
             self.writer.count_loss(end)
 
-    def news(self, epoch: int) -> CaptureNews | None:
+    def status(self, epoch: int) -> CaptureStatus | None:
         state = (self.writer.store.used_bytes, not self.writer.failure)
         if not self.writer.outcomes and state == self._told:
             return None
         self._told = state
-        return CaptureNews(epoch, [self.writer.outcomes.popleft() for _ in range(len(self.writer.outcomes))], *state)
+        return CaptureStatus(epoch, [self.writer.outcomes.popleft() for _ in range(len(self.writer.outcomes))], *state)
 
     def end_epoch(self) -> None:
         """The open requests are resumed from their first token, and so are their records."""
@@ -120,7 +134,7 @@ class Recorder:
         self._open, self._told = set(), None
 
     def flush(self, timeout_s: float | None) -> None:
-        """Once no request is to go on. Any thread may call it."""
+        """Call it from any thread, once no request will continue."""
         # Offline, every request has ended or is aborted, so each record's end will come.
         deadline_s = time.monotonic() + ((timeout_s or 0) if self._spec.waits_for_disk else _LAST_ENDS_S)
         while timeout_s is not None and self._open and time.monotonic() < deadline_s:

@@ -50,7 +50,7 @@ class Store:
 
     def open(self) -> None:
         self.directory.mkdir(0o700, parents=True, exist_ok=True)
-        # Before anything of ours is left in a stranger's directory.
+        # Check first, so that we leave nothing in a directory that is not ours.
         if not (self.directory / _MANIFEST).exists() and not self._books.exists():
             self._refuse_others_files()
         for folder in (self._books, self._own.parent, self._staged):
@@ -147,13 +147,13 @@ class Store:
             os.rename(spool.folder, self._staged / str(self._next_number(manifest)))
 
     def publish(self, is_flush: bool) -> None:
-        """Every full batch. A flush also publishes a last, short one."""
+        """Publishes every full batch. A flush also publishes a last, short one."""
         interval = self._options.write_interval
         with self._locked():
             manifest = self._read()
             end = self._next_number(manifest)
             while (first := manifest.num_records) < end:
-                # A batch that a dead writer began keeps its size, and so its files their names.
+                # A batch that a dead writer began keeps its size, so its files keep their names.
                 if manifest.batch_end == first:
                     if end - first < interval and not is_flush:
                         break

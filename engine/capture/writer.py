@@ -1,4 +1,4 @@
-"""Turns rows into records on a thread of its own. Whatever goes wrong there stops capture, and nothing else."""
+"""Writes rows to records on its own thread. An error there stops capture, and never serving."""
 
 import errno
 import logging
@@ -12,7 +12,7 @@ import numpy as np
 
 from ...models.errors import StartupError
 from ..config.capture import CaptureSpec
-from .orders import GAP, SAVED, STOPPED, UNFINISHED, RecordEnd
+from .messages import GAP, SAVED, STOPPED, UNFINISHED, RecordEnd
 from .spool import Spool
 from .store import QuotaSpent, Store
 

@@ -1,1 +1,1 @@
-"""What users ask for, and what the engine makes of it."""
+"""The options as plain data, and their validation. It imports nothing else from the engine."""

@@ -1,4 +1,4 @@
-"""What counts as an API key. A key that was meant to be there and is not must stop the start."""
+"""Validates API keys. A key that is empty or unexpanded stops the start, so the server is never open by accident."""
 
 import os
 import re

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictInt, model_validator
 
 from ...models.errors import StartupError
-from .paths import AbsolutePath
-from .schema import FieldError, OptionSchema
+from .validation.paths import AbsolutePath
+from .validation.schema import FieldError, OptionSchema
 
 # In a list of layers, and in a list of states: the one after the final norm.
 FINAL = -1
@@ -42,7 +42,7 @@ class CaptureOptions(OptionSchema):
 
 
 class OfflineCaptureOptions(CaptureOptions):
-    """Tells the actors of `LLM` or `outrider capture`, which get only options, that a step may wait for the disk."""
+    """Marks the options of `LLM` and `outrider capture`, where a step may wait for the disk."""
 
 
 class CaptureSpec(NamedTuple):
@@ -50,12 +50,12 @@ class CaptureSpec(NamedTuple):
     model: str
     dtype: str
     hidden_size: int
-    states: tuple[int, ...]  # a row's: rising and then the final one, each by the layer that it enters
+    states: tuple[int, ...]  # the layers whose inputs are saved, ascending, and then the final state
     waits_for_disk: bool = False  # offline, where no client is kept waiting
 
     @property
     def layers(self) -> list[int]:
-        """The states but the final one, each by the layer that it leaves."""
+        """The auxiliary layers as users number them: by the layer that a state leaves."""
         return [state - 1 for state in self.states[:-1]]
 
 

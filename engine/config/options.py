@@ -12,17 +12,17 @@ from pydantic import (
     model_validator,
 )
 
-from ..layout import Layout, Seat
-from ..text.tools.formats import FORMATS
 from .api_keys import EMPTY_KEY, ApiKeys
 from .capture import CaptureOptions
-from .paths import AbsolutePath, NameOrPath, local_path
-from .ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from .schema import FieldError, OptionSchema, Schema
+from .parallel import ActorId, ParallelLayout
 from .speculation import SpeculativeOptions
+from .tool_parsers import TOOL_PARSERS
 from .transfer import TransferOptions
-from .vllm_names import HINTS, TUNING, UNBUILT_OPTIONS, VLLM_SWITCHES
-from .vllm_options import respell_vllm_options, with_negations_applied
+from .validation.paths import AbsolutePath, NameOrPath, local_path
+from .validation.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
+from .validation.schema import FieldError, OptionSchema, Schema
+from .vllm_names import HINTS, TUNING, UNSUPPORTED_OPTIONS, VLLM_SWITCHES
+from .vllm_options import normalize_vllm_options, with_negations_applied
 
 # The `max_model_len` that stands for "auto", as in vLLM.
 AUTO_LEN = -1
@@ -68,7 +68,7 @@ def _only_fp8(method: Any) -> Any:
 
 
 class StructuredOutputsOptions(OptionSchema):
-    UNBUILT: ClassVar = {
+    UNSUPPORTED: ClassVar = {
         **dict.fromkeys(("disable_additional_properties", "enable_in_reasoning"), (False,)),
         "reasoning_parser_plugin": ("",),
     }
@@ -103,9 +103,9 @@ class WatchdogOptions(OptionSchema):
 
 
 class Options(OptionSchema):
-    UNBUILT: ClassVar = UNBUILT_OPTIONS
+    UNSUPPORTED: ClassVar = UNSUPPORTED_OPTIONS
     HINTS: ClassVar = HINTS
-    OTHER_NAMES: ClassVar = (*TUNING, *UNBUILT_OPTIONS, "host", "port", "ssl_certfile", "ssl_keyfile")
+    OTHER_NAMES: ClassVar = (*TUNING, *UNSUPPORTED_OPTIONS, "host", "port", "ssl_certfile", "ssl_keyfile")
 
     model: NameOrPath = Field(description="a Hugging Face name or a folder")
     served_model_name: list[str] = Field([], description="the names that requests may use (default: MODEL)")
@@ -233,9 +233,9 @@ class Options(OptionSchema):
 
     @model_validator(mode="after")
     def _check_serving(self) -> Self:
-        if self.tool_call_parser is not None and self.tool_call_parser not in FORMATS:
+        if self.tool_call_parser is not None and self.tool_call_parser not in TOOL_PARSERS:
             raise FieldError(
-                "tool_call_parser", f"{self.tool_call_parser!r} is unknown. Use one of {', '.join(FORMATS)}."
+                "tool_call_parser", f"{self.tool_call_parser!r} is unknown. Use one of {', '.join(TOOL_PARSERS)}."
             )
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise FieldError("enable_auto_tool_choice", "needs a tool_call_parser.")
@@ -291,16 +291,16 @@ class Options(OptionSchema):
         return bool(self.structured_outputs_config and self.structured_outputs_config.disable_any_whitespace)
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)
+    def layout(self) -> ParallelLayout:
+        return ParallelLayout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)
 
     @property
-    def seats(self) -> list[Seat]:
-        return self.layout.seats(self.speculative_config is not None, self.kv_transfer_config is not None)
+    def actor_ids(self) -> list[ActorId]:
+        return self.layout.actor_ids(self.speculative_config is not None, self.kv_transfer_config is not None)
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = with_negations_applied(super().respell(given), SWITCHES)
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = with_negations_applied(super().normalize(given), SWITCHES)
         for name in given:
             if name in ("host", "port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"):
                 raise FieldError(name, "belongs to the HTTP server. In a YAML file, set it under `http_options`.")
@@ -308,7 +308,7 @@ class Options(OptionSchema):
                 raise FieldError(name, FROM_RAY_LLM)
         names = given.get("served_model_name") or str(given.get("model"))
         given["served_model_name"] = [names] if isinstance(names, str) else names
-        # Elsewhere a null means the default, which here would be an open server.
+        # Elsewhere a null means the default, which here would be a server without a key.
         if "api_key" in given and given["api_key"] in (None, []):
             raise FieldError("api_key", EMPTY_KEY)
         for name in ("api_key", "api_key_tenants"):
@@ -321,7 +321,7 @@ class Options(OptionSchema):
                 given[name] = _DTYPE_ALIASES.get(given[name], given[name])
         if given.get("generation_config") not in ("auto", "vllm", None):
             given["generation_config"] = local_path(given["generation_config"])
-        return respell_vllm_options(given)
+        return normalize_vllm_options(given)
 
 
 def switches_of(schema: type[Schema]) -> set[str]:

@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from .paths import NameOrPath
 from .plugins import installed_plugins
-from .schema import FieldError, OptionSchema
+from .validation.paths import NameOrPath
+from .validation.schema import FieldError, OptionSchema
 
 MAX_SPECULATIVE_TOKENS = 64
 _LOOKUP_KEYS = {"ngram": "prompt_lookup_", "suffix": "suffix_decoding_"}
@@ -16,7 +16,7 @@ _DEFAULT_SUFFIX = 24
 
 
 class SpeculativeOptions(OptionSchema):
-    UNBUILT: ClassVar = {
+    UNSUPPORTED: ClassVar = {
         "draft_decode_context_parallel_size": (1,),
         "kv_cache_dtype": ("auto",),
         "parallel_drafting": (False,),
@@ -43,8 +43,8 @@ class SpeculativeOptions(OptionSchema):
     synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = super().respell(given)
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = super().normalize(given)
         if given.get("method") == "suffix" and given.get("num_speculative_tokens") is None:
             given["num_speculative_tokens"] = _DEFAULT_SUFFIX
         return given
@@ -104,7 +104,7 @@ class SpeculativeOptions(OptionSchema):
         return self
 
     def depth_for(self, num_requests: int) -> int:
-        """A row of the table holds until the next one starts."""
+        """A row of the table applies until the next one starts."""
         rows = self.num_speculative_tokens_per_batch_size or ()
         depths = [depth for first, _, depth in rows if first <= max(1, num_requests)]
         return min([self.num_speculative_tokens, *depths[-1:]])
@@ -141,7 +141,7 @@ class SpeculativeOptions(OptionSchema):
 
     @property
     def synthetic_rates(self) -> list[float] | None:
-        """For each draft position, the imposed chance that it and all before it are accepted."""
+        """For each draft position, the imposed probability that it and all before it are accepted."""
         length = self.synthetic_acceptance_length
         if length is None:
             return self.synthetic_acceptance_rates

@@ -3,10 +3,11 @@
 from importlib.util import find_spec
 from typing import ClassVar, Literal, NamedTuple, Self
 
+from msgspec import Struct
 from pydantic import Field, IPvAnyNetwork, model_validator
 
 from ...models.errors import StartupError
-from .schema import FieldError, OptionSchema
+from .validation.schema import FieldError, OptionSchema
 
 
 class Connector(NamedTuple):
@@ -24,7 +25,7 @@ CONNECTORS = {
 
 
 class ConnectorOptions(OptionSchema):
-    UNBUILT: ClassVar = {"bidirectional_kv_xfer": (False,)}
+    UNSUPPORTED: ClassVar = {"bidirectional_kv_xfer": (False,)}
 
     backends: list[str] = Field(default=["UCX"], min_length=1)
     kv_lease_duration: float = Field(default=30.0, ge=0.5, le=3600)
@@ -33,7 +34,7 @@ class ConnectorOptions(OptionSchema):
 
 
 class TransferOptions(OptionSchema):
-    UNBUILT: ClassVar = {
+    UNSUPPORTED: ClassVar = {
         "kv_buffer_device": ("cuda",),
         "enable_permute_local_kv": (False,),
         **dict.fromkeys(("engine_id", "kv_port", "kv_connector_module_path"), ()),
@@ -77,3 +78,20 @@ class TransferOptions(OptionSchema):
                 f"{self.kv_connector} needs a library that is not installed. In Outrider's folder, run "
                 f"`pip install '.[{connector.extra}]'`."
             )
+
+
+class CompatibilityProfile(Struct, frozen=True):
+    """What two engines must have in common to exchange KV caches. The keys are the names that errors show."""
+
+    essential: dict[str, str]
+    model_name: str
+    drafter: str
+
+    def differences(self, other: "CompatibilityProfile", is_strict: bool) -> list[str]:
+        """Without `is_strict`, the model's name and the drafter may differ, since neither changes the output."""
+        ours, theirs = (
+            each.essential | ({"model name": each.model_name, "drafter": each.drafter} if is_strict else {})
+            for each in (self, other)
+        )
+        differing = [name for name, value in ours.items() if theirs.get(name) != value]
+        return [f"{name} is {ours[name]!r} here and {theirs.get(name)!r:.200} there" for name in differing]

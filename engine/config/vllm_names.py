@@ -54,7 +54,7 @@ TUNING_KEYS = {
     "structured_outputs_config": _names("backend disable_fallback"),
 }
 
-_UNBUILT_SWITCHES = _names(
+_UNSUPPORTED_SWITCHES = _names(
     """calculate_kv_scales data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
     disable_sliding_window enable_elastic_ep enable_fault_tolerance enable_force_include_usage enable_log_outputs
     enable_lora enable_mm_embeds enable_per_request_metrics enable_prompt_embeds enable_prompt_token_ids
@@ -62,7 +62,7 @@ _UNBUILT_SWITCHES = _names(
     exclude_tools_when_tool_choice_none fully_sharded_loras grpc headless return_sampling_mask
     return_tokens_as_token_ids skip_tokenizer_init trust_request_chat_template"""
 )
-VLLM_SWITCHES = _TUNING_SWITCHES | _UNBUILT_SWITCHES
+VLLM_SWITCHES = _TUNING_SWITCHES | _UNSUPPORTED_SWITCHES
 
 _HINTS = {
     "There is no pipeline parallelism: use tensor or expert parallelism.": "pipeline_parallel_size",
@@ -85,8 +85,8 @@ _HINTS = {
 }
 HINTS = {name: hint for hint, names in _HINTS.items() for name in names.split()}
 
-# Each with the values that ask for nothing.
-UNBUILT_OPTIONS: dict[str, tuple[Any, ...]] = {
+# Each with the values that mean "off".
+UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(HINTS, ()),
     **dict.fromkeys(
         _names(
@@ -98,7 +98,7 @@ UNBUILT_OPTIONS: dict[str, tuple[Any, ...]] = {
         ),
         (),
     ),
-    **dict.fromkeys(_UNBUILT_SWITCHES, (False,)),
+    **dict.fromkeys(_UNSUPPORTED_SWITCHES, (False,)),
     **dict.fromkeys(("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"), (1,)),
     **dict.fromkeys(("cpu_offload_gb", "data_parallel_start_rank", "node_rank", "sse_keep_alive_interval"), (0,)),
     **dict.fromkeys(("runner", "task"), ("auto", "generate")),

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from .schema import FieldError, decoded
+from .validation.schema import FieldError, decoded
 from .vllm_names import TUNING, TUNING_KEYS
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def with_negations_applied(given: dict[str, Any], switches: Collection[str]) -> 
     return kept
 
 
-def respell_vllm_options(given: dict[str, Any]) -> dict[str, Any]:
+def normalize_vllm_options(given: dict[str, Any]) -> dict[str, Any]:
     kept = dict(given)
     _move_keys(kept)
     if "device_memory_utilization" in kept:
@@ -55,7 +55,7 @@ def respell_vllm_options(given: dict[str, Any]) -> dict[str, Any]:
             kept[name] = int(float(short[1]) * _FACTORS[short[2]])
     if str(kept.get("max_model_len")).strip().lower() == "auto":
         kept["max_model_len"] = -1
-    # With all groups on this host, it says nothing.
+    # With all DP groups on this host, it has no effect.
     if str(kept.get("data_parallel_size_local")) == str(kept.get("data_parallel_size", 1)):
         kept.pop("data_parallel_size_local", None)
     plugin = (os.path.basename(str(kept.get("reasoning_parser_plugin"))), str(kept.get("reasoning_parser")))

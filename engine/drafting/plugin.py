@@ -7,9 +7,9 @@ from itertools import islice
 from operator import index
 from pkgutil import resolve_name
 
+from ..config.engine_config import EngineConfig
 from ..config.plugins import installed_plugins
-from ..config.resolved import EngineConfig
-from .drafter import Followed, Lookup, Proposal
+from .lookup import DraftRequest, Lookup, Proposal
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ class PluginDrafter(Lookup):
         self._vocabulary = range(config.target.spec.vocab_size)
         self._has_warned = False
 
-    def propose(self, request: Followed, max_drafts: int) -> Proposal:
+    def propose(self, request: DraftRequest, max_drafts: int) -> Proposal:
         return Proposal(self._propose(request, max_drafts) if max_drafts else [])
 
-    def _propose(self, request: Followed, max_drafts: int) -> list[int]:
-        # A copy, since the role's own list decides how far a request may go.
+    def _propose(self, request: DraftRequest, max_drafts: int) -> list[int]:
+        # A copy, so that a plug-in cannot change the role's own list.
         drafts = list(map(index, islice(self._plugin.propose(request.token_ids[:], max_drafts), max_drafts)))
         if all(token in self._vocabulary for token in drafts):
             return drafts

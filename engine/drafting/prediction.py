@@ -1,11 +1,11 @@
-"""Drafts from the text that a request expects to get, and finds its place there again after an edit."""
+"""Drafts from a request's predicted output, and finds its place in that text again after an edit."""
 
 from array import array
 from collections.abc import Sequence
 
-# An ending this long is taken to have one place, so there is no more searching while the output agrees.
+# A match this long is taken to be unique, so the search stops while the output agrees.
 _SURE_MATCH = 16
-# After a match this long, the text before it counts as passed.
+# After a match this long, searches start behind it.
 _PASSED_MATCH = 6
 
 
@@ -14,37 +14,41 @@ class Prediction:
         self._token_ids = array("i", token_ids)
         self._packed = self._token_ids.tobytes()
         self._output_start = self._num_seen = num_prompt_tokens
-        self._place: int | None = 0
+        self._position: int | None = 0
         self._num_passed = self.match_len = 0
 
     def follow(self, history: "array[int]") -> None:
         """Takes the prompt and all output so far."""
         for token in history[self._num_seen :]:
-            if self._place is not None and self._place < len(self._token_ids) and self._token_ids[self._place] == token:
-                self._move(self._place + 1, self.match_len + 1)
+            if (
+                self._position is not None
+                and self._position < len(self._token_ids)
+                and self._token_ids[self._position] == token
+            ):
+                self._move(self._position + 1, self.match_len + 1)
             else:
-                self._place, self.match_len = None, 0
+                self._position, self.match_len = None, 0
         self._num_seen = len(history)
         for size in range(self.match_len + 1, min(_SURE_MATCH, len(history) - self._output_start) + 1):
-            if (place := self._find(history[-size:])) is None:
+            if (position := self._find(history[-size:])) is None:
                 break
-            self._move(place, size, is_guess=True)
+            self._move(position, size, is_guess=True)
 
     def next_tokens(self, count: int) -> list[int]:
-        return [] if self._place is None else self._token_ids[self._place : self._place + count].tolist()
+        return [] if self._position is None else self._token_ids[self._position : self._position + count].tolist()
 
-    def _move(self, place: int, match_len: int, is_guess: bool = False) -> None:
-        self._place, self.match_len = place, match_len
+    def _move(self, position: int, match_len: int, is_guess: bool = False) -> None:
+        self._position, self.match_len = position, match_len
         if match_len >= _PASSED_MATCH and not is_guess:
-            self._num_passed = place
+            self._num_passed = position
 
-    def _find(self, ending: "array[int]") -> int | None:
-        """The place behind its first match in the text that is not passed, or else in the text that is."""
-        width, wanted = ending.itemsize, ending.tobytes()
-        for start in (max(0, self._num_passed - len(ending) + 1) * width, 0):
+    def _find(self, suffix: "array[int]") -> int | None:
+        """The position after the first match in the remaining text, or else in the whole text."""
+        width, wanted = suffix.itemsize, suffix.tobytes()
+        for start in (max(0, self._num_passed - len(suffix) + 1) * width, 0):
             found = self._packed.find(wanted, start)
             while found > 0 and found % width:
                 found = self._packed.find(wanted, found + 1)
             if found >= 0:
-                return found // width + len(ending)
+                return found // width + len(suffix)
         return None

@@ -1,13 +1,13 @@
-"""Shows on a board when Triton is compiling, so that the watchdog does not take that for a hang."""
+"""Marks Triton compiles on the status board, so that the watchdog does not take one for a hang."""
 
 from typing import Any
 
 from triton import knobs
 
-from ..supervision.board import ACTIVITY, Activity, Board
+from ..supervision.board import ACTIVITY, Activity, StatusBoard
 
 
-def show_compiles(board: Board) -> None:
+def show_compiles(board: StatusBoard) -> None:
     """For the whole process."""
 
     def switch(old: Activity, new: Activity) -> Any:

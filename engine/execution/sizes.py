@@ -1,4 +1,4 @@
-"""What a model takes of a device's memory. A start and `outrider check` both count with this."""
+"""A model's device memory. A start and `outrider check` both count with this."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ from ...models.cache import cache_bytes, state_bytes
 from ...models.decoder import weight_bytes
 from ...models.errors import StartupError
 from ...models.heads.loading import head_bytes
-from ...models.sharding import Shard
+from ...models.parallel.sharding import Shard
 from ...models.spec import ModelSpec
-from ..assembly import gib
-from ..config.resolved import EngineConfig
+from ..config.engine_config import EngineConfig
+from ..logs import gib
 
 
 class ModelSizes(NamedTuple):
@@ -27,21 +27,21 @@ class ModelSizes(NamedTuple):
         return self.own_block_bytes + self.head_block_bytes
 
 
-def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, run_rows: int, keeps_fp8: bool) -> ModelSizes:
-    """`run_rows` is the most rows of a decoding request, and `keeps_fp8` whether the device multiplies in FP8."""
-    dtype, held, block_size = getattr(torch, config.dtype), shard.attention_of(spec), config.options.block_size
+def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: int, keeps_fp8: bool) -> ModelSizes:
+    """`query_len` is the most rows of a decoding request. `keeps_fp8` says whether the device has FP8 GEMMs."""
+    dtype, held, block_size = getattr(torch, config.dtype), shard.local_spec(spec), config.options.block_size
     weights, head_block = weight_bytes(spec, dtype, torch.device(config.device), shard, keeps_fp8), 0
     if config.head:
         weights += head_bytes(config.head.spec, dtype, shard, keeps_fp8)
-        head_block = cache_bytes(shard.attention_of(config.head.spec.blocks), block_size, dtype)
-    states = state_bytes(held, config.max_requests, run_rows, dtype)
+        head_block = cache_bytes(shard.local_spec(config.head.spec.blocks), block_size, dtype)
+    states = state_bytes(held, config.max_requests, query_len, dtype)
     return ModelSizes(weights, states, cache_bytes(held, block_size, dtype), head_block)
 
 
 def check_fit(config: EngineConfig, sizes: ModelSizes, free_bytes: int) -> None:
     if sizes.weight_bytes > free_bytes:
         layout, ways = config.layout, "a smaller model or dtype, or a larger device"
-        if config.target.spec.experts and layout.num_groups > 1 and not layout.spreads_experts:
+        if config.target.spec.experts and layout.dp_size > 1 and not layout.uses_ep:
             ways = "enable_expert_parallel: without it, each data-parallel group holds all the experts"
         elif config.device == "cuda":
             ways = f"more ranks, {ways}"

@@ -1,7 +1,7 @@
-"""A target rank: runs each plan as it comes. Its group's leader also reports what the device accepted.
+"""A target rank: runs each plan's forward pass, samples, accepts drafts, and runs the draft head.
 
-Which collectives a rank enters follows from the plan alone. All that depends on timing is settled by the leader,
-and changes only the data.
+TP rank 0 also reports the accepted tokens. The plan alone decides which collectives a rank enters. Whatever depends on
+timing is decided by TP rank 0, and changes only the data.
 """
 
 import random
@@ -13,30 +13,42 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.device_trace import DeviceTrace
-from ...kernels.limits import ON_DEVICE, WITHHELD
-from ...kernels.progress import BY_MATCH
+from ...kernels.inputs.progress import BY_MATCH
+from ...kernels.sampling.limits import ON_DEVICE, WITHHELD
 from ...kernels.trace import Phase
-from ...models.peers import Peers
-from ..capture.orders import RecordEnd
+from ...models.parallel.state import ParallelState
+from ..capture.messages import RecordEnd
 from ..capture.recorder import Recorder, Snapshot
-from ..config.resolved import EngineConfig
-from ..layout import DRAFT, SCHEDULER, VERIFIER
-from ..mask_memory import MaskMemory
-from ..messages import DECODING, Drafts, DraftsOff, Entry, Join, Masks, Message, Plan, Result, Timings
-from ..role import Epoch, Footprint, Post, Role
+from ..config.engine_config import EngineConfig
+from ..config.parallel import DRAFT, SCHEDULER, VERIFIER
+from ..messages import (
+    DECODING,
+    DrafterLost,
+    Drafts,
+    GrammarMasks,
+    Message,
+    NewRequest,
+    PlanEntry,
+    StepPlan,
+    StepResult,
+    Timings,
+)
+from ..role import Epoch, MemoryFootprint, Role, RoleContext
 from ..supervision.board import AWAITED, Awaited
 from ..supervision.faults import FaultInjector
-from ..transfer.holder import Holder
-from .links import Links, host_meetings
-from .patience import Patience, SilenceTimer
-from .pending import HostCopy, PendingPass
-from .runner import ForwardPass, ModelRunner
-from .staging import Feed
+from ..transfer.worker import TransferWorker
+from ..verification.mask_memory import MaskMemory
+from .batch.inputs import RequestInput
+from .loader import load_model
+from .model_runner import ForwardPass
+from .process_groups import ProcessGroups, create_rendezvous_store
+from .sampling.pending import HostCopy, PendingPass
+from .wait_budget import SilenceTimer, WaitBudget
 
 
 class _BegunStep(NamedTuple):
-    plan: Plan
-    forward: ForwardPass
+    plan: StepPlan
+    forward_pass: ForwardPass
     snapshot: Snapshot | None
 
 
@@ -47,244 +59,262 @@ class _LaunchedStep(NamedTuple):
 
 
 class TargetRank(Role):
-    def __init__(self, config: EngineConfig, post: Post) -> None:
-        super().__init__(config, post)
+    def __init__(self, config: EngineConfig, context: RoleContext) -> None:
+        super().__init__(config, context)
         self.faults = FaultInjector(self.board)
-        self._peers = Peers(config.layout.shard(self.seat), self.board.count_layer, config.options.batch_invariant)
-        self._trace = self._peers.trace = DeviceTrace(self.board.trace, torch.device(config.device))
-        self._links: Links | None = None
-        self._holder: Holder | None = None
+        self._parallel = ParallelState(
+            config.layout.shard(self.actor_id), self.board.count_layer, config.options.batch_invariant
+        )
+        self._trace = self._parallel.trace = DeviceTrace(self.board.trace, torch.device(config.device))
+        self._groups: ProcessGroups | None = None
+        self._transfer: TransferWorker | None = None
         self.recorder: Recorder | None = None
         speculation = config.options.speculative_config
         self._synthetic_rates = speculation.synthetic_rates if speculation else None
-        if config.layout.is_coordinated:
+        if config.layout.is_dp_ep:
             self.idle_tick_s = 0.02
 
-    def load(self) -> Footprint:
+    def load(self) -> MemoryFootprint:
         config = self.config
-        # Before the weights, so that a wrong directory is told at once.
-        if config.capture and self._peers.is_leader:
+        # Before the weights, so that a bad directory is reported at once.
+        if config.capture and self._parallel.is_leader:
             self.recorder = Recorder(config)
-        self._runner = ModelRunner(config, config.target, self._peers, run_rows=config.depth + 1, is_target=True)
-        self._trace.enter(0, Phase.ENDED)  # compiles it
-        return self._runner.footprint
+        loaded = load_model(config, config.target, self._parallel, query_len=config.depth + 1, is_target=True)
+        self._runner, self._times = loaded.runner, loaded.times
+        self._trace.enter(0, Phase.ENDED)  # compiles the trace kernel
+        return loaded.footprint
 
-    def host_meetings(self, host: str) -> int:
-        self._meetings, port = host_meetings(host)
+    def create_rendezvous_store(self, host: str) -> int:
+        self._rendezvous_store, port = create_rendezvous_store(host)
         return port
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
-        self._plans: deque[Plan] = deque()
+        self._plans: deque[StepPlan] = deque()
         self._proposed: dict[int, Drafts] = {}
-        self._predicted_slots: dict[int, list[int]] = {}
-        self._drafts: dict[int, list[list[int]]] = {}  # that stand
-        self._head_drafts: deque[tuple[Plan, list[list[int]], HostCopy]] = deque()
-        self._masks: dict[int, Masks] = {}
+        self._predicted_indices: dict[int, list[int]] = {}
+        self._drafts: dict[int, list[list[int]]] = {}  # by step: the drafts that it verifies
+        self._head_drafts: deque[tuple[StepPlan, list[list[int]], HostCopy]] = deque()
+        self._masks: dict[int, GrammarMasks] = {}
         self._mask_memory: MaskMemory | None = None
         self._begun: _BegunStep | None = None
         self._launched: deque[_LaunchedStep] = deque()
         self._num_begun = self._num_finished = 0
-        self._joins: dict[int, Join] = {}
+        self._new_requests: dict[int, NewRequest] = {}
         self._has_draft_role = self.config.depth > 0
-        self._patience: dict[Awaited, Patience | SilenceTimer] = {
-            Awaited.DRAFTS: Patience(self.clock, True)
-            if self.config.layout.is_coordinated
-            else SilenceTimer(self.clock),
-            Awaited.MASKS: Patience(self.clock, False),
+        is_awaited = self.config.layout.is_dp_ep
+        self._wait_budgets: dict[Awaited, WaitBudget | SilenceTimer] = {
+            Awaited.DRAFTS: WaitBudget(self.clock, adapts=True) if is_awaited else SilenceTimer(self.clock),
+            Awaited.MASKS: WaitBudget(self.clock, adapts=False),
         }
-        # The ranks of a group draw the same numbers, in the same order.
+        # Seeded, so that all TP ranks draw the same numbers.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)
         if self.config.layout.has_collectives:
-            self._links = Links(self.config.layout, self.seat, epoch, self.config.device)
-            self._peers.connect(self._links.tensor, self._links.experts)
+            self._groups = ProcessGroups(self.config.layout, self.actor_id, epoch, self.config.device)
+            self._parallel.connect(self._groups.tp, self._groups.ep)
         self._trace.reset(epoch.number)
         self._runner.allocate(epoch.num_blocks)
         self._trace.reset(epoch.number)
         if self.config.options.kv_transfer_config:
-            self._holder = Holder(self, self._runner.pools())
+            self._transfer = TransferWorker(self, self._runner.pools())
 
     def interrupt(self) -> None:
-        if links := self._links:
-            links.abort()
+        if groups := self._groups:
+            groups.abort()
 
     def stop(self) -> None:
-        if links := self._links:
-            links.abort()
+        if groups := self._groups:
+            groups.abort()
             self._runner.drop_graphs()
-            self._peers.disconnect()
-            links.close()
-            self._links = None
-        if self._holder:
-            self._holder.close()
-            self._holder = None
+            self._parallel.disconnect()
+            groups.close()
+            self._groups = None
+        if self._transfer:
+            self._transfer.close()
+            self._transfer = None
         if self.recorder:
             self.recorder.end_epoch()
 
     def receive(self, message: Message) -> None:
-        if isinstance(message, Plan):
+        if isinstance(message, StepPlan):
             self._plans.append(message)
         elif isinstance(message, Drafts):
-            self._patience[Awaited.DRAFTS].note_answer(message.step)
+            self._wait_budgets[Awaited.DRAFTS].note_answer(message.step)
             if message.step >= self._num_begun:
                 self._proposed[message.step] = message
-        elif isinstance(message, Masks):
-            self._patience[Awaited.MASKS].note_answer(message.step)
+        elif isinstance(message, GrammarMasks):
+            self._wait_budgets[Awaited.MASKS].note_answer(message.step)
             if message.step >= self._num_finished:
                 self._masks[message.step] = message
-        elif isinstance(message, DraftsOff):
+        elif isinstance(message, DrafterLost):
             self._has_draft_role = False
         elif isinstance(message, RecordEnd) and self.recorder:
             self.recorder.end(message)
-        elif self._holder:
-            self._holder.receive(message)
+        elif self._transfer:
+            self._transfer.receive(message)
 
     def tick(self) -> bool:
-        if self._can_begin():
-            self._begin(self._plans.popleft())
-        if self._begun and self._can_finish(self._begun.plan):
-            self._finish(*self._begun)
+        if self._can_forward():
+            self._launch_forward(self._plans.popleft())
+        if self._begun and self._can_sample(self._begun.plan):
+            self._launch_sampling(*self._begun)
             self._begun = None
         self._report()
-        if self._holder:
-            self._holder.tick(self._num_finished)
-        if self.recorder and (news := self.recorder.news(self.epoch)):
-            self.send(self.colleague(SCHEDULER), news)
-        return bool(self._launched or self._head_drafts) or self._can_begin()
+        if self._transfer:
+            self._transfer.tick(self._num_finished)
+        if self.recorder and (status := self.recorder.status(self.epoch)):
+            self.send(self.group_peer(SCHEDULER), status)
+        return bool(self._launched or self._head_drafts) or self._can_forward()
 
-    def _can_begin(self) -> bool:
+    def _can_forward(self) -> bool:
         if self._begun or not self._plans:
             return False
         plan = self._plans[0]
         if not plan.awaits_drafts or plan.header.step in self._proposed:
             return True
-        return self._peers.is_leader and (not self._has_draft_role or self._gives_up(Awaited.DRAFTS, plan))
+        return self._parallel.is_leader and (not self._has_draft_role or self._gives_up(Awaited.DRAFTS, plan))
 
-    def _can_finish(self, plan: Plan) -> bool:
-        needs_masks = plan.has_masks and self._peers.is_leader and plan.header.step not in self._masks
+    def _can_sample(self, plan: StepPlan) -> bool:
+        needs_masks = plan.has_masks and self._parallel.is_leader and plan.header.step not in self._masks
         return not needs_masks or self._gives_up(Awaited.MASKS, plan)
 
-    def _gives_up(self, awaited: Awaited, plan: Plan) -> bool:
-        # Until the device has delivered, the other role has nothing to work from.
+    def _gives_up(self, awaited: Awaited, plan: StepPlan) -> bool:
+        # Until the device's results are sent, the other role cannot answer, so it is not late.
         if self._launched or self._head_drafts:
             return False
         self.board.words[AWAITED] = awaited
-        # No step is committed without the verifier, so going on without its masks helps only other groups.
-        can_gain = awaited == Awaited.DRAFTS or self.config.layout.is_coordinated
-        return can_gain and self._patience[awaited].has_run_out(plan.header.step)
+        # No step commits without the verifier, so skipping its masks helps only other DP groups.
+        can_gain = awaited == Awaited.DRAFTS or self.config.layout.is_dp_ep
+        return can_gain and self._wait_budgets[awaited].is_spent(plan.header.step)
 
     def _report(self) -> None:
         while self._head_drafts and self._head_drafts[0][-1].is_ready():
             plan, drafts, copy = self._head_drafts.popleft()
-            pairs = zip(drafts, copy.read()[[entry.slot for entry in plan.entries]].tolist(), strict=True)
-            made = [line[: min(count, len(fed))] if ON_DEVICE in fed else fed for fed, (count, *line) in pairs]
-            self._settle_drafts(plan, made)
+            on_device = copy.read()[[entry.request_index for entry in plan.entries]].tolist()
+            made = []
+            for planned, (count, *tokens) in zip(drafts, on_device, strict=True):
+                made.append(tokens[: min(count, len(planned))] if ON_DEVICE in planned else planned)
+            self._record_drafts(plan, made)
         while self._launched and self._launched[0].step in self._drafts and self._launched[0].pending.is_ready():
             step, pending, snapshot = self._launched.popleft()
-            runs, num_drafts = pending.runs(), list(map(len, self._drafts.pop(step)))
-            # The draft first, and without the scores: the next step waits for it.
+            sampled_ids, num_drafts = pending.sampled_ids(), list(map(len, self._drafts.pop(step)))
+            # The draft role first, and without logprobs, since the next step waits for it.
             if self._has_draft_role:
-                self.send(self.colleague(DRAFT), Result(self.epoch, step, runs, num_drafts, time_s=self.clock()))
-            scores = (pending.scores(runs), pending.prompt_scores())
-            is_flagged, predicted = self._trace.saw_mismatch, self._predicted_slots.pop(step, [])
-            result = Result(self.epoch, step, runs, num_drafts, *scores, is_flagged, predicted_slots=predicted)
-            self.send(self.colleague(VERIFIER), result)
+                self.send(
+                    self.group_peer(DRAFT), StepResult(self.epoch, step, sampled_ids, num_drafts, time_s=self.clock())
+                )
+            logprobs = (pending.logprobs(sampled_ids), pending.prompt_logprobs())
+            is_out_of_step, predicted = self._trace.saw_mismatch, self._predicted_indices.pop(step, [])
+            result = StepResult(
+                self.epoch, step, sampled_ids, num_drafts, *logprobs, is_out_of_step, predicted_indices=predicted
+            )
+            self.send(self.group_peer(VERIFIER), result)
             if self.recorder and snapshot:
-                self.recorder.keep(snapshot, runs)
+                self.recorder.keep(snapshot, sampled_ids)
 
-    def _settle_drafts(self, plan: Plan, drafts: list[list[int]]) -> None:
+    def _record_drafts(self, plan: StepPlan, drafts: list[list[int]]) -> None:
         self._drafts[plan.header.step] = drafts
         if plan.depth and plan.has_masks:
-            self.send(self.colleague(VERIFIER), Drafts(self.epoch, plan.header.step, drafts))
+            self.send(self.group_peer(VERIFIER), Drafts(self.epoch, plan.header.step, drafts))
 
-    def _take_drafts(self, plan: Plan) -> list[list[int]]:
-        """The leader tells the other ranks which came in time."""
-        step, stand_in = plan.header.step, [ON_DEVICE] if self.config.head else []
+    def _take_drafts(self, plan: StepPlan) -> list[list[int]]:
+        """TP rank 0 decides whether the drafts came in time, and tells the other ranks."""
+        step, placeholder = plan.header.step, [ON_DEVICE] if self.config.head else []
         proposed = self._proposed.pop(step, None)
-        drafts = proposed.token_ids if proposed else [stand_in * entry.max_drafts for entry in plan.entries]
-        if not self._peers.is_leader:
+        drafts = proposed.token_ids if proposed else [placeholder * entry.max_drafts for entry in plan.entries]
+        if not self._parallel.is_leader:
             return drafts
         if proposed:
-            self._predicted_slots[step] = proposed.predicted_slots
-        for seat in self.config.layout.ranks_of(self.seat.group)[1:] if plan.awaits_drafts else ():
-            self.send(seat, Drafts(self.epoch, step, drafts))
+            self._predicted_indices[step] = proposed.predicted_indices
+        for actor_id in self.config.layout.ranks_of(self.actor_id.dp_rank)[1:] if plan.awaits_drafts else ():
+            self.send(actor_id, Drafts(self.epoch, step, drafts))
         if plan.depth and self.config.head:
-            # The pass takes a head's on the device. The host needs them only for masks and counts.
-            self._head_drafts.append((plan, drafts, HostCopy(self._runner.slots.progress.drafts)))
+            # The pass reads a head's drafts on the device. The host needs them only for masks and counts.
+            self._head_drafts.append((plan, drafts, HostCopy(self._runner.request_state.progress.drafts)))
             self._report()
         else:
-            self._settle_drafts(plan, drafts)
+            self._record_drafts(plan, drafts)
         return drafts
 
-    def _begin(self, plan: Plan) -> None:
-        if not self._num_begun and self._runner.times and self._has_draft_role:
-            self.send(self.colleague(DRAFT), Timings(self.epoch, *self._runner.times))
+    def _launch_forward(self, plan: StepPlan) -> None:
+        if not self._num_begun and self._times and self._has_draft_role:
+            self.send(self.group_peer(DRAFT), Timings(self.epoch, *self._times))
         self._num_begun = plan.header.step + 1
         drafts = self._take_drafts(plan)
-        for join in plan.joins:
-            self._joins[join.slot] = join
+        for new_request in plan.new_requests:
+            self._new_requests[new_request.request_index] = new_request
         self._enter(plan, Phase.FORWARD)
-        self._runner.apply(plan.joins, plan.entries)
-        feeds = [self._feed(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
+        self._runner.apply(plan.new_requests, plan.entries)
+        inputs = [self._make_input(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
         header = plan.header
         mean_rows = header.busiest.rows / header.busiest.num_requests if header.busiest else 0
-        forward, snapshot = self._runner.begin(feeds, header.use_graph, header.rows, mean_rows), None
+        forward_pass, snapshot = self._runner.forward(inputs, header.use_graph, header.rows, mean_rows), None
         if self.recorder:
-            joins = [self._joins[entry.slot] for entry in plan.entries]
-            snapshot = self.recorder.take(joins, feeds, *self._runner.captured())
-        self._begun = _BegunStep(plan, forward, snapshot)
+            new_requests = [self._new_requests[entry.request_index] for entry in plan.entries]
+            snapshot = self.recorder.take(new_requests, inputs, *self._runner.captured())
+        self._begun = _BegunStep(plan, forward_pass, snapshot)
 
-    def _finish(self, plan: Plan, forward: ForwardPass, snapshot: Snapshot | None) -> None:
+    def _launch_sampling(self, plan: StepPlan, forward_pass: ForwardPass, snapshot: Snapshot | None) -> None:
         header = plan.header
         self._num_finished = header.step + 1
         self._enter(plan, Phase.VERIFY)
-        pending = self._runner.finish(forward, self._mask_lines(plan, forward))
-        if self._peers.is_leader:
+        pending = self._runner.sample(forward_pass, self._mask_indices(plan, forward_pass))
+        if self._parallel.is_leader:
             self._launched.append(_LaunchedStep(header.step, pending, snapshot))
-            # On a CPU the tokens are ready, and should not wait for the head.
+            # On a CPU the tokens are ready now, and should not wait for the head.
             self._report()
         if self.config.head:
             self._enter(plan, Phase.FOLLOW)
-            self._runner.follow(forward, header.head_passes > 0)
-            passes = self._runner.draft_passes(forward.feeds, header.head_passes, header.drafting_rows)
+            self._runner.extend(forward_pass, header.head_passes > 0)
+            passes = self._runner.draft_passes(forward_pass.inputs, header.head_passes, header.drafting_rows)
             for number, run_pass in enumerate(passes, 1):
                 if not self.faults.skips(header.step, number, partial(self._prompts, plan)):
                     self._enter(plan, Phase.DRAFT, number)
                     run_pass()
         self._enter(plan, Phase.ENDED)
 
-    def _enter(self, plan: Plan, phase: Phase, draft_pass: int = 0) -> None:
+    def _enter(self, plan: StepPlan, phase: Phase, draft_pass: int = 0) -> None:
         self.board.words[AWAITED] = Awaited.NOTHING
         self._trace.enter(plan.header.step, phase)
-        self.faults.strike(plan.header.step, phase, draft_pass, partial(self._prompts, plan))
+        self.faults.fire(plan.header.step, phase, draft_pass, partial(self._prompts, plan))
 
-    def _prompts(self, plan: Plan) -> Iterator[list[int]]:
-        joins = (self._joins[entry.slot] for entry in plan.entries)
-        return (join.token_ids[: join.num_prompt_tokens] for join in joins)
+    def _prompts(self, plan: StepPlan) -> Iterator[list[int]]:
+        new_requests = (self._new_requests[entry.request_index] for entry in plan.entries)
+        return (new_request.token_ids[: new_request.num_prompt_tokens] for new_request in new_requests)
 
-    def _mask_lines(self, plan: Plan, forward: ForwardPass) -> dict[int, list[int]]:
+    def _mask_indices(self, plan: StepPlan, forward_pass: ForwardPass) -> dict[int, list[int]]:
         masks = self._masks.pop(plan.header.step, None)
         if masks is None:
-            pairs = zip(plan.entries, forward.feeds, strict=True)
-            return {entry.slot: [WITHHELD] * feed.num_draws for entry, feed in pairs if entry.is_constrained}
-        if masks.num_lines:
+            pairs = zip(plan.entries, forward_pass.inputs, strict=True)
+            return {
+                entry.request_index: [WITHHELD] * request_input.num_logits
+                for entry, request_input in pairs
+                if entry.is_constrained
+            }
+        if masks.num_masks:
             self._mask_memory = self._mask_memory or MaskMemory(self.config, masks.path)
-            self._runner.set_masks(self._mask_memory.lines[: masks.num_lines])
-        return masks.lines
+            self._runner.set_masks(self._mask_memory.bitmasks[: masks.num_masks])
+        return masks.mask_indices
 
-    def _feed(self, entry: Entry, drafts: list[int]) -> Feed:
+    def _make_input(self, entry: PlanEntry, drafts: list[int]) -> RequestInput:
         if entry.start != DECODING:
-            join, end = self._joins[entry.slot], entry.start + entry.num_tokens
-            scored_ids = join.token_ids[entry.start + 1 : end + 1] if join.scores_prompt else []
-            chunk = join.token_ids[entry.start : end]
-            feed = Feed(entry.slot, entry.start, chunk, int(entry.samples), scored_ids=scored_ids)
-            return feed._replace(
-                next_token=ON_DEVICE if entry.samples else join.token_ids[end], next_drafts=entry.next_drafts
+            new_request, end = self._new_requests[entry.request_index], entry.start + entry.num_tokens
+            logprob_token_ids = (
+                new_request.token_ids[entry.start + 1 : end + 1] if new_request.wants_prompt_logprobs else []
+            )
+            chunk = new_request.token_ids[entry.start : end]
+            request_input = RequestInput(
+                entry.request_index, entry.start, chunk, int(entry.samples), logprob_token_ids=logprob_token_ids
+            )
+            return request_input._replace(
+                next_token=ON_DEVICE if entry.samples else new_request.token_ids[end], next_drafts=entry.next_drafts
             )
         forced_accepts = BY_MATCH
-        # A grammar could not go on from a draft that it forbids.
+        # Synthetic acceptance could accept a draft that the grammar forbids.
         if self._synthetic_rates is not None and not entry.is_constrained:
             chance = self._synthetic_chance.random()
             forced_accepts = sum(chance < rate for rate in self._synthetic_rates)
         tokens = [ON_DEVICE, *drafts]
-        return Feed(entry.slot, ON_DEVICE, tokens, len(tokens), forced_accepts, next_drafts=entry.next_drafts)
+        return RequestInput(
+            entry.request_index, ON_DEVICE, tokens, len(tokens), forced_accepts, next_drafts=entry.next_drafts
+        )

@@ -1,16 +1,14 @@
-"""Times a model's passes at start-up, on a small cache of their own and without other ranks."""
+"""Times a model's passes at start-up for the cost model, on a small KV cache and without other ranks."""
 
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..config.resolved import EngineConfig, ModelSource
-from ..messages import Entry, Join, PassTimes, Sampling
-from .staging import Feed
-
-if TYPE_CHECKING:
-    from .runner import ModelRunner
+from ..config.engine_config import EngineConfig, ModelSource
+from ..messages import NewRequest, PassTimes, PlanEntry, Sampling
+from .batch.inputs import RequestInput
+from .model_runner import ModelRunner
 
 _EAGER_ROWS = {"cpu": (1, 2, 4, 6, 8, 12, 16, 32), "cuda": (1, 8, 32, 128, 256, 512)}
 _CONTEXT_TOKENS = {"cpu": 1024, "cuda": 4096}
@@ -23,21 +21,21 @@ class MeasuredTimes(NamedTuple):
 
 
 def _mark(on_gpu: bool) -> Any:
-    """An event, so that a launch which the device does not wait for costs nothing."""
+    """A CUDA event on a GPU, so that launch time which overlaps the device's work is not counted."""
     return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
 
 
-def _time_step(runner: "ModelRunner", config: EngineConfig, feeds: list[Feed]) -> tuple[float, float]:
-    """The model's pass, and one of its head's: the fastest of a few."""
-    rows, on_gpu = [len(feed.token_ids) for feed in feeds], config.device == "cuda"
-    depth, marks = feeds[0].next_drafts, []
+def _time_step(runner: ModelRunner, config: EngineConfig, inputs: list[RequestInput]) -> tuple[float, float]:
+    """The times of the model's pass and of one head pass: the fastest of a few."""
+    rows, on_gpu = [len(request_input.token_ids) for request_input in inputs], config.device == "cuda"
+    depth, marks = inputs[0].next_drafts, []
     for _ in range(_REPEATS):
         began = _mark(on_gpu)
-        forward = runner.begin(feeds, config.fits_graph(rows), sum(rows))
-        runner.finish(forward, {})
+        forward_pass = runner.forward(inputs, config.fits_graph(rows), sum(rows))
+        runner.sample(forward_pass, {})
         verified = _mark(on_gpu)
-        runner.follow(forward, True)
-        for run_pass in runner.draft_passes(feeds, depth):
+        runner.extend(forward_pass, True)
+        for run_pass in runner.draft_passes(inputs, depth):
             run_pass()
         marks.append((began, verified, _mark(on_gpu)))
     if on_gpu:
@@ -51,28 +49,42 @@ def _time_step(runner: "ModelRunner", config: EngineConfig, feeds: list[Feed]) -
 
 
 def measure_times(
-    runner: "ModelRunner", config: EngineConfig, source: ModelSource, run_rows: int, head_share: float
+    runner: ModelRunner, config: EngineConfig, source: ModelSource, query_len: int, head_share: float
 ) -> MeasuredTimes:
-    """`head_share` is the size of the head's cache beside the model's."""
+    """`head_share` is the size of the head's KV cache relative to the model's."""
     context = min(_CONTEXT_TOKENS[config.device], source.max_len - 1)
     runner.allocate(num_blocks := config.blocks_for(context + 1))
     for pool, _ in runner.pools().values():
         pool.zero_()
-    depth, padding = min(2, config.depth), runner.slots.padding_slot
-    sizes = config.graph_sizes or sorted({min(rows, config.max_draws) for rows in _EAGER_ROWS[config.device]})
+    depth, padding = min(2, config.depth), runner.request_state.padding_index
+    sizes = config.graph_sizes or sorted({min(rows, config.max_logit_rows) for rows in _EAGER_ROWS[config.device]})
     steps = []
     for size in sizes:
         # Different tokens, since equal ones would all go to the same experts.
         tokens = [(7919 * row) % source.spec.vocab_size for row in range(size)]
-        runs = [tokens[first : first + run_rows] for first in range(0, size, run_rows)][: config.max_requests]
+        runs = [tokens[first : first + query_len] for first in range(0, size, query_len)][: config.max_requests]
         runs[-1] += tokens[sum(map(len, runs)) :]
-        steps.append(_time_step(runner, config, [Feed(padding, 0, run, len(run), next_drafts=depth) for run in runs]))
+        steps.append(
+            _time_step(runner, config, [RequestInput(padding, 0, run, len(run), next_drafts=depth) for run in runs])
+        )
 
-    # A request that is cached whole reads its context and writes nothing.
-    join = Join(0, "", [0] * (context + 1), context + 1, context + 2, Sampling(0), 0, context)
-    runner.apply([join], [Entry(0, context, 1, 0, False, list(range(num_blocks)))])
-    far_s, _ = _time_step(runner, config, [Feed(0, context, [0], 1, next_drafts=depth)])
+    # A fully cached request reads its context and writes no KV.
+    new_request = NewRequest(
+        request_index=0,
+        request_id="",
+        token_ids=[0] * (context + 1),
+        num_cached=context + 1,
+        max_len=context + 2,
+        sampling=Sampling(seed=0),
+        max_drafts=0,
+        num_prompt_tokens=context,
+    )
+    entry = PlanEntry(
+        request_index=0, start=context, num_tokens=1, max_drafts=0, samples=False, new_blocks=list(range(num_blocks))
+    )
+    runner.apply([new_request], [entry])
+    far_s, _ = _time_step(runner, config, [RequestInput(0, context, [0], 1, next_drafts=depth)])
     context_s = max(0.0, far_s - steps[0][0]) / context
     model_s, head_s = map(list, zip(*steps, strict=True))
-    head = PassTimes([-(-size // run_rows) for size in sizes], head_s, context_s * head_share)
+    head = PassTimes([-(-size // query_len) for size in sizes], head_s, context_s * head_share)
     return MeasuredTimes(PassTimes(list(sizes), model_s, context_s), head if config.head else None)

@@ -1,4 +1,4 @@
-"""What a `RemoteEngine` and its driver process say to each other."""
+"""The calls between a `RemoteEngine` and its driver process."""
 
 import os
 import signal
@@ -48,7 +48,7 @@ class Reply(Struct, frozen=True):
 
 
 def end_session(leader_pid: int) -> None:
-    """Kills all others in the driver's session, which has Ray's orphans too, and waits until their memory is free."""
+    """Kills the rest of the driver's session, Ray's orphans included, and waits until their memory is free."""
     deadline_s = time.monotonic() + STOP_TIMEOUT_S
     while time.monotonic() < deadline_s:
         num_alive = 0

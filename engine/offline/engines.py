@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from ..config.resolved import EngineConfig
+from ..config.engine_config import EngineConfig
 from ..local import LocalEngine
 from ..messages import Output, Request
 from .remote import RemoteEngine

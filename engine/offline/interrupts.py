@@ -1,4 +1,4 @@
-"""Ctrl-C between two steps. Inside one, it would leave the roles in disagreement."""
+"""Defers Ctrl-C until between two steps. Inside a step, it would leave the roles inconsistent."""
 
 import signal
 import threading

@@ -40,16 +40,16 @@ def request_output(
     completions = []
     for index, output in enumerate(outputs):
         logprobs, total = None, None
-        if request.scoring.num_top >= 0:
-            pairs = zip(output.token_ids, output.scores, strict=True)
-            logprobs = [tabulate(*pair, not request.scoring.token_ids, vocabulary) for pair in pairs]
-            total = sum((scores.value for scores in output.scores), 0.0)
+        if request.logprobs.num_top >= 0:
+            pairs = zip(output.token_ids, output.logprobs, strict=True)
+            logprobs = [tabulate(*pair, not request.logprobs.token_ids, vocabulary) for pair in pairs]
+            total = sum((scores.value for scores in output.logprobs), 0.0)
         reasons = (output.finish_reason, output.stop_reason)
         completions.append(CompletionOutput(index, output.text, output.token_ids, total, logprobs, *reasons))
     prompt_logprobs, first = None, outputs[0]
     # A request that failed may have none.
-    if request.scoring.num_prompt_top >= 0 and len(first.prompt_scores) == len(request.prompt_ids) - 1:
-        prompt_logprobs = tabulate_prompt(request.prompt_ids, first.prompt_scores, vocabulary)
+    if request.logprobs.num_prompt_top >= 0 and len(first.prompt_logprobs) == len(request.prompt_ids) - 1:
+        prompt_logprobs = tabulate_prompt(request.prompt_ids, first.prompt_logprobs, vocabulary)
     return RequestOutput(
         request_id, prompt, request.prompt_ids, prompt_logprobs, completions, True, first.num_cached_tokens
     )

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
-from ..config.schema import FieldError, Schema
+from ..config.validation.schema import FieldError, Schema
 from ..requests import params
 
 
@@ -29,10 +29,10 @@ class StructuredOutputsParams(_Assignable, params.StructuredOutputs):
 
 
 class SamplingParams(_Assignable, params.SamplingParams):
-    """How to generate. But for `detokenize`, the HTTP routes take the same fields."""
+    """How to generate. The HTTP routes take the same fields, except `detokenize`."""
 
-    UNBUILT: ClassVar = {
-        **params.SamplingParams.UNBUILT,
+    UNSUPPORTED: ClassVar = {
+        **params.SamplingParams.UNSUPPORTED,
         "best_of": (1,),
         "extra_args": ({},),
         "logits_processors": ([],),
@@ -41,7 +41,7 @@ class SamplingParams(_Assignable, params.SamplingParams):
         **dict.fromkeys(("flat_logprobs", "skip_reading_prefix_cache"), (False,)),
     }
 
-    # Left out of a dump, which so stays a body for the HTTP routes.
+    # Left out of a dump, so that a dump is a valid body for the HTTP routes.
     detokenize: bool = Field(default=True, exclude=True)
 
     def __init__(self, **fields: Any) -> None:
@@ -50,10 +50,10 @@ class SamplingParams(_Assignable, params.SamplingParams):
             self.model_fields_set.add("max_tokens")
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         if given.get("detokenize") is False and given.get("stop"):
             raise FieldError("stop", "needs detokenize.")
-        return super().respell(given)
+        return super().normalize(given)
 
     def clone(self, **changes: Any) -> Self:
         """A copy, which is checked anew."""

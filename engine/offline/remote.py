@@ -23,8 +23,8 @@ import zmq
 
 from ...models.errors import StartupError
 from ..config.capture import OfflineCaptureOptions
+from ..config.engine_config import EngineConfig
 from ..config.options import Options
-from ..config.resolved import EngineConfig
 from ..config.timeouts import ready_timeout_s
 from ..messages import Output, Request
 from ..requests.errors import GenerationError
@@ -41,8 +41,8 @@ _SILENCE_S = 60.0
 class RemoteEngine:
     def __init__(self, config: EngineConfig) -> None:
         self.capture_failure: str | None = None
-        # Enough to keep every group full. The rest wait here, where a heartbeat need not list them.
-        self._most_open = 2 * config.max_requests * config.layout.num_groups
+        # Enough to keep every DP group full. The rest wait here, where a heartbeat need not list them.
+        self._max_open = 2 * config.max_requests * config.layout.dp_size
         self._waiting: deque[Request] = deque()
         self._open: set[str] = set()
         self._aborted: set[str] = set()
@@ -88,7 +88,7 @@ class RemoteEngine:
         if self._aborted:
             self._waiting = deque(each for each in self._waiting if each.request_id not in self._aborted)
             self._open -= self._aborted
-        requests = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._most_open - len(self._open)))]
+        requests = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._max_open - len(self._open)))]
         self._open |= {each.request_id for each in requests}
         self._num_calls += 1
         reply = self._driver.ask(Call(self._num_calls, name, requests, list(self._aborted)), silence_s)
@@ -105,7 +105,7 @@ class RemoteEngine:
 
 
 def _actors_options(config: EngineConfig) -> Options:
-    """What the caller has settled stays so. Lines of JSON can be told from Ray's own output."""
+    """Pins what the caller has resolved. Logs are JSON, so that they can be told from Ray's own output."""
     changes: dict[str, Any] = {"device": config.device, "log_level": "warning", "log_format": "json"}
     if config.capture:
         changes["save_hidden_states_config"] = OfflineCaptureOptions.model_construct(**dict(config.capture.options))
@@ -143,7 +143,10 @@ class _Driver:
             (self._process.stdin.close if is_last else self._process.stdin.flush)()
 
     def ask(self, call: Call, silence_s: float) -> Reply:
-        """Counts its own polls, so that a paused machine is no loss. Replies to interrupted calls are dropped."""
+        """Counts its own polls and not the clock, so a paused machine is not a failure.
+
+        It drops replies to interrupted calls.
+        """
         if call.name == "start":
             self._tell(pickle.dumps(self._launch))
         self._socket.send(msgspec.msgpack.encode(call))

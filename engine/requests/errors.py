@@ -10,7 +10,7 @@ class RequestError(ValueError):
 
 
 class ContextOverflow(RequestError):
-    """Agents shorten their history on this. They know it by Anthropic's and OpenAI's words, so keep those."""
+    """Agents compact their history on this error. They recognise Anthropic's and OpenAI's wording, so keep it."""
 
     CODE = "context_length_exceeded"
 

@@ -9,9 +9,9 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from ...kernels.limits import MAX_BAD_WORD_TOKENS
-from ..config.resolved import EngineConfig
-from ..messages import Capture, Grammar, Processing, Request, Sampling, Scoring, StopRules
+from ...kernels.sampling.limits import MAX_BAD_WORD_TOKENS
+from ..config.engine_config import EngineConfig
+from ..messages import Capture, Grammar, LogitsProcessing, LogprobsRequest, Request, Sampling, StopRules
 from ..text.prompt_thinking import PromptThinking, ThinkingHint
 from ..text.vocabulary import Vocabulary
 from .errors import ContextOverflow, RequestError
@@ -36,7 +36,7 @@ class RequestFactory:
         self._config = config
         self._vocab_size = config.target.spec.vocab_size
         self._seeds = random.Random(config.options.seed)
-        # Apart from the seeds, so that capture changes no answer.
+        # Separate from the seeds' generator, so that capture changes no output.
         self._capture_chance = random.Random(None if config.options.seed is None else f"capture {config.options.seed}")
 
     def make(
@@ -67,7 +67,7 @@ class RequestFactory:
             sampling=self._sampling(params, seed),
             stops=replace(stops, thinking_markers=self.thinking.markers_for_stops(hint)),
             processing=self._processing(params, thought),
-            scoring=self._scoring(params),
+            logprobs=self._logprobs_request(params),
             grammar=self._grammar(params, may_think),
             max_drafts=config.depth if asked_depth is None else min(asked_depth, config.depth),
             skip_special_tokens=params.skip_special_tokens,
@@ -81,7 +81,7 @@ class RequestFactory:
         }
         child = replace(first, follows=first.request_id)
         family = [first, *(replace(child, request_id=name, sampling=each) for name, each in samplings.items())]
-        return [replace(each, capture=Capture()) if self._draws_capture() else each for each in family]
+        return [replace(each, capture=Capture()) if self._should_capture() else each for each in family]
 
     def _grammar(self, params: SamplingParams, may_think: bool) -> Grammar | None:
         if not params.structured_outputs:
@@ -110,7 +110,7 @@ class RequestFactory:
         text = params.prediction.text[: config.max_model_len * _PREDICTED_CHARS_PER_TOKEN]
         return [token for token in self.vocabulary.encode(text) if token < self._vocab_size]
 
-    def _draws_capture(self) -> bool:
+    def _should_capture(self) -> bool:
         capture = self._config.capture
         return capture is not None and self._capture_chance.random() < capture.options.sample_rate
 
@@ -121,7 +121,7 @@ class RequestFactory:
         if len(prompt_ids) >= limit:
             raise ContextOverflow(f"{len(prompt_ids)} tokens > {limit - 1} maximum, so a reply has no room", limit)
         wanted = params.max_tokens or max(default_max_tokens or config.default_max_tokens or limit, params.min_tokens)
-        most = min(limit - len(prompt_ids), config.most_output_tokens or limit)
+        most = min(limit - len(prompt_ids), config.max_output_tokens or limit)
         if params.min_tokens > most:
             raise RequestError(
                 f"min_tokens exceeds the {most} tokens that this reply can have. Lower it.", "min_tokens"
@@ -147,17 +147,17 @@ class RequestFactory:
             top_p=params.top_p,
         )
 
-    def _processing(self, params: SamplingParams, prompt_thought: int) -> Processing:
+    def _processing(self, params: SamplingParams, prompt_thinking_tokens: int) -> LogitsProcessing:
         if params.thinking_token_budget >= 0 and not self._config.thinking_markers:
             raise RequestError(
                 "thinking_token_budget needs a server with reasoning_parser or reasoning_config.",
                 "thinking_token_budget",
             )
         words = self._tokenise_bad_words(params.bad_words)
-        # A grammar's own masks hold `min_tokens`.
+        # With a grammar, its bitmasks enforce `min_tokens`.
         masks_stops = params.min_tokens and not params.structured_outputs
         stop_ids = {*params.stop_token_ids, *self._config.eos_token_ids} if masks_stops else set()
-        return Processing(
+        return LogitsProcessing(
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
@@ -167,7 +167,7 @@ class RequestFactory:
             early_stop_ids=sorted(token for token in stop_ids if token < self._vocab_size),
             bad_words=[word for word in words if len(word) > 1],
             thinking_budget=min(params.thinking_token_budget, self._config.max_model_len),
-            prompt_thought=prompt_thought,
+            prompt_thinking_tokens=prompt_thinking_tokens,
         )
 
     def _tokenise_bad_words(self, words: list[str]) -> list[list[int]]:
@@ -186,13 +186,13 @@ class RequestFactory:
                 sequences.append(tokens)
         return sequences
 
-    def _scoring(self, params: SamplingParams) -> Scoring:
+    def _logprobs_request(self, params: SamplingParams) -> LogprobsRequest:
         most = self._config.options.max_logprobs
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > most:
                 param = params.name_of(name)
                 raise RequestError(f"{param} exceeds this server's max_logprobs, {most}. Lower it.", param)
         num_top = params.logprobs if params.logprobs is not None else 0 if params.logprob_token_ids else -1
-        return Scoring(
+        return LogprobsRequest(
             num_top, params.logprob_token_ids, -1 if params.prompt_logprobs is None else params.prompt_logprobs
         )

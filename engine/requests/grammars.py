@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from msgspec.structs import replace
 
-from ..config.resolved import EngineConfig
+from ..config.engine_config import EngineConfig
 from ..messages import Grammar
 from .errors import RequestError
 from .params import MAX_GRAMMAR_CHARACTERS, StructuredOutputs
@@ -20,7 +20,7 @@ from .schemas.rewrite import rewrite_schema
 # Terse errors, which leave out the grammar and the parser's state.
 LIMITS = LLParserLimits(verbose_errors=False)
 _LONGEST_ERROR = 500
-# A trial is judged by its own limit on CPU time. This is for one that gets no CPU.
+# A trial has its own limit on CPU time. This deadline is for one that gets no CPU.
 _TRIAL_TIMEOUT_S = 300
 _COSTLY_S = 0.2
 # Room for any usual layout. Without a bound, a model that the grammar overrules can write blanks until max_tokens.
@@ -90,7 +90,7 @@ class Verdict(NamedTuple):
 
 
 def _try_apart(*arguments: object) -> bool:
-    """Whether the grammar compiles. Raises a `CalledProcessError` if trying would have endangered this process."""
+    """Compiles the grammar in a child process. Raises a `CalledProcessError` if that crashed or hit a limit."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
     try:
         given = json.dumps(arguments).encode()

@@ -1,4 +1,4 @@
-"""The memory that a client's JSON would take once parsed, found from its bytes before any of it is built."""
+"""Estimates the memory that a client's JSON would take once parsed, from its bytes and before parsing it."""
 
 import re
 from codecs import BOM_UTF8

@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from ...kernels.limits import MAX_BAD_SEQUENCES, MAX_BIASES, MAX_LOGPROB_IDS
+from ...kernels.sampling.limits import MAX_BAD_SEQUENCES, MAX_BIASES, MAX_LOGPROB_IDS
 from ..config.options import FromJson
-from ..config.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from ..config.schema import FieldError, ListOf
+from ..config.validation.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
+from ..config.validation.schema import FieldError, ListOf
 from .json_budget import WithinBudget
 from .unknown_fields import RequestSchema
 
@@ -20,15 +20,15 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def small_mapping(most_keys: int, most_key_characters: int) -> BeforeValidator:
+def small_mapping(max_keys: int, max_key_characters: int) -> BeforeValidator:
     """pydantic would check a mapping's size only after all its entries, and copy a long key into each error."""
 
     def check(given: Any) -> Any:
         if isinstance(given, dict):
-            if len(given) > most_keys:
-                raise ValueError(f"has {len(given)} keys, and may have at most {most_keys}.")
-            if any(isinstance(key, str) and len(key) > most_key_characters for key in given):
-                raise ValueError(f"a key may have at most {most_key_characters} characters.")
+            if len(given) > max_keys:
+                raise ValueError(f"has {len(given)} keys, and may have at most {max_keys}.")
+            if any(isinstance(key, str) and len(key) > max_key_characters for key in given):
+                raise ValueError(f"a key may have at most {max_key_characters} characters.")
         return given
 
     return BeforeValidator(check)
@@ -61,7 +61,7 @@ class Prediction(RequestSchema):
 
 
 class StructuredOutputs(RequestSchema):
-    UNBUILT: ClassVar = {
+    UNSUPPORTED: ClassVar = {
         "disable_additional_properties": (False,),
         **dict.fromkeys(("structural_tag", "whitespace_pattern"), ()),
     }
@@ -74,7 +74,7 @@ class StructuredOutputs(RequestSchema):
     disable_any_whitespace: bool = False
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in given.items() if (key, value) != ("json_object", False)}
 
     @model_validator(mode="after")
@@ -127,7 +127,7 @@ class SamplingParams(RequestSchema):
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         # As a number, false would be 0, which asks for the token's own logprob.
         return {key: value for key, value in given.items() if not (key in _COUNTS and value is False)}
 

@@ -14,13 +14,13 @@ from typing import Any, ClassVar
 from prometheus_client import Counter, Metric
 from pydantic import BaseModel, model_validator
 
-from ..config.schema import FieldError, Schema
+from ..config.validation.schema import FieldError, Schema
 
 logger = logging.getLogger(__name__)
 
 # A body can hold 330,000 names. Those beyond this many are only counted.
-MOST_EXAMINED_NAMES = 128
-MOST_LOGGED_NAMES = 1024
+MAX_EXAMINED_NAMES = 128
+MAX_LOGGED_NAMES = 1024
 _NAME_CHARACTERS = 64
 # Fields of other servers, gateways and clients that happen to be close to one of ours.
 _NOT_TYPOS = frozenset(
@@ -62,11 +62,11 @@ def collect_metrics() -> list[Metric]:
 
 def _log(names: Iterable[str]) -> None:
     with _logging:
-        new = list(islice((name for name in names if name not in _logged), MOST_LOGGED_NAMES - len(_logged)))
+        new = list(islice((name for name in names if name not in _logged), MAX_LOGGED_NAMES - len(_logged)))
         _logged.update(new)
-        is_full = len(_logged) == MOST_LOGGED_NAMES
+        is_full = len(_logged) == MAX_LOGGED_NAMES
     if new:
-        ending = " No more names will be logged." * is_full
+        ending = " No more names will be logged." if is_full else ""
         logger.warning("ignoring unknown request fields: %s.%s", json.dumps(list(dict.fromkeys(new))), ending)
 
 
@@ -100,32 +100,34 @@ class Screened:
         if (found := _found.get()) is None or given.keys() <= known:
             return
         found.count += sum(name not in known for name in given)
-        for name in islice((each for each in given if each not in known), MOST_EXAMINED_NAMES - len(found.names)):
+        for name in islice((each for each in given if each not in known), MAX_EXAMINED_NAMES - len(found.names)):
             # A typo of an ignored key does no harm.
-            if given[name] is not None and (meant := meant_by(name, _heeded_by(cls))):
+            if given[name] is not None and (meant := meant_by(name, _significant_to(cls))):
                 raise FieldError(name, f"unknown name. Did you mean {cls.REPLACED.get(meant, meant)}?")
             found.names[cls, name[:_NAME_CHARACTERS]] = None
 
 
 class RequestSchema(Screened, Schema):
-    """The base of a request's body, and of the objects in it. `respell` sees only fields and `UNBUILT` keys."""
+    """The base of a request's body, and of the objects in it. `normalize` sees only fields and `UNSUPPORTED` keys."""
 
 
 @cache
 def _read_by(part: Any) -> frozenset[str]:
     if not issubclass(part, BaseModel):
         return frozenset(each.name for each in fields(part))
-    return frozenset(each.alias or name for name, each in part.model_fields.items()).union(getattr(part, "UNBUILT", ()))
+    return frozenset(each.alias or name for name, each in part.model_fields.items()).union(
+        getattr(part, "UNSUPPORTED", ())
+    )
 
 
 @cache
-def _heeded_by(part: Any) -> frozenset[str]:
+def _significant_to(part: Any) -> frozenset[str]:
     return _read_by(part).union(part.REPLACED)
 
 
 @cache
 def _known_to(part: Any) -> frozenset[str]:
-    return _heeded_by(part).union(part.IGNORED)
+    return _significant_to(part).union(part.IGNORED)
 
 
 def meant_by(name: str, known: frozenset[str]) -> str | None:

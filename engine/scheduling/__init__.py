@@ -1,1 +1,1 @@
-"""Admission, KV blocks and step plans: integer bookkeeping, with no tensors."""
+"""The scheduler and the DP coordinator: integer bookkeeping, with no tensors."""

@@ -1,11 +1,11 @@
-"""Resets of the prefix cache. Each changes the salt of later requests, so that they find nothing from before."""
+"""Resets the prefix cache by changing the salt of later requests, so that they match no older block."""
 
 
 class CacheResets:
     """No block is touched, so running requests go on. What they cache keeps the old salt, and is evicted in time."""
 
     def __init__(self) -> None:
-        self._counts: dict[str, int] = {}  # by tenant, with whose id its salts begin
+        self._counts: dict[str, int] = {}  # by tenant id, which is the prefix of that tenant's salts
 
     def reset(self, tenant_id: str) -> None:
         # A new dict, since the scheduler's thread may be reading this one.

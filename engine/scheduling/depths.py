@@ -1,43 +1,76 @@
-"""How many drafts a scheduler grants: what the draft role wishes for, under the operator's limits."""
+"""The one place that decides how many drafts each request gets in a step.
 
-from ..config.resolved import EngineConfig
-from ..messages import Depths, Wishes
+The inputs are the configured depth or the adaptive policy's recommendation, the operator's limits, and what fits.
+The result goes into the plan. A drafter may deliver fewer drafts than the plan has rows for, and never more.
+"""
+
+from typing import NamedTuple
+
+from ..config.engine_config import EngineConfig
+from ..messages import DepthByRequest, DraftLengths
 from .sequence import Sequence
 
 
-class DepthRules:
+class StepDepth(NamedTuple):
+    max_drafts: int = 0  # rows to verify
+    neural_drafts: int = 0  # how many of them the draft model or head fills, unless a lookup is better
+    awaits_drafts: bool = False  # some come from the draft role, so the forward pass waits for it
+
+
+class DepthController:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self.ceiling = self.most = config.depth
+        self.depth_limit = config.depth  # the operator's, which survives rebuilds
+        self.max_depth = config.depth  # for this step's batch size
         self.reset()
 
     def reset(self) -> None:
-        """For each epoch. The ceiling stays."""
         config = self._config
         self.has_draft_role = config.depth > 0
+        # An adaptive engine has no drafts until the policy recommends some.
         depth = 0 if config.adapts_depth else config.depth
-        self._from_head, self._from_role = Depths(depth), Depths(depth if config.draft or config.lookup_method else 0)
+        self._neural = DepthByRequest(depth if config.head or config.draft else 0)
+        self._lookup = DepthByRequest(depth if config.lookup_method else 0)
 
-    def grant(self, wishes: Wishes) -> None:
+    def take_recommendation(self, lengths: DraftLengths) -> None:
         if self.has_draft_role:
-            self._from_head, self._from_role = wishes.from_head, wishes.from_role
+            self._neural, self._lookup = lengths.neural, lengths.lookup
 
     def lose_draft_role(self) -> None:
-        self.has_draft_role, self._from_role = False, Depths()
+        """A head runs on the target's ranks, so it goes on at its last depth."""
+        self.has_draft_role, self._lookup = False, DepthByRequest()
+        if not self._config.head:
+            self._neural = DepthByRequest()
 
     def begin_step(self, num_requests: int) -> None:
         if self._config.depth:
-            self.most = min(self.ceiling, self._config.speculation.depth_for(num_requests))
+            self.max_depth = min(self.depth_limit, self._config.speculation.depth_for(num_requests))
 
-    def from_role(self, sequence: Sequence) -> int:
-        request = sequence.request
-        is_fixed = request.prediction and self.has_draft_role and not self._config.adapts_depth
-        return min(self.most if is_fixed else self._from_role.of(request.request_id), request.max_drafts, self.most)
+    def to_verify(self, sequence: Sequence, spare_rows: int) -> StepDepth:
+        """For a decoding request in this step."""
+        request, has_head = sequence.request, self._config.head is not None
+        limit = min(request.max_drafts, self.max_depth, spare_rows, sequence.tokens_left - 1)
+        # A head made this step's drafts at the end of the last one.
+        neural = min(limit, sequence.next_drafts if has_head else self._neural.of(request.request_id))
+        lookup = min(limit, self._lookup.of(request.request_id))
+        if request.prediction and self.has_draft_role and not self._config.adapts_depth:
+            lookup = limit
+        return StepDepth(max(neural, lookup), neural, awaits_drafts=lookup > 0 or (neural > 0 and not has_head))
 
-    def from_head(self, sequence: Sequence) -> int:
-        """How many a head should make after the next step that samples. That step and the next add a token."""
+    def for_head(self, sequence: Sequence, is_prefill: bool = False) -> int:
+        """The drafts that a head makes at the end of this step, for the next."""
         head, request = self._config.head, sequence.request
-        if head is None or not (wished := self._from_head.of(request.request_id)):
+        if head is None or not (depth := self._neural.of(request.request_id)):
             return 0
-        positions_left = head.spec.blocks.max_positions - (request.max_len - sequence.room)
-        return max(0, min(wished, request.max_drafts, self.most, sequence.room - 2, positions_left))
+        # This step and the next each add one token of the target's own.
+        tokens_left = sequence.tokens_left - 2
+        positions_left = head.spec.blocks.max_positions - (request.max_len - sequence.tokens_left)
+        depth = min(depth, request.max_drafts, self.max_depth, tokens_left, positions_left)
+        if is_prefill:
+            # The depth may have risen since the prompt got its blocks.
+            depth = min(depth, len(sequence.blocks) * self._config.options.block_size - sequence.prefill_end)
+        return max(0, depth)
+
+    def lookahead(self, sequence: Sequence) -> int:
+        """The KV slots that a head needs beyond the target's. It writes one even when it does not draft."""
+        return max(1, self.for_head(sequence)) if self._config.head else 0

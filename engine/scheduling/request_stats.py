@@ -1,4 +1,4 @@
-"""The lengths and phases of requests that end by a stop or their length, as vLLM defines them."""
+"""Histograms of finished requests' lengths and phases, as vLLM defines them."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ class RequestStats:
     def __init__(self, metrics: SchedulerMetrics, clock: Callable[[], float]) -> None:
         self._metrics, self._clock = metrics, clock
 
-    def note_join(self, sequence: Sequence) -> None:
+    def note_first_step(self, sequence: Sequence) -> None:
         if sequence.first_step_s is None:
             sequence.first_step_s = self._clock()
 
@@ -20,7 +20,7 @@ class RequestStats:
         if sequence.num_outputs == 1:
             sequence.first_token_s = self._clock()
 
-    def note_answer(self, sequence: Sequence) -> None:
+    def note_finish(self, sequence: Sequence) -> None:
         request, metrics, now_s = sequence.request, self._metrics, self._clock()
         num_prompt_tokens = len(request.prompt_ids)
         metrics.prompt_length.observe(num_prompt_tokens)

@@ -1,4 +1,4 @@
-"""The scheduler role: decides each step from upper bounds, without waiting to learn what the last one accepted."""
+"""The scheduler: plans each step from upper bounds, without waiting to learn what the last step accepted."""
 
 import time
 from collections import deque
@@ -6,39 +6,39 @@ from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..capture.orders import CaptureNews
-from ..config.resolved import EngineConfig
-from ..layout import VERIFIER
+from ..capture.messages import CaptureStatus
+from ..config.engine_config import EngineConfig
+from ..config.parallel import VERIFIER
 from ..messages import (
     DECODING,
     Abort,
-    Ceiling,
     Commit,
-    Compiled,
-    DraftsOff,
-    Entry,
-    Go,
+    DepthLimit,
+    DrafterLost,
+    DraftLengths,
+    GrammarReady,
     Heartbeat,
-    Join,
     Message,
+    NewRequest,
+    PlanEntry,
     Reject,
     Request,
+    StepStart,
     Submit,
-    Wishes,
 )
 from ..metrics import SchedulerMetrics
-from ..role import Epoch, Post, Role
+from ..role import Epoch, Role, RoleContext
 from ..supervision.crashes import OUTPUTS_TO_CLEAR
-from ..transfer.orders import Fetched, LeaseEnded, Settled
+from ..transfer.messages import BlocksSettled, FetchEnded, LeaseEnded
 from .backlog import Backlog, queued_tokens
-from .blocks import BlockPool
+from .block_pool import BlockPool
 from .cache_resets import CacheResets
-from .captures import CaptureBooks
-from .depths import DepthRules
-from .issuer import Issuer
+from .captures import CaptureTracker
+from .depths import DepthController, StepDepth
+from .plan_sender import PlanSender
 from .request_stats import RequestStats
 from .sequence import Sequence
-from .transfers import TransferBooks
+from .transfers import TransferTracker
 
 _priority = attrgetter("request.priority")
 
@@ -46,90 +46,89 @@ _priority = attrgetter("request.priority")
 class _Work(NamedTuple):
     sequence: Sequence
     num_tokens: int
-    max_drafts: int
-    missing_blocks: int
-    awaits_drafts: bool = False
+    depth: StepDepth = StepDepth()
+    missing_blocks: int = 0
 
 
 class Scheduler(Role):
-    def __init__(self, config: EngineConfig, post: Post) -> None:
-        super().__init__(config, post)
-        self._metrics = SchedulerMetrics(config, post.seat.group, self.registry)
+    def __init__(self, config: EngineConfig, context: RoleContext) -> None:
+        super().__init__(config, context)
+        self._metrics = SchedulerMetrics(config, context.actor_id.dp_rank, self.registry)
         self._stats = RequestStats(self._metrics, self.clock)
-        self._captures = CaptureBooks(self)
+        self._captures = CaptureTracker(self)
         self._resets = CacheResets()
         self._has_started = False
         self._metrics.queued_tokens.set_function(lambda: self.backlog().queued_tokens)
-        self._depths = DepthRules(config)
-        self._metrics.ceiling.set_function(lambda: self._depths.ceiling)
+        self._depths = DepthController(config)
+        self._metrics.depth_limit.set_function(lambda: self._depths.depth_limit)
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
         self._pool = BlockPool(epoch.num_blocks)
         self._depths.reset()
-        self._issuer = Issuer(self, self._depths)
-        self._transfers = TransferBooks(self, self._pool)
+        self._sender = PlanSender(self, self._depths)
+        self._transfers = TransferTracker(self, self._pool)
         self._is_board_stale = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
-        self._following: dict[str, Sequence] = {}  # they wait for another request's transfer
+        self._awaiting_transfer: dict[str, Sequence] = {}  # waiting for another request's KV transfer
         self._waiting: dict[str, Sequence] = {}  # in order of arrival
         self._preempted: deque[Sequence] = deque()
-        self._seated: dict[str, Sequence] = {}  # they have their slot and blocks, and join the next step
+        self._admitted: dict[str, Sequence] = {}  # have an index and blocks, and enter the next step
         self._running: dict[str, Sequence] = {}  # oldest first
-        self._free_slots = list(reversed(range(self.config.max_requests)))
-        self._in_flight: deque[list[tuple[Sequence, Entry]]] = deque()  # batches, from their offer to their commit
+        self._free_indices = list(reversed(range(self.config.max_requests)))
+        self._in_flight: deque[list[tuple[Sequence, PlanEntry]]] = deque()  # batches that are not yet committed
         self._has_started = True
 
     def receive(self, message: Message) -> None:
         if isinstance(message, Commit):
             self._metrics.steps.inc()
-            if self._issuer.end_step():
+            if self._sender.end_step():
                 self._commit(message)
-        elif isinstance(message, Go):
-            self._issuer.issue(message.header, message.has_batch)
-        elif isinstance(message, Compiled):
+        elif isinstance(message, StepStart):
+            self._sender.send_plan(message.header, message.has_batch)
+        elif isinstance(message, GrammarReady):
             if sequence := self._compiling.pop(message.request_id, None):
                 self._enqueue(sequence)
-        elif isinstance(message, DraftsOff):
+        elif isinstance(message, DrafterLost):
             self._depths.lose_draft_role()
-        elif isinstance(message, Wishes):
-            self._depths.grant(message)
-        elif isinstance(message, Ceiling):
-            self._depths.ceiling = message.depth
+        elif isinstance(message, DraftLengths):
+            self._depths.take_recommendation(message)
+        elif isinstance(message, DepthLimit):
+            self._depths.depth_limit = message.depth
         elif isinstance(message, Submit):
             self._submit(message.request, message.reply_to)
-            # Sent on from here, it reaches the verifier in order with the plans.
-            self.send(self.colleague(VERIFIER), message)
+            # Forwarded from here, so that it reaches the verifier in order with the plans.
+            self.send(self.group_peer(VERIFIER), message)
         elif isinstance(message, Abort):
             self._abort(message.request_id)
-            self.send(self.colleague(VERIFIER), message)
+            self.send(self.group_peer(VERIFIER), message)
         elif isinstance(message, Heartbeat):
-            self.send(self.colleague(VERIFIER), message)
-        elif isinstance(message, Fetched) and message.request_id in self._transfers.wanted:
+            self.send(self.group_peer(VERIFIER), message)
+        elif isinstance(message, FetchEnded) and message.request_id in self._transfers.wanted:
             self._end_transfer(message.request_id, message.failure)
-        elif isinstance(message, Settled):
+        elif isinstance(message, BlocksSettled):
             self._transfers.settle(message.request_id)
         elif isinstance(message, LeaseEnded):
             self._transfers.end_lease(message.request_id)
-        elif isinstance(message, CaptureNews):
+        elif isinstance(message, CaptureStatus):
             self._captures.note(message)
 
     def backlog(self) -> Backlog:
-        """Called from another thread, so that no step pays for it. Each queue is copied in one go."""
+        """Called from another thread, so that no step pays for it. Each queue is copied atomically."""
         if not self._has_started:
             return Backlog()
-        queues = (self._compiling.values(), self._following.values(), self._waiting.values(), self._preempted)
+        queues = (self._compiling.values(), self._awaiting_transfer.values(), self._waiting.values(), self._preempted)
         waiting = [each for queue in queues for each in list(queue)]
-        seated = [*self._running.values(), *self._seated.values()]
+        admitted = [*self._running.values(), *self._admitted.values()]
         shares_free = (
-            len(self._free_slots) / self.config.max_requests,
+            len(self._free_indices) / self.config.max_requests,
             self._pool.num_available / self._pool.num_blocks,
         )
-        is_idle = not (waiting or seated or self._transfers.filling or self._transfers.leased)
-        return Backlog(queued_tokens(waiting, seated), 1 - min(shares_free), is_idle)
+        is_idle = not (waiting or admitted or self._transfers.receiving or self._transfers.leased)
+        return Backlog(queued_tokens(waiting, admitted), 1 - min(shares_free), is_idle)
 
     def reset_prefix_cache(self, tenant_id: str = "") -> None:
-        """Of that tenant, or of all. It may be called from another thread, and holds for each later `Submit`."""
+        """For that tenant, or for all. It is thread-safe, and applies to every later `Submit`."""
         self._resets.reset(tenant_id)
 
     def _submit(self, request: Request, reply_to: str) -> None:
@@ -144,23 +143,23 @@ class Scheduler(Role):
             self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        queue = self._following if sequence.request.follows in self._transfers.wanted else self._waiting
+        queue = self._awaiting_transfer if sequence.request.follows in self._transfers.wanted else self._waiting
         queue[sequence.request.request_id] = sequence
 
     def tick(self) -> bool:
-        for request_id in list(self._following):
-            self._enqueue(self._following.pop(request_id))
-        while len(self._in_flight) < self.config.steps_in_flight and self._issuer.takes_batch and self._plan_step():
+        for request_id in list(self._awaiting_transfer):
+            self._enqueue(self._awaiting_transfer.pop(request_id))
+        while len(self._in_flight) < self.config.steps_in_flight and self._sender.takes_batch and self._plan_step():
             pass
-        self._issuer.report_progress()
+        self._sender.report_progress()
         if self._is_board_stale:
             self._show_requests()
         leased, quarantined = self._transfers.leased.values(), self._transfers.quarantined.values()
-        if not (self._running or self._in_flight or self._seated or self._transfers.filling):
+        if not (self._running or self._in_flight or self._admitted or self._transfers.receiving):
             self._pool.audit_idle(leased, quarantined)
         self._metrics.running.set(len(self._running))
-        queues = (self._compiling, self._following, self._waiting, self._preempted, self._transfers.filling)
-        self._metrics.waiting.set(sum(map(len, queues)) + len(self._seated))
+        queues = (self._compiling, self._awaiting_transfer, self._waiting, self._preempted, self._transfers.receiving)
+        self._metrics.waiting.set(sum(map(len, queues)) + len(self._admitted))
         self._metrics.leased.set(sum(map(len, leased)))
         self._metrics.quarantined.set(sum(map(len, quarantined)))
         self._metrics.cache_usage.set(1 - self._pool.num_available / self._pool.num_blocks)
@@ -175,52 +174,53 @@ class Scheduler(Role):
         self._depths.begin_step(len(self._running))
         work = self._running_work()
         while sum(each.missing_blocks for each in work) > self._pool.num_available:
-            # Steps in flight may free blocks, and a victim's blocks could not be reused before they end.
+            # Steps in flight may free blocks. A preempted request's blocks are not free before those steps end either.
             if self._in_flight:
                 return False
             self._preempt_last()
             work = self._running_work()
-        entries = [self._enter(each) for each in work]
+        entries = [self._make_entry(each) for each in work]
 
-        joins = []
-        rows_left = self.config.max_batch_rows - sum(each.num_tokens + each.max_drafts for each in work)
-        while rows_left > 0 and (join := self._admit_next()):
-            sequence = self._running[join.request_id]
+        new_requests = []
+        rows_left = self.config.max_batch_rows - sum(each.num_tokens + each.depth.max_drafts for each in work)
+        while rows_left > 0 and (new_request := self._admit_next()):
+            sequence = self._running[new_request.request_id]
             chunk = min(rows_left, sequence.prefill_left)
-            joins.append(join)
-            entries.append(self._enter(_Work(sequence, chunk, 0, 0)))
+            new_requests.append(new_request)
+            entries.append(self._make_entry(_Work(sequence, chunk)))
             rows_left -= chunk
         if not entries:
             return False
-        if joins:
+        if new_requests:
             self._show_requests()
         self._in_flight.append(entries)
-        self._issuer.offer(joins, [entry for _, entry in entries], any(each.awaits_drafts for each in work))
+        self._sender.submit_batch(
+            new_requests, [entry for _, entry in entries], any(each.depth.awaits_drafts for each in work)
+        )
         return True
 
     def _running_work(self) -> list[_Work]:
-        """Every running request gets one row; the rest of the budget goes to drafts and prompts, oldest first."""
-        active = [sequence for sequence in self._running.values() if sequence.room > 0]
+        """Every running request gets one row.
+
+        The rest of the token budget goes to drafts and prefills, oldest first.
+        """
+        active = [sequence for sequence in self._running.values() if sequence.tokens_left > 0]
         spare_rows = self.config.max_batch_rows - len(active)
         work = []
         for sequence in active:
             if sequence.prefill_left:
                 extra = min(spare_rows, sequence.prefill_left - 1)
-                work.append(_Work(sequence, 1 + extra, 0, 0))
+                work.append(_Work(sequence, 1 + extra))
             else:
-                from_role = self._depths.from_role(sequence)
-                extra = min(spare_rows, max(from_role, sequence.next_drafts), self._depths.most, sequence.room - 1)
-                cells = sequence.cells_after_step(extra + self._lookahead(sequence))
-                missing = self.config.blocks_for(cells) - len(sequence.blocks)
-                work.append(_Work(sequence, 1, extra, max(0, missing), from_role > 0 and extra > 0))
+                depth = self._depths.to_verify(sequence, spare_rows)
+                extra = depth.max_drafts
+                num_slots = sequence.slots_after_step(extra + self._depths.lookahead(sequence))
+                missing = self.config.blocks_for(num_slots) - len(sequence.blocks)
+                work.append(_Work(sequence, 1, depth, max(0, missing)))
             spare_rows -= extra
         return work
 
-    def _lookahead(self, sequence: Sequence) -> int:
-        """A head writes one position beyond the target even when it does not draft."""
-        return max(1, self._depths.from_head(sequence)) if self.config.head else 0
-
-    def _enter(self, work: _Work) -> tuple[Sequence, Entry]:
+    def _make_entry(self, work: _Work) -> tuple[Sequence, PlanEntry]:
         sequence = work.sequence
         start = DECODING
         if sequence.prefill_left:
@@ -231,32 +231,37 @@ class Scheduler(Role):
         sequence.blocks += self._pool.allocate(work.missing_blocks)
         new_blocks = sequence.blocks[sequence.num_announced_blocks :]
         sequence.num_announced_blocks = len(sequence.blocks)
-        sequence.next_drafts = self._depths.from_head(sequence) if samples else 0
-        if start != DECODING:
-            # The depth may have risen since the prompt got its blocks.
-            last_cell = len(sequence.blocks) * self.config.options.block_size
-            sequence.next_drafts = min(sequence.next_drafts, last_cell - sequence.prefill_end)
+        sequence.next_drafts = self._depths.for_head(sequence, is_prefill=start != DECODING) if samples else 0
         sequence.steps_in_flight += 1
-        sequence.fewest_in_flight += samples
-        sequence.most_in_flight += samples + work.max_drafts
-        constrained = samples and sequence.request.grammar is not None
-        sizes = (work.num_tokens, work.max_drafts)
-        return sequence, Entry(sequence.slot, start, *sizes, samples, new_blocks, constrained, sequence.next_drafts)
+        if samples:
+            sequence.min_in_flight += 1
+            sequence.max_in_flight += 1 + work.depth.max_drafts
+        return sequence, PlanEntry(
+            request_index=sequence.request_index,
+            start=start,
+            num_tokens=work.num_tokens,
+            max_drafts=work.depth.max_drafts,
+            samples=samples,
+            new_blocks=new_blocks,
+            is_constrained=samples and sequence.request.grammar is not None,
+            next_drafts=sequence.next_drafts,
+            neural_drafts=work.depth.neural_drafts,
+        )
 
-    def _admit_next(self) -> Join | None:
-        while not self._seated:
-            if (seated := self._seat_next()) is None:
+    def _admit_next(self) -> NewRequest | None:
+        while not self._admitted:
+            if (admitted := self._allocate_next()) is None:
                 return None
-            if not self._transfers.pull(seated, self._issuer.num_committed):
-                self._seated[seated.request.request_id] = seated
-        sequence = self._seated.pop(next(iter(self._seated)))
+            if not self._transfers.pull(admitted, self._sender.num_committed):
+                self._admitted[admitted.request.request_id] = admitted
+        sequence = self._admitted.pop(next(iter(self._admitted)))
         request, head = sequence.request, self.config.head
-        # The cache holds no states, and each of a head's stages needs one from a position further back.
+        # Hidden states are not cached, so each of a head's stages needs one cached position recomputed.
         sequence.next_prefill = max(0, sequence.num_cached - (head.spec.num_stages if head else 0))
         self._running[request.request_id] = sequence
-        self._stats.note_join(sequence)
-        return Join(
-            slot=sequence.slot,
+        self._stats.note_first_step(sequence)
+        return NewRequest(
+            request_index=sequence.request_index,
             request_id=request.request_id,
             token_ids=sequence.token_ids.copy(),
             num_cached=sequence.num_cached,
@@ -265,8 +270,8 @@ class Scheduler(Role):
             max_drafts=request.max_drafts,
             num_prompt_tokens=len(request.prompt_ids),
             processing=request.processing,
-            scoring=request.scoring,
-            scores_prompt=sequence.scores_prompt,
+            logprobs=request.logprobs,
+            wants_prompt_logprobs=sequence.wants_prompt_logprobs,
             is_captured=sequence.is_captured,
             cache_salt=sequence.salt,
             wants_lease=request.wants_lease,
@@ -274,70 +279,70 @@ class Scheduler(Role):
             prediction=request.prediction,
         )
 
-    def _seat_next(self) -> Sequence | None:
-        """Gives the head of the queue a slot and blocks for its whole prompt, so that no prefill is left half done."""
-        if not self._free_slots or (sequence := self._most_urgent()) is None:
+    def _allocate_next(self) -> Sequence | None:
+        """Allocates a request index, and blocks for the whole prompt, so that no prefill is left half done."""
+        if not self._free_indices or (sequence := self._next_waiting()) is None:
             return None
         request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
-        caching = self.config.caches_prefixes and not (sequence.scores_prompt or sequence.is_captured)
+        caching = self.config.caches_prefixes and not (sequence.wants_prompt_logprobs or sequence.is_captured)
         # The last token is always computed, for its logits.
         hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
-        missing = self.config.blocks_for(sequence.cells_after_step(self._lookahead(sequence))) - len(hits)
-        # One spare block for each running request keeps a newcomer from being preempted at once.
-        num_spare = len(self._running) + len(self._transfers.filling)
-        if missing + self._pool.count_unheld(hits) + num_spare > self._pool.num_available:
+        missing = self.config.blocks_for(sequence.slots_after_step(self._depths.lookahead(sequence))) - len(hits)
+        # One spare block for each running request keeps the new one from being preempted at once.
+        num_spare = len(self._running) + len(self._transfers.receiving)
+        if missing + self._pool.count_unreferenced(hits) + num_spare > self._pool.num_available:
             return None
 
         if sequence.was_preempted:
             self._preempted.remove(sequence)
         else:
             del self._waiting[request.request_id]
-        # One that was preempted or resumed has been counted.
+        # A preempted or resumed request was counted the first time.
         if not (sequence.was_preempted or request.resume_output_ids):
             self._metrics.queue_time.observe(max(0.0, time.time() - request.arrival_time_s))
             self._metrics.cache_queries.inc(length if caching else 0)
             self._metrics.cache_hits.inc(len(hits) * block_size)
-        self._pool.hold(hits)
-        sequence.take_slot(self._free_slots.pop(), hits)
+        self._pool.add_refs(hits)
+        sequence.take_index(self._free_indices.pop(), hits)
         sequence.blocks += self._pool.allocate(missing)
         return sequence
 
-    def _most_urgent(self) -> Sequence | None:
+    def _next_waiting(self) -> Sequence | None:
         queued = chain(self._preempted, self._waiting.values())
         return min(queued, key=_priority, default=None) if self.config.has_priorities else next(queued, None)
 
     def _end_transfer(self, request_id: str, failure: str) -> None:
         if not failure:
-            sequence = self._seated[request_id] = self._transfers.complete(request_id)
-            self._publish_blocks(sequence, sequence.num_cached)
+            sequence = self._admitted[request_id] = self._transfers.complete(request_id)
+            self._cache_blocks(sequence, sequence.num_cached)
         elif not self.config.transfer.recomputes:
             self._abort(request_id)
-            self.send(self.colleague(VERIFIER), Reject(self.epoch, request_id, f"the KV transfer failed: {failure}."))
+            self.send(self.group_peer(VERIFIER), Reject(self.epoch, request_id, f"the KV transfer failed: {failure}."))
         elif unfilled := self._transfers.give_up(request_id):
             self._requeue(unfilled)
 
     def _preempt_last(self) -> None:
-        """The youngest of the least urgent."""
+        """Preempts the newest request of the lowest priority."""
         victim = max(reversed(self._running.values()), key=_priority)
         self._requeue(self._running.pop(victim.request.request_id))
         self._metrics.preemptions.inc()
 
     def _requeue(self, sequence: Sequence) -> None:
-        self._vacate(sequence)
+        self._free(sequence)
         sequence.was_preempted = True
         self._preempted.appendleft(sequence)
 
     def _abort(self, request_id: str) -> None:
         unfilled = self._transfers.give_up(request_id)
-        if sequence := unfilled or self._seated.pop(request_id, None) or self._running.pop(request_id, None):
+        if sequence := unfilled or self._admitted.pop(request_id, None) or self._running.pop(request_id, None):
             sequence.ended = True
             if not sequence.steps_in_flight:
-                self._retire(sequence)
-        elif sequence := self._unqueue(request_id):
+                self._finish(sequence)
+        elif sequence := self._remove_from_queues(request_id):
             self._captures.end(sequence)
 
-    def _unqueue(self, request_id: str) -> Sequence | None:
-        for queue in (self._waiting, self._compiling, self._following):
+    def _remove_from_queues(self, request_id: str) -> Sequence | None:
+        for queue in (self._waiting, self._compiling, self._awaiting_transfer):
             if request_id in queue:
                 return queue.pop(request_id)
         if sequence := next((each for each in self._preempted if each.request.request_id == request_id), None):
@@ -345,45 +350,46 @@ class Scheduler(Role):
         return sequence
 
     def _commit(self, commit: Commit) -> None:
-        finished_slots = set(commit.finished_slots)
-        for (sequence, entry), run in zip(self._in_flight.popleft(), commit.runs, strict=True):
+        finished_indices = set(commit.finished_indices)
+        for (sequence, entry), sampled in zip(self._in_flight.popleft(), commit.sampled_ids, strict=True):
             sequence.steps_in_flight -= 1
-            sequence.fewest_in_flight -= entry.samples
-            sequence.most_in_flight -= entry.samples + entry.max_drafts
+            if entry.samples:
+                sequence.min_in_flight -= 1
+                sequence.max_in_flight -= 1 + entry.max_drafts
             if not sequence.ended:
-                if run:
-                    sequence.token_ids += run
+                if sampled:
+                    sequence.token_ids += sampled
                     sequence.num_outputs += 1
                     self._stats.note_output(sequence)
                     self._is_board_stale |= sequence.num_outputs == OUTPUTS_TO_CLEAR
-                if run or not entry.samples:
-                    # The target has not seen the newest token, and a draft model may not have seen the one before.
+                if sampled or not entry.samples:
+                    # The last token has no KV yet, and a draft model may lack that of the token before it too.
                     is_decoding = entry.start == DECODING
                     end = len(sequence.token_ids) - 2 if is_decoding else entry.start + entry.num_tokens
-                    self._publish_blocks(sequence, end)
-                if entry.slot in finished_slots:
-                    sequence.ended, sequence.is_answered = True, bool(run)
+                    self._cache_blocks(sequence, end)
+                if entry.request_index in finished_indices:
+                    sequence.ended, sequence.is_finished = True, bool(sampled)
                     del self._running[sequence.request.request_id]
-                    if run:
-                        self._stats.note_answer(sequence)
-                    if run and sequence.request.wants_lease:
+                    if sampled:
+                        self._stats.note_finish(sequence)
+                    if sampled and sequence.request.wants_lease:
                         self._transfers.lease(sequence, commit.step + 1)
             if sequence.ended and not sequence.steps_in_flight:
-                self._retire(sequence)
+                self._finish(sequence)
 
-    def _publish_blocks(self, sequence: Sequence, num_computed: int) -> None:
+    def _cache_blocks(self, sequence: Sequence, num_computed: int) -> None:
         num_full = num_computed // self.config.options.block_size
-        if self.config.caches_prefixes and num_full > sequence.num_published_blocks:
+        if self.config.caches_prefixes and num_full > sequence.num_cached_blocks:
             hashes = sequence.hashes(num_full)
-            for index in range(sequence.num_published_blocks, num_full):
-                self._pool.publish(sequence.blocks[index], hashes[index])
-            sequence.num_published_blocks = num_full
+            for index in range(sequence.num_cached_blocks, num_full):
+                self._pool.cache_block(sequence.blocks[index], hashes[index])
+            sequence.num_cached_blocks = num_full
 
-    def _retire(self, sequence: Sequence) -> None:
-        self._vacate(sequence)
+    def _finish(self, sequence: Sequence) -> None:
+        self._free(sequence)
         self._captures.end(sequence)
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
-        self._free_slots.append(sequence.slot)
+        self._free_indices.append(sequence.request_index)
         self._is_board_stale = True

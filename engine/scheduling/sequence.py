@@ -3,7 +3,7 @@
 import hashlib
 
 from ..messages import Request
-from .blocks import block_hash
+from .block_pool import block_hash
 
 
 class Sequence:
@@ -15,27 +15,27 @@ class Sequence:
         self.first_token_s = 0.0
         self.was_preempted = False
         self.ended = False
-        self.is_answered = False  # it ended by a stop or its length
+        self.is_finished = False  # it ended by a stop or its length, and not by an abort or error
         self.is_captured = False
         self._block_size = block_size
-        # Blocks without the draft model's keys and values must not be offered to a request that needs them.
+        # A request that needs the draft model's KV must not hit blocks that lack it.
         self._root_hash = hashlib.sha256(bytes([has_draft_kv]) + salt.encode()).digest()
         self._hashes: list[bytes] = []
-        self.take_slot(-1, [])
+        self.take_index(-1, [])
 
-    def take_slot(self, slot: int, cached_blocks: list[int]) -> None:
-        self.slot = slot
+    def take_index(self, request_index: int, cached_blocks: list[int]) -> None:
+        self.request_index = request_index
         self.blocks = cached_blocks
-        self.num_announced_blocks = 0  # named in a plan
-        self.num_published_blocks = len(cached_blocks)
+        self.num_announced_blocks = 0  # already sent in a plan
+        self.num_cached_blocks = len(cached_blocks)
         self.prefill_end = len(self.token_ids)
         self.num_cached = self.next_prefill = len(cached_blocks) * self._block_size
         self.is_received = False
-        self.next_drafts = 0  # the most that the next step can verify
+        self.next_drafts = 0  # drafts that the head has made for the next step
         self.steps_in_flight = 0
-        # Bounds on what the unacknowledged steps add.
-        self.fewest_in_flight = 0
-        self.most_in_flight = 0
+        # Bounds on the tokens that the steps in flight will add.
+        self.min_in_flight = 0
+        self.max_in_flight = 0
 
     def hashes(self, num_blocks: int) -> list[bytes]:
         size = self._block_size
@@ -45,19 +45,22 @@ class Sequence:
         return self._hashes[:num_blocks]
 
     @property
-    def scores_prompt(self) -> bool:
-        """The cache holds no logits, so such a prompt is computed whole."""
-        return self.request.scoring.num_prompt_top >= 0 and len(self.token_ids) == len(self.request.prompt_ids)
+    def wants_prompt_logprobs(self) -> bool:
+        """Prompt logprobs need every position's logits, so such a request skips the prefix cache."""
+        return self.request.logprobs.num_prompt_top >= 0 and len(self.token_ids) == len(self.request.prompt_ids)
 
     @property
     def prefill_left(self) -> int:
         return self.prefill_end - self.next_prefill
 
     @property
-    def room(self) -> int:
-        """The most tokens that could still be wanted after the steps in flight."""
-        return self.request.max_len - len(self.token_ids) - self.fewest_in_flight
+    def tokens_left(self) -> int:
+        """An upper bound on the tokens that it may still generate after the steps in flight."""
+        return self.request.max_len - len(self.token_ids) - self.min_in_flight
 
-    def cells_after_step(self, num_ahead: int) -> int:
-        """The most positions written by a step that goes so far beyond its newest token. The last is never fed."""
-        return min(len(self.token_ids) + self.most_in_flight + num_ahead, self.request.max_len - 1)
+    def slots_after_step(self, num_ahead: int) -> int:
+        """An upper bound on the KV slots in use after a step that goes `num_ahead` beyond the last token.
+
+        A request's final token is never an input, so it needs no slot.
+        """
+        return min(len(self.token_ids) + self.max_in_flight + num_ahead, self.request.max_len - 1)

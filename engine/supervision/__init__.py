@@ -1,1 +1,1 @@
-"""Noticing, explaining and bounding failures. Free of torch and Ray."""
+"""Detects, reports and bounds failures. It imports neither torch nor Ray."""

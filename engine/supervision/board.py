@@ -1,4 +1,4 @@
-"""What a role shows of itself, in memory that another process can read while it is stuck, suspended or dead."""
+"""A role's status board: shared memory that another process can read while the role is stuck, suspended or dead."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -19,7 +19,7 @@ class Activity(IntEnum):
     COMPILING = 4
     RUNNING = 5
     FAILED = 6
-    LOST_PEERS = 7  # it failed too, but for another's fault
+    LOST_PEERS = 7  # it failed because another rank did
 
 
 class Awaited(IntEnum):
@@ -28,12 +28,11 @@ class Awaited(IntEnum):
     MASKS = 2
 
 
-# STAGE is the activity before any failure. TURNS counts the role's ticks, and LAYERS the layers that a model has run on
-# the host, and the tensors that it has loaded. DEVICE_BYTES is the memory in use on its GPU. The last three are a
-# scheduler's.
-ACTIVITY, STAGE, DEVICE_BYTES, TURNS, LAYERS, AWAITED, PLANNED, COMMITTED, HAS_OFFER = range(9)
+# The words of a board. STAGE is the activity before any failure. TICKS counts the role's ticks. LAYERS counts the
+# layers launched and the tensors loaded. DEVICE_BYTES is the GPU memory in use. The last three are a scheduler's.
+ACTIVITY, STAGE, DEVICE_BYTES, TICKS, LAYERS, AWAITED, PLANNED, COMMITTED, HAS_BATCH = range(9)
 _PAGE_BYTES = 4096
-# The trace has whole pages to itself, since a GPU maps them.
+# The trace has whole pages to itself, since they are mapped into the GPU.
 _TRACE = _PAGE_BYTES // 8
 _WORDS_BYTES = _PAGE_BYTES + -(-layout.TRACE_WORDS * 8 // _PAGE_BYTES) * _PAGE_BYTES
 _ERROR = slice(_WORDS_BYTES, _WORDS_BYTES + 4 * _PAGE_BYTES)
@@ -51,8 +50,8 @@ class Position(NamedTuple):
     collectives: int  # entered in this phase or pass
 
 
-class Reading(NamedTuple):
-    """A board at one moment, with what the operating system says of its process."""
+class BoardSnapshot(NamedTuple):
+    """A snapshot of a board, with the state of its process."""
 
     words: np.ndarray
     trace: np.ndarray
@@ -62,7 +61,7 @@ class Reading(NamedTuple):
     is_alive: bool = True
     is_suspended: bool = False
     resident_bytes: int = 0
-    is_out_of_reach: bool = False  # its host does not answer, and this is the last that was read
+    is_out_of_reach: bool = False  # its host does not answer, so this is the last snapshot read
 
     @property
     def activity(self) -> Activity:
@@ -87,7 +86,7 @@ class Reading(NamedTuple):
         return Position(*self.trace[[layout.STEP, layout.PHASE, layout.PASS, layout.PHASE_COLLECTIVES]].tolist())
 
     def passes_through(self, step: int) -> int:
-        """The draft passes that a rank had ended, or a scheduler had planned, by the end of a recent step."""
+        """The total draft passes that a rank had run, or a scheduler had planned, by the end of a recent step."""
         return int(self.trace[layout.PASS_HISTORY + step % layout.HISTORY_STEPS]) if step >= 0 else 0
 
     def collectives(self) -> list[list[int]]:
@@ -97,9 +96,9 @@ class Reading(NamedTuple):
         return [lines[index % len(lines)] for index in range(max(0, count - len(lines)), count)]
 
 
-class Board:
+class StatusBoard:
     def __init__(self, memory: Any = None) -> None:
-        """`memory` is a buffer of BOARD_BYTES. Without one, the board is this process's own."""
+        """`memory` is a buffer of BOARD_BYTES. Without one, the board is private to this process."""
         self._bytes = np.zeros(BOARD_BYTES, np.uint8) if memory is None else np.frombuffer(memory, np.uint8)
         self.words = self._bytes[:_PAGE_BYTES].view(np.int64)
         self.trace = self._bytes[_PAGE_BYTES:_WORDS_BYTES].view(np.int64)
@@ -114,8 +113,8 @@ class Board:
         for place in (_ERROR, _REQUESTS, _ADVANCING):
             self._write(place, "")
 
-    def count_turn(self) -> None:
-        self.words[TURNS] += 1
+    def count_tick(self) -> None:
+        self.words[TICKS] += 1
 
     def count_layer(self) -> None:
         self.words[LAYERS] += 1
@@ -143,10 +142,11 @@ class Board:
         area = self._bytes[place]
         return area[8 : 8 + area[:8].view(np.int64)[0]].tobytes().decode(errors="replace")
 
-    def read(self, is_alive: bool = True, is_suspended: bool = False) -> Reading:
-        words, trace = self.words[: HAS_OFFER + 1].copy(), self.trace[: layout.TRACE_WORDS].copy()
-        # Until the start, a trace holds rehearsals, or the last epoch.
-        trace *= words[STAGE] >= Activity.COMPILING
-        return Reading(
+    def read(self, is_alive: bool = True, is_suspended: bool = False) -> BoardSnapshot:
+        words, trace = self.words[: HAS_BATCH + 1].copy(), self.trace[: layout.TRACE_WORDS].copy()
+        # Before the start, the trace holds warm-up passes or the last epoch.
+        if words[STAGE] < Activity.COMPILING:
+            trace[:] = 0
+        return BoardSnapshot(
             words, trace, self._text(_ERROR), self._text(_REQUESTS), self._text(_ADVANCING), is_alive, is_suspended
         )

@@ -1,4 +1,4 @@
-"""Faults that a rank can be told to have, for tests and drills."""
+"""Fault injection in a rank, for tests and drills."""
 
 import os
 import signal
@@ -9,8 +9,8 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from ...kernels.trace import Phase
-from ..config.schema import FieldError, Schema
-from .board import Activity, Board
+from ..config.validation.schema import FieldError, Schema
+from .board import Activity, StatusBoard
 
 _PHASES = {"forward": Phase.FORWARD, "verify": Phase.VERIFY, "draft": Phase.DRAFT}
 _LONGEST_S = 3600.0
@@ -19,11 +19,11 @@ _LONGEST_S = 3600.0
 class Fault(Schema):
     kind: Literal["skip_draft_pass", "stall", "compile", "raise", "die"]
     rank: NonNegativeInt
-    step: NonNegativeInt = 0  # it strikes at the first chance from this step on
+    step: NonNegativeInt = 0  # it fires at the first chance from this step on
     phase: Literal["forward", "verify", "draft"] = "forward"
     draft_pass: PositiveInt = 1
     seconds: float = Field(_LONGEST_S, gt=0, le=_LONGEST_S)
-    # With it, the fault strikes in every step of a request whose prompt holds this token, and outlives rebuilds.
+    # If set, the fault fires in every step of a request whose prompt has this token, also after rebuilds.
     token_id: NonNegativeInt | None = None
 
     @model_validator(mode="after")
@@ -43,11 +43,11 @@ class InjectedFault(RuntimeError):
 
 
 class FaultInjector:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: StatusBoard) -> None:
         self.armed: list[Fault] = []
         self._board = board
 
-    def strike(self, step: int, phase: Phase, draft_pass: int, prompts: Callable[[], Iterable[list[int]]]) -> None:
+    def fire(self, step: int, phase: Phase, draft_pass: int, prompts: Callable[[], Iterable[list[int]]]) -> None:
         """Called once the rank has entered `phase`."""
         fault = self._take(step, phase, draft_pass, prompts, is_skip=False)
         if fault is None:

@@ -1,14 +1,14 @@
-"""What the watchdog concludes, and the sentence that says it."""
+"""The watchdog's findings, and their one-sentence summaries."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...kernels.trace import Operation, Phase
-from ..layout import TARGET, Layout, Seat
-from .board import Position, Reading
+from ..config.parallel import TARGET, ActorId, ParallelLayout
+from .board import BoardSnapshot, Position
 
-Readings = Mapping[Seat, Reading]
+Snapshots = Mapping[ActorId, BoardSnapshot]
 
 _OPERATIONS = {
     Operation.ALL_REDUCE: "the all-reduce",
@@ -17,57 +17,69 @@ _OPERATIONS = {
     **dict.fromkeys((Operation.COUNTS, Operation.DISPATCH, Operation.COMBINE), "the expert all-to-all"),
 }
 _PHASES = {Phase.FORWARD: "the forward pass", Phase.VERIFY: "verification", Phase.FOLLOW: "the head's first pass"}
-_MOST_NAMED_RANKS = 16
+_MAX_NAMED_RANKS = 16
 
 
 class Finding(NamedTuple):
     kind: str  # "diverged", "raised", "died", "suspended", "stalled" or "disconnected"
     summary: str
-    culprits: list[Seat]
+    culprits: list[ActorId]
     step: int | None = None
     phase: str | None = None
 
 
-def name_ranks(layout: Layout, seats: Sequence[Seat]) -> str:
-    numbers = [str(layout.rank(seat)) for seat in seats]
-    more = f" and {len(numbers) - _MOST_NAMED_RANKS} more" if len(numbers) > _MOST_NAMED_RANKS else ""
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:_MOST_NAMED_RANKS])}{more}"
+def name_ranks(layout: ParallelLayout, actor_ids: Sequence[ActorId]) -> str:
+    numbers = [str(layout.rank(actor_id)) for actor_id in actor_ids]
+    more = f" and {len(numbers) - _MAX_NAMED_RANKS} more" if len(numbers) > _MAX_NAMED_RANKS else ""
+    return f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(numbers[:_MAX_NAMED_RANKS])}{more}"
 
 
 def _phase_of(position: Position, draft_pass: str) -> str:
     return _PHASES.get(Phase(position.phase), f"{draft_pass} {position.draft_pass}")
 
 
-def where(seat: Seat, reading: Reading) -> str:
-    position = reading.position
-    if not reading.has_started:
-        return f" while {reading.stage.name.lower()}"
-    if seat.role != TARGET:
+def where(actor_id: ActorId, snapshot: BoardSnapshot) -> str:
+    position = snapshot.position
+    if not snapshot.has_started:
+        return f" while {snapshot.stage.name.lower()}"
+    if actor_id.role != TARGET:
         return ""
     if position.phase == Phase.ENDED:
         return f" before step {position.step + 1}"
     return f" in {_phase_of(position, 'draft pass')} of step {position.step}"
 
 
-def _waiting_ranks(layout: Layout, readings: Readings, culprits: Sequence[Seat], step: int | None) -> list[str]:
-    groups = [
-        group for groups in layout.lockstep_groups() for group in groups if any(c.group in groups for c in culprits)
+def _waiting_ranks(
+    layout: ParallelLayout, snapshots: Snapshots, culprits: Sequence[ActorId], step: int | None
+) -> list[str]:
+    dp_ranks = [
+        dp_rank
+        for dp_ranks in layout.lockstep_groups()
+        for dp_rank in dp_ranks
+        if any(c.dp_rank in dp_ranks for c in culprits)
     ]
     places = defaultdict(list)
-    for seat in (seat for group in groups for seat in layout.ranks_of(group) if seat not in culprits):
-        reading = readings.get(seat)
-        if reading and (position := reading.position).collectives:
-            place = f"{_OPERATIONS[Operation(reading.collectives()[-1][3])]} of {_phase_of(position, 'pass')}"
-            places[place + f" of step {position.step}" * (position.step != step)].append(seat)
-    return [f"{name_ranks(layout, seats)} wait{'s' * (len(seats) == 1)} in {place}" for place, seats in places.items()]
+    for actor_id in (
+        actor_id for dp_rank in dp_ranks for actor_id in layout.ranks_of(dp_rank) if actor_id not in culprits
+    ):
+        snapshot = snapshots.get(actor_id)
+        if snapshot and (position := snapshot.position).collectives:
+            place = f"{_OPERATIONS[Operation(snapshot.collectives()[-1][3])]} of {_phase_of(position, 'pass')}"
+            if position.step != step:
+                place += f" of step {position.step}"
+            places[place].append(actor_id)
+    return [
+        f"{name_ranks(layout, actor_ids)} {'waits' if len(actor_ids) == 1 else 'wait'} in {place}"
+        for place, actor_ids in places.items()
+    ]
 
 
-def conclude(
-    layout: Layout, readings: Readings, kind: str, clauses: Mapping[Seat, str], step: int | None = None
+def make_finding(
+    layout: ParallelLayout, snapshots: Snapshots, kind: str, clauses: Mapping[ActorId, str], step: int | None = None
 ) -> Finding:
-    """`clauses` says what each culprit did. `step` is given if the fault lies in the draft passes of that one."""
+    """`clauses` says what each culprit did. `step` is given if the fault is in that step's draft passes."""
     culprits = list(clauses)
-    first, phase = readings.get(culprits[0]), "draft" if step is not None else None
+    first, phase = snapshots.get(culprits[0]), "draft" if step is not None else None
     if first and step is None:
         if not first.has_started:
             phase = first.stage.name.lower()
@@ -75,12 +87,12 @@ def conclude(
             step, phase = first.position.step, Phase(first.position.phase).name.lower()
             step, phase = (step + 1, "idle") if first.position.phase == Phase.ENDED else (step, phase)
     doers = defaultdict(list)
-    for seat, clause in clauses.items():
-        doers[clause, None if seat.role == TARGET else seat].append(seat)
+    for actor_id, clause in clauses.items():
+        doers[clause, None if actor_id.role == TARGET else actor_id].append(actor_id)
     said = [
-        f"{layout.name(other) if other else name_ranks(layout, seats)} {clause}"
-        for (clause, other), seats in doers.items()
+        f"{layout.name(other) if other else name_ranks(layout, actor_ids)} {clause}"
+        for (clause, other), actor_ids in doers.items()
     ]
-    # A step goes on without a control role for a while, so the ranks' places would be chance.
-    waiting = _waiting_ranks(layout, readings, culprits, step) if culprits[0].role == TARGET else []
+    # Ranks run on for a while without a control role, so their positions would say nothing about its fault.
+    waiting = _waiting_ranks(layout, snapshots, culprits, step) if culprits[0].role == TARGET else []
     return Finding(kind, "; ".join(said + waiting), culprits, step, phase)

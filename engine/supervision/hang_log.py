@@ -16,7 +16,7 @@ _KINDS = ("died", "raised", "diverged", "disconnected", "suspended", "stalled")
 
 
 def report_folder(options: WatchdogOptions) -> Path:
-    """A folder that the user named is tried now, and not first at a hang."""
+    """A folder that the user named is checked now, and not at the first hang."""
     if options.dump_dir is None:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider", "hangs")
     try:
@@ -29,7 +29,7 @@ def report_folder(options: WatchdogOptions) -> Path:
 
 
 def save_report(folder: Path, report: Report) -> Path:
-    """The file appears whole. Saving a report again replaces it."""
+    """Writes atomically. Saving a report again replaces it."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"hang-{datetime.fromisoformat(report['time']):%Y%m%dT%H%M%S.%f}-{os.getpid()}.json"
     unfinished = path.with_suffix(".part")

@@ -5,15 +5,15 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from prometheus_client import Metric
 
-from ..layout import Layout
+from ..config.parallel import ParallelLayout
 
 RankCounts = Mapping[int, Mapping[str, int]]  # by rank, then by the counter's name
 _CUMULATIVE = ("counter", "histogram")
 _Key = tuple[str, str, tuple[tuple[str, str], ...]]  # family, sample, labels
 
 
-class SeatLedger:
-    """The counters and histograms of all the actors that have held one seat."""
+class ActorLedger:
+    """The summed counters and histograms of all the processes that have had one actor id."""
 
     def __init__(self) -> None:
         self._holder: Hashable = None
@@ -44,7 +44,7 @@ class SeatLedger:
 class RankLedger:
     """A rank's board counts from zero in each epoch."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ParallelLayout) -> None:
         self._layout, self._epoch = layout, -1
         self._earlier: dict[int, Counter[str]] = {rank: Counter() for rank in range(layout.num_ranks)}
         self._present: dict[int, Counter[str]] = {rank: Counter() for rank in range(layout.num_ranks)}
@@ -58,10 +58,10 @@ class RankLedger:
             self._present[rank] |= Counter(each)
 
     def _level(self) -> None:
-        """A step that a fault cut short counts as whole, so that only a present fault shows as a difference."""
-        for groups in self._layout.lockstep_groups():
-            seats = (seat for group in groups for seat in self._layout.ranks_of(group))
-            ranks = [self._earlier[self._layout.rank(seat)] for seat in seats]
+        """Counts a step that a fault cut short as complete, so that ranks differ only during a current fault."""
+        for dp_ranks in self._layout.lockstep_groups():
+            actor_ids = (actor_id for dp_rank in dp_ranks for actor_id in self._layout.ranks_of(dp_rank))
+            ranks = [self._earlier[self._layout.rank(actor_id)] for actor_id in actor_ids]
             steps, passes = (max(each[name] for each in ranks) for name in ("steps", "draft_passes_begun"))
             for each in ranks:
                 each["steps"], each["draft_passes_begun"], each["draft_passes_ended"] = steps, passes, passes

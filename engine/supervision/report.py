@@ -6,9 +6,9 @@ from typing import Any
 
 from ...kernels import trace as layout
 from ...kernels.trace import Operation, Phase
-from ..layout import SCHEDULER, TARGET, Layout, Seat
-from .board import COMMITTED, PLANNED, Reading
-from .findings import Finding, Readings
+from ..config.parallel import SCHEDULER, TARGET, ActorId, ParallelLayout
+from .board import COMMITTED, PLANNED, BoardSnapshot
+from .findings import Finding, Snapshots
 
 FORMAT_VERSION = 1
 COUNTERS = {
@@ -31,46 +31,48 @@ def _place(step: int, phase: int, draft_pass: int) -> dict[str, Any]:
     }
 
 
-def _describe(seat: Seat, reading: Reading) -> dict[str, Any]:
-    state = "dead" if not reading.is_alive else "suspended" if reading.is_suspended else reading.activity.name.lower()
-    described: dict[str, Any] = {"state": state, "error": reading.error.strip() or None}
-    if seat.role == TARGET:
-        described["position"] = _place(*reading.position[:3])
-        described["counters"] = {name: int(reading.trace[word]) for name, (word, _) in COUNTERS.items()}
-        described["saw_mismatch"] = bool(reading.trace[layout.MISMATCH])
+def _describe(actor_id: ActorId, snapshot: BoardSnapshot) -> dict[str, Any]:
+    state = (
+        "dead" if not snapshot.is_alive else "suspended" if snapshot.is_suspended else snapshot.activity.name.lower()
+    )
+    described: dict[str, Any] = {"state": state, "error": snapshot.error.strip() or None}
+    if actor_id.role == TARGET:
+        described["position"] = _place(*snapshot.position[:3])
+        described["counters"] = {name: int(snapshot.trace[word]) for name, (word, _) in COUNTERS.items()}
+        described["saw_mismatch"] = bool(snapshot.trace[layout.MISMATCH])
         described["collectives"] = [
             {**_place(*place), "operation": Operation(operation).name.lower(), "size_bytes": size_bytes}
-            for *place, operation, size_bytes in reading.collectives()
+            for *place, operation, size_bytes in snapshot.collectives()
         ]
-    elif seat.role == SCHEDULER:
-        planned, committed = reading.words[[PLANNED, COMMITTED]].tolist()
-        passes = reading.passes_through(planned - 1)
+    elif actor_id.role == SCHEDULER:
+        planned, committed = snapshot.words[[PLANNED, COMMITTED]].tolist()
+        passes = snapshot.passes_through(planned - 1)
         described["plan"] = {"steps": planned, "steps_committed": committed, "draft_passes": passes}
     return described
 
 
 def make_report(
-    seating: Layout, finding: Finding, readings: Readings, details: Mapping[Seat, dict[str, Any]]
+    parallel: ParallelLayout, finding: Finding, snapshots: Snapshots, details: Mapping[ActorId, dict[str, Any]]
 ) -> Report:
-    """`details` has what only the host knows of each process."""
+    """`details` has each process's host, pid and stack."""
     return {
         "summary": finding.summary,
         "format_version": FORMAT_VERSION,
         "time": datetime.now(UTC).isoformat(timespec="microseconds"),
         "kind": finding.kind,
-        "culprits": [seating.name(seat) for seat in finding.culprits],
+        "culprits": [parallel.name(actor_id) for actor_id in finding.culprits],
         "step": finding.step,
         "phase": finding.phase,
-        "request_ids": [each for reading in readings.values() for each in reading.request_ids.split()],
+        "request_ids": [each for snapshot in snapshots.values() for each in snapshot.request_ids.split()],
         "recovery": None,
         "processes": [
             {
-                "name": seating.name(seat),
-                "role": seat.role,
-                "group": seat.group,
-                **details.get(seat, {}),
-                **_describe(seat, reading),
+                "name": parallel.name(actor_id),
+                "role": actor_id.role,
+                "group": actor_id.dp_rank,
+                **details.get(actor_id, {}),
+                **_describe(actor_id, snapshot),
             }
-            for seat, reading in readings.items()
+            for actor_id, snapshot in snapshots.items()
         ],
     }

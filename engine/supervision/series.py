@@ -5,29 +5,29 @@ from collections.abc import Mapping
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from ..config.resolved import EngineConfig
-from ..layout import TARGET, Layout
+from ..config.engine_config import EngineConfig
+from ..config.parallel import TARGET, ParallelLayout
 from .board import DEVICE_BYTES
-from .findings import Readings
+from .findings import Snapshots
 from .hang_log import HangLog
 from .ledger import RankCounts
 from .report import COUNTERS
 
 
-def rank_counts(layout: Layout, readings: Readings) -> RankCounts:
+def rank_counts(layout: ParallelLayout, snapshots: Snapshots) -> RankCounts:
     return {
-        layout.rank(seat): {name: int(reading.trace[word]) for name, (word, _) in COUNTERS.items()}
-        for seat, reading in readings.items()
-        if seat.role == TARGET
+        layout.rank(actor_id): {name: int(snapshot.trace[word]) for name, (word, _) in COUNTERS.items()}
+        for actor_id, snapshot in snapshots.items()
+        if actor_id.role == TARGET
     }
 
 
-def rank_series(layout: Layout, counts: RankCounts) -> list[Metric]:
+def rank_series(layout: ParallelLayout, counts: RankCounts) -> list[Metric]:
     families: list[Metric] = []
     for name, (_, meaning) in COUNTERS.items():
         families.append(family := CounterMetricFamily(f"outrider:rank_{name}", meaning, labels=("engine", "rank")))
         for rank, each in counts.items():
-            family.add_metric((str(layout.seat_of(rank).group), str(rank)), each[name])
+            family.add_metric((str(layout.actor_id_of(rank).dp_rank), str(rank)), each[name])
     return families
 
 
@@ -38,12 +38,12 @@ def resident_series(size_bytes: Mapping[str, int]) -> Metric:
     return family
 
 
-def memory_series(layout: Layout, readings: Readings) -> list[Metric]:
+def memory_series(layout: ParallelLayout, snapshots: Snapshots) -> list[Metric]:
     device = GaugeMetricFamily("outrider:device_memory_bytes", "Memory in use on a rank's GPU.", labels=("rank",))
-    for seat, reading in readings.items():
-        if seat.role == TARGET and reading.words[DEVICE_BYTES]:
-            device.add_metric((str(layout.rank(seat)),), int(reading.words[DEVICE_BYTES]))
-    resident = {layout.name(seat): each.resident_bytes for seat, each in readings.items() if each.is_alive}
+    for actor_id, snapshot in snapshots.items():
+        if actor_id.role == TARGET and snapshot.words[DEVICE_BYTES]:
+            device.add_metric((str(layout.rank(actor_id)),), int(snapshot.words[DEVICE_BYTES]))
+    resident = {layout.name(actor_id): each.resident_bytes for actor_id, each in snapshots.items() if each.is_alive}
     return [resident_series(resident), device]
 
 
@@ -70,9 +70,9 @@ def info_series(config: EngineConfig) -> Metric:
         "device": config.device,
         "dtype": config.dtype,
         "logprobs_mode": config.options.logprobs_mode,
-        "tensor_parallel_size": layout.tensor_size,
-        "data_parallel_size": layout.num_groups,
-        "expert_parallel": str(layout.spreads_experts).lower(),
+        "tensor_parallel_size": layout.tp_size,
+        "data_parallel_size": layout.dp_size,
+        "expert_parallel": str(layout.uses_ep).lower(),
         "drafter": config.draft_method or "none",
         "draft_passes": config.depth if config.head else 0,
         "acceptance_rule": rule,

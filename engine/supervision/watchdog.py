@@ -1,54 +1,54 @@
-"""Holds each role's board against the plan, and tells a slow role from a stuck one."""
+"""Compares each role's status board with the plan, and tells a slow role from a stuck one."""
 
 from collections.abc import Hashable
 
 from ...kernels import trace as layout
 from ...kernels.trace import Phase
-from ..layout import COORDINATOR, DRAFT, SCHEDULER, TARGET, VERIFIER, Layout, Seat
-from .board import AWAITED, COMMITTED, HAS_OFFER, LAYERS, PLANNED, TURNS, Activity, Awaited, Reading
-from .findings import Finding, Readings, conclude, name_ranks, where
+from ..config.parallel import COORDINATOR, DRAFT, SCHEDULER, TARGET, VERIFIER, ActorId, ParallelLayout
+from .board import AWAITED, COMMITTED, HAS_BATCH, LAYERS, PLANNED, TICKS, Activity, Awaited, BoardSnapshot
+from .findings import Finding, Snapshots, make_finding, name_ranks, where
 
 POLL_S = 0.2
-# If the watchdog itself was held up, so was the whole machine, perhaps. That time is held against nobody.
+# If the watchdog itself was paused, the whole machine may have been. That time counts against no role.
 _LONGEST_COUNTED_GAP_S = 2.0
-_MOST_STEPS_AHEAD = 2
+_MAX_STEPS_AHEAD = 2
 _SUPPLIERS = {Awaited.DRAFTS: DRAFT, Awaited.MASKS: VERIFIER}
 
 
 class Watchdog:
     """For one epoch. `slow_timeout_s` applies to a role that is loading, connecting or compiling."""
 
-    def __init__(self, layout: Layout, timeout_s: float, slow_timeout_s: float) -> None:
+    def __init__(self, layout: ParallelLayout, timeout_s: float, slow_timeout_s: float) -> None:
         self._layout, self._timeout_s, self._slow_timeout_s = layout, timeout_s, max(timeout_s, slow_timeout_s)
         self._seen: dict[Hashable, tuple[Hashable, float]] = {}  # each watched value, and when it last changed
         self._last_poll_s: float | None = None
         self._now_s = 0.0
         self._has_suspicion = False
 
-    def check(self, readings: Readings, now_s: float) -> Finding | None:
-        """A fault must show in two polls running. By then the other ranks have come to rest, and no word is torn."""
+    def check(self, snapshots: Snapshots, now_s: float) -> Finding | None:
+        """A fault must show in two polls in a row. By then the other ranks have stopped, and no read is torn."""
         if self._last_poll_s is not None:
             self._now_s += min(now_s - self._last_poll_s, _LONGEST_COUNTED_GAP_S)
         self._last_poll_s = now_s
-        # Causes before their effects. Each rule runs on every poll, to keep its clocks.
+        # Causes come before their effects. Every rule runs on every poll, to keep its timers.
         findings = [
-            self._find_divergence(readings),
-            self._find_failure(readings),
-            self._find_silence(readings),
-            *(self._find_stall(readings, groups) for groups in self._layout.lockstep_groups()),
-            *(self._find_lost_commits(readings, group) for group in range(self._layout.num_groups)),
-            self._find_lost_peers(readings),
+            self._find_divergence(snapshots),
+            self._find_failure(snapshots),
+            self._find_silence(snapshots),
+            *(self._find_stall(snapshots, dp_ranks) for dp_ranks in self._layout.lockstep_groups()),
+            *(self._find_lost_commits(snapshots, dp_rank) for dp_rank in range(self._layout.dp_size)),
+            self._find_lost_peers(snapshots),
         ]
         finding = next(filter(None, findings), None)
         was_suspected, self._has_suspicion = self._has_suspicion, finding is not None
-        return self._lay_to_host(finding, readings) if finding and was_suspected else None
+        return self._blame_host(finding, snapshots) if finding and was_suspected else None
 
-    def _lay_to_host(self, finding: Finding, readings: Readings) -> Finding:
-        """The roles of a host that is cut off look stalled, and their peers look broken."""
-        lost = [seat for seat, reading in readings.items() if reading.is_out_of_reach]
+    def _blame_host(self, finding: Finding, snapshots: Snapshots) -> Finding:
+        """The roles on a host that is cut off look stalled, and their peers look broken. So name the host."""
+        lost = [actor_id for actor_id, snapshot in snapshots.items() if snapshot.is_out_of_reach]
         if not lost or (finding.kind != "disconnected" and set(lost).isdisjoint(finding.culprits)):
             return finding
-        ranks = name_ranks(self._layout, [seat for seat in lost if seat.role == TARGET])
+        ranks = name_ranks(self._layout, [actor_id for actor_id in lost if actor_id.role == TARGET])
         return Finding("disconnected", f"the host of {ranks} does not answer", lost)
 
     def _unchanged_s(self, key: Hashable, value: Hashable) -> float:
@@ -56,17 +56,17 @@ class Watchdog:
             self._seen[key] = (value, self._now_s)
         return self._now_s - self._seen[key][1]
 
-    def _limit_s(self, reading: Reading) -> float:
-        return self._slow_timeout_s if reading.activity < Activity.RUNNING else self._timeout_s
+    def _limit_s(self, snapshot: BoardSnapshot) -> float:
+        return self._slow_timeout_s if snapshot.activity < Activity.RUNNING else self._timeout_s
 
-    def _is_silent(self, seat: Seat, reading: Reading) -> bool:
-        signs = (reading.activity, *reading.words[[TURNS, LAYERS]].tolist())
-        return self._unchanged_s(("signs", seat), signs) >= self._limit_s(reading)
+    def _is_silent(self, actor_id: ActorId, snapshot: BoardSnapshot) -> bool:
+        signs = (snapshot.activity, *snapshot.words[[TICKS, LAYERS]].tolist())
+        return self._unchanged_s(("signs", actor_id), signs) >= self._limit_s(snapshot)
 
-    def _find_divergence(self, readings: Readings) -> Finding | None:
-        for seat, rank in readings.items():
-            plan = readings.get(Seat(SCHEDULER, seat.group))
-            if seat.role != TARGET or plan is None:
+    def _find_divergence(self, snapshots: Snapshots) -> Finding | None:
+        for actor_id, rank in snapshots.items():
+            plan = snapshots.get(ActorId(SCHEDULER, actor_id.dp_rank))
+            if actor_id.role != TARGET or plan is None:
                 continue
             planned = int(plan.words[PLANNED])
             step, oldest = min(planned, rank.steps_ended) - 1, planned - layout.HISTORY_STEPS // 2
@@ -76,97 +76,119 @@ class Watchdog:
                 step -= 1
             ran, wanted = (each.passes_through(step) - each.passes_through(step - 1) for each in (rank, plan))
             clause = f"ran {ran} of {wanted} draft passes in step {step}"
-            return conclude(self._layout, readings, "diverged", {seat: clause}, step)
+            return make_finding(self._layout, snapshots, "diverged", {actor_id: clause}, step)
         return None
 
-    def _find_failure(self, readings: Readings) -> Finding | None:
+    def _find_failure(self, snapshots: Snapshots) -> Finding | None:
         raised, died, suspended = {}, {}, {}
-        for seat, reading in readings.items():
-            if reading.activity == Activity.FAILED:
-                raised[seat] = f"raised{where(seat, reading)} ({reading.error.splitlines()[0]})"
-            elif not reading.is_alive:
-                died[seat] = f"died{where(seat, reading)}"
-            if self._unchanged_s(("suspended", seat), reading.is_suspended) >= self._timeout_s and reading.is_suspended:
-                suspended[seat] = f"is suspended{where(seat, reading)}"
+        for actor_id, snapshot in snapshots.items():
+            if snapshot.activity == Activity.FAILED:
+                raised[actor_id] = f"raised{where(actor_id, snapshot)} ({snapshot.error.splitlines()[0]})"
+            elif not snapshot.is_alive:
+                died[actor_id] = f"died{where(actor_id, snapshot)}"
+            if (
+                self._unchanged_s(("suspended", actor_id), snapshot.is_suspended) >= self._timeout_s
+                and snapshot.is_suspended
+            ):
+                suspended[actor_id] = f"is suspended{where(actor_id, snapshot)}"
         for kind, clauses in (("raised", raised), ("died", died), ("suspended", suspended)):
             if clauses:
-                return conclude(self._layout, readings, kind, clauses)
+                return make_finding(self._layout, snapshots, kind, clauses)
         return None
 
-    def _find_silence(self, readings: Readings) -> Finding | None:
-        """A running rank can be silent through another's fault, so `_find_stall` judges those."""
-        silent = {seat: reading.activity for seat, reading in readings.items() if self._is_silent(seat, reading)}
-        # Those further on in their start only wait for the last, however long these take while they make progress.
-        earliest = min(reading.activity for reading in readings.values())
+    def _find_silence(self, snapshots: Snapshots) -> Finding | None:
+        """A running rank can be silent because another is stuck, so `_find_stall` handles ranks."""
+        silent = {
+            actor_id: snapshot.activity
+            for actor_id, snapshot in snapshots.items()
+            if self._is_silent(actor_id, snapshot)
+        }
+        # Roles that are further into their start only wait for the slowest, which may take long while it progresses.
+        earliest = min(snapshot.activity for snapshot in snapshots.values())
         is_overdue = self._unchanged_s("earliest", earliest) >= self._slow_timeout_s
         # A download can take hours, and has the hub client's own deadlines.
-        if any(reading.activity == Activity.DOWNLOADING for reading in readings.values()):
+        if any(snapshot.activity == Activity.DOWNLOADING for snapshot in snapshots.values()):
             return None
         if earliest < Activity.RUNNING and is_overdue and earliest in silent.values():
             # Each loads by itself, but those that connect wait for each other.
-            suspects = silent if earliest == Activity.LOADING else readings
-            return self._stalled(readings, [seat for seat in suspects if readings[seat].activity == earliest])
-        others = [seat for seat, activity in silent.items() if seat.role != TARGET and activity == Activity.RUNNING]
-        return self._stalled(readings, others) if others else None
+            suspects = silent if earliest == Activity.LOADING else snapshots
+            return self._stalled(
+                snapshots, [actor_id for actor_id in suspects if snapshots[actor_id].activity == earliest]
+            )
+        others = [
+            actor_id
+            for actor_id, activity in silent.items()
+            if actor_id.role != TARGET and activity == Activity.RUNNING
+        ]
+        return self._stalled(snapshots, others) if others else None
 
-    def _stalled(self, readings: Readings, seats: list[Seat]) -> Finding:
+    def _stalled(self, snapshots: Snapshots, actor_ids: list[ActorId]) -> Finding:
         clauses = {}
-        for seat in seats:
-            if (reading := readings.get(seat)) is None:
-                clauses[seat] = "is missing"
-            elif reading.is_suspended:
-                return conclude(self._layout, readings, "suspended", {seat: f"is suspended{where(seat, reading)}"})
-            elif reading.activity < Activity.RUNNING:
-                clauses[seat] = f"made no progress in {self._slow_timeout_s:g} s of {reading.activity.name.lower()}"
+        for actor_id in actor_ids:
+            if (snapshot := snapshots.get(actor_id)) is None:
+                clauses[actor_id] = "is missing"
+            elif snapshot.is_suspended:
+                return make_finding(
+                    self._layout, snapshots, "suspended", {actor_id: f"is suspended{where(actor_id, snapshot)}"}
+                )
+            elif snapshot.activity < Activity.RUNNING:
+                clauses[actor_id] = (
+                    f"made no progress in {self._slow_timeout_s:g} s of {snapshot.activity.name.lower()}"
+                )
             else:
-                clauses[seat] = f"stalled{where(seat, reading)}"
-        return conclude(self._layout, readings, "stalled", clauses)
+                clauses[actor_id] = f"stalled{where(actor_id, snapshot)}"
+        return make_finding(self._layout, snapshots, "stalled", clauses)
 
-    def _find_stall(self, readings: Readings, groups: range) -> Finding | None:
-        """These groups take their steps together, so they are stuck only when none of their ranks moves."""
+    def _find_stall(self, snapshots: Snapshots, dp_ranks: range) -> Finding | None:
+        """These DP groups step together, so they are stuck only when none of their ranks moves."""
         # Steps go on while a new draft actor loads.
-        present = {seat: each for seat, each in readings.items() if seat.role != DRAFT or each.has_started}
-        members = {seat: reading for seat, reading in present.items() if seat.group in groups}
+        present = {actor_id: each for actor_id, each in snapshots.items() if actor_id.role != DRAFT or each.has_started}
+        members = {actor_id: snapshot for actor_id, snapshot in present.items() if actor_id.dp_rank in dp_ranks}
         work = tuple(
             (each.activity, each.words[LAYERS:].tobytes(), each.trace[: layout.RING].tobytes())
             for each in members.values()
         )
-        is_still = self._unchanged_s(("work", groups), work) >= self._timeout_s
-        if not is_still or any(reading.activity < Activity.RUNNING for reading in members.values()):
+        is_still = self._unchanged_s(("work", dp_ranks), work) >= self._timeout_s
+        if not is_still or any(snapshot.activity < Activity.RUNNING for snapshot in members.values()):
             return None
-        ranks = {seat: reading for seat, reading in members.items() if seat.role == TARGET}
-        plans = {group: members[Seat(SCHEDULER, group)].words for group in groups}
-        silent = [seat for seat, reading in ranks.items() if self._is_silent(seat, reading)]
-        owing = [Seat(VERIFIER, group) for group, plan in plans.items() if plan[PLANNED] > plan[COMMITTED]]
-        if not (silent or owing or any(plan[HAS_OFFER] for plan in plans.values())):
+        ranks = {actor_id: snapshot for actor_id, snapshot in members.items() if actor_id.role == TARGET}
+        plans = {dp_rank: members[ActorId(SCHEDULER, dp_rank)].words for dp_rank in dp_ranks}
+        silent = [actor_id for actor_id, snapshot in ranks.items() if self._is_silent(actor_id, snapshot)]
+        owing = [ActorId(VERIFIER, dp_rank) for dp_rank, plan in plans.items() if plan[PLANNED] > plan[COMMITTED]]
+        if not (silent or owing or any(plan[HAS_BATCH] for plan in plans.values())):
             return None
 
-        last = min(reading.position for reading in ranks.values())
-        laggards = [seat for seat, reading in ranks.items() if reading.position == last]
-        awaited = [(seat.group, Awaited(ranks[seat].words[AWAITED])) for seat in laggards]
+        last = min(snapshot.position for snapshot in ranks.values())
+        laggards = [actor_id for actor_id, snapshot in ranks.items() if snapshot.position == last]
+        awaited = [(actor_id.dp_rank, Awaited(ranks[actor_id].words[AWAITED])) for actor_id in laggards]
+        # The first of these that names anyone, from the surest sign of a fault to the weakest.
         culprits = (
-            [seat for seat, reading in members.items() if reading.is_suspended]
-            or [seat for seat in laggards if seat in silent]
-            or [Seat(_SUPPLIERS[what], group) for group, what in awaited if what]
-            or [seat for seat in laggards if last.phase != Phase.ENDED or last.step + 1 < plans[seat.group][PLANNED]]
+            [actor_id for actor_id, snapshot in members.items() if snapshot.is_suspended]
+            or [actor_id for actor_id in laggards if actor_id in silent]
+            or [ActorId(_SUPPLIERS[what], dp_rank) for dp_rank, what in awaited if what]
+            or [
+                actor_id
+                for actor_id in laggards
+                if last.phase != Phase.ENDED or last.step + 1 < plans[actor_id.dp_rank][PLANNED]
+            ]
             or silent
             or owing
-            or [Seat(COORDINATOR)]
+            or [ActorId(COORDINATOR)]
         )
-        return self._stalled(readings, culprits)
+        return self._stalled(snapshots, culprits)
 
-    def _find_lost_commits(self, readings: Readings, group: int) -> Finding | None:
-        """The other groups go on without one whose steps are not committed, so that is no stall."""
-        committed = int(readings[Seat(SCHEDULER, group)].words[COMMITTED])
-        is_owed = readings[Seat(TARGET, group)].steps_ended > committed + _MOST_STEPS_AHEAD
-        if self._unchanged_s(("commit", group), (committed, is_owed)) >= self._timeout_s and is_owed:
-            return self._stalled(readings, [Seat(VERIFIER, group)])
+    def _find_lost_commits(self, snapshots: Snapshots, dp_rank: int) -> Finding | None:
+        """The other DP groups go on without one whose steps are not committed, so `_find_stall` would miss it."""
+        committed = int(snapshots[ActorId(SCHEDULER, dp_rank)].words[COMMITTED])
+        is_owed = snapshots[ActorId(TARGET, dp_rank)].steps_ended > committed + _MAX_STEPS_AHEAD
+        if self._unchanged_s(("commit", dp_rank), (committed, is_owed)) >= self._timeout_s and is_owed:
+            return self._stalled(snapshots, [ActorId(VERIFIER, dp_rank)])
         return None
 
-    def _find_lost_peers(self, readings: Readings) -> Finding | None:
-        for seat, reading in readings.items():
-            if reading.activity == Activity.LOST_PEERS:
-                cause = reading.error.splitlines()[0]
-                clause = f"failed{where(seat, reading)}, with no other fault in sight ({cause})"
-                return conclude(self._layout, readings, "disconnected", {seat: clause})
+    def _find_lost_peers(self, snapshots: Snapshots) -> Finding | None:
+        for actor_id, snapshot in snapshots.items():
+            if snapshot.activity == Activity.LOST_PEERS:
+                cause = snapshot.error.splitlines()[0]
+                clause = f"failed{where(actor_id, snapshot)}, with no other fault in sight ({cause})"
+                return make_finding(self._layout, snapshots, "disconnected", {actor_id: clause})
         return None

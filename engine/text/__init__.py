@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Tokenization, chat templates, and the reasoning and tool parsers."""

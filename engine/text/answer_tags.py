@@ -1,4 +1,4 @@
-"""Takes off the tags that ERNIE writes around its answer."""
+"""Strips the tags that ERNIE writes around its answer."""
 
 from .tools.reader import Reader, Waits
 

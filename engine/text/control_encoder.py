@@ -1,7 +1,8 @@
-"""Tokenises a prompt in which some control tokens are text.
+"""Tokenizes a prompt in which some control tokens must stay plain text.
 
-The others are replaced by stand-ins, and the prompt goes in one piece through a tokenizer that knows the stand-ins and
-no control token. Tokenising piece by piece would give other merges, and a Metaspace prefix for each piece.
+The real control tokens are replaced by placeholders. The whole prompt then goes through a tokenizer that knows the
+placeholders and no control token. Tokenizing piece by piece would give other merges, and a Metaspace prefix for each
+piece.
 """
 
 import secrets
@@ -29,7 +30,7 @@ class _Found(NamedTuple):
 
 
 class _Replaced:
-    """A text with stand-ins, and the way back to the places in the original."""
+    """A text with placeholders, and the mapping back to offsets in the original."""
 
     def __init__(self, text: str, found: list[_Found], stand_ins: dict[int, str]) -> None:
         parts, place = [], 0
@@ -64,7 +65,7 @@ class MaskedEncoder:
         self._plain = Tokenizer(tokenizer.model)
         for step in ("normalizer", "pre_tokenizer", "post_processor"):
             setattr(self._plain, step, getattr(tokenizer, step))
-        by_flags = {flags: _new_stand_in(flags) for flags in product((False, True), repeat=len(_FLAGS))}
+        by_flags = {flags: _new_placeholder(flags) for flags in product((False, True), repeat=len(_FLAGS))}
         self._plain.add_tokens([*ordinary.values(), *by_flags.values()])
         self._ordinary_ids = {self._plain.token_to_id(token.content): index for index, token in ordinary.items()}
         self._stand_in_ids = {self._plain.token_to_id(token.content) for token in by_flags.values()}
@@ -76,11 +77,11 @@ class MaskedEncoder:
         self._odd_ids = {*self._ordinary_ids, *self._stand_in_ids, *self._controls}
 
     def encode(self, prompt: PromptText, add_special_tokens: bool, spans: list[Span] | None = None) -> list[int]:
-        """Adds each token's place in the prompt's text to `spans`."""
+        """Appends each token's offsets in the prompt's text to `spans`."""
         masked = prompt.masked or prompt.text
         found = self._find(masked)
         replaced, real_ids = _Replaced(prompt.text, found, self._stand_ins), (each.token_id for each in found)
-        # The batch calls release the GIL. Only the slower one gives places.
+        # The batch calls release the GIL. Only the slower one gives offsets.
         encoding: Encoding = self._plain.encode_batch_fast([replaced.text], add_special_tokens=add_special_tokens)[0]
         if spans is not None or not self._model_control_ids.isdisjoint(encoding.ids):
             encoding = self._plain.encode_batch([replaced.text], add_special_tokens=add_special_tokens)[0]
@@ -105,7 +106,7 @@ class MaskedEncoder:
         encoding, found = self._finder.encode_batch([text], add_special_tokens=False)[0], []
         for finder_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if (token_id := self._found_ids.get(finder_id)) is not None:
-                # A match includes the white space that the token strips. Its stand-in strips that again.
+                # A match includes the white space that the token strips. Its placeholder strips that again.
                 match, content = text[start:end], self._controls[token_id].content
                 core = content if content in match else match.strip()
                 start += match.index(core)
@@ -128,6 +129,6 @@ class MaskedEncoder:
         return token_ids
 
 
-def _new_stand_in(flags: tuple[bool, ...]) -> AddedToken:
+def _new_placeholder(flags: tuple[bool, ...]) -> AddedToken:
     text = "".join(secrets.choice(_STAND_IN_CHARS) for _ in range(12))
     return AddedToken(text, **dict(zip(_FLAGS, flags, strict=True)))

@@ -48,7 +48,7 @@ def _any_of(texts: Collection[str]) -> str:
 
 
 class _Search:
-    """Finds the places at which any of some tokens starts."""
+    """Finds the offsets at which any of some tokens starts."""
 
     def __init__(self, tokens: Collection[str]) -> None:
         self.first_chars = {token[0] for token in tokens}
@@ -112,7 +112,7 @@ class Scanner:
         """
         has_token, marks_all = self._typed.is_in(text), with_fragments and self._is_rewritten
         if self._normalized and (normal := self._normalize(text)) != text:
-            # Places in the normalized text are not those in the typed one.
+            # Offsets in the normalized text differ from those in the original.
             has_normal_token = self._normalized.is_in(normal)
             has_token |= has_normal_token
             marks_all |= has_normal_token or (with_fragments and bool(self._normalized.unfinished(normal)))
@@ -141,7 +141,7 @@ def _stands_before_a_value(text: str, template: str) -> bool:
 
 
 class MarkedChat:
-    """A conversation with marks in all that is not the caller's own."""
+    """A conversation with marks in its user and tool messages."""
 
     def __init__(self, scanner: Scanner, messages: list[Any]) -> None:
         self._scanner, self._marked_chars = scanner, set[str]()

@@ -13,7 +13,7 @@ _HTML = re.compile(
 
 
 def control_tokens(tokenizer: Tokenizer, markup: str) -> dict[int, AddedToken]:
-    """`markup` holds what the server writes around messages: the chat template, and markers of thinking."""
+    """`markup` is what the server writes around messages: the chat template, and the thinking markers."""
     return {index: token for index, token in tokenizer.get_added_tokens_decoder().items() if _controls(token, markup)}
 
 

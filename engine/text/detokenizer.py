@@ -1,4 +1,4 @@
-"""Token ids to text, one token at a time, so that the text does not depend on how a step groups them."""
+"""Incremental detokenization, one token at a time, so that the text does not depend on how steps group tokens."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ class Detokenizer:
         return self._tokenizer.decode(token_ids, skip_special_tokens=self._skip_special_tokens)
 
     def _restart_after(self, token_ids: list[int]) -> None:
-        """Keeps as context the shortest ending that is whole text."""
+        """Keeps as context the shortest suffix that decodes to whole characters."""
         self._window: list[int] = []
         self._emitted_chars = 0
         for count in range(1, min(len(token_ids), _MAX_CONTEXT_TOKENS) + 1):
@@ -47,7 +47,7 @@ class Detokenizer:
 
 
 def start_of_partial(text: str, marker: str) -> int:
-    """Where the longest ending of `text` that could grow into `marker` begins."""
+    """Where the longest suffix of `text` that could grow into `marker` begins."""
     start = text.find(marker[0], max(0, len(text) - len(marker)))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

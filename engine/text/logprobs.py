@@ -1,9 +1,9 @@
-"""Scores as vLLM's clients know them: for each position, a table by token id."""
+"""Logprobs as vLLM's clients know them: for each position, a dict by token id."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..messages import Scores
+from ..messages import PositionLogprobs
 from .vocabulary import Vocabulary
 
 
@@ -14,8 +14,8 @@ class Logprob:
     decoded_token: str
 
 
-def tabulate(token_id: int, scores: Scores, is_top_list: bool, vocabulary: Vocabulary) -> dict[int, Logprob]:
-    """The token that stands comes first."""
+def tabulate(token_id: int, scores: PositionLogprobs, is_top_list: bool, vocabulary: Vocabulary) -> dict[int, Logprob]:
+    """The position's own token comes first."""
     table = {token_id: Logprob(scores.value, scores.rank, vocabulary.text_of(token_id))}
     first_places: dict[float, int] = {}
     for place, (other, value) in enumerate(zip(scores.token_ids, scores.values, strict=True), 1):
@@ -25,7 +25,7 @@ def tabulate(token_id: int, scores: Scores, is_top_list: bool, vocabulary: Vocab
 
 
 def tabulate_prompt(
-    prompt_ids: Sequence[int], scores: Sequence[Scores], vocabulary: Vocabulary
+    prompt_ids: Sequence[int], scores: Sequence[PositionLogprobs], vocabulary: Vocabulary
 ) -> list[dict[int, Logprob] | None]:
     """Nothing predicts the first token."""
     return [None, *(tabulate(*pair, True, vocabulary) for pair in zip(prompt_ids[1:], scores, strict=True))]

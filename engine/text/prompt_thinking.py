@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from ...kernels.thinking import NOT_THINKING
+from ...kernels.sampling.thinking import NOT_THINKING
 from ..config.options import Options
 from ..messages import Request
 from .detokenizer import start_of_partial
@@ -37,12 +37,12 @@ def _last(markers: Collection[str], text: str) -> int:
 
 
 class TypedMarkers:
-    """Tells a marker in a message from one that the template writes, by rendering the chat without the former."""
+    """Tells a marker in a message from one that the template writes, by rendering the chat again with it hidden."""
 
     def __init__(self, options: Options) -> None:
         self._markers = [each for text in (marker_texts(options) or ())[:2] for each in _in_prompts(text)]
         self._pattern = re.compile("|".join(map(re.escape, self._markers)))
-        self._stand_in = str(secrets.randbits(64))
+        self._placeholder = str(secrets.randbits(64))
 
     def hint(self, text: str, render: Callable[..., str], messages: list[Any], **settings: Any) -> ThinkingHint:
         """`text` is what `render` made of the rest. A message that the reply continues is part of the reply."""
@@ -53,7 +53,7 @@ class TypedMarkers:
         if (hidden := self._hide(given)) == given:
             return ThinkingHint.CHAT
         text = render([*hidden[0], *messages[count:]], **settings | {"tools": hidden[1]})
-        is_typed = text.rfind(self._stand_in) >= _last(self._markers, text)
+        is_typed = text.rfind(self._placeholder) >= _last(self._markers, text)
         return ThinkingHint.NOT_BEGUN if is_typed else ThinkingHint.CHAT
 
     def _hide(self, value: Any) -> Any:
@@ -63,11 +63,11 @@ class TypedMarkers:
             return [self._hide(each) for each in value]
         if not isinstance(value, str):
             return value
-        value = self._pattern.sub(self._stand_in, value)
+        value = self._pattern.sub(self._placeholder, value)
         # The next part or message could finish a marker.
         solid = value.rstrip()
         is_begun = any(start_of_partial(solid, each) < len(solid) for each in self._markers)
-        return solid + self._stand_in if is_begun else value
+        return solid + self._placeholder if is_begun else value
 
 
 class PromptThinking:
@@ -94,7 +94,7 @@ class PromptThinking:
         return NOT_THINKING, True
 
     def _endings_of_last_turn(self, prompt_ids: Sequence[int]) -> Iterator[list[int]]:
-        """Ever longer ones, since a marker is usually among the last few tokens."""
+        """Ever longer suffixes, since a marker is usually among the last few tokens."""
         backwards, tokens = takewhile(lambda token: token not in self._turn_ids, reversed(prompt_ids)), list[int]()
         while more := list(islice(backwards, 16 + 8 * len(tokens))):
             tokens = more[::-1] + tokens
@@ -108,7 +108,7 @@ class PromptThinking:
         return len(rest) - bisect_left(range(len(rest)), True, key=lambda count: has_marker(rest[:count]))
 
     def markers_for_stops(self, hint: ThinkingHint) -> tuple[str, str] | None:
-        """A raw completion has no answer apart from its thinking, and its callers stop between steps of thought."""
+        """None for a raw completion, where stop strings fire anywhere, since its callers may stop mid-thought."""
         return None if hint is ThinkingHint.RAW else self._markers
 
     def reasoning_ended(self, request: Request) -> bool | None:
@@ -116,7 +116,7 @@ class PromptThinking:
         if self._markers is None:
             return None
         thought, may_begin = self.read(request.prompt_ids)
-        if request.processing.prompt_thought != NOT_THINKING or may_begin:
+        if request.processing.prompt_thinking_tokens != NOT_THINKING or may_begin:
             return False
         # False would let a start marker that a user typed open the thinking.
         return thought != NOT_THINKING or not (request.grammar and request.grammar.may_think_first)

@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from ...models.config_spellings import config_for_tokenizer
-from ...models.errors import StartupError
-from ..config.hub import fetch_description, first_line, read_json
+from ...models.errors import StartupError, first_line
+from ...models.families.config_spellings import config_for_tokenizer
 from ..config.options import Options
+from ..startup.hub import fetch_description, read_json
 from .chat.template import ChatTemplate
 from .control_encoder import MaskedEncoder, Span
 from .control_marks import MarkedChat, PromptText, Scanner

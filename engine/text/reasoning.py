@@ -1,4 +1,4 @@
-"""The markers that enclose a model's thinking, as text and as tokens."""
+"""The reasoning parsers: the markers around each family's thinking, as text and as tokens."""
 
 import json
 import re
@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from ...kernels.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thought
+from ...kernels.sampling.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thinking
 from ...models.errors import StartupError
 from ..config.options import Options, ReasoningOptions
 from ..messages import Request
 from .detokenizer import start_of_partial
 
 _THINK_TAGS = ("<think>", "</think>")
-PARSERS = {
+REASONING_PARSERS = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4", "ernie45", "glm45", "glm47"), _THINK_TAGS),
     **dict.fromkeys(("holo2", "kimi_k2", "ling3", "mimo", "nemotron_v3", "qwen3", "step3p5"), _THINK_TAGS),
     "granite": ("Here is my thought process:", "Here is my response:"),
@@ -39,11 +39,11 @@ def spellings(marker: str) -> tuple[str, ...]:
 def marker_texts(options: Options) -> tuple[str, str, str] | None:
     """The start marker, the model's own end marker, and the end that a budget forces."""
     name, given = options.reasoning_parser, options.reasoning_config or ReasoningOptions()
-    if name is not None and name not in PARSERS:
-        raise StartupError(f"option reasoning_parser: {name!r} is unknown. Use one of {', '.join(PARSERS)}.")
+    if name is not None and name not in REASONING_PARSERS:
+        raise StartupError(f"option reasoning_parser: {name!r} is unknown. Use one of {', '.join(REASONING_PARSERS)}.")
     start, forced = given.reasoning_start_str, given.reasoning_end_str
     if name is not None:
-        own_start, own_end = PARSERS[name]
+        own_start, own_end = REASONING_PARSERS[name]
         if forced and own_end not in forced:
             raise StartupError(f"option reasoning_config: reasoning_end_str must hold {name}'s end marker, {own_end}.")
         return start or own_start, own_end, forced or own_end
@@ -51,7 +51,7 @@ def marker_texts(options: Options) -> tuple[str, str, str] | None:
         return None
     if not start or not forced:
         raise StartupError("option reasoning_config: give both markers, or name a reasoning_parser.")
-    return start, next((end for _, end in PARSERS.values() if end in forced), forced), forced
+    return start, next((end for _, end in REASONING_PARSERS.values() if end in forced), forced), forced
 
 
 def find_markers(options: Options, tokenizer: Tokenizer, vocab_size: int) -> Markers | None:
@@ -73,7 +73,10 @@ def find_markers(options: Options, tokenizer: Tokenizer, vocab_size: int) -> Mar
 
 
 def keep_markers_in_text(tokenizer_json: str, markers: Markers | None, tool_markers: Sequence[str] = ()) -> str:
-    """A marker that is a special token would be skipped, and thinking or a call could not be told from the answer."""
+    """Makes the markers ordinary tokens.
+
+    Special ones are skipped, so thinking and calls would merge into the answer.
+    """
     if markers is None and not tool_markers:
         return tokenizer_json
     description, kept_ids = json.loads(tokenizer_json), markers.start + markers.end if markers else []
@@ -82,12 +85,12 @@ def keep_markers_in_text(tokenizer_json: str, markers: Markers | None, tool_mark
     return json.dumps(description)
 
 
-class ThoughtCounter:
+class ThinkingCounter:
     """Counts the output tokens that stand between the markers."""
 
     def __init__(self, markers: Markers, request: Request) -> None:
         self._markers, self._budget = markers, request.processing.thinking_budget
-        self._thought, self._recent = request.processing.prompt_thought, request.prompt_ids[-MAX_MARKER_TOKENS:]
+        self._thought, self._recent = request.processing.prompt_thinking_tokens, request.prompt_ids[-MAX_MARKER_TOKENS:]
         self._num_counted = 0  # of the open thinking
 
     def add(self, token_ids: Sequence[int]) -> int:
@@ -96,7 +99,7 @@ class ThoughtCounter:
         for token in token_ids:
             self._recent = [*self._recent[1 - MAX_MARKER_TOKENS :], token]
             was_thinking = self._thought != NOT_THINKING
-            self._thought = count_thought(self._markers, self._thought, self._budget, self._recent)
+            self._thought = count_thinking(self._markers, self._thought, self._budget, self._recent)
             if was_thinking:
                 step = 1 if self._thought != NOT_THINKING else -min(self._num_counted, len(self._markers.end) - 1)
                 change, self._num_counted = change + step, self._num_counted + 1 if step > 0 else 0
@@ -113,7 +116,7 @@ class Split(NamedTuple):
 
 
 class ReasoningSplitter:
-    """Parts a reply into its thinking and its answer, alike wherever the text is cut."""
+    """Splits a reply into thinking and answer. The result does not depend on how the stream is chunked."""
 
     def __init__(self, start: str, end: str, is_open: bool) -> None:
         self._starts, self._ends = spellings(start.lstrip()), spellings(end)

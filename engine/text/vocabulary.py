@@ -5,7 +5,7 @@ from functools import lru_cache
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
-from ..config.resolved import EngineConfig
+from ..config.engine_config import EngineConfig
 
 
 @lru_cache(maxsize=1)
@@ -34,7 +34,7 @@ class Vocabulary:
         return self.for_grammars.decode_bytes([token_id])
 
     def text_of(self, token_id: int) -> str:
-        """Part of a character is spelt as OpenAI spells it, so that no two such tokens share a name."""
+        """Part of a character is written as OpenAI writes it, so that no two such tokens share a name."""
         raw = self.bytes_of(token_id)
         try:
             return raw.decode()

@@ -1,1 +1,1 @@
-"""Moves the KV cache of a prompt from the engine that computed it to the one that decodes."""
+"""KV transfer for disaggregated serving: moves a prompt's KV cache from a prefill engine to a decode engine."""

@@ -1,4 +1,4 @@
-"""A thread beside a KV cache that reads from other engines' caches, and keeps its own readable."""
+"""The transfer thread beside a KV cache. It reads from other engines' caches, and serves reads of its own."""
 
 import queue
 import threading
@@ -16,18 +16,18 @@ from torch import Tensor
 
 from ..config.transfer import CONNECTORS, TransferOptions
 from .chunks import Chunk
-from .protocol import Card, TransferFailed
+from .protocol import AgentMetadata, TransferFailed
 from .transport import Transport, describe
 
 _IDLE_POLL_S = 0.01
 _BUSY_POLL_S = 50e-6
-# For each peer. That bounds the buffers, and a frozen peer holds up no other.
+# For each peer. That bounds the buffers, and a frozen peer delays no other.
 _CHUNKS_IN_FLIGHT = 3
-_MOST_IDLE_PEERS = 256
+_MAX_IDLE_PEERS = 256
 
 
 class Outcome(NamedTuple):
-    """Once it is given, nothing more is written for this job."""
+    """After this, nothing more is written for the job."""
 
     job_id: str
     size_bytes: int
@@ -48,44 +48,44 @@ class _Job:
             self.chunks, self.upcoming, self.failure, self.failed_s = iter(()), None, failure, time.monotonic()
 
 
-class Agent:
+class TransferAgent:
     def __init__(self, options: TransferOptions, tensors: Mapping[str, tuple[Tensor, int]]) -> None:
-        """Takes each pool's tensor, and its first head. Returns once they are registered."""
+        """Takes each pool's tensor and its first KV head. Returns once they are registered."""
         self.pools = {name: describe(*each) for name, each in tensors.items()}
         self.outcomes: deque[Outcome] = deque()
         self._is_read_from = False
         self.last_turn_s = time.monotonic()
         self._options, self._tensors = options, {name: tensor for name, (tensor, _) in tensors.items()}
-        self._orders: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._commands: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._jobs: dict[str, _Job] = {}
-        self._peers: dict[bytes, Any] = {}  # by contact, least recently used first
+        self._peers: dict[bytes, Any] = {}  # by address, least recently used first
         self._failed_peers: set[bytes] = set()
         self._num_in_flight: Counter[bytes] = Counter()
         self._opened: Future[None] = Future()
         self.ended: Future[None] = Future()
-        threading.Thread(target=self._live, name="kv-agent", daemon=True).start()
+        threading.Thread(target=self._run, name="kv-agent", daemon=True).start()
         self._opened.result()
 
     def begin(self, job_id: str, chunks: Iterator[Chunk]) -> None:
-        self._orders.put(partial(self._jobs.__setitem__, job_id, _Job(chunks)))
+        self._commands.put(partial(self._jobs.__setitem__, job_id, _Job(chunks)))
 
     def abandon(self, job_id: str) -> None:
-        self._orders.put(partial(self._abandon, job_id))
+        self._commands.put(partial(self._abandon, job_id))
 
     def expect_readers(self, is_read_from: bool) -> None:
-        """Some transports advance only as fast as the holder polls."""
+        """Some transports advance only as fast as the side that is read polls."""
         self._is_read_from = is_read_from
-        self._orders.put(lambda: None)
+        self._commands.put(lambda: None)
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self.ended.exception()
 
     def _abandon(self, job_id: str) -> None:
         if job := self._jobs.get(job_id):
             job.fail("it was abandoned")
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         try:
             if (device := next(iter(self._tensors.values())).device).type == "cuda":
                 # A stream of its own, so that a copy waits for no step.
@@ -106,7 +106,7 @@ class Agent:
 
     def _open(self) -> None:
         self._transport: Transport = self._class(self._tensors, self.pools, self._options.backends)
-        self.card, self.limits = Card(self._transport.contact, self.pools), self._transport.limits
+        self.metadata, self.limits = AgentMetadata(self._transport.contact, self.pools), self._transport.limits
 
     def _loop(self) -> None:
         has_moved = False
@@ -114,9 +114,9 @@ class Agent:
             self.last_turn_s = time.monotonic()
             pause_s = 0 if has_moved else _BUSY_POLL_S if self._jobs or self._is_read_from else _IDLE_POLL_S
             try:
-                if (order := self._orders.get(timeout=pause_s)) is None:
+                if (command := self._commands.get(timeout=pause_s)) is None:
                     return
-                order()
+                command()
             except queue.Empty:
                 pass
             has_moved = any([self._transport.progress(), *map(self._advance, list(self._jobs))])
@@ -130,10 +130,10 @@ class Agent:
         job.in_flight = [each for each in job.in_flight if not self._has_ended(job, *each)]
         try:
             chunk = job.upcoming = job.upcoming or next(job.chunks, None)
-            if chunk and self._num_in_flight[chunk.card.contact] < _CHUNKS_IN_FLIGHT:
-                job.in_flight.append((chunk, self._transport.read(self._peer(chunk.card.contact), chunk)))
+            if chunk and self._num_in_flight[chunk.agent.contact] < _CHUNKS_IN_FLIGHT:
+                job.in_flight.append((chunk, self._transport.read(self._peer(chunk.agent.contact), chunk)))
                 job.upcoming = None
-                self._num_in_flight[chunk.card.contact] += 1
+                self._num_in_flight[chunk.agent.contact] += 1
                 return True
         except TransferFailed as error:
             self._fail(job, job.upcoming, error)
@@ -150,12 +150,12 @@ class Agent:
             job.size_bytes += chunk.size_bytes
         except TransferFailed as error:
             self._fail(job, chunk, error)
-        self._num_in_flight -= Counter([chunk.card.contact])
+        self._num_in_flight -= Counter([chunk.agent.contact])
         return True
 
     def _fail(self, job: _Job, chunk: Chunk | None, error: TransferFailed) -> None:
         if chunk:
-            self._failed_peers.add(chunk.card.contact)
+            self._failed_peers.add(chunk.agent.contact)
         job.fail(str(error))
 
     def _peer(self, contact: bytes) -> Any:
@@ -163,14 +163,14 @@ class Agent:
         return self._peers[contact]
 
     def _drop_peers(self) -> None:
-        for contact in [*self._failed_peers, *list(self._peers)[:-_MOST_IDLE_PEERS]]:
+        for contact in [*self._failed_peers, *list(self._peers)[:-_MAX_IDLE_PEERS]]:
             if contact not in self._num_in_flight:
                 self._failed_peers.discard(contact)
                 if contact in self._peers:
                     self._transport.disconnect(self._peers.pop(contact))
 
     def _reopen(self) -> None:
-        """A read from a frozen peer cannot be cancelled, and would keep its blocks out of use for ever."""
+        """Restarts the transport. A read from a frozen peer cannot be cancelled, and would hold its blocks for ever."""
         for job in self._jobs.values():
             job.fail("the transport was restarted, to end a read from a frozen peer")
             job.in_flight = []

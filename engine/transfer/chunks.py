@@ -1,24 +1,24 @@
-"""Cuts a transfer into bounded reads, whatever the two sides' block and tensor-parallel sizes."""
+"""Cuts a transfer into bounded reads, for any block sizes and TP sizes on the two sides."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .protocol import Card, Pool, TransferFailed
+from .protocol import AgentMetadata, Pool, TransferFailed
 
 
 class Part(NamedTuple):
-    """Some cells and heads of one pool, in each of some layers."""
+    """Some slots and heads of one pool, in some layers."""
 
     pool: str
     layers: range
-    cells: np.ndarray
-    heads: range  # counted in that pool
+    slots: np.ndarray
+    heads: range  # relative to the pool's first head
 
 
 class Chunk(NamedTuple):
-    card: Card
+    agent: AgentMetadata
     source: Part
     target: Part
     size_bytes: int
@@ -26,10 +26,10 @@ class Chunk(NamedTuple):
 
 class Limits(NamedTuple):
     size_bytes: int
-    staged_bytes: int  # where the two sides' cells hold other heads, and so pass through a buffer
+    staged_bytes: int  # for reads through a staging buffer, when the two sides hold different heads
 
 
-def cells_of(blocks: Sequence[int], block_size: int, positions: range) -> np.ndarray:
+def slots_of(blocks: Sequence[int], block_size: int, positions: range) -> np.ndarray:
     index = np.arange(positions.start, positions.stop)
     return np.asarray(blocks, np.int64)[index // block_size] * block_size + index % block_size
 
@@ -38,42 +38,44 @@ def _heads_of(pool: Pool) -> range:
     return range(pool.first_head, pool.first_head + pool.shape[2])
 
 
-def _suppliers(name: str, own: Pool, cards: Sequence[Card], rank: int) -> Iterator[tuple[Card, range]]:
-    """Where several ranks hold a head, the readers spread over them."""
+def _head_sources(
+    name: str, own: Pool, agents: Sequence[AgentMetadata], rank: int
+) -> Iterator[tuple[AgentMetadata, range]]:
+    """The ranks to read each head from. Where a head is replicated, the readers spread over the copies."""
     head, end = own.first_head, _heads_of(own).stop
     while head < end:
-        holders = [card for card in cards if name in card.pools and head in _heads_of(card.pools[name])]
-        if not holders:
+        workers = [agent for agent in agents if name in agent.pools and head in _heads_of(agent.pools[name])]
+        if not workers:
             raise TransferFailed(f"the other engine offers no {name} for head {head}")
-        card = holders[rank % len(holders)]
-        stop = min(end, _heads_of(card.pools[name]).stop)
-        yield card, range(head, stop)
+        agent = workers[rank % len(workers)]
+        stop = min(end, _heads_of(agent.pools[name]).stop)
+        yield agent, range(head, stop)
         head = stop
 
 
-def cut(
+def split_into_chunks(
     pools: Mapping[str, Pool],
     rank: int,
-    cards: Sequence[Card],
-    source_cells: np.ndarray,
-    target_cells: np.ndarray,
+    agents: Sequence[AgentMetadata],
+    source_slots: np.ndarray,
+    target_slots: np.ndarray,
     limits: Limits,
 ) -> Iterator[Chunk]:
     for name, own in pools.items():
         num_layers, _, _, width = own.shape
-        for card, heads in _suppliers(name, own, cards, rank):
-            theirs, cell_bytes = card.pools[name], len(heads) * width * own.item_bytes
-            most_bytes = limits.size_bytes if _heads_of(own) == _heads_of(theirs) else limits.staged_bytes
-            most_cells = max(1, most_bytes // (theirs.shape[2] * width * own.item_bytes))
-            layers_each = max(1, most_cells // len(target_cells))
+        for agent, heads in _head_sources(name, own, agents, rank):
+            theirs, slot_bytes = agent.pools[name], len(heads) * width * own.item_bytes
+            max_bytes = limits.size_bytes if _heads_of(own) == _heads_of(theirs) else limits.staged_bytes
+            max_slots = max(1, max_bytes // (theirs.shape[2] * width * own.item_bytes))
+            layers_each = max(1, max_slots // len(target_slots))
             for first_layer in range(0, num_layers, layers_each):
                 layers = range(num_layers)[first_layer : first_layer + layers_each]
-                for first in range(0, len(target_cells), most_cells):
+                for first in range(0, len(target_slots), max_slots):
                     source, target = (
-                        Part(name, layers, cells[first : first + most_cells], _counted_in(pool, heads))
-                        for pool, cells in ((theirs, source_cells), (own, target_cells))
+                        Part(name, layers, slots[first : first + max_slots], _counted_in(pool, heads))
+                        for pool, slots in ((theirs, source_slots), (own, target_slots))
                     )
-                    yield Chunk(card, source, target, len(layers) * len(target.cells) * cell_bytes)
+                    yield Chunk(agent, source, target, len(layers) * len(target.slots) * slot_bytes)
 
 
 def _counted_in(pool: Pool, heads: range) -> range:

@@ -39,13 +39,13 @@ def _memory_kind(pool: Pool) -> str:
 
 
 def _pieces(pool: Pool, part: Part, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The address, size and device of each run of cells in each layer."""
-    _, num_cells, num_heads, width = pool.shape
-    cell_bytes = num_heads * width * pool.item_bytes
-    cells = np.asarray(part.layers)[:, None] * num_cells + part.cells[starts]
-    pieces = np.empty((*cells.shape, 3), np.uint64)
-    pieces[..., 0] = pool.address + cells * cell_bytes
-    pieces[..., 1] = lengths * cell_bytes
+    """The address, size and device of each contiguous range of slots in each layer."""
+    _, num_slots, num_heads, width = pool.shape
+    slot_bytes = num_heads * width * pool.item_bytes
+    slots = np.asarray(part.layers)[:, None] * num_slots + part.slots[starts]
+    pieces = np.empty((*slots.shape, 3), np.uint64)
+    pieces[..., 0] = pool.address + slots * slot_bytes
+    pieces[..., 1] = lengths * slot_bytes
     pieces[..., 2] = pool.gpu or 0
     return pieces.reshape(-1, 3)
 
@@ -81,11 +81,11 @@ class NixlTransport(Transport):
 
     def read(self, peer: Any, chunk: Chunk) -> Callable[[], bool]:
         source, target = chunk.source, chunk.target
-        own, theirs = self.pools[target.pool], chunk.card.pools[source.pool]
+        own, theirs = self.pools[target.pool], chunk.agent.pools[source.pool]
         if own.shape[2] == theirs.shape[2]:
             return partial(self._has_ended, self._post(peer, own, target, theirs, source))
-        # Some heads of each cell would be thousands of tiny reads. Whole cells come many times faster.
-        slab, shape = self._free_slab(), (len(source.layers), len(source.cells), *theirs.shape[2:])
+        # Reading some heads of each slot would take thousands of tiny reads. Staging whole slots is much faster.
+        slab, shape = self._free_slab(), (len(source.layers), len(source.slots), *theirs.shape[2:])
         staged = slab.view(self.tensors[target.pool].dtype)[: math.prod(shape)].view(shape)
         whole = Part("", range(shape[0]), np.arange(shape[1]), range(shape[2]))
         handle = self._slabs[slab] = self._post(peer, describe(staged), whole, theirs, source)
@@ -108,8 +108,8 @@ class NixlTransport(Transport):
         return slab
 
     def _post(self, peer: Any, own: Pool, target: Part, theirs: Pool, source: Part) -> Any:
-        begins_run = np.ones(len(target.cells), bool)
-        begins_run[1:] = (np.diff(target.cells) != 1) | (np.diff(source.cells) != 1)
+        begins_run = np.ones(len(target.slots), bool)
+        begins_run[1:] = (np.diff(target.slots) != 1) | (np.diff(source.slots) != 1)
         starts = np.flatnonzero(begins_run)
         lengths = np.diff(starts, append=len(begins_run))
         with _failing():

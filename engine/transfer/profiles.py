@@ -8,15 +8,17 @@ from pathlib import Path
 import torch
 
 from ...models.decoder import weight_shapes
-from ...models.fp8 import open_checkpoint
 from ...models.heads.loading import head_shapes
-from ...models.peers import Peers
+from ...models.parallel.state import ParallelState
 from ...models.spec import ModelSpec
-from ..config.resolved import EngineConfig
-from .protocol import Profile
+from ...models.weights.fp8 import open_checkpoint
+from ..config.engine_config import EngineConfig
+from ..config.transfer import CompatibilityProfile
 
 _SAMPLED_TENSORS = 128
 _LONGEST_SHOWN = 40
+# The keys and values of a profile are part of the protocol, so a change to `ModelSpec` may need a new VERSION.
+_PROTOCOL_KEYS = {"qk_norm": "head_norm"}
 
 
 def _short(text: str) -> str:
@@ -24,7 +26,7 @@ def _short(text: str) -> str:
 
 
 def _shape_of(spec: ModelSpec) -> dict[str, str]:
-    described = {each.name: repr(getattr(spec, each.name)) for each in fields(spec)}
+    described = {_PROTOCOL_KEYS.get(each.name, each.name): repr(getattr(spec, each.name)) for each in fields(spec)}
     # The last digits depend on the host's arithmetic.
     numbers = [f"{number:.4g}" for number in (spec.rope.amplitude, *spec.rope.inverse_frequencies)]
     described["rope"] = repr((numbers, spec.rope.is_interleaved))
@@ -33,10 +35,13 @@ def _shape_of(spec: ModelSpec) -> dict[str, str]:
 
 
 def _sample_weights(spec: ModelSpec, folder: Path | None, shapes: Mapping[str, tuple[int, ...]]) -> str:
-    """One row from each of some tensors. That tells fine-tunes apart, wherever their files lie."""
+    """A hash of one row from each of some tensors. That tells fine-tunes apart, wherever their files are."""
     if folder is None:
         return "random"
-    checkpoint, names = open_checkpoint(spec.fp8, folder, torch.float32, torch.device("cpu"), Peers()), sorted(shapes)
+    checkpoint, names = (
+        open_checkpoint(spec.fp8, folder, torch.float32, torch.device("cpu"), ParallelState()),
+        sorted(shapes),
+    )
     digest, count = hashlib.sha256(), min(_SAMPLED_TENSORS, len(names))
     for name in (names[index * len(names) // count] for index in range(count)):
         row = checkpoint.take(name, part=tuple(slice(size // 2, size // 2 + 1) for size in shapes[name][:-1]))
@@ -47,7 +52,12 @@ def _sample_weights(spec: ModelSpec, folder: Path | None, shapes: Mapping[str, t
 def _drafter_of(config: EngineConfig) -> str:
     if config.head:
         spec, folder = config.head
-        parts = [_shape_of(spec.blocks), spec.taps, spec.eagle, _sample_weights(spec.blocks, folder, head_shapes(spec))]
+        parts = [
+            _shape_of(spec.blocks),
+            spec.aux_layers,
+            spec.eagle,
+            _sample_weights(spec.blocks, folder, head_shapes(spec)),
+        ]
     elif config.draft:
         model = config.draft.spec
         parts = [_shape_of(model), _sample_weights(model, config.draft.folder, weight_shapes(model))]
@@ -56,7 +66,7 @@ def _drafter_of(config: EngineConfig) -> str:
     return f"{config.draft_method} {_short(repr([*parts, config.speculation.max_model_len]))}"
 
 
-def make_profile(config: EngineConfig) -> Profile:
+def make_profile(config: EngineConfig) -> CompatibilityProfile:
     target = config.target
     essential = {
         "kv_connector": config.transfer.kv_connector,
@@ -64,4 +74,4 @@ def make_profile(config: EngineConfig) -> Profile:
         "weights": _sample_weights(target.spec, target.folder, weight_shapes(target.spec)),
         **_shape_of(target.spec),
     }
-    return Profile(essential, config.model_name, _drafter_of(config))
+    return CompatibilityProfile(essential, config.model_name, _drafter_of(config))

@@ -1,4 +1,4 @@
-"""What two engines say to each other on the side channel. Keys have names, so any version can read `version`."""
+"""The side channel's protocol between two engines. Fields are named, so any version can read `version`."""
 
 import hashlib
 from array import array
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+
+from ..config.transfer import CompatibilityProfile
 
 VERSION = 1
 Verb = Literal["renew", "read", "release"]
@@ -18,7 +20,7 @@ class TransferFailed(RuntimeError):
 
 
 def prompt_digest(prompt_ids: Sequence[int], cache_salt: str) -> bytes:
-    """A lease answers only to the prompt and salt that it was made for."""
+    """A lease is valid only for the prompt and salt that it was made for."""
     return hashlib.sha256(hashlib.sha256(cache_salt.encode()).digest() + array("i", prompt_ids).tobytes()).digest()
 
 
@@ -26,13 +28,13 @@ class Pool(Struct, frozen=True):
     """One tensor of a cache, such as the target's keys, as one process holds it."""
 
     address: int
-    shape: tuple[int, int, int, int]  # layers, cells, heads, width
+    shape: tuple[int, int, int, int]  # layers, slots, heads, width
     item_bytes: int
     first_head: int  # among the model's KV heads
     gpu: int | None
 
 
-class Card(Struct, frozen=True):
+class AgentMetadata(Struct, frozen=True):
     """How to reach one process's pools."""
 
     contact: bytes
@@ -43,33 +45,16 @@ class Card(Struct, frozen=True):
         return DRAFTER_POOLS[0] in self.pools
 
 
-class Profile(Struct, frozen=True):
-    """What two engines must share for one's cache to mean the same to the other, by the name to report."""
-
-    essential: dict[str, str]
-    model_name: str
-    drafter: str
-
-    def differences(self, other: "Profile", is_strict: bool) -> list[str]:
-        """A name is only a label, and a drafter has no say in the text. So only these two can be let pass."""
-        ours, theirs = (
-            each.essential | ({"model name": each.model_name, "drafter": each.drafter} if is_strict else {})
-            for each in (self, other)
-        )
-        differing = [name for name, value in ours.items() if theirs.get(name) != value]
-        return [f"{name} is {ours[name]!r} here and {theirs.get(name)!r:.200} there" for name in differing]
-
-
-class Grant(Struct, frozen=True):
-    profile: Profile
-    cards: list[Card]
+class Grant(Struct, frozen=True, rename={"agents": "cards"}):
+    profile: CompatibilityProfile
+    agents: list[AgentMetadata]
     blocks: list[int]
     block_size: int
     has_drafter_cache: bool
 
 
-class Ask(Struct, frozen=True, tag=True):
-    """To the engine that holds a lease. Each verb but `release` also renews it."""
+class LeaseRequest(Struct, frozen=True, tag="Ask"):
+    """To the engine that granted a lease. Every verb but `release` also renews it."""
 
     version: int
     ticket: str
@@ -78,8 +63,8 @@ class Ask(Struct, frozen=True, tag=True):
     digest: bytes = b""
 
 
-class Answer(Struct, frozen=True, tag=True):
-    """Without a refusal, the lease has stood from its start until now."""
+class LeaseReply(Struct, frozen=True, tag="Answer"):
+    """Without a refusal, the lease has held from its start until now."""
 
     version: int
     ticket: str

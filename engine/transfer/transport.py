@@ -12,9 +12,9 @@ from .protocol import Pool
 
 
 def describe(tensor: Tensor, first_head: int = 0) -> Pool:
-    layers, cells, heads, width = tensor.shape
+    layers, slots, heads, width = tensor.shape
     gpu = tensor.device.index if tensor.is_cuda else None
-    return Pool(tensor.data_ptr(), (layers, cells, heads, width), tensor.element_size(), first_head, gpu)
+    return Pool(tensor.data_ptr(), (layers, slots, heads, width), tensor.element_size(), first_head, gpu)
 
 
 def finish_copies(tensor: Tensor) -> None:
@@ -35,17 +35,17 @@ class Transport(ABC):
         self.limits = self.LIMITS[self.device.type]
 
     def _view(self, part: Part) -> Tensor:
-        """With all cells."""
+        """With all slots."""
         layers, heads = part.layers, part.heads
         return self.tensors[part.pool][layers.start : layers.stop, :, heads.start : heads.stop]
 
     def _unpack(self, packed: Tensor, part: Part) -> None:
-        self._view(part)[:, torch.from_numpy(part.cells).to(packed.device)] = packed
+        self._view(part)[:, torch.from_numpy(part.slots).to(packed.device)] = packed
         finish_copies(packed)
 
     @abstractmethod
     def connect(self, contact: bytes) -> Any:
-        """Returns the peer that the next two take."""
+        """Returns the peer that `read` and `disconnect` take."""
 
     @abstractmethod
     def disconnect(self, peer: Any) -> None:
@@ -53,7 +53,10 @@ class Transport(ABC):
 
     @abstractmethod
     def read(self, peer: Any, chunk: Chunk) -> Callable[[], bool]:
-        """Starts it, and returns a check for its end. Until that is true or raises, the target may be written."""
+        """Starts a read, and returns a function that polls it.
+
+        Until that is true or raises, the target may be written.
+        """
 
     @abstractmethod
     def progress(self) -> bool:

@@ -1,4 +1,4 @@
-"""Reads through ucxx, which can only send and receive: the reader asks for each chunk, and the holder sends it."""
+"""Reads through ucxx, which has only send and receive: the reader asks for each chunk, and the other side sends it."""
 
 import os
 import secrets
@@ -24,18 +24,18 @@ from ucxx._lib import libucxx
 from ucxx._lib.arr import Array
 from ucxx.exceptions import UCXError
 
-_WISH_TAG = libucxx.UCXXTag(0)
-_MOST_READERS = 1024
+_REQUEST_TAG = libucxx.UCXXTag(0)
+_MAX_READERS = 1024
 _LONGEST_SPIN_S = 0.001
-_LEAST_LAYER_BYTES = 2**17
+_MIN_LAYER_BYTES = 2**17
 
 
-class _Wish(msgspec.Struct, array_like=True):
+class _ChunkRequest(msgspec.Struct, array_like=True):
     contact: bytes
     first_tag: int
     pool: str
     layers: tuple[int, int]
-    runs: list[tuple[int, int]]  # of cells
+    runs: list[tuple[int, int]]  # ranges of slots
     heads: tuple[int, int]
 
 
@@ -57,9 +57,9 @@ def as_buffer(tensor: Tensor) -> Any:
     return Array(_as_bytes(tensor))
 
 
-def _runs_of(cells: np.ndarray) -> list[tuple[int, int]]:
-    starts = np.flatnonzero(np.diff(cells, prepend=-2) != 1)
-    return list(zip(cells[starts].tolist(), (cells[np.roll(starts, -1) - 1] + 1).tolist(), strict=True))
+def _runs_of(slots: np.ndarray) -> list[tuple[int, int]]:
+    starts = np.flatnonzero(np.diff(slots, prepend=-2) != 1)
+    return list(zip(slots[starts].tolist(), (slots[np.roll(starts, -1) - 1] + 1).tolist(), strict=True))
 
 
 class UcxTransport(Transport):
@@ -72,7 +72,7 @@ class UcxTransport(Transport):
         self._readers: dict[bytes, Any] = {}
         self._peers: set[Any] = set()
         # UCX keeps no buffer alive, so each request has its own beside it.
-        self._wishes: list[tuple[Any, bytearray]] = []
+        self._chunk_requests: list[tuple[Any, bytearray]] = []
         self._posted: list[tuple[Any, Any]] = []
         self._last_event_s = 0.0
         self.contact = self._worker.address.tobytes()
@@ -92,32 +92,35 @@ class UcxTransport(Transport):
         return request
 
     def _messages(self, part: Part) -> Iterator[tuple[Part, Any]]:
-        """Both sides cut a chunk alike. With each message comes its place in the pool, if that is in one piece."""
-        pool, count = self.pools[part.pool], len(part.cells)
-        _, num_cells, num_heads, width = pool.shape
+        """Both sides cut a chunk into the same messages.
+
+        Each comes with its buffer in the pool, if that is contiguous.
+        """
+        pool, count = self.pools[part.pool], len(part.slots)
+        _, num_slots, num_heads, width = pool.shape
         size_bytes = count * len(part.heads) * width * pool.item_bytes
-        if size_bytes < _LEAST_LAYER_BYTES:
+        if size_bytes < _MIN_LAYER_BYTES:
             yield part, None
             return
-        is_one_piece = len(part.heads) == num_heads and (np.diff(part.cells) == 1).all()
+        is_one_piece = len(part.heads) == num_heads and (np.diff(part.slots) == 1).all()
         for layer in part.layers:
-            start = (layer * num_cells + int(part.cells[0])) * (size_bytes // count)
+            start = (layer * num_slots + int(part.slots[0])) * (size_bytes // count)
             in_place = Array(self._bytes[part.pool][start : start + size_bytes]) if is_one_piece else None
             yield part._replace(layers=range(layer, layer + 1)), in_place
 
     def read(self, peer: Any, chunk: Chunk) -> Callable[[], bool]:
         source, first_tag = chunk.source, 1 + secrets.randbits(62)
         layers, heads = ((each.start, each.stop) for each in (source.layers, source.heads))
-        wish = _Wish(self.contact, first_tag, source.pool, layers, _runs_of(source.cells), heads)
+        wanted = _ChunkRequest(self.contact, first_tag, source.pool, layers, _runs_of(source.slots), heads)
         requests, packs = [], []
         with _failing():
             for tag, (part, buffer) in enumerate(self._messages(chunk.target), first_tag):
                 if buffer is None:
                     view = self._view(part)
-                    packs.append((landing := view.new_empty(len(view), len(part.cells), *view.shape[2:]), part))
+                    packs.append((landing := view.new_empty(len(view), len(part.slots), *view.shape[2:]), part))
                     buffer = as_buffer(landing)
                 requests.append(self._post(peer.tag_recv, buffer, libucxx.UCXXTag(tag)))
-            self._post(peer.tag_send, Array(msgspec.msgpack.encode(wish)), _WISH_TAG)
+            self._post(peer.tag_send, Array(msgspec.msgpack.encode(wanted)), _REQUEST_TAG)
 
         def has_ended() -> bool:
             if not all(request.completed for request in requests):
@@ -135,28 +138,28 @@ class UcxTransport(Transport):
         if self._worker.progress_once():
             self._last_event_s = time.monotonic()
             self._worker.progress()
-        while (probe := self._worker.tag_probe(_WISH_TAG, remove=True)).matched:
+        while (probe := self._worker.tag_probe(_REQUEST_TAG, remove=True)).matched:
             text = bytearray(probe.length)
-            self._wishes.append((self._worker.tag_recv_with_handle(Array(text), probe), text))
-        for request, text in [each for each in self._wishes if each[0].completed]:
-            self._wishes.remove((request, text))
+            self._chunk_requests.append((self._worker.tag_recv_with_handle(Array(text), probe), text))
+        for request, text in [each for each in self._chunk_requests if each[0].completed]:
+            self._chunk_requests.remove((request, text))
             # A reader that has gone, or asks for what is not there, runs into its own deadline.
             with suppress(TransferFailed, msgspec.DecodeError, ValueError, LookupError), _failing():
                 request.check_error()
-                self._grant(msgspec.msgpack.decode(text, type=_Wish))
+                self._grant(msgspec.msgpack.decode(text, type=_ChunkRequest))
         self._posted = [each for each in self._posted if not each[0].completed]
-        # Both processes copy, by turns.
+        # Both processes take turns to copy, so keep polling.
         return bool(self._posted) and time.monotonic() - self._last_event_s < _LONGEST_SPIN_S
 
-    def _grant(self, wish: _Wish) -> None:
-        if not all(0 <= start < stop <= self.pools[wish.pool].shape[1] for start, stop in wish.runs):
+    def _grant(self, wanted: _ChunkRequest) -> None:
+        if not all(0 <= start < stop <= self.pools[wanted.pool].shape[1] for start, stop in wanted.runs):
             return
-        cells, reader = np.concatenate([np.arange(*run) for run in wish.runs]), self._reader(wish.contact)
-        whole = Part(wish.pool, range(*wish.layers), cells, range(*wish.heads))
-        for tag, (part, buffer) in enumerate(self._messages(whole), wish.first_tag):
+        slots, reader = np.concatenate([np.arange(*run) for run in wanted.runs]), self._reader(wanted.contact)
+        whole = Part(wanted.pool, range(*wanted.layers), slots, range(*wanted.heads))
+        for tag, (part, buffer) in enumerate(self._messages(whole), wanted.first_tag):
             if buffer is None:
                 view = self._view(part)
-                finish_copies(packed := view.index_select(1, torch.from_numpy(cells).to(view.device)))
+                finish_copies(packed := view.index_select(1, torch.from_numpy(slots).to(view.device)))
                 buffer = as_buffer(packed)
             self._post(reader.tag_send, buffer, libucxx.UCXXTag(tag))
 
@@ -165,7 +168,7 @@ class UcxTransport(Transport):
         if reader is None or not reader.alive:
             for gone in [key for key, each in self._readers.items() if not each.alive]:
                 self.disconnect(self._readers.pop(gone))
-            if len(self._readers) >= _MOST_READERS:
+            if len(self._readers) >= _MAX_READERS:
                 self.disconnect(self._readers.pop(next(iter(self._readers))))
             self._peers.discard(reader)
             reader = self.connect(contact)
@@ -176,5 +179,5 @@ class UcxTransport(Transport):
         for peer in list(self._peers):
             self.disconnect(peer)
         self._worker.cancel_inflight_requests()
-        self._readers, self._wishes, self._posted = {}, [], []
+        self._readers, self._chunk_requests, self._posted = {}, [], []
         del self._worker

@@ -1,1 +1,1 @@
-"""Committing tokens: stop rules, text and counts."""
+"""The verifier role: stop rules, detokenization and grammars."""

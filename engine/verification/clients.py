@@ -1,20 +1,20 @@
-"""Holds a verifier's open requests against what each ingress says that it waits for."""
+"""Reconciles the verifier's open requests with those that each ingress says it awaits."""
 
 from collections.abc import Mapping
 
-from ..layout import SCHEDULER
+from ..config.parallel import SCHEDULER
 from ..messages import Abort, Heartbeat, HeartbeatReply
 from ..role import Role
 
 HEARTBEAT_PERIOD_S = 1.0
-# Short, since a dead ingress's requests hold KV blocks. One that was only held up resumes them.
+# Short, since a dead ingress's requests hold KV blocks. An ingress that was only slow resumes them.
 CLIENT_TIMEOUT_S = 5.0
 
 
 class ClientWatch:
     """A heartbeat comes through the scheduler, in order with its sender's other messages.
 
-    So a request that only one side knows has lost a message: a submit, an abort or its last output.
+    So if only one side knows a request, a message was lost: a submit, an abort or the last output.
     """
 
     def __init__(self, verifier: Role, reply_addresses: Mapping[str, str]) -> None:
@@ -29,7 +29,9 @@ class ClientWatch:
         self.note_alive(heartbeat.reply_to)
         self._abort_all_but(heartbeat.reply_to, set(heartbeat.request_ids))
         unknown = [each for each in heartbeat.request_ids if each not in self._reply_addresses]
-        self._verifier.send(heartbeat.reply_to, HeartbeatReply(heartbeat.epoch, self._verifier.seat.group, unknown))
+        self._verifier.send(
+            heartbeat.reply_to, HeartbeatReply(heartbeat.epoch, self._verifier.actor_id.dp_rank, unknown)
+        )
 
     def tick(self) -> None:
         oldest_s = self._verifier.clock() - CLIENT_TIMEOUT_S
@@ -41,4 +43,4 @@ class ClientWatch:
         verifier = self._verifier
         for request_id, address in self._reply_addresses.items():
             if address == client and request_id not in wanted:
-                verifier.send(verifier.colleague(SCHEDULER), Abort(verifier.epoch, request_id))
+                verifier.send(verifier.group_peer(SCHEDULER), Abort(verifier.epoch, request_id))

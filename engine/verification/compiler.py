@@ -1,4 +1,4 @@
-"""Compiles grammars beside the steps: each once, however many open requests have it."""
+"""Compiles grammars on threads, beside the steps. Open requests with the same grammar share one compile."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLTokenizer
 
-from ...kernels.thinking import Markers
+from ...kernels.sampling.thinking import Markers
 from ..messages import Request
 from ..requests.grammars import LIMITS
 from .constraint import Constraint
@@ -24,14 +24,14 @@ def compile_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
 
 @dataclass
 class _Original:
-    """It consumes no token. Each request gets a copy."""
+    """A compiled grammar that has consumed no token. Each request gets a copy."""
 
     matcher: Future[LLMatcher]
     num_requests: int = 0
 
 
 def _key_of(request: Request) -> tuple[str, str]:
-    """With the salt, or a quick first token would confirm a guess at another tenant's schema."""
+    """The key has the salt, or a fast first token would reveal that another tenant uses a schema."""
     assert request.grammar is not None
     return request.cache_salt, request.grammar.source
 

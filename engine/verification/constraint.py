@@ -1,4 +1,4 @@
-"""One request's grammar: which tokens may follow its output, and each draft after that."""
+"""One request's grammar state: the bitmask after its output, and after each draft."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from ...kernels.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thought
+from ...kernels.sampling.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thinking
 from ..messages import Request
 
 
@@ -20,20 +20,20 @@ class _Phase(Enum):
 
 class _Stage(NamedTuple):
     phase: _Phase
-    tokens: list[int]  # while undecided, the output; while thinking, the newest tokens
-    thought: int = NOT_THINKING
+    tokens: list[int]  # while undecided, the whole output; while thinking, the last tokens
+    num_thinking: int = NOT_THINKING
 
 
-def _allow(line: np.ndarray, token: int) -> None:
-    line.view(np.uint8)[token // 8] |= 1 << token % 8
+def _allow(bitmask: np.ndarray, token: int) -> None:
+    bitmask.view(np.uint8)[token // 8] |= 1 << token % 8
 
 
-def _allows(line: np.ndarray, token: int) -> bool:
-    return bool(line.view(np.uint8)[token // 8] >> token % 8 & 1)
+def _allows(bitmask: np.ndarray, token: int) -> bool:
+    return bool(bitmask.view(np.uint8)[token // 8] >> token % 8 & 1)
 
 
 class Constraint:
-    """The grammar binds the answer, which starts when the thinking ends."""
+    """The grammar constrains the answer, which starts when the thinking ends."""
 
     def __init__(
         self,
@@ -51,8 +51,8 @@ class Constraint:
         self._budget = request.processing.thinking_budget
         self._stop_ids = sorted({*self._eos_token_ids, *request.stops.token_ids})
         self._tokens_before_stops = request.processing.min_tokens
-        if (thought := request.processing.prompt_thought) != NOT_THINKING:
-            self._stage = _Stage(_Phase.THINKING, request.prompt_ids[-MAX_MARKER_TOKENS:], thought)
+        if (num_thinking := request.processing.prompt_thinking_tokens) != NOT_THINKING:
+            self._stage = _Stage(_Phase.THINKING, request.prompt_ids[-MAX_MARKER_TOKENS:], num_thinking)
         else:
             self._stage = _Stage(_Phase.UNDECIDED if request.grammar.may_think_first else _Phase.ANSWERING, [])
         self.commit(request.resume_output_ids)
@@ -69,19 +69,19 @@ class Constraint:
         is_answering = self._stage.phase is _Phase.ANSWERING
         return is_answering and self._tokens_before_stops <= 0 and self._eos_token_ids.isdisjoint(drafts)
 
-    def fill(self, drafts: list[int], lines: np.ndarray) -> list[bool]:
-        """Writes a line for each row that needs one, and says which do. Those after a forbidden draft do not."""
+    def fill(self, drafts: list[int], bitmasks: np.ndarray) -> list[bool]:
+        """Writes a bitmask for each row that needs one, and returns which do. Rows after a forbidden draft do not."""
         stage, num_consumed = self._stage, 0
-        is_masked = [False] * len(lines)
-        for row, line in enumerate(lines):
+        is_masked = [False] * len(bitmasks)
+        for row, bitmask in enumerate(bitmasks):
             # A mask would override the tokens that a spent budget forces.
             is_early = row < self._tokens_before_stops and not self._is_forced(stage)
             is_masked[row] = is_early or stage.phase is not _Phase.THINKING
             if is_masked[row]:
-                self._write(stage, line)
+                self._write(stage, bitmask)
             if is_early:
-                self._forbid_stops(line)
-            if row == len(drafts) or (is_masked[row] and not _allows(line, drafts[row])):
+                self._forbid_stops(bitmask)
+            if row == len(drafts) or (is_masked[row] and not _allows(bitmask, drafts[row])):
                 break
             stage, count = self._advance(stage, drafts[row])
             num_consumed += count
@@ -89,43 +89,43 @@ class Constraint:
         return is_masked
 
     def _is_forced(self, stage: _Stage) -> bool:
-        return 0 <= self._budget <= stage.thought
+        return 0 <= self._budget <= stage.num_thinking
 
-    def _forbid_stops(self, line: np.ndarray) -> None:
+    def _forbid_stops(self, bitmask: np.ndarray) -> None:
         """`min_tokens` yields to a grammar that has nothing else left, so it is applied here and not on the device."""
-        allowed = [token for token in self._stop_ids if token < line.nbytes * 8 and _allows(line, token)]
+        allowed = [token for token in self._stop_ids if token < bitmask.nbytes * 8 and _allows(bitmask, token)]
         for token in allowed:
-            line.view(np.uint8)[token // 8] ^= 1 << token % 8
-        if not line.any():
+            bitmask.view(np.uint8)[token // 8] ^= 1 << token % 8
+        if not bitmask.any():
             for token in allowed:
-                _allow(line, token)
+                _allow(bitmask, token)
 
-    def _write(self, stage: _Stage, line: np.ndarray) -> None:
+    def _write(self, stage: _Stage, bitmask: np.ndarray) -> None:
         if stage.phase is _Phase.THINKING:
-            line.view(np.uint8)[:] = 0xFF
+            bitmask.view(np.uint8)[:] = 0xFF
             return
-        line[:] = 0
+        bitmask[:] = 0
         if stage.phase is _Phase.ENDED:
             for token in self._eos_token_ids:
-                _allow(line, token)
+                _allow(bitmask, token)
             return
         num_consumed = self.matcher.try_consume_tokens(stage.tokens)
         if num_consumed == len(stage.tokens):
-            self.matcher.unsafe_compute_mask_ptr(line.ctypes.data, line.nbytes)
+            self.matcher.unsafe_compute_mask_ptr(bitmask.ctypes.data, bitmask.nbytes)
         self.matcher.rollback(num_consumed)
         if stage.phase is _Phase.UNDECIDED:
-            _allow(line, self._markers.start[len(stage.tokens)])
+            _allow(bitmask, self._markers.start[len(stage.tokens)])
 
     def _advance(self, stage: _Stage, token: int) -> tuple[_Stage, int]:
-        """The stage after `token`, and how many tokens that gave the matcher."""
+        """The stage after `token`, and how many tokens the matcher consumed for it."""
         tokens = [*stage.tokens, token]
         if stage.phase is _Phase.THINKING:
-            thought = count_thought(self._markers, stage.thought, self._budget, tokens)
-            if thought == NOT_THINKING:
+            num_thinking = count_thinking(self._markers, stage.num_thinking, self._budget, tokens)
+            if num_thinking == NOT_THINKING:
                 return _Stage(_Phase.ANSWERING, []), 0
             if not self._is_forced(stage) and (rest := self._after_end(tokens)) is not None:
                 return _Stage(_Phase.ANSWERING, []), self.matcher.try_consume_tokens(rest)
-            return _Stage(_Phase.THINKING, tokens[-MAX_MARKER_TOKENS:], thought), 0
+            return _Stage(_Phase.THINKING, tokens[-MAX_MARKER_TOKENS:], num_thinking), 0
         if token in self._eos_token_ids:
             return _Stage(_Phase.ENDED, []), 0
         if stage.phase is _Phase.UNDECIDED and tokens == self._markers.start:
@@ -136,7 +136,10 @@ class Constraint:
         return _Stage(_Phase.ANSWERING, []), len(tokens)
 
     def _after_end(self, tokens: list[int]) -> list[int] | None:
-        """The rest of the last token, if that ends the marker. A model may spell it otherwise than the tokenizer."""
+        """If the last token completes the end marker, the tokens for its remaining text.
+
+        A model may split the marker differently from the tokenizer.
+        """
         last = self._tokenizer.decode_bytes(tokens[-1:])
         for end in self._ends:
             if end[-1] in last:

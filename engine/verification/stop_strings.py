@@ -1,24 +1,24 @@
 """Finds a request's stop strings in its text, and holds back what may become one."""
 
-from ...kernels.thinking import NOT_THINKING
+from ...kernels.sampling.thinking import NOT_THINKING
 from ..messages import Request
 from ..text.detokenizer import start_of_partial
 from ..text.reasoning import ReasoningSplitter, spellings
 
 
 class StopStrings:
-    """In a chat they end only the answer. One that holds the end marker is meant for the thinking, and ends that."""
+    """In a chat, stop strings fire only in the answer. One that contains the end marker fires in the thinking too."""
 
     def __init__(self, request: Request) -> None:
         self._strings, self._keeps_stop = request.stops.strings, request.stops.include_in_text
         self._splitter, self._for_thinking = None, set[str]()
         if self._strings and (markers := request.stops.thinking_markers):
-            self._splitter = ReasoningSplitter(*markers, request.processing.prompt_thought != NOT_THINKING)
+            self._splitter = ReasoningSplitter(*markers, request.processing.prompt_thinking_tokens != NOT_THINKING)
             self._for_thinking = {stop for stop in self._strings for end in spellings(markers[1]) if end in stop}
         self._held = ""
-        # Places in all the text. The splitter may keep some of it back for a few tokens.
+        # Offsets in the whole text. The splitter may hold some text back for a few tokens.
         self._num_added = self._held_start = self._answer_start = 0
-        self._first_end = self._last_end = 0  # between which a stop string may end, once one may
+        self._first_end = self._last_end = 0  # the range in which a stop string may end
 
     def add(self, text: str, is_last: bool, may_stop: bool) -> tuple[str, str | None]:
         """The text that can be sent, and the stop string that ends it, if one does."""
@@ -40,7 +40,7 @@ class StopStrings:
         return text[:cut], None
 
     def _find(self, text: str, first_end: int) -> list[tuple[int, int, str]]:
-        """Each with its end in `text`. Of two that end together, the longer sorts first."""
+        """The matches, each with its end in `text`. Of two that end together, the longer sorts first."""
         matches, offset = [], self._held_start
         for stop in self._strings:
             first = max(offset, first_end - len(stop), 0 if stop in self._for_thinking else self._answer_start)

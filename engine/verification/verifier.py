@@ -1,4 +1,8 @@
-"""The verifier role: owns the committed tokens. It may cut a run that the device accepted, never extend it."""
+"""The verifier role: commits the target's tokens, like vLLM's output processor. It does not accept drafts.
+
+The target does that on the device, in `kernels/sampling/accept.py`. This role applies the stop rules, detokenizes, and
+makes grammar bitmasks. It may cut a step's accepted tokens, and never adds to them.
+"""
 
 import math
 import time
@@ -7,45 +11,45 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ...kernels.limits import FAILED
+from ...kernels.sampling.limits import FAILED
 from ...models.errors import PeerLost
-from ..config.resolved import EngineConfig
-from ..layout import SCHEDULER, TARGET
+from ..config.engine_config import EngineConfig
+from ..config.parallel import SCHEDULER, TARGET
 from ..messages import (
     Abort,
     Commit,
-    Compiled,
     DraftCounts,
     Drafts,
+    GrammarMasks,
+    GrammarReady,
     Heartbeat,
-    Masks,
     Message,
     Output,
     Outputs,
-    Plan,
+    PositionLogprobs,
     Reject,
     Request,
-    Result,
-    Scores,
+    StepPlan,
+    StepResult,
     Submit,
 )
 from ..metrics import VerifierMetrics
-from ..role import Epoch, Post, Role
+from ..role import Epoch, Role, RoleContext
 from ..text.reasoning import marker_texts, spellings
 from ..text.vocabulary import Vocabulary
 from .clients import ClientWatch
 from .compiler import GrammarCompiler
 from .constraint import Constraint
 from .masker import Masker
-from .transcript import Transcript
+from .output import CommittedOutput
 
 
 @dataclass
 class _OpenRequest:
     request: Request
-    transcript: Transcript
+    output: CommittedOutput
     constraint: Constraint | None = None
-    prompt_scores: list[Scores] = field(default_factory=list)
+    prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
     num_cached_tokens: int | None = None
     num_new_tokens: int = 0
     first_output_s: float = 0.0
@@ -57,9 +61,9 @@ class _OpenRequest:
 
 
 class Verifier(Role):
-    def __init__(self, config: EngineConfig, post: Post) -> None:
-        super().__init__(config, post)
-        self._metrics = VerifierMetrics(config, post.seat.group, self.registry)
+    def __init__(self, config: EngineConfig, context: RoleContext) -> None:
+        super().__init__(config, context)
+        self._metrics = VerifierMetrics(config, context.actor_id.dp_rank, self.registry)
         vocabulary = Vocabulary(config)
         self._tokenizer = vocabulary.tokenizer
         self._masker = Masker(config)
@@ -72,23 +76,23 @@ class Verifier(Role):
         self._open: dict[str, _OpenRequest] = {}
         self._reply_addresses: dict[str, str] = {}  # of the open requests
         self._clients = ClientWatch(self, self._reply_addresses)
-        self._slot_owners: dict[int, str] = {}
-        self._plans: deque[Plan] = deque()
-        self._current: Plan | None = None  # begun, and waiting for its result
+        self._request_ids: dict[int, str] = {}
+        self._plans: deque[StepPlan] = deque()
+        self._current: StepPlan | None = None  # begun, and waiting for its result
         self._drafts: dict[int, list[list[int]]] = {}
-        self._results: deque[Result] = deque()
+        self._results: deque[StepResult] = deque()
 
     def receive(self, message: Message) -> None:
-        if isinstance(message, Plan):
+        if isinstance(message, StepPlan):
             self._plans.append(message)
-        elif isinstance(message, Result):
+        elif isinstance(message, StepResult):
             self._results.append(message)
         elif isinstance(message, Drafts):
             self._drafts[message.step] = message.token_ids
         elif isinstance(message, Submit):
             request = message.request
-            transcript = Transcript(request, self._tokenizer, self.config.eos_token_ids)
-            self._open[request.request_id] = _OpenRequest(request, transcript)
+            output = CommittedOutput(request, self._tokenizer, self.config.eos_token_ids)
+            self._open[request.request_id] = _OpenRequest(request, output)
             self._reply_addresses[request.request_id] = message.reply_to
             if message.has_heartbeat:
                 self._clients.note_alive(message.reply_to)
@@ -111,7 +115,7 @@ class Verifier(Role):
         self._clients.tick()
         for request_id, constraint in self._compiler.take_ready().items():
             self._open[request_id].constraint = constraint
-            self.send(self.colleague(SCHEDULER), Compiled(self.epoch, request_id))
+            self.send(self.group_peer(SCHEDULER), GrammarReady(self.epoch, request_id))
         while True:
             if self._current is None and self._plans and not self._lacks_drafts(self._plans[0]):
                 self._current = self._plans.popleft()
@@ -122,77 +126,79 @@ class Verifier(Role):
             else:
                 return self._compiler.is_busy
 
-    def _lacks_drafts(self, plan: Plan) -> bool:
+    def _lacks_drafts(self, plan: StepPlan) -> bool:
         return plan.has_masks and plan.depth > 0 and plan.header.step not in self._drafts
 
-    def _begin(self, plan: Plan) -> None:
-        for join in plan.joins:
-            self._slot_owners[join.slot] = join.request_id
-            if joined := self._open.get(join.request_id):
-                joined.prompt_scores = []
+    def _begin(self, plan: StepPlan) -> None:
+        for new_request in plan.new_requests:
+            self._request_ids[new_request.request_index] = new_request.request_id
+            if joined := self._open.get(new_request.request_id):
+                joined.prompt_logprobs = []
                 if joined.num_cached_tokens is None:
-                    joined.num_cached_tokens = min(join.num_cached, len(joined.request.prompt_ids))
+                    joined.num_cached_tokens = min(new_request.num_cached, len(joined.request.prompt_ids))
         if plan.has_masks:
             drafts = self._drafts.pop(plan.header.step) if plan.depth else [[] for _ in plan.entries]
-            runs = []
+            sampled_ids = []
             for entry, tokens in zip(plan.entries, drafts, strict=True):
-                state = self._open.get(self._slot_owners[entry.slot])
+                state = self._open.get(self._request_ids[entry.request_index])
                 if entry.is_constrained and state and state.constraint:
-                    runs.append((entry.slot, state.constraint, tokens))
-            lines, num_lines = self._masker.fill(runs)
-            masks = Masks(self.epoch, plan.header.step, self._masker.memory.path, num_lines, lines)
-            self.send(self.colleague(TARGET), masks)
+                    sampled_ids.append((entry.request_index, state.constraint, tokens))
+            lines, num_masks = self._masker.fill(sampled_ids)
+            masks = GrammarMasks(self.epoch, plan.header.step, self._masker.memory.path, num_masks, lines)
+            self.send(self.group_peer(TARGET), masks)
 
-    def _commit(self, plan: Plan, result: Result) -> None:
+    def _commit(self, plan: StepPlan, result: StepResult) -> None:
         if result.step != plan.header.step:
             raise RuntimeError(f"the result of step {result.step} came for the plan of step {plan.header.step}")
-        if result.is_flagged:
+        if result.is_out_of_step:
             raise PeerLost(
                 f"step {result.step} was not committed: an exchange paired with that of another step or pass"
             )
         now_s = time.time()
         outputs: dict[str, list[Output]] = defaultdict(list)
-        runs: list[list[int]] = []
-        finished_slots, predicted_slots = [], set(result.predicted_slots)
-        for entry, run, num_drafts in zip(plan.entries, result.runs, result.num_drafts, strict=True):
-            request_id = self._slot_owners[entry.slot]
+        sampled_ids: list[list[int]] = []
+        finished_indices, predicted_indices = [], set(result.predicted_indices)
+        for entry, sampled, num_drafts in zip(plan.entries, result.sampled_ids, result.num_drafts, strict=True):
+            request_id = self._request_ids[entry.request_index]
             if state := self._open.get(request_id):
-                state.prompt_scores += result.prompt_scores.get(entry.slot, ())
-            if state and state.constraint and entry.is_constrained and not run:
-                self._masker.keep_first_mask(entry.slot, state.constraint)
-            if state is None or not run:
-                runs.append([])
+                state.prompt_logprobs += result.prompt_logprobs.get(entry.request_index, ())
+            if state and state.constraint and entry.is_constrained and not sampled:
+                self._masker.keep_first_mask(entry.request_index, state.constraint)
+            if state is None or not sampled:
+                sampled_ids.append([])
                 continue
-            output = self._extend(state, run, result.scores.get(entry.slot, []))
+            output = self._extend(state, sampled, result.logprobs.get(entry.request_index, []))
             kept = output.token_ids
-            # A head writes no KV in the step in which its request fails, so that step's blocks must not be cached.
-            runs.append([] if output.finish_reason == "error" else kept)
-            # Drafts behind a stop had no say in the output, so they count neither for nor against the drafter.
-            if (num_judged := num_drafts if len(kept) == len(run) else len(kept) - 1) > 0:
+            # A head writes no KV in the step in which its request fails, so those blocks must not be cached.
+            sampled_ids.append([] if output.finish_reason == "error" else kept)
+            # Drafts after a stop did not affect the output, so the acceptance counts leave them out.
+            if (num_judged := num_drafts if len(kept) == len(sampled) else len(kept) - 1) > 0:
                 counts = (num_judged, len(kept) - 1)
-                predicted = counts if entry.slot in predicted_slots else (0, 0)
+                predicted = counts if entry.request_index in predicted_indices else (0, 0)
                 output = replace(output, drafts=DraftCounts(1, *counts, *predicted))
                 self._count_drafts(output.drafts)
             outputs[self._reply_addresses[request_id]].append(output)
             self._count_tokens(state, len(kept), now_s)
             if output.finish_reason:
                 self._count_finish(state, output.finish_reason, now_s)
-                finished_slots.append(entry.slot)
+                finished_indices.append(entry.request_index)
                 self._close(request_id)
 
-        self.send(self.colleague(SCHEDULER), Commit(self.epoch, result.step, runs, finished_slots))
+        self.send(self.group_peer(SCHEDULER), Commit(self.epoch, result.step, sampled_ids, finished_indices))
         for address, batch in outputs.items():
             self.send(address, Outputs(self.epoch, batch))
 
     @staticmethod
-    def _extend(state: _OpenRequest, run: list[int], scores: list[Scores]) -> Output:
-        prompt_scores, state.prompt_scores = state.prompt_scores, []
-        # A draw does not look at masked tokens, but a raw logprob does.
-        if any(math.isnan(each.value) for each in prompt_scores):
-            run = [FAILED]
-        run = next(([*run[:index], FAILED] for index, each in enumerate(scores) if math.isnan(each.value)), run)
-        kept, text = state.transcript.commit(run)
-        finish_reason, stop_reason = state.transcript.finish_reason, state.transcript.stop_reason
+    def _extend(state: _OpenRequest, sampled: list[int], logprobs: list[PositionLogprobs]) -> Output:
+        prompt_logprobs, state.prompt_logprobs = state.prompt_logprobs, []
+        # Sampling ignores a NaN in a masked token's logit, but a raw logprob shows it.
+        if any(math.isnan(each.value) for each in prompt_logprobs):
+            sampled = [FAILED]
+        sampled = next(
+            ([*sampled[:index], FAILED] for index, each in enumerate(logprobs) if math.isnan(each.value)), sampled
+        )
+        kept, text = state.output.commit(sampled)
+        finish_reason, stop_reason = state.output.finish_reason, state.output.stop_reason
         if state.constraint:
             if finish_reason == "error" and state.constraint.matcher.is_error():
                 cause = state.constraint.matcher.get_error().partition("\n")[0][:200]
@@ -205,8 +211,8 @@ class Verifier(Role):
             finish_reason,
             stop_reason,
             num_cached_tokens=state.num_cached_tokens or 0,
-            scores=scores[: len(kept)],
-            prompt_scores=prompt_scores,
+            logprobs=logprobs[: len(kept)],
+            prompt_logprobs=prompt_logprobs,
             offset=state.num_output_tokens,
         )
 

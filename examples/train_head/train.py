@@ -28,7 +28,7 @@ REPORT_STEPS = 50
 
 def read_settings(flags: list[str]) -> argparse.Namespace:
     for_cpu = ["--draft-attn-impl", "sdpa", "--loss-implementation", "eager"]
-    # Where a CPU only imitates bfloat16, its products take three times as long.
+    # Where a CPU only imitates bfloat16, its matmuls take three times as long.
     for_cpu += ["--hidden-states-dtype", "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"]
     settings = argparse.Namespace(**TrainConfig.resolve([*for_cpu, *flags]).flatten())
     captured = json.loads(Path(settings.data_path, "capture.json").read_text())["contents"]

@@ -1,1 +1,1 @@
-"""Draft heads: small networks that guess further tokens from the target's own states."""
+"""Draft heads (MTP, EAGLE, EAGLE3): small networks that draft from the target's hidden states."""

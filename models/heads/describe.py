@@ -6,16 +6,16 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from ..config_keys import require
-from ..config_spellings import config_class, make_config
 from ..errors import StartupError
-from ..families import describe, logit_scale
+from ..families.config_keys import require
+from ..families.config_spellings import config_class, make_config
+from ..families.registry import describe, logit_scale
 from ..spec import EagleSpec, HeadSpec, ModelSpec, usual_layer
 
 _EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _EAGLE3_BLOCKS = _EAGLE_BLOCKS | dict.fromkeys(("deepseek_v3", "kimi_k2"), "DeepseekV3ForCausalLM")
 _SPECULATORS_KEY = "speculators_model_type"
-_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 class _Eagle3Settings(BaseModel):
@@ -73,7 +73,7 @@ def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: M
 
 
 def _with_own_scale(blocks: ModelSpec, own: EagleSpec, target: ModelSpec) -> ModelSpec:
-    """The target's logits come with the target's scale."""
+    """A head that uses the target's LM head gets the target's logit scale with it."""
     if own.has_lm_head or blocks.logits_scale == 1:
         return blocks
     return replace(blocks, logits_scale=blocks.logits_scale / target.logits_scale)
@@ -99,8 +99,8 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
     if vocab_size > target.vocab_size:
         raise StartupError(f"draft_vocab_size is {vocab_size}, above the target's vocabulary. Correct config.json.")
 
-    taps = _taps(settings, nested, len(target.layers))
-    require(asked, num_aux_hidden_states=len(taps), num_aux_layers=len(taps))
+    aux_layers = _aux_layers(settings, nested, len(target.layers))
+    require(asked, num_aux_hidden_states=len(aux_layers), num_aux_layers=len(aux_layers))
     # A head of another width cannot borrow the target's matrices.
     can_borrow = blocks.hidden_size == target.hidden_size
     own = EagleSpec(
@@ -112,28 +112,28 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
         **asked.model_dump(include={"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}),
     )
     blocks = _with_own_scale(blocks, own, target)
-    return HeadSpec(f"{__package__}.eagle:Eagle3Head", blocks, taps=tuple(taps), eagle=own)
+    return HeadSpec(f"{__package__}.eagle:Eagle3Head", blocks, aux_layers=tuple(aux_layers), eagle=own)
 
 
-def _taps(settings: dict[str, Any], nested: dict[str, Any], num_layers: int) -> list[int]:
-    """Some spellings, SGLang's last, number a state by the layer that it leaves, and so are shifted by one."""
+def _aux_layers(settings: dict[str, Any], nested: dict[str, Any], num_layers: int) -> list[int]:
+    """The auxiliary layers. Some keys, SGLang's last one too, name the layer that a state leaves, so add one."""
     spellings = [
-        (settings, _TAPS_KEY, 0),
+        (settings, _AUX_LAYERS_KEY, 0),
         (settings, "target_layer_ids", 1),
         (nested, "layer_ids", 0),
-        (nested, _TAPS_KEY, 1),
+        (nested, _AUX_LAYERS_KEY, 1),
     ]
     given = [(key, place[key], shift) for place, key, shift in spellings if place.get(key)]
-    key, ids, shift = given[0] if given else (_TAPS_KEY, [2, num_layers // 2, num_layers - 3], 0)
+    key, ids, shift = given[0] if given else (_AUX_LAYERS_KEY, [2, num_layers // 2, num_layers - 3], 0)
     if not isinstance(ids, list) or not all(isinstance(each, int) for each in ids):
         raise StartupError(f"{key} must be a list of layer numbers. Correct config.json.")
-    taps = sorted(each + shift for each in ids)
-    if taps[0] < 0 or taps[-1] > num_layers or len(set(taps)) < len(taps):
+    aux_layers = sorted(each + shift for each in ids)
+    if aux_layers[0] < 0 or aux_layers[-1] > num_layers or len(set(aux_layers)) < len(aux_layers):
         raise StartupError(
-            f"it reads the states that enter layers {taps}, which are not distinct layers of the target's "
+            f"it reads the states that enter layers {aux_layers}, which are not distinct layers of the target's "
             f"{num_layers}. Use a head that was trained for this target, or correct {key}."
         )
-    return taps
+    return aux_layers
 
 
 def describe_plugin(implementation: str, target: ModelSpec) -> HeadSpec:

@@ -1,16 +1,17 @@
-"""EAGLE and EAGLE3: dense blocks that are trained for a target and published apart from it."""
+"""EAGLE and EAGLE3: dense layers that are trained for a target and published separately."""
 
 from abc import abstractmethod
 
 import torch
 from torch import Tensor
 
-from ...kernels.linear import Linear
+from ...kernels.linear.layer import Linear
 from ...kernels.norm import add_rms_norm
-from ..block import Block, in_turn, scaled
 from ..errors import StartupError
-from ..layers import ResidualNorm, rope_table
-from ..vocabulary import Embedding, Logits, take_token_rows
+from ..layers.block import Block, iter_caches, scaled
+from ..layers.norm import ResidualNorm
+from ..layers.rotary import rope_table
+from ..layers.vocabulary import Embedding, LMHead, load_vocab_shard
 from .head import DraftHead, HeadContext, HeadOutput, HeadPass
 
 
@@ -22,11 +23,11 @@ class _Eagle(DraftHead):
         self._own = own
         self._embed, self._logits = context.embed, context.logits
         if own.has_embedding:
-            rows = take_token_rows(weights, "embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-            self._embed = Embedding(weights.peers, rows, spec.vocab_size)
+            rows = load_vocab_shard(weights, "embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+            self._embed = Embedding(weights.parallel, rows, spec.vocab_size)
         if own.has_lm_head:
-            rows = take_token_rows(weights, "lm_head.weight", own.vocab_size, spec.hidden_size)
-            self._logits = Logits(weights.peers, rows, own.vocab_size)
+            rows = load_vocab_shard(weights, "lm_head.weight", own.vocab_size, spec.hidden_size)
+            self._logits = LMHead(weights.parallel, rows, own.vocab_size)
         cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
         (attention, mlp), *later = spec.layers
         self._first = Block(weights, (attention._replace(norm=None), mlp), spec, cos_sin, first_input_width)
@@ -34,7 +35,7 @@ class _Eagle(DraftHead):
 
     @abstractmethod
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual, and what the first block attends with."""
+        """The residual, and the input of the first attention."""
 
     def fill_cache(self, tokens: Tensor, states: Tensor, step: HeadPass) -> None:
         residual, first_input = self._inputs(tokens, states)
@@ -45,7 +46,7 @@ class _Eagle(DraftHead):
 
     def _run_blocks(self, residual: Tensor, first_input: Tensor, step: HeadPass) -> Tensor:
         """Returns the last update, which is not yet in `residual`."""
-        update, caches = first_input, in_turn(step.cache)
+        update, caches = first_input, iter_caches(step.cache)
         for block in (self._first, *self._later):
             update = block(residual, update, caches, step.batch)
         return update
@@ -76,13 +77,13 @@ class Eagle3Head(_Eagle):
     def __init__(self, context: HeadContext) -> None:
         spec, weights, width = context.spec.blocks, context.weights, context.hidden_size
         super().__init__(context, 2 * width)
-        own, num_taps = self._own, len(context.spec.taps)
-        self._fc = Linear(context.weight("fc.weight", width, num_taps * own.target_width))
-        self._tap_norms = []
+        own, num_aux = self._own, len(context.spec.aux_layers)
+        self._fc = Linear(context.weight("fc.weight", width, num_aux * own.target_width))
+        self._aux_norms = []
         if own.norm_before_fc:
-            self._tap_norms = [context.weight("input_norm.weight", num_taps * own.target_width)]
+            self._aux_norms = [context.weight("input_norm.weight", num_aux * own.target_width)]
         elif own.fc_norm:
-            self._tap_norms = [context.weight(f"fc_norm.{index}.weight", own.target_width) for index in range(num_taps)]
+            self._aux_norms = [context.weight(f"fc_norm.{index}.weight", own.target_width) for index in range(num_aux)]
         self._embedding_norm = ResidualNorm(weights, f"{own.first_block}.input_layernorm", spec)
         self._state_norm = ResidualNorm(weights, f"{own.first_block}.hidden_norm", spec)
         self._norm = ResidualNorm(weights, "norm", spec)
@@ -96,8 +97,8 @@ class Eagle3Head(_Eagle):
                 )
 
     def read_target(self, states: Tensor) -> Tensor:
-        if self._tap_norms:
-            parts = zip(states.chunk(len(self._tap_norms), dim=1), self._tap_norms, strict=True)
+        if self._aux_norms:
+            parts = zip(states.chunk(len(self._aux_norms), dim=1), self._aux_norms, strict=True)
             eps = self.context.spec.blocks.norm_eps
             states = torch.cat([add_rms_norm(part.contiguous(), None, weight, eps) for part, weight in parts], dim=1)
         return self._fc(states)

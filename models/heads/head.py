@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...kernels.paged import LayerCache, PagedBatch
+from ...kernels.attention.metadata import AttentionMetadata, LayerCache
 from ..spec import HeadSpec
-from ..weights import Weights
+from ..weights.checkpoint import Weights
 
 
 class HeadOutput(NamedTuple):
@@ -43,7 +43,7 @@ class HeadContext:
 class HeadPass(NamedTuple):
     stage: int  # which of an MTP head's layers runs
     cache: list[LayerCache]
-    batch: PagedBatch
+    batch: AttentionMetadata
 
 
 class DraftHead(ABC):

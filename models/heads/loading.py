@@ -1,4 +1,4 @@
-"""Makes a head from its spec, after holding its checkpoint against what it will take."""
+"""Checks a head's checkpoint against its spec, and builds the head."""
 
 from functools import cache
 from pathlib import Path
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..errors import StartupError
-from ..fp8 import open_source
-from ..peers import Peers
-from ..sharding import WHOLE, Shard
+from ..parallel.sharding import UNSHARDED, Shard
+from ..parallel.state import ParallelState
 from ..spec import HeadSpec
-from ..weights import Checkpoint, ShapeRecorder, Weights
+from ..weights.checkpoint import Checkpoint, ShapeRecorder, Weights
+from ..weights.fp8 import open_source
 from .head import DraftHead, HeadContext
 
 # An MTP layer repeats two of the target's matrices. speculators saves what only its trainer needs.
@@ -33,7 +33,7 @@ def _record(spec: HeadSpec, shard: Shard) -> ShapeRecorder:
 
 
 def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
-    return _record(spec, WHOLE).shapes
+    return _record(spec, UNSHARDED).shapes
 
 
 def head_bytes(spec: HeadSpec, dtype: torch.dtype, shard: Shard, keeps_fp8: bool) -> int:
@@ -41,10 +41,10 @@ def head_bytes(spec: HeadSpec, dtype: torch.dtype, shard: Shard, keeps_fp8: bool
 
 
 def open_head_weights(
-    spec: HeadSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, peers: Peers
+    spec: HeadSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, parallel: ParallelState
 ) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
-    return open_source(spec.blocks.fp8, folder, dtype, device, peers, lambda each: _check(each, spec, folder))
+    return open_source(spec.blocks.fp8, folder, dtype, device, parallel, lambda each: _check(each, spec, folder))
 
 
 def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
@@ -55,14 +55,14 @@ def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
             "head, or another method."
         )
 
-    def is_spare(name: str) -> bool:
+    def is_unused(name: str) -> bool:
         if name.endswith("rotary_emb.inv_freq"):
             return True
         if prefixes:
             return not name.startswith(prefixes) or name.endswith(_SPARE_IN_MTP)
         return spec.eagle is not None and name in _SPARE_IN_EAGLE
 
-    checkpoint.check(head_shapes(spec), is_spare)
+    checkpoint.check(head_shapes(spec), is_unused)
 
 
 def load_head(spec: HeadSpec, weights: Weights, target: Decoder) -> DraftHead:

@@ -1,13 +1,15 @@
-"""Multi-token prediction: blocks of the target's own kind, which come in its checkpoint."""
+"""Multi-token prediction (MTP): layers of the target's own kind, which come in its checkpoint."""
 
 import torch
 from torch import Tensor
 
-from ..block import Block, in_turn
-from ..layers import ResidualNorm, load_linear, rope_table
+from ..layers.block import Block, iter_caches
+from ..layers.linear import load_column_parallel
+from ..layers.norm import ResidualNorm
+from ..layers.rotary import rope_table
+from ..layers.vocabulary import Embedding, load_vocab_shard
 from ..spec import ModelSpec, MtpLayer
-from ..vocabulary import Embedding, take_token_rows
-from ..weights import Weights
+from ..weights.checkpoint import Weights
 from .head import DraftHead, HeadContext, HeadOutput, HeadPass
 
 
@@ -16,7 +18,7 @@ class _Stage:
         prefix, _, name = layer.projection.rpartition(".")
         self._embedding_norm = ResidualNorm(weights, layer.embedding_norm, spec)
         self._state_norm = ResidualNorm(weights, layer.state_norm, spec)
-        self._projection = load_linear(weights, prefix, {name: spec.hidden_size}, 2 * spec.hidden_size)
+        self._projection = load_column_parallel(weights, prefix, {name: spec.hidden_size}, 2 * spec.hidden_size)
         self._block = Block(weights, layer.block, spec, cos_sin)
         self._norm = ResidualNorm(weights, layer.final_norm, spec)
 
@@ -28,7 +30,7 @@ class _Stage:
 
     def __call__(self, embedded: Tensor, states: Tensor, step: HeadPass) -> Tensor:
         residual = self._joined(embedded, states)
-        return self._norm(residual, self._block(residual, None, in_turn([step.cache[step.stage]]), step.batch))
+        return self._norm(residual, self._block(residual, None, iter_caches([step.cache[step.stage]]), step.batch))
 
 
 class MtpHead(DraftHead):
@@ -39,8 +41,8 @@ class MtpHead(DraftHead):
         self._stages = [_Stage(weights, layer, spec, cos_sin) for layer in spec.mtp_layers]
         self._embed = context.embed
         if name := spec.mtp_layers[0].embedding:
-            rows = take_token_rows(weights, f"{name}.weight", spec.vocab_size, spec.hidden_size)
-            self._embed = Embedding(weights.peers, rows, spec.vocab_size)
+            rows = load_vocab_shard(weights, f"{name}.weight", spec.vocab_size, spec.hidden_size)
+            self._embed = Embedding(weights.parallel, rows, spec.vocab_size)
 
     def forward(self, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
         normed = self._stages[step.stage](self._embed(tokens), states, step)

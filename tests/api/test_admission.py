@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from outrider.deploy import door
+from outrider.deploy.api.server import admission
 from outrider.engine.requests import grammars
 from outrider.engine.text.prompts import PromptEncoder
 from tests.support.local_api import run_with_api, until
@@ -31,7 +31,7 @@ def test_the_429_counts_sequences(scripted):
         api.is_paused = False
         assert [each.status_code for each in await asyncio.gather(*held)] == [200, 200]
         assert (await complete(api, n=12)).status_code == 200, "alone, it could never get in otherwise"
-        assert (api.door.num_sequences, api.door.num_tokens) == (0, 0)
+        assert (api.gate.num_sequences, api.gate.num_tokens) == (0, 0)
 
     run_with_api(scenario, scripted, max_num_queued_reqs=10)
 
@@ -46,7 +46,7 @@ def test_the_429_counts_tokens_until_their_first_output(scripted):
             assert refused.status_code == 429 and "max_num_queued_tokens" in refused.text
         assert (await complete(api, prompt="~" * 40, n=3)).status_code == 400
         api.is_paused = False
-        await until(lambda: not api.door.num_tokens)
+        await until(lambda: not api.gate.num_tokens)
         assert not endless.done()
         assert (await complete(api, prompt="~" * 30)).status_code == (await endless).status_code == 200
 
@@ -57,16 +57,16 @@ def test_a_background_response_keeps_its_share_until_it_ends(scripted):
     async def scenario(api):
         api.is_paused = True
         assert (await api.call("POST", "/v1/responses", input="hi", background=True)).status_code == 200
-        assert (await complete(api)).status_code == 429 and api.door.num_tokens
+        assert (await complete(api)).status_code == 429 and api.gate.num_tokens
         api.is_paused = False
-        await until(lambda: not api.door.num_sequences)
-        assert not api.door.num_tokens
+        await until(lambda: not api.gate.num_sequences)
+        assert not api.gate.num_tokens
 
     run_with_api(scenario, scripted, max_num_queued_reqs=1)
 
 
 def test_large_bodies_turn_away_only_each_other(scripted, monkeypatch):
-    monkeypatch.setattr(door, "_MOST_BODY_BYTES", 3 * 2**20)
+    monkeypatch.setattr(admission, "_MAX_BODY_BYTES", 3 * 2**20)
     large = {"prompt": ">" * 3 * 2**20, "truncate_prompt_tokens": 1}
 
     async def scenario(api):
@@ -76,7 +76,7 @@ def test_large_bodies_turn_away_only_each_other(scripted, monkeypatch):
         assert (await complete(api, **large)).status_code == 429
         api.is_paused = False
         assert [each.status_code for each in await asyncio.gather(*held)] == [200, 200]
-        assert (await complete(api, **large)).status_code == 200 and not api.door.body_bytes
+        assert (await complete(api, **large)).status_code == 200 and not api.gate.body_bytes
 
     run_with_api(scenario, scripted)
 
@@ -127,7 +127,7 @@ def trials(monkeypatch):
 def test_many_clients_with_one_new_schema_start_one_compiler_and_block_nobody(scripted, trials):
     async def scenario(api):
         waiting = [complete(api, "a", **long_grammar("x")) for _ in range(40)]
-        await until(lambda: api.door.num_sequences == 40 and trials)
+        await until(lambda: api.gate.num_sequences == 40 and trials)
         # A body of this size is parsed on a thread.
         assert (await api.call("POST", "/tokenize", "a", prompt="one two three " * 700)).status_code == 200
         assert (await complete(api, "a", structured_outputs={"choice": ["yes"]})).status_code == 200
@@ -143,12 +143,12 @@ def test_many_clients_with_one_new_schema_start_one_compiler_and_block_nobody(sc
 def test_compiles_are_bounded_and_leave_the_queue_with_their_clients(scripted, trials):
     async def scenario(api):
         waiting = [complete(api, **long_grammar(number)) for number in range(12)]
-        await until(lambda: api.door.num_tokens > 12 * 800 and trials)
+        await until(lambda: api.gate.num_tokens > 12 * 800 and trials)
         await asyncio.sleep(0.2)
         assert len(trials) <= 4
         for each in waiting:
             each.cancel()
-        await until(lambda: not api.door.num_sequences)
+        await until(lambda: not api.gate.num_sequences)
         trials.may_end.set()
         assert (await complete(api, **long_grammar("last"))).status_code == 200 and len(trials) <= 5
 

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from outrider.deploy.custom_tools import InputReader
+from outrider.deploy.api.openai.custom_tools import InputReader
 from outrider.engine.requests import unknown_fields
 from tests.support.checkpoints import save_reciting
 from tests.support.local_api import run_with_api
@@ -85,7 +85,7 @@ def test_unknown_fields_are_logged_once_and_counted_within_bounds(serve, caplog,
         for batch in range(10):
             await post(api, TEXT, **{f"extra_{batch}_{index}": 0 for index in range(500)})
         assert count() == before + 5007
-        assert caplog.text.count("extra_") < unknown_fields.MOST_LOGGED_NAMES
+        assert caplog.text.count("extra_") < unknown_fields.MAX_LOGGED_NAMES
 
     with caplog.at_level(logging.WARNING):
         serve(scenario)

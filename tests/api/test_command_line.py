@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from outrider.deploy.flags import parse_flags
-from outrider.deploy.launch import checked_launch
+from outrider.deploy.cli.flags import parse_flags
+from outrider.deploy.cli.launch import checked_launch
 from outrider.engine import StartupError
 from outrider.engine.config.options import parse_options
 

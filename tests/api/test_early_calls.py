@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from outrider.engine.config.tool_parsers import TOOL_PARSERS
 from outrider.engine.messages import Output
-from outrider.engine.text.tools.formats import FORMATS
 from tests.api.test_tool_parsers import CALLS, PYTHON, TOOLS, WRITTEN, objects
 from tests.support.answers import answer_parser, calls_of, chat_with, pieces_of, text_of
 from tests.support.checkpoints import save_reciting
@@ -53,7 +53,7 @@ def test_a_draft_is_no_call(name, calls):
 
 @EACH_FORMAT
 def test_a_marker_that_is_mentioned_hides_no_call(name, calls):
-    for opener in FORMATS[name].openers:
+    for opener in TOOL_PARSERS[name].openers:
         for end in ("\n", "</think>"):
             assert calls_of(read(name, f"I use the {opener} tag.{end}{calls}")) == CALLS
         assert text_of(read(name, f"It begins with {opener}</think>So.")) == "So."
@@ -61,7 +61,7 @@ def test_a_marker_that_is_mentioned_hides_no_call(name, calls):
 
 @EACH_FORMAT
 def test_no_cut_changes_a_jumbled_reply(name, calls):
-    rng, form = random.Random(name), FORMATS[name]
+    rng, form = random.Random(name), TOOL_PARSERS[name]
     words = [*form.markers, "<think>", "</think>", "\n", "\n", " ", "note", "text", "<response>", "</response>"]
     for _ in range(40):
         cut = rng.randrange(len(calls))

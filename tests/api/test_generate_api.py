@@ -7,7 +7,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from outrider.deploy.generate_api.outputs import OutputText
+from outrider.deploy.api.tokens.outputs import OutputText
 from tests.served.clients.script import CALLING, CALLS, QUESTION, SPECIAL, TEMPLATE, WEATHER
 from tests.support.checkpoints import COUNTING, EOS, encode, save_reciting
 from tests.support.local_api import run_with_api

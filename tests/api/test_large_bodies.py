@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from outrider.deploy import routes
-from outrider.deploy.protocol import ChatBody, CompletionBody
-from outrider.deploy.responses_api.body import ResponsesBody
-from outrider.deploy.transport import parse_body
+from outrider.deploy.api import routes
+from outrider.deploy.api.openai.protocol import ChatBody, CompletionBody
+from outrider.deploy.api.responses.body import ResponsesBody
+from outrider.deploy.api.server.bodies import parse_body
 from outrider.engine import RequestError
 from outrider.engine.requests import json_budget
 from tests.support.servers import ROOT

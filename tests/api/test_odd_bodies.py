@@ -5,14 +5,14 @@ import json
 
 import pytest
 
-from outrider.deploy.messages_api.body import MessagesBody
-from outrider.deploy.prompter import Prompter
-from outrider.deploy.protocol import BatchChatBody, ChatBody
-from outrider.deploy.responses_api.body import ResponsesBody
-from outrider.deploy.transport import parse_body
+from outrider.deploy.api.messages.body import MessagesBody
+from outrider.deploy.api.openai.protocol import BatchChatBody, ChatBody
+from outrider.deploy.api.prompter import Prompter
+from outrider.deploy.api.responses.body import ResponsesBody
+from outrider.deploy.api.server.bodies import parse_body
 from outrider.engine import RequestError
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
+from outrider.engine.startup.resolve import resolve
 from outrider.engine.text.prompts import PromptEncoder
 
 ODD = [None, True, -1, 10**30, 0.5, "", "\0é", [], [None], [[]], [{}], {}, {"type": []}, {"type": "text"}]

@@ -6,12 +6,12 @@ from collections import defaultdict
 import pytest
 from starlette.exceptions import HTTPException
 
-from outrider.deploy.errors import NotFound
-from outrider.deploy.keys import Keys
-from outrider.deploy.protocol import ChatBody
-from outrider.deploy.responses_api.store import ResponseStore, Stored
-from outrider.deploy.status_line import describe
-from outrider.deploy.tenants import Tenant
+from outrider.deploy.api.errors import NotFound
+from outrider.deploy.api.openai.protocol import ChatBody
+from outrider.deploy.api.responses.store import ResponseStore, Stored
+from outrider.deploy.api.server.keys import Keys
+from outrider.deploy.api.server.tenants import Tenant
+from outrider.deploy.runtime.status_line import describe
 from outrider.engine.config.api_keys import KEY_VARIABLE
 from outrider.engine.config.options import parse_options
 from outrider.engine.text.prompts import PromptEncoder
@@ -37,7 +37,7 @@ def test_a_key_from_the_environment_guards_unless_an_option_replaces_it(monkeypa
     assert status_of(Keys(parse_options({"model": "m", "api_key": "own"})).guard(route), header) == 401
 
 
-@pytest.mark.parametrize("limit", [{"most_responses": 2}, {"most_bytes": 20}])
+@pytest.mark.parametrize("limit", [{"max_responses": 2}, {"max_bytes": 20}])
 def test_the_store_drops_what_was_used_longest_ago(limit):
     store, stored = ResponseStore(**limit), Stored(b"12345", b"67890")
     for name in "abac":

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from outrider.engine.text.tools.formats import FORMATS
+from outrider.engine.config.tool_parsers import TOOL_PARSERS
 from tests.support.answers import calls_of, chat_with, pieces_of, text_of
 from tests.support.checkpoints import tokenizer
 
@@ -60,7 +60,7 @@ def reply_by(template, calls):
 def test_a_templates_calls_are_read_back(parser, model, file):
     template = (PUBLISHED / model / file).read_text()
     template = json.loads(template)["chat_template"] if file.endswith(".json") else template
-    calls, form = CALLS[:1] if parser == "llama3_json" else CALLS, FORMATS[parser]
+    calls, form = CALLS[:1] if parser == "llama3_json" else CALLS, TOOL_PARSERS[parser]
     text = reply_by(template, calls)
     starts = [text.find(each) for each in (*form.wrappers, *form.openers, form.bare_start) if each and each in text]
     text = text[min(starts) :]

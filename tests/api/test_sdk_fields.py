@@ -10,21 +10,21 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from outrider.deploy.messages_api.body import CountTokensBody, MessagesBody
-from outrider.deploy.protocol import ChatBody, CompletionBody
-from outrider.deploy.responses_api.body import ResponsesBody
-from outrider.deploy.transport import parse_body
+from outrider.deploy.api.messages.body import CountTokensBody, MessagesBody
+from outrider.deploy.api.openai.protocol import ChatBody, CompletionBody
+from outrider.deploy.api.responses.body import ResponsesBody
+from outrider.deploy.api.server.bodies import parse_body
 from outrider.engine.requests.errors import RequestError
 from outrider.engine.requests.unknown_fields import collect_metrics
 from tests.support.sdk_samples import samples
 
-UNBUILT = (
+UNSUPPORTED = (
     "audio|compaction|container|context_management|conversation|function_call|functions|mcp_servers|modalities|"
     "moderation|prompt|reasoning.experimental|reasoning.mode|suffix|thread|truncation|web_search_options|"
     "configuration_update.tools"
 )
 REASONS = [
-    rf"({UNBUILT}): not supported",
+    rf"({UNSUPPORTED}): not supported",
     "takes only text|only parts like",
     "the type '(compact.*|item_reference)' is not supported",
     "this model does not know|only Anthropic can run|runs no tools of its own",
@@ -67,4 +67,4 @@ def test_each_field_is_taken(schema, kind):
         except RequestError as error:
             assert re.search("|".join(REASONS), str(error)), path
         assert num_unknown() == before, path
-    assert kind.__annotations__.keys() - taken <= {*UNBUILT.split("|"), "top_logprobs", "tool_choice"}
+    assert kind.__annotations__.keys() - taken <= {*UNSUPPORTED.split("|"), "top_logprobs", "tool_choice"}

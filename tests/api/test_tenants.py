@@ -2,10 +2,10 @@
 
 import pytest
 
-from outrider.deploy.errors import NotFound
-from outrider.deploy.keys import Keys
-from outrider.deploy.responses_api.store import ResponseStore, Stored
-from outrider.deploy.tenants import Tenant
+from outrider.deploy.api.errors import NotFound
+from outrider.deploy.api.responses.store import ResponseStore, Stored
+from outrider.deploy.api.server.keys import Keys
+from outrider.deploy.api.server.tenants import Tenant
 from outrider.engine import StartupError
 from outrider.engine.config.api_keys import KEY_VARIABLE
 from outrider.engine.config.options import parse_options
@@ -90,7 +90,7 @@ def test_a_hang_report_shows_a_tenant_only_its_own():
     assert Tenant().view_of(report) == report
 
 
-@pytest.mark.parametrize("limit", [{"most_responses": 10}, {"most_bytes": 100}])
+@pytest.mark.parametrize("limit", [{"max_responses": 10}, {"max_bytes": 100}])
 def test_a_flood_leaves_another_tenant_its_share_of_the_store(limit):
     store, stored = ResponseStore(**limit), Stored(b"12345", b"67890")
     for tenant, count in ((ALICE, 10), (BOB, 100)):

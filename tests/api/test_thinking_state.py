@@ -7,16 +7,16 @@ import pytest
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from outrider.deploy.prompter import Prompter
-from outrider.deploy.protocol import ChatBody, CompletionBody
+from outrider.deploy.api.openai.protocol import ChatBody, CompletionBody
+from outrider.deploy.api.prompter import Prompter
 from outrider.engine import SamplingParams
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
-from outrider.engine.messages import Processing, Request, Sampling, StopRules
+from outrider.engine.messages import LogitsProcessing, Request, Sampling, StopRules
 from outrider.engine.requests.factory import RequestFactory
+from outrider.engine.startup.resolve import resolve
 from outrider.engine.text.prompt_thinking import PromptThinking
 from outrider.engine.text.prompts import PromptEncoder
-from outrider.engine.verification.transcript import Transcript
+from outrider.engine.verification.output import CommittedOutput
 from tests.support.checkpoints import EOS, encode, save_reciting, tokenizer
 from tests.support.engines import make_llm
 
@@ -41,7 +41,7 @@ def request_for(server, messages, tail="", **fields):
 
 
 def state_of(request):
-    return request.processing.prompt_thought, request.grammar.may_think_first
+    return request.processing.prompt_thinking_tokens, request.grammar.may_think_first
 
 
 def chats_with(text):
@@ -125,12 +125,14 @@ def test_the_budget_and_the_grammar_follow_the_text(tmp_path):
 
 def transcribe(token_ids, stops, is_open, min_tokens=0):
     """The text and the stop string, which must be the same wherever the request is resumed."""
-    asked = Processing(prompt_thought=0 if is_open else -1, min_tokens=min_tokens)
+    asked = LogitsProcessing(prompt_thinking_tokens=0 if is_open else -1, min_tokens=min_tokens)
     request, results = Request("a", [5], 99, Sampling(0), stops, asked), set()
     for cut in range(len(token_ids)):
-        before = Transcript(request, tokenizer().backend_tokenizer, frozenset({EOS}))
+        before = CommittedOutput(request, tokenizer().backend_tokenizer, frozenset({EOS}))
         kept, sent = before.commit(token_ids[:cut])
-        after = Transcript(replace(request, resume_output_ids=kept), tokenizer().backend_tokenizer, frozenset({EOS}))
+        after = CommittedOutput(
+            replace(request, resume_output_ids=kept), tokenizer().backend_tokenizer, frozenset({EOS})
+        )
         results.add((sent + after.commit(token_ids[cut:])[1], after.stop_reason))
     [result] = results
     return result
@@ -171,5 +173,5 @@ def test_a_raw_completions_stop_strings_fire_anywhere(server):
     for stop, kept in (("</think>", "a\n\nb"), ("\n\n", "a")):
         body = CompletionBody.model_validate({"prompt": "<think>", "stop": [stop]})
         [request] = server.prompter.completion_requests(body)
-        assert request.processing.prompt_thought == 0
+        assert request.processing.prompt_thinking_tokens == 0
         assert transcribe([*encode("a\n\nb</think>c"), EOS], request.stops, is_open=True) == (kept, stop)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from outrider.engine.text.tools.formats import FORMATS
+from outrider.engine.config.tool_parsers import TOOL_PARSERS
 from outrider.engine.text.tools.parser import ToolParser
 from outrider.engine.text.tools.reader import Reader
 from tests.support.answers import calls_of, chat_with, pieces_of, text_of
@@ -42,7 +42,7 @@ def written(parser, name, arguments, left_open=(), is_closed=True):
 
 
 @TAGGED
-@pytest.mark.parametrize("left_open", [["path"], ["size"], ["text"], ["path", "size", "text"]], ids="-".join)
+@pytest.mark.parametrize("left_open", [["path"], ["size"], ["text"], ["path", "size", "text"]], ids="-".new_request)
 def test_a_value_without_its_closing_tag_ends_at_the_next_part(parser, left_open):
     arguments = {"path": "a.txt", "size": 12, "text": "one\n  two"}
     text = written(parser, "write", arguments, left_open)
@@ -59,7 +59,7 @@ def test_a_call_without_its_closing_tags_ends_at_the_next(parser, left_open):
 
 @TAGGED
 def test_a_call_is_closed_by_the_models_stop_and_not_by_a_limit(parser):
-    text, closer = written(parser, "write", {"path": "a"}, is_closed=False), FORMATS[parser].closers[0]
+    text, closer = written(parser, "write", {"path": "a"}, is_closed=False), TOOL_PARSERS[parser].closers[0]
     assert calls_of(pieces_of(text, CHAT, parser)) == [("write", {"path": "a"})]
     assert calls_of(pieces_of(text, CHAT, parser, stop=closer)) == [("write", {"path": "a"})]
     assert calls_of(pieces_of(written(parser, "now", {}, is_closed=False), CHAT, parser)) == [("now", {})]
@@ -71,7 +71,7 @@ def test_a_call_is_closed_by_the_models_stop_and_not_by_a_limit(parser):
 def test_a_value_may_quote_any_tag(parser):
     _, _, end, call_end = SHAPES[parser]
     whole = written(parser, "write", {"path": "b"})
-    for tag in (end.strip(), *FORMATS[parser].closers, *FORMATS[parser].openers, end + call_end, whole):
+    for tag in (end.strip(), *TOOL_PARSERS[parser].closers, *TOOL_PARSERS[parser].openers, end + call_end, whole):
         for value in (f"type {tag} to finish", f"{tag} first", f"last {tag}", f"a\n{tag}\nb", f"`{tag}`, `{tag}`"):
             for arguments in ({"text": value, "path": "a"}, {"path": "a", "text": value}):
                 pieces = pieces_of(written(parser, "write", arguments), CHAT, parser, num_cuttings=1)
@@ -165,7 +165,7 @@ def test_the_text_is_read_a_bounded_number_of_times(parser, monkeypatch):
 
     def cost(part, count):
         counts.clear()
-        ToolParser(FORMATS[parser], TOOLS).add(call.format("write") + start.format("text") + part * count, True)
+        ToolParser(TOOL_PARSERS[parser], TOOLS).add(call.format("write") + start.format("text") + part * count, True)
         return sum(counts)
 
     parts = [call.format("write"), call.format("other"), start.format("path"), end, call_end, "x"]

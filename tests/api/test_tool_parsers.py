@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from outrider.engine.text.tools.formats import ENFORCED, FORMATS
+from outrider.engine.config.tool_parsers import ENFORCED, TOOL_PARSERS
 from outrider.engine.text.tools.parser import ToolParser
 from outrider.engine.text.tools.values import as_json, types_of
 
@@ -76,7 +76,7 @@ EACH_FORMAT = pytest.mark.parametrize(("name", "text"), WRITTEN, ids=[name for n
 
 def parse(name, text, cuts=()):
     """The pieces, with neighbours of one kind joined."""
-    parser, joined = ToolParser(FORMATS.get(name, ENFORCED), TOOLS), []
+    parser, joined = ToolParser(TOOL_PARSERS.get(name, ENFORCED), TOOLS), []
     deltas = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
     for index, delta in enumerate(deltas):
         for kind, piece in parser.add(delta, index == len(deltas) - 1):
@@ -93,7 +93,7 @@ def calls_in(pieces):
 
 
 def test_every_parser_has_a_sample():
-    assert {FORMATS[name] for name, _ in WRITTEN} == set(FORMATS.values())
+    assert {TOOL_PARSERS[name] for name, _ in WRITTEN} == set(TOOL_PARSERS.values())
 
 
 @EACH_FORMAT
@@ -120,7 +120,7 @@ def test_no_cut_changes_the_result(name, text):
 @EACH_FORMAT
 def test_arguments_come_before_the_call_ends_and_stay_unclosed_if_it_breaks_off(name, text):
     begun = text[: text.index("🙂") + 1]
-    pieces = ToolParser(FORMATS[name], TOOLS).add(begun, is_last=False)
+    pieces = ToolParser(TOOL_PARSERS[name], TOOLS).add(begun, is_last=False)
     assert "".join(piece for kind, piece in pieces if kind == "arguments").endswith("é🙂")
     assert parse(name, begun)[-1][1].endswith("é🙂")
 

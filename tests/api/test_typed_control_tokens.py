@@ -4,18 +4,18 @@ import json
 
 import pytest
 
-from outrider.deploy.bench import command as bench
-from outrider.deploy.bench.settings import BenchSettings
-from outrider.deploy.messages_api.body import CountTokensBody, MessagesBody
-from outrider.deploy.prompt_file import Item
-from outrider.deploy.prompter import Prompter
-from outrider.deploy.protocol import BatchChatBody, ChatBody, CompletionBody
-from outrider.deploy.responses_api.body import ResponsesBody
-from outrider.deploy.responses_api.items import ITEMS
-from outrider.deploy.transport import parse_body
+from outrider.deploy.api.messages.body import CountTokensBody, MessagesBody
+from outrider.deploy.api.openai.protocol import BatchChatBody, ChatBody, CompletionBody
+from outrider.deploy.api.prompter import Prompter
+from outrider.deploy.api.responses.body import ResponsesBody
+from outrider.deploy.api.responses.items import ITEMS
+from outrider.deploy.api.server.bodies import parse_body
+from outrider.deploy.cli.bench import command as bench
+from outrider.deploy.cli.bench.settings import BenchSettings
+from outrider.deploy.cli.prompt_file import Item
 from outrider.engine import RequestError, SamplingParams
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
+from outrider.engine.startup.resolve import resolve
 from outrider.engine.text.prompts import PromptEncoder
 from tests.support.checkpoints import EOS, tokenizer
 from tests.support.engines import make_llm

@@ -7,10 +7,10 @@ import re
 import pytest
 from openai.types.responses import response_create_params
 
-from outrider.deploy.messages_api.body import MessagesBody
-from outrider.deploy.protocol import ChatBody, CompletionBody
-from outrider.deploy.responses_api.body import ResponsesBody
-from outrider.deploy.transport import parse_body
+from outrider.deploy.api.messages.body import MessagesBody
+from outrider.deploy.api.openai.protocol import ChatBody, CompletionBody
+from outrider.deploy.api.responses.body import ResponsesBody
+from outrider.deploy.api.server.bodies import parse_body
 from outrider.engine import RequestError
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -52,7 +52,7 @@ def test_metadata_has_the_limits_that_openais_client_states(schema):
 
 
 LABELS = {"user": 1024, "prompt_cache_key": 1024, "service_tier": 1024, "safety_identifier": 128}
-MOST_CHARACTERS = {
+MAX_CHARACTERS = {
     ChatBody: LABELS | {"response_format.json_schema.name": 64, "response_format.json_schema.description": 16384},
     CompletionBody: {"user": 1024},
     ResponsesBody: LABELS | {"text.format.name": 64, "text.format.description": 16384, "reasoning.summary": 1024},
@@ -60,9 +60,9 @@ MOST_CHARACTERS = {
 }
 
 
-@pytest.mark.parametrize(("schema", "path"), [(schema, path) for schema in BODIES for path in MOST_CHARACTERS[schema]])
+@pytest.mark.parametrize(("schema", "path"), [(schema, path) for schema in BODIES for path in MAX_CHARACTERS[schema]])
 def test_each_text_is_bounded(schema, path):
-    most = MOST_CHARACTERS[schema][path]
+    most = MAX_CHARACTERS[schema][path]
     parse_with(schema, path, "é" * most)
     with pytest.raises(RequestError, match=f"at most {most} characters") as raised:
         parse_with(schema, path, "é" * (most + 1))

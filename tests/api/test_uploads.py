@@ -8,7 +8,7 @@ import pytest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from outrider.deploy.transport import read_body
+from outrider.deploy.api.server.bodies import read_body
 
 
 class JumpingClock(selectors.DefaultSelector):

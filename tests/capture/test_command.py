@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from outrider.deploy.capture.command import run_capture
-from outrider.deploy.flags import parse_flags
-from outrider.deploy.prompt_file import read_prompts
+from outrider.deploy.cli.capture.command import run_capture
+from outrider.deploy.cli.flags import parse_flags
+from outrider.deploy.cli.prompt_file import read_prompts
 from outrider.engine import StartupError
 from outrider.engine.local import LocalEngine
 from tests.support.captures import assert_states, read_records

@@ -7,7 +7,7 @@ import pytest
 
 from outrider.engine import SamplingParams
 from outrider.engine.capture.spool import Spool
-from outrider.engine.layout import TARGET, Seat
+from outrider.engine.config.parallel import TARGET, ActorId
 from outrider.engine.verification import masker
 from tests.support.captures import assert_captured, capturing, read_records
 from tests.support.checkpoints import COUNTING, POISON, encode
@@ -31,8 +31,8 @@ def count_ended(metrics):
 
 def flush(engine, num_requests):
     engine.run_until(lambda: count_ended(engine.metrics()) == num_requests)
-    for group in range(engine.config.layout.num_groups):
-        engine.roles[Seat(TARGET, group)].recorder.flush(60)
+    for group in range(engine.config.layout.dp_size):
+        engine.roles[ActorId(TARGET, group)].recorder.flush(60)
     return engine.metrics()
 
 

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SHARED_KIB = {80: 163, 90: 227, 100: 227}
 # A few kernels spill some hundred bytes. One that spills a whole tile moves more than its inputs.
-MOST_SPILLED_BYTES = 1024
+MAX_SPILLED_BYTES = 1024
 SLOW = pytest.mark.slow
 
 
@@ -27,4 +27,4 @@ def test_every_kernel_compiles_and_fits_on_the_chip(architecture, logits_dtype):
     sources = "".join(path.read_text() for path in paths)
     assert {name for name, _, _ in needs} == set(re.findall(r"(?m)^ +(\w+)\[.+\]\(", sources))
     assert not [name for name, shared, _ in needs if shared > SHARED_KIB[architecture] * 1024]
-    assert not [name for name, _, spilled in needs if spilled > MOST_SPILLED_BYTES]
+    assert not [name for name, _, spilled in needs if spilled > MAX_SPILLED_BYTES]

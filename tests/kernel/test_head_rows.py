@@ -3,14 +3,14 @@ import random
 import pytest
 import torch
 
-from outrider.kernels import head_rows, progress
-from outrider.kernels.head_rows import DraftingRows, FollowedRows, HeadBounds
-from outrider.kernels.limits import FAILED, ON_DEVICE
-from outrider.kernels.progress import RECENT_TOKENS, LocatedRows, PlannedRows, Progress
+from outrider.kernels.inputs import head_rows, progress
+from outrider.kernels.inputs.head_rows import DraftingRows, ExtendRows, HeadBounds
+from outrider.kernels.inputs.progress import RECENT_TOKENS, ModelInputs, PlannedRows, Progress
+from outrider.kernels.sampling.limits import FAILED, ON_DEVICE
 from tests.support.tensors import ints
 
-KERNEL = (progress.locate_rows_triton, head_rows.follow_rows_triton, head_rows.advance_drafts_triton)
-TWIN = (progress.locate_rows_torch, head_rows.follow_rows_torch, head_rows.advance_drafts_torch)
+KERNEL = (progress.prepare_inputs_triton, head_rows.prepare_extend_triton, head_rows.advance_drafts_triton)
+TWIN = (progress.prepare_inputs_torch, head_rows.prepare_extend_torch, head_rows.advance_drafts_torch)
 both = pytest.mark.parametrize("implementation", [KERNEL, TWIN], ids=["kernel", "twin"])
 BLOCKS = [7, 5, 3, 1, 0]
 
@@ -24,7 +24,7 @@ def make_progress(requests):
 
 
 def empty_rows(count):
-    return LocatedRows(*(ints([0] * count) for _ in range(3)))
+    return ModelInputs(*(ints([0] * count) for _ in range(3)))
 
 
 def as_lists(*fields):
@@ -43,9 +43,9 @@ def test_a_head_follows_one_position_on(implementation):
     # A run at 10 to 13 with one draft accepted, and a chunk at 2 to 4 whose first four positions are cached.
     state = make_progress([(12, 13, 0, []), (0, 15, 4, [])])
     columns = ([0] * 4 + [1] * 3, [10, 11, 12, 13, 2, 3, 4], [14, 15, 4, 5, -1, -1, 20], [ON_DEVICE] * 4 + [7, 8, 9])
-    rows, out = FollowedRows(*map(ints, columns), ints([0] * 7).long()), empty_rows(7)
+    rows, out = ExtendRows(*map(ints, columns), ints([0] * 7).long()), empty_rows(7)
     implementation[1](ints([BLOCKS] * 2), HeadBounds(4, 20, 2), rows, state, out)
-    assert as_lists(*out, rows.newest_of) == [
+    assert as_lists(*out, rows.last_accepted_of) == [
         [111, 99, 99, 99, 7, 8, 9],
         [11, 12, 13, 13, 3, 4, 5],
         [15, 4, 5, -1, -1, 20, 21],
@@ -56,8 +56,8 @@ def test_a_head_follows_one_position_on(implementation):
 def draft_three(implementation, requests, depths, draws, max_positions):
     state, count = make_progress(requests), len(requests)
     rows, out, seen = DraftingRows(ints(range(count)), ints(depths), ints([0] * count)), empty_rows(count), []
-    for drawn in (None, *map(ints, draws)):
-        implementation[2](ints([BLOCKS] * count), HeadBounds(4, max_positions, count), drawn, rows, state, out)
+    for sampled in (None, *map(ints, draws)):
+        implementation[2](ints([BLOCKS] * count), HeadBounds(4, max_positions, count), sampled, rows, state, out)
         seen.append(as_lists(*out, rows.is_live, state.recent))
     return [line[1 : 1 + line[0]] for line in state.drafts.tolist()], seen
 
@@ -75,11 +75,16 @@ def test_kernels_equal_their_twins_on_a_ragged_batch():
     requests = [(rng.randrange(1, 17), rng.randrange(-1, 19), rng.choice([0, 4, 8]), []) for _ in range(50)]
     asked = (rng.choices(range(4), k=50), [rng.choices([4, 5, FAILED], k=50) for _ in range(3)], 15)
     assert draft_three(KERNEL, requests, *asked) == draft_three(TWIN, requests, *asked)
-    slots = sorted(rng.choices(range(50), k=200))
-    columns = (slots, rng.choices(range(19), k=200), rng.choices([-1, 3], k=200), rng.choices([ON_DEVICE, 6], k=200))
+    request_indices = sorted(rng.choices(range(50), k=200))
+    columns = (
+        request_indices,
+        rng.choices(range(19), k=200),
+        rng.choices([-1, 3], k=200),
+        rng.choices([ON_DEVICE, 6], k=200),
+    )
     results = []
-    for _, follow_rows, _ in (KERNEL, TWIN):
-        rows, out = FollowedRows(*map(ints, columns), torch.zeros_like(ints(slots)).long()), empty_rows(200)
-        follow_rows(ints([BLOCKS] * 50), HeadBounds(4, 15, 50), rows, make_progress(requests), out)
-        results.append(as_lists(*out, rows.newest_of))
+    for _, prepare_extend, _ in (KERNEL, TWIN):
+        rows, out = ExtendRows(*map(ints, columns), torch.zeros_like(ints(request_indices)).long()), empty_rows(200)
+        prepare_extend(ints([BLOCKS] * 50), HeadBounds(4, 15, 50), rows, make_progress(requests), out)
+        results.append(as_lists(*out, rows.last_accepted_of))
     assert results[0] == results[1]

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from outrider.kernels import activation, attention, linear, norm, rope
-from outrider.kernels.paged import NO_CELL, Tiling
+from outrider.kernels import activation, norm
+from outrider.kernels.attention import paged_attention, rope
+from outrider.kernels.attention.metadata import PAD_SLOT_ID, Tiling
+from outrider.kernels.linear import layer as linear
 from tests.support.tensors import DEVICE, DTYPES, assert_close, paged_batch, poisoned_cache, randn
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -34,29 +36,34 @@ def test_activation_equals_its_twin(dtype):
 )
 def test_rope_equals_its_twin_and_dead_rows_write_nothing(dtype, group, head_dim, has_norm):
     batch = paged_batch([(0, 3), (30, 4)], Tiling(4, 1))
-    batch.cells[-1] = NO_CELL
+    batch.slot_mapping[-1] = PAD_SLOT_ID
     qkv, cos_sin = randn(7, (group + 2) * 2 * head_dim, dtype=dtype), randn(40, head_dim, seed=1)
-    head_norm = rope.HeadNorm(*randn(2, head_dim, dtype=dtype, seed=2), 1e-6) if has_norm else None
+    qk_norm = rope.QKNorm(*randn(2, head_dim, dtype=dtype, seed=2), 1e-6) if has_norm else None
     ours, twins = (poisoned_cache(batch, 2, head_dim, dtype) for _ in range(2))
-    expected = rope.rope_and_cache_torch(qkv, cos_sin, head_norm, twins, batch)
-    assert_close(rope.rope_and_cache_triton(qkv, cos_sin, head_norm, ours, batch), expected)
+    expected = rope.rope_and_cache_torch(qkv, cos_sin, qk_norm, twins, batch)
+    assert_close(rope.rope_and_cache_triton(qkv, cos_sin, qk_norm, ours, batch), expected)
     for our_part, twin_part in zip(ours[:2], twins[:2], strict=True):
         assert_close(our_part.nan_to_num(), twin_part.nan_to_num())
         assert our_part.isfinite().sum() == 6 * 2 * head_dim
 
 
 def filled_cache(batch, runs, head_dim, dtype):
-    """Every cell that no request has written holds NaN."""
+    """Every KV slot that no request has written holds NaN."""
     cache = poisoned_cache(batch, 2, head_dim, dtype)
-    for slot, run in enumerate(runs):
+    for request_index, run in enumerate(runs):
         positions = torch.arange(sum(run), device=DEVICE)
-        cells = batch.block_table[slot, positions // batch.block_size] * batch.block_size + positions % batch.block_size
-        cache.keys[cells], cache.values[cells] = randn(2, sum(run), 2, head_dim, dtype=dtype, seed=slot)
+        slot_mapping = (
+            batch.block_table[request_index, positions // batch.block_size] * batch.block_size
+            + positions % batch.block_size
+        )
+        cache.keys[slot_mapping], cache.values[slot_mapping] = randn(
+            2, sum(run), 2, head_dim, dtype=dtype, seed=request_index
+        )
     return cache
 
 
 @pytest.mark.parametrize(
-    ("group", "head_dim", "run_rows", "num_splits", "window", "block_size"),
+    ("group", "head_dim", "query_len", "num_splits", "window", "block_size"),
     [
         (4, 128, 1, 5, None, 16),
         (3, 64, 5, 1, None, 16),
@@ -65,15 +72,15 @@ def filled_cache(batch, runs, head_dim, dtype):
         (4, 128, None, 1, None, 32),
     ],
 )
-def test_attention_equals_its_twin(dtype, group, head_dim, run_rows, num_splits, window, block_size):
+def test_attention_equals_its_twin(dtype, group, head_dim, query_len, num_splits, window, block_size):
     runs = [(0, 1), (0, 37), (63, 1), (62, 5), (260, 3)]
-    tiling = attention.choose_tiling(47, run_rows, group, 2, dtype)._replace(num_splits=num_splits)
+    tiling = paged_attention.choose_tiling(47, query_len, group, 2, dtype)._replace(num_splits=num_splits)
     batch = paged_batch(runs, tiling, block_size)
     cache, queries = filled_cache(batch, runs, head_dim, dtype), randn(47, 2 * group, head_dim, dtype=dtype, seed=9)
-    expected = attention.paged_attention_torch(
+    expected = paged_attention.paged_attention_torch(
         queries.float(), type(cache)(*(x.float() for x in cache[:2])), batch, window
     )
-    assert_close(attention.paged_attention_triton(queries, cache, batch, window), expected.to(dtype))
+    assert_close(paged_attention.paged_attention_triton(queries, cache, batch, window), expected.to(dtype))
 
 
 @pytest.mark.parametrize("num_splits", [1, 3])
@@ -84,10 +91,10 @@ def test_attention_never_loads_what_lies_before_a_heads_first_position(dtype, nu
     cache, queries = filled_cache(batch, runs, 16, dtype), randn(6, 8, 16, dtype=dtype, seed=9)
     for part in cache[:2]:
         part[batch.block_table[:, :1] * 16 + torch.arange(2, device=part.device)] = torch.nan
-    expected = attention.paged_attention_torch(
+    expected = paged_attention.paged_attention_torch(
         queries.float(), type(cache)(*(x.float() for x in cache[:2])), batch, None
     )
-    assert_close(attention.paged_attention_triton(queries, cache, batch, None), expected.to(dtype))
+    assert_close(paged_attention.paged_attention_triton(queries, cache, batch, None), expected.to(dtype))
 
 
 def test_attention_gives_a_row_the_same_bits_in_a_chunk_and_alone(dtype, monkeypatch):
@@ -97,7 +104,7 @@ def test_attention_gives_a_row_the_same_bits_in_a_chunk_and_alone(dtype, monkeyp
     for run in [(125, 11), (135, 1)]:
         batch = paged_batch([run], Tiling(4, 2))
         cache = filled_cache(batch, [run], 32, dtype)
-        results.append(attention.paged_attention_triton(queries[-run[1] :].clone(), cache, batch, None)[-1])
+        results.append(paged_attention.paged_attention_triton(queries[-run[1] :].clone(), cache, batch, None)[-1])
     assert torch.equal(*results)
 
 

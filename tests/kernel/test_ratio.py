@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from outrider.kernels import dispatch
-from outrider.kernels.noise import stream_noise_torch
-from outrider.kernels.ratio import DraftLogits
-from outrider.kernels.thinking import Markers
+from outrider.kernels.sampling.noise import stream_noise_torch
+from outrider.kernels.sampling.ratio_rule import DraftLogits
+from outrider.kernels.sampling.thinking import Markers
 from tests.support.reference import RandomRequest, assert_distributed, reference_kept
 from tests.support.tensors import DEVICE, ON_GPU, ints, randn
-from tests.support.verifying import Verifying, make_join
+from tests.support.verifying import Verifying, make_new_request
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DEPTH = 3
@@ -44,7 +44,7 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
     requests = [RandomRequest(rng, likely, vocab_size) for _ in range(6 if is_kernel and not ON_GPU else 120)]
     head_logits = torch.zeros(len(requests), DEPTH, vocab_size, dtype=dtype)
     rows, all_drafts, masks, expected, outcomes = [], [], {}, [], set()
-    for slot, request in enumerate(requests):
+    for request_index, request in enumerate(requests):
         drafts, run = [], []
         for offset in range(DEPTH + 1):
             position, setting = len(request.prompt) + offset, request.setting
@@ -53,12 +53,12 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
             rows.append(row.to(dtype))
             mask = torch.rand(vocab_size, generator=generator) < 0.8 if request.has_grammar else None
             if request.has_grammar:
-                masks.setdefault(slot, []).append(mask)
+                masks.setdefault(request_index, []).append(mask)
             token, processed = request.next_token(rows[-1], drafts, markers, mask)
             is_reached = run == drafts
             if offset < DEPTH:
                 row = row + 0.7 * torch.randn(vocab_size, generator=generator)
-                head_logits[slot, (position - 1) % DEPTH] = row
+                head_logits[request_index, (position - 1) % DEPTH] = row
                 draft, head = request.next_token(row.to(dtype), drafts, markers, None)
                 if setting["temperature"] and min(token, draft) >= 0 and is_reached:
                     token = by_definition(
@@ -69,7 +69,9 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
             run += [token] * is_reached
         all_drafts.append(drafts)
         expected.append(run)
-    verifying = Verifying([each.join(slot) for slot, each in enumerate(requests)], vocab_size, markers)
+    verifying = Verifying(
+        [each.join(request_index) for request_index, each in enumerate(requests)], vocab_size, markers
+    )
     drafted = DraftLogits(head_logits.to(DEVICE), ints([[-1] * DEPTH] * len(requests)))
     assert verifying.step(torch.stack(rows).to(DEVICE), all_drafts, masks, drafted)[0] == expected
     assert outcomes == {True, False}
@@ -78,10 +80,13 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
 @pytest.mark.parametrize("is_kernel", [True, False], ids=["kernel", "twin"])
 def test_a_forced_draft_is_only_matched(monkeypatch, is_kernel):
     monkeypatch.setattr(dispatch, "runs_triton", lambda _: is_kernel)
-    joins = [make_join(slot, [1], setting={"seed": slot, "temperature": 1}) for slot in range(2)]
+    new_requests = [
+        make_new_request(request_index, [1], setting={"seed": request_index, "temperature": 1})
+        for request_index in range(2)
+    ]
     logits = randn(1, 24).repeat(4, 1)
     runs = [
-        Verifying(joins, 24).step(logits, [[7]] * 2, draft_logits=drafted)[0]
+        Verifying(new_requests, 24).step(logits, [[7]] * 2, draft_logits=drafted)[0]
         for drafted in (None, *(DraftLogits(logits[:2, None], ints([[forced]] * 2)) for forced in (7, -1)))
     ]
     assert runs[0] == runs[1]
@@ -95,8 +100,11 @@ def test_tokens_follow_the_target_and_acceptance_is_the_best_possible(count):
     size, runs = 250, []
     drafted = DraftLogits(head.repeat(size, 1, 1), ints([[-1]] * size))
     for first in range(0, count, size):
-        joins = [make_join(slot, [1], setting={"seed": first + slot, "temperature": 1}) for slot in range(size)]
-        verifying = Verifying(joins, 4)
+        new_requests = [
+            make_new_request(request_index, [1], setting={"seed": first + request_index, "temperature": 1})
+            for request_index in range(size)
+        ]
+        verifying = Verifying(new_requests, 4)
         drafts = verifying.draft(drafted.logits[:, 0])
         runs += verifying.step(target.repeat(2 * size, 1), [[draft] for draft in drafts], draft_logits=drafted)[0]
     assert_distributed([run[0] for run in runs], {0: 0.4, 1: 0.4, 2: 0.1, 3: 0.1})

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from outrider.kernels import dispatch
-from outrider.kernels.convolution import Filter, convolve, keep_lines
+from outrider.kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata, LayerState, Tiling
+from outrider.kernels.inputs.progress import ModelInputs, PlannedRows
 from outrider.kernels.norm import gated_norm
-from outrider.kernels.paged import NO_CELL, LayerState, PagedBatch, Tiling
-from outrider.kernels.progress import LocatedRows, PlannedRows
-from outrider.kernels.scan import Recurrence, scan
-from outrider.kernels.state_runs import find_runs
+from outrider.kernels.recurrent.convolution import ConvWeights, convolve, save_inputs
+from outrider.kernels.recurrent.scan import Recurrence, scan
+from outrider.kernels.recurrent.state_runs import find_runs
 from tests.support.tensors import DEVICE, DTYPES, ON_GPU, TOLERANCE, ints, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -25,7 +25,9 @@ class Layer:
     def __init__(self, is_mamba, dtype, has_prompts=False):
         self.is_mamba, gates, kept = is_mamba, HEADS * (2 - is_mamba), LAG + TAPS - 1
         self.raw, self.gates = randn(99, CHANNELS + HEADS * VALUE_DIM, dtype=dtype), randn(99, gates, dtype=dtype)
-        self.filter = Filter(randn(TAPS, CHANNELS, dtype=dtype) / 2, randn(CHANNELS, dtype=dtype) if is_mamba else None)
+        self.filter = ConvWeights(
+            randn(TAPS, CHANNELS, dtype=dtype) / 2, randn(CHANNELS, dtype=dtype) if is_mamba else None
+        )
         self.rule = Recurrence(-randn(HEADS).abs() / 9, randn(HEADS), randn(HEADS) if is_mamba else None)
         shapes = ((HEADS, VALUE_DIM, KEY_DIM), (kept, CHANNELS), (kept, CHANNELS + gates))
         parts = zip(shapes, (torch.float32, dtype, dtype), strict=True)
@@ -36,15 +38,27 @@ class Layer:
         """A padding row comes first."""
         count = right + rejected + dead
         lines = [98, *range(start, start + right), *range(90, 90 + rejected + dead)]
-        slots, offsets = ints([2] + [1] * count), ints([0, *range(count)])
-        located = LocatedRows(slots, offsets + start, ints([NO_CELL] + [0] * (count - dead) + [NO_CELL] * dead))
-        planned = PlannedRows(slots, slots, offsets, slots)
-        runs = find_runs(ints([0, 1]), ints([1, count]), planned, located, self.bases, LAG)
-        batch = PagedBatch(slots, located.positions, located.cells, slots, slots, slots, 1, Tiling(1, 1), runs=runs)
+        request_indices, offsets = ints([2] + [1] * count), ints([0, *range(count)])
+        model_inputs = ModelInputs(
+            request_indices, offsets + start, ints([PAD_SLOT_ID] + [0] * (count - dead) + [PAD_SLOT_ID] * dead)
+        )
+        planned = PlannedRows(request_indices, request_indices, offsets, request_indices)
+        runs = find_runs(ints([0, 1]), ints([1, count]), planned, model_inputs, self.bases, LAG)
+        batch = AttentionMetadata(
+            request_indices,
+            model_inputs.positions,
+            model_inputs.slot_mapping,
+            request_indices,
+            request_indices,
+            request_indices,
+            1,
+            Tiling(1, 1),
+            runs=runs,
+        )
         batch.has_prompts, raw = self.has_prompts, self.raw[lines]
         mixed = convolve(raw, self.gates[lines], self.filter, self.state, batch)
         scanned = scan(mixed, self.rule, self.state, batch)
-        keep_lines(raw, mixed, self.state, batch)
+        save_inputs(raw, mixed, self.state, batch)
         return gated_norm(scanned, raw[:, CHANNELS:], randn(HEADS, VALUE_DIM), 1e-5, self.is_mamba, True)[1 : 1 + right]
 
     def run(self, passes):

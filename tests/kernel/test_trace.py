@@ -4,18 +4,18 @@ import torch
 
 from outrider.kernels import dispatch
 from outrider.kernels import trace as layout
+from outrider.kernels.attention.metadata import PAD_SLOT_ID
 from outrider.kernels.device_trace import DeviceTrace
-from outrider.kernels.paged import NO_CELL
-from outrider.kernels.progress import PADDING, REJECTED, Runs
+from outrider.kernels.inputs.progress import PADDING, REJECTED, Runs
 from outrider.kernels.trace import Operation, Phase
 from tests.support.tensors import DEVICE, ints
 
 EPOCH = 2**60 + 5
 # Three drafts of which one is accepted and one is dead, a request without drafts, and padding.
-DRAWN, LENGTHS, CELLS = (
+SAMPLED, LENGTHS, SLOTS = (
     [4, 5, REJECTED, REJECTED, 6, REJECTED],
     [4, 0, 0, 0, 1, PADDING],
-    [0, 1, 2, NO_CELL, 9, NO_CELL],
+    [0, 1, 2, PAD_SLOT_ID, 9, PAD_SLOT_ID],
 )
 
 
@@ -33,8 +33,8 @@ def written_words(monkeypatch, is_kernel):
             trace.enter(step, phase)
             for operation in (Operation.DISPATCH, Operation.COMBINE, Operation.ALL_REDUCE):
                 trace.collective(operation, step * 2**22)
-    drawn, lengths, cells = (ints(each * 30) for each in (DRAWN, LENGTHS, CELLS))
-    trace.count_drafts(drawn, Runs(ints(range(180)), lengths, lengths, lengths), cells)
+    sampled, lengths, slot_mapping = (ints(each * 30) for each in (SAMPLED, LENGTHS, SLOTS))
+    trace.count_drafts(sampled, Runs(ints(range(180)), lengths, lengths, lengths), slot_mapping)
     trace.tag.cpu()  # waits for the device
     return trace.words.tolist()
 

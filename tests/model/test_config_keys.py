@@ -14,7 +14,7 @@ import torch
 
 from outrider.engine import StartupError
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.sources import read_model
+from outrider.engine.startup.sources import read_model
 from outrider.models.heads.describe import describe_eagle, describe_eagle3
 from tests.model.test_families import CHECKPOINTS, assert_logits_match, scaled
 from tests.support.checkpoints import save_random
@@ -245,7 +245,7 @@ def test_what_is_not_honoured_is_refused_by_name(saved, copied, name, key, keys)
     ],
 )
 def test_each_spelling_of_eagle3s_layers(saved, keys):
-    assert describe_eagle3(block_config(**keys), (), spec_of(saved("llama"))).taps == (1, 2)
+    assert describe_eagle3(block_config(**keys), (), spec_of(saved("llama"))).aux_layers == (1, 2)
 
 
 def test_eagle_config_wins_for_norm_before_fc(saved):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from outrider.engine import SamplingParams, StartupError
-from outrider.engine.execution import sampler
+from outrider.engine.execution.sampling import sampler
 from outrider.kernels import dispatch
 from tests.support.checkpoints import GROUPED, LATENT, save_random
 from tests.support.engines import generate_counted, make_llm, mixed_batch, random_prompt, tokens_of

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
-from outrider.kernels import fp8 as fp8_kernels
-from outrider.kernels import fp8_linear
-from outrider.models.weights import Checkpoint
+from outrider.engine.startup.resolve import resolve
+from outrider.kernels.linear import fp8_gemm as fp8_kernels
+from outrider.kernels.linear import fp8_layer
+from outrider.models.weights.checkpoint import Checkpoint
 from tests.model.test_families import CHECKPOINTS, assert_logits_match, logits_beside_reference
 from tests.model.test_real_weights import SMALL
 from tests.offline.test_invariance import INVARIANT, PROMPTS, asking
@@ -55,14 +55,14 @@ def test_logits_are_as_close_in_bfloat16_as_any(tiny, tmp_path, monkeypatch):
 @pytest.fixture
 def products(monkeypatch):
     """The shapes of the dense matrices that were multiplied in FP8. A CPU takes the twins."""
-    seen, product = set(), fp8_linear.fp8_product
-    monkeypatch.setattr(fp8_kernels, "multiplies_fp8", lambda device, dtype: dtype.itemsize == 2)
-    monkeypatch.setattr(fp8_linear, "fp8_product", lambda x, m, *rest: seen.add(m.values.shape) or product(x, m, *rest))
+    seen, product = set(), fp8_layer.fp8_matmul
+    monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda device, dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(fp8_layer, "fp8_matmul", lambda x, m, *rest: seen.add(m.values.shape) or product(x, m, *rest))
     return seen
 
 
 def save_wide(name, form, folder, **changes):
-    """With several groups in each product, and all experts chosen: a changed choice is no error of a product."""
+    """With several groups in each GEMM, and all experts chosen: a changed choice is no error of a GEMM."""
     family, settings = CHECKPOINTS[name]
     every = {"num_experts_per_tok": settings.get("n_routed_experts", 6), "topk_group": settings.get("n_group", 1)}
     sizes = {"hidden_size": 288, "intermediate_size": 272, **changes}
@@ -75,7 +75,7 @@ def save_wide(name, form, folder, **changes):
     ("name", "form", "bound"),
     [("llama-biases-tied", "channel", 0.12), ("glm", "block", 0.12), ("qwen3-next", "block", 0.25)],
 )
-def test_products_in_fp8_stay_near_the_twin(name, form, bound, tmp_path, monkeypatch, products):
+def test_fp8_gemms_stay_near_the_twin(name, form, bound, tmp_path, monkeypatch, products):
     fp8, twin = save_wide(name, form, tmp_path)
     ours, expected = logits_beside_reference(make_llm(fp8, dtype="bfloat16", enforce_eager=True), twin, monkeypatch)
     print(f"error {(share := (ours - expected).norm() / expected.norm()):.3f} of the logits' norm")
@@ -85,8 +85,8 @@ def test_products_in_fp8_stay_near_the_twin(name, form, bound, tmp_path, monkeyp
 @pytest.fixture
 def unrounded(monkeypatch, products):
     """The matrices stay in FP8, but the rows do not become it. So a scale in the wrong place shows."""
-    monkeypatch.setattr(fp8_kernels, "multiplies_fp8", lambda *_: True)
-    monkeypatch.setattr(fp8_kernels, "round_rows_torch", lambda x: SimpleNamespace(widened=x.to))
+    monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda *_: True)
+    monkeypatch.setattr(fp8_kernels, "quantize_rows_torch", lambda x: SimpleNamespace(widened=x.to))
     return products
 
 
@@ -247,7 +247,7 @@ def test_real_weights_keep_their_perplexity(tmp_path, monkeypatch):
     source = snapshot_download(SMALL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     fp8 = save_fp8(source, tmp_path, by_block(128, 128))[0]
     whole, widened = perplexity(SMALL), perplexity(fp8)
-    monkeypatch.setattr(fp8_kernels, "multiplies_fp8", lambda *_: True)
+    monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda *_: True)
     multiplied = perplexity(fp8)
     print(f"perplexity {whole:.3f}; {widened:.3f} with weights in FP8, and {multiplied:.3f} with products in it")
     assert len({whole, widened, multiplied}) == 3

@@ -1,4 +1,4 @@
-"""EAGLE3 heads that are narrower than their target, lack an `lm_head`, or have latent attention."""
+"""EAGLE3 heads that are narrower than their target, lack an `lm_head`, or have MLA."""
 
 import json
 
@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch.nn.functional import rms_norm
 
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
+from outrider.engine.startup.resolve import resolve
 from outrider.models.errors import StartupError
 from tests.model.test_heads import DEPTH, IMPOSED, deep, drafted, generate_and_compare  # noqa: F401
 from tests.support.checkpoints import LATENT, VOCAB_SIZE, build, fill_random, random_values
@@ -30,7 +30,7 @@ WITHOUT = {
 def compare(deep, drafted):  # noqa: F811
     def with_reference(head, make_reference):
         llm = make_llm(deep, head, DEPTH, IMPOSED, enforce_eager=True)
-        generate_and_compare(llm, make_reference(deep, head), drafted, [random_prompt(9)], most_compared=3)
+        generate_and_compare(llm, make_reference(deep, head), drafted, [random_prompt(9)], max_compared=3)
 
     return with_reference
 

@@ -12,17 +12,19 @@ import torch
 
 from outrider.engine import SamplingParams
 from outrider.engine import llm as llm_module
-from outrider.engine.execution.put_off import PutOffRows
-from outrider.engine.execution.sampler import Sampler
-from outrider.engine.execution.staging import Feed
-from outrider.engine.layout import SCHEDULER, Seat
+from outrider.engine.execution.sampling.sampler import Sampler
 from outrider.kernels import dispatch
-from outrider.kernels.head_rows import TargetRows
-from outrider.kernels.limits import ON_DEVICE
 from outrider.models.heads.eagle import Eagle3Head
 from outrider.models.heads.head import HeadOutput
 from tests.support.checkpoints import save_random
-from tests.support.engines import generate_counted, imitate_graphs, make_llm, random_prompt, set_ceiling, vary_ceiling
+from tests.support.engines import (
+    generate_counted,
+    imitate_graphs,
+    make_llm,
+    random_prompt,
+    set_depth_limit,
+    vary_ceiling,
+)
 from tests.support.head_references import eagle3_reference, eagle_reference, load_mtp, mtp_reference
 from tests.support.heads import TAPS, edit_config, save_random_eagle, save_random_eagle3, save_random_mtp
 from tests.support.newer_families import NEWER, head_reference, save_with_head
@@ -77,29 +79,34 @@ def drafted(monkeypatch):
     """Each chain of drafts: its request's seed, its first position, and the token and logits of each pass."""
     chains, open_chains, draft = [], {}, Sampler.draft
 
-    def recording(self, logits, slots, located, *rest):
-        for row, slot in enumerate(slots.tolist()):
-            if located.cells[row] >= 0:
-                if self._progress.drafts[slot, 0] == 0:
-                    open_chains[slot] = (int(self.state.filters.seed[slot]), int(located.positions[row]), [], [])
-                    chains.append(open_chains[slot])
-                open_chains[slot][2].append(int(located.tokens[row]))
-                open_chains[slot][3].append(logits[row].to("cpu", copy=True))
-        draft(self, logits, slots, located, *rest)
+    def recording(self, logits, request_indices, model_inputs, *rest):
+        for row, request_index in enumerate(request_indices.tolist()):
+            if model_inputs.slot_mapping[row] >= 0:
+                if self._progress.drafts[request_index, 0] == 0:
+                    open_chains[request_index] = (
+                        int(self.state.filters.seed[request_index]),
+                        int(model_inputs.positions[row]),
+                        [],
+                        [],
+                    )
+                    chains.append(open_chains[request_index])
+                open_chains[request_index][2].append(int(model_inputs.tokens[row]))
+                open_chains[request_index][3].append(logits[row].to("cpu", copy=True))
+        draft(self, logits, request_indices, model_inputs, *rest)
 
     monkeypatch.setattr(Sampler, "draft", recording)
     return chains
 
 
 @torch.no_grad()
-def generate_and_compare(llm, reference, drafted, prompts, max_tokens=14, most_compared=12):
+def generate_and_compare(llm, reference, drafted, prompts, max_tokens=14, max_compared=12):
     drafted.clear()
     params = [SamplingParams(seed=seed, max_tokens=max_tokens, ignore_eos=True) for seed in range(len(prompts))]
     results, counts = generate_counted(llm, prompts, params)
     assert max(len(tokens) for _, _, tokens, _ in drafted) == DEPTH
     firsts = {seed: chain for chain in reversed(drafted) for seed in chain[:1]}
     for seed, position, tokens, rows in [*firsts.values(), *random.Random(0).sample(drafted, len(drafted))][
-        :most_compared
+        :max_compared
     ]:
         committed = (prompts[seed] + results[seed].outputs[0].token_ids)[: position + 1]
         assert committed[-1] == tokens[0]
@@ -121,7 +128,7 @@ def test_a_heads_latent_norms_take_the_configs_epsilon(tmp_path, drafted, name):
         make_llm(target, "mtp", DEPTH, IMPOSED, enforce_eager=True),
         head_reference(name, target, rms_norm_eps=0.1),
     )
-    generate_and_compare(llm, reference, drafted, [random_prompt(9)], most_compared=3)
+    generate_and_compare(llm, reference, drafted, [random_prompt(9)], max_compared=3)
 
 
 @pytest.mark.parametrize(("name", "target_scale"), [("eagle", 1), ("eagle", 2), ("eagle3", 1)])
@@ -130,7 +137,7 @@ def test_a_heads_logits_take_its_logit_scale(deep, tmp_path, drafted, name, targ
     reference = (eagle_reference if name == "eagle" else eagle3_reference)(deep, head)
     options = {"hf_overrides": {"logit_scale": target_scale}, "enforce_eager": True}
     llm = make_llm(deep, edit_config(head, logit_scale=0.5), DEPTH, IMPOSED | {"method": name}, **options)
-    generate_and_compare(llm, lambda *text: reference(*text) * 0.5, drafted, [[5, 6]], most_compared=3)
+    generate_and_compare(llm, lambda *text: reference(*text) * 0.5, drafted, [[5, 6]], max_compared=3)
 
 
 @torch.no_grad()
@@ -167,9 +174,9 @@ def test_drafts_are_as_when_cold_after_cache_hits_and_preemption(make, drafted, 
     small = {"block_size": 4, "max_model_len": 48, "num_gpu_blocks_override": 20, "max_num_batched_tokens": 11}
     llm, reference = make(name, enforce_eager=True, **small)
     shared = random_prompt(12)
-    [first], _ = generate_and_compare(llm, reference, drafted, [shared], most_compared=1)
+    [first], _ = generate_and_compare(llm, reference, drafted, [shared], max_compared=1)
     prompts = [[*shared, 5], [*shared, 6], shared + first.outputs[0].token_ids, [*shared[:4], 9], shared[:9]]
-    results, counts = generate_and_compare(llm, reference, drafted, prompts, max_tokens=22, most_compared=30)
+    results, counts = generate_and_compare(llm, reference, drafted, prompts, max_tokens=22, max_compared=30)
     assert [result.num_cached_tokens for result in results[:3]] == [12, 12, 24]
     assert counts["num_preemptions"] > 0
 
@@ -179,26 +186,13 @@ def test_drafts_are_as_when_cold_after_cache_hits_and_preemption(make, drafted, 
 def test_drafts_are_right_after_steps_without_any(make, drafted, name):
     small = {"block_size": 4, "max_model_len": 64, "num_gpu_blocks_override": 26, "max_num_batched_tokens": 16}
     llm, reference = make(name, enforce_eager=True, **small)
-    set_ceiling(llm, 0)
+    set_depth_limit(llm, 0)
     [first] = llm.generate([prompt := random_prompt(5)], SamplingParams(seed=9, max_tokens=28, ignore_eos=True))
     steps = count()
     vary_ceiling(llm, lambda _: DEPTH * (next(steps) % 12 < 3))
     prompts = [prompt + first.outputs[0].token_ids, *(random_prompt(length, length) for length in (3, 14, 9))]
-    results, counts = generate_and_compare(llm, reference, drafted, prompts, max_tokens=30, most_compared=24)
+    results, counts = generate_and_compare(llm, reference, drafted, prompts, max_tokens=30, max_compared=24)
     assert (results[0].num_cached_tokens >= 28 or name in ("qwen3-next", "nemotron")) and counts["num_preemptions"] > 0
-
-
-@pytest.mark.skipif(ON_GPU, reason="only a CPU puts rows off")
-def test_rows_are_put_off_only_beside_those_of_the_same_requests(make):
-    put_off = PutOffRows(make("eagle")[0]._engine.roles[Seat(SCHEDULER)].config)
-
-    def keep(*slots):
-        rows = TargetRows(*[torch.tensor(slots)] * len(TargetRows._fields))
-        return put_off.keep([Feed(slot, ON_DEVICE, [ON_DEVICE], 1) for slot in slots], rows)
-
-    assert [keep(0, 1), keep(0, 1), keep(0)] == [True, True, False]
-    assert put_off.take()[1].slots.tolist() == [0, 1, 0, 1]
-    assert [keep(0) for _ in range(33)] == [True] * 32 + [False]
 
 
 @pytest.mark.skipif(ON_GPU, reason="there the engine tests run the kernels in real graphs")

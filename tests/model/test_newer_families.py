@@ -12,10 +12,10 @@ import torch
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
 from outrider.engine.config.transfer import TransferOptions
-from outrider.engine.drafting.drafter import Proposal
+from outrider.engine.drafting.lookup import Proposal
 from outrider.engine.drafting.ngram import NgramDrafter
+from outrider.engine.startup.resolve import resolve
 from outrider.engine.verification import masker
 from tests.capture.test_rows import flush
 from tests.model.test_families import assert_logits_match
@@ -71,16 +71,21 @@ def test_mtp_and_preemption_change_no_token(saved, plain, name, depth):
 def test_a_rejection_at_every_slot_changes_no_token(saved, plain, name, monkeypatch):
     (prompts, params), expected = plain(name)
     texts = {each.seed: prompt + tokens for prompt, each, tokens in zip(prompts, params, expected, strict=True)}
-    slots = cycle(range(6))
+    request_indices = cycle(range(6))
 
     def right_up_to_a_slot(_, request, count):
-        right, wrong_from = texts[request.join.sampling.seed][len(request.token_ids) :][:count], next(slots)
-        return Proposal([(token + (slot >= wrong_from)) % VOCAB_SIZE for slot, token in enumerate(right)])
+        right, wrong_from = (
+            texts[request.new_request.sampling.seed][len(request.token_ids) :][:count],
+            next(request_indices),
+        )
+        return Proposal(
+            [(token + (request_index >= wrong_from)) % VOCAB_SIZE for request_index, token in enumerate(right)]
+        )
 
     monkeypatch.setattr(NgramDrafter, "propose", right_up_to_a_slot)
     results, counts = generate_counted(make_llm(saved(name), "ngram", 5), prompts, params)
     assert tokens_of(results) == expected
-    reached = [counts["drafts"], *(counts[f"accepted_tokens_per_pos/{slot}"] for slot in range(5)), 0]
+    reached = [counts["drafts"], *(counts[f"accepted_tokens_per_pos/{request_index}"] for request_index in range(5)), 0]
     assert reached == sorted(set(reached), reverse=True)
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.sources import read_model
+from outrider.engine.startup.sources import read_model
 from outrider.models.decoder import weight_shapes
 from outrider.models.errors import StartupError
 from outrider.models.heads.describe import declared_method, describe_eagle3

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
+from outrider.engine.startup.resolve import resolve
 from outrider.models.errors import StartupError
-from outrider.models.weights import Checkpoint
+from outrider.models.weights.checkpoint import Checkpoint
 from tests.offline.test_hub import hub  # noqa: F401
 from tests.support.checkpoints import LATENT, save_random
 from tests.support.heads import edit_config

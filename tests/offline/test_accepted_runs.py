@@ -1,4 +1,4 @@
-"""Events inside an accepted run. With depths 1 to 8 and several starts, each event meets every slot of a run."""
+"""Stops and other events among accepted drafts. With depths 1 to 8 and several starts, each meets every position."""
 
 import math
 import shutil
@@ -122,7 +122,7 @@ def test_the_step_ahead_of_a_failed_draw_writes_to_no_cached_block(tiny, tmp_pat
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][poison].fill_(math.nan))
     llm, prompt, params = make_llm(folder), list(range(50, 67)), SamplingParams(seed=1, max_tokens=40)
     [cold] = llm.generate(prompt, params)
-    # This leaves the slot's progress at a position inside the cached block.
+    # This leaves the request's progress at a position inside the cached block.
     llm.generate(list(range(5, 19)), SamplingParams(seed=1, max_tokens=1))
     assert llm.generate(prompt + encode(POISON), params)[0].outputs[0].finish_reason == "error"
     [warm] = llm.generate(prompt, params)

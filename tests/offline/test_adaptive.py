@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from outrider.engine import SamplingParams
+from outrider.engine.config.parallel import ActorId
 from outrider.engine.config.speculation import SpeculativeOptions
 from outrider.engine.drafting import suffix
-from outrider.engine.drafting.drafter import Followed
-from outrider.engine.drafting.policy import Policy
-from outrider.engine.layout import Seat
-from outrider.engine.messages import Join, Sampling
+from outrider.engine.drafting.adaptive.policy import Policy
+from outrider.engine.drafting.lookup import DraftRequest
+from outrider.engine.messages import NewRequest, Sampling
 from tests.support.engines import (
     GRAMMARS,
     OPTIONS,
@@ -23,7 +23,7 @@ from tests.support.engines import (
     mixed_batch,
     option_batch,
     random_prompt,
-    set_ceiling,
+    set_depth_limit,
     tokens_of,
     vary_ceiling,
 )
@@ -39,10 +39,10 @@ def fickle(monkeypatch):
     """The policy still runs, but dice decide."""
     rng, neural_depths = np.random.default_rng(0), Policy.neural_depths
 
-    def at_random(self, load, slots, chances, backlog):
-        neural_depths(self, load, slots, chances, backlog)
+    def at_random(self, load, request_indices, chances, lag_info):
+        neural_depths(self, load, request_indices, chances, lag_info)
         depths = rng.integers(0, (chances > 0).sum(1) + 1) * (rng.random() < 0.7)
-        return depths, rng.random(len(slots)) < 0.3
+        return depths, rng.random(len(request_indices)) < 0.3
 
     monkeypatch.setattr(Policy, "neural_depths", at_random)
     monkeypatch.setattr(Policy, "lookup_depth", lambda *_: int(rng.integers(0, 4)))
@@ -68,11 +68,11 @@ def test_groups_that_share_experts_may_wish_for_different_depths(fickle, trained
 
 def test_a_draft_model_fills_in_the_cached_blocks_that_it_never_read(tiny, monkeypatch):
     llm, prompt = make_llm(tiny, tiny, 4, max_num_batched_tokens=24), random_prompt(70)
-    set_ceiling(llm, 0)
+    set_depth_limit(llm, 0)
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine.roles[Seat("draft")]._model._runner, "launch", None)
+        patch.setattr(llm._engine.roles[ActorId("draft")]._model._runner, "launch", None)
         [expected] = llm.generate(prompt, SAMPLED)
-    set_ceiling(llm, 4)
+    set_depth_limit(llm, 4)
     for _ in range(2):
         [result], counts = generate_counted(llm, prompt, SAMPLED)
         assert result.outputs == expected.outputs and result.num_cached_tokens == 64
@@ -119,7 +119,7 @@ def suffix_drafter(**keys):
 
 
 def request_of(prompt, answer=()):
-    return Followed(Join(0, "", prompt, 0, 99, Sampling(0), 8, len(prompt)), array("i", [*prompt, *answer]))
+    return DraftRequest(NewRequest(0, "", prompt, 0, 99, Sampling(0), 8, len(prompt)), array("i", [*prompt, *answer]))
 
 
 @pytest.mark.parametrize(

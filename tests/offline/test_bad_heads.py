@@ -9,17 +9,10 @@ from safetensors.torch import load_file
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
+from outrider.engine.startup.resolve import resolve
 from tests.support.checkpoints import LATENT, save_random
 from tests.support.engines import generate_counted, make_llm
-from tests.support.heads import (
-    TAPS,
-    edit_config,
-    edit_weights,
-    save_random_eagle,
-    save_random_eagle3,
-    save_random_mtp,
-)
+from tests.support.heads import TAPS, edit_config, edit_weights, save_random_eagle, save_random_eagle3, save_random_mtp
 
 SHALLOW = {TAPS: [0, 1, 2]}
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from outrider.deploy.flags import parse_flags
+from outrider.deploy.cli.flags import parse_flags
 from outrider.engine import LLM, RequestError, SamplingParams, StartupError
-from outrider.engine.assembly import size_pool
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
-from outrider.engine.role import Footprint
+from outrider.engine.role import MemoryFootprint
+from outrider.engine.startup.kv_cache_size import size_kv_cache
+from outrider.engine.startup.resolve import resolve
 from tests.support.checkpoints import COUNTING, save_random
 from tests.support.engines import RATIO_RULE, make_llm
 
@@ -124,13 +124,13 @@ def test_the_ratio_rule_needs_a_head(tiny):
 def test_the_pool_takes_what_both_models_leave(tiny):
     config = replace(resolve(parse_options({"model": tiny, "gpu_memory_utilization": 0.5})), device="cuda")
     target, draft = (
-        Footprint(20 * GIB, GIB // 2, 60 * GIB, 80 * GIB, ""),
-        Footprint(4 * GIB, GIB // 2, 55 * GIB, 80 * GIB, ""),
+        MemoryFootprint(20 * GIB, GIB // 2, 60 * GIB, 80 * GIB, ""),
+        MemoryFootprint(4 * GIB, GIB // 2, 55 * GIB, 80 * GIB, ""),
     )
-    assert size_pool(config, [target, draft]) == 40 - 24 - 2
-    assert size_pool(config, [target, draft._replace(free_bytes=11 * GIB)]) == 11 - 2
+    assert size_kv_cache(config, [target, draft]) == 40 - 24 - 2
+    assert size_kv_cache(config, [target, draft._replace(free_bytes=11 * GIB)]) == 11 - 2
     with pytest.raises(StartupError, match="Lower max_model_len to 48"):
-        size_pool(config, [target, draft._replace(free_bytes=5 * GIB)])
+        size_kv_cache(config, [target, draft._replace(free_bytes=5 * GIB)])
 
 
 def test_a_bad_call_leaves_the_engine_usable(scripted):

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from outrider.deploy.tracing import fingerprint
+from outrider.deploy.api.tracing import fingerprint
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
+from outrider.engine.startup.resolve import resolve
 from outrider.engine.text.prompts import PromptEncoder
 from outrider.models.errors import StartupError, TransientStartupError
 from tests.support.hub import NEW, OLD, mock_hub, use_hub

@@ -37,4 +37,4 @@ def test_sums_among_ranks_keep_their_order(trained, sizes):
     with threaded(trained[0], "mtp", 2, **layout(**sizes), **INVARIANT) as engine:
         alone = [engine.generate([prompt], [each])[0] for prompt, each in zip(PROMPTS[1:4], asking(0), strict=False)]
         together = engine.generate(PROMPTS[1:4], asking(2)[:3])
-    assert [(each.token_ids, each.scores) for each in alone] == [(each.token_ids, each.scores) for each in together]
+    assert [(each.token_ids, each.logprobs) for each in alone] == [(each.token_ids, each.logprobs) for each in together]

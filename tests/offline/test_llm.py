@@ -27,7 +27,7 @@ from outrider import (
     TextPrompt,
     TokensPrompt,
 )
-from outrider.engine.layout import TARGET, Seat
+from outrider.engine.config.parallel import TARGET, ActorId
 from tests.support.captures import assert_captured, capturing
 from tests.support.checkpoints import encode
 from tests.support.engines import make_llm, mixed_batch, read_metrics, tiny_options, tokens_of
@@ -224,7 +224,7 @@ def test_metrics_as_objects(llm):
 
 
 def press_in_a_step(llm, monkeypatch, turn, times=1):
-    target = llm._engine.roles[Seat(TARGET)]
+    target = llm._engine.roles[ActorId(TARGET)]
     tick, turns = target.tick, iter(range(10**9))
 
     def pressed():

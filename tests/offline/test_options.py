@@ -8,15 +8,7 @@ from msgspec.structs import replace
 
 from outrider.engine import RequestError, SamplingParams, StartupError
 from tests.support.checkpoints import COUNTING, ENDLESS, EOS, encode
-from tests.support.engines import (
-    GRAMMARS,
-    OPTIONS,
-    THINKING,
-    generate_counted,
-    make_llm,
-    option_batch,
-    tokens_of,
-)
+from tests.support.engines import GRAMMARS, OPTIONS, THINKING, generate_counted, make_llm, option_batch, tokens_of
 
 
 @pytest.fixture(scope="module")

@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 
-from outrider.engine.drafting.answers import AnswerLengths
-from outrider.engine.drafting.policy import Backlog, Load
-from outrider.engine.layout import DRAFT, Seat
+from outrider.engine.config.parallel import DRAFT, ActorId
+from outrider.engine.drafting.adaptive.output_lengths import OutputLengths
+from outrider.engine.drafting.adaptive.policy import DecodeLoad, DraftModelLag
 from outrider.engine.metrics import render
 from tests.support.engines import read_metrics
-from tests.support.priced import Priced
+from tests.support.fake_clock_engine import Priced
 
 METHODS = ["mtp", "draft_model", "ngram"]
 SWINGING = [1, *[24] * 24, 2, 2, 1]
 
 
 def draft_metrics(world):
-    return read_metrics(render(world.roles[Seat(DRAFT)].registry.collect()))
+    return read_metrics(render(world.roles[ActorId(DRAFT)].registry.collect()))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -59,23 +59,23 @@ def test_a_cost_that_start_up_missed_is_learnt(monkeypatch):
 def test_a_probe_spares_a_short_answer_and_does_not_pass_to_the_next_request_in_its_slot(monkeypatch):
     world = Priced(monkeypatch, "draft_model")
     world.rate([1], 0)
-    policy = world.roles[Seat(DRAFT)]._planner._policy
+    policy = world.roles[ActorId(DRAFT)]._planner._policy
 
-    def reads(unread, to_come=100):
-        backlog = Backlog(np.array([unread]), np.array([to_come]))
-        return policy.neural_depths(Load(1, 0), np.array([0]), np.array([[0.01]]), backlog)[1][0]
+    def catches_up(lag, remaining=100):
+        lag_info = DraftModelLag(np.array([lag]), np.array([remaining]))
+        return policy.neural_depths(DecodeLoad(1, 0), np.array([0]), np.array([[0.01]]), lag_info)[1][0]
 
-    assert not any(reads(10, to_come=10) for _ in range(2000))
-    assert any(reads(10) for _ in range(2000)) and reads(8000)
+    assert not any(catches_up(10, remaining=10) for _ in range(2000))
+    assert any(catches_up(10) for _ in range(2000)) and catches_up(8000)
     policy.forget(0)
-    assert not reads(8000)
+    assert not catches_up(8000)
 
 
 def test_an_answer_is_expected_to_be_among_the_shorter_of_those_that_got_as_far():
-    answers = AnswerLengths()
+    answers = OutputLengths()
     for length in (20, 20, 20, 500, 500, 500, 500):
         answers.note(length)
-    assert answers.to_come(np.array([0, 15, 20, 300, 600])).tolist() == [20, 15, 480, 300, 600]
+    assert answers.remaining(np.array([0, 15, 20, 300, 600])).tolist() == [20, 15, 480, 300, 600]
 
 
 def test_a_collapse_is_told_once_and_its_metric_falls_again(monkeypatch, caplog):

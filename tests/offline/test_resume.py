@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from outrider.actors.relay import _for_prefill
+from outrider.actors.client.prefill_decode import _for_prefill
 from outrider.engine import SamplingParams
-from outrider.engine.layout import SCHEDULER, Seat
+from outrider.engine.config.parallel import SCHEDULER, ActorId
 from outrider.engine.supervision.crashes import OUTPUTS_TO_CLEAR
 from tests.support.engines import make_llm, read_metrics
 
@@ -35,7 +35,7 @@ def test_a_resumed_request_is_counted_once(tiny):
 
 def test_the_board_shows_who_has_advanced_since_it_was_resumed(tiny):
     llm = make_llm(tiny)
-    request, scheduler = replace(request_for(llm), resume_output_ids=[8] * 3), llm._engine.roles[Seat(SCHEDULER)]
+    request, scheduler = replace(request_for(llm), resume_output_ids=[8] * 3), llm._engine.roles[ActorId(SCHEDULER)]
     llm._engine.submit(request)
     shown = {}
     while llm._engine.is_busy:

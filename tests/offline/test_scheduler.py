@@ -1,4 +1,4 @@
-"""The real scheduler against a fake device that tracks what every cache cell holds."""
+"""The real scheduler against a fake device that tracks what every KV slot holds."""
 
 import random
 from collections import deque
@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from outrider.engine.config.engine_config import EngineConfig, HeadSource, ModelSource
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
-from outrider.engine.layout import SCHEDULER, TARGET, Seat
+from outrider.engine.config.parallel import SCHEDULER, TARGET, ActorId
 from outrider.engine.messages import DECODING, Abort, Request, Sampling, Submit
-from outrider.engine.role import Epoch, Post
-from outrider.engine.scheduling.blocks import BlockPool
+from outrider.engine.role import Epoch, RoleContext
+from outrider.engine.scheduling.block_pool import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
-from outrider.engine.supervision.board import Board
+from outrider.engine.supervision.board import StatusBoard
 from outrider.models.spec import HeadSpec
 from tests.support.fake_device import BLOCK, FakeDevice, expected_output
 
@@ -32,7 +32,9 @@ def make_scheduler(num_blocks=20, policy="fcfs", **changes):
         if to.role == TARGET:
             plans.append(message)
 
-    scheduler = Scheduler(replace(config, draft_method="ngram", **changes), Post(Seat(SCHEDULER), send, Board()))
+    scheduler = Scheduler(
+        replace(config, draft_method="ngram", **changes), RoleContext(ActorId(SCHEDULER), send, StatusBoard())
+    )
     scheduler.start(Epoch(EPOCH, num_blocks))
     return scheduler, plans
 
@@ -81,7 +83,7 @@ def test_the_lowest_priority_is_admitted_first_and_preempted_last(monkeypatch):
             scheduler.deliver(Submit(EPOCH, request, "client"))
         scheduler.tick()
     while plans:
-        joined += [join.request_id for join in plans[0].joins]
+        joined += [new_request.request_id for new_request in plans[0].new_requests]
         scheduler.deliver(device.run(plans.popleft()))
         scheduler.tick()
     # The oldest gives way too, and comes back last.

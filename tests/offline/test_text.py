@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from outrider.engine.drafting.ngram import look_up
 from outrider.engine.messages import Request, Sampling, StopRules
 from outrider.engine.text.detokenizer import Detokenizer
-from outrider.engine.verification.transcript import Transcript
+from outrider.engine.verification.output import CommittedOutput
 from tests.support.checkpoints import COUNTING, VOCAB_SIZE, encode, tokenizer
 
 
@@ -37,7 +37,7 @@ def test_a_resumed_request_sends_exactly_the_text_that_was_not_sent():
 
     def transcript(resumed):
         request = Request("a", [5], 99, Sampling(0), StopRules(["two three"]), resume_output_ids=resumed)
-        return Transcript(request, tokenizer().backend_tokenizer, frozenset())
+        return CommittedOutput(request, tokenizer().backend_tokenizer, frozenset())
 
     for cut in range(len(token_ids) - 10):
         before, after = transcript([]).commit(token_ids[:cut]), transcript(token_ids[:cut]).commit(token_ids[cut:])

@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 from outrider.engine import SamplingParams
-from outrider.engine.scheduling.depths import DepthRules
+from outrider.engine.scheduling.depths import DepthController
 from tests.support.engines import (
     GRAMMARS,
     OPTIONS,
@@ -121,10 +121,12 @@ def test_acceptance_returns_after_steps_at_depth_zero(make, plain, monkeypatch):
     [output] = tokens_of(plain.generate(prompt, params))
     _, fresh = generate_counted(llm, prompt + output[:15], params.model_copy(update={"max_tokens": 25}))
     _, early = generate_counted(llm, prompt, params.model_copy(update={"max_tokens": 6}))
-    head_drafts = DepthRules.from_head
-    monkeypatch.setattr(
-        DepthRules, "from_head", lambda self, each: 0 if 5 < len(each.token_ids) < 20 else head_drafts(self, each)
-    )
+    for_head = DepthController.for_head
+
+    def with_pause(self, sequence, is_prefill=False):
+        return 0 if 5 < len(sequence.token_ids) < 20 else for_head(self, sequence, is_prefill)
+
+    monkeypatch.setattr(DepthController, "for_head", with_pause)
     results, paused = generate_counted(llm, prompt, params)
     assert tokens_of(results) == [output]
     assert paused["drafts"] == 1 + fresh["drafts"]
@@ -156,7 +158,7 @@ def test_the_ratio_rule_keeps_the_distribution_of_a_real_step(make, trained):
     logits = load_target(trained[0])(text).logits.detach()[:, len(prompt) - 1 : -1, allowed]
     is_drawn = outputs[..., None] == torch.tensor(allowed)
     chances = (logits - 1.0 * (is_drawn.cumsum(1) > is_drawn)).softmax(2)[:, 1:3]
-    # Under the right distribution, a draw's place in it, with the likeliest first, is uniform.
+    # Under the right distribution, a sample's rank in it, with the likeliest first, is uniform.
     own = (chances * is_drawn[:, 1:3]).sum(2, keepdim=True)
     spread = torch.rand(own.shape, generator=torch.Generator().manual_seed(0))
     places = (chances * (chances > own)).sum(2, keepdim=True) + spread * own

@@ -13,13 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from outrider import StartupError
 from outrider.deploy.cli import run
-from outrider.deploy.commands import COMMANDS
-from outrider.deploy.flags import parse_flags
-from outrider.deploy.help import EXAMPLES, GROUP_OF
-from outrider.deploy.launch import checked_launch
+from outrider.deploy.cli.commands import COMMANDS
+from outrider.deploy.cli.flags import parse_flags
+from outrider.deploy.cli.help import EXAMPLES, GROUP_OF
+from outrider.deploy.cli.launch import checked_launch
 from outrider.engine.config.options import Options, parse_options
-from outrider.engine.config.problems import problems_in
-from outrider.engine.config.suggestions import closest_name
+from outrider.engine.config.validation.problems import problems_in
+from outrider.engine.config.validation.suggestions import closest_name
 from tests.support.engines import make_llm
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"

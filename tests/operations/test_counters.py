@@ -7,13 +7,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from ray.serve.config import AutoscalingConfig
 
 from outrider.deploy.autoscaling import POLICY, by_queued_tokens
-from outrider.deploy.tuning import check_autoscaling, parse_tuning
+from outrider.deploy.runtime.tuning import check_autoscaling, parse_tuning
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
-from outrider.engine.layout import SCHEDULER, Layout, Seat
-from outrider.engine.messages import Ceiling
+from outrider.engine.config.parallel import SCHEDULER, ActorId, ParallelLayout
+from outrider.engine.messages import DepthLimit
 from outrider.engine.metrics import render
-from outrider.engine.supervision.ledger import RankLedger, SeatLedger
+from outrider.engine.supervision.ledger import ActorLedger, RankLedger
 from tests.support.checkpoints import ENDLESS, encode
 from tests.support.engines import make_llm, random_prompt, read_metrics, speculation_with
 
@@ -28,7 +28,7 @@ def series_after(count):
 
 
 def test_a_seats_counters_outlive_its_actors_and_late_answers():
-    ledger, seen = SeatLedger(), []
+    ledger, seen = ActorLedger(), []
     for holder, count in [("first", 5), ("first", 4), ("second", None), ("second", 2), ("third", 1)]:
         ledger.note(holder, series_after(count) if count else [])
         values = read_metrics(render(ledger.totals()))
@@ -44,7 +44,7 @@ def test_after_a_rebuild_ranks_that_share_steps_count_alike_again(shares_experts
     def counts(*values):
         return dict(zip(("steps", "draft_passes_begun", "draft_passes_ended"), values, strict=True))
 
-    ledger = RankLedger(Layout(1, 2, shares_experts))
+    ledger = RankLedger(ParallelLayout(1, 2, shares_experts))
     ledger.note(1, {0: counts(4, 11, 10), 1: counts(3, 9, 9)})
     assert ledger.totals()[0] == counts(4, 11, 10)
     ledger.note(2, {0: counts(1, 3, 3), 1: counts(1, 3, 3)})
@@ -65,7 +65,7 @@ def test_the_ceiling_goes_to_zero_and_back_within_a_request(scripted_with, draft
         return [len(run) for run in runs]
 
     for depth in (4, 0, 2, 4):
-        engine.roles[Seat(SCHEDULER)].deliver(Ceiling(0, depth))
+        engine.roles[ActorId(SCHEDULER)].deliver(DepthLimit(0, depth))
         # Two steps are in flight, and a head drafts a step ahead.
         assert next_runs(7)[4:] == [depth + 1] * 3
         assert read_metrics(llm.metrics())["draft_ceiling"] == depth
@@ -74,7 +74,7 @@ def test_the_ceiling_goes_to_zero_and_back_within_a_request(scripted_with, draft
 
 def test_a_scheduler_counts_its_queue_in_tokens(tiny):
     llm = make_llm(tiny, max_num_seqs=2, max_num_batched_tokens=32, async_scheduling=False)
-    engine, scheduler = llm._engine, llm._engine.roles[Seat(SCHEDULER)]
+    engine, scheduler = llm._engine, llm._engine.roles[ActorId(SCHEDULER)]
     assert scheduler.backlog() == (0, 0, True)
     for seed in range(4):
         engine.submit(*llm._factory.make(random_prompt(100, seed), SamplingParams(max_tokens=5), None))

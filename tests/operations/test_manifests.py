@@ -11,10 +11,10 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeDeploySchema
 
 from outrider.actors.placement import resource_bundles
+from outrider.deploy.cli.flags import parse_flags
+from outrider.deploy.cli.soak.settings import SoakSettings
 from outrider.deploy.disaggregated import options_of
-from outrider.deploy.flags import parse_flags
-from outrider.deploy.soak.settings import SoakSettings
-from outrider.deploy.tuning import check_autoscaling, parse_tuning
+from outrider.deploy.runtime.tuning import check_autoscaling, parse_tuning
 from outrider.engine.config.options import parse_options
 from tests.support.manifests import MANIFESTS, OVERLAYS, built, built_text, crd_text, pod_groups, program, serve_config
 from tests.support.servers import ROOT

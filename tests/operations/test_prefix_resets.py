@@ -2,9 +2,9 @@
 
 import pytest
 
-from outrider.deploy.tenants import Tenant
+from outrider.deploy.api.server.tenants import Tenant
 from outrider.engine import SamplingParams
-from outrider.engine.layout import SCHEDULER, Seat
+from outrider.engine.config.parallel import SCHEDULER, ActorId
 from tests.support.engines import generate_counted, make_llm, random_prompt
 
 ALICE, BOB = Tenant("a" * 64), Tenant("b" * 64)
@@ -31,7 +31,7 @@ def answer(llm, tenant):
 
 
 def reset(llm, tenant):
-    llm._engine.roles[Seat(SCHEDULER)].reset_prefix_cache(tenant.id)
+    llm._engine.roles[ActorId(SCHEDULER)].reset_prefix_cache(tenant.id)
 
 
 def test_a_reset_hides_blocks_and_suffix_drafts_from_its_tenant_alone(tiny):

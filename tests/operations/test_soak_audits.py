@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from outrider.deploy.soak.audits import CounterWatch, MemoryWatch, unrest_in
-from outrider.deploy.soak.cases import Case
-from outrider.deploy.soak.judge import kept_counts
-from outrider.deploy.soak.server import Series
+from outrider.deploy.cli.soak.audits import CounterWatch, MemoryWatch, idle_violations
+from outrider.deploy.cli.soak.cases import Case
+from outrider.deploy.cli.soak.judge import kept_counts
+from outrider.deploy.cli.soak.server import Series
 from tests.support.servers import OUTRIDER, free_port
 
 
@@ -17,7 +17,7 @@ def series(name, value, **labels):
 
 def test_an_idle_server_holds_no_block_and_its_ranks_agree():
     def unrest(shares_experts, *others):
-        return unrest_in([series("outrider:engine_info", 1, expert_parallel=shares_experts), *others])
+        return idle_violations([series("outrider:engine_info", 1, expert_parallel=shares_experts), *others])
 
     steps = [series("outrider:rank_steps_total", 7 + group, engine=str(group)) for group in (0, 1)]
     assert unrest("false", *steps, series("vllm:kv_cache_usage_perc", 0)) == []

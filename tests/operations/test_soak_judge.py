@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from outrider.deploy.soak.cases import make_cases
-from outrider.deploy.soak.judge import Judge
-from outrider.deploy.soak.server import Answer
+from outrider.deploy.cli.soak.cases import make_cases
+from outrider.deploy.cli.soak.judge import Judge
+from outrider.deploy.cli.soak.server import Answer
 from outrider.engine import SamplingParams
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.engines import make_llm, random_prompt

@@ -8,13 +8,12 @@ import sys
 
 import pytest
 
-from outrider.deploy.announcement import announcement, describe_engine
-from outrider.deploy.listener import HttpAddress
+from outrider.deploy.api.server.listener import HttpAddress
 from outrider.deploy.loopback import loopback_environment
-from outrider.deploy.quiet import QuietStream
-from outrider.engine import progress
-from outrider.engine.config import download_progress
-from outrider.engine.config.hub import fetch
+from outrider.deploy.runtime.announcement import announcement, describe_engine
+from outrider.deploy.runtime.quiet import QuietStream
+from outrider.engine.startup import download_progress, stages
+from outrider.engine.startup.hub import fetch
 from tests.support.engines import make_llm
 from tests.support.hub import MODEL, mock_hub, use_hub
 
@@ -39,7 +38,7 @@ NEWS = [
 @pytest.fixture
 def shown(caplog, monkeypatch):
     """Every step of a stage has its line."""
-    monkeypatch.setattr(progress, "PERIOD_S", 0)
+    monkeypatch.setattr(stages, "PERIOD_S", 0)
     caplog.set_level(logging.INFO, "outrider")
     return caplog
 
@@ -54,7 +53,7 @@ def test_only_notices_and_colours_are_left_out():
 
 def test_a_stage_has_a_line_only_every_few_seconds(caplog):
     caplog.set_level(logging.INFO, "outrider")
-    stage = progress.Stage("Loading", 12, clock=iter(range(100)).__next__)
+    stage = stages.Stage("Loading", 12, clock=iter(range(100)).__next__)
     for _ in range(12):
         stage.advance()
     assert caplog.messages == ["Loading.", "Loading: 41% after 5 s.", "Loading: 83% after 10 s."]

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from outrider.engine import SamplingParams
-from outrider.engine.drafting.draft import Draft
+from outrider.engine.config.parallel import TARGET, VERIFIER, ActorId
 from outrider.engine.drafting.ngram import NgramDrafter
-from outrider.engine.execution.patience import Patience
-from outrider.engine.layout import TARGET, VERIFIER, Seat
+from outrider.engine.drafting.role import DraftRole
+from outrider.engine.execution.wait_budget import WaitBudget
 from outrider.engine.supervision.faults import Fault
 from outrider.engine.verification import compiler, constraint, masker
-from outrider.models.vocabulary import Logits
+from outrider.models.layers.vocabulary import LMHead
 from tests.support.engines import GRAMMARS, generate_counted, imitate_graphs, make_llm, random_prompt, tokens_of
 from tests.support.servers import wait_until
 from tests.support.threaded import Alarm, ids_of, layout, threaded
@@ -36,9 +36,9 @@ def check(trained, plain):
     """Holds an engine against plain decoding, and its acceptance against one rank's. Returns its metrics' rise."""
     one_rank = make_llm(trained[0], "mtp", device="cpu")
 
-    def run(engine, prompts, params, groups):
+    def run(engine, prompts, params, dp_ranks):
         before = engine.metrics()
-        assert ids_of(engine.generate(prompts, params, groups)) == tokens_of(plain.generate(prompts, params))
+        assert ids_of(engine.generate(prompts, params, dp_ranks)) == tokens_of(plain.generate(prompts, params))
         risen = engine.metrics() - before
         assert risen["accepted_tokens"] == generate_counted(one_rank, prompts, params)[1]["accepted_tokens"]
         return risen
@@ -59,14 +59,14 @@ def engine(running, check):
     check(running, [[5], [6]], [sampled(1, 4)] * 2, [0, 1])
 
 
-@pytest.mark.parametrize("group", [0, 1])
-def test_an_idle_group_runs_every_draft_pass(engine, check, group):
-    risen = check(engine, [random_prompt(9)], [sampled(0, 20)], [group])
-    seating = engine.config.layout
+@pytest.mark.parametrize("dp_rank", [0, 1])
+def test_an_idle_group_runs_every_draft_pass(engine, check, dp_rank):
+    risen = check(engine, [random_prompt(9)], [sampled(0, 20)], [dp_rank])
+    parallel = engine.config.layout
     planned = sum(header.head_passes for header in engine.headers)
-    for rank in range(seating.num_ranks):
+    for rank in range(parallel.num_ranks):
         assert risen[f"rank_draft_passes_begun/{rank}"] == risen[f"rank_draft_passes_ended/{rank}"] == planned > 0
-        is_busy = seating.seat_of(rank).group == group
+        is_busy = parallel.actor_id_of(rank).dp_rank == dp_rank
         assert risen[f"rank_accepted_tokens/{rank}"] == risen["accepted_tokens"] * is_busy
         assert risen[f"rank_draft_tokens/{rank}"] == risen["draft_tokens"] * is_busy
 
@@ -96,15 +96,15 @@ def test_prefill_beside_decode_uses_both_exchanges(engine, check, plain):
 
 
 def test_bursts_with_idle_gaps(engine, check):
-    for burst, groups in enumerate([[0], [1, 1], [0, 1], [1]]):
-        check(engine, [[burst + 1]] * len(groups), [sampled(burst, 1 + 2 * burst)] * len(groups), groups)
+    for burst, dp_ranks in enumerate([[0], [1, 1], [0, 1], [1]]):
+        check(engine, [[burst + 1]] * len(dp_ranks), [sampled(burst, 1 + 2 * burst)] * len(dp_ranks), dp_ranks)
 
 
 def test_aborts_and_a_slow_compile_land_between_steps(engine, plain, monkeypatch):
     may_compile = threading.Event()
     monkeypatch.setattr(compiler, "Constraint", lambda *args: may_compile.wait(60) and constraint.Constraint(*args))
     params = [sampled(3, 40), SamplingParams(seed=4, **GRAMMARS[0])]
-    kept = [engine.submit([4], each, group) for group, each in enumerate(params)]
+    kept = [engine.submit([4], each, dp_rank) for dp_rank, each in enumerate(params)]
     for num_outputs in (0, 1, 2):
         doomed = engine.submit([8], sampled(0, 100), 1)
         engine.run_until(lambda: len(engine.outputs[doomed]) >= num_outputs)  # noqa: B023
@@ -114,15 +114,15 @@ def test_aborts_and_a_slow_compile_land_between_steps(engine, plain, monkeypatch
 
 
 def test_logits_that_differ_on_a_following_rank_change_nothing(engine, check, monkeypatch):
-    if engine.config.layout.tensor_size == 1:
+    if engine.config.layout.tp_size == 1:
         pytest.skip("no rank follows another")
-    logits_of = Logits.__call__
+    logits_of = LMHead.__call__
 
     def nudged(self, hidden):
         logits = logits_of(self, hidden)
         return logits if self._peers.is_leader else logits + torch.randn_like(logits)
 
-    monkeypatch.setattr(Logits, "__call__", nudged)
+    monkeypatch.setattr(LMHead, "__call__", nudged)
     check(engine, [[5], [6]], [sampled(0, temperature=0), sampled(1)], [0, 1])
 
 
@@ -150,18 +150,18 @@ def test_a_grammar_whose_masks_are_always_late_still_ends(trained, plain, monkey
 
 
 def test_a_role_that_skipped_steps_to_catch_up_is_waited_for_again():
-    patience = Patience(lambda: 0.0, adapts=True)
-    assert [patience.has_run_out(step) for step in range(6)] == [False, False, True, True, True, True]
+    patience = WaitBudget(lambda: 0.0, adapts=True)
+    assert [patience.is_spent(step) for step in range(6)] == [False, False, True, True, True, True]
     patience.note_answer(0)
-    assert patience.has_run_out(6)
+    assert patience.is_spent(6)
     patience.note_answer(6)
-    assert not patience.has_run_out(7)
+    assert not patience.is_spent(7)
 
 
 def test_a_group_that_runs_alone_comes_to_wait_for_a_slow_drafter(trained, plain, monkeypatch):
-    begin = Draft._begin
-    monkeypatch.setattr("outrider.engine.execution.patience._LEAST_SILENCE_S", 0.03)
-    monkeypatch.setattr(Draft, "_begin", lambda *args: time.sleep(0.1) or begin(*args))
+    begin = DraftRole._begin
+    monkeypatch.setattr("outrider.engine.execution.wait_budget._MIN_SILENCE_S", 0.03)
+    monkeypatch.setattr(DraftRole, "_begin", lambda *args: time.sleep(0.1) or begin(*args))
     monkeypatch.setattr("outrider.engine.execution.target.TargetRank.idle_tick_s", 0.005)
     batch = ([[5, 6] * 4], [sampled(0, 110, temperature=0, allowed_token_ids=[5])])
     with threaded(trained[0], "ngram") as engine:
@@ -199,8 +199,10 @@ def test_sizes_around_graph_buckets_with_a_full_pool(trained, plain, monkeypatch
 def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, plain, monkeypatch):
     imitate_graphs(monkeypatch)
     with threaded(trained[0], "mtp", graph_sizes=(8,), **LAYOUTS["dp2"]) as engine:
-        engine.roles[Seat(TARGET, 1)].faults.armed.append(Fault(kind="skip_draft_pass", rank=1, step=2, draft_pass=3))
-        request_id, verifier = engine.submit([5], sampled(0, 40), 1), engine.roles[Seat(VERIFIER, 1)]
+        engine.roles[ActorId(TARGET, 1)].faults.armed.append(
+            Fault(kind="skip_draft_pass", rank=1, step=2, draft_pass=3)
+        )
+        request_id, verifier = engine.submit([5], sampled(0, 40), 1), engine.roles[ActorId(VERIFIER, 1)]
         with pytest.raises(Alarm, match=r"^rank 1 ran 2 of 3 draft passes in step 2"):
             engine.finish([request_id])
         # The watchdog can be ahead of the verifier.
@@ -214,7 +216,7 @@ def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, pl
 
 def test_a_compiling_rank_is_not_taken_for_a_stuck_one(trained, check):
     with threaded(trained[0], "mtp", timeout_s=3, **LAYOUTS["dp2"]) as engine:
-        faults = engine.roles[Seat(TARGET, 1)].faults.armed
+        faults = engine.roles[ActorId(TARGET, 1)].faults.armed
         faults.append(Fault(kind="compile", rank=1, seconds=5))
         check(engine, [[5]], [sampled(0)], [0])
         faults.append(Fault(kind="stall", rank=1, seconds=5, draft_pass=2))

@@ -7,7 +7,7 @@ import yaml
 
 from outrider.actors.placement import assign_devices, resource_bundles
 from outrider.engine.config.options import parse_options
-from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, Seat
+from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, ActorId
 from outrider.engine.messages import Request, Sampling
 from outrider.engine.requests.routing import Router
 
@@ -26,20 +26,20 @@ def test_each_group_of_a_shipped_config_gets_a_bundle(name, gpus):
 
 def test_a_rank_sees_the_engines_gpus_on_its_host_and_uses_the_one_that_ray_gave_it():
     booked = {
-        Seat(TARGET, 0, 0): ("a", ["10"]),
-        Seat(TARGET, 0, 1): ("a", ["9"]),
-        Seat(TARGET, 1, 0): ("b", ["GPU-f2"]),
-        Seat(TARGET, 1, 1): ("b", ["GPU-0c"]),
-        Seat(TARGET, 2, 0): ("a", ["2"]),
-        Seat(TARGET, 2, 1): ("a", ["5"]),
-        Seat(DRAFT, 0): ("a", []),
-        Seat(DRAFT, 1): ("b", []),
-        Seat(SCHEDULER, 0): ("a", []),
+        ActorId(TARGET, 0, 0): ("a", ["10"]),
+        ActorId(TARGET, 0, 1): ("a", ["9"]),
+        ActorId(TARGET, 1, 0): ("b", ["GPU-f2"]),
+        ActorId(TARGET, 1, 1): ("b", ["GPU-0c"]),
+        ActorId(TARGET, 2, 0): ("a", ["2"]),
+        ActorId(TARGET, 2, 1): ("a", ["5"]),
+        ActorId(DRAFT, 0): ("a", []),
+        ActorId(DRAFT, 1): ("b", []),
+        ActorId(SCHEDULER, 0): ("a", []),
     }
     on_a, on_b = "2,5,9,10", "GPU-0c,GPU-f2"
     expected = [(on_a, 3), (on_a, 2), (on_b, 1), (on_b, 0), (on_a, 0), (on_a, 1), (on_a, 3), (on_b, 1)]
     assert assign_devices(booked) == dict(zip(list(booked)[:-1], expected, strict=True))
-    assert assign_devices({seat: (node, []) for seat, (node, _) in booked.items()}) == {}
+    assert assign_devices({actor_id: (node, []) for actor_id, (node, _) in booked.items()}) == {}
 
 
 def request_for(prompt, salt=""):
@@ -50,19 +50,19 @@ def test_requests_spread_by_their_tokens():
     router = Router(2, 16, 1000)
     lengths = [2000, 10, 10, 10, 10]
     placements = [router.place(request_for([index] * length)) for index, length in enumerate(lengths)]
-    assert [each.group for each in placements] == [0, 1, 1, 1, 1]
+    assert [each.dp_rank for each in placements] == [0, 1, 1, 1, 1]
     router.note_output(placements[0], is_last=False)
-    assert router.place(request_for([9])).group == 0
+    assert router.place(request_for([9])).dp_rank == 0
 
 
 def test_a_prefix_draws_requests_until_its_group_is_too_busy():
     router, prefix = Router(2, 16, 1000), list(range(1024))
     router.note_output(router.place(request_for(prefix)), is_last=True)
-    assert [router.place(request_for([*prefix, token])).group for token in range(5)] == [0, 0, 0, 0, 1]
+    assert [router.place(request_for([*prefix, token])).dp_rank for token in range(5)] == [0, 0, 0, 0, 1]
 
 
-@pytest.mark.parametrize(("salt", "num_blocks", "group"), [("", 100, 0), ("other", 100, 1), ("", 0, 1)])
-def test_only_a_prefix_that_can_be_cached_counts(salt, num_blocks, group):
+@pytest.mark.parametrize(("salt", "num_blocks", "dp_rank"), [("", 100, 0), ("other", 100, 1), ("", 0, 1)])
+def test_only_a_prefix_that_can_be_cached_counts(salt, num_blocks, dp_rank):
     router, prefix = Router(2, 16, num_blocks), list(range(100))
     router.note_output(router.place(request_for(prefix)), is_last=True)
-    assert router.place(request_for(prefix, salt)).group == group
+    assert router.place(request_for(prefix, salt)).dp_rank == dp_rank

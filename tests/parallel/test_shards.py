@@ -8,11 +8,11 @@ import torch
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
-from outrider.engine.layout import Layout
+from outrider.engine.config.parallel import ParallelLayout
+from outrider.engine.startup.resolve import resolve
 from outrider.models.decoder import Decoder, open_weights, weight_shapes
-from outrider.models.peers import Peers
-from outrider.models.weights import Checkpoint
+from outrider.models.parallel.state import ParallelState
+from outrider.models.weights.checkpoint import Checkpoint
 from tests.model.test_families import CHECKPOINTS
 from tests.support.checkpoints import save_random
 from tests.support.engines import GRAMMARS, RATIO_RULE, generate_counted, make_llm, random_prompt, tokens_of
@@ -34,7 +34,7 @@ def assert_equals_one_rank(sizes, model, *drafter, params=PARAMS, **options):
     for output, result in zip(outputs, results, strict=True) if params is PARAMS else ():
         tables = result.prompt_logprobs[1:] + result.outputs[0].logprobs
         expected = [each.logprob for table in tables for each in table.values()]
-        assert [each.value for each in output.prompt_scores + output.scores] == pytest.approx(expected, abs=2e-4)
+        assert [each.value for each in output.prompt_logprobs + output.logprobs] == pytest.approx(expected, abs=2e-4)
     return alone["accepted_tokens"]
 
 
@@ -86,8 +86,8 @@ def test_random_weights_are_the_same_in_every_layout(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["granite", "mixtral"])
-@pytest.mark.parametrize("seating", [Layout(2), Layout(2, 2, True)], ids=str)
-def test_a_rank_reads_only_its_own_part(name, seating, tmp_path, monkeypatch):
+@pytest.mark.parametrize("layout", [ParallelLayout(2), ParallelLayout(2, 2, True)], ids=str)
+def test_a_rank_reads_only_its_own_part(name, layout, tmp_path, monkeypatch):
     spec, read, take = resolve(parse_options({"model": save(name, tmp_path)})).target.spec, Counter(), Checkpoint.take
 
     def counting(self, name, *shape, **options):
@@ -96,12 +96,12 @@ def test_a_rank_reads_only_its_own_part(name, seating, tmp_path, monkeypatch):
         return tensor
 
     monkeypatch.setattr(Checkpoint, "take", counting)
-    for rank in range(seating.num_ranks):
-        peers = Peers(seating.shard(seating.seat_of(rank)))
-        Decoder(spec, open_weights(spec, tmp_path, torch.float32, torch.device("cpu"), peers), 8)
+    for rank in range(layout.num_ranks):
+        parallel = ParallelState(layout.shard(layout.actor_id_of(rank)))
+        Decoder(spec, open_weights(spec, tmp_path, torch.float32, torch.device("cpu"), parallel), 8)
     for name, shape in weight_shapes(spec).items():
         is_whole = any(word in name for word in ("norm", "router", "gate.weight"))
-        copies = seating.num_ranks if is_whole else 1 if "moe" in name else seating.num_groups
+        copies = layout.num_ranks if is_whole else 1 if "moe" in name else layout.dp_size
         assert read[name] == copies * math.prod(shape), name
 
 

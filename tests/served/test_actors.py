@@ -81,7 +81,7 @@ def test_streams_outlive_a_killed_actor(server, target, draft):
     actor, name = ("Rank0", "rank 0") if draft in (None, "mtp") else ("Draft0", "the draft actor")
     batch, doomed = batch_of(3, 400), server.actor(actor)
 
-    def strike():
+    def fire():
         doomed.kill()
         if actor == "Draft0":
             wait_until(lambda: server.has_actor(actor) and server.actor(actor) != doomed, 30, "a new draft actor")
@@ -91,7 +91,7 @@ def test_streams_outlive_a_killed_actor(server, target, draft):
             assert (server.metrics() - before)["draft_tokens"] == 0
             successor.resume()
 
-    report, *_ = drill(server, batch, tokens_of(make_llm(target, **LONG_CONTEXT).generate(*batch)), strike)
+    report, *_ = drill(server, batch, tokens_of(make_llm(target, **LONG_CONTEXT).generate(*batch)), fire)
     assert report["summary"].startswith(f"{name} died") and report["recovery"]["replaced"] == [name]
     before = server.metrics()
     complete(server, *batch_of(3, 60))

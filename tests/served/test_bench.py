@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from outrider.deploy.bench.clients import Reply
-from outrider.deploy.bench.command import run_bench
-from outrider.deploy.bench.figures import summarise
+from outrider.deploy.cli.bench.clients import Reply
+from outrider.deploy.cli.bench.command import run_bench
+from outrider.deploy.cli.bench.figures import summarise
 from outrider.models.errors import StartupError
 from tests.support.servers import OUTRIDER
 

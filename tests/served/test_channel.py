@@ -7,8 +7,8 @@ import zmq
 from outrider.actors import channel
 from outrider.actors.channel import Inbox, Outbox
 from outrider.actors.folders import SocketFolder
-from outrider.actors.shell import RoleShell
-from outrider.engine.layout import SCHEDULER, VERIFIER, Seat
+from outrider.actors.role_actor import RoleActor
+from outrider.engine.config.parallel import SCHEDULER, VERIFIER, ActorId
 from outrider.engine.messages import Abort
 from outrider.models.errors import PeerLost
 
@@ -47,12 +47,12 @@ def test_a_full_channel_refuses_the_message_and_keeps_the_others(tmp_path, monke
 
 def test_a_role_fails_at_a_full_channel_to_another_role_but_not_to_an_ingress(tmp_path, monkeypatch):
     monkeypatch.setattr(channel, "_MAX_QUEUED_MESSAGES", 1)
-    shell, nobody = RoleShell(Seat(SCHEDULER), tmp_path / "sockets"), f"ipc://{tmp_path}/nobody"
-    shell._addresses, shell._is_halted = {Seat(VERIFIER): nobody}, False
-    for to in (nobody, nobody, Seat(VERIFIER)):
+    shell, nobody = RoleActor(ActorId(SCHEDULER), tmp_path / "sockets"), f"ipc://{tmp_path}/nobody"
+    shell._addresses, shell._is_halted = {ActorId(VERIFIER): nobody}, False
+    for to in (nobody, nobody, ActorId(VERIFIER)):
         shell._send(to, Abort(1, "a"))
     with pytest.raises(PeerLost, match="verifier of group 0 is full"):
-        shell._send(Seat(VERIFIER), Abort(1, "a"))
+        shell._send(ActorId(VERIFIER), Abort(1, "a"))
 
 
 def test_a_killed_process_folder_is_removed_by_the_next(tmp_path, monkeypatch):

@@ -5,13 +5,13 @@ from contextlib import aclosing
 
 import pytest
 
-from outrider.actors import client as client_module
-from outrider.actors import streams
 from outrider.actors.channel import Address, Inbox, Outbox
-from outrider.actors.client import EngineClient
-from outrider.actors.endpoint import Endpoint, EngineDown
+from outrider.actors.client import engine_client as client_module
+from outrider.actors.client import streams
+from outrider.actors.client.endpoint import Endpoint, EngineDown
+from outrider.actors.client.engine_client import EngineClient
 from outrider.engine.messages import Abort, Heartbeat, Origin, Output, Outputs, Request, Sampling
-from outrider.engine.supervision.crashes import Rulings
+from outrider.engine.supervision.crashes import BisectionState
 
 REQUEST = Request("a", [1], 9, Sampling(0))
 
@@ -22,15 +22,15 @@ class ScriptedEngine:
     def __init__(self, folder):
         self.inbox, self.outbox, self.epoch = Inbox(folder / "engine"), Outbox(), 1
         self.address = Address("another node", "ipc:///unreachable", self.inbox.open_to_network("127.0.0.1"))
-        self.rulings, self.is_ready, self.awaits_trial = Rulings(), True, False
+        self.bisection, self.is_ready, self.awaits_bisection = BisectionState(), True, False
         self.others, self.is_listed, self.mail = [], True, []
 
     async def locate(self, known_versions, trials):
         await asyncio.sleep(0.01)
-        self.awaits_trial = bool(trials)
+        self.awaits_bisection = bool(trials)
         if self.epoch is None:
             raise EngineDown("down")
-        own = Endpoint(0, "first", self.is_ready, self.epoch, [self.address], 9, self.rulings)
+        own = Endpoint(0, "first", self.is_ready, self.epoch, [self.address], 9, self.bisection)
         return [own] * self.is_listed + self.others
 
     async def next_message(self):
@@ -112,12 +112,12 @@ def test_a_suspect_waits_for_its_trial_with_signs_of_life_and_a_culprit_fails(ru
         with monkeypatch.context() as patched:
             patched.setattr(client_module, "_RESUME_TIMEOUT_S", 0.2)
             assert await anext(stream) == []
-        engine.epoch, engine.is_ready, engine.rulings = 2, True, Rulings(held=frozenset("a"))
-        assert await anext(stream) == [] and not engine.has_mail() and not engine.awaits_trial
-        engine.rulings = Rulings(on_trial=frozenset("a"))
+        engine.epoch, engine.is_ready, engine.bisection = 2, True, BisectionState(held=frozenset("a"))
+        assert await anext(stream) == [] and not engine.has_mail() and not engine.awaits_bisection
+        engine.bisection = BisectionState(under_test=frozenset("a"))
         assert (await engine.next_message()).request.resume_output_ids == [5]
-        assert await anext(stream) == [] and engine.awaits_trial
-        engine.epoch, engine.rulings = 3, Rulings(culprits=frozenset("a"))
+        assert await anext(stream) == [] and engine.awaits_bisection
+        engine.epoch, engine.bisection = 3, BisectionState(culprits=frozenset("a"))
         while not (news := await anext(stream)):
             pass
         assert news[0][1].finish_reason == "error"

@@ -66,10 +66,10 @@ def test_ranks_on_two_nodes_survive_a_cut_link_and_a_lost_node(trained, tmp_path
     config = {"proxy_location": "HeadOnly", "applications": [application | {"args": {"model": trained[0], **args}}]}
     second = {"num-cpus": 1, "resources": "'{\"second\": 1}'", **SMALL}
 
-    def survives(strike):
+    def survives(fire):
         earlier = {report["time"] for report in reports_of(server)}
         with open_streams(server, *BATCH) as streams:
-            strike()
+            fire()
         assert [stream.token_ids for stream in streams] == expected
         wait_until(server.is_healthy, 120, "/health")
         assert complete(server, *BATCH) == expected

@@ -126,7 +126,7 @@ def proxy(request, trained, tmp_path_factory):
             folder, port = tmp_path_factory.mktemp("server"), free_port()
             own = f"--port {port} --watchdog-config.dump_dir {folder} --watchdog-config.timeout 60"
             command = [*OUTRIDER, "serve", *flags.split(), *own.split(), "--kv-transfer-config", json.dumps(config)]
-            # Over TCP, a frozen holder freezes a read.
+            # Over TCP, a frozen prefill engine freezes a read.
             variables = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_port), "UCX_TLS": "tcp,self"}
             servers.append(stack.enter_context(running(command, port, folder, env=os.environ | variables)))
             servers[-1].side_port = side_port

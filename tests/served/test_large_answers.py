@@ -8,8 +8,8 @@ from contextlib import suppress
 import pytest
 from ray import serve
 
-from outrider.actors.endpoint import EngineDown
-from outrider.deploy.replicas import Replicas
+from outrider.actors.client.endpoint import EngineDown
+from outrider.deploy.runtime.replicas import Replicas
 from tests.support.own_ray import own_ray
 from tests.support.servers import ROOT
 

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, closing, suppress
 
 import pytest
 
-from outrider.deploy import connections, listener
-from outrider.deploy.exposure import exposure_warning
-from outrider.deploy.listener import HttpAddress, Listener, ReservedPort
+from outrider.deploy.api.server import connections, listener
+from outrider.deploy.api.server.listener import HttpAddress, Listener, ReservedPort
+from outrider.deploy.runtime.exposure import exposure_warning
 from outrider.engine.config.options import parse_options
 from outrider.models.errors import StartupError
 from tests.support.servers import wait_until

@@ -132,11 +132,11 @@ def test_more_silent_connections_than_files_keep_nobody_out_and_are_closed(serve
         assert last.recv(1) == b""
 
 
-@pytest.mark.parametrize("strike", ["kill", "suspend"])
-def test_serves_controller_is_replaced_while_requests_go_on(server, strike):
+@pytest.mark.parametrize("fire", ["kill", "suspend"])
+def test_serves_controller_is_replaced_while_requests_go_on(server, fire):
     expected, [controller] = complete(server, *batch_of(2, 8)), server.titled("ServeController")
     replicas = set(server.titled("ServeReplica"))
-    getattr(controller, strike)()
+    getattr(controller, fire)()
 
     def is_replaced():
         assert complete(server, *batch_of(2, 8)) == expected

@@ -13,16 +13,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.parametrize("strike", ["kill", "suspend"])
+@pytest.mark.parametrize("fire", ["kill", "suspend"])
 @pytest.mark.parametrize(
     ("program", "name"), [("/raylet", "Ray's raylet"), ("/gcs_server", "Ray's GCS")], ids=["raylet", "gcs"]
 )
-def test_streams_end_with_an_error_and_the_command_fails(command, strike, program, name, tiny, tmp_path):
+def test_streams_end_with_an_error_and_the_command_fails(command, fire, program, name, tiny, tmp_path):
     with launched(command, tiny, drilled_options(tmp_path, 30), tmp_path) as server:
         [victim] = server.wait_until_healthy().titled(program)
         with open_streams(server, *batch_of(4, 400)) as streams:
             inject(server, kind="compile", rank=0, seconds=600)
-            getattr(victim, strike)()
+            getattr(victim, fire)()
             began_s = time.monotonic()
             try:
                 assert server.process.wait(90) != 0

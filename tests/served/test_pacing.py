@@ -2,7 +2,7 @@
 
 import asyncio
 
-from outrider.actors import pacing
+from outrider.actors.client import pacing
 
 
 def test_a_burst_passes_at_once_and_the_rest_wait_in_order_for_credit(monkeypatch):

@@ -117,12 +117,12 @@ def test_a_fault_that_cannot_strike_is_refused(server, fault, param):
     ],
 )
 def test_an_injected_fault(server, expected, fault, sentence):
-    def strike():
+    def fire():
         inject(server, rank=1, **fault)
         wait_until(lambda: not server.is_healthy(), 60, "/health to fail")
         assert server.http.get("/live").status_code == 200
 
-    report, delay_s, streams = drill(server, BATCH, expected, strike)
+    report, delay_s, streams = drill(server, BATCH, expected, fire)
     assert re.match(sentence, report["summary"])
     assert (report["culprits"], report["phase"]) == (
         ["rank 1"],
@@ -209,7 +209,7 @@ def test_a_rebuild_outlasts_serves_health_checks(server, expected):
     """Serve gives a replica up after three failed checks, two seconds apart, and lets one take 30 s."""
     replica = server.process_named("ServeReplica:outrider:Model")
 
-    def strike():
+    def fire():
         inject(server, kind="stall", rank=0)
         old = server.actor("Rank0")
         wait_until(lambda: not old.is_running(), 60, "the rank to be killed")
@@ -222,6 +222,6 @@ def test_a_rebuild_outlasts_serves_health_checks(server, expected):
             new.resume()
             time.sleep(0.3)
 
-    report, _, streams = drill(server, BATCH, expected, strike)
+    report, _, streams = drill(server, BATCH, expected, fire)
     assert report["recovery"]["seconds"] > 40 and all(stream.num_keep_alives > 10 for stream in streams)
     assert server.process_named("ServeReplica:outrider:Model") == replica

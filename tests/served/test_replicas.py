@@ -160,7 +160,7 @@ def test_four_huge_prompts_scale_up_and_four_tiny_ones_do_not(server, deploy):
     scaling |= {"look_back_period_s": 2, "metrics_interval_s": 0.5, "policy": {"policy_function": POLICY}}
     deploy({"max_num_seqs": 1}, autoscaling_config=scaling, user_config={"target_queued_tokens": 500})
 
-    def most_replicas_with(prompt_tokens):
+    def max_replicas_with(prompt_tokens):
         inject(server, kind="compile", rank=0, seconds=25)
         prompts, counts = [random_prompt(prompt_tokens, seed) for seed in range(4)], []
         with ThreadPoolExecutor() as pool:
@@ -171,7 +171,7 @@ def test_four_huge_prompts_scale_up_and_four_tiny_ones_do_not(server, deploy):
         assert len(replies.result()) == 4
         return max(counts)
 
-    assert most_replicas_with(500) == 2
+    assert max_replicas_with(500) == 2
     wait_until(lambda: status().deployments["Model"].replica_states == {"RUNNING": 1}, 120, "one replica again")
     wait_for_replicas(server, 1)
-    assert most_replicas_with(4) == 1
+    assert max_replicas_with(4) == 1

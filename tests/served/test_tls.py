@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 import uvloop
 
-from outrider.deploy import connections
-from outrider.deploy.listen_settings import ListenSettings
-from outrider.deploy.listener import HttpAddress, Listener, ReservedPort
+from outrider.deploy.api.server import connections
+from outrider.deploy.api.server.listener import HttpAddress, Listener, ReservedPort
+from outrider.deploy.api.server.settings import ListenSettings
 from outrider.models.errors import StartupError
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"

@@ -8,10 +8,10 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from outrider.actors import client as client_module
-from outrider.actors.endpoint import EngineDown
+from outrider.actors.client import engine_client as client_module
+from outrider.actors.client.endpoint import EngineDown
 from outrider.engine.messages import Request, Sampling, StopRules
-from tests.simulation.fleet import NODE
+from tests.simulation.actor_pool import NODE
 from tests.support.fake_device import BLOCK, STOP, expected_output
 
 MAX_LEN, DEPTH, LEASE_S = 32, 3, 0.8
@@ -29,7 +29,7 @@ class Ingress:
         self.started = asyncio.create_task(self.client.start())
 
     async def _locate(self, known_versions, trials):
-        endpoint = await self.world.group.endpoint(known_versions.get("replica", -1), "replica" in trials)
+        endpoint = await self.world.supervisor.endpoint(known_versions.get("replica", -1), "replica" in trials)
         await asyncio.sleep(self.world.rng.uniform(0, 0.005))
         return [endpoint]
 
@@ -45,8 +45,8 @@ class Ingress:
             self.mail.append(message)
             self.world.loop.readers[self.local_address]()
 
-    def send(self, seat, message):
-        return self.died_s is None and self.world.send(self.local_address, seat, message)
+    def send(self, actor_id, message):
+        return self.died_s is None and self.world.send(self.local_address, actor_id, message)
 
     def forget(self, address):
         pass
@@ -63,8 +63,8 @@ class Ingress:
             self._leave_within(0.2, user)
         return user
 
-    def _leave_within(self, most_s, user):
-        self.world.after(self.world.rng.uniform(0, most_s), lambda: self.world.seen.update(["abort"] * user.cancel()))
+    def _leave_within(self, max_s, user):
+        self.world.after(self.world.rng.uniform(0, max_s), lambda: self.world.seen.update(["abort"] * user.cancel()))
 
     async def _use(self, request_id, is_poison):
         await asyncio.shield(self.started)
@@ -74,8 +74,8 @@ class Ingress:
         request = Request(request_id, prompt, max_len, Sampling(0), stops, max_drafts=rng.randint(0, DEPTH))
         # As a proxy would: a stand-in goes first, and leaves a lease.
         if self.world.has_transfers and not is_poison and rng.random() < 0.8:
-            stand_in = Request(f"{request_id}p", prompt, len(prompt) + 1, Sampling(0), stops, wants_lease=True)
-            request = replace(request, source=(await self._answer(stand_in, False)).source)
+            placeholder = Request(f"{request_id}p", prompt, len(prompt) + 1, Sampling(0), stops, wants_lease=True)
+            request = replace(request, source=(await self._answer(placeholder, False)).source)
             await asyncio.sleep(rng.choice([0, 0, 0.01, 0.1, rng.uniform(0.5, 1.5) * LEASE_S]))
             if rng.random() < 0.3:
                 self._leave_within(0.05, asyncio.current_task())

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from outrider.engine.layout import VERIFIER, Seat
-from outrider.engine.messages import Plan, Result
+from outrider.engine.config.parallel import VERIFIER, ActorId
+from outrider.engine.messages import StepPlan, StepResult
 from outrider.engine.supervision.board import Activity
 from outrider.kernels import trace as layout
 from outrider.kernels.trace import Operation, Phase, Trace
@@ -31,9 +31,9 @@ class FakeLink:
 
 
 class FakeRank:
-    def __init__(self, world, seat, tensor_link, expert_link):
-        self.world, self.seat, self.epoch, self.board = world, seat, world.epoch, world.boards[seat]
-        self.tensor_link, self.expert_link = tensor_link, expert_link
+    def __init__(self, world, actor_id, tp_group, ep_group):
+        self.world, self.actor_id, self.epoch, self.board = world, actor_id, world.epoch, world.boards[actor_id]
+        self.tp_group, self.ep_group = tp_group, ep_group
         self.trace = Trace(self.board.trace)
         self.trace.reset(self.epoch)
         self.device = FakeDevice(world.rng, world.config.head is not None)
@@ -46,7 +46,7 @@ class FakeRank:
 
     def deliver(self, message):
         if message.epoch == self.epoch:
-            (self.plans.append if isinstance(message, Plan) else self.holder.receive)(message)
+            (self.plans.append if isinstance(message, StepPlan) else self.holder.receive)(message)
 
     def tick(self):
         self.holder.tick(self.trace.words[layout.STEPS_ENDED])
@@ -58,7 +58,11 @@ class FakeRank:
         self.world.after(delay_s, self._resume)
 
     def _resume(self):
-        if self.epoch == self.world.epoch and self.seat not in self.world.halted and next(self.step, "end") == "end":
+        if (
+            self.epoch == self.world.epoch
+            and self.actor_id not in self.world.halted
+            and next(self.step, "end") == "end"
+        ):
             self.step = None
             self.tick()
 
@@ -67,44 +71,46 @@ class FakeRank:
 
     def _run(self, plan):
         header, own_rows = plan.header, sum(entry.num_tokens + entry.max_drafts for entry in plan.entries)
-        self.request_ids |= {join.slot: join.request_id for join in plan.joins}
+        self.request_ids |= {new_request.request_index: new_request.request_id for new_request in plan.new_requests}
         assert header.rows == 0 or header.rows >= own_rows
         yield from self._phase(plan, Phase.FORWARD, header.rows)
         yield from self._phase(plan, Phase.VERIFY, own_rows)
-        if self.seat.tensor_rank == 0:
-            runs = [[(token + self.is_corrupt) % NUM_TOKENS for token in run] for run in self.device.run(plan).runs]
+        if self.actor_id.tp_rank == 0:
+            runs = [
+                [(token + self.is_corrupt) % NUM_TOKENS for token in run] for run in self.device.run(plan).sampled_ids
+            ]
             counts = [entry.max_drafts for entry in plan.entries]
-            result = Result(self.epoch, header.step, runs, counts, is_flagged=self.trace.saw_mismatch)
-            self.world.send(self.seat, Seat(VERIFIER, self.seat.group), result)
+            result = StepResult(self.epoch, header.step, runs, counts, is_out_of_step=self.trace.saw_mismatch)
+            self.world.send(self.actor_id, ActorId(VERIFIER, self.actor_id.dp_rank), result)
         for _ in range(self.num_passes(plan)):
-            if not self.world.strikes(self.seat, "skip"):
+            if not self.world.strikes(self.actor_id, "skip"):
                 yield from self._phase(plan, Phase.DRAFT, header.drafting_rows)
         self.trace.enter(header.step, Phase.ENDED)
 
     def _phase(self, plan, phase, rows):
         world = self.world
         self.trace.enter(plan.header.step, phase)
-        if world.strikes(self.seat, "stall"):
+        if world.strikes(self.actor_id, "stall"):
             yield
-        if world.strikes(self.seat, "raise") or world.is_poisoned(
-            self.seat, [self.request_ids[e.slot] for e in plan.entries]
+        if world.strikes(self.actor_id, "raise") or world.is_poisoned(
+            self.actor_id, [self.request_ids[e.request_index] for e in plan.entries]
         ):
-            world.fail(self.seat, RuntimeError("injected"))
+            world.fail(self.actor_id, RuntimeError("injected"))
             yield
-        if world.strikes(self.seat, "compile"):
+        if world.strikes(self.actor_id, "compile"):
             self.board.show(Activity.COMPILING)
             yield self.resume_after(2 * world.timeout_s)
             self.board.show(Activity.RUNNING)
         # A long prefill outlasts the timeout, but shows each layer.
-        for _ in range(6 if phase == Phase.FORWARD and world.strikes(self.seat, "prefill") else 0):
+        for _ in range(6 if phase == Phase.FORWARD and world.strikes(self.actor_id, "prefill") else 0):
             self.board.count_layer()
             yield self.resume_after(world.timeout_s / 3)
         if phase == Phase.FORWARD:
             yield self.resume_after(world.rng.uniform(0.001, 0.02))
-        calls = [(self.expert_link, Operation.DISPATCH)] * (phase != Phase.VERIFY)
+        calls = [(self.ep_group, Operation.DISPATCH)] * (phase != Phase.VERIFY)
         for link, operation in [
             *calls,
-            (self.tensor_link, Operation.ALL_REDUCE if phase == Phase.FORWARD else Operation.TOKENS),
+            (self.tp_group, Operation.ALL_REDUCE if phase == Phase.FORWARD else Operation.TOKENS),
         ]:
             if link:
                 self.trace.collective(operation, rows)

@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from outrider.actors.client import EngineClient
-from outrider.actors.streams import Stream
-from outrider.engine.scheduling.transfers import TransferBooks
+from outrider.actors.client.engine_client import EngineClient
+from outrider.actors.client.streams import Stream
+from outrider.engine.scheduling.transfers import TransferTracker
 from outrider.engine.supervision.crashes import CrashPolicy
 from outrider.engine.transfer.leases import Leases
 from outrider.engine.verification.clients import ClientWatch
@@ -29,7 +29,7 @@ def test_all_work_finishes_and_every_fault_is_named():
 
 @pytest.mark.parametrize("mistake", ["no quarantine", "no confirmation"])
 def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
-    give_up, answer = TransferBooks.give_up, Leases.answer
+    give_up, answer = TransferTracker.give_up, Leases.answer
 
     def give_up_and_reuse(self, request_id):
         sequence = give_up(self, request_id)
@@ -41,7 +41,7 @@ def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
         return self._reply(sender, ask) if is_unknown else answer(self, sender, ask)
 
     if mistake == "no quarantine":
-        monkeypatch.setattr(TransferBooks, "give_up", give_up_and_reuse)
+        monkeypatch.setattr(TransferTracker, "give_up", give_up_and_reuse)
     else:
         monkeypatch.setattr(Leases, "answer", confirm_anything)
     with pytest.raises(AssertionError, match="Replay"):
@@ -55,7 +55,7 @@ def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
         (ClientWatch, "tick", lambda _: None, "is dead, and still has requests"),
         (EngineClient, "_reconcile", lambda *_: None, "never finished"),
         (Stream, "engine_id", property(lambda self: self.request.request_id), ""),
-        (CrashPolicy, "acquit", lambda _: None, "never finished"),
+        (CrashPolicy, "clear_suspects", lambda _: None, "never finished"),
     ],
     ids=["no client timeout", "no heartbeat reply", "an id used twice", "no acquittal"],
 )

@@ -15,23 +15,24 @@ from unittest.mock import patch
 from msgspec.structs import replace
 from tokenizers import Tokenizer, models
 
-from outrider.actors import client, group, watchdog, watching
-from outrider.actors.streams import request_id_of
-from outrider.engine.assembly import create_role
+from outrider.actors.client import engine_client
+from outrider.actors.client.streams import request_id_of
+from outrider.actors.supervision import supervisor, watchdog, watchdog_handle
+from outrider.engine.config.engine_config import EngineConfig, HeadSource, ModelSource
 from outrider.engine.config.options import WatchdogOptions, parse_options
-from outrider.engine.config.resolved import EngineConfig, HeadSource, ModelSource
-from outrider.engine.layout import DRAFT, SCHEDULER, TARGET, TRANSFER, VERIFIER, Seat
-from outrider.engine.messages import Depths, Submit, Wishes
-from outrider.engine.role import Epoch, Post
+from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, TRANSFER, VERIFIER, ActorId
+from outrider.engine.config.transfer import CompatibilityProfile
+from outrider.engine.messages import DepthByRequest, DraftLengths, Submit
+from outrider.engine.role import Epoch, RoleContext
+from outrider.engine.startup.assembly import create_role
 from outrider.engine.supervision import hang_log
-from outrider.engine.supervision.board import Activity, Board
+from outrider.engine.supervision.board import Activity, StatusBoard
 from outrider.engine.supervision.watchdog import POLL_S
-from outrider.engine.transfer.orders import Letter
-from outrider.engine.transfer.protocol import Profile
+from outrider.engine.transfer.messages import PeerMessage
 from outrider.engine.verification import clients
 from outrider.models.errors import PeerLost
 from outrider.models.spec import HeadSpec
-from tests.simulation.fleet import FakeActor, FakeFleet, FakeProbe
+from tests.simulation.actor_pool import FakeActor, FakeActorPool, FakeProbe
 from tests.simulation.ingress import DEPTH, LEASE_S, MAX_LEN, Ingress
 from tests.simulation.loop import VirtualLoop
 from tests.simulation.ranks import FakeLink, FakeRank
@@ -81,14 +82,20 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, has_transfers)
     target = ModelSource(SimpleNamespace(vocab_size=NUM_TOKENS), None, MAX_LEN)
     head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), None)
     limits = (max_batch_rows, steps_in_flight, graph_sizes, frozenset(), tokenizer.to_str())
-    config = EngineConfig(options, target, None, "cpu", "float32", *limits, head=head, profile=Profile({}, "", ""))
+    config = EngineConfig(
+        options, target, None, "cpu", "float32", *limits, head=head, profile=CompatibilityProfile({}, "", "")
+    )
     cast = SimpleNamespace(config=config, world=None)
-    cast.boards = {seat: Board() for seat in options.layout.seats(False, has_transfers)}
+    cast.boards = {actor_id: StatusBoard() for actor_id in options.layout.actor_ids(False, has_transfers)}
 
-    def post(seat):
-        return Post(seat, lambda *args: cast.world.send(seat, *args), cast.boards[seat], lambda: cast.world.now_s)
+    def post(actor_id):
+        return RoleContext(
+            actor_id, lambda *args: cast.world.send(actor_id, *args), cast.boards[actor_id], lambda: cast.world.now_s
+        )
 
-    cast.roles = {seat: create_role(cast.config, post(seat)) for seat in cast.boards if seat.role != TARGET}
+    cast.roles = {
+        actor_id: create_role(cast.config, post(actor_id)) for actor_id in cast.boards if actor_id.role != TARGET
+    }
     return cast
 
 
@@ -138,11 +145,16 @@ class World:
             return self.watchdog
 
         return {
-            group: {"Fleet": lambda *_: FakeFleet(self)},
-            watching: {"place": place, "Probe": probe, "ray": ray, "ready_timeout_s": lambda: self.ready_timeout_s},
+            supervisor: {"ActorPool": lambda *_: FakeActorPool(self)},
+            watchdog_handle: {
+                "create_actor": place,
+                "Probe": probe,
+                "ray": ray,
+                "ready_timeout_s": lambda: self.ready_timeout_s,
+            },
             watchdog: {"Probe": probe, "this_process": tuple},
             hang_log: {"save_report": self._judge_report},
-            client: {"HEARTBEAT_PERIOD_S": HEARTBEAT_PERIOD_S},
+            engine_client: {"HEARTBEAT_PERIOD_S": HEARTBEAT_PERIOD_S},
             clients: {"CLIENT_TIMEOUT_S": CLIENT_TIMEOUT_S},
         }
 
@@ -150,8 +162,8 @@ class World:
         """Until all work is done and nothing is left to report."""
         settings = WatchdogOptions(timeout=self.timeout_s, max_restarts=self._plan())
         options = self.config.options.model_copy(update={"watchdog_config": settings})
-        self.group = group.EngineGroup(options, False, "", {"replica": "replica"})
-        await self.group.start()
+        self.supervisor = supervisor.EngineSupervisor(options, False, "", {"replica": "replica"})
+        await self.supervisor.start()
         self._start_ingress()
         while self.num_due or self.users or self.struck or self.halted or self._has_blocks_out():
             await asyncio.sleep(POLL_S)
@@ -170,7 +182,7 @@ class World:
         for _ in range(rng.choice([0, 0, 1, 3])):
             self.after(rng.uniform(0.001, arrival_s + 0.2), self._plant_mishap)
         for _ in range(rng.choice([0, 12])):
-            self.after(rng.uniform(0.001, arrival_s + 0.2), self._wish)
+            self.after(rng.uniform(0.001, arrival_s + 0.2), self._recommend_depths)
         return 50 if has_poison else num_faults
 
     def _start_ingress(self):
@@ -187,30 +199,32 @@ class World:
         self.users[request_id] = self.ingress.arrive(request_id, is_poison)
         self.users[request_id].add_done_callback(leave)
 
-    def _wish(self):
+    def _recommend_depths(self):
         """As a draft role would, for any depths at any time."""
         rng = self.rng
-        depths = Depths(rng.randint(0, DEPTH), {name: rng.randint(0, DEPTH) for name in sorted(self.users)[::2]})
-        to = Seat(SCHEDULER, rng.randrange(self.layout.num_groups))
-        self.send(Seat(DRAFT), to, Wishes(self.epoch, depths, Depths()))
+        depths = DepthByRequest(
+            rng.randint(0, DEPTH), {name: rng.randint(0, DEPTH) for name in sorted(self.users)[::2]}
+        )
+        to = ActorId(SCHEDULER, rng.randrange(self.layout.dp_size))
+        self.send(ActorId(DRAFT), to, DraftLengths(self.epoch, depths, DepthByRequest()))
 
     def _has_blocks_out(self):
-        pools = (role._pool for seat, role in self.roles.items() if seat.role == SCHEDULER)
+        pools = (role._pool for actor_id, role in self.roles.items() if actor_id.role == SCHEDULER)
         return any(pool.num_available < self.num_blocks for pool in pools)
 
     def _count_metrics(self):
         counts = Counter()
-        for seat, role in self.roles.items():
-            for event, name in COUNTED.get(seat.role, {}).items():
+        for actor_id, role in self.roles.items():
+            for event, name in COUNTED.get(actor_id.role, {}).items():
                 counts[event] += int(getattr(role._metrics, name)._value.get())
         return counts
 
     def send(self, sender, to, message):
         """Each channel keeps its order, and is now and then slow. One that is full refuses the message."""
-        if isinstance(message, Letter):
-            to, message = Seat(TRANSFER, int(to.split()[-1])), replace(message, sender=str(sender.group))
-        elif isinstance(to, Seat) and to.role == DRAFT:
-            # `_wish` stands in for it.
+        if isinstance(message, PeerMessage):
+            to, message = ActorId(TRANSFER, int(to.split()[-1])), replace(message, sender=str(sender.dp_rank))
+        elif isinstance(to, ActorId) and to.role == DRAFT:
+            # `_recommend_depths` stands in for it.
             return True
         if self.now_s < self.full_until_s.get((sender, to), 0):
             self.seen[f"refused {type(message).__name__}"] += 1
@@ -222,17 +236,17 @@ class World:
         self.after(end_s - self.now_s, lambda: self.turn(to, channel.popleft()))
         return True
 
-    def turn(self, seat, message=None):
-        if seat in self.ingresses:
-            self.ingresses[seat].deliver(message)
-        elif seat not in self.halted:
+    def turn(self, actor_id, message=None):
+        if actor_id in self.ingresses:
+            self.ingresses[actor_id].deliver(message)
+        elif actor_id not in self.halted:
             try:
                 if message:
-                    self.roles[seat].deliver(message)
-                self.roles[seat].tick()
+                    self.roles[actor_id].deliver(message)
+                self.roles[actor_id].tick()
             except PeerLost as error:
                 self.seen["flagged step"] += 1
-                self.fail(seat, error)
+                self.fail(actor_id, error)
 
     def _plant_mishap(self):
         """None of these may cost a restart, or a request of a living ingress."""
@@ -242,8 +256,8 @@ class World:
             self._start_ingress()
         elif kind == "full channel":
             name, roles = self.ingress.local_address, [SCHEDULER, VERIFIER, *[TRANSFER] * self.has_transfers]
-            seat = Seat(rng.choice(roles), rng.randrange(self.layout.num_groups))
-            ends = (name, seat) if seat.role == SCHEDULER else (seat, name)
+            actor_id = ActorId(rng.choice(roles), rng.randrange(self.layout.dp_size))
+            ends = (name, actor_id) if actor_id.role == SCHEDULER else (actor_id, name)
             self.full_until_s[ends] = self.now_s + rng.choice([0.02, 0.1, 0.5])
         else:
             self.watchdog.is_dead = True
@@ -253,48 +267,48 @@ class World:
         if self.fault or self.struck or self.halted:
             return
         kind = self.rng.choice([*FINDINGS, *HARMLESS])
-        ranks = [seat for seat in self.boards if seat.role == TARGET]
+        ranks = [actor_id for actor_id in self.boards if actor_id.role == TARGET]
         if kind in ("kill", "suspend", "freeze"):
-            seat = self.rng.choice(list(self.boards))
-            self.halted[seat], self.struck[seat] = kind, (kind, self.now_s)
+            actor_id = self.rng.choice(list(self.boards))
+            self.halted[actor_id], self.struck[actor_id] = kind, (kind, self.now_s)
         else:
             self.fault = (self.rng.choice(ranks), kind)
 
-    def strikes(self, seat, kind):
-        if self.fault != (seat, kind) or self.rng.random() < 0.5:
+    def strikes(self, actor_id, kind):
+        if self.fault != (actor_id, kind) or self.rng.random() < 0.5:
             return False
         self.fault = None
         if kind in HARMLESS:
             self.seen[kind] += 1
-            # No second fault while this one lasts, or the watchdog's patience would count as delay.
-            self.fault = (seat, "spent")
+            # No second fault while this one lasts, or the watchdog's wait would count as delay.
+            self.fault = (actor_id, "spent")
         else:
-            self.struck[seat] = (kind, self.now_s)
+            self.struck[actor_id] = (kind, self.now_s)
         return True
 
-    def is_poisoned(self, seat, request_ids):
-        if is_poisoned := seat.tensor_rank == 0 and not self.poisons.isdisjoint(map(request_id_of, request_ids)):
-            self.struck[seat] = ("raise", self.now_s)
+    def is_poisoned(self, actor_id, request_ids):
+        if is_poisoned := actor_id.tp_rank == 0 and not self.poisons.isdisjoint(map(request_id_of, request_ids)):
+            self.struck[actor_id] = ("raise", self.now_s)
         return is_poisoned
 
-    def fail(self, seat, error):
-        self.boards[seat].show_failure(error)
-        self.halted[seat] = "failed"
+    def fail(self, actor_id, error):
+        self.boards[actor_id].show_failure(error)
+        self.halted[actor_id] = "failed"
 
     def _poll(self):
-        for seat, role in self.roles.items():
-            if seat not in self.halted and not (seat.role == TARGET and role.is_busy):
-                self.boards[seat].count_turn()
-                self.turn(seat)
+        for actor_id, role in self.roles.items():
+            if actor_id not in self.halted and not (actor_id.role == TARGET and role.is_busy):
+                self.boards[actor_id].count_tick()
+                self.turn(actor_id)
         if self.errors:
             raise self.errors[0]
-        assert not self.group.failure, self.group.failure
+        assert not self.supervisor.failure, self.supervisor.failure
         # A new watchdog starts its clocks anew, and the loss of the last shows only when its call ends.
         patience_s = self.timeout_s + 2 + self.seen["lost watchdog"] * (self.timeout_s + 1)
-        for seat, (kind, struck_s) in self.struck.items():
-            assert self.now_s - struck_s < patience_s, f"a {kind} of {seat} went unseen"
-        for seat, role in self.roles.items() if not self.halted else ():
-            for name in role._reply_addresses.values() if seat.role == VERIFIER else ():
+        for actor_id, (kind, struck_s) in self.struck.items():
+            assert self.now_s - struck_s < patience_s, f"a {kind} of {actor_id} went unseen"
+        for actor_id, role in self.roles.items() if not self.halted else ():
+            for name in role._reply_addresses.values() if actor_id.role == VERIFIER else ():
                 # Its last message and the abort each cross two channels.
                 limit_s, died_s = CLIENT_TIMEOUT_S + 4 * SLOWEST_MESSAGE_S + POLL_S, self.ingresses[name].died_s
                 assert died_s is None or self.now_s - died_s < limit_s, f"{name} is dead, and still has requests"
@@ -303,7 +317,7 @@ class World:
         if report["recovery"] or report["culprits"] == ["the watchdog"]:
             return
         assert self.struck, f"a false alarm: {report['summary']}"
-        struck = {self.layout.name(seat): kind for seat, (kind, _) in self.struck.items()}
+        struck = {self.layout.name(actor_id): kind for actor_id, (kind, _) in self.struck.items()}
         for name in report["culprits"]:
             assert name in struck and FINDINGS[struck[name]] == report["kind"], (report["summary"], struck)
             self.seen[struck[name]] += 1
@@ -312,16 +326,14 @@ class World:
         """Messages of the old epoch are still on their way."""
         self.epoch += 1
         self.halted, layout = {}, self.layout
-        expert_link = FakeLink(layout.num_ranks) if layout.spreads_experts else None
-        tensor_links = [
-            FakeLink(layout.tensor_size) if layout.tensor_size > 1 else None for _ in range(layout.num_groups)
-        ]
-        for seat, board in self.boards.items():
+        ep_group = FakeLink(layout.num_ranks) if layout.uses_ep else None
+        tensor_links = [FakeLink(layout.tp_size) if layout.tp_size > 1 else None for _ in range(layout.dp_size)]
+        for actor_id, board in self.boards.items():
             board.clear()
-            if seat.role == TARGET:
-                self.roles[seat] = self.rank_class(self, seat, tensor_links[seat.group], expert_link)
+            if actor_id.role == TARGET:
+                self.roles[actor_id] = self.rank_class(self, actor_id, tensor_links[actor_id.dp_rank], ep_group)
             else:
-                self.roles[seat].start(Epoch(self.epoch, self.num_blocks))
+                self.roles[actor_id].start(Epoch(self.epoch, self.num_blocks))
             board.show(Activity.RUNNING)
         return self.epoch
 

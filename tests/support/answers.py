@@ -5,9 +5,9 @@ import random
 from itertools import pairwise
 from types import SimpleNamespace
 
-from outrider.deploy.chat_pieces import AnswerParser
-from outrider.deploy.protocol import ChatBody
-from outrider.engine.messages import Output, Processing, Request, Sampling
+from outrider.deploy.api.chat.answer_parser import AnswerParser
+from outrider.deploy.api.openai.protocol import ChatBody
+from outrider.engine.messages import LogitsProcessing, Output, Request, Sampling
 from outrider.engine.text.tools.parser import joined
 
 
@@ -18,7 +18,9 @@ def chat_with(tools, **fields):
 
 def answer_parser(body, tool_parser, reasoning_parser=None, is_open=False):
     options = SimpleNamespace(tool_call_parser=tool_parser, reasoning_parser=reasoning_parser, reasoning_config=None)
-    request = Request("a", [1], 99, Sampling(0), processing=Processing(prompt_thought=0 if is_open else -1))
+    request = Request(
+        "a", [1], 99, Sampling(0), processing=LogitsProcessing(prompt_thinking_tokens=0 if is_open else -1)
+    )
     return AnswerParser(body, request, options)
 
 

@@ -88,12 +88,12 @@ def inject(server, **fault):
     server.http.post("/debug/faults", json=fault).raise_for_status()
 
 
-def drill(server, batch, expected, strike):
-    """Calls `strike` amid open streams, which must come through whole. Returns the report, its delay, and them."""
+def drill(server, batch, expected, fire):
+    """Calls `fire` amid open streams, which must come through whole. Returns the report, its delay, and them."""
     earlier = len(reports_of(server))
     with open_streams(server, *batch) as streams:
         before, struck_s = server.metrics(), time.time()
-        strike()
+        fire()
     assert [stream.token_ids for stream in streams] == expected
     wait_until(lambda: len(reports_of(server)) > earlier, 60, "a report")
     if reports_of(server)[-1]["culprits"] != ["the watchdog"]:

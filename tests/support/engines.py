@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from outrider.engine import LLM, SamplingParams
 from outrider.engine.config.options import parse_options
-from outrider.engine.execution import runner
-from outrider.engine.layout import SCHEDULER, Seat
+from outrider.engine.config.parallel import SCHEDULER, ActorId
+from outrider.engine.execution import model_runner
 from tests.support.checkpoints import EOS, VOCAB_SIZE, encode
 
 SETTINGS = [
@@ -73,7 +73,7 @@ def imitate_graphs(monkeypatch):
             replayed.add(key[0])
             self[key]()
 
-    monkeypatch.setattr(runner, "GraphSet", Replays)
+    monkeypatch.setattr(model_runner, "GraphSet", Replays)
     return replayed
 
 
@@ -124,17 +124,17 @@ def read_metrics(text, deployment=None):
     return values
 
 
-def set_ceiling(llm, depth):
-    llm._engine.roles[Seat(SCHEDULER)]._depths.ceiling = depth
+def set_depth_limit(llm, depth):
+    llm._engine.roles[ActorId(SCHEDULER)]._depths.depth_limit = depth
 
 
 def vary_ceiling(llm, depth_for):
     """Before each step is planned, `depth_for` gets the running sequences."""
-    scheduler = llm._engine.roles[Seat(SCHEDULER)]
+    scheduler = llm._engine.roles[ActorId(SCHEDULER)]
     plan_step = scheduler._plan_step
 
     def varying():
-        set_ceiling(llm, depth_for(scheduler._running.values()))
+        set_depth_limit(llm, depth_for(scheduler._running.values()))
         return plan_step()
 
     scheduler._plan_step = varying

@@ -88,7 +88,7 @@ def eagle3_reference(target_folder, folder):
     report = head.load_state_dict(borrowed | tensors, strict=False)
     assert not report.unexpected_keys and all(name.startswith("verifier_") for name in report.missing_keys)
     num_layers = target.config.num_hidden_layers
-    taps = own.get(TAPS, (2, num_layers // 2, num_layers - 3))
+    aux_layers = own.get(TAPS, (2, num_layers // 2, num_layers - 3))
 
     def logits_of(tokens, drafts):
         text, rows = torch.tensor([tokens + drafts]), []
@@ -96,7 +96,7 @@ def eagle3_reference(target_folder, folder):
         hook = head.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits[0, len(tokens) - 2]))
         # Beside a GPU, speculators compiles its forward pass.
         with hook, torch.compiler.set_stance("force_eager"):
-            joined = torch.cat([states[tap] for tap in taps], -1)
+            joined = torch.cat([states[tap] for tap in aux_layers], -1)
             head(joined, text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=len(drafts) + 1)
         return torch.full((len(rows), VOCAB_SIZE), -torch.inf).index_copy_(1, ids, torch.stack(rows))
 

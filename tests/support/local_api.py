@@ -7,19 +7,19 @@ from types import SimpleNamespace
 import httpx
 
 from outrider.actors.channel import Address, Inbox, Outbox
-from outrider.actors.client import EngineClient
-from outrider.actors.endpoint import Endpoint
+from outrider.actors.client.endpoint import Endpoint
+from outrider.actors.client.engine_client import EngineClient
 from outrider.actors.folders import SocketFolder
-from outrider.deploy.door import Door
-from outrider.deploy.generation import Generation
-from outrider.deploy.prompter import Prompter
-from outrider.deploy.routes import Api
-from outrider.deploy.transfer_params import TransferGate
+from outrider.deploy.api.generation import Generation
+from outrider.deploy.api.openai.transfer_params import TransferGate
+from outrider.deploy.api.prompter import Prompter
+from outrider.deploy.api.routes import Api
+from outrider.deploy.api.server.admission import AdmissionGate
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
-from outrider.engine.layout import SCHEDULER, Seat
+from outrider.engine.config.parallel import SCHEDULER, ActorId
 from outrider.engine.local import LocalEngine
 from outrider.engine.messages import Outputs, Submit
+from outrider.engine.startup.resolve import resolve
 from outrider.engine.text.prompts import PromptEncoder
 from tests.support.engines import read_metrics, tiny_options
 
@@ -28,10 +28,10 @@ class LocalApi:
     def __init__(self, config, folder):
         self.engine, self.is_paused, self.submitted = LocalEngine(config), False, []
         self.inbox, self.outbox = Inbox(folder.path / "engine"), Outbox()
-        self.client, self.door = EngineClient(self._locate, 16, "node", "127.0.0.1"), Door(config.options)
+        self.client, self.gate = EngineClient(self._locate, 16, "node", "127.0.0.1"), AdmissionGate(config.options)
         prompter = Prompter(config, PromptEncoder(config.options))
         generation = Generation(config, prompter, self.client, TransferGate(None, list))
-        application = Api(generation, SimpleNamespace(debug_routes=list, open_routes=list), self.door).application()
+        application = Api(generation, SimpleNamespace(debug_routes=list, open_routes=list), self.gate).application()
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost")
 
     async def _locate(self, known_versions, trials):
@@ -46,7 +46,7 @@ class LocalApi:
                     self.reply_to = message.reply_to
                     self.engine.submit(message.request)
                 elif hasattr(message, "request_id"):
-                    self.engine._mail[Seat(SCHEDULER)].append(message)
+                    self.engine._mail[ActorId(SCHEDULER)].append(message)
             if not self.is_paused and (outputs := self.engine.advance()):
                 self.outbox.send(self.reply_to, Outputs(0, outputs))
             await asyncio.sleep(0 if self.engine.is_busy and not self.is_paused else 0.002)

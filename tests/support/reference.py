@@ -6,10 +6,10 @@ from collections import Counter
 import torch
 from scipy import stats
 
-from outrider.engine.messages import Processing, Scoring
-from outrider.kernels.limits import FAILED
-from outrider.kernels.noise import RowNoise
-from tests.support.verifying import make_join
+from outrider.engine.messages import LogitsProcessing, LogprobsRequest
+from outrider.kernels.sampling.limits import FAILED
+from outrider.kernels.sampling.noise import RowNoise
+from tests.support.verifying import make_new_request
 
 
 def reference_kept(row, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0, seed=0):
@@ -34,7 +34,7 @@ def reference_draw(row, position, setting):
 
 def reference_forced(prompt, output, asked, markers):
     """Replays the thinking with a queue of owed tokens, where the engine matches endings."""
-    thought, owed, history = asked.prompt_thought, [], list(prompt)
+    thought, owed, history = asked.prompt_thinking_tokens, [], list(prompt)
     for token in [*output, None]:
         if not owed and 0 <= asked.thinking_budget <= thought:
             begun = [
@@ -95,7 +95,7 @@ def reference_scores(raw, processed, token, setting, mode, scoring):
 
 
 class RandomRequest:
-    """Its options name mostly `likely` tokens, the ones that the logits favour, so that they change the draws."""
+    """Its options name mostly `likely` tokens, the ones that the logits favour, so that they change the samples."""
 
     def __init__(self, rng, likely, vocab_size):
         def some(choices):
@@ -118,12 +118,18 @@ class RandomRequest:
         }
         options = some(choices) if rng.random() < 0.8 else {}
         self.has_grammar = "thinking_budget" not in options and rng.random() < 0.25
-        self.asked = Processing(**options, early_stop_ids=likely[:3], prompt_thought=rng.choice([-1, 0, 2]))
+        self.asked = LogitsProcessing(
+            **options, early_stop_ids=likely[:3], prompt_thinking_tokens=rng.choice([-1, 0, 2])
+        )
         ids = rng.choices(likely, k=3) + rng.choices(range(vocab_size), k=3)
-        self.scoring = rng.choice([Scoring(), Scoring(0), Scoring(3), Scoring(12), Scoring(0, ids)])
+        self.logprobs = rng.choice(
+            [LogprobsRequest(), LogprobsRequest(0), LogprobsRequest(3), LogprobsRequest(12), LogprobsRequest(0, ids)]
+        )
 
-    def join(self, slot):
-        return make_join(slot, self.prompt, self.output, self.setting, processing=self.asked, scoring=self.scoring)
+    def join(self, request_index):
+        return make_new_request(
+            request_index, self.prompt, self.output, self.setting, processing=self.asked, logprobs=self.logprobs
+        )
 
     def next_token(self, row, output, markers, mask):
         processed = reference_process(row, self.prompt, output, self.asked, markers, mask)

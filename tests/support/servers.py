@@ -15,7 +15,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider.deploy.bench.server import free_port
+from outrider.deploy.cli.bench.server import free_port
 from tests.support.engines import read_metrics
 
 ROOT = Path(__file__).parents[2]

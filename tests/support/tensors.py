@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from outrider.kernels.paged import LayerCache, PagedBatch
-from outrider.kernels.sampling_state import PLAIN, Filters, LogitRows, Processors, SamplingState
+from outrider.kernels.attention.metadata import AttentionMetadata, LayerCache
+from outrider.kernels.sampling.state import PLAIN, Filters, LogitRows, Processors, SamplingState
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -30,18 +30,19 @@ def paged_batch(runs, tiling, block_size=16):
     """`runs` holds (cached, new) token counts. Blocks are shuffled, and the last tile is padding."""
     width = max(-(-sum(run) // block_size) for run in runs)
     table = torch.randperm(len(runs) * width, generator=torch.Generator().manual_seed(0)).view(len(runs), width)
-    slots, positions, starts, lengths = [], [], [], []
-    for slot, (cached, new) in enumerate(runs):
+    request_indices, positions, starts, lengths = [], [], [], []
+    for request_index, (cached, new) in enumerate(runs):
         for offset in range(0, new, tiling.tile_rows):
-            starts.append(len(slots) + offset)
+            starts.append(len(request_indices) + offset)
             lengths.append(min(tiling.tile_rows, new - offset))
-        slots += [slot] * new
+        request_indices += [request_index] * new
         positions += range(cached, cached + new)
-    cells = [
-        int(table[s, p // block_size]) * block_size + p % block_size for s, p in zip(slots, positions, strict=True)
+    slot_mapping = [
+        int(table[s, p // block_size]) * block_size + p % block_size
+        for s, p in zip(request_indices, positions, strict=True)
     ]
-    fields = (slots, positions, cells, [*starts, 0], [*lengths, 0], table.tolist())
-    return PagedBatch(*map(ints, fields), block_size, tiling)
+    fields = (request_indices, positions, slot_mapping, [*starts, 0], [*lengths, 0], table.tolist())
+    return AttentionMetadata(*map(ints, fields), block_size, tiling)
 
 
 def poisoned_cache(batch, kv_heads, head_dim, dtype):
@@ -50,7 +51,7 @@ def poisoned_cache(batch, kv_heads, head_dim, dtype):
 
 
 def plain_state(settings):
-    """Row i has slot i, position i and no processors."""
+    """Row i has request index i, position i and no processors."""
 
     def column(name, default, dtype):
         return torch.tensor([each.get(name, default) for each in settings], dtype=dtype, device=DEVICE)

@@ -12,22 +12,22 @@ from functools import partial
 
 from msgspec.structs import replace as changed
 
-from outrider.engine.assembly import create_role
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.resolve import resolve
-from outrider.engine.layout import SCHEDULER, TARGET, TRANSFER, Seat
-from outrider.engine.messages import Abort, Source, Submit, merge_outputs
+from outrider.engine.config.parallel import SCHEDULER, TARGET, TRANSFER, ActorId
+from outrider.engine.messages import Abort, KVSource, Submit, merge_outputs
 from outrider.engine.metrics import render
 from outrider.engine.requests.factory import RequestFactory
-from outrider.engine.role import Epoch, Post
-from outrider.engine.supervision.board import Activity, Board
+from outrider.engine.role import Epoch, RoleContext
+from outrider.engine.startup.assembly import create_role
+from outrider.engine.startup.resolve import resolve
+from outrider.engine.supervision.board import Activity, StatusBoard
 from outrider.engine.supervision.series import rank_counts, rank_series
 from outrider.engine.supervision.watchdog import Watchdog
-from outrider.engine.transfer.orders import Leased, Letter
+from outrider.engine.transfer.messages import Leased, PeerMessage
 from tests.support.engines import read_metrics, tiny_options
 
 EPOCH = 1
-# In place of the side channel: each KV-transfer role's mail, by its address.
+# In place of the side channel: each KV-transfer role's inbox, by its address.
 SWITCHBOARD = {}
 
 
@@ -42,23 +42,28 @@ def layout(tp=1, dp=1, ep=False):
 class ThreadedEngine:
     def __init__(self, config, timeout_s):
         self.config, self.factory = config, RequestFactory(config)
-        seats = config.options.seats
-        self.mail = {address: queue.Queue() for address in (*seats, "client")}
-        self.roles = {seat: create_role(config, Post(seat, partial(self._send, seat), Board())) for seat in seats}
+        actor_ids = config.options.actor_ids
+        self.mail = {address: queue.Queue() for address in (*actor_ids, "client")}
+        self.roles = {
+            actor_id: create_role(config, RoleContext(actor_id, partial(self._send, actor_id), StatusBoard()))
+            for actor_id in actor_ids
+        }
         self.outputs, self.headers = defaultdict(list), []
         self.watchdog = Watchdog(config.layout, timeout_s, 120)
         self.is_stopping, self.leases = False, {}
-        self.side_channels = [Source(uuid.uuid4().hex, "127.0.0.1", group) for group in range(config.layout.num_groups)]
-        for group, side in enumerate(self.side_channels):
-            SWITCHBOARD[side.peer] = self.mail.get(Seat(TRANSFER, group))
+        self.side_channels = [
+            KVSource(uuid.uuid4().hex, "127.0.0.1", dp_rank) for dp_rank in range(config.layout.dp_size)
+        ]
+        for dp_rank, side in enumerate(self.side_channels):
+            SWITCHBOARD[side.peer] = self.mail.get(ActorId(TRANSFER, dp_rank))
 
     def _send(self, sender, to, message):
-        if isinstance(message, Letter):
-            return SWITCHBOARD[to].put(changed(message, sender=self.side_channels[sender.group].peer))
+        if isinstance(message, PeerMessage):
+            return SWITCHBOARD[to].put(changed(message, sender=self.side_channels[sender.dp_rank].peer))
         if isinstance(message, Leased):
-            self.leases[message.request_id] = changed(self.side_channels[sender.group], lease_id=message.lease_id)
+            self.leases[message.request_id] = changed(self.side_channels[sender.dp_rank], lease_id=message.lease_id)
             return
-        if to == Seat(TARGET) and hasattr(message, "header"):
+        if to == ActorId(TARGET) and hasattr(message, "header"):
             self.headers.append(message.header)
         self.mail[to].put(message)
 
@@ -67,8 +72,8 @@ class ThreadedEngine:
             role.start(epoch)
             role.board.show(Activity.RUNNING)
             while not self.is_stopping:
-                role.board.count_turn()
-                for message in self._receive(role.seat, 0.001 if role.tick() else role.idle_tick_s):
+                role.board.count_tick()
+                for message in self._receive(role.actor_id, 0.001 if role.tick() else role.idle_tick_s):
                     role.deliver(message)
         except Exception as error:
             role.board.show_failure(error)
@@ -82,22 +87,22 @@ class ThreadedEngine:
         except queue.Empty:
             return
 
-    def submit(self, prompt, params, group, **changes):
+    def submit(self, prompt, params, dp_rank, **changes):
         [request] = self.factory.make(prompt, params, 16)
-        self.mail[Seat(SCHEDULER, group)].put(Submit(EPOCH, changed(request, **changes), "client"))
+        self.mail[ActorId(SCHEDULER, dp_rank)].put(Submit(EPOCH, changed(request, **changes), "client"))
         return request.request_id
 
-    def abort(self, request_id, group):
-        self.mail[Seat(SCHEDULER, group)].put(Abort(EPOCH, request_id))
+    def abort(self, request_id, dp_rank):
+        self.mail[ActorId(SCHEDULER, dp_rank)].put(Abort(EPOCH, request_id))
 
-    def readings(self):
-        return {seat: role.board.read() for seat, role in self.roles.items()}
+    def snapshots(self):
+        return {actor_id: role.board.read() for actor_id, role in self.roles.items()}
 
     def run_until(self, condition):
         deadline_s = time.monotonic() + 120
         while not condition():
             assert time.monotonic() < deadline_s
-            if finding := self.watchdog.check(self.readings(), time.monotonic()):
+            if finding := self.watchdog.check(self.snapshots(), time.monotonic()):
                 raise Alarm(finding.summary)
             self.take_outputs()
 
@@ -110,9 +115,9 @@ class ThreadedEngine:
         self.run_until(lambda: all(self.outputs[each] and self.outputs[each][-1].finish_reason for each in ids))
         return [merge_outputs(self.outputs[each]) for each in ids]
 
-    def generate(self, prompts, params, groups=None):
-        groups = groups or [index % self.config.layout.num_groups for index in range(len(prompts))]
-        return self.finish([self.submit(*each) for each in zip(prompts, params, groups, strict=True)])
+    def generate(self, prompts, params, dp_ranks=None):
+        dp_ranks = dp_ranks or [index % self.config.layout.dp_size for index in range(len(prompts))]
+        return self.finish([self.submit(*each) for each in zip(prompts, params, dp_ranks, strict=True)])
 
     def metrics(self):
         """Once every rank has ended every step, and every block is free."""
@@ -120,11 +125,11 @@ class ThreadedEngine:
 
         def read():
             families = [family for role in self.roles.values() for family in role.registry.collect()]
-            counts = rank_counts(self.config.layout, self.readings())
+            counts = rank_counts(self.config.layout, self.snapshots())
             return read_metrics(render(families + rank_series(self.config.layout, counts)))
 
         def is_idle():
-            values, size = read(), self.config.layout.tensor_size
+            values, size = read(), self.config.layout.tp_size
             has_ended = sum(values[f"rank_steps/{rank}"] for rank in ranks) == values["steps"] * size
             return has_ended and values["kv_cache_usage_perc"] == 0
 
@@ -141,13 +146,13 @@ def threaded(model, *drafter, timeout_s=60, graph_sizes=(), num_blocks=200, **op
     with tempfile.TemporaryDirectory() as folder:
         epoch = Epoch(EPOCH, num_blocks, folder)
         threads = [
-            threading.Thread(target=engine.host, args=(role, epoch), name=config.layout.name(seat), daemon=True)
-            for seat, role in engine.roles.items()
+            threading.Thread(target=engine.host, args=(role, epoch), name=config.layout.name(actor_id), daemon=True)
+            for actor_id, role in engine.roles.items()
         ]
         for thread in threads:
             thread.start()
         try:
-            engine.run_until(lambda: min(each.activity for each in engine.readings().values()) == Activity.RUNNING)
+            engine.run_until(lambda: min(each.activity for each in engine.snapshots().values()) == Activity.RUNNING)
             yield engine
         finally:
             engine.is_stopping = True

@@ -10,25 +10,25 @@ import zmq
 from msgspec.structs import replace
 
 from outrider.actors.side_channel import HOST_VARIABLE, PORT_VARIABLE, SideChannel
+from outrider.deploy.api.openai.protocol import CompletionBody
+from outrider.deploy.api.openai.transfer_params import TransferGate, params_of
+from outrider.deploy.api.server.bodies import parse_body
 from outrider.deploy.disaggregated import options_of
 from outrider.deploy.loopback import loopback_environment
-from outrider.deploy.protocol import CompletionBody
-from outrider.deploy.transfer_params import TransferGate, params_of
-from outrider.deploy.transport import parse_body
 from outrider.engine import LLM, RequestError, StartupError
 from outrider.engine.config import transfer
+from outrider.engine.config.parallel import TRANSFER, ActorId
 from outrider.engine.config.transfer import TransferOptions
-from outrider.engine.layout import TRANSFER, Seat
-from outrider.engine.messages import Request, Sampling, Source
-from outrider.engine.role import Epoch, Post
-from outrider.engine.supervision.board import Board
-from outrider.engine.transfer.broker import Broker
-from outrider.engine.transfer.orders import Letter, PeerGone, Want
-from outrider.engine.transfer.protocol import VERSION, Answer, Ask
+from outrider.engine.messages import KVSource, Request, Sampling
+from outrider.engine.role import Epoch, RoleContext
+from outrider.engine.supervision.board import StatusBoard
+from outrider.engine.transfer.messages import KeepLease, PeerGone, PeerMessage
+from outrider.engine.transfer.protocol import VERSION, LeaseReply, LeaseRequest
+from outrider.engine.transfer.role import TransferRole
 from tests.simulation.world import cast_for
 from tests.support.servers import ROOT, free_port
 
-SOURCE = Source("ab" * 32, "127.0.0.1", 5600, "lease")
+SOURCE = KVSource("ab" * 32, "127.0.0.1", 5600, "lease")
 REQUEST = Request("a", [1, 2], 9, Sampling(0))
 
 
@@ -128,15 +128,15 @@ def test_ucx_stays_on_loopback_unless_the_side_channel_is_opened(tmp_path):
 
 def test_another_protocol_version_is_named():
     sent = []
-    broker = Broker(
+    broker = TransferRole(
         cast_for((1, 1, False), 64, 1, (), True).config,
-        Post(Seat(TRANSFER), lambda _, each: sent.append(each), Board()),
+        RoleContext(ActorId(TRANSFER), lambda _, each: sent.append(each), StatusBoard()),
     )
     broker.start(Epoch(1, 9))
-    broker.deliver(Letter(1, Ask(VERSION + 1, "theirs", "read"), "reader"))
+    broker.deliver(PeerMessage(1, LeaseRequest(VERSION + 1, "theirs", "read"), "reader"))
     assert (sent[0].body.version, sent[0].body.refusal) == (VERSION, "the protocol version differs")
-    broker.deliver(Want(1, "a", SOURCE, b""))
-    broker.deliver(Letter(1, Answer(VERSION + 1, "a", "renew")))
+    broker.deliver(KeepLease(1, "a", SOURCE, b""))
+    broker.deliver(PeerMessage(1, LeaseReply(VERSION + 1, "a", "renew")))
     assert sent[2].failure == f"the protocol version is {VERSION} here and {VERSION + 1} there"
 
 
@@ -153,16 +153,16 @@ def next_from(channel):
 
 def test_the_side_channel_answers_only_under_its_key_and_skips_junk(monkeypatch):
     monkeypatch.setenv(PORT_VARIABLE, str(free_port()))
-    holder, reader, ask = new_channel(), new_channel(), Ask(VERSION, "a", "renew")
-    source = holder.listen("127.0.0.1", 0)
+    worker, reader, ask = new_channel(), new_channel(), LeaseRequest(VERSION, "a", "renew")
+    source = worker.listen("127.0.0.1", 0)
     for wrong in (replace(source, engine_id="ab" * 32), replace(source, port=free_port())):
         reader.send(wrong.peer, ask)
         assert next_from(reader) == PeerGone(1, wrong.peer)
     reader._line_to(source.peer).socket.send(b"\xc1 junk")
     reader.send(source.peer, ask)
-    letter = next_from(holder)
+    letter = next_from(worker)
     assert letter.body == ask
-    holder.send(letter.sender, answer := Answer(VERSION, "a", "renew"))
+    worker.send(letter.sender, answer := LeaseReply(VERSION, "a", "renew"))
     assert next_from(reader).body == answer
     with pytest.raises(StartupError, match=f"cannot listen.*{PORT_VARIABLE}"):
         new_channel().listen("127.0.0.1", 0)

@@ -10,13 +10,13 @@ import pytest
 from msgspec.structs import replace
 
 from outrider.engine import SamplingParams
+from outrider.engine.config.parallel import SCHEDULER, TRANSFER, ActorId
 from outrider.engine.drafting.draft_model import ModelDrafter
-from outrider.engine.layout import SCHEDULER, TRANSFER, Seat
 from outrider.engine.messages import Submit
 from outrider.engine.transfer.nixl_transport import NixlTransport
 from tests.support.engines import GRAMMARS, generate_counted, make_llm, random_prompt, tokens_of
-from tests.support.holders import DEVICE
 from tests.support.threaded import EPOCH, ids_of, layout, threaded
+from tests.support.transfer_workers import DEVICE
 
 LENGTHS = [1, 2, 15, 16, 17, 31, 32, 33, 100]
 
@@ -42,8 +42,8 @@ def pair(model, draft, prefill=(), decode=(), **common):
         first.metrics(), second.metrics()
 
 
-def lease(prefill, prompt, group=0, **fields):
-    request_id = prefill.submit(prompt, sampled(max_tokens=1, **fields), group, wants_lease=True)
+def lease(prefill, prompt, dp_rank=0, **fields):
+    request_id = prefill.submit(prompt, sampled(max_tokens=1, **fields), dp_rank, wants_lease=True)
     prefill.run_until(lambda: request_id in prefill.leases)
     return prefill.leases[request_id]
 
@@ -53,10 +53,10 @@ def assert_equal_to_one_engine(model, draft, prefill, decode, lengths=LENGTHS, n
     params = [sampled(seed, temperature=seed % 2) for seed in range(len(prompts))]
     if draft == "ngram":
         params[0] = sampled(allowed_token_ids=[5, 6])
-    groups = [[index % each.config.layout.num_groups for index in range(len(prompts))] for each in (prefill, decode)]
-    sources = [lease(prefill, prompt, group) for prompt, group in zip(prompts, groups[0], strict=True)]
+    dp_ranks = [[index % each.config.layout.dp_size for index in range(len(prompts))] for each in (prefill, decode)]
+    sources = [lease(prefill, prompt, dp_rank) for prompt, dp_rank in zip(prompts, dp_ranks[0], strict=True)]
     before = decode.metrics()
-    requests = zip(prompts, params, groups[1][::-1], sources, strict=True)
+    requests = zip(prompts, params, dp_ranks[1][::-1], sources, strict=True)
     outputs = decode.finish([decode.submit(*each, source=source) for *each, source in requests])
     risen = decode.metrics() - before
     results, alone = generate_counted(make_llm(model, draft, device="cpu", **options), prompts, params)
@@ -94,9 +94,9 @@ def test_the_other_drafters(trained, drafter):
 def test_a_draft_model_is_waited_for(tiny, tiny_draft, monkeypatch):
     end_step = ModelDrafter.end_step
 
-    def read_prompt_late(self, slots, read_ends):
+    def read_prompt_late(self, request_indices, read_ends):
         time.sleep(0.3 * bool(read_ends))
-        end_step(self, slots, read_ends)
+        end_step(self, request_indices, read_ends)
 
     monkeypatch.setattr(ModelDrafter, "end_step", read_prompt_late)
     with pair(tiny, tiny_draft, device=DEVICE) as engines:
@@ -167,7 +167,7 @@ def engines(running):
 
 
 def gauge(engine, name):
-    return engine.roles[Seat(SCHEDULER)].registry.get_sample_value(
+    return engine.roles[ActorId(SCHEDULER)].registry.get_sample_value(
         name, {"model_name": engine.config.model_name, "engine": "0"}
     )
 
@@ -189,7 +189,7 @@ def test_the_choices_of_a_prompt_share_one_transfer(engines, plain):
     prompt = random_prompt(35, 3)
     first, *others = decode.factory.make(prompt, SamplingParams(seed=0, n=3, max_tokens=8, **GRAMMARS[0]), 16)
     for request in (replace(first, source=lease(prefill, prompt)), *others):
-        decode.mail[Seat(SCHEDULER)].put(Submit(EPOCH, request, "client"))
+        decode.mail[ActorId(SCHEDULER)].put(Submit(EPOCH, request, "client"))
     expected = [plain(prompt, SamplingParams(seed=seed, max_tokens=8, **GRAMMARS[0]))[0] for seed in range(3)]
     assert ids_of(decode.finish([each.request_id for each in (first, *others)])) == expected
     assert risen(1)["kv_tokens_received"] == 34 and risen(1)["prefill_tokens"] <= 2 + 2 * 4
@@ -199,7 +199,7 @@ def test_a_scored_prompt_is_computed_and_its_lease_released(engines):
     prefill, decode, risen = engines
     prompt = random_prompt(20, 4)
     [output] = decode.finish([decode.submit(prompt, sampled(prompt_logprobs=0), 0, source=lease(prefill, prompt))])
-    assert len(output.prompt_scores) == 19 and not risen(0)["nixl_num_kv_expired_reqs"]
+    assert len(output.prompt_logprobs) == 19 and not risen(0)["nixl_num_kv_expired_reqs"]
 
 
 @pytest.mark.parametrize("change", ["prompt", "salt"])
@@ -227,9 +227,9 @@ def test_the_lease_ends_and_its_blocks_are_reused_under_a_read(engines, plain, r
     source = lease(prefill, prompt := random_prompt(60, 9))
     request_id = decode.submit(prompt, sampled(), 0, source=source)
     assert has_begun.wait(60)
-    broker = decode.roles[Seat(TRANSFER)]
+    broker = decode.roles[ActorId(TRANSFER)]
     broker._fetches._fetches[request_id].renewal_period_s = broker._fetches._fetches[request_id].asked_s = 1e9
-    prefill.roles[Seat(TRANSFER)]._leases._leases[source.lease_id].expires_s = 0
+    prefill.roles[ActorId(TRANSFER)]._leases._leases[source.lease_id].expires_s = 0
     prefill.generate([random_prompt(126, 10)], [sampled(max_tokens=1)])
     may_end.set()
     assert ids_of(decode.finish([request_id])) == plain(prompt, sampled())

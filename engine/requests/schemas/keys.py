@@ -19,9 +19,9 @@ _KEY_FORMATS = {
     "date": f"^(?:[1-9][0-9]{{3}}-{_MONTH_AND_DAY}|20(?:[02468][048]|[13579][26])-02-29)$",
 }
 _NOT_FOR_KEYS = frozenset({"not", "if", "allOf", "oneOf"})
-_MOST_DEPTH = 16
+_MAX_DEPTH = 16
 # These patterns are compiled in the caller's process, where a longer one could take too much memory.
-_MOST_PROBED_CHARACTERS = 1024
+_MAX_PROBED_CHARACTERS = 1024
 _PROBE_COST = 2048
 
 Spend = Callable[[int], None]
@@ -50,7 +50,7 @@ def _allowed_keys(schema: Any, references: References, spend: Spend, depth: int)
     spend(len(json.dumps(schema)))
     pattern, values = _key_pattern(schema), finite_values(schema)
     ways = [keyword for keyword in ("$ref", "anyOf", "const", "enum") if keyword in schema]
-    if depth > _MOST_DEPTH or not _NOT_FOR_KEYS.isdisjoint(schema) or len(ways) + bool(pattern) > 1:
+    if depth > _MAX_DEPTH or not _NOT_FOR_KEYS.isdisjoint(schema) or len(ways) + bool(pattern) > 1:
         raise _unenforceable()
     if values is not None:
         # JSON has only text keys, and pydantic lists a numeric enum's as numbers.
@@ -96,14 +96,14 @@ def _names_if_spent(pattern: str, names: Collection[str]) -> list[str] | None:
 
 
 def without_spent_patterns(node: Node, names: Collection[str], spend: Spend) -> Node:
-    """After the named keys, llguidance would allow a comma for a pattern that has no key left, and be stuck."""
+    """Drops patterns that match only named keys. llguidance would allow a comma for one, and then be stuck."""
     patterns, properties = node.get("patternProperties"), node.get("properties", {})
     if not isinstance(patterns, dict) or not isinstance(properties, dict):
         return node
     kept, properties = {}, dict(properties)
     for pattern, schema in patterns.items():
         matched = None
-        if names and "$" in pattern and len(pattern) <= _MOST_PROBED_CHARACTERS:
+        if names and "$" in pattern and len(pattern) <= _MAX_PROBED_CHARACTERS:
             spend(_PROBE_COST + sum(map(len, names)))
             matched = _names_if_spent(pattern, names)
         if matched is None:

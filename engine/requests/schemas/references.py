@@ -9,7 +9,7 @@ Node = dict[str, Any]
 # Keywords by what they hold: one schema or a list of them, or schemas by name.
 SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 NAMED_SUBSCHEMAS = ("properties", "patternProperties")
-_MOST_ID_CHARACTERS = 1024
+_MAX_ID_CHARACTERS = 1024
 
 
 def _children(node: Node) -> Iterator[Any]:
@@ -37,8 +37,8 @@ class References:
             node, base = waiting.pop()
             if isinstance(name := node.get("$id", node.get("id") if node is root else None), str):
                 base, fragment = _absolute(base, name)
-                if len(base) > _MOST_ID_CHARACTERS:
-                    raise ValueError(f"an $id has more than {_MOST_ID_CHARACTERS} characters. Shorten it.")
+                if len(base) > _MAX_ID_CHARACTERS:
+                    raise ValueError(f"an $id has more than {_MAX_ID_CHARACTERS} characters. Shorten it.")
                 self._named[base, fragment] = node
             if isinstance(anchor := node.get("$anchor"), str):
                 self._named[base, anchor] = node

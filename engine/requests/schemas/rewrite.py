@@ -51,9 +51,9 @@ def _clamped(keyword: str, value: Any) -> Any:
 class _Rewriter:
     """Each target of a `$ref` moves to `$defs`, since a pointer into the rewritten schema might miss."""
 
-    def __init__(self, root: Node, most_characters: int) -> None:
-        self._references, self._most_characters = References(root), most_characters
-        self._prover, self._characters_left = UnionProver(self._references), most_characters
+    def __init__(self, root: Node, max_characters: int) -> None:
+        self._references, self._max_characters = References(root), max_characters
+        self._prover, self._characters_left = UnionProver(self._references), max_characters
         self._numbers: dict[tuple[int, Narrowing], int] = {}
         self._targets: list[tuple[Any, Narrowing]] = []
 
@@ -67,7 +67,7 @@ class _Rewriter:
     def _spend(self, characters: int) -> None:
         self._characters_left -= characters
         if self._characters_left < 0:
-            raise ValueError(f"it has more than {self._most_characters} characters. Shorten it.")
+            raise ValueError(f"it has more than {self._max_characters} characters. Shorten it.")
 
     def _schema(self, node: Any, narrowing: Narrowing) -> Any:
         self._spend(1)
@@ -135,9 +135,9 @@ class _Rewriter:
         return {"anyOf": self._schema(node["oneOf"], separating)}
 
 
-def rewrite_schema(schema: Node, most_characters: int) -> Node:
+def rewrite_schema(schema: Node, max_characters: int) -> Node:
     """Raises a `ValueError` that names what cannot be enforced."""
     try:
-        return _Rewriter(schema, most_characters).document(schema)
+        return _Rewriter(schema, max_characters).document(schema)
     except RecursionError:
         raise ValueError("it is nested beyond about 125 levels. Flatten it, or use $ref.") from None

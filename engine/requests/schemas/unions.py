@@ -9,7 +9,7 @@ _TYPE_NAMES = {type(None): "null", bool: "boolean", int: "number", float: "numbe
 _ALL_TYPES = frozenset({*_TYPE_NAMES.values(), "object"})
 _APPLICATORS = ("$ref", "oneOf", "anyOf", "allOf")
 # Enough for a union of about 300 models. Beyond these limits, llguidance decides by its own simpler proof.
-_MOST_STEPS, _MOST_DEPTH = 1_000_000, 16
+_MAX_STEPS, _MAX_DEPTH = 1_000_000, 16
 
 
 class Narrowing(NamedTuple):
@@ -80,7 +80,7 @@ def _is_scalar(value: Any) -> bool:
 
 class UnionProver:
     def __init__(self, references: References) -> None:
-        self._references, self._steps_left = references, _MOST_STEPS
+        self._references, self._steps_left = references, _MAX_STEPS
         self._shapes: dict[tuple[int, Narrowing], list[_Shape]] = {}
 
     def separate(self, branches: list[Any], least: Narrowing) -> Narrowing | None:
@@ -93,7 +93,7 @@ class UnionProver:
     def _are_disjoint(self, one: Any, narrowing: Narrowing, other: Any, depth: int) -> bool:
         ours, theirs = self._alternatives(one, narrowing, 0), self._alternatives(other, Narrowing(), 0)
         self._steps_left -= 1 + len(ours) * len(theirs)
-        if self._steps_left < 0 or depth > _MOST_DEPTH:
+        if self._steps_left < 0 or depth > _MAX_DEPTH:
             return False
         return all(self._shapes_differ(first, second, depth) for first in ours for second in theirs)
 
@@ -110,7 +110,7 @@ class UnionProver:
         return any(self._are_disjoint(ours, Narrowing(), theirs, depth + 1) for ours, theirs in pairs)
 
     def _alternatives(self, schema: Any, narrowing: Narrowing, depth: int) -> list[_Shape]:
-        if not isinstance(schema, dict) or depth > _MOST_DEPTH or self._steps_left < 0:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._steps_left < 0:
             return [] if schema is False else [_shape_of({})]
         if (key := (id(schema), narrowing)) not in self._shapes:
             keyword = delegating_keyword(schema)

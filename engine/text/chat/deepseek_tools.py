@@ -55,13 +55,13 @@ class DeepSeekTools:
         if not tools and not any(map(_uses_tools, messages)):
             return apply(messages)
         described = [{"role": "system", "content": self._describe(tools)}] if tools else []
-        stand_in, turns, plain = secrets.token_hex(16), [], []
+        placeholder, turns, plain = secrets.token_hex(16), [], []
         for turn in _turns(with_one_system_message(messages + described)):
             turns += [turn] * _uses_tools(turn[0])
-            plain.append({"role": "assistant", "content": stand_in} if _uses_tools(turn[0]) else turn[0])
-        first, *rests = apply(plain).split(stand_in)
+            plain.append({"role": "assistant", "content": placeholder} if _uses_tools(turn[0]) else turn[0])
+        first, *rests = apply(plain).split(placeholder)
         texts = ["".join(self._write(turn)) + rest.removeprefix(_END) for turn, rest in zip(turns, rests, strict=True)]
-        if plain[-1]["content"] == stand_in and (is_continued or turns[-1][-1]["role"] == "tool"):
+        if plain[-1]["content"] == placeholder and (is_continued or turns[-1][-1]["role"] == "tool"):
             # The model goes on in the same turn.
             texts[-1] = "".join(self._write(turns[-1])).removesuffix(_END)
         return "".join([first, *texts])
@@ -103,7 +103,7 @@ def _uses_tools(message: Message) -> bool:
 
 
 def _turns(messages: list[Message]) -> list[list[Message]]:
-    """Calls, their results and the answer that follows them are one turn. Every other message is its own."""
+    """A turn is calls, their results and the answer that follows. Every other message is a turn by itself."""
     turns: list[list[Message]] = []
     for message in messages:
         if turns and _uses_tools(turns[-1][-1]) and message["role"] in ("assistant", "tool"):

@@ -1,6 +1,6 @@
-"""Rewrites a conversation that its template would refuse or lose a part of. Any other stays as it is.
+"""Rewrites a conversation that its template would refuse or partly drop. Any other is left unchanged.
 
-A user's or a tool's text never moves into a message of another role, where its control tokens would count.
+A user's or tool's text never moves into a message of another role, where its control tokens would take effect.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby, takewhile
 from typing import Any
 
-from ..tools.formats import FORMATS
+from ...config.tool_parsers import TOOL_PARSERS
 from .limits import SHORT_ID_CHARS, TemplateLimits, system_layout
 from .messages import Message, Tools, as_json, joined_text, text_of
 
@@ -143,7 +143,7 @@ def with_calls_as_text(message: Message, tool_parser: str | None) -> Message:
     if message["role"] != "assistant" or "tool_calls" not in message:
         return message
     calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
-    form = FORMATS.get(tool_parser or "")
+    form = TOOL_PARSERS.get(tool_parser or "")
     if form and form.closers and not (form.tags or form.after_name or form.bare_start):  # as Hermes
         written = [f"{form.openers[0]}\n{as_json(call)}\n{form.closers[0]}" for call in calls]
     else:

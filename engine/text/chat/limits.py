@@ -42,7 +42,7 @@ def system_layout(messages: list[Message]) -> str | None:
 
 
 def find_limits(render: Render, with_tools: bool) -> TemplateLimits:
-    """A limit counts only if the template shows the conversation that keeps to it."""
+    """A limit counts only if the template does render the conversation that respects it."""
     probe = _Probe(render, [_TOOL] if with_tools else None)
     if not probe.shows("uau"):
         return TemplateLimits()

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
 
-from ....models.errors import StartupError
-from ...config.hub import fetch_description, first_line, read_json
+from ....models.errors import StartupError, first_line
 from ...config.options import Options
-from ...config.preflight import read_chat_template
 from ...requests.errors import RequestError
+from ...startup.hub import fetch_description, read_json
+from ...startup.preflight import read_chat_template
 from .deepseek_tools import DeepSeekTools, has_deepseek_calls
 from .fitting import fit_messages, fit_tools, with_calls_as_text
 from .limits import find_limits

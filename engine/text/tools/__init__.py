@@ -1,1 +1,1 @@
-"""Tool calls in a model's text."""
+"""The tool parsers. Their table is in `engine/config/tool_parsers.py`."""

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json
 
-from .formats import ToolFormat
-from .heads import NAME, read_name
+from ...config.tool_parsers import ToolFormat
 from .literals import quoted, read_literal
+from .names import NAME, read_name
 from .reader import Give, Reader, Waits
 from .tagged import TaggedReader
 from .values import as_json, word_as_json
@@ -107,7 +107,7 @@ class CallReader:
             yield from reader.run_of(_BETWEEN)
         is_closed = (yield from reader.accept("}")) or (yield from reader.sees(*self._form.closers))
         if name and not has_streamed:
-            self._give_arguments(arguments or "{}" * bool(is_closed))
+            self._give_arguments(arguments or ("{}" if is_closed else ""))
         return bool(name)
 
     def _read_named_call(self) -> Waits[bool]:

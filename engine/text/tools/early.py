@@ -7,8 +7,8 @@ the rest of the reply tells these apart, so such a call counts if the model then
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ...config.tool_parsers import ToolFormat
 from .calls import CallReader, Piece
-from .formats import ToolFormat
 from .parser import joined
 from .reader import Reader, Waits
 from .values import kinds_of

@@ -9,8 +9,9 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 def calls_grammar(tools: Mapping[str, dict[str, Any]], allows_several: bool, answer: dict[str, Any] | None) -> str:
     """In Lark. With `answer`, a reply that fits this schema may take the place of the calls."""
+    start = '"[" call (", " call)* "]"' if allows_several else '"[" call "]"'
     rules = [
-        'start: "[" call ' + '(", " call)* ' * allows_several + '"]"' + " | answer" * (answer is not None),
+        f"start: {start}" if answer is None else f"start: {start} | answer",
         "call: " + " | ".join(f"call_{index}" for index in range(len(tools))),
     ]
     for index, (name, parameters) in enumerate(tools.items()):

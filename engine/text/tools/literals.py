@@ -1,4 +1,4 @@
-"""Gives a value as JSON while it arrives. JSON passes unchanged, and Python's spellings become JSON's."""
+"""Streams a value as JSON while it arrives. JSON passes unchanged, and Python literals are converted."""
 
 import json
 import re

@@ -1,19 +1,19 @@
-"""Parts an answer into text and tool calls, alike wherever it is cut."""
+"""Splits an answer into text and tool calls. The result does not depend on how the stream is chunked."""
 
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from ...config.tool_parsers import ToolFormat
 from .calls import CallReader, Piece
-from .formats import ToolFormat
-from .heads import NAME_CHARACTERS
+from .names import NAME_CHARACTERS
 from .reader import Reader, Waits
 
 __all__ = ["NAME_CHARACTERS", "Piece", "ToolParser", "joined"]
 
 
 def joined(pieces: list[Piece]) -> list[Piece]:
-    """With neighbours of one kind made one."""
+    """Merges neighbouring pieces of one kind."""
     result: list[Piece] = []
     for kind, group in groupby(pieces, key=lambda piece: piece.kind):
         run = list(group)
@@ -38,7 +38,7 @@ class ToolParser:
         return joined(pieces)
 
     def _give_content(self, text: str) -> None:
-        """White space waits, since that before a call belongs to the call."""
+        """White space is held back, since any that precedes a call belongs to the call."""
         if solid := text.rstrip():
             self._pieces.append(Piece("content", "".join(self._held_space) + solid))
             self._held_space = []

@@ -1,4 +1,4 @@
-"""Reads text that is still arriving. A method yields until it can answer, so no answer depends on the cuts."""
+"""Reads text that is still arriving. A method yields until it has enough text, so chunking changes no result."""
 
 import re
 from collections.abc import Callable, Generator, Iterable
@@ -44,7 +44,7 @@ class Reader:
             self._text, self._at = text + self._text[self._at :], 0
 
     def take(self, count: int) -> str:
-        """Of the characters that a look has shown to be there."""
+        """Only characters that `peek` or `sees` has shown to be there."""
         if taken := self._text[self._at : self._at + count]:
             self._taken.append(taken)
             self._at += len(taken)
@@ -58,7 +58,7 @@ class Reader:
         return self._text[self._at : self._at + count]
 
     def sees_own_end(self) -> Waits[bool]:
-        """Whether the text ends here, and by the model's choice."""
+        """Whether the text ends here because the model stopped, and not because it was cut off."""
         return not (yield from self.peek()) and not self._is_cut_short
 
     def run_of(self, characters: re.Pattern[str] = _SPACE, give: Give | None = None) -> Waits[str]:

@@ -8,15 +8,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .formats import ToolFormat
-from .heads import read_name
+from ...config.tool_parsers import ToolFormat
 from .literals import quoted
+from .names import read_name
 from .reader import Give, Reader, Waits
 from .values import ALL_BUT_TEXT, as_json, takes, types_of
 
 _KEY = re.compile(r'[^<>"\n]*')
 # A search that fails has read text that is then read again. This keeps the cost linear.
-_MOST_FAILED_SEARCHES = 8
+_MAX_FAILED_SEARCHES = 8
 
 
 class TaggedReader:
@@ -45,7 +45,7 @@ class TaggedReader:
             yield from reader.before((tags.key_end, *self._value_starts))
             key = reader.since(start).strip()
             yield from reader.accept(tags.key_end)
-            self._give(f"{', ' * bool(self._keys)}{quoted(key)}: ")
+            self._give(f"{', ' if self._keys else ''}{quoted(key)}: ")
             self._keys.add(key)
             if not (yield from self._read_value(types_of(self._parameters, key))):
                 return
@@ -63,7 +63,7 @@ class TaggedReader:
         if types == {"string"}:
             self._give('"')
             is_whole = yield from self._read_text(lambda text: self._give(quoted(text)[1:-1]))
-            self._give('"' * is_whole)
+            self._give('"' if is_whole else "")
         else:
             parts: list[str] = []
             is_whole = yield from self._read_text(parts.append)
@@ -71,7 +71,7 @@ class TaggedReader:
         return is_whole
 
     def _read_text(self, give: Give) -> Waits[bool]:
-        """Each test of a tag either ends the value before the next part of the reply, or reads on over quoted text."""
+        """At each tag, the value either ends, or the tag is taken as quoted text and reading goes on."""
         reader = self._reader
         while marker := (yield from reader.before(self._stops, give)):
             start, tag = reader.mark(), marker.lstrip("\n")
@@ -156,7 +156,7 @@ class TaggedReader:
         return name
 
     def _skip_quotation(self, stops_at_call: bool) -> Waits[bool]:
-        if self._num_failed_searches == _MOST_FAILED_SEARCHES:
+        if self._num_failed_searches == _MAX_FAILED_SEARCHES:
             return False
         is_found = yield from self._skip_to_spare_end(stops_at_call)
         self._num_failed_searches += not is_found

@@ -20,7 +20,7 @@ _JSON_TYPES = {
 }
 ALL_BUT_TEXT = {"null", "boolean", "integer", "number", "array", "object"}
 # A schema comes from a client. It may be any JSON, and its references may form a cycle.
-_MOST_SUBSCHEMAS = 256
+_MAX_SUBSCHEMAS = 256
 
 
 def _child(schema: Any, key: str) -> Any:
@@ -28,7 +28,7 @@ def _child(schema: Any, key: str) -> Any:
 
 
 def _items(value: Any) -> list[Any]:
-    return value[:_MOST_SUBSCHEMAS] if isinstance(value, list) else []
+    return value[:_MAX_SUBSCHEMAS] if isinstance(value, list) else []
 
 
 def _target(root: Any, reference: str) -> Any:
@@ -43,7 +43,7 @@ def _target(root: Any, reference: str) -> Any:
 def _branches(root: dict[str, Any], schemas: list[Any]) -> Iterator[dict[str, Any]]:
     """These schemas, and those that they combine or refer to."""
     waiting, seen = list(schemas), set[int]()
-    while waiting and len(seen) < _MOST_SUBSCHEMAS:
+    while waiting and len(seen) < _MAX_SUBSCHEMAS:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
@@ -98,14 +98,14 @@ def _from_python(text: str, types: set[str]) -> str:
 
 
 def as_json(text: str, types: set[str]) -> str:
-    """What is no JSON or Python literal of a fitting type is a string."""
+    """Text that is not a JSON or Python literal of a fitting type becomes a string."""
     if not (kinds := kinds_of(written := text.strip())):
         kinds = kinds_of(written := _from_python(written, types))
     return quoted(text) if not kinds or ("string" in types and not kinds & (types - {"string"})) else written
 
 
 def word_as_json(word: str, parameters: dict[str, Any], key: str | None) -> str:
-    """For a word outside quotes, among JSON or Python. The schema has a say only where the word is not JSON."""
+    """For an unquoted word inside JSON or Python. The schema decides only where the word is not JSON."""
     written = json_word(word)
     if written != word and key is not None and (types := types_of(parameters, key)):
         return "null" if written == "null" else as_json(word, types)

@@ -1,9 +1,8 @@
 import pytest
 
+from tests.served.clients.script import CALLING, KEY, SPECIAL, TEMPLATE
 from tests.support.checkpoints import save_reciting
 from tests.support.servers import OUTRIDER, free_port, running
-
-from .script import CALLING, KEY, SPECIAL, TEMPLATE
 
 
 @pytest.fixture(scope="package")

@@ -6,9 +6,18 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from tests.served.clients.script import (
+    CALLS,
+    QUESTION,
+    REMARK,
+    SHALLOW,
+    THOUGHT,
+    WEATHER,
+    num_tokens,
+    parsed,
+    second_prompt,
+)
 from tests.support.checkpoints import COUNTING, encode
-
-from .script import CALLS, QUESTION, REMARK, SHALLOW, THOUGHT, WEATHER, num_tokens, parsed, second_prompt
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 # Where a grammar forbids the script, these end the JSON at the first chance.

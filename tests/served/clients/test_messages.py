@@ -3,9 +3,18 @@
 import anthropic
 import pytest
 
+from tests.served.clients.script import (
+    CALLS,
+    KEY,
+    QUESTION,
+    REMARK,
+    SHALLOW,
+    THOUGHT,
+    WEATHER,
+    num_tokens,
+    second_prompt,
+)
 from tests.support.checkpoints import COUNTING
-
-from .script import CALLS, KEY, QUESTION, REMARK, SHALLOW, THOUGHT, WEATHER, num_tokens, second_prompt
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER, "cache_control": {"type": "ephemeral"}}]
 BOTH_WAYS = pytest.mark.parametrize("stream", [False, True])

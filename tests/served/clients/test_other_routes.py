@@ -5,10 +5,9 @@ import json
 import httpx
 import pytest
 
+from tests.served.clients.script import FOR_EVER, KEY, QUESTION
 from tests.support.checkpoints import COUNTING, encode
 from tests.support.servers import wait_until
-
-from .script import FOR_EVER, KEY, QUESTION
 
 
 def logged(server, message):

@@ -3,10 +3,20 @@
 import openai
 import pytest
 
+from tests.served.clients.script import (
+    CALLS,
+    FOR_EVER,
+    QUESTION,
+    REMARK,
+    SHALLOW,
+    THOUGHT,
+    WEATHER,
+    num_tokens,
+    parsed,
+    second_prompt,
+)
 from tests.support.checkpoints import COUNTING
 from tests.support.servers import wait_until
-
-from .script import CALLS, FOR_EVER, QUESTION, REMARK, SHALLOW, THOUGHT, WEATHER, num_tokens, parsed, second_prompt
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]
 

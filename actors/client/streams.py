@@ -1,0 +1,73 @@
+"""What an ingress keeps of each replica, and of each open request."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ...engine.messages import KVSource, Output, Request, merge_outputs
+from ...engine.requests.routing import Placement, Router
+from .endpoint import Endpoint
+
+
+@dataclass(eq=False)
+class Replica:
+    endpoint: Endpoint
+    router: Router
+    answers: bool = True
+    heard_s: float = 0.0  # when it last sent an output
+    unanswered: Counter[int] = field(default_factory=Counter)  # heartbeats in a row, by group
+
+    @property
+    def is_ready(self) -> bool:
+        return self.answers and self.endpoint.is_ready
+
+
+@dataclass
+class Stream:
+    request: Request
+    wake: asyncio.Event
+    wanted_dp_rank: int | None
+    is_held: bool
+    is_paced: bool
+    replica: Replica | None = None  # kept through a rebuild, so that the replica can bisect its suspects
+    placement: Placement | None = None  # set once it is sent to the replica's current epoch
+    num_cancels: int = 0
+    received_ids: list[int] = field(default_factory=list)
+    num_cached_tokens: int = 0
+    unread: list[Output] = field(default_factory=list)
+    has_source: bool = False  # as it was last sent
+    lease: KVSource | None = None
+    awaits_lease: bool = False  # it has all its tokens, and waits only for the lease
+    num_lease_heartbeats: int = 0
+    num_outputs: int = 0  # since it was last sent
+    num_failed_resumes: int = 0
+    is_quiet: bool = False
+    failure: str | None = None
+
+    @property
+    def engine_id(self) -> str:
+        """New after each withdrawal, since the engine may still have steps in flight under the old one."""
+        return f"{self.request.request_id}~{self.num_cancels}" if self.num_cancels else self.request.request_id
+
+    def add(self, output: Output) -> None:
+        if not self.received_ids:
+            self.num_cached_tokens = output.num_cached_tokens
+        self.received_ids += output.token_ids
+        self.unread.append(output)
+        self.num_outputs += 1
+        self.is_quiet = False
+
+    def read(self) -> Output:
+        """All unread output. Merging only now keeps the cost linear when a reader stalls."""
+        output = merge_outputs(self.unread) if self.unread[1:] else self.unread[0]
+        self.unread = []
+        lease = self.lease if output.finish_reason else None
+        return replace(
+            output, request_id=self.request.request_id, num_cached_tokens=self.num_cached_tokens, source=lease
+        )
+
+
+def request_id_of(engine_id: str) -> str:
+    return engine_id.partition("~")[0]

@@ -1,0 +1,1 @@
+"""Creates, watches and replaces an engine's actors."""

@@ -1,0 +1,269 @@
+"""The actors of one model replica: creates the missing ones, and takes them from epoch to epoch."""
+
+import asyncio
+import json
+import logging
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import psutil
+import ray
+from msgspec.structs import replace
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ...engine.config.commits import Commits
+from ...engine.config.engine_config import EngineConfig
+from ...engine.config.options import AUTO_LEN, Options
+from ...engine.config.parallel import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, ActorId
+from ...engine.config.timeouts import ready_timeout_s
+from ...engine.logs import gib
+from ...engine.messages import KVSource
+from ...engine.role import Epoch, MemoryFootprint
+from ...engine.startup.kv_cache_size import size_kv_cache
+from ...engine.supervision.faults import Fault
+from ..folders import SocketFolder
+from ..placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, assign_devices, gpus_per_rank
+from ..role_actor import RoleActor
+from .probe import Probe, Process
+from .watchdog import Member, answer_within, within
+
+logger = logging.getLogger("ray.serve")
+
+# A healthy rank first finishes its current step.
+_HALT_TIMEOUT_S = 10.0
+_KILL_TIMEOUT_S = 5.0
+
+
+def create_actor(actor_class: type, dp_rank: int, *args: Any, cpus: float = PROCESS_CPUS, gpus: float = 0) -> Any:
+    """Creates an actor in that DP group's bundle. Ray ends it when this process ends."""
+    bundles = ray.util.get_current_placement_group()
+    assert bundles is not None
+    strategy = PlacementGroupSchedulingStrategy(bundles, dp_rank)
+    remote_class: Any = ray.remote(actor_class)
+    return remote_class.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote(*args)
+
+
+def _node_cores() -> dict[str, int]:
+    physical = psutil.cpu_count(logical=False)
+    booked = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+    return {node: min(count, physical or count) for node, count in booked.items()}
+
+
+class ActorPool:
+    def __init__(self, options: Options, use_gpu: bool, launch_id: str) -> None:
+        self.members: dict[ActorId, Member] = {}
+        self.remote_probes: dict[str, Any] = {}
+        self.side_channels: dict[ActorId, KVSource] = {}
+        self.num_blocks = 0
+        self._options, self._layout, self._use_gpu = options, options.layout, use_gpu
+        self._launch_id = launch_id
+        self._commits: Commits | None = None
+        self._folder = SocketFolder()
+        self._node_id = ray.get_runtime_context().get_node_id()
+        self._actors: dict[ActorId, Any] = {}  # including those that have not answered yet
+        self._configs: dict[str, EngineConfig] = {}  # by node, since paths can differ
+        self._footprints: dict[ActorId, MemoryFootprint | None] = {}  # of those that are loaded
+
+    @property
+    def config(self) -> EngineConfig:
+        return next(iter(self._configs.values()))
+
+    def _node(self, actor_id: ActorId) -> str:
+        return self.members[actor_id].identity.address.node_id
+
+    def unloaded(self) -> list[ActorId]:
+        """The actors that have not answered at all, or else those that have not loaded."""
+        silent = [actor_id for actor_id in self._actors if actor_id not in self.members]
+        return silent or [actor_id for actor_id in self._actors if actor_id not in self._footprints]
+
+    async def resolve(self) -> None:
+        """Fetches the model's files to each host that lacks them."""
+        ranks = {
+            self._node(actor_id): each.actor
+            for actor_id, each in reversed(self.members.items())
+            if actor_id.role == TARGET
+        }
+        unread = {node: actor for node, actor in ranks.items() if node not in self._configs}
+        if self._commits is None:
+            self._commits = await self._agree_on_commits()
+        calls = (actor.resolve.remote(self._options, self._commits) for actor in unread.values())
+        configs = await asyncio.gather(*calls)
+        if configs and self._options.max_model_len == AUTO_LEN:
+            max_len = await self._agree_on("max_model_len", min(config.max_model_len for config in configs))
+            configs = [config.with_max_len(max_len) for config in configs]
+        if configs and configs[0].target.spec.recurrent:
+            count = await self._agree_on("max_num_seqs", min(config.default_num_seqs for config in configs))
+            configs = [config.with_default_num_seqs(count) for config in configs]
+        self._configs |= zip(unread, configs, strict=True)
+
+    async def _agree_on(self, limit: str, own: int) -> int:
+        """The limit depends on a GPU's size, and hosts may differ. A launch's first replica sets it for the others."""
+        key = f"outrider/{limit}/{self._launch_id}"
+        await asyncio.to_thread(internal_kv._internal_kv_put, key, str(own), overwrite=False)
+        return int(await asyncio.to_thread(internal_kv._internal_kv_get, key))
+
+    async def _agree_on_commits(self) -> Commits:
+        """The first replica of a launch asks the Hub, and Ray's GCS keeps the answer for the others."""
+        key = f"outrider/commits/{self._launch_id}"
+        if not await asyncio.to_thread(internal_kv._internal_kv_exists, key):
+            found = await self._actors[ActorId(TARGET)].find_commits.remote(self._options)
+            await asyncio.to_thread(internal_kv._internal_kv_put, key, json.dumps(found), overwrite=False)
+        commits = Commits(*json.loads(await asyncio.to_thread(internal_kv._internal_kv_get, key)))
+        if any(commits):
+            logger.info("From the Hub: %s.", commits.describe())
+        return commits
+
+    async def create_missing(self) -> None:
+        """Creates every missing actor. Whether a draft actor needs a device is known only after `resolve`."""
+        actor_ids = [actor_id for actor_id in self._options.actor_ids if self._configs or actor_id.role != DRAFT]
+        new = [actor_id for actor_id in actor_ids if actor_id not in self._actors]
+        for actor_id in new:
+            number = (
+                self._layout.rank(actor_id)
+                if actor_id.role == TARGET
+                else ""
+                if actor_id.role == COORDINATOR
+                else actor_id.dp_rank
+            )
+            # A class for each actor, so that `ps` and Ray's dashboard tell them apart.
+            actor_class = type(
+                f"Outrider{'Rank' if actor_id.role == TARGET else actor_id.role.title()}{number}", (RoleActor,), {}
+            )
+            gpus = gpus_per_rank(self._layout, self._use_gpu and actor_id.role == TARGET)
+            self._actors[actor_id] = create_actor(actor_class, actor_id.dp_rank, actor_id, self._folder.path, gpus=gpus)
+        async with asyncio.timeout(ready_timeout_s()):
+            await asyncio.gather(*map(self._register, new))
+            self.members = {actor_id: self.members[actor_id] for actor_id in actor_ids}
+            await self._set_environment(new)
+
+    async def _register(self, actor_id: ActorId) -> None:
+        actor = self._actors[actor_id]
+        identity = await actor.identify.remote()
+        # It may have been killed meanwhile, after another actor failed.
+        if self._actors.get(actor_id) is actor:
+            self.members[actor_id] = Member(actor, identity)
+            if (node := self._node(actor_id)) != self._node_id and node not in self.remote_probes:
+                self.remote_probes[node] = create_actor(type("OutriderProbe", (Probe,), {}), actor_id.dp_rank, cpus=0)
+
+    async def _set_environment(self, actor_ids: list[ActorId]) -> None:
+        devices = assign_devices(
+            {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in self.members.items()}
+        )
+        cores, ranks = (
+            _node_cores(),
+            Counter(self._node(actor_id) for actor_id in self.members if actor_id.role == TARGET),
+        )
+        calls = []
+        for actor_id in actor_ids:
+            threads = 1 if self._use_gpu else max(1, cores[self._node(actor_id)] // ranks[self._node(actor_id)])
+            environment = {"OMP_NUM_THREADS": str(threads)}
+            if self._use_gpu and os.environ.get(SHARE_GPU_VARIABLE):
+                # NCCL refuses two ranks on one GPU, unless it takes them for ranks on two hosts.
+                environment |= {"NCCL_HOSTID": self._layout.name(actor_id), "NCCL_IB_DISABLE": "1"}
+            has_model = actor_id.role == TARGET or (actor_id.role == DRAFT and self.config.draft is not None)
+            calls.append(
+                self._actors[actor_id].set_environment.remote(devices.get(actor_id) if has_model else None, environment)
+            )
+        await asyncio.gather(*calls)
+
+    async def load(self) -> None:
+        async def load_one(actor_id: ActorId) -> None:
+            if actor_id.role == TRANSFER and self.config.transfer.produces:
+                source = await self._actors[actor_id].open_side_channel.remote()
+                self.side_channels[actor_id] = replace(source, tp_size=self._layout.tp_size)
+            self._footprints[actor_id] = await self._actors[actor_id].load.remote(self._configs[self._node(actor_id)])
+
+        await asyncio.gather(*(load_one(actor_id) for actor_id in self.members if actor_id not in self._footprints))
+        if not self.num_blocks:
+            by_device = defaultdict(list)
+            for actor_id, footprint in self._footprints.items():
+                if footprint:
+                    by_device[self._node(actor_id), footprint.device].append(footprint)
+            self.num_blocks = min(size_kv_cache(self.config, footprints) for footprints in by_device.values())
+            block_bytes = max(sum(each.block_bytes for each in footprints) for footprints in by_device.values())
+            logger.info(
+                "Allocating the KV cache (%d blocks, %s on each device).",
+                self.num_blocks,
+                gib(self.num_blocks * block_bytes),
+            )
+
+    async def start(self) -> int:
+        """Returns the new epoch's number."""
+        epoch, first = Epoch(time.time_ns(), self.num_blocks, str(self._folder.path)), self.members[ActorId(TARGET)]
+        if self._layout.is_dp_ep and len(set(map(self._node, self.members))) > 1:
+            port = await first.actor.create_rendezvous_store.remote(first.identity.host)
+            epoch = epoch._replace(rendezvous_address=(first.identity.host, port))
+        await asyncio.gather(
+            *(each.actor.start.remote(epoch, self._addresses(actor_id)) for actor_id, each in self.members.items())
+        )
+        return epoch.number
+
+    def _addresses(self, sender: ActorId) -> dict[ActorId, str]:
+        return {
+            actor_id: member.identity.address.seen_from(self._node(sender))
+            for actor_id, member in self.members.items()
+            if actor_id.dp_rank == sender.dp_rank or {actor_id.role, sender.role} == {SCHEDULER, COORDINATOR}
+        }
+
+    async def arm(self, faults: list[Fault], is_only: bool) -> None:
+        calls = []
+        for rank in range(self._layout.num_ranks):
+            own = [fault for fault in faults if fault.rank == rank]
+            calls.append(self._actors[self._layout.actor_id_of(rank)].arm.remote(own, is_only))
+        await asyncio.gather(*calls)
+
+    async def halt(self) -> None:
+        """Ends the epoch. An actor that stops cleanly keeps its weights, and any other is killed."""
+        actor_ids = list(self._actors)
+        answers = await asyncio.gather(
+            *(answer_within(_HALT_TIMEOUT_S, self._actors[actor_id].halt.remote()) for actor_id in actor_ids)
+        )
+        await self.kill(
+            [
+                actor_id
+                for actor_id, is_fit in zip(actor_ids, answers, strict=True)
+                if not is_fit or actor_id not in self._footprints
+            ]
+        )
+
+    async def kill(self, actor_ids: Collection[ActorId]) -> None:
+        members = [self.members.pop(actor_id) for actor_id in actor_ids if actor_id in self.members]
+        for actor_id in actor_ids:
+            self._footprints.pop(actor_id, None)
+            if actor := self._actors.pop(actor_id, None):
+                ray.kill(actor)
+        for node, processes in _processes_by_node(members).items():
+            if node == self._node_id:
+                Probe().kill(processes)
+            elif probe := self.remote_probes.get(node):
+                try:
+                    await within(_KILL_TIMEOUT_S, probe.kill.remote(processes))
+                except (ray.exceptions.RayError, TimeoutError):
+                    ray.kill(self.remote_probes.pop(node))
+
+    def stop(self) -> None:
+        """Calls no actor, since any of them may be stuck."""
+        for actor in self._actors.values():
+            ray.kill(actor)
+        processes = _processes_by_node(self.members.values())
+        Probe().kill(processes.get(self._node_id, []))
+        self._folder.remove()
+        calls = []
+        for node, probe in self.remote_probes.items():
+            calls += [probe.kill.remote(processes.get(node, [])), probe.remove.remote(self._folder.path)]
+        if calls:
+            ray.wait(calls, num_returns=len(calls), timeout=_KILL_TIMEOUT_S)
+        for probe in self.remote_probes.values():
+            ray.kill(probe)
+        self._actors, self.members, self.remote_probes = {}, {}, {}
+
+
+def _processes_by_node(members: Iterable[Member]) -> dict[str, list[Process]]:
+    processes = defaultdict(list)
+    for member in members:
+        processes[member.identity.address.node_id].append(member.identity.process)
+    return processes

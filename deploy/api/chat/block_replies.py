@@ -1,0 +1,97 @@
+"""Replies that show one choice as a list of blocks, each of thinking, text or one tool call."""
+
+import secrets
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import msgspec
+from pydantic_core import from_json
+
+from ....engine.messages import Output, merge_outputs
+from ..openai.logprob_formats import Json
+from ..openai.protocol import ChatBody
+from ..replies import Reply
+from .answer_parser import AnswerParser
+
+
+@dataclass
+class Block:
+    kind: str  # "reasoning", "content" or "call"
+    index: int
+    name: str = ""
+    call_id: str = ""
+    key: str = field(default_factory=lambda: secrets.token_hex(12))
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    @property
+    def arguments(self) -> Json:
+        """For an API whose arguments must be an object. Of arguments that were cut off, it keeps the complete ones."""
+        try:
+            arguments = from_json(self.text, allow_partial=True, allow_inf_nan=False)
+        except ValueError:
+            return {}
+        return arguments if isinstance(arguments, dict) else {}
+
+
+class BlockReply(Reply[ChatBody]):
+    """The whole reply is made by the same steps as the stream, so that the two cannot differ."""
+
+    CALL_PREFIX: ClassVar[str]
+    last: Output | None = None  # once it has finished
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return []
+
+    @cached_property
+    def _parser(self) -> AnswerParser:
+        # Each API hides the thinking in its own way.
+        return AnswerParser(self._body.model_copy(update={"include_reasoning": True}), self.requests[0], self._options)
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _extended(self, block: Block, text: str) -> list[Json]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def snapshot(self) -> Json:
+        """The reply as it stands."""
+
+    def _encode(self, events: list[Json]) -> bytes:
+        return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events)
+
+    def _add_piece(self, kind: str, text: str) -> list[Json]:
+        blocks, events = self.blocks, []
+        if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
+            events += self._closed(blocks[-1]) if blocks else []
+            names = (text, self._parser.new_call_id(self.CALL_PREFIX)) if kind == "call" else ("", "")
+            blocks.append(Block(kind, len(blocks), *names))
+            events += self._opened(blocks[-1])
+        if kind != "call":
+            blocks[-1].parts.append(text)
+            events += self._extended(blocks[-1], text)
+        return events
+
+    def _advance(self, output: Output) -> list[Json]:
+        events = [event for kind, text in self._parser.add(output) for event in self._add_piece(kind, text)]
+        if output.finish_reason:
+            self.last = output
+            events += self._closed(self.blocks[-1]) if self.blocks else []
+        return events
+
+    def whole(self) -> Json:
+        self._advance(merge_outputs(self._collected[0]))
+        return self.snapshot()
+
+    def stream_part(self, index: int, output: Output) -> bytes:
+        return self._encode(self._advance(self._count(index, output)))

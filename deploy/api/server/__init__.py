@@ -1,0 +1,1 @@
+"""What every route shares: connections, API keys, limits and request bodies."""

@@ -1,0 +1,1 @@
+"""The routes that work with token ids: tokenize, render, generate, derender and scoring."""

@@ -1,0 +1,5 @@
+"""`python -m outrider.deploy.cli` is the `outrider` command."""
+
+from . import main
+
+main()

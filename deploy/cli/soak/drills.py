@@ -1,0 +1,118 @@
+"""Injects one fault at a time and checks the recovery. For a rank, the hang report must name the right one."""
+
+import asyncio
+import json
+import random
+import time
+from typing import NamedTuple
+
+from ....engine.verification.clients import CLIENT_TIMEOUT_S
+from .audits import engines_of
+from .server import Json, Server, ServerFailure
+
+_POLL_S = 0.5
+# Long enough for the engines to time the ingress out, so that it must resume its requests.
+_INGRESS_STALL_S = CLIENT_TIMEOUT_S + 2
+
+
+class Drill(NamedTuple):
+    kind: str
+    recovery_s: float | None  # None if Serve replaced the whole replica
+
+
+def _identity(report: Json) -> tuple[str, str]:
+    return report["replica"], report["time"]
+
+
+class Driller:
+    def __init__(self, server: Server, draw: random.Random, timeout_s: float) -> None:
+        self._server, self._draw, self._timeout_s = server, draw, timeout_s
+        self._seen: set[tuple[str, str]] = set()
+        self.done: list[Drill] = []
+
+    async def is_allowed(self) -> bool:
+        """The route takes no GET, so that 405 shows it to be there, and changes nothing."""
+        return (await self._server.call("GET", "/debug/faults"))[0] == 405
+
+    async def _unseen(self) -> list[Json]:
+        return [each for each in await self._server.hang_reports() if _identity(each) not in self._seen]
+
+    async def take_new_reports(self) -> list[Json]:
+        reports = await self._unseen()
+        self._seen.update(map(_identity, reports))
+        return reports
+
+    def _choose(self, engine: dict[str, str]) -> Json:
+        num_ranks = int(engine["tensor_parallel_size"]) * int(engine["data_parallel_size"])
+        # A prefill engine ends each request before its head would draft.
+        num_passes = int(engine["draft_passes"]) if engine["deployment"] != "prefill" else 0
+        kinds = ["raise", "die", "stall", "skip_draft_pass"] if num_passes else ["raise", "die", "stall"]
+        turn = len(self.done) - (len(self.done) + 1) // 3
+        fault: Json = {"kind": kinds[turn % len(kinds)], "rank": self._draw.randrange(num_ranks)}
+        phase = self._draw.choice(["forward", "verify", "draft"] if num_passes else ["forward", "verify"])
+        if fault["kind"] == "skip_draft_pass" or phase == "draft":
+            return fault | {"draft_pass": self._draw.randint(1, num_passes)}
+        return fault | {"phase": phase}
+
+    async def fire(self) -> None:
+        """Every third fault is the ingress's, from the second on."""
+        if len(self.done) % 3 != 1:
+            return await self._fire_in_rank()
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                self.done.append(await (self._stall_ingress() if len(self.done) % 2 == 0 else self._kill_ingress()))
+        except TimeoutError:
+            raise ServerFailure(f"the ingress was not back {self._timeout_s:g} s after its fault") from None
+
+    async def _inject(self, fault: Json, **place: str) -> str:
+        status, text = await self._server.call("POST", "/debug/faults", params=place, json=fault)
+        if status not in (200, 204):
+            raise ServerFailure(f"the fault {fault} was refused with {status}: {text[:300]!r}")
+        return text
+
+    async def _kill_ingress(self) -> Drill:
+        began_s = time.monotonic()
+        victim = json.loads(await self._inject({"kind": "die"}, deployment="ingress"))["replica"]
+        with self._server.losing_ingress():
+            await asyncio.sleep(_POLL_S)
+            while any(each.labels.get("replica") == victim for each in await self._server.scrape()):
+                await asyncio.sleep(_POLL_S)
+        return Drill("ingress die", time.monotonic() - began_s)
+
+    async def _stall_ingress(self) -> Drill:
+        """No request may fail."""
+        began_s = time.monotonic()
+        await self._inject({"kind": "stall", "seconds": _INGRESS_STALL_S}, deployment="ingress")
+        await asyncio.sleep(_INGRESS_STALL_S)
+        await self._server.read("/health")
+        return Drill("ingress stall", time.monotonic() - began_s)
+
+    async def _fire_in_rank(self) -> None:
+        """Needs traffic, since a fault waits for a step."""
+        scrape = await self._server.scrape()
+        replica, engine = self._draw.choice(sorted(engines_of(scrape).items()))
+        ceilings = (each for each in scrape if each.name == "outrider:draft_ceiling")
+        ceiling = min((each.value for each in ceilings if each.labels["replica"] == replica), default=0)
+        fault = self._choose(engine | {"draft_passes": str(min(int(ceiling), int(engine["draft_passes"])))})
+        place = {"deployment": engine["deployment"], "replica": replica}
+        await self._inject(fault, **place)
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                self.done.append(Drill(fault["kind"], await self._follow(fault, replica)))
+        except TimeoutError:
+            raise ServerFailure(f"the fault {fault} was not reported and repaired in {self._timeout_s:g} s") from None
+        finally:
+            # A fault that has not struck would otherwise wait for the server's next user.
+            await self._server.call("DELETE", "/debug/faults", params=place)
+        await self.take_new_reports()
+
+    async def _follow(self, fault: Json, replica: str) -> float | None:
+        while replica in engines_of(await self._server.scrape()):
+            if reports := [each for each in await self._unseen() if each["replica"] == replica]:
+                if f"rank {fault['rank']}" not in reports[0]["culprits"]:
+                    await self.take_new_reports()
+                    raise ServerFailure(f"the fault {fault} was reported as {reports[0]['summary']!r}")
+                if reports[0]["recovery"]:
+                    return reports[0]["recovery"]["seconds"]
+            await asyncio.sleep(_POLL_S)
+        return None

@@ -1,0 +1,34 @@
+"""The flags of `outrider soak`."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from ....engine.config.api_keys import ApiKeys
+from ....engine.config.validation.schema import OptionSchema
+
+
+def _root_of(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"{url[:200]!r} is no address like http://127.0.0.1:8000.")
+    # OpenAI's clients are given the address with /v1, and so people paste that.
+    return url.rstrip("/").removesuffix("/v1")
+
+
+class SoakSettings(OptionSchema):
+    url: Annotated[str, AfterValidator(_root_of)] = Field(description="the server, such as http://127.0.0.1:8000")
+    api_key: ApiKeys = Field([], description="the server's key, or keys of several tenants (default: VLLM_API_KEY)")
+    duration: PositiveFloat = Field(600, description="seconds after which no new round begins")
+    max_requests: PositiveInt = Field(1_000_000, description="the most requests, without those that check them")
+    concurrency: int = Field(16, ge=1, le=1024, description="requests at a time; a burst has three times as many")
+    max_tokens: int = Field(128, ge=4, description="the longest output")
+    round_seconds: PositiveFloat = Field(30, description="steady traffic between two bursts")
+    faults: bool = Field(True, description="inject a fault in each round, if the server allows it")
+    timeout: PositiveFloat = Field(600, description="seconds for a request, a recovery, or the server's start")
+    margin: float | None = Field(
+        None, gt=0, le=10, description="logits this close count as tied (0.001 in float32, otherwise 0.5)"
+    )
+    memory_growth: NonNegativeFloat = Field(0.05, description="the share by which a process may grow late in the run")
+    seed: int = Field(0, description="decides the requests and the faults")

@@ -1,1 +1,0 @@
-"""vLLM's tokens-in, tokens-out API: render a request, generate from its tokens, and derender the reply."""

@@ -1,0 +1,22 @@
+"""The line that ends a start. Scripts wait for its first words, and take the address after them."""
+
+from ...engine.config.engine_config import EngineConfig
+
+
+def _describe_drafter(config: EngineConfig) -> str:
+    if not (speculation := config.options.speculative_config):
+        return "no drafter"
+    has_own_files = speculation.model and (config.draft or config.head)
+    source = f" {speculation.model!r}" if has_own_files else ""
+    lookup = f" + {speculation.lookup}" if speculation.lookup else ""
+    return f"drafter {config.draft_method}{source}{lookup} (up to {config.depth} tokens)"
+
+
+def describe_engine(config: EngineConfig, num_blocks: int) -> str:
+    kv_tokens = num_blocks * config.options.block_size * config.layout.dp_size
+    model = f"model {config.model_name!r} on {config.device} in {config.dtype}"
+    return f"{model}, {_describe_drafter(config)}, KV cache for {kv_tokens:,} tokens"
+
+
+def announcement(url: str, engine: str) -> str:
+    return f"Outrider is serving at {url}/v1 with {engine}."

@@ -1,0 +1,152 @@
+"""The resolved configuration, like vLLM's `VllmConfig`. All roles of an engine hold the same one."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...kernels.sampling.thinking import Markers
+from ...models.spec import HeadSpec, ModelSpec
+from .capture import CaptureSpec
+from .commits import Commits
+from .options import Options
+from .parallel import ParallelLayout
+from .speculation import SpeculativeOptions
+from .transfer import CompatibilityProfile, TransferOptions
+
+# Graphs use attention's narrow decode tiles, which would read the KV cache too often for a longer query.
+MAX_GRAPH_QUERY_LEN = 65
+MAX_GRAPH_ROWS = 512
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
+DEFAULT_NUM_SEQS = 256
+# A draft model's first pass of a step may also take the previous step's last draft.
+DRAFT_QUERY_LEN = 2
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    spec: ModelSpec
+    folder: Path | None  # None stands for random weights
+    max_len: int
+
+
+class HeadSource(NamedTuple):
+    spec: HeadSpec
+    folder: Path | None
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    options: Options  # exactly as given, since an ingress identifies its model's replicas by them
+    target: ModelSource
+    draft: ModelSource | None
+    device: str
+    dtype: str
+    max_batch_rows: int
+    steps_in_flight: int
+    graph_sizes: tuple[int, ...]  # padded row counts, ascending; empty without CUDA graphs
+    eos_token_ids: frozenset[int]
+    tokenizer_json: str
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # by field of `SamplingParams`
+    default_max_tokens: int | None = None
+    max_output_tokens: int | None = None
+    thinking_markers: Markers | None = None
+    draft_method: str = ""  # as given, or as the drafter's files show
+    head: HeadSource | None = None
+    profile: CompatibilityProfile | None = None  # with `kv_transfer_config`
+    capture: CaptureSpec | None = None
+    caches_prefixes: bool = True
+    commits: Commits = Commits()  # noqa: RUF009
+    default_num_seqs: int = DEFAULT_NUM_SEQS  # for options without `max_num_seqs`
+
+    @property
+    def pinned_options(self) -> Options:
+        """The options with revisions pinned to commits, for any other reader of the models' files."""
+        return self.commits.pin(self.options)
+
+    @property
+    def model_name(self) -> str:
+        return self.options.served_model_name[0]
+
+    @cached_property
+    def layout(self) -> ParallelLayout:
+        return self.options.layout
+
+    @property
+    def max_model_len(self) -> int:
+        return self.target.max_len
+
+    def with_max_len(self, max_len: int) -> "EngineConfig":
+        """Also limits the drafters to that length."""
+        draft, head, speculation = self.draft, self.head, self.options.speculative_config
+        drafted_len = min(max_len, (speculation.max_model_len if speculation else None) or max_len)
+        if draft:
+            draft = replace(draft, max_len=min(drafted_len, draft.spec.max_positions))
+        if head:
+            head = head._replace(spec=replace(head.spec, blocks=replace(head.spec.blocks, max_positions=drafted_len)))
+        return replace(self, target=replace(self.target, max_len=max_len), draft=draft, head=head)
+
+    def with_default_num_seqs(self, count: int) -> "EngineConfig":
+        """Also sets the CUDA graph sizes, which go up to the largest decode step."""
+        config = replace(self, default_num_seqs=count)
+        if self.device != "cuda" or self.options.enforce_eager:
+            return config
+        most_rows = min(config.max_logit_rows, MAX_GRAPH_ROWS)
+        return replace(config, graph_sizes=(*(size for size in _GRAPH_SIZES if size < most_rows), most_rows))
+
+    @property
+    def has_priorities(self) -> bool:
+        return self.options.scheduling_policy == "priority"
+
+    @property
+    def depth(self) -> int:
+        speculation = self.options.speculative_config
+        return speculation.num_speculative_tokens if speculation else 0
+
+    @property
+    def adapts_depth(self) -> bool:
+        return self.depth > 0 and self.speculation.enable_adaptive_verification
+
+    @property
+    def lookup_method(self) -> str:
+        """The drafter that works from token ids alone, if there is one."""
+        if self.head or self.draft:
+            return self.speculation.lookup or ""
+        return self.draft_method
+
+    @property
+    def speculation(self) -> SpeculativeOptions:
+        assert self.options.speculative_config is not None
+        return self.options.speculative_config
+
+    @property
+    def transfer(self) -> TransferOptions:
+        assert self.options.kv_transfer_config is not None
+        return self.options.kv_transfer_config
+
+    @property
+    def max_requests(self) -> int:
+        return min(self.options.max_num_seqs or self.default_num_seqs, self.max_batch_rows)
+
+    @property
+    def max_logit_rows(self) -> int:
+        """The most rows of the target's logits in a step."""
+        return min(self.max_batch_rows, self.max_requests * (self.depth + 1))
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.options.block_size)
+
+    def fits_graph(self, query_len: Sequence[int]) -> bool:
+        """Whether a pass with these row counts, one for each request, replays a graph."""
+        return (
+            bool(self.graph_sizes) and sum(query_len) <= self.graph_sizes[-1] and max(query_len) <= MAX_GRAPH_QUERY_LEN
+        )
+
+    def graph_size(self, num_rows: int) -> int:
+        return self.graph_sizes[bisect_left(self.graph_sizes, num_rows)]
+
+    def padded_size(self, num_rows: int) -> int:
+        """The next CUDA graph size, or `num_rows` if no graph is large enough."""
+        return self.graph_size(num_rows) if self.graph_sizes and num_rows <= self.graph_sizes[-1] else num_rows

@@ -1,0 +1,77 @@
+"""The parallel layout: an engine's actors, and which of them step together."""
+
+from typing import NamedTuple
+
+from ...models.parallel.sharding import Shard
+
+SCHEDULER, TARGET, DRAFT, VERIFIER = "scheduler", "target", "draft", "verifier"
+COORDINATOR, WATCHDOG, TRANSFER = "coordinator", "watchdog", "transfer"
+_DISPLAY_NAMES = {DRAFT: "draft actor", TRANSFER: "KV-transfer actor"}
+
+
+class ActorId(NamedTuple):
+    role: str
+    dp_rank: int = 0  # its DP group
+    tp_rank: int = 0  # of a target rank; 0 leads its DP group
+
+
+class ParallelLayout(NamedTuple):
+    tp_size: int = 1
+    dp_size: int = 1
+    enable_ep: bool = False
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tp_size * self.dp_size
+
+    @property
+    def uses_ep(self) -> bool:
+        return self.enable_ep and self.num_ranks > 1
+
+    @property
+    def is_dp_ep(self) -> bool:
+        """Whether all DP groups take each step together, as they must under EP."""
+        return self.uses_ep and self.dp_size > 1
+
+    @property
+    def has_collectives(self) -> bool:
+        return self.uses_ep or self.tp_size > 1
+
+    def ranks_of(self, dp_rank: int) -> list[ActorId]:
+        return [ActorId(TARGET, dp_rank, rank) for rank in range(self.tp_size)]
+
+    def actor_ids(self, has_draft_role: bool, has_transfer_role: bool = False) -> list[ActorId]:
+        """In the order in which `LocalEngine` ticks them."""
+        actor_ids = []
+        for dp_rank in range(self.dp_size):
+            actor_ids += [ActorId(VERIFIER, dp_rank), ActorId(SCHEDULER, dp_rank)]
+            if has_draft_role:
+                actor_ids.append(ActorId(DRAFT, dp_rank))
+            actor_ids += self.ranks_of(dp_rank)
+            if has_transfer_role:
+                actor_ids.append(ActorId(TRANSFER, dp_rank))
+        if self.is_dp_ep:
+            actor_ids.append(ActorId(COORDINATOR))
+        return actor_ids
+
+    def lockstep_groups(self) -> list[range]:
+        if self.is_dp_ep:
+            return [range(self.dp_size)]
+        return [range(dp_rank, dp_rank + 1) for dp_rank in range(self.dp_size)]
+
+    def rank(self, actor_id: ActorId) -> int:
+        return actor_id.dp_rank * self.tp_size + actor_id.tp_rank
+
+    def actor_id_of(self, rank: int) -> ActorId:
+        return ActorId(TARGET, *divmod(rank, self.tp_size))
+
+    def shard(self, actor_id: ActorId) -> Shard:
+        experts = (self.rank(actor_id), self.num_ranks) if self.uses_ep else (0, 1)
+        return Shard(actor_id.tp_rank, self.tp_size, *experts)
+
+    def name(self, actor_id: ActorId) -> str:
+        if actor_id.role == TARGET:
+            return f"rank {self.rank(actor_id)}"
+        has_siblings = self.dp_size > 1 and actor_id.role not in (COORDINATOR, WATCHDOG)
+        name = f"the {_DISPLAY_NAMES.get(actor_id.role, actor_id.role)}"
+        return f"{name} of group {actor_id.dp_rank}" if has_siblings else name

@@ -1,0 +1,1 @@
+"""The adaptive depth: estimates of acceptance and cost, and the policy that uses them."""

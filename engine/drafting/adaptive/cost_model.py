@@ -1,0 +1,98 @@
+"""The cost model: step times from start-up measurements, corrected by the steps that are served."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...config.engine_config import EngineConfig
+from ...messages import PassTimes
+
+# The Kalman filter's state: relative corrections to these terms, and then one for each power of two of rows.
+_ALL, _CONTEXT, _FIXED, _WAIT, _PASSES, _FIRST_KNOT = range(6)
+_PRIOR_STDS = (1.0, 0.7, 0.2, 0.1, 0.7)
+_KNOT_STD = 0.2
+# Each step moves the corrections this far towards 0, so that an old estimate is tested again.
+_FORGETTING = 0.002
+_JITTER = 0.1
+_MIN_SCALE = 0.1
+
+
+class StepShape(NamedTuple):
+    """The shape of a decode step. The first three fields may be arrays, to price many alternatives at once."""
+
+    rows: Any
+    passes: Any  # of the draft model or head
+    num_drafting: Any  # requests in those passes
+    num_requests: int
+    context: int  # cached tokens, over all requests
+    waits: bool  # the step waits for the draft role, so it cannot be launched ahead
+
+    @classmethod
+    def plain(cls, num_requests: int, context: int) -> "StepShape":
+        return cls(num_requests, passes=0, num_drafting=0, num_requests=num_requests, context=context, waits=False)
+
+
+def _by_rows(config: EngineConfig, times: PassTimes, most_rows: int) -> np.ndarray:
+    """Pass times by number of rows. Beyond the largest measured size, it extrapolates the slope of the upper half."""
+    known, times_s = np.array(times.rows), np.maximum.accumulate(times.times_s)
+    rows = np.array([config.padded_size(count) for count in range(most_rows + 1)])
+    slope_s = (times_s[-1] - np.interp(known[-1] / 2, known, times_s)) / (known[-1] / 2)
+    return np.interp(rows, known, times_s) + slope_s * np.maximum(0, rows - known[-1])
+
+
+class CostModel:
+    """A Kalman filter keeps the corrections, so a step of one size also corrects the sizes near it."""
+
+    def __init__(self, config: EngineConfig, target: PassTimes, drafter: PassTimes | None) -> None:
+        drafter = drafter or PassTimes([1], [0.0], 0.0)
+        self._target_s = _by_rows(config, target, config.max_batch_rows)
+        self._pass_s = _by_rows(config, drafter, config.max_batch_rows)
+        self._context_s, self._pass_context_s = target.context_s, drafter.context_s
+        doublings = np.log2([max(1, config.padded_size(rows)) for rows in range(len(self._target_s))])
+        knots = np.arange(np.ceil(doublings[-1]) + 1)
+        self._knot_weights = np.maximum(0, 1 - np.abs(doublings[:, None] - knots))
+        self._prior = np.diag(np.square([*_PRIOR_STDS, *0 * knots]))
+        self._prior[_FIRST_KNOT:, _FIRST_KNOT:] = _KNOT_STD**2 * np.exp(-np.abs(knots[:, None] - knots) / 2)
+        self._covariance, self._corrections = self._prior.copy(), np.zeros(len(self._prior))
+
+    def _scale(self, term: int) -> float:
+        return max(_MIN_SCALE, 1 + self._corrections[_ALL] + self._corrections[term])
+
+    def _drafting_s(self, shape: StepShape) -> Any:
+        context_s = self._pass_context_s * shape.context / shape.num_requests
+        return shape.passes * (self._pass_s[shape.num_drafting] + context_s * shape.num_drafting)
+
+    def step_s(self, shape: StepShape) -> Any:
+        corrections, unit_s = self._corrections, self._target_s[1]
+        most = min(int(np.max(shape.rows)), len(self._target_s) - 1)
+        scales = 1 + corrections[_ALL] + self._knot_weights[: most + 1] @ corrections[_FIRST_KNOT:]
+        target_s = self._target_s[: most + 1]
+        by_rows_s = np.maximum(_MIN_SCALE * target_s, scales * target_s + corrections[_FIXED] * unit_s)
+        return (
+            np.maximum.accumulate(by_rows_s)[np.minimum(shape.rows, most)]
+            + self._scale(_CONTEXT) * self._context_s * shape.context
+            + self._scale(_PASSES) * self._drafting_s(shape)
+            + shape.waits * max(0.0, corrections[_WAIT]) * unit_s
+        )
+
+    def catch_up_s(self, num_tokens: Any) -> Any:
+        """The time for a draft model to catch up on this many tokens."""
+        most = len(self._pass_s) - 1
+        return self._scale(_PASSES) * self._pass_s[np.minimum(num_tokens, most)] * np.maximum(1, num_tokens / most)
+
+    def correct(self, shape: StepShape, took_s: float) -> None:
+        rows, unit_s = min(shape.rows, len(self._target_s) - 1), self._target_s[1]
+        context_s, drafting_s = self._context_s * shape.context, self._drafting_s(shape)
+        measured_s = self._target_s[rows] + context_s + drafting_s
+        terms = [measured_s, context_s, unit_s, shape.waits * unit_s, drafting_s]
+        jacobian = np.concatenate([terms, self._target_s[rows] * self._knot_weights[rows]])
+        expected_s = max(_MIN_SCALE * measured_s, measured_s + jacobian @ self._corrections)
+        # Clipped, since one pause of the host says nothing about the next step.
+        residual_s = np.clip(took_s - expected_s, -expected_s / 2, expected_s / 2)
+        cross_covariance = self._covariance @ jacobian
+        gain = cross_covariance / (jacobian @ cross_covariance + (_JITTER * expected_s) ** 2)
+        decay = 1 - _FORGETTING
+        self._corrections = decay * (self._corrections + gain * residual_s)
+        self._covariance = (
+            decay**2 * (self._covariance - np.outer(gain, cross_covariance)) + (1 - decay**2) * self._prior
+        )

@@ -1,0 +1,169 @@
+"""Updates the cost and acceptance estimates from plans and results, and asks the policy with them."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...config.engine_config import EngineConfig
+from ...messages import DECODING, DepthByRequest, PassTimes, StepPlan, StepResult
+from ..lookup import DraftRequest, Proposal
+from .acceptance import AcceptanceRates
+from .cost_model import CostModel, StepShape
+from .output_lengths import OutputLengths
+from .policy import DecodeLoad, DraftModelLag, Policy
+
+_LOOKUP_LEVELS = 12
+_FIRST_REQUESTS = 4
+
+
+class Planner:
+    """With a fixed depth there is no cost model, and every request gets the most drafts that it may."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._neural = AcceptanceRates(config.max_requests, config.depth)
+        self._lookup = AcceptanceRates(config.max_requests, _LOOKUP_LEVELS)
+        self._costs: CostModel | None = None
+        self._policy: Policy | None = None
+        self._lengths = [0] * config.max_requests
+        self._outputs = [0] * config.max_requests
+        self._output_lengths = OutputLengths()
+        self._last_plan: StepPlan | None = None
+        self._last_end_s: float | None = None  # when the last step ended, if it was pure decode
+        self.load = DecodeLoad(1, 0)
+
+    def take_times(self, target: PassTimes, drafter: PassTimes | None) -> None:
+        self._costs = CostModel(self._config, target, drafter)
+        self._policy = Policy(self._config, self._costs)
+
+    @property
+    def adapts(self) -> bool:
+        return self._policy is not None
+
+    def begin_step(self, plan: StepPlan) -> None:
+        for new_request in plan.new_requests:
+            if ended := self._outputs[new_request.request_index]:
+                self._output_lengths.note(ended)
+            self._lengths[new_request.request_index], self._outputs[new_request.request_index] = (
+                len(new_request.token_ids),
+                0,
+            )
+            self._neural.forget(new_request.request_index)
+            self._lookup.forget(new_request.request_index)
+            if self._policy:
+                self._policy.forget(new_request.request_index)
+        if count := len(plan.entries):
+            busiest = plan.header.busiest
+            # Ignore steps in which another DP group ran a prefill.
+            busier = busiest if busiest and busiest.num_requests > count and plan.header.rows else None
+            self.load = DecodeLoad(count, sum(self._lengths[entry.request_index] for entry in plan.entries), busier)
+
+    def _neural_accept_probs(self, request_indices: np.ndarray, counts: list[int]) -> np.ndarray:
+        return self._neural.accept_probs(request_indices, np.zeros_like(request_indices), np.array(counts))
+
+    def choose_lookups(self, proposals: Mapping[int, Proposal], neural: Mapping[int, int]) -> dict[int, list[int]]:
+        """Cuts each proposal to the part that is worth its rows. Drops those that a neural drafter would beat."""
+        if not proposals:
+            return {}
+        request_indices, found = np.array(list(proposals)), proposals.values()
+        counts = np.array([len(each.token_ids) for each in found])
+        accept_probs = self._lookup.accept_probs(request_indices, np.array([each.match_len for each in found]), counts)
+        neural_probs = self._neural_accept_probs(
+            request_indices, [neural.get(request_index, 0) for request_index in proposals]
+        )
+        if self._policy:
+            counts = self._policy.lookup_counts(self.load, accept_probs, neural_probs)
+        else:
+            counts *= accept_probs.sum(1) >= neural_probs.sum(1)
+        pairs = zip(proposals.items(), counts.tolist(), strict=True)
+        return {request_index: each.token_ids[:count] for (request_index, each), count in pairs if count}
+
+    def neural_depths(
+        self, requests: Mapping[int, DraftRequest], most: list[int], lag: list[int]
+    ) -> tuple[dict[int, int], list[int]]:
+        """Each request's depth, and the requests that a draft model should catch up on."""
+        if self._policy is None:
+            return dict(zip(requests, most, strict=True)), [
+                request_index for request_index, n in zip(requests, most, strict=True) if n
+            ]
+        if self._policy.is_idle:
+            return dict.fromkeys(requests, 0), []
+        remaining = self._output_lengths.remaining(
+            np.array([self._outputs[request_index] for request_index in requests])
+        )
+        request_indices, rooms = np.array(list(requests)), [each.room for each in requests.values()]
+        lag_info = DraftModelLag(np.array(lag), np.minimum(remaining, rooms))
+        depths, catches_up = self._policy.neural_depths(
+            self.load, request_indices, self._neural_accept_probs(request_indices, most), lag_info
+        )
+        if self._neural.is_untried:
+            # Until acceptance has been measured, only a few requests draft.
+            may_draft = (depths > 0).cumsum() <= _FIRST_REQUESTS
+            depths, catches_up = depths * may_draft, catches_up & may_draft
+        return dict(zip(requests, depths.tolist(), strict=True)), request_indices[catches_up].tolist()
+
+    def lookup_depth(self) -> int:
+        return self._policy.lookup_depth(self.load) if self._policy else self._config.depth
+
+    def max_catch_up(self) -> int:
+        """The most tokens to catch up on in one step, beside new prefills. That may take as long as a plain step."""
+        most, load = self._config.max_batch_rows, self.load
+        if self._costs is None:
+            return most
+        step_s = self._costs.step_s(StepShape.plain(load.num_requests, load.context))
+        affordable = int((self._costs.catch_up_s(np.arange(most) + 1) <= step_s).sum())
+        # At least more than the requests gain in a step, or the draft model would never catch up.
+        return max(affordable, min(most, 2 * load.num_requests + 8))
+
+    def note_acceptance(
+        self, plan: StepPlan, result: StepResult, proposals: Mapping[int, Proposal], looked_up: Mapping[int, list[int]]
+    ) -> None:
+        """The output does not depend on the drafts, so a proposal can be scored even if it was never verified."""
+        neural, lookups = [], []
+        for entry, sampled, num_drafts in zip(plan.entries, result.sampled_ids, result.num_drafts, strict=True):
+            self._lengths[entry.request_index] += len(sampled)
+            self._outputs[entry.request_index] += len(sampled)
+            if sampled and num_drafts and entry.request_index not in looked_up:
+                neural.append((entry.request_index, 0, min(num_drafts, len(sampled)), len(sampled) - 1))
+            if sampled and (proposal := proposals.get(entry.request_index)) and proposal.token_ids:
+                agrees = [ours == theirs for ours, theirs in zip(proposal.token_ids, sampled, strict=False)]
+                num_right = [*agrees, False].index(False)
+                lookups.append((entry.request_index, proposal.match_len, min(len(agrees), num_right + 1), num_right))
+        if self._config.head or self._config.draft:
+            self._neural.note_step(neural)
+        if self._config.lookup_method or lookups:
+            self._lookup.note_step(lookups)
+
+    def note_time(self, plan: StepPlan, result: StepResult, model_depths: list[int], has_caught_up: bool) -> None:
+        """The time between two results covers a step and the drafting for it."""
+        header, last_plan, began_s = plan.header, self._last_plan, self._last_end_s
+        is_decoding = bool(plan.entries) and all(entry.start == DECODING for entry in plan.entries)
+        if self._config.layout.uses_ep and not header.rows:
+            is_decoding = False
+        self._last_plan, self._last_end_s = plan, result.time_s if is_decoding and not has_caught_up else None
+        if not (self._costs and self._policy and is_decoding):
+            return
+        self._policy.note_step()
+        if last_plan and began_s is not None:
+            drafting = [*model_depths, *(entry.next_drafts for entry in last_plan.entries)]
+            passes = (
+                max([last_plan.header.head_passes, *model_depths]),
+                max(last_plan.header.drafting_rows, np.count_nonzero(drafting)),
+            )
+            rows = max(header.rows, len(plan.entries) + sum(result.num_drafts))
+            shape = StepShape(rows, *passes, len(plan.entries), self.load.context, plan.awaits_drafts)
+            self._costs.correct(shape, result.time_s - began_s)
+
+
+def as_depths(requests: Mapping[int, DraftRequest], depths: Mapping[int, int]) -> DepthByRequest:
+    """The default, for requests that are not seen yet, is the most common depth."""
+    [(usual, _)] = Counter(depths.values()).most_common(1)
+    return DepthByRequest(
+        usual,
+        {
+            requests[request_index].new_request.request_id: depth
+            for request_index, depth in depths.items()
+            if depth != usual
+        },
+    )

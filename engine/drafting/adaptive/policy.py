@@ -1,0 +1,200 @@
+"""The adaptive policy: picks the depths that give the most tokens a second. It has no clock or device."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...config.engine_config import EngineConfig
+from ...messages import BatchSizes
+from .cost_model import CostModel, StepShape
+
+# The share of time that may go to probing whether drafts would pay again.
+_PROBING_SHARE = 0.004
+_FIRST_CREDIT_STEPS = 2
+# A probe may also take at most this share of one request's own remaining time.
+_OWN_PROBING_SHARE = 0.02
+# A draft model's prefill is paid up front, so the expected gain is discounted by the estimates' error.
+_GAIN_MARGIN = 0.05
+# A depth update can arrive one step late, so a probe lasts for two.
+_PROBE_STEPS = 2
+# While the speed-up is below this, a few steps in each period run without drafts, to keep the plain cost known.
+_CLEAR_GAIN, _SKIP_PERIOD, _SKIP_STEPS = 1.3, 160, range(24, 27)
+_PASS_LIMITS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64])
+_LOOKUP_HALF_LIFE = 16
+# On a CPU the policy competes with the target for cores, so a decision not to draft holds for this many steps.
+_IDLE_STEPS = {"cpu": 8, "cuda": 0}
+
+
+class DecodeLoad(NamedTuple):
+    """A DP group's load, as if all its requests were decoding. Prefill is paid once, so it must not sway the depth."""
+
+    num_requests: int
+    context: int
+    busier: BatchSizes | None = None  # a DP group with more requests, which steps with this one
+
+    @property
+    def tokens(self) -> int:
+        return self.busier.num_requests if self.busier else self.num_requests
+
+
+class Choice(NamedTuple):
+    depths: np.ndarray
+    tokens: float
+    step_s: float
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.step_s
+
+
+class DraftModelLag(NamedTuple):
+    """A draft model's lag, by request."""
+
+    lag: np.ndarray  # tokens that it must process before it can draft
+    remaining: np.ndarray  # the estimated output that is left
+
+
+class Policy:
+    def __init__(self, config: EngineConfig, costs: CostModel) -> None:
+        self._config, self._costs = config, costs
+        self._credit_s = _FIRST_CREDIT_STEPS * float(costs.step_s(StepShape.plain(num_requests=1, context=0)))
+        self._probe_steps_left = self._num_steps = 0
+        self._probed: int | None = None  # the request whose catch-up the probing credit paid for
+        self._lookup_gains = np.zeros(config.depth)
+        self._idle_until, self._idle_credit_s = 0, 0.0
+
+    def note_step(self) -> None:
+        self._num_steps += 1
+        if self.is_idle:
+            self._credit_s += self._idle_credit_s
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the last decision was for no neural drafts, and still holds."""
+        return self._num_steps < self._idle_until
+
+    def forget(self, request_index: int) -> None:
+        self._idle_until = 0
+        if self._probed == request_index:
+            self._probed = None
+
+    def _skips_drafts(self, gain: float) -> bool:
+        return gain < _CLEAR_GAIN and self._num_steps % _SKIP_PERIOD in _SKIP_STEPS
+
+    def _step_s(
+        self, load: DecodeLoad, num_drafts: Any = 0, passes: Any = 0, drafting: Any = 0, waits: bool = False
+    ) -> Any:
+        rows = load.num_requests + num_drafts
+        if load.busier:
+            rows, passes = np.maximum(rows, load.busier.rows), np.maximum(passes, load.busier.head_passes)
+            drafting = np.maximum(drafting, load.busier.drafting_rows)
+        return self._costs.step_s(StepShape(rows, passes, drafting, load.num_requests, load.context, waits))
+
+    def _best_neural(self, load: DecodeLoad, accept_probs: np.ndarray) -> Choice:
+        """The fastest step that has any drafts. For each limit on the passes, it takes the likeliest drafts first."""
+        flat, depth = accept_probs.ravel(), accept_probs.shape[1]
+        order = _likeliest_first(flat)
+        owners, positions = np.divmod(order, depth)
+        is_taken = positions < _PASS_LIMITS[: np.searchsorted(_PASS_LIMITS, depth) + 1, None]
+        passes = np.maximum.accumulate((positions + 1) * is_taken, 1)
+        steps_s = self._step_s(
+            load, is_taken.cumsum(1), passes, (positions == 0).cumsum(), self._config.draft is not None
+        )
+        tokens = load.tokens + (flat[order] * is_taken).cumsum(1)
+        limit, last = np.unravel_index((tokens / steps_s).argmax(), tokens.shape)
+        depths = np.bincount(owners[: last + 1][is_taken[limit, : last + 1]], minlength=len(accept_probs))
+        return Choice(depths, tokens[limit, last], steps_s[limit, last])
+
+    def neural_depths(
+        self, load: DecodeLoad, request_indices: np.ndarray, accept_probs: np.ndarray, lag_info: DraftModelLag
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How many drafts each request should get, and whether a draft model should catch up on it."""
+        plain = Choice(np.zeros(len(request_indices), int), load.tokens, float(self._step_s(load)))
+        if not accept_probs.any():
+            return plain.depths, plain.depths > 0
+        ideal = best = self._best_neural(load, accept_probs)
+        is_behind = lag_info.lag > 0
+        saved_s = lag_info.remaining * (1 / plain.rate - (1 + _GAIN_MARGIN * is_behind) / ideal.rate)
+        # Requests catch up in one batch, so they share its cost.
+        token_s = self._costs.catch_up_s(total := max(1, lag_info.lag.sum())) / total
+        catches_up = (ideal.depths > 0) & (saved_s > token_s * lag_info.lag)
+        if is_behind.any():
+            ready = accept_probs * ~is_behind[:, None]
+            best = self._best_neural(load, ready) if ready.any() else plain
+        if best.rate > plain.rate or (catches_up & is_behind).any():
+            self._credit_s, self._probed = 0.0, None
+            # Requests that are catching up get their depth now, so that they draft as soon as they can.
+            depths = ideal.depths * catches_up if (catches_up & is_behind).any() else best.depths
+            return plain.depths if self._skips_drafts(ideal.rate / plain.rate) else depths, catches_up
+        self._credit_s += _PROBING_SHARE * plain.step_s
+        if best is not plain:
+            self._probed = None
+            if self._may_probe(best, plain):
+                return best.depths, catches_up
+        elif self._probed not in request_indices:
+            catch_up_s = np.where(accept_probs[:, 0] > 0, self._costs.catch_up_s(lag_info.lag), np.inf)
+            max_s = np.minimum(self._credit_s, _OWN_PROBING_SHARE * plain.step_s * lag_info.remaining)
+            if (is_cheap := catch_up_s + _probing_s(ideal, plain) <= max_s).any():
+                nearest = np.where(is_cheap, lag_info.lag, np.inf).argmin()
+                self._credit_s, self._probed = self._credit_s - catch_up_s[nearest], request_indices[nearest]
+        catches_up |= request_indices == self._probed
+        if not catches_up.any():
+            self._idle_until = self._num_steps + _IDLE_STEPS[self._config.device]
+            self._idle_credit_s = _PROBING_SHARE * plain.step_s
+        return plain.depths, catches_up
+
+    def _may_probe(self, probe: Choice, plain: Choice) -> bool:
+        if not self._probe_steps_left and self._credit_s >= (price_s := _probing_s(probe, plain)):
+            self._credit_s, self._probe_steps_left = self._credit_s - price_s, _PROBE_STEPS
+        if not self._probe_steps_left:
+            return False
+        self._probe_steps_left -= 1
+        return True
+
+    def lookup_counts(self, load: DecodeLoad, accept_probs: np.ndarray, neural: np.ndarray) -> np.ndarray:
+        """How much of each proposal to verify. A proposal that is used replaces the request's `neural` drafts."""
+        neural_counts, neural_tokens = (neural > 0).sum(1), neural.sum(1)
+        passes = (neural_counts.max(), np.count_nonzero(neural_counts))
+        is_likelier = accept_probs.sum(1) >= neural_tokens
+        others = ~is_likelier | (accept_probs[:, 0] == 0)
+        flat = (accept_probs * is_likelier[:, None]).ravel()
+        order = _likeliest_first(flat)
+        tokens = load.tokens + neural_tokens[others].sum() + np.append(0, flat[order].cumsum())
+        # EP ranks pad to the planned rows, so using more of those rows costs nothing.
+        is_padded = self._config.layout.uses_ep
+        lookup_rows = np.zeros(len(tokens), int) if is_padded else np.arange(len(tokens))
+        rows = neural_counts[others].sum() + lookup_rows
+        last = (tokens / self._step_s(load, rows, *passes, waits=True)).argmax()
+        counts = np.bincount(order[:last] // accept_probs.shape[1], minlength=len(accept_probs))
+
+        # Track the gain that each depth limit would have given, for `lookup_depth`.
+        cut = np.minimum(counts[:, None], limits := np.arange(1, self._config.depth + 1))
+        expected = np.take_along_axis(np.pad(accept_probs.cumsum(1), ((0, 0), (1, 0))), cut, 1)
+        is_used = expected >= np.maximum(neural_tokens, np.finfo(float).tiny)[:, None]
+        spent = (
+            np.maximum(limits, neural_counts[:, None]) if is_padded else np.where(is_used, cut, neural_counts[:, None])
+        )
+        tokens = load.tokens + np.where(is_used, expected, neural_tokens[:, None]).sum(0)
+        waits = self._config.draft is not None and passes[0] > 0
+        without = (load.tokens + neural_tokens.sum()) / self._step_s(load, neural_counts.sum(), *passes, waits)
+        gains = tokens / self._step_s(load, spent.sum(0), *passes, waits=True) / without - 1
+        self._lookup_gains += (gains - self._lookup_gains) * (1 - 0.5 ** (1 / _LOOKUP_HALF_LIFE))
+        return counts * is_used[:, -1]
+
+    def lookup_depth(self, load: DecodeLoad) -> int:
+        """The depth to reserve for each request's lookup. It stays within the largest CUDA graph."""
+        gains = self._lookup_gains
+        if self._config.graph_sizes:
+            gains = gains[: max(1, self._config.graph_sizes[-1] // load.num_requests - 1)]
+        if gains.max() < -_PROBING_SHARE or self._skips_drafts(1 + gains.max()):
+            return 0
+        return 1 + int(np.flatnonzero(gains >= gains.max() - _PROBING_SHARE)[-1])
+
+
+def _likeliest_first(accept_probs: np.ndarray) -> np.ndarray:
+    """The sort is stable, so a request's drafts stay in order."""
+    return np.argsort(-accept_probs, kind="stable")[: np.count_nonzero(accept_probs)]
+
+
+def _probing_s(probe: Choice, plain: Choice) -> float:
+    return _PROBE_STEPS * max(0.0, probe.step_s - probe.tokens / plain.rate)

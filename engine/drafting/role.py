@@ -1,0 +1,289 @@
+"""The draft role: drafts by lookup, from predictions, and with a draft model. It does not run draft heads.
+
+Heads run on the target's ranks. For every drafter, this role also runs the adaptive policy, and recommends depths to
+the scheduler. It gets results straight from the target, so that no other role stands between two steps.
+"""
+
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ...kernels.sampling.limits import ON_DEVICE
+from ..config.engine_config import EngineConfig
+from ..config.parallel import SCHEDULER, TARGET
+from ..messages import DECODING, DepthByRequest, DraftLengths, Drafts, Message, StepPlan, StepResult, Timings
+from ..metrics import DraftMetrics
+from ..role import Epoch, MemoryFootprint, Role, RoleContext
+from .adaptive.planner import Planner, as_depths
+from .health import DraftHealth
+from .lookup import DraftRequest, Lookup, Proposal
+from .prediction import Prediction
+
+if TYPE_CHECKING:
+    from ..transfer.worker import TransferWorker
+    from .draft_model import ModelDrafter
+
+LOOKUPS = {
+    "ngram": (".ngram", "NgramDrafter"),
+    "suffix": (".suffix", "SuffixDrafter"),
+}
+# A draft model that is at most this far behind catches up within its first draft pass.
+_NEAR_TOKENS = 8
+# While lookups are off, about this many in a step are still made, to keep their acceptance rate known.
+_TRIAL_LOOKUPS = 16
+# A prediction that matches this many of the last tokens is preferred to any other lookup.
+_TRUSTED_MATCH = 3
+
+
+@dataclass
+class _Step:
+    """A step that has its drafts, and waits for its result."""
+
+    plan: StepPlan
+    requests: dict[int, DraftRequest]
+    proposals: dict[int, Proposal] = field(default_factory=dict)
+    looked_up: dict[int, list[int]] = field(default_factory=dict)  # the part of each proposal that was sent
+    model_depths: dict[int, int] = field(default_factory=dict)
+    to_catch_up: list[int] = field(default_factory=list)  # requests that the draft model should catch up on
+    looks_up: bool = False
+
+
+class DraftRole(Role):
+    def __init__(self, config: EngineConfig, context: RoleContext) -> None:
+        super().__init__(config, context)
+        self._health = DraftHealth(DraftMetrics(config, context.actor_id.dp_rank, self.registry), config.draft_method)
+        self._lookup: Lookup | None = None
+        self._model: ModelDrafter | None = None
+        self._transfer: TransferWorker | None = None
+
+    def load(self) -> MemoryFootprint | None:
+        if self.config.lookup_method:
+            module, class_name = LOOKUPS.get(self.config.lookup_method, (".plugin", "PluginDrafter"))
+            self._lookup = getattr(import_module(module, __package__), class_name)(self.config)
+        if self.config.draft:
+            # Imported late, so that the other drafters do not import torch.
+            from .draft_model import ModelDrafter
+
+            self._model = ModelDrafter(self.config, self.board.count_layer)
+        return self._model.footprint if self._model else None
+
+    def start(self, epoch: Epoch) -> None:
+        super().start(epoch)
+        self._plans: deque[StepPlan] = deque()
+        self._results: deque[StepResult] = deque()
+        self._current: _Step | None = None
+        self._requests: dict[int, DraftRequest] = {}
+        self._planner = Planner(self.config)
+        self._last_lengths: DraftLengths | None = None
+        self._num_ended = 0
+        if self._model:
+            self._model.allocate(epoch.num_blocks)
+            if self.config.options.kv_transfer_config:
+                from ..transfer.worker import TransferWorker
+
+                self._transfer = TransferWorker(self, self._model.pools())
+
+    def stop(self) -> None:
+        if self._transfer:
+            self._transfer.close()
+            self._transfer = None
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, StepPlan):
+            self._plans.append(message)
+        elif isinstance(message, StepResult):
+            self._health.note(message)
+            self._results.append(message)
+        elif isinstance(message, Timings):
+            self._planner.take_times(message.target, self._model.times if self._model else message.head)
+        elif self._transfer:
+            self._transfer.receive(message)
+
+    def tick(self) -> bool:
+        while True:
+            self.board.count_tick()
+            if self._transfer:
+                self._transfer.tick(self._num_ended)
+            if self._current is None and self._plans:
+                self._current = self._begin(self._plans.popleft())
+            elif self._current is not None and self._results:
+                self._end(self._current, self._results.popleft())
+                self._current = None
+            else:
+                return False
+
+    def _begin(self, plan: StepPlan) -> _Step:
+        for new_request in plan.new_requests:
+            self._requests.pop(new_request.request_index, None)
+            if new_request.max_drafts:
+                prediction = (
+                    Prediction(new_request.prediction, new_request.num_prompt_tokens)
+                    if new_request.prediction
+                    else None
+                )
+                self._requests[new_request.request_index] = DraftRequest(
+                    new_request, array("i", new_request.token_ids), prediction
+                )
+        request_indices = (entry.request_index for entry in plan.entries)
+        step = _Step(
+            plan,
+            {
+                request_index: self._requests[request_index]
+                for request_index in request_indices
+                if request_index in self._requests
+            },
+        )
+        step.looks_up = self._lookup is not None or any(each.prediction for each in step.requests.values())
+        self._planner.begin_step(plan)
+        if self._model:
+            self._model.begin_step(plan, step.requests)
+        # If the result is already here, the target ran without these drafts, and this role only catches up.
+        if plan.awaits_drafts and not self._results:
+            drafts = self._draft(step)
+            predicted = [
+                request_index for request_index in step.looked_up if step.proposals[request_index].is_predicted
+            ]
+            self.send(self.group_peer(TARGET), Drafts(self.epoch, plan.header.step, drafts, predicted))
+        elif step.looks_up and self._planner.adapts and not self.config.speculation.synthetic_rates:
+            self._try_lookups(step)
+        # Without DP+EP the target waits for a slow draft role, but not for a silent one. So show that it is alive.
+        if plan.awaits_drafts and self._results and not self.config.layout.is_dp_ep:
+            self.send(self.group_peer(TARGET), Drafts(self.epoch, plan.header.step, []))
+        # The target is running now, so this delays no step.
+        if step.requests and (self._model or self._planner.adapts):
+            self._recommend_depths(step)
+        return step
+
+    def _neural_counts(self, step: _Step) -> dict[int, int]:
+        """The plan's, as far as they can be made. A draft model that is behind makes none."""
+        return {
+            entry.request_index: min(entry.neural_drafts, step.requests[entry.request_index].room)
+            for entry in step.plan.entries
+            if entry.neural_drafts and entry.request_index in step.requests and not self._lag(entry.request_index)
+        }
+
+    def _lag(self, request_index: int) -> int:
+        behind = (
+            len(self._requests[request_index].token_ids) - self._model.num_computed(request_index) if self._model else 0
+        )
+        return behind if behind > _NEAR_TOKENS else 0
+
+    def _draft(self, step: _Step) -> list[list[int]]:
+        # The scheduler ran ahead, so a request may have less room than the plan assumed.
+        entries = [each for each in step.plan.entries if each.start == DECODING and each.request_index in step.requests]
+        most = {
+            entry.request_index: min(entry.max_drafts, step.requests[entry.request_index].room) for entry in entries
+        }
+        neural = self._neural_counts(step)
+        if step.looks_up:
+            step.proposals = {
+                request_index: self._propose(step.requests[request_index], self._most(step, request_index))
+                for request_index in most
+            }
+            chosen = self._planner.choose_lookups(step.proposals, neural)
+            step.looked_up = {
+                request_index: tokens[: most[request_index]]
+                for request_index, tokens in chosen.items()
+                if most[request_index]
+            }
+        neural = {
+            request_index: count
+            for request_index, count in neural.items()
+            if count and request_index not in step.looked_up
+        }
+        if self._model:
+            step.model_depths, drafts = neural, self._model.propose(neural)
+        else:
+            drafts = {request_index: [ON_DEVICE] * count for request_index, count in neural.items()}
+        drafts |= step.looked_up
+        return [drafts.get(entry.request_index, []) for entry in step.plan.entries]
+
+    def _propose(self, request: DraftRequest, count: int) -> Proposal:
+        predicted = Proposal([])
+        if prediction := request.prediction:
+            prediction.follow(request.token_ids)
+            predicted = Proposal(prediction.next_tokens(count), prediction.match_len, is_predicted=True)
+        if self._lookup is None or (predicted.token_ids and predicted.match_len >= _TRUSTED_MATCH):
+            return predicted
+        found = self._lookup.propose(request, count)
+        return predicted if predicted.token_ids and predicted.match_len >= found.match_len else found
+
+    @staticmethod
+    def _most(step: _Step, request_index: int) -> int:
+        request = step.requests[request_index]
+        return min(step.plan.max_depth, request.new_request.max_drafts, request.room)
+
+    def _try_lookups(self, step: _Step) -> None:
+        request_indices = [
+            each.request_index
+            for each in step.plan.entries
+            if each.start == DECODING and each.request_index in step.requests
+        ]
+        if step.plan.header.step % (1 + len(request_indices) // _TRIAL_LOOKUPS) == 0:
+            most = {request_index: self._most(step, request_index) for request_index in request_indices}
+            step.proposals = {
+                request_index: self._propose(step.requests[request_index], count)
+                for request_index, count in most.items()
+            }
+            self._planner.choose_lookups(step.proposals, self._neural_counts(step))
+
+    def _recommend_depths(self, step: _Step) -> None:
+        """Runs the policy. It also picks the requests that a draft model catches up on."""
+        requests = step.requests
+        lookup_depth = self._planner.lookup_depth() if step.looks_up else 0
+        neural, lookup = DepthByRequest(), DepthByRequest(lookup_depth)
+        if lookup_depth and not self._lookup:
+            lookup = DepthByRequest(
+                0, {each.new_request.request_id: lookup_depth for each in requests.values() if each.prediction}
+            )
+        if self._model or self.config.head:
+            max_len = self._model.max_positions if self._model else self.config.max_model_len
+            limits = [
+                min(each.new_request.max_drafts, step.plan.max_depth) if len(each.token_ids) <= max_len else 0
+                for each in requests.values()
+            ]
+            depths, step.to_catch_up = self._planner.neural_depths(requests, limits, list(map(self._lag, requests)))
+            neural = as_depths(requests, depths)
+        if self._planner.adapts and (lengths := DraftLengths(self.epoch, neural, lookup)) != self._last_lengths:
+            self._last_lengths = lengths
+            self.send(self.group_peer(SCHEDULER), lengths)
+
+    def _end(self, step: _Step, result: StepResult) -> None:
+        gains = {}
+        for entry, sampled in zip(step.plan.entries, result.sampled_ids, strict=True):
+            if sampled and entry.request_index in step.requests:
+                if sampled[-1] < 0:
+                    del self._requests[entry.request_index], step.requests[entry.request_index]
+                else:
+                    step.requests[entry.request_index].token_ids.extend(sampled)
+                    gains[entry.request_index] = len(sampled)
+        catch_up_ends = self._catch_up_ends(step) if self._model else {}
+        if self._model:
+            self._model.end_step(list(step.requests), catch_up_ends)
+        if self._lookup:
+            for request_index, count in gains.items():
+                self._lookup.learn(step.requests[request_index], count)
+        self._planner.note_acceptance(step.plan, result, step.proposals, step.looked_up)
+        self._planner.note_time(step.plan, result, list(step.model_depths.values()), bool(catch_up_ends))
+        self._num_ended += 1
+
+    def _catch_up_ends(self, step: _Step) -> dict[int, int]:
+        """How far the draft model catches up now, by request. The work is bounded, and the smallest gaps go first."""
+        assert self._model is not None
+        ends, gaps, room, wanted = {}, [], 0, set(step.to_catch_up)
+        for entry in (entry for entry in step.plan.entries if entry.request_index in step.requests):
+            request, is_prompt = step.requests[entry.request_index], entry.start != DECODING
+            end = entry.start + entry.num_tokens if is_prompt else len(request.token_ids) - 1
+            if request.new_request.wants_lease and is_prompt:
+                # The decode engine decides whether to draft, so prefill always fills the draft model's cache.
+                ends[entry.request_index] = end
+            elif entry.request_index in wanted and (is_prompt or self._lag(entry.request_index)):
+                gaps.append((end - self._model.num_computed(entry.request_index), entry.request_index))
+                room += entry.num_tokens if is_prompt else 0
+        room += self._planner.max_catch_up() if gaps else 0
+        for gap, request_index in sorted(gaps):
+            if (count := min(gap, room)) > 0:
+                ends[request_index], room = self._model.num_computed(request_index) + count, room - count
+        return ends

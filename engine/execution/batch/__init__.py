@@ -1,0 +1,1 @@
+"""The persistent batch on the device, and each pass's input tables."""

@@ -1,0 +1,62 @@
+"""The persistent batch: each running request's block table and progress, on the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ....kernels.inputs.progress import RECENT_TOKENS, Progress
+from ...messages import NewRequest, PlanEntry
+from .inputs import RequestColumns, pinned_for, to_device
+
+
+class RequestState:
+    def __init__(
+        self, num_requests: int, max_blocks: int, max_positions: int, device: torch.device, head_depth: int = 0
+    ) -> None:
+        # Padding rows belong to one extra request index, whose rows are all dead.
+        self.padding_index = num_requests
+        self.block_table = torch.zeros((num_requests + 1, max_blocks), dtype=torch.int32, device=device)
+        self._columns = RequestColumns((0, 0, -1, 0, 0), num_requests + 1, torch.int32, device)
+        recent = torch.zeros((num_requests + 1, RECENT_TOKENS.value), dtype=torch.int32, device=device)
+        drafts = torch.zeros((num_requests + 1, 1 + head_depth), dtype=torch.int32, device=device)
+        self.progress = Progress._make((*self._columns.columns, drafts, recent))
+        self._num_blocks = [0] * num_requests
+        self._max_positions = max_positions
+        self._device = device
+
+    def apply(self, new_requests: Sequence[NewRequest], entries: Sequence[PlanEntry]) -> None:
+        if new_requests:
+            self._add_requests(new_requests)
+        places: list[int] = []
+        blocks: list[int] = []
+        for entry in entries:
+            if entry.new_blocks:
+                first = entry.request_index * self.block_table.shape[1] + self._num_blocks[entry.request_index]
+                places += range(first, first + len(entry.new_blocks))
+                blocks += entry.new_blocks
+                self._num_blocks[entry.request_index] += len(entry.new_blocks)
+        if blocks:
+            self.block_table.view(-1).index_copy_(
+                0, to_device(places, torch.int64, self._device), to_device(blocks, torch.int32, self._device)
+            )
+
+    def _add_requests(self, new_requests: Sequence[NewRequest]) -> None:
+        request_indices = to_device(
+            [new_request.request_index for new_request in new_requests], torch.int64, self._device
+        )
+        # A request's final token is sampled, but is never an input.
+        finals = [min(new_request.max_len - 1, self._max_positions) - 1 for new_request in new_requests]
+        pairs = zip(new_requests, finals, strict=True)
+        self._columns.set(
+            request_indices,
+            [(0, 0, final, len(new_request.token_ids), new_request.num_cached) for new_request, final in pairs],
+        )
+        size = RECENT_TOKENS.value
+        recent = np.full((len(new_requests), size), -2, dtype=np.int32)  # neither a token nor a marker's padding
+        for line, new_request in zip(recent, new_requests, strict=True):
+            length = len(new_request.token_ids)
+            line[np.arange(max(0, length - size), length) % size] = new_request.token_ids[-size:]
+            self._num_blocks[new_request.request_index] = 0
+        staged = pinned_for(self._device, torch.from_numpy(recent))
+        self.progress.recent.index_copy_(0, request_indices, staged.to(self._device, non_blocking=True))

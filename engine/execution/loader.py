@@ -1,0 +1,107 @@
+"""Loads a model into a `ModelRunner`, warms it up, and measures the memory that it takes."""
+
+from typing import NamedTuple
+
+import torch
+
+from ...kernels.linear import fp8_gemm
+from ...models.decoder import Decoder, open_weights, weight_shapes
+from ...models.errors import StartupError, first_line
+from ...models.parallel.state import ParallelState
+from ..config.engine_config import EngineConfig, ModelSource
+from ..logs import gib
+from ..role import MemoryFootprint
+from .batch.inputs import RequestInput
+from .batch.tiling import query_len_choices
+from .memory import free_and_total_bytes, memory_name
+from .model_runner import ModelRunner, explaining_oom, start_stage
+from .sizes import check_fit, size_model
+from .timing import MeasuredTimes, measure_times
+
+
+class LoadedModel(NamedTuple):
+    runner: ModelRunner
+    footprint: MemoryFootprint
+    times: MeasuredTimes | None  # only for an adaptive depth
+
+
+@explaining_oom()
+def load_model(
+    config: EngineConfig, source: ModelSource, parallel: ParallelState, query_len: int, is_target: bool
+) -> LoadedModel:
+    """`query_len` is the most rows of a decoding request. The KV cache is allocated later, once its size is known."""
+    device, dtype = torch.device(config.device), getattr(torch, config.dtype)
+    on_gpu = device.type == "cuda"
+    sizes = size_model(config, source.spec, parallel.shard, query_len, fp8_gemm.has_fp8_gemm(device, dtype))
+    if on_gpu:
+        torch.cuda.empty_cache()
+    check_fit(config, sizes, free_and_total_bytes(device)[0])
+    used_before_bytes = torch.cuda.memory_reserved() if on_gpu else 0
+
+    model = _load_weights(config, source, parallel, is_target, sizes.weight_bytes)
+    runner = ModelRunner(config, source, model, query_len, is_target)
+    if config.head:
+        _try_head(runner)
+    times = None
+    if config.adapts_depth and parallel.is_leader:
+        start_stage(parallel, is_target, "Warming up the {}, and timing its passes")
+        times = measure_times(runner, config, source, query_len, sizes.head_block_bytes / sizes.own_block_bytes)
+        runner.free_cache()
+    used_bytes = sizes.weight_bytes + sizes.state_bytes
+    if on_gpu:
+        torch.cuda.empty_cache()
+        start_stage(parallel, is_target, "Warming up the {}'s kernels")
+        _warm_up(runner, config, query_len)
+        # The allocator keeps what the largest step needed, so the free memory below excludes it.
+        used_bytes = torch.cuda.memory_reserved() - used_before_bytes
+    footprint = MemoryFootprint(used_bytes, sizes.block_bytes, *free_and_total_bytes(device), memory_name(device))
+    return LoadedModel(runner, footprint, times)
+
+
+def _load_weights(
+    config: EngineConfig, source: ModelSource, parallel: ParallelState, is_target: bool, size_bytes: int
+) -> Decoder:
+    weights = open_weights(
+        source.spec, source.folder, getattr(torch, config.dtype), torch.device(config.device), parallel
+    )
+    num_tensors, heartbeat = len(weight_shapes(source.spec, parallel.shard)), parallel.heartbeat
+    stage = start_stage(
+        parallel, is_target, f"Loading the {{}}'s weights ({gib(size_bytes)} on each rank)", num_tensors
+    )
+
+    def count_tensor() -> None:
+        heartbeat()
+        stage.advance()
+
+    parallel.heartbeat = count_tensor
+    model = Decoder(source.spec, weights, source.max_len)
+    parallel.heartbeat = heartbeat
+    return model
+
+
+def _dummy_input(runner: ModelRunner, num_rows: int, num_logits: int) -> RequestInput:
+    return RequestInput(runner.request_state.padding_index, start=0, token_ids=[0] * num_rows, num_logits=num_logits)
+
+
+def _try_head(runner: ModelRunner) -> None:
+    """A plug-in's mistakes should stop the start, and not the first request."""
+    try:
+        runner.launch([_dummy_input(runner, 1, 1)._replace(next_drafts=2)], use_graph=False)
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise StartupError(f"the draft head failed its first pass: {first_line(error)}") from error
+
+
+def _warm_up(runner: ModelRunner, config: EngineConfig, query_len: int) -> None:
+    """Runs the largest step and each kernel variant on dummy batches, so that no request waits for a compile."""
+    rows = config.max_batch_rows
+    runner.launch([_dummy_input(runner, rows, 1)._replace(logprob_token_ids=[0] * rows)], use_graph=False)
+    max_logit_rows = min(rows, config.max_requests * query_len)
+    for length in query_len_choices(query_len):
+        if length <= max_logit_rows:
+            for num_requests in (max_logit_rows // length, 1):
+                runner.launch([_dummy_input(runner, length, length)] * num_requests, use_graph=False).sampled_ids()
+    inputs = [_dummy_input(runner, 1, 1)._replace(next_drafts=1)] * config.max_requests
+    for run_pass in runner.draft_passes(inputs, config.depth):
+        run_pass()

@@ -1,0 +1,309 @@
+"""Launches a model's passes over its paged KV cache, without waiting for the device.
+
+The target and a draft model each have one.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...kernels.attention.metadata import AttentionMetadata, Tiling
+from ...kernels.inputs.head_rows import TargetRows
+from ...kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
+from ...models.cache import new_cache
+from ...models.decoder import Decoder
+from ...models.errors import StartupError
+from ...models.layers.block import iter_caches
+from ...models.parallel.state import ParallelState
+from ..config.engine_config import EngineConfig, ModelSource
+from ..messages import NewRequest, PlanEntry
+from ..startup.stages import Stage
+from ..transfer.protocol import DRAFTER_POOLS, TARGET_POOLS
+from .batch.aux_states import AuxStates
+from .batch.inputs import ROW_FIELDS, RUN_FIELDS, DeviceTable, RequestInput, stage_rows, stage_runs, upload
+from .batch.recurrent_state import RecurrentStates
+from .batch.request_state import RequestState
+from .batch.tiling import nearest_query_len, query_len_choices, tiling_for
+from .cuda_graphs import GraphSet
+from .head_runner import HeadRunner
+from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor
+from .sampling.pending import PendingPass
+from .sampling.sampler import Sampler
+
+
+class ForwardPass(NamedTuple):
+    """A pass whose forward part is launched. The runner holds one at a time."""
+
+    inputs: Sequence[RequestInput]
+    num_rows: int
+    graphs: GraphSet | None
+    is_padded: bool
+
+
+@contextmanager
+def explaining_oom() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "too little memory: the GPU filled up during start-up. Stop other programs on it, or lower "
+            "max_num_batched_tokens, max_num_seqs or gpu_memory_utilization."
+        ) from None
+
+
+def start_stage(parallel: ParallelState, is_target: bool, name: str, total: int = 0) -> Stage:
+    """`name` has a `{}` for the model. Of the ranks that step together, only one logs it."""
+    is_shown = parallel.is_leader and not parallel.shard.ep_rank
+    return Stage(name.format("model" if is_target else "draft model"), total, is_shown)
+
+
+class ModelRunner:
+    """`query_len` is the most rows of a decoding request. Only a target has grammar masks, logprobs or a head."""
+
+    def __init__(
+        self, config: EngineConfig, source: ModelSource, model: Decoder, query_len: int, is_target: bool
+    ) -> None:
+        self._config, self._model, self._parallel = config, model, model.parallel
+        self._is_target = is_target
+        self._query_len = query_len
+        self._spec = source.spec
+        self._attention = model.parallel.shard.local_spec(source.spec)
+        self._head_spec = config.head.spec if config.head else None
+        self._device = device = torch.device(config.device)
+        self._dtype: torch.dtype = getattr(torch, config.dtype)
+        self._graphs: GraphSet | None = None
+
+        max_blocks, head_depth = config.blocks_for(config.max_model_len), config.depth if config.head else 0
+        self.request_state = RequestState(config.max_requests, max_blocks, source.max_len, device, head_depth)
+        self._states = None
+        if self._spec.recurrent:
+            self._states = RecurrentStates(self._attention, config.max_requests, query_len, self._dtype, device)
+
+        # CUDA graphs need their inputs and outputs at fixed addresses.
+        rows = config.max_batch_rows
+        self._row_table = DeviceTable(ROW_FIELDS, rows, device)
+        self._run_table = DeviceTable(RUN_FIELDS, rows, device)
+        self._model_inputs = ModelInputs(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
+        self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
+        self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
+        reports = is_target and self._parallel.is_leader
+        captured = config.capture.states if config.capture and reports else ()
+        self._aux_states = AuxStates(self._head_spec.aux_layers if self._head_spec else (), captured, self._hidden)
+
+        self._sampler = Sampler(
+            self.request_state.progress,
+            self._spec.vocab_size,
+            config.thinking_markers,
+            rows=max(PROMPT_SLICE_ROWS, config.max_logit_rows, *config.graph_sizes),
+            masks=config.max_logit_rows if reports else 1,
+            parallel=self._parallel,
+        )
+        self._logprobs = None
+        if reports:
+            self._logprobs = LogprobsProcessor(
+                self._sampler.state, config.options.logprobs_mode, config.options.max_logprobs
+            )
+        self._head = HeadRunner(config, model, self.request_state, self._sampler) if config.head else None
+        self._make_cache(1)
+
+    def _make_cache(self, num_blocks: int) -> None:
+        self._num_blocks, num_slots = num_blocks, num_blocks * self._config.options.block_size
+        self._cache = new_cache(self._attention, num_slots, self._dtype, self._device)
+        if self._head:
+            self._head.allocate(num_blocks)
+
+    def free_cache(self) -> None:
+        """Keeps one block, for dummy batches."""
+        self.drop_graphs()
+        self._make_cache(1)
+
+    def allocate(self, num_blocks: int) -> None:
+        """Allocates the KV cache and captures the graphs, unless an earlier epoch left them.
+
+        All ranks call this together.
+        """
+        with explaining_oom():
+            if num_blocks != self._num_blocks:
+                self._make_cache(num_blocks)
+            if self._config.graph_sizes and not self._graphs:
+                self._graphs, num_graphs = GraphSet(), len(self._config.graph_sizes)
+                stage = start_stage(self._parallel, self._is_target, "Capturing the {}'s CUDA graphs", num_graphs)
+                # Largest first: smaller graphs then fit in memory that the pool already has.
+                for size in reversed(self._config.graph_sizes):
+                    self._row_table.upload(stage_rows([], size, 1, self.request_state.padding_index)[0])
+                    self._run_table.upload(stage_runs([], size, {}))
+                    if self._states:
+                        self._states.stage([], size, True)
+                    for tiling in sorted({self._tiling(size, rows, []) for rows in query_len_choices(self._query_len)}):
+                        forward_pass = partial(self._run_model, size, size, tiling, is_padded=True)
+                        self._graphs.capture(("forward", size, tiling), forward_pass)
+                    self._graphs.capture(("verify", size), partial(self._verify, size))
+                    if self._head:
+                        self._head.capture(self._graphs, self._rows_for_head(size))
+                    stage.advance()
+
+    def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
+        """The KV cache tensors by their names in a transfer, each with the index of its first KV head in the model."""
+        caches = [(TARGET_POOLS if self._is_target else DRAFTER_POOLS, self._cache, self._spec)]
+        if self._head and self._head_spec:
+            caches.append((DRAFTER_POOLS, self._head.cache, self._head_spec.blocks))
+        return {
+            name: (tensor, self._parallel.shard.heads(spec.num_kv_heads, 1).start)
+            for names, cache, spec in caches
+            for name, tensor in zip(names, cache.tensors, strict=False)
+        }
+
+    def drop_graphs(self) -> None:
+        """Graphs keep the process groups that they were captured with alive."""
+        if self._graphs:
+            self._graphs.clear()
+        self._graphs = None
+
+    def apply(self, new_requests: Sequence[NewRequest], entries: Sequence[PlanEntry]) -> None:
+        """Takes in a plan's new requests and new blocks."""
+        self.request_state.apply(new_requests, entries)
+        if new_requests and self._parallel.is_leader:
+            self._sampler.add_requests(new_requests)
+            if self._logprobs:
+                self._logprobs.add_requests(new_requests)
+
+    def launch(self, inputs: Sequence[RequestInput], use_graph: bool) -> PendingPass:
+        forward_pass = self.forward(inputs, use_graph)
+        pending = self.sample(forward_pass, {})
+        self.extend(forward_pass, True)
+        for run_pass in self.draft_passes(
+            inputs, min(self._config.depth, max(request_input.next_drafts for request_input in inputs))
+        ):
+            run_pass()
+        return pending
+
+    def forward(
+        self, inputs: Sequence[RequestInput], use_graph: bool, common_rows: int = 0, mean_rows: float = 0
+    ) -> ForwardPass:
+        """Launches the forward pass. Without `inputs` it is a dummy batch.
+
+        EP ranks all pad to `common_rows`, and pick the same graph by `mean_rows`, the mean query length.
+        """
+        graphs = self._graphs if use_graph else None
+        is_padded = common_rows > 0
+        own_rows = sum(len(request_input.token_ids) for request_input in inputs)
+        num_rows = max(1, common_rows, own_rows)
+        if graphs:
+            num_rows = self._config.graph_size(num_rows)
+        query_len = nearest_query_len(mean_rows or own_rows / max(1, len(inputs)), self._query_len)
+        tiling = self._tiling(num_rows, query_len, inputs)
+        row_table, num_tiles = stage_rows(inputs, num_rows, tiling.tile_rows, self.request_state.padding_index)
+        self._row_table.upload(row_table)
+        if self._states:
+            self._states.stage(inputs, num_rows, graphs is not None)
+        if graphs:
+            graphs.replay(("forward", num_rows, tiling))
+        else:
+            self._run_model(num_rows, num_tiles, tiling, is_padded)
+        return ForwardPass(inputs, num_rows, graphs, is_padded)
+
+    def captured(self) -> tuple[torch.Tensor, ModelInputs]:
+        """The current pass's hidden states to capture, with each row's token and position."""
+        return self._aux_states.for_capture, self._model_inputs
+
+    def set_masks(self, masks: np.ndarray) -> None:
+        upload(self._sampler.state.rows.masks[: len(masks)], masks)
+
+    def sample(self, forward_pass: ForwardPass, mask_indices: Mapping[int, list[int]]) -> PendingPass:
+        """Launches the logits, sampling, draft acceptance and logprobs."""
+        inputs, graphs = forward_pass.inputs, forward_pass.graphs
+        num_logits = sum(request_input.num_logits for request_input in inputs)
+        if num_logits:
+            size = self._config.graph_size(num_logits) if graphs else num_logits
+            self._run_table.upload(stage_runs(inputs, size, mask_indices))
+            if graphs:
+                graphs.replay(("verify", size))
+            else:
+                self._verify(size)
+        request_indices = [request_input.request_index for request_input in inputs if request_input.num_logits]
+        logprobs = self._logprobs.fetch(request_indices, num_logits) if self._logprobs else None
+        prompt_logprobs, first = {}, 0
+        for request_input in inputs:
+            if request_input.logprob_token_ids:
+                # Every TP rank computes its part of these logits, though only rank 0 reads them.
+                slices = map(
+                    self._model.logits,
+                    self._hidden[first : first + len(request_input.logprob_token_ids)].split(PROMPT_SLICE_ROWS),
+                )
+                if self._logprobs:
+                    prompt_logprobs[request_input.request_index] = self._logprobs.compute_for_prompt(
+                        request_input, slices
+                    )
+                else:
+                    for _ in slices:
+                        pass
+            first += len(request_input.token_ids)
+        return PendingPass(inputs, self._sampled[:num_logits], logprobs, prompt_logprobs)
+
+    def extend(self, forward_pass: ForwardPass, is_drafting: bool) -> None:
+        """Launches the draft head's extend pass, if there is a head."""
+        if self._head:
+            rows = self._rows_for_head(forward_pass.num_rows)
+            self._head.extend(forward_pass.inputs, rows, forward_pass.graphs, is_drafting, forward_pass.is_padded)
+
+    def draft_passes(
+        self, inputs: Sequence[RequestInput], depth: int, common_rows: int = 0
+    ) -> list[Callable[[], None]]:
+        """The head's draft passes, for the caller to launch in order."""
+        return self._head.draft_passes(inputs, depth, common_rows, self._graphs) if self._head else []
+
+    def _tiling(self, num_rows: int, query_len: int, inputs: Sequence[RequestInput]) -> Tiling:
+        return tiling_for(self._attention, self._hidden, num_rows, query_len, inputs, self._parallel.is_invariant)
+
+    def _rows(self, num_rows: int) -> tuple[PlannedRows, ModelInputs]:
+        planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])
+        return planned, ModelInputs(*(field[:num_rows] for field in self._model_inputs))
+
+    def _rows_for_head(self, num_rows: int) -> TargetRows:
+        (planned, model_inputs), aux = self._rows(num_rows), self._aux_states.for_head
+        states = aux[:num_rows].flatten(1) if aux.numel() else self._hidden[:num_rows]
+        return TargetRows(
+            planned.request_indices, planned.offsets, model_inputs.positions, model_inputs.slot_mapping, states
+        )
+
+    def _run_model(self, num_rows: int, num_tiles: int, tiling: Tiling, is_padded: bool) -> None:
+        *_, tile_starts, tile_lengths = self._row_table.fields(num_rows)
+        planned, model_inputs = self._rows(num_rows)
+        block_table, block_size = self.request_state.block_table, self._config.options.block_size
+        prepare_inputs(block_table, block_size, planned, self.request_state.progress, model_inputs)
+        batch = AttentionMetadata(
+            request_indices=planned.request_indices,
+            positions=model_inputs.positions,
+            slot_mapping=model_inputs.slot_mapping,
+            tile_starts=tile_starts[:num_tiles],
+            tile_lengths=tile_lengths[:num_tiles],
+            block_table=block_table,
+            block_size=block_size,
+            tiling=tiling,
+            is_padded=is_padded,
+        )
+        if self._states:
+            batch.runs, batch.has_prompts = self._states.find_runs(planned, model_inputs), self._states.has_prompts
+        caches = iter_caches(self._cache, self._states.layers if self._states else ())
+        self._hidden[:num_rows] = self._model(model_inputs.tokens, caches, batch, self._aux_states.places(num_rows))
+        self._aux_states.complete(num_rows)
+
+    def _verify(self, num_logits: int) -> None:
+        *fields, mask_indices = self._run_table.fields(num_logits)
+        runs = Runs(*fields)
+        # This is the row table's first field, so its address does not depend on the forward pass's size.
+        request_indices = self._row_table.fields(self._config.max_batch_rows)[0]
+        logits = self._model.logits(self._hidden.index_select(0, runs.rows))
+        sampled = self._sampled[:num_logits]
+        draft_logits = self._head.draft_logits if self._head else None
+        state = self._sampler.verify(
+            logits, runs, mask_indices, request_indices, self._model_inputs, sampled, draft_logits
+        )
+        if self._is_target and self._config.depth:
+            self._parallel.trace.count_drafts(sampled, runs, self._model_inputs.slot_mapping)
+        if self._logprobs:
+            self._logprobs.compute(logits, sampled, state)

@@ -1,0 +1,1 @@
+"""Launches the sampling and logprob kernels, and fetches their results."""

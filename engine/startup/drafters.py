@@ -1,0 +1,158 @@
+"""Resolves `speculative_config` to a drafter, and checks it against the target."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import torch
+
+from ...models.errors import StartupError, first_line
+from ...models.heads.describe import declared_method, describe_eagle, describe_eagle3, describe_mtp, describe_plugin
+from ...models.heads.head import DraftHead
+from ...models.heads.loading import head_shapes, open_head_weights
+from ...models.parallel.state import ParallelState
+from ...models.spec import ModelSpec
+from ...models.weights.checkpoint import Checkpoint
+from ..config.engine_config import HeadSource, ModelSource
+from ..config.options import Options
+from ..config.plugins import installed_plugins
+from ..config.speculation import BUILT_IN_METHODS, SpeculativeOptions
+from ..drafting.plugin import TokenDrafter
+from ..text.prompts import load_tokenizer
+from .hub import fetch_checkpoint, fetch_config, fetch_description, read_json
+from .sources import fetch_weights, read_model, reading_config_of
+
+_META = (torch.float32, torch.device("meta"))
+
+
+class ResolvedDrafter(NamedTuple):
+    method: str = ""
+    draft: ModelSource | None = None
+    head: HeadSource | None = None
+
+
+def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> ResolvedDrafter:
+    """Without a `tokenizer`, the drafter's own is neither fetched nor compared."""
+    speculation = options.speculative_config
+    if speculation is None:
+        return ResolvedDrafter()
+    method, name = speculation.method, speculation.model or options.model
+    folder = None
+    if speculation.model and tokenizer is None:
+        folder = fetch_config(name, speculation.revision, options.download_dir)
+    elif speculation.model:
+        folder = fetch_description(name, speculation.revision, options.download_dir, options.trust_remote_code)
+    max_len = min(target.max_len, speculation.max_model_len or target.max_len)
+    if folder and method in ("", "draft_model", "eagle", "eagle3"):
+        method = _settle_method(method, name, folder)
+    if method not in BUILT_IN_METHODS:
+        head = _plugin_head(options, speculation, folder, target.spec)
+    elif method == "mtp":
+        head = _mtp_head(options, speculation, folder, target)
+    elif folder and method != "draft_model":
+        head = _eagle_head(options, speculation, method, folder, target.spec)
+    else:
+        head = None
+
+    if head:
+        # A head's own max_position_embeddings is only the length of its training texts, so it is not a limit.
+        spec = replace(head.spec, blocks=replace(head.spec.blocks, max_positions=max_len))
+        if head.folder:
+            open_head_weights(spec, head.folder, *_META, ParallelState())
+        return ResolvedDrafter(method, head=HeadSource(spec, head.folder))
+    if speculation.lookup and not folder:
+        raise StartupError(f"option speculative_config.lookup: {method!r} is no draft model or head. Remove it.")
+    if speculation.uses_ratio_rule:
+        raise StartupError(
+            f"option speculative_config: the ratio rule ('standard' with 'probabilistic') needs a draft head, and "
+            f"{method!r} passes on only token ids. Remove one of the two keys."
+        )
+    draft = _draft_model(options, speculation, folder, target.spec, tokenizer, max_len) if folder else None
+    return ResolvedDrafter(method, draft=draft)
+
+
+def _settle_method(given: str, name: str, folder: Path) -> str:
+    settings = read_json(folder / "config.json")
+    with reading_config_of(name):
+        declared = declared_method(settings)
+    if given and declared and given != declared:
+        raise StartupError(f"{name} is an {declared} head, not for method {given!r}. Set method to {declared!r}.")
+    is_named_eagle = re.search(r"\beagle\b", Path(name).name, re.IGNORECASE) and settings.get("num_hidden_layers") == 1
+    return given or declared or ("eagle" if is_named_eagle else "draft_model")
+
+
+def _head_weights(options: Options, speculation: SpeculativeOptions, folder: Path | None) -> Path | None:
+    if speculation.model is None or folder is None or options.load_format == "dummy":
+        return None
+    return fetch_checkpoint(speculation.model, speculation.revision, options.download_dir, folder, may_be_pickled=True)
+
+
+def _mtp_head(
+    options: Options, speculation: SpeculativeOptions, folder: Path | None, target: ModelSource
+) -> HeadSource:
+    name, owner, weights = speculation.model or options.model, target.spec, target.folder
+    if folder and (name, speculation.revision or options.revision) != (options.model, options.revision):
+        owner, weights = read_model(options, name, folder, {})[1], _head_weights(options, speculation, folder)
+    with reading_config_of(name):
+        return HeadSource(describe_mtp(owner, target.spec, speculation.num_speculative_tokens), weights)
+
+
+def _eagle_head(
+    options: Options, speculation: SpeculativeOptions, method: str, folder: Path, target: ModelSpec
+) -> HeadSource:
+    settings, weights = read_json(folder / "config.json"), _head_weights(options, speculation, folder)
+    tensors = Checkpoint(weights, *_META).names if weights else ()
+    with reading_config_of(str(speculation.model)):
+        return HeadSource(
+            (describe_eagle if method == "eagle" else describe_eagle3)(settings, tensors, target), weights
+        )
+
+
+def _plugin_head(
+    options: Options, speculation: SpeculativeOptions, folder: Path | None, target: ModelSpec
+) -> HeadSource | None:
+    """None for a plug-in that drafts from token ids."""
+    implementation = installed_plugins()[speculation.method]
+    name = f"drafter {speculation.method!r} ({implementation})"
+    try:
+        plugin = resolve_name(implementation)
+    except Exception as error:  # importing runs the plug-in's code
+        raise StartupError(f"{name} cannot be imported ({first_line(error)}). Reinstall its package.") from error
+    if not isinstance(plugin, type) or not issubclass(plugin, DraftHead | TokenDrafter):
+        raise StartupError(f"{name} is no subclass of DraftHead or TokenDrafter. Correct its entry point.")
+    if issubclass(plugin, TokenDrafter):
+        if speculation.model or speculation.max_model_len or speculation.draft_sample_method == "probabilistic":
+            raise StartupError(f"{name} has no use for model, max_model_len or 'probabilistic'. Remove it.")
+        return None
+    spec = describe_plugin(implementation, target)
+    if head_shapes(spec) and not folder and options.load_format != "dummy":
+        raise StartupError(f"{name} has weights. Name their folder in speculative_config.model.")
+    return HeadSource(spec, _head_weights(options, speculation, folder))
+
+
+def _draft_model(
+    options: Options, speculation: SpeculativeOptions, folder: Path, target: ModelSpec, tokenizer: Any, max_len: int
+) -> ModelSource:
+    name = str(speculation.model)
+    _, spec = read_model(options, name, folder, {})
+    if spec.recurrent:
+        raise StartupError(f"the draft model {name} has recurrent layers, which is not supported. Use method 'mtp'.")
+    advice = "Choose a draft model that shares the target's tokenizer, or use method 'ngram'."
+    if spec.vocab_size != target.vocab_size:
+        raise StartupError(
+            f"the draft model {name} has a vocabulary of {spec.vocab_size} tokens, and the target one of "
+            f"{target.vocab_size}. {advice}"
+        )
+    has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    if has_tokenizer and tokenizer is not None:
+        # Added tokens are left out: a base model and its chat version often name the same spare ids differently.
+        ours, theirs = (
+            each.backend_tokenizer.get_vocab(with_added_tokens=False)
+            for each in (tokenizer, load_tokenizer(options, name, speculation.revision))
+        )
+        if ours != theirs:
+            raise StartupError(f"the draft model {name} has another vocabulary than the target. {advice}")
+    draft_len = min(max_len, spec.max_positions)
+    return ModelSource(spec, fetch_weights(options, name, speculation.revision, folder, spec), draft_len)

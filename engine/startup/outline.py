@@ -1,0 +1,190 @@
+"""Resolves the options against the models' config files alone, and collects every problem.
+
+`outrider check` stops here.
+"""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...models.errors import StartupError
+from ...models.parallel.sharding import check_sharding
+from ...models.spec import Fp8Spec, ModelSpec
+from ..config.capture import describe_capture
+from ..config.engine_config import DEFAULT_NUM_SEQS, EngineConfig, ModelSource
+from ..config.options import AUTO_LEN, Options
+from ..config.parallel import TARGET, ActorId
+from ..config.validation.problems import Problems
+from .drafters import ResolvedDrafter, resolve_drafter
+from .generation_config import read_generation_defaults
+from .hub import MODELOPT_FILE, read_json
+from .memory_estimate import Hardware, MemoryEstimate
+from .sources import read_model
+
+logger = logging.getLogger(__name__)
+
+_MIN_DEFAULT_NUM_SEQS = 16
+# The share of a GPU that is planned with, since a start may find a little less than the estimate.
+_SURE_SHARE = 0.97
+
+
+def outline(options: Options, folder: Path, hardware: Hardware, problems: Problems) -> EngineConfig | None:
+    """A config without weights or tokenizer, for the model whose config.json is in `folder`.
+
+    Problems go into `problems`. It returns None if the memory cannot be estimated. With max_model_len "auto", the
+    length is the model's limit.
+    """
+    read, has_known_format = None, False
+    with problems.recording():
+        _check_modelopt(options, folder)
+        has_known_format = True
+    with problems.recording():
+        read = read_model(options, options.model, folder, options.hf_overrides)
+    with problems.recording():
+        read_generation_defaults(options, folder)
+    if read is None:
+        return None
+    model_config, spec = read
+    on_gpu, capture = hardware.device == "cuda", None
+    spec, dtype = _with_quantization(options, spec, problems), _choose_dtype(options, model_config, on_gpu)
+    _check_recurrent(options, spec, problems)
+    target = ModelSource(spec, None, _max_len(options, spec, problems))
+    if asked := options.save_hidden_states_config:
+        with problems.recording():
+            capture = describe_capture(asked, options.model, dtype, spec.hidden_size, len(spec.layers))
+    can_shard = _check_layout(options, spec, problems)
+    drafter = ResolvedDrafter()
+    with problems.recording():
+        drafter = _outline_drafter(options, target, can_shard)
+    specs = [spec, drafter.head and drafter.head.spec.blocks, drafter.draft and drafter.draft.spec]
+    if any(each and each.fp8 for each in specs) and not (hardware.has_fp8_gemm and dtype != "float32"):
+        logger.warning("FP8 weights are widened to %s: they save memory and time only on Hopper, in 16 bits.", dtype)
+    if not (can_shard and has_known_format):
+        return None
+    max_batch_rows = options.max_num_batched_tokens or (8192 if on_gpu else 1024)
+    run_ahead = on_gpu if options.async_scheduling is None else options.async_scheduling
+    config = EngineConfig(
+        options=options,
+        target=target,
+        caches_prefixes=options.enable_prefix_caching is not False and not spec.recurrent,
+        draft=drafter.draft,
+        device=hardware.device,
+        dtype=dtype,
+        max_batch_rows=max_batch_rows,
+        steps_in_flight=2 if run_ahead else 1,
+        graph_sizes=(),
+        eos_token_ids=_declared_eos(folder, model_config),
+        tokenizer_json="",
+        draft_method=drafter.method,
+        head=drafter.head,
+        capture=capture,
+    )
+    return config.with_default_num_seqs(_fitting_num_seqs(config, hardware))
+
+
+def _fitting_num_seqs(config: EngineConfig, hardware: Hardware) -> int:
+    """Each request's recurrent state is allocated at start-up, so too many leave no room for one long request's KV."""
+    count = DEFAULT_NUM_SEQS
+    if config.options.max_num_seqs or not (config.target.spec.recurrent and config.device == "cuda"):
+        return count
+    sure_bytes = int(_SURE_SHARE * hardware.total_bytes)
+    while sure_bytes and count > _MIN_DEFAULT_NUM_SEQS:
+        with suppress(StartupError):
+            MemoryEstimate(config.with_default_num_seqs(count), hardware._replace(total_bytes=sure_bytes)).num_blocks()
+            break
+        count //= 2
+    if count < DEFAULT_NUM_SEQS:
+        logger.warning(
+            "max_num_seqs is %d, since more recurrent states would leave too little for the KV cache.", count
+        )
+    return count
+
+
+def with_fitting_length(config: EngineConfig, hardware: Hardware) -> EngineConfig:
+    if config.options.max_model_len != AUTO_LEN:
+        return config
+    return config.with_max_len(MemoryEstimate(config, hardware).longest_fit())
+
+
+def _check_modelopt(options: Options, folder: Path) -> None:
+    """ModelOpt may declare its quantization only in a file of its own."""
+    if options.load_format == "dummy" or not os.path.isfile(path := folder / MODELOPT_FILE):
+        return
+    settings = read_json(path).get("quantization")
+    if isinstance(settings, dict) and "quantization_config" not in read_json(folder / "config.json"):  # noqa: SIM102
+        if method := settings.get("quant_algo"):
+            raise StartupError(
+                f"{options.model}: it is quantised by NVIDIA's modelopt, to {method!r}, which is not supported. "
+                "Use an unquantised checkpoint, or one whose quant_method is 'fp8' or 'compressed-tensors'."
+            )
+
+
+def _max_len(options: Options, spec: ModelSpec, problems: Problems) -> int:
+    asked = options.max_model_len or AUTO_LEN
+    if asked > spec.max_positions and "hf_overrides" not in problems.dropped:
+        problems.add(
+            f"max_model_len is {asked}, but {options.model} has {spec.max_positions} positions. "
+            "Lower it, or give the model a RoPE scaling through hf_overrides."
+        )
+    return spec.max_positions if asked == AUTO_LEN else min(asked, spec.max_positions)
+
+
+def _with_quantization(options: Options, spec: ModelSpec, problems: Problems) -> ModelSpec:
+    if spec.fp8 or not options.quantization:
+        return spec
+    if options.quantization != "fp8":
+        problems.add(
+            f"quantization is {options.quantization!r}, but {options.model} is unquantised. Remove it, or set it to "
+            "'fp8' to quantise at start-up."
+        )
+    return replace(spec, fp8=Fp8Spec(None, is_stored=False))
+
+
+def _check_recurrent(options: Options, spec: ModelSpec, problems: Problems) -> None:
+    """Prefix caching and KV transfer move KV blocks, and a recurrent state is not in a block."""
+    if not spec.recurrent:
+        return
+    for name in ("enable_prefix_caching", "kv_transfer_config"):
+        if getattr(options, name):
+            problems.add(f"{name} is not supported for {options.model}, which has recurrent layers. Remove it.")
+    if options.enable_prefix_caching is None:
+        logger.warning("Prefix caching is off, because the model has recurrent layers.")
+
+
+def _check_layout(options: Options, spec: ModelSpec, problems: Problems) -> bool:
+    """Whether the model can be sharded as asked."""
+    if options.enable_expert_parallel and spec.experts is None:
+        problems.add(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
+    with problems.recording():
+        check_sharding(spec, options.layout.shard(ActorId(TARGET)), "the model's")
+        return True
+    return False
+
+
+def _outline_drafter(options: Options, target: ModelSource, checks_sharding: bool) -> ResolvedDrafter:
+    drafter = resolve_drafter(options.model_copy(update={"load_format": "dummy"}), target, None)
+    # An MTP head would only repeat the target's problem.
+    if (head := drafter.head) and (checks_sharding or head.spec.eagle):
+        vocab_size = head.spec.eagle.vocab_size if head.spec.eagle else None
+        check_sharding(head.spec.blocks, options.layout.shard(ActorId(TARGET)), "the draft head's", vocab_size)
+    return drafter
+
+
+def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:
+    for asked in (options.dtype, options.kv_cache_dtype):
+        if asked != "auto":
+            return asked
+    if not on_gpu:
+        return "float32"
+    return "float16" if model_config.dtype == torch.float16 else "bfloat16"
+
+
+def _declared_eos(folder: Path, model_config: Any) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    declared = (read_json(path) if path.exists() else {}).get("eos_token_id", model_config.eos_token_id)
+    return frozenset(token for token in (declared if isinstance(declared, list) else [declared]) if token is not None)

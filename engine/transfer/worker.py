@@ -1,0 +1,92 @@
+"""The worker side of KV transfer, in each role that has a KV cache. It never blocks, so no step waits for it."""
+
+import time
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..config.parallel import TRANSFER
+from ..config.timeouts import ready_timeout_s
+from ..messages import Message
+from ..role import Role
+from .agent import TransferAgent
+from .chunks import slots_of, split_into_chunks
+from .messages import AbandonFetch, Fence, Fenced, ReadBlocks, ReadEnded, ReadersActive
+from .protocol import DRAFTER_POOLS
+
+_BUSY_TICK_S = 0.001
+
+
+class TransferWorker:
+    def __init__(self, role: Role, tensors: Mapping[str, tuple[Tensor, int]]) -> None:
+        """For one epoch. Takes each pool's tensor and its first KV head."""
+        self._role, self._tensors, self._idle_tick_s = role, tensors, role.idle_tick_s
+        self._agent = TransferAgent(role.config.transfer, tensors)
+        self._wait_budget_s = ready_timeout_s()
+        self._early: list[tuple[int, Fence | ReadBlocks]] = []  # each with the steps that must end first
+        self._on_device: list[tuple[torch.cuda.Event | None, Fence | ReadBlocks]] = []
+        self._reading: set[str] = set()
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Fence):
+            self._early.append((message.after_steps, message))
+        elif isinstance(message, ReadBlocks):
+            self._reading.add(message.pull.request_id)
+            self._early.append((message.pull.after_steps, message))
+        elif isinstance(message, AbandonFetch) and message.request_id in self._reading:
+            self._agent.abandon(message.request_id)
+            self._reading.remove(message.request_id)
+        elif isinstance(message, ReadersActive):
+            self._agent.expect_readers(message.is_read_from)
+
+    def tick(self, num_steps: int) -> None:
+        """`num_steps` is the number of steps that the role has fully launched."""
+        if self._agent.ended.done() or time.monotonic() - self._agent.last_turn_s > self._wait_budget_s:
+            cause = self._agent.ended.exception() if self._agent.ended.done() else "it is stuck"
+            raise RuntimeError(f"the KV agent has failed: {cause!r}")
+        if due := [command for after_steps, command in self._early if after_steps <= num_steps]:
+            self._early = [each for each in self._early if each[0] > num_steps]
+            event = torch.cuda.current_stream().record_event() if self._role.config.device == "cuda" else None
+            self._on_device += [(event, command) for command in due]
+        while self._on_device and ((event := self._on_device[0][0]) is None or event.query()):
+            self._execute(self._on_device.pop(0)[1])
+        while self._agent.outcomes:
+            self._report(*self._agent.outcomes.popleft())
+        self._role.idle_tick_s = _BUSY_TICK_S if self._on_device or self._reading else self._idle_tick_s
+
+    def _execute(self, command: Fence | ReadBlocks) -> None:
+        role = self._role
+        if isinstance(command, Fence):
+            role.send(
+                role.group_peer(TRANSFER), Fenced(role.epoch, command.lease_id, role.actor_id, self._agent.metadata)
+            )
+        elif command.pull.request_id in self._reading:
+            self._read(command)
+        else:
+            self._report(command.pull.request_id, 0, "it was abandoned")
+
+    def _read(self, command: ReadBlocks) -> None:
+        config, positions = self._role.config, range(command.pull.start, command.pull.end)
+        source_slots = slots_of(command.source_blocks, command.source_block_size, positions)
+        slots = slots_of(command.pull.blocks, config.options.block_size, positions)
+        pools = dict(self._agent.pools)
+        for name in [] if command.moves_drafter else pools.keys() & DRAFTER_POOLS:
+            # The drafter then knows nothing of the prompt, which only lowers acceptance.
+            tensor = self._tensors[name][0]
+            tensor.index_fill_(1, torch.from_numpy(slots).to(tensor.device, non_blocking=True), 0)
+            del pools[name]
+        rank = config.layout.rank(self._role.actor_id)
+        self._agent.begin(
+            command.pull.request_id,
+            split_into_chunks(pools, rank, command.agents, source_slots, slots, self._agent.limits),
+        )
+
+    def _report(self, request_id: str, size_bytes: int, failure: str) -> None:
+        role = self._role
+        self._reading.discard(request_id)
+        role.send(role.group_peer(TRANSFER), ReadEnded(role.epoch, request_id, role.actor_id, size_bytes, failure))
+
+    def close(self) -> None:
+        self._agent.close()
+        self._role.idle_tick_s = self._idle_tick_s

@@ -1,0 +1,1 @@
+"""Paged attention for GQA and MLA, RoPE, and DeepSeek sparse attention."""

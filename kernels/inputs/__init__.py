@@ -1,0 +1,1 @@
+"""Prepares each pass's tokens, positions and slot mapping on the device."""

@@ -1,0 +1,1 @@
+"""GEMMs: 16-bit, FP8, batch-invariant, and for CPUs."""

@@ -1,0 +1,212 @@
+"""FP8 GEMMs with per-token-group activation scales. The groups' partial results add up in float32.
+
+Without split-K they add up in order, so a row has the same bits in any batch.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..dispatch import by_device, is_hopper
+from .batch_invariant import grouped_tile, invariant_matmul_torch, invariant_sum_triton
+from .fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix
+
+_GROUP = tl.constexpr(GROUP)
+# The candidates for a group's scaled maximum. Each is exact in FP8, and rounds the other values differently.
+_FIRST_TOP, _TOP_STEP, _END_OF_TOPS = tl.constexpr(256), tl.constexpr(64), tl.constexpr(int(LARGEST) + 1)
+# Keeps a group of zeros from being divided by zero.
+_MIN_AMAX = tl.constexpr(1e-20)
+
+
+class Fp8Blocks(NamedTuple):
+    rows: int
+    columns: int  # at least 64: below that Triton takes another instruction, which rounds differently
+    stages: int
+    unroll: int = 1
+
+
+# About three programs for each SM of an H100 keep its memory busy.
+_MAX_SPLIT_PROGRAMS = 400
+
+
+def has_fp8_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device runs FP8 GEMMs. If not, the weights are dequantized at load."""
+    return dtype.itemsize == 2 and is_hopper(device)
+
+
+def quantize_rows_torch(x: Tensor) -> Fp8Matrix:
+    """Quantizes activations to FP8. Each group takes the scale with the least squared error."""
+    groups = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    amax = groups.abs().amax(2, keepdim=True).clamp(min=_MIN_AMAX.value)
+    shares = groups * amax.reciprocal()
+    tops = torch.arange(_FIRST_TOP.value, _END_OF_TOPS.value, _TOP_STEP.value).to(shares)
+    errors = [((shares * top).to(FP8).float() - shares * top).square().sum(2, keepdim=True) / top**2 for top in tops]
+    best = tops[torch.stack(errors).argmin(0)]
+    return Fp8Matrix((shares * best).flatten(1)[:, : x.shape[1]].to(FP8), (amax / best)[..., 0].T.contiguous())
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _quantize_rows(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    dims = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
+    some = tl.load(x + row * WIDTH + dims, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    amax = tl.maximum(tl.max(tl.abs(some), 1), _MIN_AMAX)
+    shares = some * tl.div_rn(1.0, amax)[:, None]
+    best, min_error = tl.full([GROUPS], _FIRST_TOP, tl.float32), tl.full([GROUPS], float("inf"), tl.float32)
+    for top in tl.static_range(_FIRST_TOP, _END_OF_TOPS, _TOP_STEP):
+        miss = (shares * top).to(tl.float8e4nv).to(tl.float16).to(tl.float32) - shares * top
+        error = tl.sum(miss * miss, 1) * (1 / (top * top))
+        best, min_error = tl.where(error < min_error, top, best), tl.minimum(error, min_error)
+    tl.store(values + row * WIDTH + dims, (shares * best[:, None]).to(tl.float8e4nv), mask=dims < WIDTH)
+    tl.store(scales + groups * num_rows + row, amax / best, mask=groups * _GROUP < WIDTH)
+
+
+def quantize_rows_triton(x: Tensor) -> Fp8Matrix:
+    (rows, width), groups_each = x.shape, 8
+    groups = triton.cdiv(width, GROUP)
+    out = Fp8Matrix(x.new_empty(rows, width, dtype=FP8), x.new_empty(groups, rows, dtype=torch.float32))
+    # With more warps, a prefill would spend its time reducing the errors across them.
+    _quantize_rows[(rows, triton.cdiv(groups, groups_each))](
+        x.contiguous(), out.values, out.scales, rows, width, groups_each, num_warps=2
+    )
+    return out
+
+
+def fp8_matmul_torch(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, may_split: bool = False) -> Tensor:
+    """[rows, inputs] to [rows, outputs]."""
+    quantized = quantize_rows_torch(x).dequantized(torch.float32)
+    return invariant_matmul_torch(quantized[:, None], matrix.dequantized(torch.float32)[None], bias)[:, 0].to(x.dtype)
+
+
+@triton.jit
+def scaled_gemm_tile(
+    matrix: tl.tensor,
+    matrix_scales: tl.tensor,
+    inputs: tl.tensor,
+    input_scales: tl.tensor,
+    num_input_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    SCALES_STRIDE: tl.constexpr,
+    STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """One [rows, columns] tile of the GEMM, from pointers to the starts of those weights and inputs.
+
+    With a SCALES_STRIDE of 0, a column has one scale for all its groups.
+    """
+    dims = tl.arange(0, _GROUP)[None, :]
+    # The weights are the left operand, where Hopper's wgmma needs M = 64.
+    total = tl.zeros([matrix.shape[0], inputs.shape[0]], tl.float32)
+    for group in tl.range(triton.cdiv(WIDTH, _GROUP.value), num_stages=STAGES, loop_unroll_factor=UNROLL):
+        inside = (group * _GROUP + dims < WIDTH) | (WIDTH % _GROUP.value == 0)
+        some_weights = tl.load(matrix[:, None] + group * _GROUP + dims, inside, 0.0)
+        some_inputs = tl.load(inputs[:, None] + group * _GROUP + dims, inside, 0.0)
+        scales = tl.load(input_scales + group * num_input_rows)[None, :]
+        if SCALES_STRIDE > 0:
+            scales = scales * tl.load(matrix_scales + group * SCALES_STRIDE)[:, None]
+        total = tl.fma(tl.dot(some_weights, tl.trans(some_inputs)), tl.broadcast_to(scales, total.shape), total)
+    if SCALES_STRIDE == 0:
+        total *= tl.load(matrix_scales)[:, None]
+    return tl.trans(total)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _fp8_matmul(
+    inputs: tl.tensor,
+    input_scales: tl.tensor,
+    matrix: tl.tensor,
+    matrix_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS_PER_SCALE: tl.constexpr,
+    SCALES_STRIDE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    rows, columns = grouped_tile(num_rows, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
+    # Out-of-range rows and columns repeat the last one, so the loads need no mask.
+    input_rows, weight_rows = tl.minimum(rows, num_rows - 1).to(tl.int64), tl.minimum(columns, COLUMNS - 1).to(tl.int64)
+    split = tl.program_id(1)
+    first, group = split * (WIDTH // SPLITS), split * (WIDTH // SPLITS // _GROUP.value)
+    total = scaled_gemm_tile(
+        matrix + weight_rows * WIDTH + first,
+        matrix_scales + weight_rows // COLUMNS_PER_SCALE + group * SCALES_STRIDE,
+        inputs + input_rows * WIDTH + first,
+        input_scales + input_rows + group * num_rows,
+        num_rows,
+        WIDTH // SPLITS,
+        SCALES_STRIDE,
+        STAGES,
+        UNROLL,
+    )
+    if bias is not None:
+        total += tl.load(bias + weight_rows, mask=split == 0, other=0.0).to(tl.float32)[None, :]
+    places = out + (input_rows[:, None] * SPLITS + split) * COLUMNS + columns[None, :]
+    tl.store(places, total.to(out.dtype.element_ty), mask=(rows < num_rows)[:, None] & (columns < COLUMNS)[None, :])
+
+
+def layout_of(matrix: Fp8Matrix) -> dict[str, int]:
+    """The kernels' arguments that describe a weight."""
+    columns, width = matrix.values.shape[-2:]
+    groups, stride = matrix.scales.shape[-2:]
+    return {
+        "COLUMNS": columns,
+        "WIDTH": width,
+        "COLUMNS_PER_SCALE": matrix.outputs_per_scale,
+        "SCALES_STRIDE": stride if groups > 1 else 0,
+    }
+
+
+def _choose_blocks(rows: int, columns: int, is_split: bool) -> Fp8Blocks:
+    """Tuned on Hopper. Block sizes do not change the result's bits."""
+    block_rows = min(64, max(16, triton.next_power_of_2(rows)))
+    if columns > 8192 or rows > 64:
+        return Fp8Blocks(block_rows, columns=128, stages=4)
+    if is_split:
+        return Fp8Blocks(block_rows, columns=64, stages=4)
+    if rows <= 16:
+        return Fp8Blocks(rows=16, columns=64, stages=4, unroll=4)
+    return Fp8Blocks(block_rows // 2, columns=64, stages=6)
+
+
+def _count_splits(rows: int, columns: int, width: int) -> int:
+    fit = (n for n in (4, 2) if width % (2 * n * GROUP) == 0 and n * columns // 64 <= _MAX_SPLIT_PROGRAMS)
+    return next(fit, 1) if rows <= 64 and columns <= 8192 else 1
+
+
+def fp8_matmul_triton(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, may_split: bool = False) -> Tensor:
+    (rows, width), columns, quantized = x.shape, len(matrix.values), quantize_rows_triton(x)
+    splits = _count_splits(rows, columns, width) if may_split else 1
+    blocks = _choose_blocks(rows, columns, splits > 1)
+    out = x.new_empty(rows, splits, columns, dtype=torch.float32 if splits > 1 else x.dtype)
+    _fp8_matmul[(triton.cdiv(rows, blocks.rows) * triton.cdiv(columns, blocks.columns), splits)](
+        quantized.values,
+        quantized.scales,
+        matrix.values,
+        matrix.scales,
+        bias,
+        out,
+        rows,
+        **layout_of(matrix),
+        BLOCK_ROWS=blocks.rows,
+        BLOCK_COLUMNS=blocks.columns,
+        STAGES=blocks.stages,
+        UNROLL=blocks.unroll,
+        SPLITS=splits,
+    )
+    return invariant_sum_triton(out, x.dtype) if splits > 1 else out[:, 0]
+
+
+fp8_matmul = by_device(fp8_matmul_triton, fp8_matmul_torch)

@@ -1,0 +1,87 @@
+"""Linear layers. This is the only user of torch's private oneDNN calls."""
+
+import logging
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..dispatch import is_hopper
+from .batch_invariant import invariant_matmul
+from .cpu_bf16 import Bf16Gemm
+from .fp8_layer import Fp8Linear
+from .fp8_matrix import Fp8Matrix, Matrix
+
+logger = logging.getLogger(__name__)
+
+# The row count that oneDNN lays weights out for. At 1 it keeps the plain layout, which is slower for more rows.
+_PACKED_FOR_ROWS = 8
+_FEW_ROWS = 16
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS)
+
+
+def _packed_gemm(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    # oneDNN compiles a kernel for each shape, and keeps a thousand of them at over 0.5 MiB each.
+    rows = len(x)
+    if spare := -rows % (1 if rows <= 8 else 8 if rows <= 64 else 32):
+        x = torch.nn.functional.pad(x, (0, 0, 0, spare))
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")[:rows]
+
+
+@cache
+def can_pack(dtype: torch.dtype) -> bool:
+    """Whether this torch and this CPU have a correct packed GEMM for `dtype`."""
+    weight = (torch.arange(32 * 16).view(32, 16) % 7).to(dtype)
+    try:
+        works = torch.equal(_packed_gemm(weight[:3], _pack(weight), None), weight[:3] @ weight.T)
+    except (AttributeError, RuntimeError):
+        works = False
+    if not works:
+        logger.warning("No packed matrix product for %s on this CPU; speculation will gain less.", dtype)
+    return works
+
+
+def _own_gemm_is_faster(weight: Tensor) -> bool:
+    """Our GEMM beats cuBLAS by up to 8% for a few rows and a wide weight. Measured on Hopper only."""
+    is_wide = len(weight) >= 16384 and weight.element_size() == 2
+    return is_wide and is_hopper(weight.device)
+
+
+class Linear:
+    """x @ weight.T + bias. On a CPU the weight is packed, so that a few rows cost about as much as one."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, is_invariant: bool = False) -> None:
+        self._bias, self._is_invariant = bias, is_invariant
+        # This GEMM sums in order, so it is batch-invariant too.
+        self._bf16 = Bf16Gemm.if_exact(weight.float() if is_invariant else weight) if weight.is_cpu else None
+        self.is_packed = weight.is_cpu and (self._bf16 is not None or (not is_invariant and can_pack(weight.dtype)))
+        self._beats_cublas = _own_gemm_is_faster(weight)
+        if self._bf16 is None:
+            self._weight = _pack(weight) if self.is_packed else weight.contiguous()
+
+    def last_outputs(self, x: Tensor, count: int) -> Tensor:
+        if self.is_packed:
+            return self(x)[:, -count:].contiguous()
+        return torch.nn.functional.linear(x, self._weight[-count:], None if self._bias is None else self._bias[-count:])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._bf16 is not None:
+            output = self._bf16(x.float())
+            return (output if self._bias is None else output.add_(self._bias)).to(x.dtype)
+        if self._is_invariant or (self._beats_cublas and len(x) <= _FEW_ROWS):
+            return invariant_matmul(x[:, None], self._weight[None], self._bias)[:, 0]
+        if self.is_packed:
+            return _packed_gemm(x, self._weight, self._bias)
+        return torch.nn.functional.linear(x, self._weight, self._bias)
+
+
+LinearLayer = Linear | Fp8Linear
+
+
+def make_linear(matrix: Matrix, bias: Tensor | None = None, is_invariant: bool = False) -> LinearLayer:
+    return (
+        Fp8Linear(matrix, bias, is_invariant) if isinstance(matrix, Fp8Matrix) else Linear(matrix, bias, is_invariant)
+    )

@@ -1,0 +1,1 @@
+"""The MoE router and the fused experts."""

@@ -1,0 +1,1 @@
+"""Sampling, draft acceptance, logits processors and logprobs."""

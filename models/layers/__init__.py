@@ -1,0 +1,1 @@
+"""The layers that decoders are built from. Each loads its own shard of the weights."""

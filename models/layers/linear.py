@@ -1,0 +1,56 @@
+"""Builds column-parallel and row-parallel linear layers from a checkpoint's weights."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ...kernels.linear.fp8_matrix import concat_outputs
+from ...kernels.linear.layer import LinearLayer, make_linear
+from ..weights.checkpoint import Weights
+from ..weights.stored import ALL
+
+# A weight's name, its number of outputs, and this rank's slice of them.
+Piece = tuple[str, int, slice]
+
+
+class MergedProjections:
+    """Column-parallel weights that read the same input, merged along their outputs."""
+
+    def __init__(
+        self, weights: Weights, pieces: Sequence[Piece], width: int, has_bias: bool = False, may_be_fp8: bool = True
+    ) -> None:
+        take, self._is_invariant = weights.take_matrix if may_be_fp8 else weights.take, weights.parallel.is_invariant
+        self._matrix = concat_outputs([take(f"{name}.weight", size, width, part=(own,)) for name, size, own in pieces])
+        biases = [weights.take(f"{name}.bias", size, part=(own,)) for name, size, own in pieces if has_bias]
+        self._has_values = weights.device.type != "meta"
+        self._bias = torch.cat(biases) if has_bias and self._has_values else None
+        self._num_outputs = sum(len(range(size)[own]) for _, size, own in pieces)
+
+    def linear(self, outputs: list[int] | None = None) -> LinearLayer:
+        """A linear layer for all outputs, or for these ones in this order."""
+        if outputs is None or not self._has_values or outputs == [*range(self._num_outputs)]:
+            return make_linear(self._matrix, self._bias, self._is_invariant)
+        return make_linear(
+            self._matrix[outputs], None if self._bias is None else self._bias[outputs], self._is_invariant
+        )
+
+
+def load_column_parallel(
+    weights: Weights, prefix: str, outputs: Mapping[str, int], width: int, has_bias: bool = False, own: slice = ALL
+) -> LinearLayer:
+    """One merged column-parallel layer for the named projections, with this rank's `own` outputs of each."""
+    pieces = [(f"{prefix}.{name}", size, own) for name, size in outputs.items()]
+    return MergedProjections(weights, pieces, width, has_bias).linear()
+
+
+def load_row_parallel(
+    weights: Weights, name: str, shape: tuple[int, int], inputs: slice, has_bias: bool
+) -> LinearLayer:
+    """A row-parallel layer over this rank's `inputs`. The results are all-reduced, so only one rank adds the bias."""
+    bias = weights.take(f"{name}.bias", shape[0]) if has_bias and weights.parallel.is_leader else None
+    matrix = weights.take_matrix(f"{name}.weight", *shape, part=(ALL, inputs))
+    return make_linear(matrix, bias, weights.parallel.is_invariant)
+
+
+def in_each_head(dims: Sequence[int], num_heads: int, head_width: int, start: int = 0) -> list[int]:
+    return [start + head * head_width + dim for head in range(num_heads) for dim in dims]

@@ -1,0 +1,23 @@
+"""The dense MLP."""
+
+from torch import Tensor
+
+from ...kernels.activation import activate
+from ..spec import ModelSpec
+from ..weights.checkpoint import Weights
+from .linear import load_column_parallel, load_row_parallel
+
+
+class Mlp:
+    def __init__(self, weights: Weights, prefix: str, spec: ModelSpec, width: int) -> None:
+        self._parallel, columns, outer = weights.parallel, weights.parallel.shard.columns(width), spec.hidden_size
+        self._is_gated = spec.gates_mlp
+        outputs = {"gate_proj": width, "up_proj": width} if spec.gates_mlp else {"up_proj": width}
+        self._up = load_column_parallel(weights, prefix, outputs, outer, spec.mlp_bias, columns)
+        self._down = load_row_parallel(weights, f"{prefix}.down_proj", (outer, width), columns, spec.mlp_bias)
+
+    def partial(self, hidden: Tensor) -> Tensor:
+        return self._down(activate(self._up(hidden), self._is_gated))
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._parallel.sum(self.partial(hidden))

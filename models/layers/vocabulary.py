@@ -1,0 +1,38 @@
+"""The embedding and the LM head, each sharded along the vocabulary."""
+
+import torch
+from torch import Tensor
+
+from ...kernels.linear.layer import Linear
+from ..parallel.state import ParallelState
+from ..weights.checkpoint import Weights
+
+
+def load_vocab_shard(weights: Weights, name: str, vocab_size: int, width: int) -> Tensor:
+    return weights.take(name, vocab_size, width, part=(weights.parallel.shard.tokens(vocab_size),))
+
+
+class Embedding:
+    def __init__(self, parallel: ParallelState, rows: Tensor, vocab_size: int) -> None:
+        self._parallel, self._rows, self._first = parallel, rows, parallel.shard.tokens(vocab_size).start
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        if self._parallel.shard.tp_size == 1:
+            return self._rows.index_select(0, tokens)
+        wanted = tokens - self._first
+        held = wanted.clamp(0, len(self._rows) - 1)
+        return self._parallel.sum(self._rows.index_select(0, held).masked_fill_((held != wanted)[:, None], 0))
+
+
+class LMHead:
+    def __init__(self, parallel: ParallelState, rows: Tensor, vocab_size: int) -> None:
+        self._parallel, self._linear, self._vocab_size = parallel, Linear(rows, None, parallel.is_invariant), vocab_size
+        self._padding = parallel.shard.vocab_per_rank(vocab_size) - len(rows)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self._linear(hidden)
+        if self._parallel.shard.tp_size == 1:
+            return logits
+        if self._padding:
+            logits = torch.nn.functional.pad(logits, (0, self._padding))
+        return self._parallel.gather(logits).transpose(0, 1).flatten(1)[:, : self._vocab_size].contiguous()

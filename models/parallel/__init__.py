@@ -1,0 +1,1 @@
+"""TP and EP: shards and collectives."""

@@ -1,0 +1,101 @@
+"""How a model is sharded among ranks, as plain numbers."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..errors import StartupError
+from ..spec import ModelSpec
+
+
+def _even_part(size: int, index: int, count: int) -> slice:
+    return slice(size * index // count, size * (index + 1) // count)
+
+
+class Shard(NamedTuple):
+    tp_rank: int = 0
+    tp_size: int = 1
+    ep_rank: int = 0
+    ep_size: int = 1  # 1 without EP, where each expert is sharded by TP
+
+    def columns(self, width: int) -> slice:
+        return _even_part(width, self.tp_rank, self.tp_size)
+
+    def heads(self, count: int, head_width: int) -> slice:
+        """With fewer heads than ranks, a head is replicated on neighbouring ranks."""
+        first = count * self.tp_rank // self.tp_size
+        return slice(first * head_width, (first + max(1, count // self.tp_size)) * head_width)
+
+    def vocab_per_rank(self, vocab_size: int) -> int:
+        return -(-vocab_size // self.tp_size)
+
+    def tokens(self, vocab_size: int) -> slice:
+        """Only the last shard is short, so gathered logits have their padding at the end."""
+        size = self.vocab_per_rank(vocab_size)
+        return slice(self.tp_rank * size, min(vocab_size, (self.tp_rank + 1) * size))
+
+    def experts(self, count: int, rank: int | None = None) -> slice:
+        return _even_part(count, self.ep_rank if rank is None else rank, self.ep_size)
+
+    def local_spec(self, spec: ModelSpec) -> ModelSpec:
+        """With this rank's head counts, which shape its cache."""
+        size = self.tp_size
+        if own := spec.recurrent:
+            own = replace(own, num_heads=own.num_heads // size, num_groups=own.num_groups // size)
+        kv_heads = max(1, spec.num_kv_heads // size)
+        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads, recurrent=own)
+
+
+UNSHARDED = Shard()
+
+
+def _straddled_blocks(spec: ModelSpec, shard: Shard) -> list[str]:
+    """The weights whose FP8 blocks would straddle two ranks."""
+    if not (spec.fp8 and spec.fp8.block) or shard.tp_size == 1:
+        return []
+    (rows, columns), held, experts = spec.fp8.block, shard.local_spec(spec), spec.experts
+    if latent := spec.latent:
+        by_head = {"queries": (latent.plain_dim + spec.head_dim, rows), "attention output": (latent.value_dim, columns)}
+        by_head["keys and values"] = (latent.plain_dim + latent.value_dim, rows)
+    else:
+        by_head = {"queries": (spec.head_dim, rows), "attention output": (spec.head_dim, columns)}
+    cut = [name for name, (width, block) in by_head.items() if held.num_heads * width % block]
+    if spec.num_kv_heads > 1 and held.num_kv_heads * spec.head_dim % rows:
+        cut.append("keys and values")
+    widths = {"dense layers": spec.intermediate_size} if spec.sublayers("dense") else {}
+    if own := spec.recurrent:
+        widths |= {"recurrent keys": own.num_groups * own.key_dim, "recurrent values": own.num_heads * own.value_dim}
+    if experts:
+        widths |= {"experts": experts.width if shard.ep_size == 1 else 0, "shared experts": experts.shared_width}
+    return cut + [name for name, width in widths.items() if width % (shard.tp_size * math.lcm(rows, columns))]
+
+
+def check_sharding(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | None = None) -> None:
+    """`vocab_size` is that of a head's own logits."""
+    size, kv_heads = shard.tp_size, spec.num_kv_heads
+    widths = {"intermediate_size": spec.intermediate_size}
+    if spec.experts and shard.ep_size == 1:
+        widths["experts' width"] = spec.experts.width
+    vocab_size = vocab_size or spec.vocab_size
+    problems = [f"exceeds {owner} {name}, {width}" for name, width in widths.items() if width < size]
+    if spec.num_heads % size:
+        problems.append(f"does not divide {owner} {spec.num_heads} attention heads")
+    if spec.recurrent and spec.recurrent.num_groups % size:
+        problems.append(f"does not divide {owner} {spec.recurrent.num_groups} groups of recurrent heads")
+    if kv_heads % size and size % kv_heads:
+        problems.append(f"neither divides nor is a multiple of {owner} {kv_heads} KV heads")
+    if shard.vocab_per_rank(vocab_size) * (size - 1) >= vocab_size:
+        problems.append(f"leaves a rank none of {owner} {vocab_size} tokens")
+    if problems:
+        raise StartupError(f"tensor_parallel_size is {size}, which {problems[0]}. Choose another.")
+    if spec.fp8 and (cut := _straddled_blocks(spec, shard)):
+        other_way = ", or set enable_expert_parallel" if cut == ["experts"] else ""
+        raise StartupError(
+            f"tensor_parallel_size is {size}, which would cut the FP8 blocks of {spec.fp8.block} in {owner} {cut[0]}. "
+            f"Choose another{other_way}."
+        )
+    if spec.experts and spec.experts.count < shard.ep_size:
+        raise StartupError(
+            f"enable_expert_parallel would spread {owner} {spec.experts.count} experts over {shard.ep_size} "
+            "ranks. Lower data_parallel_size or tensor_parallel_size."
+        )

@@ -1,0 +1,96 @@
+"""A rank's parallel state: its shard of the model, and its TP and EP collectives."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ...kernels.device_trace import TAG_WIDTH, DeviceTrace
+from ...kernels.linear.batch_invariant import invariant_sum
+from ...kernels.trace import Operation
+from .sharding import UNSHARDED, Shard
+from .side_stream import SideStream
+
+
+class Communicator(Protocol):
+    """A process group. Outputs hold each rank's part in turn, along the first axis."""
+
+    def all_reduce(self, x: Tensor) -> None: ...
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None: ...
+
+    def all_to_all(self, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int]) -> None: ...
+
+
+class _EchoCommunicator:
+    """Answers as if every rank had sent the same data, so that a rank can warm up and be timed alone."""
+
+    def all_reduce(self, x: Tensor) -> None:
+        pass
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        out.view(-1, *x.shape).copy_(x)
+
+    def all_to_all(self, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int]) -> None:
+        out.copy_(x)
+
+
+class ParallelState:
+    trace: DeviceTrace  # set on target ranks
+
+    def __init__(
+        self, shard: Shard = UNSHARDED, heartbeat: Callable[[], None] = lambda: None, is_invariant: bool = False
+    ) -> None:
+        """`heartbeat` is called for each layer, to show that a long pass is alive.
+
+        With `is_invariant`, no sum within or across ranks has an order that depends on the batch.
+        """
+        self.shard, self.heartbeat, self.is_invariant = shard, heartbeat, is_invariant
+        self.is_leader = shard.tp_rank == 0
+        self.side_stream = SideStream()
+        self.disconnect()
+
+    def connect(self, tp_group: Communicator, ep_group: Communicator) -> None:
+        self._tp_group, self._ep_group = tp_group, ep_group
+
+    def disconnect(self) -> None:
+        self.connect(_EchoCommunicator(), _EchoCommunicator())
+
+    @property
+    def is_alone(self) -> bool:
+        return isinstance(self._ep_group, _EchoCommunicator)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Sums over the TP ranks. It may overwrite `x`."""
+        # A ring all-reduce starts each chunk at another rank, so with more than two ranks the order varies.
+        if self.shard.tp_size > 2 and self.is_invariant:
+            return invariant_sum(self.gather(x).flatten(1)[None]).view_as(x)
+        if self.shard.tp_size > 1:
+            self.trace.collective(Operation.ALL_REDUCE, x.nbytes)
+            self._tp_group.all_reduce(x)
+        return x
+
+    def gather(self, x: Tensor, operation: Operation = Operation.ALL_GATHER) -> Tensor:
+        """Each TP rank's `x`, along a new first axis."""
+        out = x.new_empty(self.shard.tp_size * len(x), *x.shape[1:])
+        self.trace.collective(operation, x.nbytes)
+        self._tp_group.all_gather(out, x)
+        return out.view(-1, *x.shape)
+
+    def broadcast_tokens(self, tokens: Tensor) -> None:
+        """Gives every TP rank the tokens of rank 0, so that a tie cannot split them. It also checks their tags."""
+        if self.shard.tp_size > 1:
+            lines = self.gather(torch.cat([self.trace.tag, tokens]), Operation.TOKENS)
+            self.trace.check_tags(lines)
+            if not self.is_leader:
+                tokens.copy_(lines[0, TAG_WIDTH:])
+
+    def exchange(
+        self, operation: Operation, x: Tensor, out_rows: Sequence[int] = (), rows: Sequence[int] = ()
+    ) -> Tensor:
+        """An all-to-all among the EP ranks. Without row counts, the parts are equal."""
+        out = x.new_empty(sum(out_rows) if out_rows else len(x), *x.shape[1:])
+        self.trace.collective(operation, x.nbytes)
+        self._ep_group.all_to_all(out, x, out_rows, rows)
+        return out

@@ -1,0 +1,202 @@
+"""Where layers get their tensors: a checkpoint, or random values."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...kernels.linear.fp8_matrix import GROUP, Matrix
+from ..errors import StartupError
+from ..parallel.sharding import Shard
+from ..parallel.state import ParallelState
+from ..spec import PER_CHANNEL, ModelSpec
+from .files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files
+from .stored import Part, Stored, by_usual_names
+
+_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
+FLOAT_TYPES = tuple(_TYPE_NAMES.values())
+_INDEX_WEIGHTS = ("d2t",)
+ADVICE = "Download the model again, or correct its config.json."
+
+
+class Weights(Protocol):
+    """One rank's view. A layer asks for its own part of each tensor, and `shape` is that of the whole."""
+
+    device: torch.device
+    dtype: torch.dtype
+    parallel: ParallelState
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor: ...
+
+    def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
+        """A linear layer's weight, which may be in FP8."""
+        return self.take(name, *shape, part=part)
+
+
+class Checkpoint(Weights):
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, device: torch.device, parallel: ParallelState | None = None
+    ) -> None:
+        self.device = device
+        self.parallel = parallel or ParallelState()
+        self._folder = folder
+        self.dtype = dtype
+        self._headers: dict[str, Stored] = {}
+        self._unpickled: dict[str, Tensor] = {}
+        files = safetensors_files(folder)
+        if not files and (folder / PICKLE_FILE).exists():
+            self._unpickle(folder / PICKLE_FILE)
+        else:
+            self._read_headers(folder, files or [SINGLE_FILE])
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._headers.keys()
+
+    def _unpickle(self, path: Path) -> None:
+        try:
+            # `weights_only` runs no code from the file.
+            self._unpickled = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+            for key, tensor in self._unpickled.items():
+                type_name = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+                self._headers[key] = Stored(path, key, tuple(tensor.shape), type_name)
+        except Exception as error:  # a damaged pickle raises many kinds
+            raise StartupError(
+                f"cannot read {path} as plain tensors ({type(error).__name__}). Download it again, or convert it to "
+                "safetensors."
+            ) from None
+
+    def _read_headers(self, folder: Path, files: list[str]) -> None:
+        has_index = (folder / INDEX_FILE).exists()
+        holders: dict[str, str] = {}
+        for name in files:
+            self.parallel.heartbeat()
+            try:
+                with safe_open(folder / name, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118
+                        if not has_index and holders.setdefault(key, name) != name:
+                            raise StartupError(
+                                f"{folder} holds the weight {key} twice, in {holders[key]} and {name}. Remove the "
+                                "file that does not belong to the model."
+                            )
+                        header = file.get_slice(key)
+                        stored = Stored(folder / name, key, tuple(header.get_shape()), header.get_dtype())
+                        self._headers.update(by_usual_names(stored))
+            except (OSError, SafetensorError) as error:
+                raise StartupError(
+                    f"cannot read the weights in {folder / name} ({error}). Supply a whole safetensors checkpoint, "
+                    "or set load_format to 'dummy' for random weights."
+                ) from None
+
+    def check(self, shapes: dict[str, tuple[int, ...]], is_unused: Callable[[str], bool]) -> None:
+        """Checks the file headers against the model's shapes, before any weight is read."""
+        if missing := [name for name in shapes if name not in self._headers]:
+            raise StartupError(f"{self._folder} lacks the weight {_some(missing)}. {ADVICE}")
+        for name in shapes:
+            self._check_type(name)
+        if extra := [name for name in self._headers if name not in shapes and not is_unused(name)]:
+            raise StartupError(f"{self._folder} holds {_some(extra)}, for which the model has no place. {ADVICE}")
+        for name, shape in shapes.items():
+            if (found := self._headers[name].shape) != shape:
+                raise StartupError(f"weight {name} in {self._folder} has shape {found}, not {shape}. {ADVICE}")
+
+    def _check_type(self, name: str) -> None:
+        if (dtype := self._headers[name].dtype) not in FLOAT_TYPES and name not in _INDEX_WEIGHTS:
+            raise StartupError(
+                f"weight {name} is quantised to {dtype}. Use the unquantised model, or safetensors in FP8 (e4m3) "
+                "whose config.json has a quantization_config."
+            )
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
+        if self._unpickled:
+            mapped = self._unpickled[name].detach()[part]
+        else:
+            stored = self._headers[name]
+            with safe_open(stored.path, "pt") as file:
+                index = stored.place_of(part)
+                mapped = file.get_slice(stored.key)[index] if index else file.get_tensor(stored.key)
+        self.parallel.heartbeat()
+        # The copy releases the file's mapping.
+        return mapped.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+class RandomWeights(Weights):
+    """The same values on every run and in every layout, scaled so that activations stay finite."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, parallel: ParallelState) -> None:
+        self.device, self.dtype, self.parallel = device, dtype, parallel
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
+        self.parallel.heartbeat()
+        whole = self._whole(name, shape, dtype)
+        own = whole[part]
+        return whole if own.shape == shape else own.clone(memory_format=torch.contiguous_format)
+
+    def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        if re.search(r"norm(\.\w)?\.weight$|norm_f\.weight$", name):
+            return tensor.fill_(1)
+        # A random bias would send every token to the same experts.
+        if name.endswith("correction_bias") or name in _INDEX_WEIGHTS:
+            return tensor.zero_()
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.normal_(std=shape[-1] ** -0.5, generator=generator)
+
+
+class ShapeRecorder(Weights):
+    """Returns meta tensors, to record which weights a model needs."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.parallel = ParallelState(shard)
+        self.device = torch.device("meta")
+        self.dtype = torch.float32
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._num_values = self._typed_bytes = 0  # values in the model's dtype, and bytes in other dtypes
+        self._matrices: Counter[tuple[int, ...]] = Counter()
+        self._tensors: dict[tuple[tuple[int, ...], torch.dtype | None], Tensor] = {}
+
+    def _own(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, part: Part) -> Tensor:
+        self.shapes[name] = shape
+        own = (*(len(range(size)[each]) for size, each in zip(shape, part, strict=False)), *shape[len(part) :])
+        # Experts have tens of thousands of matrices of a few shapes.
+        if (own, dtype) not in self._tensors:
+            self._tensors[own, dtype] = torch.empty(own, dtype=dtype, device=self.device)
+        return self._tensors[own, dtype]
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
+        own = self._own(name, shape, dtype, part)
+        if dtype:
+            self._typed_bytes += own.numel() * dtype.itemsize
+        else:
+            self._num_values += own.numel()
+        return own
+
+    def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        own = self._own(name, shape, None, part)
+        self._matrices[tuple(own.shape)] += 1
+        return own
+
+    def size_bytes(self, spec: ModelSpec, dtype: torch.dtype, keeps_fp8: bool) -> int:
+        """In FP8 it takes every matrix to be quantised, though a checkpoint may spare some."""
+        block = (spec.fp8.block or PER_CHANNEL) if spec.fp8 and keeps_fp8 else None
+        size = self._typed_bytes + self._num_values * dtype.itemsize
+        for (rows, columns), count in self._matrices.items():
+            size += count * _matrix_bytes(rows, columns, dtype, block)
+        return size
+
+
+def _matrix_bytes(rows: int, columns: int, dtype: torch.dtype, block: tuple[int, int] | None) -> int:
+    if block is None or (block[1] % GROUP and block[1] < columns):
+        return rows * columns * dtype.itemsize
+    scaled_rows = rows // GROUP if rows % GROUP == block[0] % GROUP == 0 else rows
+    return rows * columns + 4 * scaled_rows * (-(-columns // GROUP) if 0 < block[1] < columns else 1)

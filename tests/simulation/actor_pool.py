@@ -1,0 +1,113 @@
+"""Stands in for Ray under the supervisor: actors that are plain objects, and a pool that starts no process."""
+
+import asyncio
+from types import SimpleNamespace
+
+from ray.exceptions import RayActorError
+
+from outrider.actors.channel import Address
+from outrider.actors.role_actor import Identity
+from outrider.actors.supervision.watchdog import Member
+from outrider.engine.config.parallel import TRANSFER
+from outrider.engine.messages import KVSource
+from outrider.engine.supervision.board import Activity
+
+NODE = "node"
+
+
+class FakeActor:
+    def __init__(self, body):
+        self.body, self.is_dead = body, False
+
+    def __getattr__(self, method):
+        async def call(*args):
+            result = None if self.is_dead else await getattr(self.body, method)(*args)
+            if self.is_dead:
+                raise RayActorError
+            return result
+
+        return SimpleNamespace(remote=lambda *args: asyncio.create_task(call(*args)))
+
+
+class FakeShell:
+    def __init__(self, world, actor_id):
+        self.world, self.actor_id = world, actor_id
+
+    async def enqueue(self, message):
+        self.world.turn(self.actor_id, message)
+
+    async def stack(self):
+        return ""
+
+
+class FakeProbe:
+    """A process is known by its actor id."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def read(self, processes):
+        states = ((self.world.boards[each.actor_id], self.world.halted.get(each.actor_id)) for each in processes)
+        return [board.read(state != "kill", state == "suspend") for board, state in states]
+
+    def kill(self, processes):
+        pass
+
+
+class FakeActorPool:
+    def __init__(self, world):
+        self.world, self.config, self.num_blocks = world, world.config, world.num_blocks
+        self.members, self.remote_probes, self.loading = {}, {}, set()
+        self.side_channels = {
+            actor_id: KVSource(str(actor_id.dp_rank), "", 0) for actor_id in world.boards if actor_id.role == TRANSFER
+        }
+
+    async def create_missing(self):
+        for actor_id, board in self.world.boards.items():
+            if actor_id not in self.members:
+                board.clear()
+                self.world.halted[actor_id] = "new"
+                identity = Identity(Address(NODE, actor_id, ""), "", SimpleNamespace(actor_id=actor_id, pid=0), [])
+                self.members[actor_id] = Member(FakeActor(FakeShell(self.world, actor_id)), identity)
+                self.loading.add(actor_id)
+
+    async def resolve(self):
+        pass
+
+    async def load(self):
+        """Now and then it outlasts the ready timeout, while the ranks that were kept show their old traces."""
+        world = self.world
+        boards, self.loading = [world.boards[actor_id] for actor_id in self.loading], set()
+        if world.epoch and world.rng.random() < 0.1:
+            world.seen["slow load"] += 1
+            for _ in range(3):
+                for board in boards:
+                    board.show(Activity.LOADING)
+                    board.count_layer()
+                await asyncio.sleep(world.ready_timeout_s / 2)
+        for board in boards:
+            board.show(Activity.CONNECTING)
+        await asyncio.sleep(world.rng.choice([0, 0.05, 0.5]) if world.epoch else 0)
+
+    async def arm(self, faults, is_only):
+        pass
+
+    async def start(self):
+        return self.world.begin_epoch()
+
+    async def halt(self):
+        world = self.world
+        await self.kill([actor_id for actor_id in self.members if actor_id in world.halted or actor_id in world.struck])
+        world.struck = {}
+        for actor_id in self.members:
+            world.halted[actor_id] = "halted"
+            world.boards[actor_id].clear()
+            world.boards[actor_id].show(Activity.CONNECTING)
+
+    async def kill(self, actor_ids):
+        for actor_id in actor_ids:
+            del self.members[actor_id]
+            self.world.halted[actor_id] = "kill"
+
+    def stop(self):
+        pass

@@ -45,7 +45,7 @@ def first_drafts(model: str, speculation: dict[str, Any], chats: list[Any]) -> l
     """Each text, with (the newest token's position, the draft that followed it). No public interface shows drafts."""
     llm = LLM(model, device="cpu", max_model_len=CONTEXT, speculative_config=speculation)
     rank: Any = llm._engine.roles[ActorId(TARGET)]
-    settle, seen = rank._settle_drafts, {}
+    settle, seen = rank._record_drafts, {}
 
     def note(plan: Any, drafts: list[list[int]]) -> None:
         for entry, tokens in zip(plan.entries, drafts, strict=True):
@@ -59,7 +59,7 @@ def first_drafts(model: str, speculation: dict[str, Any], chats: list[Any]) -> l
                 )
         settle(plan, drafts)
 
-    rank._settle_drafts = note
+    rank._record_drafts = note
     return [
         {
             "tokens": each.prompt_token_ids + each.outputs[0].token_ids,

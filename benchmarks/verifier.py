@@ -102,7 +102,7 @@ class OurCall:
 
     def __call__(self) -> None:
         layout = (self._runs, self._mask_indices, self._planned.request_indices, self._model_inputs)
-        self._scorer.score(self._logits, self._sampled, self._sampler.verify(self._logits, *layout, self._sampled))
+        self._scorer.compute(self._logits, self._sampled, self._sampler.verify(self._logits, *layout, self._sampled))
 
     def row_tables_bytes(self) -> int:
         """The preallocated tables that this call fills, which count as scratch."""

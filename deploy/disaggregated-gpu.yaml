@@ -1,4 +1,4 @@
-# One GPU computes prompts, and two decode. docs/transfer.md explains it.
+# One GPU computes prompts, and two decode. docs/disaggregated-serving.md explains it.
 http_options:
   host: 127.0.0.1
   port: 8000

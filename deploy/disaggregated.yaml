@@ -1,5 +1,5 @@
 # Prefill and decode on replicas of their own, behind one endpoint. Each replica takes a GPU if the cluster has any.
-# Run it with `make serve CONFIG=deploy/disaggregated.yaml`. docs/transfer.md explains it.
+# Run it with `make serve CONFIG=deploy/disaggregated.yaml`. docs/disaggregated-serving.md explains it.
 http_options:
   host: 127.0.0.1
   port: 8000

@@ -42,7 +42,7 @@ def written(parser, name, arguments, left_open=(), is_closed=True):
 
 
 @TAGGED
-@pytest.mark.parametrize("left_open", [["path"], ["size"], ["text"], ["path", "size", "text"]], ids="-".new_request)
+@pytest.mark.parametrize("left_open", [["path"], ["size"], ["text"], ["path", "size", "text"]], ids="-".join)
 def test_a_value_without_its_closing_tag_ends_at_the_next_part(parser, left_open):
     arguments = {"path": "a.txt", "size": 12, "text": "one\n  two"}
     text = written(parser, "write", arguments, left_open)

@@ -130,7 +130,7 @@ def test_writers_side_by_side_share_the_numbers(tmp_path):
             store.publish(is_flush=token % 10 == 9)
 
     threads = [threading.Thread(target=write, args=(first,)) for first in (0, 20, 40, 60)]
-    for call in (threading.Thread.start, threading.Thread.new_request):
+    for call in (threading.Thread.start, threading.Thread.join):
         list(map(call, threads))
     assert published_tokens(tmp_path, "speculators") == list(range(80))
 

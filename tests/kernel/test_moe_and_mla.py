@@ -31,7 +31,7 @@ def test_routing_with_ties_and_a_row_of_nan(num_experts, has_bias, rule):
     ours, twins = route_triton(logits, bias, rule), route_torch(logits, bias, rule)
     assert listed(ours) == listed(twins)
     assert ours.topk_ids.tolist() == twins.topk_ids.tolist()
-    assert sorted(pair for pairs in listed(ours) for pair in pairs) == list(range(9 * rule.experts_per_row))
+    assert sorted(pair for pairs in listed(ours) for pair in pairs) == list(range(9 * rule.top_k))
     torch.testing.assert_close(ours.weights, twins.weights, equal_nan=True)
     assert ours.weights.isnan().any(1).tolist() == [row == 3 for row in range(9)]
 

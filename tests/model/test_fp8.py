@@ -70,7 +70,7 @@ def save_wide(name, form, folder, **changes):
     return save_fp8(source, folder, by_block(128, 128) if form == "block" else FORMS[form])
 
 
-# The bounds of docs/models.md. Random weights are a hard case, since every term counts alike.
+# The bounds of docs/quantization.md. Random weights are a hard case, since every term counts alike.
 @pytest.mark.parametrize(
     ("name", "form", "bound"),
     [("llama-biases-tied", "channel", 0.12), ("glm", "block", 0.12), ("qwen3-next", "block", 0.25)],
@@ -86,7 +86,7 @@ def test_fp8_gemms_stay_near_the_twin(name, form, bound, tmp_path, monkeypatch, 
 def unrounded(monkeypatch, products):
     """The matrices stay in FP8, but the rows do not become it. So a scale in the wrong place shows."""
     monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda *_: True)
-    monkeypatch.setattr(fp8_kernels, "quantize_rows_torch", lambda x: SimpleNamespace(widened=x.to))
+    monkeypatch.setattr(fp8_kernels, "quantize_rows_torch", lambda x: SimpleNamespace(dequantized=x.to))
     return products
 
 
@@ -249,6 +249,6 @@ def test_real_weights_keep_their_perplexity(tmp_path, monkeypatch):
     whole, widened = perplexity(SMALL), perplexity(fp8)
     monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda *_: True)
     multiplied = perplexity(fp8)
-    print(f"perplexity {whole:.3f}; {widened:.3f} with weights in FP8, and {multiplied:.3f} with products in it")
+    print(f"perplexity {whole:.3f}; {widened:.3f} with weights in FP8, and {multiplied:.3f} with FP8 GEMMs")
     assert len({whole, widened, multiplied}) == 3
     assert [widened, multiplied] == pytest.approx([whole, whole], rel=0.02)

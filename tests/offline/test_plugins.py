@@ -67,7 +67,7 @@ def with_plugin(model, method, /, **speculation):
 
 
 def test_the_manual_shows_the_example_as_it_is():
-    page = (EXAMPLE.parents[1] / "docs" / "drafters.md").read_text()
+    page = (EXAMPLE.parents[1] / "docs" / "speculative-decoding.md").read_text()
     assert (EXAMPLE / "my_drafters.py").read_text() in page
 
 

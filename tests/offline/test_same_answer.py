@@ -142,7 +142,7 @@ def test_acceptance_returns_after_steps_at_depth_zero(tiny, monkeypatch):
     propose = ModelDrafter.propose
 
     def pausing(self, wanted):
-        return propose(self, {} if 10 < len(self._readings[0].request.token_ids) < 20 else wanted)
+        return propose(self, {} if 10 < len(self._states[0].request.token_ids) < 20 else wanted)
 
     monkeypatch.setattr(ModelDrafter, "propose", pausing)
     params = SamplingParams(seed=7, max_tokens=39, ignore_eos=True)

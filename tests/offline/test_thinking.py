@@ -125,4 +125,4 @@ def test_the_thinking_is_split_off_wherever_the_text_is_cut(text, is_open, parts
         cuts = [0, *sorted(rng.choices(range(len(text)), k=rng.randrange(8))), len(text)]
         splitter = ReasoningSplitter("<think>", "</think>", is_open)
         pieces = [splitter.add(text[start:end], end == len(text)) for start, end in pairwise(cuts)]
-        assert tuple(map("".new_request, zip(*pieces, strict=True))) == parts
+        assert tuple(map("".join, zip(*pieces, strict=True))) == parts

@@ -120,7 +120,7 @@ def test_logits_that_differ_on_a_following_rank_change_nothing(engine, check, mo
 
     def nudged(self, hidden):
         logits = logits_of(self, hidden)
-        return logits if self._peers.is_leader else logits + torch.randn_like(logits)
+        return logits if self._parallel.is_leader else logits + torch.randn_like(logits)
 
     monkeypatch.setattr(LMHead, "__call__", nudged)
     check(engine, [[5], [6]], [sampled(0, temperature=0), sampled(1)], [0, 1])
@@ -193,7 +193,7 @@ def test_sizes_around_graph_buckets_with_a_full_pool(trained, plain, monkeypatch
         assert ids_of(outputs) == tokens_of(plain.generate(prompts, params))
         assert engine.metrics()["num_preemptions"] > 0
         assert {0, 4, 8, 16} <= {header.rows for header in engine.headers}
-    assert replayed == {"forward", "verify", "follow", "fill", "first draft", "next draft"}
+    assert replayed == {"forward", "verify", "extend", "fill", "first draft", "next draft"}
 
 
 def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, plain, monkeypatch):

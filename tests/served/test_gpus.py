@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from outrider import SamplingParams
 from outrider.actors.placement import SHARE_GPU_VARIABLE
 from tests.support.drills import LONG_CONTEXT, WAVES, batch_of, complete, drill, drilled_options, inject, run_wave
 from tests.support.engines import generate_counted, make_llm, random_prompt, tiny_options, tokens_of
@@ -14,6 +15,8 @@ from tests.support.threaded import layout
 
 pytestmark = [pytest.mark.gpus, pytest.mark.timeout(900)]
 TIMEOUT_S = 10
+# Two steps of bfloat16 at a logit of 8 to 16.
+BFLOAT16_MARGIN = 0.125
 
 
 @pytest.fixture(autouse=True)
@@ -38,18 +41,31 @@ def test_tensor_parallel(trained, tmp_path):
         assert_waves_equal_one_rank(server, make_llm(trained[0], "mtp", **LONG_CONTEXT))
 
 
+def largest_shortfall(llm, prompts, replies):
+    """How far any reply's token falls below the likeliest one, given that reply's own earlier tokens."""
+    texts = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+    results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=1))
+    return max(
+        max(each.logprob for each in table.values()) - table[token].logprob
+        for prompt, reply, result in zip(prompts, replies, results, strict=True)
+        for token, table in zip(reply, result.prompt_logprobs[len(prompt) :], strict=True)
+    )
+
+
 def test_two_waves_in_bfloat16(trained, tmp_path):
+    """Both waves are greedy. Rounding may flip a near-tie, and nothing else."""
     options = tiny_options("mtp", device="cuda", dtype="bfloat16", **layout(dp=2, ep=True))
     with serve_run(trained[0], options, tmp_path) as server:
-        plain = make_llm(trained[0], dtype="bfloat16")
+        exact = make_llm(trained[0], dtype="float32")
         for sampling in WAVES:
-            batch = batch_of(16, 48, **sampling)
-            tokens, risen = run_wave(server, 2, *batch)
-            pairs = list(zip(tokens, tokens_of(plain.generate(*batch)), strict=True))
-            share = torch.tensor(pairs).diff(dim=1).eq(0).float().mean()
-            whole = sum(ours == theirs for ours, theirs in pairs)
-            print(f"{sampling}: {share:.1%} of tokens, and {whole} of {len(pairs)} replies, equal plain decoding")
-            assert share > 0.5 and risen["accepted_tokens"] > 0
+            prompts, params = batch_of(16, 48, **sampling)
+            tokens, risen = run_wave(server, 2, prompts, params)
+            shortfall = largest_shortfall(exact, prompts, tokens)
+            print(f"{sampling}: each token is within {shortfall:.3f} nats of float32's likeliest")
+            assert shortfall < BFLOAT16_MARGIN and risen["accepted_tokens"] > 0
+            # The same measure must notice one wrong token.
+            tokens[5][20] += 1
+            assert largest_shortfall(exact, prompts, tokens) > BFLOAT16_MARGIN
 
 
 def test_hangs_and_their_recovery(trained, tmp_path):

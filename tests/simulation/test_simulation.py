@@ -29,7 +29,7 @@ def test_all_work_finishes_and_every_fault_is_named():
 
 @pytest.mark.parametrize("mistake", ["no quarantine", "no confirmation"])
 def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
-    give_up, answer = TransferTracker.give_up, Leases.answer
+    give_up, answer = TransferTracker.give_up, Leases.handle
 
     def give_up_and_reuse(self, request_id):
         sequence = give_up(self, request_id)
@@ -43,7 +43,7 @@ def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
     if mistake == "no quarantine":
         monkeypatch.setattr(TransferTracker, "give_up", give_up_and_reuse)
     else:
-        monkeypatch.setattr(Leases, "answer", confirm_anything)
+        monkeypatch.setattr(Leases, "handle", confirm_anything)
     with pytest.raises(AssertionError, match="Replay"):
         for seed in range(1000):
             simulate(seed)

@@ -46,7 +46,7 @@ class LocalApi:
                     self.reply_to = message.reply_to
                     self.engine.submit(message.request)
                 elif hasattr(message, "request_id"):
-                    self.engine._mail[ActorId(SCHEDULER)].append(message)
+                    self.engine._inboxes[ActorId(SCHEDULER)].append(message)
             if not self.is_paused and (outputs := self.engine.advance()):
                 self.outbox.send(self.reply_to, Outputs(0, outputs))
             await asyncio.sleep(0 if self.engine.is_busy and not self.is_paused else 0.002)

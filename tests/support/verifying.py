@@ -81,7 +81,7 @@ class Verifying:
         state = self._sampler.verify(
             logits, Runs(*run_fields), mask_indices, planned.request_indices, model_inputs, sampled, draft_logits
         )
-        self._scorer.score(logits, sampled, state)
+        self._scorer.compute(logits, sampled, state)
         pending = PendingPass(feeds, sampled, self._scorer.fetch(range(len(feeds)), size), {})
         runs = pending.sampled_ids()
         return runs, pending.logprobs(runs)

@@ -158,7 +158,7 @@ def test_the_side_channel_answers_only_under_its_key_and_skips_junk(monkeypatch)
     for wrong in (replace(source, engine_id="ab" * 32), replace(source, port=free_port())):
         reader.send(wrong.peer, ask)
         assert next_from(reader) == PeerGone(1, wrong.peer)
-    reader._line_to(source.peer).socket.send(b"\xc1 junk")
+    reader._connection_to(source.peer).socket.send(b"\xc1 junk")
     reader.send(source.peer, ask)
     letter = next_from(worker)
     assert letter.body == ask

@@ -1,5 +1,5 @@
 # Two groups that share the experts of a small model, on a CPU. Granite has no MTP head, so lookup drafts for it.
-# Run it with `make serve CONFIG=deploy/dp-ep-laptop.yaml`. docs/parallelism.md has a drill to try on it.
+# Run it with `make serve CONFIG=deploy/dp-ep-laptop.yaml`. docs/fault-tolerance.md has a drill to try on it.
 http_options:
   host: 127.0.0.1
   port: 8000

@@ -39,7 +39,7 @@ class LogprobTable(NamedTuple):
     """One row for each row of logits. Column 0 has the given token's rank and value. An id of -1 ends a short list."""
 
     ids: Tensor  # int32
-    values: Tensor  # float32
+    logprobs: Tensor  # float32; or logits
 
 
 def compute_logprobs_torch(
@@ -64,8 +64,8 @@ def compute_logprobs_torch(
             ids = ((row >= row.topk(count).values[-1]) & (row > -math.inf)).nonzero().flatten()
             ids = ids[row[ids].sort(descending=True, stable=True).indices[:count]]
         out.ids[index, 0] = 1 + (row > row[token]).sum()
-        out.values[index, 0] = math.nan if row.isnan().any() else values[token]
-        out.ids[index, 1 : 1 + len(ids)], out.values[index, 1 : 1 + len(ids)] = ids, values[ids]
+        out.logprobs[index, 0] = math.nan if row.isnan().any() else values[token]
+        out.ids[index, 1 : 1 + len(ids)], out.logprobs[index, 1 : 1 + len(ids)] = ids, values[ids]
 
 
 def _filtered_torch(logits: Tensor, index: int, token: int, state: SamplingState) -> Tensor:
@@ -109,7 +109,7 @@ def _compute_logprobs(
     num_top = tl.load(settings.num_top + request_index, mask=token >= 0, other=-1)
     if num_top >= 0:
         row = open_row(logits, index, state, VOCAB)
-        ids_out, values_out = out.ids + index * WIDTH, out.values + index * WIDTH
+        ids_out, values_out = out.ids + index * WIDTH, out.logprobs + index * WIDTH
         lanes = tl.arange(0, LANES)
         temperature = tl.load(state.filters.temperature + request_index) if PROCESS else tl.full([], 0.0, tl.float32)
         scale = 1 / tl.where(temperature == 0, 1.0, temperature)

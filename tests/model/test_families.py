@@ -55,13 +55,13 @@ CHECKPOINTS = {
 
 def logits_beside_reference(llm, reference_folder, monkeypatch):
     """Over a chunked prefill and then decoding."""
-    seen, draw = [], sampler.draw
+    seen, draw = [], sampler.sample_tokens
 
     def recording(logits, *args):
         seen.append(logits.float().cpu())
         return draw(logits, *args)
 
-    monkeypatch.setattr(sampler, "draw", recording)
+    monkeypatch.setattr(sampler, "sample_tokens", recording)
     prompt = random_prompt(40)
     [output] = tokens_of(llm.generate(prompt, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)))
     reference = load_target(reference_folder)

@@ -96,5 +96,5 @@ class LogprobsProcessor:
 
     def _fetch(self, num_rows: int, width: int, request_indices: frozenset[int]) -> PendingLogprobs:
         return PendingLogprobs(
-            to_host(self.table.ids[:num_rows, :width]), to_host(self.table.values[:num_rows, :width]), request_indices
+            to_host(self.table.ids[:num_rows, :width]), to_host(self.table.logprobs[:num_rows, :width]), request_indices
         )

@@ -4,9 +4,11 @@ WORKERS ?= 2
 CONFIG ?= deploy/quickstart.yaml
 BIN := $(abspath $(VENV))/bin
 LOOPBACK := $(BIN)/python -m outrider.deploy.loopback
+# Tiny models gain nothing from threads, so the cores go to workers.
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(LOOPBACK) $(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 PACKAGES := actors deploy engine kernels models
 
-.PHONY: install tools serve test test-slow test-multi-gpu simulate lint
+.PHONY: install tools serve test test-integration test-slow test-multi-gpu simulate lint
 
 install: $(VENV)/.installed
 
@@ -30,9 +32,11 @@ $(VENV)/agents/.installed: tests/agents.txt
 serve: install
 	@$(LOOPBACK) $(BIN)/python -m outrider.deploy.runtime.quiet run $(CONFIG)
 
-# Tiny models gain nothing from threads, so the cores go to workers.
 test: install
-	OMP_NUM_THREADS=1 $(LOOPBACK) $(BIN)/python -m pytest -m 'not slow and not gpus' -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+	$(PYTEST_IN_PARALLEL) -m 'not integration and not slow and not gpus'
+
+test-integration: install
+	$(PYTEST_IN_PARALLEL) -m 'integration and not slow and not gpus'
 
 test-slow: install tools
 	$(LOOPBACK) $(BIN)/python -m pytest -m slow

@@ -1,5 +1,6 @@
 import os
 from functools import cache
+from pathlib import Path
 
 from outrider.deploy.loopback import loopback_environment
 
@@ -20,6 +21,8 @@ if not torch.cuda.is_available():
     refuse_stray_addresses()
 
 from tests.support import checkpoints, heads
+
+SERVED = Path(__file__).parent / "served"
 
 
 class PlainRoot:
@@ -47,6 +50,8 @@ def pytest_collection_modifyitems(items):
     """A file's tests share fixtures, so one worker takes them. One takes all servers, and starts on them at once."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("served" if item.path.parent.name == "served" else item.path.stem))
+        if item.path.is_relative_to(SERVED):
+            item.add_marker(pytest.mark.integration)
         if is_slow_here(item):
             item.add_marker(pytest.mark.slow)
     yield

@@ -12,6 +12,7 @@ SHARED_KIB = {80: 163, 90: 227, 100: 227}
 # A few kernels spill some hundred bytes. One that spills a whole tile moves more than its inputs.
 MAX_SPILLED_BYTES = 1024
 SLOW = pytest.mark.slow
+pytestmark = pytest.mark.integration
 
 
 # The sampling kernels take most of the time, and their dtype changes only a load.

@@ -199,7 +199,7 @@ class Output(Struct, array_like=True, frozen=True):
     logprobs: list[PositionLogprobs] = []  # for each token, if asked
     prompt_logprobs: list[PositionLogprobs] = []  # in the first output: for each prompt token but the first
     source: KVSource | None = None  # in the last output of a prefill-only request
-    drafts: DraftCounts = DraftCounts()
+    draft_counts: DraftCounts = DraftCounts()
     origin: Origin | None = None  # the ingress sets it on the first output from each engine
     offset: int = 0  # output tokens before these; a gap reveals a lost message
 
@@ -211,7 +211,7 @@ def merge_outputs(outputs: list[Output]) -> Output:
         text="".join(output.text for output in outputs),
         logprobs=[logprobs for output in outputs for logprobs in output.logprobs],
         prompt_logprobs=outputs[0].prompt_logprobs,
-        drafts=sum((output.drafts for output in outputs if output.drafts.steps), DraftCounts()),
+        draft_counts=sum((output.draft_counts for output in outputs if output.draft_counts.steps), DraftCounts()),
         offset=outputs[0].offset,
         origin=next((output.origin for output in reversed(outputs) if output.origin), None),
     )
@@ -323,7 +323,7 @@ class StepPlan(Message, frozen=True):
     header: StepHeader
     new_requests: list[NewRequest]
     entries: list[PlanEntry]
-    depth: int = 0  # the largest `max_drafts` of any entry
+    max_drafts: int = 0  # the largest of any entry
     has_masks: bool = False  # sampling waits for `GrammarMasks`
     awaits_drafts: bool = False  # the forward pass waits for `Drafts`
     max_depth: int = 0  # the scheduler's limit on any request's drafts in this step

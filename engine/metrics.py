@@ -13,10 +13,10 @@ LATENCY_BUCKETS_S = tuple(round(digit * 10.0**power, 4) for power in range(-3, 3
 _SIZE_BUCKETS_BYTES = tuple(2.0**power for power in range(11, 36, 2))
 
 
-def count_buckets(most: int) -> tuple[float, ...]:
+def count_buckets(limit: int) -> tuple[float, ...]:
     """1, 2, 5, 10 and so on, as vLLM has them."""
     return tuple(
-        digit * 10**power for power in range(len(str(most))) for digit in (1, 2, 5) if digit * 10**power <= most
+        digit * 10**power for power in range(len(str(limit))) for digit in (1, 2, 5) if digit * 10**power <= limit
     )
 
 
@@ -109,7 +109,7 @@ class VerifierMetrics(_Series):
         self.drafts = self._counter("vllm:spec_decode_num_drafts", "Runs of draft tokens verified.")
         self.draft_tokens = self._counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified.")
         self.accepted_tokens = self._counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
-        positions = map(str, range(config.depth))
+        positions = map(str, range(config.num_speculative_tokens))
         self.accepted_at = self._counters(
             "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by position.", "position", positions
         )

@@ -226,7 +226,7 @@ class EngineSupervisor:
         self._depth_limit = depth
         for scheduler in self._schedulers() if self._endpoint.is_ready else ():
             scheduler.enqueue.remote(
-                DepthLimit(self._endpoint.epoch, self.pool.config.depth if depth is None else depth)
+                DepthLimit(self._endpoint.epoch, self.pool.config.num_speculative_tokens if depth is None else depth)
             )
 
     async def inject(self, fault: Fault | None) -> None:

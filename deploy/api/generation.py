@@ -122,7 +122,7 @@ class Generation:
 
     async def answer(self, http: HttpRequest, reply: Reply[Any]) -> Response:
         if reply.is_streamed:
-            return _EventStream(self._events(reply, self._news(http, reply)))
+            return _EventStream(self._events(reply, self._outputs(http, reply)))
         # This task is cancelled when the client disconnects.
         await self.collector(http, reply)()
         scoring = reply.requests[0].logprobs
@@ -130,9 +130,9 @@ class Generation:
 
     def collector(self, http: HttpRequest, reply: Reply[Any]) -> Callable[[], Awaitable[None]]:
         """Checks the headers now. The call gives `reply` all its outputs."""
-        return partial(_collect, reply, self._news(http, reply))
+        return partial(_collect, reply, self._outputs(http, reply))
 
-    def _news(self, http: HttpRequest, reply: Reply[Any]) -> AsyncGenerator[OutputBatch, None]:
+    def _outputs(self, http: HttpRequest, reply: Reply[Any]) -> AsyncGenerator[OutputBatch, None]:
         dp_rank, dp_size = http.headers.get(_GROUP_HEADER), self.config.layout.dp_size
         if dp_rank is not None and dp_rank not in map(str, range(dp_size)):
             raise RequestError(f"the header {_GROUP_HEADER} must be a number from 0 to {dp_size - 1}.")

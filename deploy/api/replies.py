@@ -51,8 +51,8 @@ class Reply(ABC, Generic[Body]):
         if self._body.max_tokens == 0:
             output = replace(output, token_ids=[], text="", logprobs=[], finish_reason="length", stop_reason=None)
         self._num_output_tokens += len(output.token_ids)
-        if output.drafts.steps:
-            self._drafts += output.drafts
+        if output.draft_counts.steps:
+            self._drafts += output.draft_counts
         if self._thoughts:
             self._num_reasoning_tokens += self._thoughts[index].add(output.token_ids)
         self._cached_tokens[index] = output.num_cached_tokens if index % self._body.n == 0 else 0

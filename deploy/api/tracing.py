@@ -80,8 +80,8 @@ class Trace:
 
     def note(self, index: int, output: Output) -> None:
         self._num_tokens[index] += len(output.token_ids)
-        if output.drafts.steps:
-            self._drafts += output.drafts
+        if output.draft_counts.steps:
+            self._drafts += output.draft_counts
         self._reasons[index] = output.finish_reason
         if output.origin:
             self._origins[output.origin] = None

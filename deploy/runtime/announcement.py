@@ -9,7 +9,7 @@ def _describe_drafter(config: EngineConfig) -> str:
     has_own_files = speculation.model and (config.draft or config.head)
     source = f" {speculation.model!r}" if has_own_files else ""
     lookup = f" + {speculation.lookup}" if speculation.lookup else ""
-    return f"drafter {config.draft_method}{source}{lookup} (up to {config.depth} tokens)"
+    return f"drafter {config.draft_method}{source}{lookup} (up to {config.num_speculative_tokens} tokens)"
 
 
 def describe_engine(config: EngineConfig, num_blocks: int) -> str:

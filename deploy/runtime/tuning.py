@@ -20,10 +20,10 @@ class Tuning(OptionSchema):
 
 def parse_tuning(user_config: Any, options: Options) -> Tuning:
     tuning = Tuning.parse({} if user_config is None else user_config, "user_config")
-    most = options.speculative_config.num_speculative_tokens if options.speculative_config else 0
-    if (tuning.num_speculative_tokens or 0) > most:
+    limit = options.speculative_config.num_speculative_tokens if options.speculative_config else 0
+    if (tuning.num_speculative_tokens or 0) > limit:
         raise StartupError(
-            f"user_config num_speculative_tokens: the engine was built for at most {most}. "
+            f"user_config num_speculative_tokens: the engine was built for at most {limit}. "
             "Lower it, or raise the one in speculative_config."
         )
     return tuning

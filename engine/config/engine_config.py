@@ -101,13 +101,13 @@ class EngineConfig:
         return self.options.scheduling_policy == "priority"
 
     @property
-    def depth(self) -> int:
+    def num_speculative_tokens(self) -> int:
         speculation = self.options.speculative_config
         return speculation.num_speculative_tokens if speculation else 0
 
     @property
     def adapts_depth(self) -> bool:
-        return self.depth > 0 and self.speculation.enable_adaptive_verification
+        return self.num_speculative_tokens > 0 and self.speculation.enable_adaptive_verification
 
     @property
     def lookup_method(self) -> str:
@@ -133,7 +133,7 @@ class EngineConfig:
     @property
     def max_logit_rows(self) -> int:
         """The most rows of the target's logits in a step."""
-        return min(self.max_batch_rows, self.max_requests * (self.depth + 1))
+        return min(self.max_batch_rows, self.max_requests * (self.num_speculative_tokens + 1))
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.options.block_size)

@@ -15,14 +15,17 @@ class Tags(NamedTuple):
 
 
 class ToolFormat(NamedTuple):
-    """After an opener come JSON objects with a name and arguments, or a name and then its arguments."""
+    """After an opener, the parser takes either form: `{"name": "f", "arguments": {…}}`, or `f {…}`.
 
-    openers: tuple[str, ...]
-    closers: tuple[str, ...] = ()  # in order; a model may leave any out, and so for the next two
+    Each of `closers`, `before_name` and `after_name` lists markers in their order. A model may leave any of them out.
+    """
+
+    openers: tuple[str, ...]  # any one of them starts a call
+    closers: tuple[str, ...] = ()
     before_name: tuple[str, ...] = ()
     after_name: tuple[str, ...] = ()
     tags: Tags | None = None
-    wrappers: tuple[str, ...] = ()  # dropped wherever they stand
+    wrappers: tuple[str, ...] = ()  # around all of a reply's calls; dropped wherever they are
     bare_start: str = ""  # a reply that begins with this may be calls, without an opener
     id_length: int | None = None  # for a chat template that insists on one
     before_id: str = ""  # an id of the model's own may follow the name

@@ -51,8 +51,8 @@ class ModelDrafter:
     def pools(self) -> dict[str, tuple[Tensor, int]]:
         return self._runner.pools()
 
-    def num_computed(self, request_index: int) -> int:
-        return self._states[request_index].num_computed
+    def num_computed(self, index: int) -> int:
+        return self._states[index].num_computed
 
     def begin_step(self, plan: StepPlan, requests: Mapping[int, DraftRequest]) -> None:
         new_requests = {
@@ -60,7 +60,7 @@ class ModelDrafter:
             for new_request in plan.new_requests
             if new_request.request_index in requests
         }
-        self._states |= {request_index: _RequestState(requests[request_index]) for request_index in new_requests}
+        self._states |= {index: _RequestState(requests[index]) for index in new_requests}
         for entry in (entry for entry in plan.entries if entry.new_blocks and entry.request_index in requests):
             state, num_kept = self._states[entry.request_index], 0
             state.blocks += entry.new_blocks
@@ -77,27 +77,25 @@ class ModelDrafter:
     def propose(self, wanted: Mapping[int, int]) -> dict[int, list[int]]:
         """Takes the depths by request index, for requests that are not far behind."""
         depths, catch_ups = {}, []
-        for request_index, depth in wanted.items():
-            token_ids = self._states[request_index].request.token_ids
+        for index, depth in wanted.items():
+            token_ids = self._states[index].request.token_ids
             if (depth := min(depth, self.max_positions - len(token_ids) + 1)) > 0:
-                depths[request_index] = depth
+                depths[index] = depth
         self._announce(list(depths))
-        for request_index, depth in depths.items():
-            state = self._states[request_index]
+        for index, depth in depths.items():
+            state = self._states[index]
             token_ids = state.request.token_ids
-            catch_ups.append(
-                RequestInput(request_index, state.num_computed, token_ids[state.num_computed :].tolist(), 1)
-            )
+            catch_ups.append(RequestInput(index, state.num_computed, token_ids[state.num_computed :].tolist(), 1))
             state.num_computed, state.num_counted = len(token_ids) + depth - 1, len(token_ids)
 
         # Each pass takes its input from the previous one on the device, so all are launched before any is read.
         passes = self._launch(catch_ups)
         for level in range(1, max(depths.values(), default=0)):
-            deeper = [request_index for request_index in depths if depths[request_index] > level]
+            deeper = [index for index in depths if depths[index] > level]
             passes += self._launch(
-                [RequestInput(request_index, ON_DEVICE, [ON_DEVICE], 1, is_committed=False) for request_index in deeper]
+                [RequestInput(index, ON_DEVICE, [ON_DEVICE], 1, is_committed=False) for index in deeper]
             )
-        drafts: dict[int, list[int]] = {request_index: [] for request_index in depths}
+        drafts: dict[int, list[int]] = {index: [] for index in depths}
         for inputs, pending in passes:
             for request_input, sampled in zip(inputs, pending.sampled_ids(), strict=True):
                 # Once sampling has failed, the request's later passes yield nothing.
@@ -106,19 +104,19 @@ class ModelDrafter:
 
     def end_step(self, request_indices: list[int], catch_up_ends: Mapping[int, int]) -> None:
         """Call it once the step's result is known. Catching up earlier would delay the first token on a shared GPU."""
-        for request_index in request_indices:
+        for index in request_indices:
             # The KV up to the last token is valid, since those drafts were accepted.
-            state = self._states[request_index]
+            state = self._states[index]
             state.num_computed = min(state.num_computed, len(state.request.token_ids) - 1)
         chunks = []
-        for request_index, end in catch_up_ends.items():
-            state, end = self._states[request_index], min(end, self.max_positions)
+        for index, end in catch_up_ends.items():
+            state, end = self._states[index], min(end, self.max_positions)
             if (start := state.num_computed) < end:
-                chunks.append(RequestInput(request_index, start, state.request.token_ids[start:end].tolist(), 0))
+                chunks.append(RequestInput(index, start, state.request.token_ids[start:end].tolist(), 0))
                 state.num_computed = end
         self._announce([chunk.request_index for chunk in chunks])
         self._launch(chunks)
-        for state in (self._states[request_index] for request_index in request_indices):
+        for state in (self._states[index] for index in request_indices):
             num_full = state.num_computed // self._block_size
             for block in state.blocks[state.num_marked_blocks : num_full]:
                 self._is_written[block] = True
@@ -127,8 +125,8 @@ class ModelDrafter:
     def _announce(self, request_indices: list[int]) -> None:
         """Sends the device the new requests and blocks that it has missed."""
         new_requests, entries = [], []
-        for request_index in request_indices:
-            state = self._states[request_index]
+        for index in request_indices:
+            state = self._states[index]
             new_request, token_ids = state.request.new_request, state.request.token_ids
             if state.num_counted is None or len(token_ids) - state.num_counted > _MAX_UNCOUNTED:
                 sampling = (
@@ -141,9 +139,7 @@ class ModelDrafter:
                 )
                 state.num_counted, state.num_announced_blocks = len(token_ids), 0
             new_blocks = state.blocks[state.num_announced_blocks :]
-            entries.append(
-                PlanEntry(request_index, start=0, num_tokens=0, max_drafts=0, samples=False, new_blocks=new_blocks)
-            )
+            entries.append(PlanEntry(index, start=0, num_tokens=0, max_drafts=0, samples=False, new_blocks=new_blocks))
             state.num_announced_blocks = len(state.blocks)
         self._runner.apply(new_requests, entries)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ...kernels.sampling.limits import ON_DEVICE
 from ..config.engine_config import EngineConfig
 from ..config.parallel import SCHEDULER, TARGET
-from ..messages import DECODING, DepthByRequest, DraftLengths, Drafts, Message, StepPlan, StepResult, Timings
+from ..messages import DECODING, DepthByRequest, DraftLengths, Drafts, Message, PlanEntry, StepPlan, StepResult, Timings
 from ..metrics import DraftMetrics
 from ..role import Epoch, MemoryFootprint, Role, RoleContext
 from .adaptive.planner import Planner, as_depths
@@ -25,10 +25,7 @@ if TYPE_CHECKING:
     from ..transfer.worker import TransferWorker
     from .draft_model import ModelDrafter
 
-LOOKUPS = {
-    "ngram": (".ngram", "NgramDrafter"),
-    "suffix": (".suffix", "SuffixDrafter"),
-}
+LOOKUPS = {"ngram": (".ngram", "NgramDrafter"), "suffix": (".suffix", "SuffixDrafter")}
 # A draft model that is at most this far behind catches up within its first draft pass.
 _NEAR_TOKENS = 8
 # While lookups are off, about this many in a step are still made, to keep their acceptance rate known.
@@ -48,6 +45,10 @@ class _Step:
     model_depths: dict[int, int] = field(default_factory=dict)
     to_catch_up: list[int] = field(default_factory=list)  # requests that the draft model should catch up on
     looks_up: bool = False
+
+    @property
+    def decoding(self) -> list[PlanEntry]:
+        return [each for each in self.plan.entries if each.start == DECODING and each.request_index in self.requests]
 
 
 class DraftRole(Role):
@@ -127,14 +128,7 @@ class DraftRole(Role):
                     new_request, array("i", new_request.token_ids), prediction
                 )
         request_indices = (entry.request_index for entry in plan.entries)
-        step = _Step(
-            plan,
-            {
-                request_index: self._requests[request_index]
-                for request_index in request_indices
-                if request_index in self._requests
-            },
-        )
+        step = _Step(plan, {index: self._requests[index] for index in request_indices if index in self._requests})
         step.looks_up = self._lookup is not None or any(each.prediction for each in step.requests.values())
         self._planner.begin_step(plan)
         if self._model:
@@ -142,9 +136,7 @@ class DraftRole(Role):
         # If the result is already here, the target ran without these drafts, and this role only catches up.
         if plan.awaits_drafts and not self._results:
             drafts = self._draft(step)
-            predicted = [
-                request_index for request_index in step.looked_up if step.proposals[request_index].is_predicted
-            ]
+            predicted = [index for index in step.looked_up if step.proposals[index].is_predicted]
             self.send(self.group_peer(TARGET), Drafts(self.epoch, plan.header.step, drafts, predicted))
         elif step.looks_up and self._planner.adapts and not self.config.speculation.synthetic_rates:
             self._try_lookups(step)
@@ -164,41 +156,44 @@ class DraftRole(Role):
             if entry.neural_drafts and entry.request_index in step.requests and not self._lag(entry.request_index)
         }
 
-    def _lag(self, request_index: int) -> int:
-        behind = (
-            len(self._requests[request_index].token_ids) - self._model.num_computed(request_index) if self._model else 0
-        )
+    def _lag(self, index: int) -> int:
+        """The tokens that a draft model must catch up on before it can draft for this request."""
+        if self._model is None:
+            return 0
+        behind = len(self._requests[index].token_ids) - self._model.num_computed(index)
         return behind if behind > _NEAR_TOKENS else 0
 
     def _draft(self, step: _Step) -> list[list[int]]:
-        # The scheduler ran ahead, so a request may have less room than the plan assumed.
-        entries = [each for each in step.plan.entries if each.start == DECODING and each.request_index in step.requests]
-        most = {
-            entry.request_index: min(entry.max_drafts, step.requests[entry.request_index].room) for entry in entries
-        }
-        neural = self._neural_counts(step)
+        """For each request, a lookup's drafts if they are likelier, and otherwise the neural drafter's."""
+        counts = self._neural_counts(step)
         if step.looks_up:
-            step.proposals = {
-                request_index: self._propose(step.requests[request_index], self._most(step, request_index))
-                for request_index in most
-            }
-            chosen = self._planner.choose_lookups(step.proposals, neural)
-            step.looked_up = {
-                request_index: tokens[: most[request_index]]
-                for request_index, tokens in chosen.items()
-                if most[request_index]
-            }
-        neural = {
-            request_index: count
-            for request_index, count in neural.items()
-            if count and request_index not in step.looked_up
-        }
-        if self._model:
-            step.model_depths, drafts = neural, self._model.propose(neural)
-        else:
-            drafts = {request_index: [ON_DEVICE] * count for request_index, count in neural.items()}
-        drafts |= step.looked_up
+            step.looked_up = self._lookup_drafts(step, counts)
+        counts = {index: count for index, count in counts.items() if count and index not in step.looked_up}
+        drafts = self._neural_drafts(step, counts) | step.looked_up
         return [drafts.get(entry.request_index, []) for entry in step.plan.entries]
+
+    def _neural_drafts(self, step: _Step, counts: dict[int, int]) -> dict[int, list[int]]:
+        if self._model is None:
+            return {index: [ON_DEVICE] * count for index, count in counts.items()}
+        step.model_depths = counts
+        return self._model.propose(counts)
+
+    def _lookup_drafts(self, step: _Step, neural_counts: dict[int, int]) -> dict[int, list[int]]:
+        chosen, drafts = self._look_up(step, neural_counts), {}
+        for entry in step.decoding:
+            # The scheduler ran ahead, so a request may have less room than the plan assumed.
+            limit = min(entry.max_drafts, step.requests[entry.request_index].room)
+            if limit and entry.request_index in chosen:
+                drafts[entry.request_index] = chosen[entry.request_index][:limit]
+        return drafts
+
+    def _look_up(self, step: _Step, neural_counts: dict[int, int]) -> dict[int, list[int]]:
+        """Proposals may be longer than the plan's rows, so that the policy learns whether more would pay."""
+        for entry in step.decoding:
+            request = step.requests[entry.request_index]
+            limit = min(step.plan.max_depth, request.new_request.max_drafts, request.room)
+            step.proposals[entry.request_index] = self._propose(request, limit)
+        return self._planner.choose_lookups(step.proposals, neural_counts)
 
     def _propose(self, request: DraftRequest, count: int) -> Proposal:
         predicted = Proposal([])
@@ -210,24 +205,10 @@ class DraftRole(Role):
         found = self._lookup.propose(request, count)
         return predicted if predicted.token_ids and predicted.match_len >= found.match_len else found
 
-    @staticmethod
-    def _most(step: _Step, request_index: int) -> int:
-        request = step.requests[request_index]
-        return min(step.plan.max_depth, request.new_request.max_drafts, request.room)
-
     def _try_lookups(self, step: _Step) -> None:
-        request_indices = [
-            each.request_index
-            for each in step.plan.entries
-            if each.start == DECODING and each.request_index in step.requests
-        ]
-        if step.plan.header.step % (1 + len(request_indices) // _TRIAL_LOOKUPS) == 0:
-            most = {request_index: self._most(step, request_index) for request_index in request_indices}
-            step.proposals = {
-                request_index: self._propose(step.requests[request_index], count)
-                for request_index, count in most.items()
-            }
-            self._planner.choose_lookups(step.proposals, self._neural_counts(step))
+        """Makes proposals that are only scored, in a step that does not wait for any."""
+        if step.plan.header.step % (1 + len(step.decoding) // _TRIAL_LOOKUPS) == 0:
+            self._look_up(step, self._neural_counts(step))
 
     def _recommend_depths(self, step: _Step) -> None:
         """Runs the policy. It also picks the requests that a draft model catches up on."""
@@ -263,8 +244,8 @@ class DraftRole(Role):
         if self._model:
             self._model.end_step(list(step.requests), catch_up_ends)
         if self._lookup:
-            for request_index, count in gains.items():
-                self._lookup.learn(step.requests[request_index], count)
+            for index, count in gains.items():
+                self._lookup.learn(step.requests[index], count)
         self._planner.note_acceptance(step.plan, result, step.proposals, step.looked_up)
         self._planner.note_time(step.plan, result, list(step.model_depths.values()), bool(catch_up_ends))
         self._num_ended += 1
@@ -283,7 +264,7 @@ class DraftRole(Role):
                 gaps.append((end - self._model.num_computed(entry.request_index), entry.request_index))
                 room += entry.num_tokens if is_prompt else 0
         room += self._planner.max_catch_up() if gaps else 0
-        for gap, request_index in sorted(gaps):
+        for gap, index in sorted(gaps):
             if (count := min(gap, room)) > 0:
-                ends[request_index], room = self._model.num_computed(request_index) + count, room - count
+                ends[index], room = self._model.num_computed(index) + count, room - count
         return ends

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata, Tiling
 from ...kernels.inputs.head_rows import DraftingRows, ExtendRows, HeadBounds, TargetRows, advance_drafts, prepare_extend
 from ...kernels.inputs.progress import ModelInputs
-from ...kernels.sampling.ratio_rule import DraftLogits
+from ...kernels.sampling.rejection_sample import DraftLogits
 from ...models.cache import new_cache
 from ...models.decoder import Decoder
 from ...models.heads.head import HeadPass, run_head
@@ -73,7 +73,7 @@ class HeadRunner:
         )
         self.draft_logits = None
         if config.speculation.uses_ratio_rule and target.parallel.is_leader:
-            shape = (request_state.padding_index + 1, config.depth)
+            shape = (request_state.padding_index + 1, config.num_speculative_tokens)
             self.draft_logits = DraftLogits(floats(*shape, vocab_size), ints(shape))
 
     def allocate(self, num_blocks: int) -> None:
@@ -88,7 +88,9 @@ class HeadRunner:
             graphs.capture((kind, size), partial(self._extend, rows, size, tiling, kind == "fill", is_padded=True))
         if size <= len(self._sampled):
             self._drafting_table.upload(stage_drafting([], size, self._request_state.padding_index))
-            for key, work in dict(self._draft_pass(size, level) for level in range(self._config.depth)).items():
+            for key, work in dict(
+                self._draft_pass(size, level) for level in range(self._config.num_speculative_tokens)
+            ).items():
                 graphs.capture(key, work)
 
     def extend(
@@ -125,7 +127,7 @@ class HeadRunner:
         return [work for _, work in passes]
 
     def _extend_tiling(self, inputs: Sequence[RequestInput], num_rows: int) -> Tiling:
-        return tiling_for(self._attention, self._last_states, num_rows, self._config.depth + 1, inputs)
+        return tiling_for(self._attention, self._last_states, num_rows, self._config.num_speculative_tokens + 1, inputs)
 
     def _draft_pass(self, size: int, level: int) -> tuple[Hashable, Callable[[], None]]:
         if level == 0:
@@ -194,7 +196,7 @@ class HeadRunner:
         tiles = (self._tile_starts[:size], rows.is_live)
         tiling = tiling_for(self._attention, self._last_states, size, 1, [])
         # A stage that has drafted is skipped, unless the depth wraps round to it again.
-        stages = range(drafting_stage if self._config.depth == num_stages else 0, num_stages)
+        stages = range(drafting_stage if self._config.num_speculative_tokens == num_stages else 0, num_stages)
         outputs = {}
         for stage in stages:
             states = self._fed_back[stage - 1, :size]
@@ -227,7 +229,8 @@ class HeadRunner:
                 self._request_state.padding_index,
             )
             places = (
-                request_indices * self._config.depth + self._model_inputs.positions[:size] % self._config.depth
+                request_indices * self._config.num_speculative_tokens
+                + self._model_inputs.positions[:size] % self._config.num_speculative_tokens
             ).long()
             self.draft_logits.logits.flatten(0, 1).index_copy_(0, places, logits)
             self.draft_logits.forced.flatten().index_copy_(0, places, self._sampler.state.rows.forced[:size])

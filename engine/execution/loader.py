@@ -103,5 +103,5 @@ def _warm_up(runner: ModelRunner, config: EngineConfig, query_len: int) -> None:
             for num_requests in (max_logit_rows // length, 1):
                 runner.launch([_dummy_input(runner, length, length)] * num_requests, use_graph=False).sampled_ids()
     inputs = [_dummy_input(runner, 1, 1)._replace(next_drafts=1)] * config.max_requests
-    for run_pass in runner.draft_passes(inputs, config.depth):
+    for run_pass in runner.draft_passes(inputs, config.num_speculative_tokens):
         run_pass()

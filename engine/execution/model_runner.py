@@ -30,7 +30,7 @@ from .batch.request_state import RequestState
 from .batch.tiling import nearest_query_len, query_len_choices, tiling_for
 from .cuda_graphs import GraphSet
 from .head_runner import HeadRunner
-from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor
+from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor, PendingLogprobs
 from .sampling.pending import PendingPass
 from .sampling.sampler import Sampler
 
@@ -77,7 +77,10 @@ class ModelRunner:
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._graphs: GraphSet | None = None
 
-        max_blocks, head_depth = config.blocks_for(config.max_model_len), config.depth if config.head else 0
+        max_blocks, head_depth = (
+            config.blocks_for(config.max_model_len),
+            config.num_speculative_tokens if config.head else 0,
+        )
         self.request_state = RequestState(config.max_requests, max_blocks, source.max_len, device, head_depth)
         self._states = None
         if self._spec.recurrent:
@@ -176,7 +179,7 @@ class ModelRunner:
         pending = self.sample(forward_pass, {})
         self.extend(forward_pass, True)
         for run_pass in self.draft_passes(
-            inputs, min(self._config.depth, max(request_input.next_drafts for request_input in inputs))
+            inputs, min(self._config.num_speculative_tokens, max(request_input.next_drafts for request_input in inputs))
         ):
             run_pass()
         return pending
@@ -206,8 +209,8 @@ class ModelRunner:
             self._run_model(num_rows, num_tiles, tiling, is_padded)
         return ForwardPass(inputs, num_rows, graphs, is_padded)
 
-    def captured(self) -> tuple[torch.Tensor, ModelInputs]:
-        """The current pass's hidden states to capture, with each row's token and position."""
+    def hidden_states_to_save(self) -> tuple[torch.Tensor, ModelInputs]:
+        """The current pass's hidden states to save, with each row's token and position."""
         return self._aux_states.for_capture, self._model_inputs
 
     def set_masks(self, masks: np.ndarray) -> None:
@@ -226,23 +229,21 @@ class ModelRunner:
                 self._verify(size)
         request_indices = [request_input.request_index for request_input in inputs if request_input.num_logits]
         logprobs = self._logprobs.fetch(request_indices, num_logits) if self._logprobs else None
-        prompt_logprobs, first = {}, 0
-        for request_input in inputs:
-            if request_input.logprob_token_ids:
-                # Every TP rank computes its part of these logits, though only rank 0 reads them.
-                slices = map(
-                    self._model.logits,
-                    self._hidden[first : first + len(request_input.logprob_token_ids)].split(PROMPT_SLICE_ROWS),
-                )
+        return PendingPass(inputs, self._sampled[:num_logits], logprobs, self._prompt_logprobs(inputs))
+
+    def _prompt_logprobs(self, inputs: Sequence[RequestInput]) -> dict[int, list[PendingLogprobs]]:
+        found, first = {}, 0
+        for each in inputs:
+            if each.logprob_token_ids:
+                slices = self._hidden[first : first + len(each.logprob_token_ids)].split(PROMPT_SLICE_ROWS)
                 if self._logprobs:
-                    prompt_logprobs[request_input.request_index] = self._logprobs.compute_for_prompt(
-                        request_input, slices
-                    )
+                    found[each.request_index] = self._logprobs.compute_for_prompt(each, map(self._model.logits, slices))
                 else:
-                    for _ in slices:
-                        pass
-            first += len(request_input.token_ids)
-        return PendingPass(inputs, self._sampled[:num_logits], logprobs, prompt_logprobs)
+                    # Only TP rank 0 reads the logits, but every rank must enter their all-gather.
+                    for states in slices:
+                        self._model.logits(states)
+            first += len(each.token_ids)
+        return found
 
     def extend(self, forward_pass: ForwardPass, is_drafting: bool) -> None:
         """Launches the draft head's extend pass, if there is a head."""
@@ -303,7 +304,7 @@ class ModelRunner:
         state = self._sampler.verify(
             logits, runs, mask_indices, request_indices, self._model_inputs, sampled, draft_logits
         )
-        if self._is_target and self._config.depth:
+        if self._is_target and self._config.num_speculative_tokens:
             self._parallel.trace.count_drafts(sampled, runs, self._model_inputs.slot_mapping)
         if self._logprobs:
             self._logprobs.compute(logits, sampled, state)

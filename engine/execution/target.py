@@ -58,6 +58,14 @@ class _LaunchedStep(NamedTuple):
     snapshot: Snapshot | None
 
 
+class _HeadDrafts(NamedTuple):
+    """A step's drafts, while those that a head made are being copied from the device."""
+
+    plan: StepPlan
+    planned: list[list[int]]  # with ON_DEVICE for the head's
+    copy: HostCopy
+
+
 class TargetRank(Role):
     def __init__(self, config: EngineConfig, context: RoleContext) -> None:
         super().__init__(config, context)
@@ -79,7 +87,9 @@ class TargetRank(Role):
         # Before the weights, so that a bad directory is reported at once.
         if config.capture and self._parallel.is_leader:
             self.recorder = Recorder(config)
-        loaded = load_model(config, config.target, self._parallel, query_len=config.depth + 1, is_target=True)
+        loaded = load_model(
+            config, config.target, self._parallel, query_len=config.num_speculative_tokens + 1, is_target=True
+        )
         self._runner, self._times = loaded.runner, loaded.times
         self._trace.enter(0, Phase.ENDED)  # compiles the trace kernel
         return loaded.footprint
@@ -90,21 +100,23 @@ class TargetRank(Role):
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
+        # A step is queued, then has its forward pass launched, then its sampling, and is then reported.
         self._plans: deque[StepPlan] = deque()
-        self._proposed: dict[int, Drafts] = {}
-        self._predicted_indices: dict[int, list[int]] = {}
-        self._drafts: dict[int, list[list[int]]] = {}  # by step: the drafts that it verifies
-        self._head_drafts: deque[tuple[StepPlan, list[list[int]], HostCopy]] = deque()
-        self._masks: dict[int, GrammarMasks] = {}
-        self._mask_memory: MaskMemory | None = None
         self._begun: _BegunStep | None = None
         self._launched: deque[_LaunchedStep] = deque()
-        self._num_begun = self._num_finished = 0
-        self._new_requests: dict[int, NewRequest] = {}
-        self._has_draft_role = self.config.depth > 0
-        is_awaited = self.config.layout.is_dp_ep
+        self._num_forwards = self._num_samplings = 0  # launched
+        # By step.
+        self._proposed: dict[int, Drafts] = {}  # from the draft role, for a step that is yet to run
+        self._drafts: dict[int, list[list[int]]] = {}  # those that the step did verify
+        self._predicted_indices: dict[int, list[int]] = {}
+        self._masks: dict[int, GrammarMasks] = {}
+        self._head_drafts: deque[_HeadDrafts] = deque()
+        self._mask_memory: MaskMemory | None = None
+        self._new_requests: dict[int, NewRequest] = {}  # by request index
+        self._has_draft_role = self.config.num_speculative_tokens > 0
+        is_dp_ep = self.config.layout.is_dp_ep
         self._wait_budgets: dict[Awaited, WaitBudget | SilenceTimer] = {
-            Awaited.DRAFTS: WaitBudget(self.clock, adapts=True) if is_awaited else SilenceTimer(self.clock),
+            Awaited.DRAFTS: WaitBudget(self.clock, adapts=True) if is_dp_ep else SilenceTimer(self.clock),
             Awaited.MASKS: WaitBudget(self.clock, adapts=False),
         }
         # Seeded, so that all TP ranks draw the same numbers.
@@ -140,11 +152,11 @@ class TargetRank(Role):
             self._plans.append(message)
         elif isinstance(message, Drafts):
             self._wait_budgets[Awaited.DRAFTS].note_answer(message.step)
-            if message.step >= self._num_begun:
+            if message.step >= self._num_forwards:
                 self._proposed[message.step] = message
         elif isinstance(message, GrammarMasks):
             self._wait_budgets[Awaited.MASKS].note_answer(message.step)
-            if message.step >= self._num_finished:
+            if message.step >= self._num_samplings:
                 self._masks[message.step] = message
         elif isinstance(message, DrafterLost):
             self._has_draft_role = False
@@ -161,7 +173,7 @@ class TargetRank(Role):
             self._begun = None
         self._report()
         if self._transfer:
-            self._transfer.tick(self._num_finished)
+            self._transfer.tick(self._num_samplings)
         if self.recorder and (status := self.recorder.status(self.epoch)):
             self.send(self.group_peer(SCHEDULER), status)
         return bool(self._launched or self._head_drafts) or self._can_forward()
@@ -188,7 +200,7 @@ class TargetRank(Role):
         return can_gain and self._wait_budgets[awaited].is_spent(plan.header.step)
 
     def _report(self) -> None:
-        while self._head_drafts and self._head_drafts[0][-1].is_ready():
+        while self._head_drafts and self._head_drafts[0].copy.is_ready():
             plan, drafts, copy = self._head_drafts.popleft()
             on_device = copy.read()[[entry.request_index for entry in plan.entries]].tolist()
             made = []
@@ -203,10 +215,15 @@ class TargetRank(Role):
                 self.send(
                     self.group_peer(DRAFT), StepResult(self.epoch, step, sampled_ids, num_drafts, time_s=self.clock())
                 )
-            logprobs = (pending.logprobs(sampled_ids), pending.prompt_logprobs())
-            is_out_of_step, predicted = self._trace.saw_mismatch, self._predicted_indices.pop(step, [])
             result = StepResult(
-                self.epoch, step, sampled_ids, num_drafts, *logprobs, is_out_of_step, predicted_indices=predicted
+                epoch=self.epoch,
+                step=step,
+                sampled_ids=sampled_ids,
+                num_drafts=num_drafts,
+                logprobs=pending.logprobs(sampled_ids),
+                prompt_logprobs=pending.prompt_logprobs(),
+                is_out_of_step=self._trace.saw_mismatch,
+                predicted_indices=self._predicted_indices.pop(step, []),
             )
             self.send(self.group_peer(VERIFIER), result)
             if self.recorder and snapshot:
@@ -214,7 +231,7 @@ class TargetRank(Role):
 
     def _record_drafts(self, plan: StepPlan, drafts: list[list[int]]) -> None:
         self._drafts[plan.header.step] = drafts
-        if plan.depth and plan.has_masks:
+        if plan.max_drafts and plan.has_masks:
             self.send(self.group_peer(VERIFIER), Drafts(self.epoch, plan.header.step, drafts))
 
     def _take_drafts(self, plan: StepPlan) -> list[list[int]]:
@@ -228,18 +245,18 @@ class TargetRank(Role):
             self._predicted_indices[step] = proposed.predicted_indices
         for actor_id in self.config.layout.ranks_of(self.actor_id.dp_rank)[1:] if plan.awaits_drafts else ():
             self.send(actor_id, Drafts(self.epoch, step, drafts))
-        if plan.depth and self.config.head:
+        if plan.max_drafts and self.config.head:
             # The pass reads a head's drafts on the device. The host needs them only for masks and counts.
-            self._head_drafts.append((plan, drafts, HostCopy(self._runner.request_state.progress.drafts)))
+            self._head_drafts.append(_HeadDrafts(plan, drafts, HostCopy(self._runner.request_state.progress.drafts)))
             self._report()
         else:
             self._record_drafts(plan, drafts)
         return drafts
 
     def _launch_forward(self, plan: StepPlan) -> None:
-        if not self._num_begun and self._times and self._has_draft_role:
+        if not self._num_forwards and self._times and self._has_draft_role:
             self.send(self.group_peer(DRAFT), Timings(self.epoch, *self._times))
-        self._num_begun = plan.header.step + 1
+        self._num_forwards = plan.header.step + 1
         drafts = self._take_drafts(plan)
         for new_request in plan.new_requests:
             self._new_requests[new_request.request_index] = new_request
@@ -251,12 +268,12 @@ class TargetRank(Role):
         forward_pass, snapshot = self._runner.forward(inputs, header.use_graph, header.rows, mean_rows), None
         if self.recorder:
             new_requests = [self._new_requests[entry.request_index] for entry in plan.entries]
-            snapshot = self.recorder.take(new_requests, inputs, *self._runner.captured())
+            snapshot = self.recorder.take(new_requests, inputs, *self._runner.hidden_states_to_save())
         self._begun = _BegunStep(plan, forward_pass, snapshot)
 
     def _launch_sampling(self, plan: StepPlan, forward_pass: ForwardPass, snapshot: Snapshot | None) -> None:
         header = plan.header
-        self._num_finished = header.step + 1
+        self._num_samplings = header.step + 1
         self._enter(plan, Phase.VERIFY)
         pending = self._runner.sample(forward_pass, self._mask_indices(plan, forward_pass))
         if self._parallel.is_leader:

@@ -56,7 +56,7 @@ def measure_times(
     runner.allocate(num_blocks := config.blocks_for(context + 1))
     for pool, _ in runner.pools().values():
         pool.zero_()
-    depth, padding = min(2, config.depth), runner.request_state.padding_index
+    depth, padding = min(2, config.num_speculative_tokens), runner.request_state.padding_index
     sizes = config.graph_sizes or sorted({min(rows, config.max_logit_rows) for rows in _EAGER_ROWS[config.device]})
     steps = []
     for size in sizes:

@@ -58,7 +58,9 @@ class RequestFactory:
         stops = StopRules(params.stop, params.stop_token_ids, params.ignore_eos, params.include_stop_str_in_output)
         if params.priority and not config.has_priorities:
             raise RequestError("priority needs a server whose scheduling_policy is 'priority'.", "priority")
-        asked_depth = params.speculation.max_draft_tokens
+        max_drafts = config.num_speculative_tokens
+        if params.speculation.max_draft_tokens is not None:
+            max_drafts = min(max_drafts, params.speculation.max_draft_tokens)
         seed = self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
         first = Request(
             request_id=uuid.uuid4().hex,
@@ -69,7 +71,7 @@ class RequestFactory:
             processing=self._processing(params, thought),
             logprobs=self._logprobs_request(params),
             grammar=self._grammar(params, may_think),
-            max_drafts=config.depth if asked_depth is None else min(asked_depth, config.depth),
+            max_drafts=max_drafts,
             skip_special_tokens=params.skip_special_tokens,
             cache_salt=params.cache_salt,
             arrival_time_s=time.time(),
@@ -104,8 +106,12 @@ class RequestFactory:
         config = self._config
         if params.prediction is None:
             return []
-        if not config.depth or config.speculation.uses_ratio_rule:
-            lack = "does not go with this server's ratio rule" if config.depth else "needs a speculative_config"
+        if not config.num_speculative_tokens or config.speculation.uses_ratio_rule:
+            lack = (
+                "does not go with this server's ratio rule"
+                if config.num_speculative_tokens
+                else "needs a speculative_config"
+            )
             raise RequestError(f"prediction is a source of drafts, and {lack}. Remove it.", "prediction")
         text = params.prediction.text[: config.max_model_len * _PREDICTED_CHARS_PER_TOKEN]
         return [token for token in self.vocabulary.encode(text) if token < self._vocab_size]
@@ -121,12 +127,12 @@ class RequestFactory:
         if len(prompt_ids) >= limit:
             raise ContextOverflow(f"{len(prompt_ids)} tokens > {limit - 1} maximum, so a reply has no room", limit)
         wanted = params.max_tokens or max(default_max_tokens or config.default_max_tokens or limit, params.min_tokens)
-        most = min(limit - len(prompt_ids), config.max_output_tokens or limit)
-        if params.min_tokens > most:
+        room = min(limit - len(prompt_ids), config.max_output_tokens or limit)
+        if params.min_tokens > room:
             raise RequestError(
-                f"min_tokens exceeds the {most} tokens that this reply can have. Lower it.", "min_tokens"
+                f"min_tokens exceeds the {room} tokens that this reply can have. Lower it.", "min_tokens"
             )
-        return len(prompt_ids) + min(wanted, most)
+        return len(prompt_ids) + min(wanted, room)
 
     def check_tokens(self, token_ids: Iterable[int], param: str) -> None:
         for token in token_ids:
@@ -187,11 +193,11 @@ class RequestFactory:
         return sequences
 
     def _logprobs_request(self, params: SamplingParams) -> LogprobsRequest:
-        most = self._config.options.max_logprobs
+        limit = self._config.options.max_logprobs
         for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > most:
+            if (getattr(params, name) or 0) > limit:
                 param = params.name_of(name)
-                raise RequestError(f"{param} exceeds this server's max_logprobs, {most}. Lower it.", param)
+                raise RequestError(f"{param} exceeds this server's max_logprobs, {limit}. Lower it.", param)
         num_top = params.logprobs if params.logprobs is not None else 0 if params.logprob_token_ids else -1
         return LogprobsRequest(
             num_top, params.logprob_token_ids, -1 if params.prompt_logprobs is None else params.prompt_logprobs

@@ -46,26 +46,31 @@ def _with_rewritten_schemas(lark: str, is_compact: bool) -> str:
     return "".join(parts) + lark[end:]
 
 
-def _translate(asked: StructuredOutputs, is_compact: bool) -> str:
-    if asked.regex is not None:
-        return grammar_from("regex", asked.regex)
-    if asked.choice is not None:
+def _translate(requested: StructuredOutputs, is_compact: bool) -> str:
+    if requested.regex is not None:
+        return grammar_from("regex", requested.regex)
+    if requested.choice is not None:
         # Lark's strings are JSON's, but for one control character.
-        literals = (json.dumps(each, ensure_ascii=False).replace("\x7f", "\\u007f") for each in asked.choice)
+        literals = (json.dumps(each, ensure_ascii=False).replace("\x7f", "\\u007f") for each in requested.choice)
         # As one terminal: the parser would have to follow each alternative of a rule apart.
         return grammar_from("lark", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
-    if asked.grammar is not None:
-        return grammar_from("grammar", _with_rewritten_schemas(asked.grammar, is_compact))
-    schema = {"type": "object"} if asked.json_schema is None else asked.json_schema
+    if requested.grammar is not None:
+        return grammar_from("grammar", _with_rewritten_schemas(requested.grammar, is_compact))
+    schema = {"type": "object"} if requested.json_schema is None else requested.json_schema
     return grammar_from("json_schema", _schema_text(schema, is_compact))
 
 
-def grammar_source(asked: StructuredOutputs, tokenizer: LLTokenizer | str, param: str, is_compact: bool = False) -> str:
+def grammar_source(
+    requested: StructuredOutputs, tokenizer: LLTokenizer | str, param: str, is_compact: bool = False
+) -> str:
     """Not yet compiled."""
     if isinstance(tokenizer, str):
         raise RequestError(f"{param}: this model's tokenizer does not support it ({tokenizer}).", param)
     try:
-        if len(source := _translate(asked, is_compact or asked.disable_any_whitespace)) > MAX_GRAMMAR_CHARACTERS:
+        if (
+            len(source := _translate(requested, is_compact or requested.disable_any_whitespace))
+            > MAX_GRAMMAR_CHARACTERS
+        ):
             raise ValueError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters. Shorten it.")
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{param} is invalid: {str(error)[:_LONGEST_ERROR]}", param) from None

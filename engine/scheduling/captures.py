@@ -28,7 +28,7 @@ class CaptureTracker:
         request, scheduler = sequence.request, self._scheduler
         if sequence.is_captured and request.capture:
             # The last token is never an input, so it has no hidden state.
-            token_ids = sequence.token_ids[:-1] if sequence.is_finished else []
+            token_ids = sequence.token_ids[:-1] if sequence.finished_normally else []
             spans = [*request.capture.loss_spans, (len(request.prompt_ids), len(token_ids))]
             end = RecordEnd(scheduler.epoch, request.request_id, token_ids, replace(request.capture, loss_spans=spans))
             scheduler.send(scheduler.group_peer(TARGET), end)

@@ -20,15 +20,15 @@ class StepDepth(NamedTuple):
 class DepthController:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self.depth_limit = config.depth  # the operator's, which survives rebuilds
-        self.max_depth = config.depth  # for this step's batch size
+        self.depth_limit = config.num_speculative_tokens  # the operator's, which survives rebuilds
+        self.max_depth = config.num_speculative_tokens  # for this step's batch size
         self.reset()
 
     def reset(self) -> None:
         config = self._config
-        self.has_draft_role = config.depth > 0
+        self.has_draft_role = config.num_speculative_tokens > 0
         # An adaptive engine has no drafts until the policy recommends some.
-        depth = 0 if config.adapts_depth else config.depth
+        depth = 0 if config.adapts_depth else config.num_speculative_tokens
         self._neural = DepthByRequest(depth if config.head or config.draft else 0)
         self._lookup = DepthByRequest(depth if config.lookup_method else 0)
 
@@ -43,7 +43,7 @@ class DepthController:
             self._neural = DepthByRequest()
 
     def begin_step(self, num_requests: int) -> None:
-        if self._config.depth:
+        if self._config.num_speculative_tokens:
             self.max_depth = min(self.depth_limit, self._config.speculation.depth_for(num_requests))
 
     def to_verify(self, sequence: Sequence, spare_rows: int) -> StepDepth:

@@ -64,7 +64,7 @@ class PlanSender:
             header=header,
             new_requests=new_requests,
             entries=entries,
-            depth=max((entry.max_drafts for entry in entries), default=0),
+            max_drafts=max((entry.max_drafts for entry in entries), default=0),
             has_masks=any(entry.is_constrained for entry in entries),
             awaits_drafts=awaits_drafts,
             max_depth=self._depths.max_depth,

@@ -17,7 +17,7 @@ class RequestStats:
             sequence.first_step_s = self._clock()
 
     def note_output(self, sequence: Sequence) -> None:
-        if sequence.num_outputs == 1:
+        if sequence.num_output_steps == 1:
             sequence.first_token_s = self._clock()
 
     def note_finish(self, sequence: Sequence) -> None:

@@ -166,7 +166,7 @@ class Scheduler(Role):
         return False
 
     def _show_requests(self) -> None:
-        advancing = (name for name, each in self._running.items() if each.num_outputs >= OUTPUTS_TO_CLEAR)
+        advancing = (name for name, each in self._running.items() if each.num_output_steps >= OUTPUTS_TO_CLEAR)
         self.board.show_requests(self._running, advancing)
         self._is_board_stale = False
 
@@ -359,16 +359,16 @@ class Scheduler(Role):
             if not sequence.ended:
                 if sampled:
                     sequence.token_ids += sampled
-                    sequence.num_outputs += 1
+                    sequence.num_output_steps += 1
                     self._stats.note_output(sequence)
-                    self._is_board_stale |= sequence.num_outputs == OUTPUTS_TO_CLEAR
+                    self._is_board_stale |= sequence.num_output_steps == OUTPUTS_TO_CLEAR
                 if sampled or not entry.samples:
                     # The last token has no KV yet, and a draft model may lack that of the token before it too.
                     is_decoding = entry.start == DECODING
                     end = len(sequence.token_ids) - 2 if is_decoding else entry.start + entry.num_tokens
                     self._cache_blocks(sequence, end)
                 if entry.request_index in finished_indices:
-                    sequence.ended, sequence.is_finished = True, bool(sampled)
+                    sequence.ended, sequence.finished_normally = True, bool(sampled)
                     del self._running[sequence.request.request_id]
                     if sampled:
                         self._stats.note_finish(sequence)

@@ -10,12 +10,12 @@ class Sequence:
     def __init__(self, request: Request, block_size: int, has_draft_kv: bool, reply_to: str, salt: str) -> None:
         self.request, self.reply_to, self.salt = request, reply_to, salt
         self.token_ids = request.prompt_ids + request.resume_output_ids  # committed
-        self.num_outputs = 0  # in this epoch
+        self.num_output_steps = 0  # in this epoch
         self.first_step_s: float | None = None
         self.first_token_s = 0.0
         self.was_preempted = False
         self.ended = False
-        self.is_finished = False  # it ended by a stop or its length, and not by an abort or error
+        self.finished_normally = False  # it ended by a stop or its length, and not by an abort or error
         self.is_captured = False
         self._block_size = block_size
         # A request that needs the draft model's KV must not hit blocks that lack it.

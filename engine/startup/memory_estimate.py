@@ -59,7 +59,7 @@ class MemoryEstimate:
         # When the experts do not divide evenly, the last rank has the most.
         is_uneven = experts is not None and layout.uses_ep and experts.count % layout.num_ranks > 0
         shard = layout.shard(layout.actor_id_of(layout.num_ranks - 1 if is_uneven else 0))
-        self.rank = self._load(config.target, shard, config.depth + 1)
+        self.rank = self._load(config.target, shard, config.num_speculative_tokens + 1)
         self.draft = self._load(config.draft, UNSHARDED, DRAFT_QUERY_LEN) if config.draft else None
 
     def _load(self, source: ModelSource, shard: Shard, query_len: int) -> ModelMemory:

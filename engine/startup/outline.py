@@ -54,9 +54,9 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     spec, dtype = _with_quantization(options, spec, problems), _choose_dtype(options, model_config, on_gpu)
     _check_recurrent(options, spec, problems)
     target = ModelSource(spec, None, _max_len(options, spec, problems))
-    if asked := options.save_hidden_states_config:
+    if requested := options.save_hidden_states_config:
         with problems.recording():
-            capture = describe_capture(asked, options.model, dtype, spec.hidden_size, len(spec.layers))
+            capture = describe_capture(requested, options.model, dtype, spec.hidden_size, len(spec.layers))
     can_shard = _check_layout(options, spec, problems)
     drafter = ResolvedDrafter()
     with problems.recording():
@@ -125,13 +125,13 @@ def _check_modelopt(options: Options, folder: Path) -> None:
 
 
 def _max_len(options: Options, spec: ModelSpec, problems: Problems) -> int:
-    asked = options.max_model_len or AUTO_LEN
-    if asked > spec.max_positions and "hf_overrides" not in problems.dropped:
+    requested = options.max_model_len or AUTO_LEN
+    if requested > spec.max_positions and "hf_overrides" not in problems.dropped:
         problems.add(
-            f"max_model_len is {asked}, but {options.model} has {spec.max_positions} positions. "
+            f"max_model_len is {requested}, but {options.model} has {spec.max_positions} positions. "
             "Lower it, or give the model a RoPE scaling through hf_overrides."
         )
-    return spec.max_positions if asked == AUTO_LEN else min(asked, spec.max_positions)
+    return spec.max_positions if requested == AUTO_LEN else min(requested, spec.max_positions)
 
 
 def _with_quantization(options: Options, spec: ModelSpec, problems: Problems) -> ModelSpec:
@@ -176,9 +176,9 @@ def _outline_drafter(options: Options, target: ModelSource, checks_sharding: boo
 
 
 def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:
-    for asked in (options.dtype, options.kv_cache_dtype):
-        if asked != "auto":
-            return asked
+    for requested in (options.dtype, options.kv_cache_dtype):
+        if requested != "auto":
+            return requested
     if not on_gpu:
         return "float32"
     return "float16" if model_config.dtype == torch.float16 else "bfloat16"

@@ -55,7 +55,7 @@ def read_model(options: Options, name: str, folder: Path, overrides: dict[str, A
         model_config = make_config(type(stored), _with_rope_overrides(kept | overrides, overrides, stored))
         spec = describe(read := ReadKeys(model_config))
         for key in overrides:
-            if not hasattr(stored, key) and key not in (*read.asked, *_ROPE_KEYS):
+            if not hasattr(stored, key) and key not in (*read.requested, *_ROPE_KEYS):
                 raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
         return model_config, spec
 

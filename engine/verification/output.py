@@ -23,9 +23,9 @@ class CommittedOutput:
         self._stop_token_ids = frozenset(request.stops.token_ids)
         self._eos_token_ids = frozenset() if request.stops.ignore_eos else eos_token_ids
         self._tokens_left = request.max_len - len(request.prompt_ids)
-        asked = request.processing
-        self._tokens_before_stops = asked.min_tokens
-        has_masks = request.grammar or asked.allowed_ids or asked.bad_words or asked.min_tokens
+        requested = request.processing
+        self._tokens_before_stops = requested.min_tokens
+        has_masks = request.grammar or requested.allowed_ids or requested.bad_words or requested.min_tokens
         self._failure = _NOTHING_LEFT if has_masks else _NOT_FINITE
         self._detokenizer = Detokenizer(tokenizer, request.prompt_ids, request.skip_special_tokens)
         self._strings = StopStrings(request)

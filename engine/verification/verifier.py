@@ -127,7 +127,7 @@ class Verifier(Role):
                 return self._compiler.is_busy
 
     def _lacks_drafts(self, plan: StepPlan) -> bool:
-        return plan.has_masks and plan.depth > 0 and plan.header.step not in self._drafts
+        return plan.has_masks and plan.max_drafts > 0 and plan.header.step not in self._drafts
 
     def _begin(self, plan: StepPlan) -> None:
         for new_request in plan.new_requests:
@@ -137,14 +137,14 @@ class Verifier(Role):
                 if joined.num_cached_tokens is None:
                     joined.num_cached_tokens = min(new_request.num_cached, len(joined.request.prompt_ids))
         if plan.has_masks:
-            drafts = self._drafts.pop(plan.header.step) if plan.depth else [[] for _ in plan.entries]
-            sampled_ids = []
+            drafts = self._drafts.pop(plan.header.step) if plan.max_drafts else [[] for _ in plan.entries]
+            constrained = []
             for entry, tokens in zip(plan.entries, drafts, strict=True):
                 state = self._open.get(self._request_ids[entry.request_index])
                 if entry.is_constrained and state and state.constraint:
-                    sampled_ids.append((entry.request_index, state.constraint, tokens))
-            lines, num_masks = self._masker.fill(sampled_ids)
-            masks = GrammarMasks(self.epoch, plan.header.step, self._masker.memory.path, num_masks, lines)
+                    constrained.append((entry.request_index, state.constraint, tokens))
+            mask_indices, num_masks = self._masker.fill(constrained)
+            masks = GrammarMasks(self.epoch, plan.header.step, self._masker.memory.path, num_masks, mask_indices)
             self.send(self.group_peer(TARGET), masks)
 
     def _commit(self, plan: StepPlan, result: StepResult) -> None:
@@ -175,8 +175,8 @@ class Verifier(Role):
             if (num_judged := num_drafts if len(kept) == len(sampled) else len(kept) - 1) > 0:
                 counts = (num_judged, len(kept) - 1)
                 predicted = counts if entry.request_index in predicted_indices else (0, 0)
-                output = replace(output, drafts=DraftCounts(1, *counts, *predicted))
-                self._count_drafts(output.drafts)
+                output = replace(output, draft_counts=DraftCounts(1, *counts, *predicted))
+                self._count_drafts(output.draft_counts)
             outputs[self._reply_addresses[request_id]].append(output)
             self._count_tokens(state, len(kept), now_s)
             if output.finish_reason:

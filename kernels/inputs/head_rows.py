@@ -148,17 +148,21 @@ def advance_drafts_torch(
     """
     request_indices = rows.request_indices
     if sampled is None:
-        tokens, going, counts = progress.last_token[request_indices], rows.depths > 0, torch.zeros_like(request_indices)
+        tokens, continues, counts = (
+            progress.last_token[request_indices],
+            rows.depths > 0,
+            torch.zeros_like(request_indices),
+        )
     else:
-        tokens, going = sampled, (rows.is_live != 0) & (sampled >= 0)
-        counts = progress.drafts[request_indices, 0] + going
-        progress.drafts[request_indices[going], counts[going]] = tokens[going]
+        tokens, continues = sampled, (rows.is_live != 0) & (sampled >= 0)
+        counts = progress.drafts[request_indices, 0] + continues
+        progress.drafts[request_indices[continues], counts[continues]] = tokens[continues]
     progress.drafts[request_indices, 0] = counts
     wanted = progress.next_position[request_indices] + counts
-    progress.recent[request_indices[going], wanted[going] % RECENT_TOKENS.value] = tokens[going]
+    progress.recent[request_indices[continues], wanted[continues] % RECENT_TOKENS.value] = tokens[continues]
     # A draft is useful only at a position that the target can still run.
     is_live = (
-        going
+        continues
         & (counts < rows.depths)
         & (wanted < progress.final_position[request_indices].clamp(max=bounds.max_positions))
     )
@@ -191,18 +195,20 @@ def _advance_drafts(
     drafts = progress.drafts + request_index * DRAFTS_WIDTH
     if sampled is None:
         token = tl.load(progress.last_token + request_index)
-        going = depth > 0
+        continues = depth > 0
         count = tl.zeros([], tl.int32)
     else:
         token = tl.load(sampled + index)
-        going = (tl.load(rows.is_live + index) != 0) & (token >= 0)
-        count = tl.load(drafts) + going.to(tl.int32)
-        tl.store(drafts + count, token, mask=going)
+        continues = (tl.load(rows.is_live + index) != 0) & (token >= 0)
+        count = tl.load(drafts) + continues.to(tl.int32)
+        tl.store(drafts + count, token, mask=continues)
     tl.store(drafts, count)
     wanted = tl.load(progress.next_position + request_index) + count
-    tl.store(progress.recent + request_index * RECENT_TOKENS + wanted % RECENT_TOKENS, token, mask=going)
+    tl.store(progress.recent + request_index * RECENT_TOKENS + wanted % RECENT_TOKENS, token, mask=continues)
     is_live = (
-        going & (count < depth) & (wanted < tl.minimum(tl.load(progress.final_position + request_index), MAX_POSITIONS))
+        continues
+        & (count < depth)
+        & (wanted < tl.minimum(tl.load(progress.final_position + request_index), MAX_POSITIONS))
     )
     position = tl.where(is_live, wanted, 0)
     tl.store(rows.is_live + index, is_live.to(tl.int32))

@@ -52,7 +52,7 @@ def _choose_blocks(rows: int, columns: int, like: Tensor) -> Blocks:
     """Block sizes do not change the result's bits, since a tensor core always adds 16 terms at a time."""
     if like.dtype == torch.float32:
         return _FLOAT32_BLOCKS
-    blocks = next(each for most, each in _BLOCKS.items() if rows <= most)[(columns > 4096) + (columns > 8192)]
+    blocks = next(each for limit, each in _BLOCKS.items() if rows <= limit)[(columns > 4096) + (columns > 8192)]
     stage_bytes = (blocks.rows + blocks.columns) * blocks.width * like.element_size()
     return blocks._replace(stages=min(blocks.stages, _shared_bytes(like.device) // stage_bytes))
 

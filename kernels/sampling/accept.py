@@ -1,4 +1,7 @@
-"""Accepts or rejects each request's drafts. Every drafter's drafts are decided here, on the target's device."""
+"""Accepts or rejects each request's drafts, on the target's device. `Sampler.verify` launches it.
+
+Under standard rejection sampling, `rejection_sample.py` first replaces a sample with its draft if it accepts that.
+"""
 
 import torch
 import triton
@@ -7,7 +10,7 @@ from torch import Tensor
 
 from ..attention.metadata import PAD_SLOT_ID
 from ..dispatch import by_device
-from ..inputs.progress import BY_MATCH, REJECTED, ModelInputs, Progress, Runs
+from ..inputs.progress import BY_MATCH, PADDING, REJECTED, ModelInputs, Progress, Runs
 from .limits import FAILED
 
 _FAILED = tl.constexpr(FAILED)
@@ -20,36 +23,37 @@ def accept_drafts_torch(
 ) -> None:
     """Turns `sampled` into each run's new tokens followed by REJECTED, and advances `progress`.
 
-    A draft is accepted when it equals the token sampled at the row before it.
+    A draft is accepted when it equals the token sampled at the row before it. For the drafts [a, b, c], the samples
+    [a, b, x, y] become [a, b, x, REJECTED].
 
     A FAILED token stays, and marks its request dead. Otherwise a pass that is already launched would write KV wherever
     the stale progress points. If a run's first token is REJECTED, the next step runs that row again.
     """
-    draws = sampled.tolist()
+    out = sampled.tolist()
     tokens, positions, slot_mapping = (field[runs.rows].tolist() for field in model_inputs)
     fields = zip(request_indices[runs.rows].tolist(), runs.lengths.tolist(), runs.forced_accepts.tolist(), strict=True)
     for first, (request_index, length, forced) in enumerate(fields):
-        going = length > 0
-        for offset in range(abs(length)):
-            index = first + offset
-            if not going or slot_mapping[index] == PAD_SLOT_ID:
-                draws[index] = REJECTED
-            elif offset == 0:
-                progress.last_token[request_index], progress.next_position[request_index] = (
-                    tokens[index],
-                    positions[index],
-                )
-            if draws[index] == FAILED:
+        if length == PADDING:
+            out[first] = REJECTED
+        is_accepted = True  # the token that the row takes as its input
+        for row in range(first, first + length):
+            if not is_accepted or slot_mapping[row] == PAD_SLOT_ID:
+                out[row] = REJECTED
+            elif row == first:
+                progress.last_token[request_index] = tokens[row]
+                progress.next_position[request_index] = positions[row]
+            if out[row] == FAILED:
                 progress.final_position[request_index] = -1
-            going = draws[index] >= 0
-            if going:
-                draft = tokens[index + 1] if offset + 1 < length else -1
-                going = draft >= 0 and (draws[index] == draft if forced == BY_MATCH else offset < forced)
-                if going:
-                    draws[index] = draft
-                progress.last_token[request_index] = draws[index]
-                progress.next_position[request_index] = positions[index] + 1
-    sampled.copy_(torch.tensor(draws))
+            if out[row] < 0:
+                is_accepted = False
+                continue
+            draft = tokens[row + 1] if row + 1 < first + length else -1
+            is_accepted = draft >= 0 and (out[row] == draft if forced == BY_MATCH else row - first < forced)
+            if is_accepted:
+                out[row] = draft  # a change only under synthetic acceptance
+            progress.last_token[request_index] = out[row]
+            progress.next_position[request_index] = positions[row] + 1
+    sampled.copy_(torch.tensor(out))
 
 
 @triton.jit
@@ -61,20 +65,21 @@ def _accept_drafts(
     forced = tl.load(runs.forced_accepts + first)
     first_row = tl.load(runs.rows + first)
     request_index = tl.load(request_indices + first_row)
-    going = length > 0
-    is_live = going & (tl.load(model_inputs.slot_mapping + first_row) != _PAD_SLOT_ID)
+    is_accepted = length > 0
+    is_live = is_accepted & (tl.load(model_inputs.slot_mapping + first_row) != _PAD_SLOT_ID)
     tl.store(progress.last_token + request_index, tl.load(model_inputs.tokens + first_row), mask=is_live)
     tl.store(progress.next_position + request_index, tl.load(model_inputs.positions + first_row), mask=is_live)
+    # A length of PADDING is -1, so such a row is visited once, and rejected.
     for offset in range(tl.abs(length)):
         row = first_row + offset
         token = tl.where(
-            going & (tl.load(model_inputs.slot_mapping + row) != _PAD_SLOT_ID),
+            is_accepted & (tl.load(model_inputs.slot_mapping + row) != _PAD_SLOT_ID),
             tl.load(sampled + first + offset),
             _REJECTED,
         )
         draft = tl.load(model_inputs.tokens + row + 1, mask=offset + 1 < length, other=-1)
-        going = (token >= 0) & (draft >= 0) & tl.where(forced < 0, token == draft, offset < forced)
-        token = tl.where(going, draft, token)
+        is_accepted = (token >= 0) & (draft >= 0) & tl.where(forced < 0, token == draft, offset < forced)
+        token = tl.where(is_accepted, draft, token)
         tl.store(sampled + first + offset, token)
         tl.store(progress.last_token + request_index, token, mask=token >= 0)
         tl.store(progress.next_position + request_index, tl.load(model_inputs.positions + row) + 1, mask=token >= 0)

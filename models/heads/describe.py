@@ -89,18 +89,18 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
     nested = settings.get("eagle_config") or {}
     # vLLM looks for these two under `eagle_config` first.
     inner = {key: nested[key] for key in ("norm_before_fc", "use_aux_hidden_state") if key in nested}
-    asked = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings, **inner})
-    _check_fit(blocks, asked.target_hidden_size or blocks.hidden_size, target)
-    if not asked.use_aux_hidden_state:
+    requested = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings, **inner})
+    _check_fit(blocks, requested.target_hidden_size or blocks.hidden_size, target)
+    if not requested.use_aux_hidden_state:
         raise StartupError("use_aux_hidden_state is false, which is not supported. Use a head that reads inner states.")
-    if asked.norm_before_fc and asked.fc_norm:
+    if requested.norm_before_fc and requested.fc_norm:
         raise StartupError("norm_before_fc and fc_norm exclude each other. Correct config.json.")
-    vocab_size = asked.draft_vocab_size or target.vocab_size
+    vocab_size = requested.draft_vocab_size or target.vocab_size
     if vocab_size > target.vocab_size:
         raise StartupError(f"draft_vocab_size is {vocab_size}, above the target's vocabulary. Correct config.json.")
 
     aux_layers = _aux_layers(settings, nested, len(target.layers))
-    require(asked, num_aux_hidden_states=len(aux_layers), num_aux_layers=len(aux_layers))
+    require(requested, num_aux_hidden_states=len(aux_layers), num_aux_layers=len(aux_layers))
     # A head of another width cannot borrow the target's matrices.
     can_borrow = blocks.hidden_size == target.hidden_size
     own = EagleSpec(
@@ -109,7 +109,7 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
         has_embedding="embed_tokens.weight" in tensors or not can_borrow,
         has_lm_head="lm_head.weight" in tensors or not (can_borrow and tensors),
         target_width=target.hidden_size,
-        **asked.model_dump(include={"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}),
+        **requested.model_dump(include={"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"}),
     )
     blocks = _with_own_scale(blocks, own, target)
     return HeadSpec(f"{__package__}.eagle:Eagle3Head", blocks, aux_layers=tuple(aux_layers), eagle=own)

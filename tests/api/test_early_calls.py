@@ -84,7 +84,7 @@ def test_the_request_decides_which_early_calls_count():
 def test_the_thinking_and_an_answer_are_not_held_back():
     parser = answer_parser(CHAT, "hermes", "qwen3", is_open=True)
     for kind, text in (("reasoning", "First."), ("reasoning", dict(WRITTEN)["hermes"] + " No."), ("content", "Yes")):
-        assert parser.add(Output("a", [], "</think>" * (kind == "content") + text)) == [(kind, text)]
+        assert parser.add(Output("a", [], ("</think>" if kind == "content" else "") + text)) == [(kind, text)]
 
 
 @pytest.mark.parametrize(

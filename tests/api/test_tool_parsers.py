@@ -4,11 +4,13 @@
 import json
 import random
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
-from outrider.engine.config.tool_parsers import ENFORCED, TOOL_PARSERS
+from outrider.engine.config.tool_parsers import ENFORCED, TOOL_PARSERS, Tags, ToolFormat
 from outrider.engine.text.tools.parser import ToolParser
+from outrider.engine.text.tools.parser import joined as joined_pieces
 from outrider.engine.text.tools.values import as_json, types_of
 
 PROPERTIES = {"text": {"type": "string"}, "zip": {"type": "string"}, "days": {"type": "integer"}, "more": {}}
@@ -178,3 +180,19 @@ def test_ernies_answer_loses_its_wrapper():
 def test_a_bare_value_takes_its_type_from_the_schema(schema, text, value):
     parameters = {"properties": {"key": schema}, "$defs": {"code": {"type": "string"}}}
     assert json.loads(as_json(text, types_of(parameters, "key"))) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ('<call>{"name": "f", "arguments": {"x": 1}}</call>', {}),
+        ('<call>f {"x": 1}</call>', {}),
+        ('<call>function:f<args>{"x": 1}</call>', {"before_name": ("function:",), "after_name": ("<args>",)}),
+        ("<call>f<key>x</key>1</value></call>", {"tags": Tags("<key>", "</key>", "</value>")}),
+    ],
+)
+def test_the_formats_that_contributing_shows(text, fields):
+    assert f"`{text}`" in (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text()
+    form = ToolFormat(openers=("<call>",), closers=("</call>",), **fields)
+    pieces = ToolParser(form, {"f": {"properties": {"x": {"type": "integer"}}}}).add(text, True, is_cut_short=False)
+    assert [(each.kind, each.text) for each in joined_pieces(pieces)] == [("call", "f"), ("arguments", '{"x": 1}')]

@@ -29,7 +29,7 @@ from outrider.kernels.linear import batch_invariant, fp8_gemm
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
 from outrider.kernels.moe import fused_moe, fused_moe_fp8, routing
 from outrider.kernels.recurrent import convolution, scan, state_runs
-from outrider.kernels.sampling.ratio_rule import DraftLogits
+from outrider.kernels.sampling.rejection_sample import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
 from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn
 from tests.support.verifying import Verifying, make_new_request

@@ -8,7 +8,7 @@ import torch
 
 from outrider.kernels import dispatch
 from outrider.kernels.sampling.noise import stream_noise_torch
-from outrider.kernels.sampling.ratio_rule import DraftLogits
+from outrider.kernels.sampling.rejection_sample import DraftLogits
 from outrider.kernels.sampling.thinking import Markers
 from tests.support.reference import RandomRequest, assert_distributed, reference_kept
 from tests.support.tensors import DEVICE, ON_GPU, ints, randn
@@ -66,7 +66,7 @@ def test_any_mix_of_options_is_as_defined(monkeypatch, is_kernel, vocab_size, dt
                     )
                     outcomes.add(token == draft)
                 drafts.append(max(0, draft))
-            run += [token] * is_reached
+            run += [token] if is_reached else []
         all_drafts.append(drafts)
         expected.append(run)
     verifying = Verifying(

@@ -44,7 +44,7 @@ def test_it_stops_and_comes_back(monkeypatch, method, device):
     world.rate([1] * 4, 0)
     world.plans, world.num_passes = [], 0
     assert world.rate([1] * 2, 0) > 0.97
-    assert sum(plan.depth > 0 for plan in world.plans) < len(world.plans) / 4
+    assert sum(plan.max_drafts > 0 for plan in world.plans) < len(world.plans) / 4
     assert world.num_passes < len(world.plans) / 10
     world.rate([1] * 4, 0.9)
     assert world.rate([1] * 2, 0.9) > 0.85 * before > 1.4
@@ -94,4 +94,4 @@ def test_the_table_by_batch_size_is_a_ceiling(monkeypatch, adapts, clients, dept
     table = {"num_speculative_tokens_per_batch_size": [[8, 10, 0], [1, 2, 9], [3, 4, 2]]}
     world = Priced(monkeypatch, "mtp", enable_adaptive_verification=adapts, **table)
     world.rate([clients] * clients, 1)
-    assert max(plan.depth for plan in world.plans if len(plan.entries) == clients) == depth
+    assert max(plan.max_drafts for plan in world.plans if len(plan.entries) == clients) == depth

@@ -19,7 +19,7 @@ def misses(predicted, output):
     prediction, missed = Prediction(predicted, len(PROMPT)), []
     for place, token in enumerate(output):
         prediction.follow(array("i", PROMPT + output[:place]))
-        missed += [place] * (prediction.next_tokens(1) != [token])
+        missed += [place] if prediction.next_tokens(1) != [token] else []
     return missed
 
 

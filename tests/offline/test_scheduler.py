@@ -98,7 +98,7 @@ def submit(scheduler, epoch=EPOCH):
 def test_the_second_step_is_planned_before_the_first_is_committed():
     scheduler, plans = make_scheduler()
     submit(scheduler)
-    assert [(plan.depth, plan.entries[0].start) for plan in plans] == [(0, 0), (4, DECODING)]
+    assert [(plan.max_drafts, plan.entries[0].start) for plan in plans] == [(0, 0), (4, DECODING)]
 
 
 def test_a_message_of_another_epoch_is_dropped():

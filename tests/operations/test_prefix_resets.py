@@ -22,7 +22,7 @@ def finish(llm):
     while llm._engine.is_busy:
         outputs += llm._engine.advance()
     tokens = [token for each in outputs for token in each.token_ids]
-    return tokens, outputs[0].num_cached_tokens, sum(each.drafts.accepted for each in outputs)
+    return tokens, outputs[0].num_cached_tokens, sum(each.draft_counts.accepted for each in outputs)
 
 
 def answer(llm, tenant):

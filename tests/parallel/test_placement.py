@@ -15,7 +15,8 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus"), [("quickstart", [1]), ("tp", [2]), ("dp-ep-mtp", [2] * 4), ("dp-ep-laptop", [1, 1])]
+    ("name", "gpus"),
+    [("quickstart", [1]), ("tp", [2]), ("dp-ep-mtp", [2] * 4), ("dp-ep-laptop", [1, 1]), ("deepseek-v3", [1] * 8)],
 )
 def test_each_group_of_a_shipped_config_gets_a_bundle(name, gpus):
     [application] = yaml.safe_load((DEPLOY / f"{name}.yaml").read_text())["applications"]

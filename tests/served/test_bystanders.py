@@ -100,7 +100,9 @@ def test_32_clients_with_one_new_schema_start_one_compiler(server):
         while not all(each.done() for each in replies):
             for child in ingress.children():
                 with suppress(psutil.Error):
-                    compilers.update([child.pid] * ("grammar_trial" in child.cmdline()[-1]) if child.cmdline() else [])
+                    compilers.update(
+                        ([child.pid] if "grammar_trial" in child.cmdline()[-1] else []) if child.cmdline() else []
+                    )
     assert {each.result().status_code for each in replies} == {200} and len(compilers) <= 1
 
 

@@ -31,7 +31,7 @@ class ScriptedEngine:
         if self.epoch is None:
             raise EngineDown("down")
         own = Endpoint(0, "first", self.is_ready, self.epoch, [self.address], 9, self.bisection)
-        return [own] * self.is_listed + self.others
+        return ([own] if self.is_listed else []) + self.others
 
     async def next_message(self):
         while not self.has_mail():

@@ -107,7 +107,7 @@ class FakeRank:
             yield self.resume_after(world.timeout_s / 3)
         if phase == Phase.FORWARD:
             yield self.resume_after(world.rng.uniform(0.001, 0.02))
-        calls = [(self.ep_group, Operation.DISPATCH)] * (phase != Phase.VERIFY)
+        calls = [(self.ep_group, Operation.DISPATCH)] if phase != Phase.VERIFY else []
         for link, operation in [
             *calls,
             (self.tp_group, Operation.ALL_REDUCE if phase == Phase.FORWARD else Operation.TOKENS),

@@ -52,5 +52,5 @@ class FakeHolder:
                 theirs.head_slots.get(source),
             )
         world.seen["late write"] += pull.request_id in self.abandoned
-        ended = ReadEnded(order.epoch, pull.request_id, self.rank.actor_id, 1, "the link broke" * has_failed)
+        ended = ReadEnded(order.epoch, pull.request_id, self.rank.actor_id, 1, ("the link broke" if has_failed else ""))
         world.send(self.rank.actor_id, self.broker, ended)

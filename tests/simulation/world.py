@@ -195,7 +195,7 @@ class World:
             if not user.cancelled():
                 user.result()
 
-        self.poisons.update([request_id] * is_poison)
+        self.poisons.update([request_id] if is_poison else [])
         self.users[request_id] = self.ingress.arrive(request_id, is_poison)
         self.users[request_id].add_done_callback(leave)
 
@@ -255,7 +255,7 @@ class World:
             self.ingress.die()
             self._start_ingress()
         elif kind == "full channel":
-            name, roles = self.ingress.local_address, [SCHEDULER, VERIFIER, *[TRANSFER] * self.has_transfers]
+            name, roles = self.ingress.local_address, [SCHEDULER, VERIFIER, *([TRANSFER] if self.has_transfers else [])]
             actor_id = ActorId(rng.choice(roles), rng.randrange(self.layout.dp_size))
             ends = (name, actor_id) if actor_id.role == SCHEDULER else (actor_id, name)
             self.full_until_s[ends] = self.now_s + rng.choice([0.02, 0.1, 0.5])

@@ -51,7 +51,7 @@ class Priced:
         monkeypatch.setattr(draft_model, "load_model", lambda *_, **__: loaded)
         monkeypatch.setattr(NgramDrafter, "propose", lambda _, __, most: Proposal(self.guess(most), 5))
         self.roles = {}
-        for actor_id in [ActorId(SCHEDULER), *[ActorId(DRAFT)] * bool(method)]:
+        for actor_id in [ActorId(SCHEDULER), *([ActorId(DRAFT)] if method else [])]:
             role = self.roles[actor_id] = create_role(
                 self.config, RoleContext(actor_id, lambda *x: self.mail.append(x), StatusBoard())
             )
@@ -101,7 +101,7 @@ class Priced:
                 limits.popleft()
                 self.num_open, number = self.num_open + 1, next(self.ids)
                 sizes = ([number] * PROMPT_TOKENS, PROMPT_TOKENS + OUTPUT_TOKENS)
-                request = Request(str(number), *sizes, Sampling(0), max_drafts=self.config.depth)
+                request = Request(str(number), *sizes, Sampling(0), max_drafts=self.config.num_speculative_tokens)
                 self.mail.append((ActorId(SCHEDULER), Submit(0, request, "")))
             while self.mail:
                 actor_id, message = self.mail.popleft()

@@ -9,7 +9,7 @@ from tests.support.transfer_workers import DEVICE, SHAPE, RemoteHolder, whole_po
 
 ALL_HEADS = range(SHAPE[2])
 # Over TCP, a read needs the other side to run.
-TCP = {"transports": "tcp,self" + ",cuda_copy" * (DEVICE == "cuda")}
+TCP = {"transports": "tcp,self" + (",cuda_copy" if DEVICE == "cuda" else "")}
 SCATTERED = np.random.default_rng(0).permutation(32).repeat(16)[:300] * 16 + np.arange(300) % 16
 IN_ORDER = np.arange(7, 307)
 

@@ -50,9 +50,9 @@ class _ScoringReply(CompletionReply):
 
 
 def _score(values: list[float], apply_softmax: bool) -> float:
-    if not apply_softmax or (most := max(values)) == -math.inf:
+    if not apply_softmax or (largest := max(values)) == -math.inf:
         return math.exp(values[0])
-    weights = [math.exp(value - most) for value in values]
+    weights = [math.exp(value - largest) for value in values]
     return weights[0] / sum(weights)
 
 

@@ -29,7 +29,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "max_num_seqs": config.max_requests,
         "prefix_caching": config.caches_prefixes,
         "drafter": config.draft_method or None,
-        "num_speculative_tokens": config.depth,
+        "num_speculative_tokens": config.num_speculative_tokens,
         "tensor_parallel_size": layout.tp_size,
         "data_parallel_size": layout.dp_size,
         "expert_parallel_size": layout.num_ranks if layout.uses_ep else 1,

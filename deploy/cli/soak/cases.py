@@ -65,8 +65,8 @@ def make_cases(draw: random.Random, source_ids: list[int], context: int, max_tok
             classes = draw.choices(["[a-m]", "[n-z]", "[0-9]"], k=min(24, max_tokens - 1, context // 2 - 1))
             num_out = len(classes) + 1
         elif kind == "long prompt":
-            most = min(_LONGEST_PROMPT, context - num_out)
-            length = draw.randint(most // 2, most)
+            limit = min(_LONGEST_PROMPT, context - num_out)
+            length = draw.randint(limit // 2, limit)
         elif kind == "context limit":
             num_out = min(num_out, draw.randint(1, 8))
             length = context - num_out

@@ -64,12 +64,12 @@ class CostModel:
 
     def step_s(self, shape: StepShape) -> Any:
         corrections, unit_s = self._corrections, self._target_s[1]
-        most = min(int(np.max(shape.rows)), len(self._target_s) - 1)
-        scales = 1 + corrections[_ALL] + self._knot_weights[: most + 1] @ corrections[_FIRST_KNOT:]
-        target_s = self._target_s[: most + 1]
+        limit = min(int(np.max(shape.rows)), len(self._target_s) - 1)
+        scales = 1 + corrections[_ALL] + self._knot_weights[: limit + 1] @ corrections[_FIRST_KNOT:]
+        target_s = self._target_s[: limit + 1]
         by_rows_s = np.maximum(_MIN_SCALE * target_s, scales * target_s + corrections[_FIXED] * unit_s)
         return (
-            np.maximum.accumulate(by_rows_s)[np.minimum(shape.rows, most)]
+            np.maximum.accumulate(by_rows_s)[np.minimum(shape.rows, limit)]
             + self._scale(_CONTEXT) * self._context_s * shape.context
             + self._scale(_PASSES) * self._drafting_s(shape)
             + shape.waits * max(0.0, corrections[_WAIT]) * unit_s
@@ -77,8 +77,8 @@ class CostModel:
 
     def catch_up_s(self, num_tokens: Any) -> Any:
         """The time for a draft model to catch up on this many tokens."""
-        most = len(self._pass_s) - 1
-        return self._scale(_PASSES) * self._pass_s[np.minimum(num_tokens, most)] * np.maximum(1, num_tokens / most)
+        limit = len(self._pass_s) - 1
+        return self._scale(_PASSES) * self._pass_s[np.minimum(num_tokens, limit)] * np.maximum(1, num_tokens / limit)
 
     def correct(self, shape: StepShape, took_s: float) -> None:
         rows, unit_s = min(shape.rows, len(self._target_s) - 1), self._target_s[1]

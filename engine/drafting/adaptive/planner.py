@@ -22,7 +22,7 @@ class Planner:
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self._neural = AcceptanceRates(config.max_requests, config.depth)
+        self._neural = AcceptanceRates(config.max_requests, config.num_speculative_tokens)
         self._lookup = AcceptanceRates(config.max_requests, _LOOKUP_LEVELS)
         self._costs: CostModel | None = None
         self._policy: Policy | None = None
@@ -69,33 +69,29 @@ class Planner:
         request_indices, found = np.array(list(proposals)), proposals.values()
         counts = np.array([len(each.token_ids) for each in found])
         accept_probs = self._lookup.accept_probs(request_indices, np.array([each.match_len for each in found]), counts)
-        neural_probs = self._neural_accept_probs(
-            request_indices, [neural.get(request_index, 0) for request_index in proposals]
-        )
+        neural_probs = self._neural_accept_probs(request_indices, [neural.get(index, 0) for index in proposals])
         if self._policy:
             counts = self._policy.lookup_counts(self.load, accept_probs, neural_probs)
         else:
             counts *= accept_probs.sum(1) >= neural_probs.sum(1)
         pairs = zip(proposals.items(), counts.tolist(), strict=True)
-        return {request_index: each.token_ids[:count] for (request_index, each), count in pairs if count}
+        return {index: each.token_ids[:count] for (index, each), count in pairs if count}
 
     def neural_depths(
-        self, requests: Mapping[int, DraftRequest], most: list[int], lag: list[int]
+        self, requests: Mapping[int, DraftRequest], limit: list[int], lag: list[int]
     ) -> tuple[dict[int, int], list[int]]:
         """Each request's depth, and the requests that a draft model should catch up on."""
         if self._policy is None:
-            return dict(zip(requests, most, strict=True)), [
-                request_index for request_index, n in zip(requests, most, strict=True) if n
+            return dict(zip(requests, limit, strict=True)), [
+                index for index, n in zip(requests, limit, strict=True) if n
             ]
         if self._policy.is_idle:
             return dict.fromkeys(requests, 0), []
-        remaining = self._output_lengths.remaining(
-            np.array([self._outputs[request_index] for request_index in requests])
-        )
+        remaining = self._output_lengths.remaining(np.array([self._outputs[index] for index in requests]))
         request_indices, rooms = np.array(list(requests)), [each.room for each in requests.values()]
         lag_info = DraftModelLag(np.array(lag), np.minimum(remaining, rooms))
         depths, catches_up = self._policy.neural_depths(
-            self.load, request_indices, self._neural_accept_probs(request_indices, most), lag_info
+            self.load, request_indices, self._neural_accept_probs(request_indices, limit), lag_info
         )
         if self._neural.is_untried:
             # Until acceptance has been measured, only a few requests draft.
@@ -104,17 +100,17 @@ class Planner:
         return dict(zip(requests, depths.tolist(), strict=True)), request_indices[catches_up].tolist()
 
     def lookup_depth(self) -> int:
-        return self._policy.lookup_depth(self.load) if self._policy else self._config.depth
+        return self._policy.lookup_depth(self.load) if self._policy else self._config.num_speculative_tokens
 
     def max_catch_up(self) -> int:
         """The most tokens to catch up on in one step, beside new prefills. That may take as long as a plain step."""
-        most, load = self._config.max_batch_rows, self.load
+        limit, load = self._config.max_batch_rows, self.load
         if self._costs is None:
-            return most
+            return limit
         step_s = self._costs.step_s(StepShape.plain(load.num_requests, load.context))
-        affordable = int((self._costs.catch_up_s(np.arange(most) + 1) <= step_s).sum())
+        affordable = int((self._costs.catch_up_s(np.arange(limit) + 1) <= step_s).sum())
         # At least more than the requests gain in a step, or the draft model would never catch up.
-        return max(affordable, min(most, 2 * load.num_requests + 8))
+        return max(affordable, min(limit, 2 * load.num_requests + 8))
 
     def note_acceptance(
         self, plan: StepPlan, result: StepResult, proposals: Mapping[int, Proposal], looked_up: Mapping[int, list[int]]
@@ -160,10 +156,5 @@ def as_depths(requests: Mapping[int, DraftRequest], depths: Mapping[int, int]) -
     """The default, for requests that are not seen yet, is the most common depth."""
     [(usual, _)] = Counter(depths.values()).most_common(1)
     return DepthByRequest(
-        usual,
-        {
-            requests[request_index].new_request.request_id: depth
-            for request_index, depth in depths.items()
-            if depth != usual
-        },
+        usual, {requests[index].new_request.request_id: depth for index, depth in depths.items() if depth != usual}
     )

@@ -60,7 +60,7 @@ class Policy:
         self._credit_s = _FIRST_CREDIT_STEPS * float(costs.step_s(StepShape.plain(num_requests=1, context=0)))
         self._probe_steps_left = self._num_steps = 0
         self._probed: int | None = None  # the request whose catch-up the probing credit paid for
-        self._lookup_gains = np.zeros(config.depth)
+        self._lookup_gains = np.zeros(config.num_speculative_tokens)
         self._idle_until, self._idle_credit_s = 0, 0.0
 
     def note_step(self) -> None:
@@ -168,7 +168,7 @@ class Policy:
         counts = np.bincount(order[:last] // accept_probs.shape[1], minlength=len(accept_probs))
 
         # Track the gain that each depth limit would have given, for `lookup_depth`.
-        cut = np.minimum(counts[:, None], limits := np.arange(1, self._config.depth + 1))
+        cut = np.minimum(counts[:, None], limits := np.arange(1, self._config.num_speculative_tokens + 1))
         expected = np.take_along_axis(np.pad(accept_probs.cumsum(1), ((0, 0), (1, 0))), cut, 1)
         is_used = expected >= np.maximum(neural_tokens, np.finfo(float).tiny)[:, None]
         spent = (

@@ -35,18 +35,18 @@ class PendingLogprobs(NamedTuple):
 
 class LogprobsProcessor:
     def __init__(self, state: SamplingState, mode: str, max_top: int) -> None:
-        request_indices, rows, device = len(state.recent), len(state.rows.request_indices), state.recent.device
+        max_requests, rows, device = len(state.recent), len(state.rows.request_indices), state.recent.device
         self._state = state
         self._mode = LogprobMode(mode.startswith("processed"), mode.endswith("logprobs"))
-        self._counts = RequestColumns((-1, 0, -1, 0), request_indices, torch.int32, device)
-        ids = torch.zeros((request_indices, MAX_LOGPROB_IDS), dtype=torch.int32, device=device)
+        self._counts = RequestColumns((-1, 0, -1, 0), max_requests, torch.int32, device)
+        ids = torch.zeros((max_requests, MAX_LOGPROB_IDS), dtype=torch.int32, device=device)
         self.settings = LogprobSettings._make((*self._counts.columns[:2], ids))
         self._prompt_settings = LogprobSettings._make((*self._counts.columns[2:], ids))
         shape = (rows, 1 + max(max_top, MAX_LOGPROB_IDS))
         self.table = LogprobTable(
             *(torch.zeros(shape, dtype=each, device=device) for each in (torch.int32, torch.float32))
         )
-        self._requests = [LogprobsRequest()] * request_indices
+        self._requests = [LogprobsRequest()] * max_requests
 
     def add_requests(self, new_requests: Sequence[NewRequest]) -> None:
         request_indices = to_device(
@@ -54,12 +54,12 @@ class LogprobsProcessor:
         )
         counts = []
         for new_request in new_requests:
-            asked = self._requests[new_request.request_index] = new_request.logprobs
-            counts.append((asked.num_top, len(asked.token_ids), asked.num_prompt_top, 0))
-            if asked.token_ids:
+            requested = self._requests[new_request.request_index] = new_request.logprobs
+            counts.append((requested.num_top, len(requested.token_ids), requested.num_prompt_top, 0))
+            if requested.token_ids:
                 upload(
-                    self.settings.ids[new_request.request_index, : len(asked.token_ids)],
-                    np.array(asked.token_ids, dtype=np.int32),
+                    self.settings.ids[new_request.request_index, : len(requested.token_ids)],
+                    np.array(requested.token_ids, dtype=np.int32),
                 )
         self._counts.set(request_indices, counts)
 
@@ -75,7 +75,7 @@ class LogprobsProcessor:
         }
         if not asking:
             return None
-        width = 1 + max(len(asked.token_ids) or asked.num_top for asked in asking.values())
+        width = 1 + max(len(requested.token_ids) or requested.num_top for requested in asking.values())
         return self._fetch(num_rows, width, frozenset(asking))
 
     def compute_for_prompt(self, request_input: RequestInput, logits: Iterable[Tensor]) -> list[PendingLogprobs]:

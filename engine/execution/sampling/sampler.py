@@ -14,7 +14,7 @@ from ....kernels.sampling.accept import accept_drafts
 from ....kernels.sampling.history import marker_table, prepare_rows
 from ....kernels.sampling.limits import MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS, NO_MASK, WITHHELD
 from ....kernels.sampling.noise import GROUP_LANES
-from ....kernels.sampling.ratio_rule import DraftLogits, apply_ratio_rule
+from ....kernels.sampling.rejection_sample import DraftLogits, apply_ratio_rule
 from ....kernels.sampling.sample import sample_tokens
 from ....kernels.sampling.state import Filters, LogitRows, Processors, SamplingState
 from ....kernels.sampling.thinking import NOT_THINKING, Markers, replay_thinking
@@ -63,7 +63,7 @@ class Sampler:
         Under TP only rank 0 samples, and the other ranks take its tokens.
         """
         self._parallel = parallel or ParallelState()
-        request_indices, device = len(progress.recent), progress.recent.device
+        max_requests, device = len(progress.recent), progress.recent.device
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             # On a CPU this uses calloc, so pages that no request touches cost nothing.
@@ -72,18 +72,18 @@ class Sampler:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self._progress, self._markers, self._marker_table = progress, markers, marker_table(markers, device)
-        self._floats = RequestColumns(list(_FLOAT_DEFAULTS.values()), request_indices, torch.float32, device)
-        self._ints = RequestColumns(list(_INT_DEFAULTS.values()), request_indices, torch.int32, device)
+        self._floats = RequestColumns(list(_FLOAT_DEFAULTS.values()), max_requests, torch.float32, device)
+        self._ints = RequestColumns(list(_INT_DEFAULTS.values()), max_requests, torch.int32, device)
         words, lines = -(-vocab_size // 32), -(-vocab_size // layout.LINE_TOKENS.value)
         fields = {
             **dict(zip(_FLOAT_DEFAULTS, self._floats.columns, strict=True)),
             **dict(zip(_INT_DEFAULTS, self._ints.columns, strict=True)),
-            "seed": zeros(request_indices, dtype=torch.int64),
-            "marks": zeros(request_indices, vocab_size),
-            "touched": zeros(request_indices, lines, GROUP_LANES.value),
-            "biases": zeros(request_indices, layout.BIAS_ENTRIES.value, dtype=torch.float32),
-            "allowed": zeros(request_indices, words),
-            "bad_words": zeros(request_indices, MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS),
+            "seed": zeros(max_requests, dtype=torch.int64),
+            "marks": zeros(max_requests, vocab_size),
+            "touched": zeros(max_requests, lines, GROUP_LANES.value),
+            "biases": zeros(max_requests, layout.BIAS_ENTRIES.value, dtype=torch.float32),
+            "allowed": zeros(max_requests, words),
+            "bad_words": zeros(max_requests, MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS),
         }
         row_fields = {name: zeros(rows) for name in LogitRows._fields}
         row_fields |= {"bans": zeros(rows, MAX_BAD_SEQUENCES, dtype=torch.uint8), "masks": zeros(masks, words)}
@@ -94,7 +94,7 @@ class Sampler:
             progress.counted,
             LogitRows(**row_fields),
         )
-        self._greedy_filters = self.state.filters._replace(temperature=zeros(request_indices, dtype=torch.float32))
+        self._greedy_filters = self.state.filters._replace(temperature=zeros(max_requests, dtype=torch.float32))
         self._no_masks = zeros(rows) + NO_MASK
         self._single_rows = Runs(torch.arange(rows, device=device).int(), zeros(rows) + 1, zeros(rows), zeros(rows))
 
@@ -149,52 +149,58 @@ class Sampler:
 
     def _set_up(self, new_request: NewRequest) -> dict[str, float]:
         """Uploads the request's tables, and returns its scalars."""
-        asked, processors = new_request.processing, self.state.processors
-        penalties = (asked.repetition_penalty, asked.frequency_penalty, asked.presence_penalty)
-        has_marks = penalties != (1, 0, 0) or bool(asked.biases) or asked.min_tokens > 0
+        requested, processors = new_request.processing, self.state.processors
+        penalties = (requested.repetition_penalty, requested.frequency_penalty, requested.presence_penalty)
+        has_marks = penalties != (1, 0, 0) or bool(requested.biases) or requested.min_tokens > 0
         if has_marks:
             self._upload_marks(new_request)
-        if asked.allowed_ids is not None:
+        if requested.allowed_ids is not None:
             allowed = np.zeros(processors.allowed.shape[1] * 32, dtype=bool)
-            allowed[asked.allowed_ids] = True
+            allowed[requested.allowed_ids] = True
             upload(processors.allowed[new_request.request_index], _packed(allowed))
-        if asked.bad_words:
-            words = np.full((len(asked.bad_words), MAX_BAD_WORD_TOKENS), -1, dtype=np.int32)
-            for line, word in zip(words, asked.bad_words, strict=True):
+        if requested.bad_words:
+            words = np.full((len(requested.bad_words), MAX_BAD_WORD_TOKENS), -1, dtype=np.int32)
+            for line, word in zip(words, requested.bad_words, strict=True):
                 line[: len(word)] = word[::-1]
             upload(processors.bad_words[new_request.request_index, : len(words)], words)
-        num_thinking = asked.prompt_thinking_tokens
-        if self._markers and asked.thinking_budget >= 0:
+        num_thinking = requested.prompt_thinking_tokens
+        if self._markers and requested.thinking_budget >= 0:
             num_thinking = replay_thinking(
-                self._markers, num_thinking, asked.thinking_budget, new_request.token_ids, new_request.num_prompt_tokens
+                self._markers,
+                num_thinking,
+                requested.thinking_budget,
+                new_request.token_ids,
+                new_request.num_prompt_tokens,
             )
         return {
             **dict(zip(Filters._fields, astuple(new_request.sampling), strict=True)),
             **dict(zip(("repetition_penalty", "frequency_penalty", "presence_penalty"), penalties, strict=True)),
             "has_marks": has_marks,
-            "has_biases": bool(asked.biases),
-            "has_allowed": asked.allowed_ids is not None,
-            "first_stop_position": new_request.num_prompt_tokens + asked.min_tokens,
+            "has_biases": bool(requested.biases),
+            "has_allowed": requested.allowed_ids is not None,
+            "first_stop_position": new_request.num_prompt_tokens + requested.min_tokens,
             "output_start": new_request.num_prompt_tokens,
-            "num_bad_words": len(asked.bad_words),
-            "thinking_budget": asked.thinking_budget,
+            "num_bad_words": len(requested.bad_words),
+            "thinking_budget": requested.thinking_budget,
             "num_thinking": num_thinking,
         }
 
     def _upload_marks(self, new_request: NewRequest) -> None:
-        asked, processors = new_request.processing, self.state.processors
+        requested, processors = new_request.processing, self.state.processors
         lines, lanes = processors.touched.shape[1:]
         marks = np.zeros(lines * layout.LINE_TOKENS.value, dtype=np.int32)
         tokens = np.array(new_request.token_ids)
-        if asked.repetition_penalty != 1:
+        if requested.repetition_penalty != 1:
             marks[tokens[: new_request.num_prompt_tokens]] = layout.IN_PROMPT.value
-        marks[asked.early_stop_ids] |= layout.IS_STOP.value
-        marks[list(asked.biases)] |= np.arange(1, len(asked.biases) + 1, dtype=np.int32) << layout.BIAS_SHIFT.value
+        marks[requested.early_stop_ids] |= layout.IS_STOP.value
+        marks[list(requested.biases)] |= (
+            np.arange(1, len(requested.biases) + 1, dtype=np.int32) << layout.BIAS_SHIFT.value
+        )
         np.add.at(marks, tokens[new_request.num_prompt_tokens :], layout.ONE_COUNT.value)
         upload(processors.marks[new_request.request_index], marks[: processors.marks.shape[1]])
         upload(
             processors.touched[new_request.request_index],
             _packed((marks != 0).reshape(lines, 32, lanes).swapaxes(1, 2))[..., 0],
         )
-        biases = np.array([0, *asked.biases.values()], dtype=np.float32)
+        biases = np.array([0, *requested.biases.values()], dtype=np.float32)
         upload(processors.biases[new_request.request_index, : len(biases)], biases)

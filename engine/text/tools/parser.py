@@ -31,7 +31,7 @@ class ToolParser:
         self._reading = self._read_answer()
 
     def add(self, text: str, is_last: bool, is_cut_short: bool = True) -> list[Piece]:
-        """Unless it is cut short, a reply's end stands for the tags that close its last call."""
+        """If the model stopped by itself, the closing tags that its last call lacks are assumed."""
         self._reader.feed(text, is_last, is_cut_short)
         next(self._reading, None)
         pieces, self._pieces = self._pieces, []

@@ -67,6 +67,11 @@ def _record(spec: ModelSpec, shard: Shard) -> ShapeRecorder:
     return recorder
 
 
+def load_decoder(spec: ModelSpec, weights: Weights, num_positions: int) -> Decoder:
+    with weights.reading_ahead(_record(spec, weights.parallel.shard).reads):
+        return Decoder(spec, weights, num_positions)
+
+
 def weight_shapes(spec: ModelSpec, shard: Shard = UNSHARDED) -> dict[str, tuple[int, ...]]:
     return _record(spec, shard).shapes
 

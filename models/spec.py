@@ -1,6 +1,6 @@
 """A model's shape as plain numbers, so that roles without a model need neither torch nor transformers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 
@@ -189,7 +189,7 @@ class EagleSpec:
     vocab_size: int  # of its logits
     has_embedding: bool  # otherwise it uses the target's; the same for `has_lm_head`
     has_lm_head: bool
-    target_width: int  # of each state that it reads
+    target_width: int = field(repr=False)  # of each state that it reads. A KV handshake has it from the target
     has_fc_bias: bool = False
     norm_before_residual: bool = False
     norm_before_fc: bool = False

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.linear import fp8_gemm
-from ...models.decoder import Decoder, open_weights, weight_shapes
+from ...models.decoder import Decoder, load_decoder, open_weights, weight_shapes
 from ...models.errors import StartupError, first_line
 from ...models.parallel.state import ParallelState
 from ..config.engine_config import EngineConfig, ModelSource
@@ -74,7 +74,7 @@ def _load_weights(
         stage.advance()
 
     parallel.heartbeat = count_tensor
-    model = Decoder(source.spec, weights, source.max_len)
+    model = load_decoder(source.spec, weights, source.max_len)
     parallel.heartbeat = heartbeat
     return model
 

@@ -66,4 +66,5 @@ def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
 
 
 def load_head(spec: HeadSpec, weights: Weights, target: Decoder) -> DraftHead:
-    return resolve_name(spec.implementation)(HeadContext(spec, weights, target.embed, target.logits))
+    with weights.reading_ahead(_record(spec, weights.parallel.shard).reads):
+        return resolve_name(spec.implementation)(HeadContext(spec, weights, target.embed, target.logits))

@@ -3,12 +3,12 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...kernels.linear.fp8_matrix import GROUP, Matrix
@@ -17,12 +17,21 @@ from ..parallel.sharding import Shard
 from ..parallel.state import ParallelState
 from ..spec import PER_CHANNEL, ModelSpec
 from .files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files
-from .stored import Part, Stored, by_usual_names
+from .reader import SafetensorsReader
+from .stored import ALL, DTYPES, Part, Span, Stored, by_usual_names
 
-_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64"}
-FLOAT_TYPES = tuple(_TYPE_NAMES.values())
+_TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _INDEX_WEIGHTS = ("d2t",)
 ADVICE = "Download the model again, or correct its config.json."
+
+
+class WeightRead(NamedTuple):
+    """One call of `take` or `take_matrix`."""
+
+    name: str
+    part: Part
+    is_matrix: bool
 
 
 class Weights(Protocol):
@@ -38,6 +47,10 @@ class Weights(Protocol):
         """A linear layer's weight, which may be in FP8."""
         return self.take(name, *shape, part=part)
 
+    def reading_ahead(self, reads: Iterable[WeightRead]) -> AbstractContextManager[None]:
+        """A context for a load that makes these reads, in this order."""
+        return nullcontext()
+
 
 class Checkpoint(Weights):
     def __init__(
@@ -49,6 +62,7 @@ class Checkpoint(Weights):
         self.dtype = dtype
         self._headers: dict[str, Stored] = {}
         self._unpickled: dict[str, Tensor] = {}
+        self._reader = SafetensorsReader()
         files = safetensors_files(folder)
         if not files and (folder / PICKLE_FILE).exists():
             self._unpickle(folder / PICKLE_FILE)
@@ -65,7 +79,7 @@ class Checkpoint(Weights):
             self._unpickled = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
             for key, tensor in self._unpickled.items():
                 type_name = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
-                self._headers[key] = Stored(path, key, tuple(tensor.shape), type_name)
+                self._headers[key] = Stored(key, tuple(tensor.shape), type_name, Span(path, 0, 0))
         except Exception as error:  # a damaged pickle raises many kinds
             raise StartupError(
                 f"cannot read {path} as plain tensors ({type(error).__name__}). Download it again, or convert it to "
@@ -77,22 +91,13 @@ class Checkpoint(Weights):
         holders: dict[str, str] = {}
         for name in files:
             self.parallel.heartbeat()
-            try:
-                with safe_open(folder / name, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118
-                        if not has_index and holders.setdefault(key, name) != name:
-                            raise StartupError(
-                                f"{folder} holds the weight {key} twice, in {holders[key]} and {name}. Remove the "
-                                "file that does not belong to the model."
-                            )
-                        header = file.get_slice(key)
-                        stored = Stored(folder / name, key, tuple(header.get_shape()), header.get_dtype())
-                        self._headers.update(by_usual_names(stored))
-            except (OSError, SafetensorError) as error:
-                raise StartupError(
-                    f"cannot read the weights in {folder / name} ({error}). Supply a whole safetensors checkpoint, "
-                    "or set load_format to 'dummy' for random weights."
-                ) from None
+            for stored in self._reader.header(folder / name):
+                if not has_index and holders.setdefault(stored.key, name) != name:
+                    raise StartupError(
+                        f"{folder} holds the weight {stored.key} twice, in {holders[stored.key]} and {name}. Remove "
+                        "the file that does not belong to the model."
+                    )
+                self._headers.update(by_usual_names(stored))
 
     def check(self, shapes: dict[str, tuple[int, ...]], is_unused: Callable[[str], bool]) -> None:
         """Checks the file headers against the model's shapes, before any weight is read."""
@@ -107,23 +112,30 @@ class Checkpoint(Weights):
                 raise StartupError(f"weight {name} in {self._folder} has shape {found}, not {shape}. {ADVICE}")
 
     def _check_type(self, name: str) -> None:
-        if (dtype := self._headers[name].dtype) not in FLOAT_TYPES and name not in _INDEX_WEIGHTS:
+        if (dtype := self._headers[name].dtype) not in (DTYPES if name in _INDEX_WEIGHTS else FLOAT_TYPES):
             raise StartupError(
                 f"weight {name} is quantised to {dtype}. Use the unquantised model, or safetensors in FP8 (e4m3) "
                 "whose config.json has a quantization_config."
             )
 
+    def reading_ahead(self, reads: Iterable[WeightRead]) -> AbstractContextManager[None]:
+        if self._unpickled:
+            return nullcontext()
+        return self._reader.reading_ahead(span for read in reads for span in self._spans_of(read))
+
+    def _spans_of(self, read: WeightRead) -> Iterator[Span]:
+        yield self._headers[read.name].rows(read.part).span
+
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         if self._unpickled:
-            mapped = self._unpickled[name].detach()[part]
+            own = self._unpickled[name].detach()[part]
         else:
-            stored = self._headers[name]
-            with safe_open(stored.path, "pt") as file:
-                index = stored.place_of(part)
-                mapped = file.get_slice(stored.key)[index] if index else file.get_tensor(stored.key)
+            rows = self._headers[name].rows(part)
+            own = torch.from_numpy(self._reader.read(rows.span)).view(DTYPES[rows.dtype]).view(rows.shape)
+            own = own[ALL, *part[1:]] if part[1:] else own
         self.parallel.heartbeat()
-        # The copy releases the file's mapping.
-        return mapped.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+        # Also on a CPU, where a view would keep the other ranks' columns.
+        return own.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _some(names: list[str]) -> str:
@@ -161,6 +173,7 @@ class ShapeRecorder(Weights):
         self.device = torch.device("meta")
         self.dtype = torch.float32
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.reads: list[WeightRead] = []
         self._num_values = self._typed_bytes = 0  # values in the model's dtype, and bytes in other dtypes
         self._matrices: Counter[tuple[int, ...]] = Counter()
         self._tensors: dict[tuple[tuple[int, ...], torch.dtype | None], Tensor] = {}
@@ -175,6 +188,7 @@ class ShapeRecorder(Weights):
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         own = self._own(name, shape, dtype, part)
+        self.reads.append(WeightRead(name, part, is_matrix=False))
         if dtype:
             self._typed_bytes += own.numel() * dtype.itemsize
         else:
@@ -183,6 +197,7 @@ class ShapeRecorder(Weights):
 
     def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         own = self._own(name, shape, None, part)
+        self.reads.append(WeightRead(name, part, is_matrix=True))
         self._matrices[tuple(own.shape)] += 1
         return own
 

@@ -1,6 +1,7 @@
 """Loads FP8 weights from a checkpoint, or quantizes them at start-up. Without FP8 GEMMs they are dequantized."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -11,8 +12,8 @@ from ...kernels.linear.fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix, Matrix,
 from ..errors import StartupError
 from ..parallel.state import ParallelState
 from ..spec import PER_CHANNEL, PER_TENSOR, Fp8Spec
-from .checkpoint import ADVICE, FLOAT_TYPES, Checkpoint, RandomWeights, Weights
-from .stored import ALL, Part
+from .checkpoint import ADVICE, FLOAT_TYPES, Checkpoint, RandomWeights, WeightRead, Weights
+from .stored import ALL, Part, Span
 
 _FP8 = "F8_E4M3"
 # Both multiply the weight, in spite of the second's name.
@@ -71,6 +72,11 @@ class Fp8Checkpoint(Checkpoint):
             f"nor by the config's block size. {ADVICE}"
         )
 
+    def _spans_of(self, read: WeightRead) -> Iterator[Span]:
+        if self._is_fp8(read.name):
+            yield self._headers[self._scale_of(read.name)[0]].span
+        yield from super()._spans_of(read)
+
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         if not self._is_fp8(name):
             return super().take(name, *shape, dtype=dtype, part=part)
@@ -93,6 +99,9 @@ class OnlineFp8(Weights):
     def __init__(self, source: Weights, block: tuple[int, int]) -> None:
         self.device, self.dtype, self.parallel = source.device, source.dtype, source.parallel
         self.source, self._block = source, block
+
+    def reading_ahead(self, reads: Iterable[WeightRead]) -> AbstractContextManager[None]:
+        return self.source.reading_ahead(read._replace(part=()) if read.is_matrix else read for read in reads)
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         return self.source.take(name, *shape, dtype=dtype, part=part)

@@ -5,28 +5,47 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from ..errors import StartupError
 
 # A slice for each leading axis of a tensor.
 Part = tuple[slice, ...]
 ALL = slice(None)
+# By their names in safetensors.
+DTYPES = {
+    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "F8_E4M3": torch.float8_e4m3fn},
+}
 
 _BODY = re.compile(r"^(model\.language_model|backbone)\.")
 _STACK = re.compile(r"(.+)\.(?:(experts\.gate_up_proj|input_linear\.weight)|experts\.down_proj|output_linear\.weight)")
 
 
-class Stored(NamedTuple):
+class Span(NamedTuple):
     path: Path
+    offset: int
+    size_bytes: int
+
+    def cut(self, first: int, count: int, total: int) -> "Span":
+        """`count` of its `total` equal parts, from `first` on."""
+        part_bytes = self.size_bytes // total
+        return Span(self.path, self.offset + first * part_bytes, count * part_bytes)
+
+
+class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: str
-    in_stack: tuple[int, int] | None = None  # in stacked experts: the expert, and the matrix's first row
+    span: Span
 
-    def place_of(self, part: Part) -> tuple[int | slice, ...]:
-        if self.in_stack is None:
-            return part
-        (expert, first), rows = self.in_stack, range(self.shape[0])[part[0] if part else ALL]
-        return expert, slice(first + rows.start, first + rows.stop), *part[1:]
+    def rows(self, part: Part) -> "Stored":
+        """The rows that hold `part`. They are contiguous in the file."""
+        if not part or part[0] == ALL:
+            return self
+        rows = range(self.shape[0])[part[0]]
+        span = self.span.cut(rows.start, len(rows), self.shape[0])
+        return Stored(self.key, (len(rows), *self.shape[1:]), self.dtype, span)
 
 
 def by_usual_names(stored: Stored) -> Iterator[tuple[str, Stored]]:
@@ -41,5 +60,7 @@ def by_usual_names(stored: Stored) -> Iterator[tuple[str, Stored]]:
     rows, odd = divmod(shape[1], len(matrices))
     for expert in range(shape[0]):
         for place, matrix in enumerate(matrices):
-            own = stored._replace(shape=(rows + odd * place, shape[2]), in_stack=(expert, place * rows))
+            num_rows = rows + odd * place
+            span = stored.span.cut(expert * shape[1] + place * rows, num_rows, shape[0] * shape[1])
+            own = Stored(stored.key, (num_rows, shape[2]), stored.dtype, span)
             yield f"{match[1]}.experts.{expert}.{matrix}.weight", own

@@ -1,0 +1,157 @@
+"""Reads safetensors files, with threads that stay ahead of the loader.
+
+The library maps each file and reads a tensor page by page as it is copied, so the disk would wait for the device.
+"""
+
+import math
+import os
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..errors import StartupError
+from .stored import DTYPES, Span, Stored
+
+_LENGTH_BYTES = 8
+# The format's own limit.
+_MAX_HEADER_BYTES = 100_000_000
+_THREADS = 8
+# A thread's task: a piece of a large tensor, or many small ones.
+_TASK_BYTES = 4 * 2**20
+_AHEAD_BYTES = 256 * 2**20
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    data_offsets: tuple[int, int]
+
+
+class _Piece(NamedTuple):
+    path: Path
+    offset: int
+    buffer: np.ndarray
+
+
+def _unreadable(path: Path, cause: object) -> StartupError:
+    return StartupError(
+        f"cannot read the weights in {path} ({cause}). Supply a whole safetensors checkpoint, or set load_format to "
+        "'dummy' for random weights."
+    )
+
+
+def _close_all(descriptors: dict[Path, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
+
+
+class SafetensorsReader:
+    """Each file is opened once, and stays open until a load ends."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[Path, int] = {}
+        weakref.finalize(self, _close_all, self._descriptors)
+        self._threads: ThreadPoolExecutor | None = None
+        self._planned: deque[Span] = deque()
+        self._started: OrderedDict[Span, tuple[np.ndarray, list[Future[None]]]] = OrderedDict()
+        self._started_bytes = 0
+
+    def _open(self, path: Path) -> int:
+        if path not in self._descriptors:
+            try:
+                self._descriptors[path] = os.open(path, os.O_RDONLY)
+            except OSError as error:
+                raise _unreadable(path, error) from None
+        return self._descriptors[path]
+
+    def header(self, path: Path) -> list[Stored]:
+        header_bytes = int.from_bytes(self.read(Span(path, 0, _LENGTH_BYTES)).tobytes(), "little")
+        start, file_bytes = _LENGTH_BYTES + header_bytes, os.fstat(self._open(path)).st_size
+        if header_bytes > _MAX_HEADER_BYTES or start > file_bytes:
+            raise _unreadable(path, "it does not start with a whole header")
+        try:
+            raw = msgspec.json.decode(self.read(Span(path, _LENGTH_BYTES, header_bytes)).data, type=dict)
+            raw.pop("__metadata__", None)
+            entries = msgspec.convert(raw, dict[str, _HeaderEntry])
+        except msgspec.DecodeError as error:
+            raise _unreadable(path, error) from None
+        tensors, end = [], 0
+        for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+            begin, size_bytes = end, entry.data_offsets[1] - end
+            is_sized = entry.dtype not in DTYPES or size_bytes == math.prod(entry.shape) * DTYPES[entry.dtype].itemsize
+            if entry.data_offsets[0] != begin or not is_sized:
+                raise _unreadable(path, f"the header has wrong offsets for {key}")
+            tensors.append(Stored(key, entry.shape, entry.dtype, Span(path, start + begin, size_bytes)))
+            end += size_bytes
+        if start + end != file_bytes:
+            raise _unreadable(path, f"it has {file_bytes} bytes, and its header describes {start + end}")
+        return tensors
+
+    @contextmanager
+    def reading_ahead(self, spans: Iterable[Span]) -> Iterator[None]:
+        """`spans` are in the order in which they will be read. Any other span can be read too, without that help."""
+        self._planned, self._threads = deque(dict.fromkeys(spans)), ThreadPoolExecutor(_THREADS, "read-weights")
+        try:
+            self._read_ahead()
+            yield
+        finally:
+            self._threads.shutdown(cancel_futures=True)
+            self._planned.clear()
+            self._started.clear()
+            self._started_bytes = 0
+            _close_all(self._descriptors)
+
+    def read(self, span: Span) -> np.ndarray:
+        if span not in self._started:
+            self._open(span.path)
+            buffer = np.empty(span.size_bytes, np.uint8)
+            self._fill([_Piece(span.path, span.offset, buffer)])
+            return buffer
+        # Spans that the loader has skipped must not hold the window shut.
+        while True:
+            oldest, (buffer, tasks) = self._started.popitem(last=False)
+            self._started_bytes -= oldest.size_bytes
+            if oldest == span:
+                break
+        self._read_ahead()
+        for task in tasks:
+            task.result()
+        return buffer
+
+    def _read_ahead(self) -> None:
+        assert self._threads is not None
+        while self._planned and self._started_bytes + _TASK_BYTES <= _AHEAD_BYTES:
+            pieces: list[_Piece] = []
+            tasks: list[Future[None]] = []
+            limit_bytes = self._started_bytes + _TASK_BYTES
+            while self._planned and self._started_bytes < limit_bytes:
+                span = self._planned.popleft()
+                self._open(span.path)
+                buffer = np.empty(span.size_bytes, np.uint8)
+                self._started[span] = buffer, tasks
+                self._started_bytes += span.size_bytes
+                for first in range(0, span.size_bytes, _TASK_BYTES):
+                    if first:
+                        tasks.append(self._threads.submit(self._fill, pieces))
+                        pieces = []
+                    pieces.append(_Piece(span.path, span.offset + first, buffer[first : first + _TASK_BYTES]))
+            tasks.append(self._threads.submit(self._fill, pieces))
+
+    def _fill(self, pieces: list[_Piece]) -> None:
+        for path, offset, buffer in pieces:
+            filled = 0
+            while filled < len(buffer):
+                try:
+                    count = os.preadv(self._descriptors[path], [buffer.data[filled:]], offset + filled)
+                except OSError as error:
+                    raise _unreadable(path, error) from None
+                if not count:
+                    raise _unreadable(path, "it ends too early")
+                filled += count

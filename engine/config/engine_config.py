@@ -52,6 +52,7 @@ class EngineConfig:
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # by field of `SamplingParams`
     default_max_tokens: int | None = None
     max_output_tokens: int | None = None
+    tokenizer_folder: Path | None = None
     thinking_markers: Markers | None = None
     draft_method: str = ""  # as given, or as the drafter's files show
     head: HeadSource | None = None
@@ -143,6 +144,15 @@ class EngineConfig:
         return (
             bool(self.graph_sizes) and sum(query_len) <= self.graph_sizes[-1] and max(query_len) <= MAX_GRAPH_QUERY_LEN
         )
+
+    def max_draft_rows(self, num_requests: int) -> int:
+        """The most drafts in a step at an adaptive depth.
+
+        They never take a step out of its CUDA graph. An eager step's cost is not measured, and under EP every DP group
+        would pay it.
+        """
+        fits_graph = self.graph_sizes and num_requests <= self.graph_sizes[-1]
+        return (self.graph_sizes[-1] if fits_graph else self.max_batch_rows) - num_requests
 
     def graph_size(self, num_rows: int) -> int:
         return self.graph_sizes[bisect_left(self.graph_sizes, num_rows)]

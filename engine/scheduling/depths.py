@@ -46,6 +46,10 @@ class DepthController:
         if self._config.num_speculative_tokens:
             self.max_depth = min(self.depth_limit, self._config.speculation.depth_for(num_requests))
 
+    def max_draft_rows(self, num_requests: int) -> int:
+        """For a whole step. The policy keeps to it too, but its recommendation can be for fewer requests."""
+        return self._config.max_draft_rows(num_requests) if self._config.adapts_depth else self._config.max_batch_rows
+
     def to_verify(self, sequence: Sequence, spare_rows: int) -> StepDepth:
         """For a decoding request in this step."""
         request, has_head = sequence.request, self._config.head is not None

@@ -95,3 +95,16 @@ def test_the_table_by_batch_size_is_a_ceiling(monkeypatch, adapts, clients, dept
     world = Priced(monkeypatch, "mtp", enable_adaptive_verification=adapts, **table)
     world.rate([clients] * clients, 1)
     assert max(plan.max_drafts for plan in world.plans if len(plan.entries) == clients) == depth
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("limits", [[200] * 200, [*[100] * 100, *[220] * 120]], ids=["steady", "growing"])
+def test_drafts_take_no_step_out_of_its_graph(monkeypatch, method, limits):
+    def run(**speculation):
+        world = Priced(monkeypatch, method, free_rows=512, **speculation)
+        world.eager_factor = 2
+        return world, world.rate(limits, 0.7)
+
+    (adaptive, rate), (_, depth_one_rate) = run(), run(num_speculative_tokens=1, enable_adaptive_verification=False)
+    assert all(plan.header.use_graph for plan in adaptive.plans if all(each.start < 0 for each in plan.entries))
+    assert rate > 0.95 * depth_one_rate

@@ -27,10 +27,12 @@ PASS_SHARES = {"mtp": 0.06, "draft_model": 0.25, "ngram": 0}
 class Priced:
     """Rows are free up to `free_rows`. A step that waits for the draft role takes `wait_s` longer.
 
-    The start-up timings are off by `misjudged`, and know nothing of that wait.
+    A step outside a CUDA graph costs `eager_factor` times as much. The start-up timings are off by `misjudged`, and
+    know nothing of the wait or of eager steps.
     """
 
     def __init__(self, monkeypatch, method, free_rows=128, wait_s=0.1, misjudged=1.0, device="cuda", **speculation):
+        self.eager_factor = 1
         self.free_rows, self.wait_s, self.share = free_rows, wait_s, PASS_SHARES.get(method, 0)
         self.rng, self.chance, self.now_s, self.ids = random.Random(0), 0.0, 0.0, count()
         self.plans, self.mail, self.drafts, self.left, self.made = [], deque(), {}, {}, {}
@@ -76,7 +78,7 @@ class Priced:
         self.left |= {new_request.request_index: OUTPUT_TOKENS for new_request in plan.new_requests}
         drafts = self.drafts.pop(plan.header.step, [[ON_DEVICE] * entry.max_drafts for entry in plan.entries])
         rows = sum(entry.num_tokens for entry in plan.entries) + sum(map(len, drafts))
-        rows_s = self.rows_s(rows) if plan.header.use_graph else max(1, rows / self.free_rows)
+        rows_s = self.rows_s(rows) if plan.header.use_graph else self.eager_factor * max(1, rows / self.free_rows)
         self.now_s += (rows_s + self.wait_s * plan.awaits_drafts) * self.rng.uniform(0.95, 1.05)
         sampled_ids, ended = [], []
         for entry, tokens in zip(plan.entries, drafts, strict=True):

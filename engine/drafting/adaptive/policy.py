@@ -93,7 +93,7 @@ class Policy:
     def _best_neural(self, load: DecodeLoad, accept_probs: np.ndarray) -> Choice:
         """The fastest step that has any drafts. For each limit on the passes, it takes the likeliest drafts first."""
         flat, depth = accept_probs.ravel(), accept_probs.shape[1]
-        order = _likeliest_first(flat)
+        order = _likeliest_first(flat)[: self._config.max_draft_rows(load.num_requests)]
         owners, positions = np.divmod(order, depth)
         is_taken = positions < _PASS_LIMITS[: np.searchsorted(_PASS_LIMITS, depth) + 1, None]
         passes = np.maximum.accumulate((positions + 1) * is_taken, 1)
@@ -110,7 +110,7 @@ class Policy:
     ) -> tuple[np.ndarray, np.ndarray]:
         """How many drafts each request should get, and whether a draft model should catch up on it."""
         plain = Choice(np.zeros(len(request_indices), int), load.tokens, float(self._step_s(load)))
-        if not accept_probs.any():
+        if not accept_probs.any() or self._config.max_draft_rows(load.num_requests) < 1:
             return plain.depths, plain.depths > 0
         ideal = best = self._best_neural(load, accept_probs)
         is_behind = lag_info.lag > 0
@@ -182,10 +182,8 @@ class Policy:
         return counts * is_used[:, -1]
 
     def lookup_depth(self, load: DecodeLoad) -> int:
-        """The depth to reserve for each request's lookup. It stays within the largest CUDA graph."""
-        gains = self._lookup_gains
-        if self._config.graph_sizes:
-            gains = gains[: max(1, self._config.graph_sizes[-1] // load.num_requests - 1)]
+        """The depth to reserve for each request's lookup."""
+        gains = self._lookup_gains[: max(1, self._config.max_draft_rows(load.num_requests) // load.num_requests)]
         if gains.max() < -_PROBING_SHARE or self._skips_drafts(1 + gains.max()):
             return 0
         return 1 + int(np.flatnonzero(gains >= gains.max() - _PROBING_SHARE)[-1])

@@ -1,6 +1,7 @@
 # docker build -t outrider:0.1.0 .
-# torch's wheels bring their CUDA libraries, so the image needs only the host's driver. It runs on CPUs too.
-FROM python:3.11-slim-bookworm
+# torch's wheels bring CUDA 13, so a GPU host needs only an NVIDIA driver of release 580 or later. It runs on CPUs too.
+ARG BASE=python:3.11-slim-bookworm
+FROM $BASE
 
 # Triton compiles a launcher for each kernel with the C compiler. KubeRay's own probes call wget.
 # UCX loads the RDMA libraries if the pod has such a device.

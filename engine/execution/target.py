@@ -34,6 +34,7 @@ from ..messages import (
     Timings,
 )
 from ..role import Epoch, MemoryFootprint, Role, RoleContext
+from ..startup.rdma import check_rdma
 from ..supervision.board import AWAITED, Awaited
 from ..supervision.faults import FaultInjector
 from ..transfer.worker import TransferWorker
@@ -121,6 +122,8 @@ class TargetRank(Role):
         }
         # Seeded, so that all TP ranks draw the same numbers.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)
+        if self.config.device == "cuda" and self._parallel.is_leader:
+            check_rdma(self.config, spans_hosts=epoch.rendezvous_address is not None)
         if self.config.layout.has_collectives:
             self._groups = ProcessGroups(self.config.layout, self.actor_id, epoch, self.config.device)
             self._parallel.connect(self._groups.tp, self._groups.ep)

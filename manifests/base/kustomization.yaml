@@ -3,6 +3,5 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - rayservice.yaml
-  - service.yaml
   - volumes.yaml
   - network-policy.yaml

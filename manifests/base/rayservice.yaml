@@ -3,12 +3,24 @@ kind: RayService
 metadata:
   name: outrider
 spec:
+  # KubeRay points this Service at one cluster only, and moves it at an upgrade. Only ingress pods ever enter it.
+  serveService:
+    metadata: {name: outrider}
   excludeHeadPodFromServeSvc: true
   rayClusterConfig:
     rayVersion: "2.61.0"
     # KubeRay makes the token, and keeps it in a Secret.
     authOptions:
       mode: token
+    # KubeRay ignores a change to a group's `replicas`. So pods follow the Serve config's `num_replicas` instead.
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      resources:
+        requests: {cpu: 100m, memory: 512Mi}
+        limits: {memory: 512Mi}
+      securityContext: &container-security
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
     headGroupSpec:
       # With no CPUs to book, the head runs nothing of ours but the Supervisor.
       rayStartParams:
@@ -32,11 +44,14 @@ spec:
           containers:
             - name: ray-head
               image: &image outrider:0.1.0
-              securityContext: &container-security
-                allowPrivilegeEscalation: false
-                capabilities: {drop: [ALL]}
+              securityContext: *container-security
               env:
                 - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "45"}
+                - &haproxy {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                # By default, HAProxy cuts streams 120 s after each change of replicas.
+                - &long-streams {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
+                # By default it logs to a syslog that a pod does not have.
+                - &haproxy-log {name: RAY_SERVE_HAPROXY_LOG_TARGET, value: stderr}
                 # Starts that a replica may lose, as to evictions, before Serve gives up on it. The default is 3.
                 - {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "20"}
               ports:
@@ -86,17 +101,17 @@ spec:
               - name: ray-worker
                 image: *image
                 securityContext: *container-security
-                env: &worker-env
+                env:
                   - *drain
-                  - name: HF_TOKEN
-                    valueFrom:
-                      secretKeyRef: {name: outrider, key: HF_TOKEN, optional: true}
+                  - *haproxy
+                  - *long-streams
+                  - *haproxy-log
                   - name: VLLM_API_KEY
                     valueFrom:
                       secretKeyRef: {name: outrider, key: VLLM_API_KEY, optional: true}
                 ports:
                   - {name: serve, containerPort: 8000}
-                # While the model loads, the ingress answers 503. At an upgrade, the old cluster's pods keep the traffic.
+                # While the model loads, the ingress answers 503.
                 startupProbe:
                   httpGet: {path: /health, port: 8000}
                   periodSeconds: 2
@@ -114,10 +129,8 @@ spec:
                   limits: {memory: 4Gi}
                 volumeMounts:
                   - *shared-memory
-                  - {name: tokenizer, mountPath: /cache}
             volumes:
               - *small-shared-memory
-              - {name: tokenizer, emptyDir: {}}
       - groupName: model
         replicas: 1
         minReplicas: 1
@@ -131,13 +144,23 @@ spec:
             automountServiceAccountToken: false
             terminationGracePeriodSeconds: *grace
             securityContext: *pod-security
+            # Nothing opens this gate. It keeps these pods out of the Service: a stream through one would end with it.
+            readinessGates:
+              - conditionType: outrider/takes-client-traffic
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
                 image: *image
                 securityContext: *container-security
-                env: *worker-env
+                env:
+                  - *drain
+                  - *haproxy
+                  - *long-streams
+                  - *haproxy-log
+                  - name: HF_TOKEN
+                    valueFrom:
+                      secretKeyRef: {name: outrider, key: HF_TOKEN, optional: true}
                 startupProbe: *startup
                 livenessProbe: *liveness
                 readinessProbe: *node-readiness
@@ -148,9 +171,12 @@ spec:
                 volumeMounts:
                   - *shared-memory
                   - {name: cache, mountPath: /cache}
+                  - {name: kernels, mountPath: /cache/triton}
                   - {name: hangs, mountPath: /cache/outrider/hangs}
             volumes:
               # For NCCL, UCX and grammar masks. A container's default of 64 MiB ends in a bus error.
               - {name: shared-mem, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
               - {name: cache, persistentVolumeClaim: {claimName: outrider-cache}}
+              # Triton's cache fails on a network volume when several hosts compile at once.
+              - {name: kernels, emptyDir: {}}
               - {name: hangs, persistentVolumeClaim: {claimName: outrider-hangs}}

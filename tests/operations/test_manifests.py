@@ -1,12 +1,14 @@
 import json
 import re
 import subprocess
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 
 import jsonschema
 import pytest
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.resource_demand_scheduler import _default_utilization_scorer, get_nodes_for
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeDeploySchema
 
@@ -21,6 +23,7 @@ from tests.support.servers import ROOT
 
 SOURCES = {"cpu-trial": "quickstart", "disaggregated": "disaggregated-gpu", "fault-tolerant": "dp-ep-mtp"}
 SOURCES["soak"] = "dp-ep-mtp"
+_scorer = partial(_default_utilization_scorer, node_availability_summary=None)
 each_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
 
 
@@ -49,7 +52,6 @@ def schemas():
     pod = at(root, "spec rayClusterConfig headGroupSpec template")
     return {
         "RayService": ("", root),
-        "Service": ("", at(root, "spec serveService")),
         "Job": ("spec template", pod),
         "PersistentVolumeClaim": ("spec", at(pod, "spec volumes ephemeral volumeClaimTemplate spec")),
         "NetworkPolicy": ("spec ingress", at(root, "spec rayClusterConfig networkPolicy head ingressRules")),
@@ -76,7 +78,7 @@ def engines_of(application):
 
 @each_overlay
 def test_it_passes_strict_validation(overlay):
-    assert validate(built_text(overlay)) >= 7
+    assert validate(built_text(overlay)) >= 6
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_the_pods_fit_the_placement_groups_exactly_and_outlast_a_drain(overlay):
         scaling, gpus = settings.get("autoscaling_config", {}), sum(each.get("GPU", 0) for each in bundles)
         booked["replicas"] += gpus * scaling.get("min_replicas", settings.get("num_replicas", 1))
         booked["maxReplicas"] += gpus * scaling.get("max_replicas", 0)
-    assert booked["replicas"] == pod_gpus * groups["model"]["replicas"]
+    assert booked["replicas"] == pod_gpus * groups["model"]["replicas"] == pod_gpus * groups["model"]["minReplicas"]
     assert booked["maxReplicas"] in (0, pod_gpus * groups["model"]["maxReplicas"])
     for group in groups.values():
         pod = group["template"]["spec"]
@@ -151,14 +153,55 @@ def test_an_ingress_pod_gets_traffic_only_once_the_model_has_loaded(overlay):
     assert probe["periodSeconds"] * probe["failureThreshold"] > 7 * 24 * 3600, "a long load must not end the pod"
 
 
+@each_overlay
+def test_clients_reach_only_the_ingress_pods_of_the_active_cluster(overlay):
+    [service] = built(overlay, "RayService")
+    assert not built(overlay, "Service"), "a Service of our own would select both clusters during an upgrade"
+    assert service["spec"]["serveService"]["metadata"]["name"] == "outrider"
+    assert service["spec"]["excludeHeadPodFromServeSvc"]
+    groups = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    assert [each["groupName"] for each in groups if "readinessGates" not in each["template"]["spec"]] == ["ingress"]
+
+
+@each_overlay
+def test_rays_autoscaler_adds_the_pods_that_one_more_replica_needs(overlay):
+    [service] = built(overlay, "RayService")
+    cluster = {"metadata": {"name": "outrider", "namespace": "default"}, "spec": service["spec"]["rayClusterConfig"]}
+    assert cluster["spec"]["enableInTreeAutoscaling"]
+    node_types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+
+    def pods_for(bundles):
+        added, unmet = get_nodes_for(node_types, {}, "headgroup", 100, bundles, _scorer)
+        assert not unmet
+        return added
+
+    [application] = serve_config(overlay)["applications"]
+    assert pods_for([application["deployments"][-1]["ray_actor_options"]["resources"]]) == {"ingress": 1}
+    for options, _ in engines_of(application):
+        bundles = resource_bundles(options, options.device == "cuda")
+        assert pods_for(bundles) == {"model": max(1, options.layout.num_ranks // 8)}
+
+
+@each_overlay
+def test_a_pod_that_gets_ipc_lock_can_use_it(overlay):
+    for group in pod_groups(overlay).values():
+        [container] = group["template"]["spec"]["containers"]
+        security, has_rdma = container["securityContext"], "rdma/ib" in container["resources"]["limits"]
+        assert security["capabilities"].get("add", []) == (["IPC_LOCK"] if has_rdma else [])
+        assert (security.get("runAsUser") == 0) == has_rdma
+
+
 def test_versions_and_folders_agree_with_the_image():
     text, dockerfile = built_text("soak"), (ROOT / "Dockerfile").read_text()
     assert set(re.findall(r"image: (.*)", text)) == {f"outrider:{version('outrider')}"}
     assert f"ray=={re.search(r'rayVersion: (.*)', text)[1]}\n" in (ROOT / "constraints.txt").read_text()
     assert set(re.findall(r"runAsUser: (.*)", text)) == {re.search(r"USER (\d+)", dockerfile)[1]}
     cache_home = re.search(r"XDG_CACHE_HOME=(\S+)", dockerfile)[1]
-    mounts = pod_groups("soak")["model"]["template"]["spec"]["containers"][0]["volumeMounts"]
-    assert {each["mountPath"] for each in mounts} == {"/dev/shm", cache_home, f"{cache_home}/outrider/hangs"}
+    pod, kernels = pod_groups("soak")["model"]["template"]["spec"], re.search(r"TRITON_CACHE_DIR=(\S+)", dockerfile)[1]
+    mounts = pod["containers"][0]["volumeMounts"]
+    [volume] = [each["name"] for each in mounts if each["mountPath"] == kernels]
+    assert {"name": volume, "emptyDir": {}} in pod["volumes"], "hosts must not compile into one folder"
+    assert {each["mountPath"] for each in mounts} == {"/dev/shm", cache_home, f"{cache_home}/outrider/hangs", kernels}
 
 
 def test_the_soak_job_has_valid_flags_and_time_enough():

@@ -1,5 +1,5 @@
 # By default KubeRay upgrades by starting a second cluster, which would wait for GPUs for ever.
-# With this it leaves the cluster alone. docs/operations.md has the steps for a new image.
+# With this it leaves the cluster alone. docs/kubernetes.md has the steps for a new image.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

@@ -30,15 +30,6 @@
             num_replicas: 1
             ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
 # Serve asks for replicas, and Ray's autoscaler adds a pod for each.
-- op: add
-  path: /spec/rayClusterConfig/enableInTreeAutoscaling
-  value: true
-- op: add
-  path: /spec/rayClusterConfig/autoscalerOptions
-  value:
-    securityContext:
-      allowPrivilegeEscalation: false
-      capabilities: {drop: [ALL]}
 - op: replace
   path: /spec/rayClusterConfig/workerGroupSpecs/1/maxReplicas
   value: 4

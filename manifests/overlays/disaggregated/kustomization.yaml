@@ -1,4 +1,4 @@
-# Prefill and decode apart, on three GPUs.
+# Disaggregated serving, on three GPUs.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

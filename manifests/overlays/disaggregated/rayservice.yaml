@@ -29,3 +29,6 @@
 - op: replace
   path: /spec/rayClusterConfig/workerGroupSpecs/1/replicas
   value: 3
+- op: replace
+  path: /spec/rayClusterConfig/workerGroupSpecs/1/minReplicas
+  value: 3

@@ -3,6 +3,8 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - ../../base
+components:
+  - ../../components/eight-gpus
 patches:
   - target: {kind: RayService}
     path: rayservice.yaml

@@ -24,12 +24,3 @@
           - name: Ingress
             num_replicas: 1
             ray_actor_options: {num_cpus: 0, resources: {ingress: 1}}
-# All four groups in one pod, so that the experts' exchanges stay on NVLink.
-- op: replace
-  path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources
-  value:
-    requests: {cpu: "48", memory: 384Gi, nvidia.com/gpu: "8"}
-    limits: {cpu: "48", memory: 384Gi, nvidia.com/gpu: "8"}
-- op: replace
-  path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/volumes/0/emptyDir/sizeLimit
-  value: 32Gi

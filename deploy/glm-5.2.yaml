@@ -1,0 +1,24 @@
+# GLM-5.2 in FP8 and its MTP head on eight H200s, at TP8. It passes `outrider check`, and has never been run.
+# Behind a proxy such as llm-d's, it serves as either side of a KV transfer.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+applications:
+  - name: outrider
+    import_path: outrider.deploy.app:build
+    args:
+      model: zai-org/GLM-5.2-FP8
+      device: cuda
+      max_model_len: 131072
+      tensor_parallel_size: 8
+      enable_auto_tool_choice: true
+      tool_call_parser: glm47
+      reasoning_parser: glm45
+      speculative_config:
+        method: mtp
+        num_speculative_tokens: 3
+      # To read from another Ray cluster, add its pods' network as kv_connector_extra_config.peers.
+      kv_transfer_config:
+        kv_connector: NixlConnector
+        kv_role: kv_both

@@ -4,10 +4,13 @@ import asyncio
 import gc
 import logging
 import os
+import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from prometheus_client import Metric
@@ -25,7 +28,7 @@ from ..engine.config.api_keys import keys_in_force
 from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options, parse_options
 from ..engine.logs import configure_logs
-from ..models.errors import TransientStartupError
+from ..engine.text.tokenizer_files import TokenizerFiles
 from .api.openai.transfer_params import TransferGate
 from .api.server.admission import SHUTTING_DOWN, AdmissionGate
 from .api.server.listener import Listener
@@ -39,10 +42,12 @@ from .runtime.frozen import INGRESS
 from .runtime.ray_watch import RayWatch, silence_limit_s
 from .runtime.replicas import Replicas
 from .runtime.serve_run import building, find_command, has_replicas, serve_client
-from .runtime.starting import StartingApi, failure_of, finish_unless_deleted, own_deployments, retry_transient
+from .runtime.starting import StartingApi, failure_of, finish_unless_deleted, own_deployments
 from .supervisor import bind_supervisor
 
 logger = logging.getLogger("ray.serve")
+
+T = TypeVar("T")
 
 # For the last error events to be sent, and for the replicas to answer.
 _LAST_WORDS_S = 1.0
@@ -95,7 +100,7 @@ class Ingress:
         self._deployments = {handle.deployment_name.lower(): Replicas(handle, each) for handle, each in models}
         self._clients: list[EngineClient] = []
         self._is_alone, self._engine = port is not None, ""
-        self._gate, self._front, self._is_retrying = AdmissionGate(options), StartingApi(options), False
+        self._gate, self._front = AdmissionGate(options), StartingApi(options)
         loop, is_local = asyncio.get_running_loop(), bool(port or find_command())
 
         def on_loss(cause: str) -> None:
@@ -126,7 +131,7 @@ class Ingress:
             running = {name.lower() for name, each in deployments.items() if "RUNNING" in each.replica_states}
             if patience_s and any("STOPPING" in each.replica_states for each in deployments.values()):
                 deadline_s = time.monotonic() + patience_s
-            is_far_off = self._is_retrying or not running >= self._deployments.keys()
+            is_far_off = not running >= self._deployments.keys()
             if INGRESS.lower() in running:
                 if self._starting.done():
                     await self._starting
@@ -138,7 +143,7 @@ class Ingress:
             # Imported here so that only this deployment loads transformers, and on a thread so that it answers
             # meanwhile.
             await asyncio.to_thread(import_module, ".api.routes", __package__)
-            config, *_ = [await self._await_config(each) for each in self._deployments.values()]
+            config, *_ = [await self._await_answer(each.config) for each in self._deployments.values()]
             self._front.application = await self._assemble(config)
         except Exception as error:  # whatever it is, clients are told
             self._front.failure = str(error) or repr(error)
@@ -147,14 +152,14 @@ class Ingress:
         gc.collect()
         gc.freeze()
 
-    async def _await_config(self, replicas: Replicas) -> EngineConfig:
+    async def _await_answer(self, ask: Callable[[], Awaitable[T | None]]) -> T:
         """Keeps waiting after a failed start, which an update of only the model's deployment may fix."""
-        while not (config := await replicas.config()):
+        while not (answer := await ask()):
             causes = (failure_of(name, each) for name, each in (await own_deployments()).items())
             self._front.failure = next(filter(None, causes), None)
             await asyncio.sleep(_POLL_S)
         self._front.failure = None
-        return config
+        return answer
 
     async def _assemble(self, config: EngineConfig) -> ASGIApp:
         from ..engine.text.prompts import PromptEncoder
@@ -162,14 +167,12 @@ class Ingress:
         from .api.prompter import Prompter
         from .api.routes import Api
 
-        async def load_tokenizer() -> PromptEncoder:
-            try:
-                return await asyncio.to_thread(PromptEncoder, config.pinned_options)
-            except TransientStartupError:
-                self._is_retrying = True
-                raise
+        def load_tokenizer(files: TokenizerFiles) -> PromptEncoder:
+            with tempfile.TemporaryDirectory() as folder:
+                return PromptEncoder(files.unpack(config.options, Path(folder, "tokenizer")))
 
-        prompter = Prompter(config, await retry_transient(load_tokenizer))
+        files = await self._await_answer(next(iter(self._deployments.values())).tokenizer_files)
+        prompter = Prompter(config, await asyncio.to_thread(load_tokenizer, files))
         place = (ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
         for each in self._deployments.values():
             self._clients.append(EngineClient(each.locate, each.options.block_size, *place))

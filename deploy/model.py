@@ -22,6 +22,7 @@ from ..engine.metrics import relabel
 from ..engine.supervision.faults import Fault
 from ..engine.supervision.report import Report
 from ..engine.supervision.series import resident_series
+from ..engine.text.tokenizer_files import TokenizerFiles
 from ..models.errors import StartupError
 from .runtime.announcement import describe_engine
 from .runtime.starting import LONGEST_RETRY_DELAY_S, own_deployments, retry_transient, startup_error_in
@@ -88,21 +89,21 @@ class Model:
         self._name, self._has_drained = context.replica_id.unique_id, False
         self._labels = {"deployment": context.deployment.lower(), "replica": self._name}
 
-        async def start_group() -> EngineSupervisor:
-            group = EngineSupervisor(options, use_gpu, launch_id, self._labels)
-            await group.start()
-            return group
+        async def start_engine() -> EngineSupervisor:
+            engine = EngineSupervisor(options, use_gpu, launch_id, self._labels)
+            await engine.start()
+            return engine
 
         try:
             await _raise_last_failure(context.deployment, launch_id)
-            group = await retry_transient(start_group)
+            engine = await retry_transient(start_engine)
         except StartupError as error:
             error.add_note(f"In launch {launch_id}.")
             raise
-        self._group, self._config = group, group.pool.config
-        logger.info("Outrider loaded %s.", describe_engine(self._config, group.pool.num_blocks))
+        self._engine, self._config = engine, engine.pool.config
+        logger.info("Outrider loaded %s.", describe_engine(self._config, engine.pool.num_blocks))
         if not options.disable_log_stats and logger.isEnabledFor(logging.INFO):
-            self._status_line = asyncio.create_task(log_status(self._name, group.metrics))
+            self._status_line = asyncio.create_task(log_status(self._name, engine.metrics))
 
     async def reconfigure(self, user_config: Any, rank: Any) -> None:
         """Only with `rank` does Serve also call it when `user_config` is removed."""
@@ -112,10 +113,10 @@ class Model:
             # If this raised, Serve would stop a working replica over a typo.
             logger.error("The new user_config is refused, and the last good one stays: %r", str(error))
             self._is_tuning_refused = True
-        self._group.limit_drafts(self._tuning.num_speculative_tokens)
+        self._engine.limit_drafts(self._tuning.num_speculative_tokens)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        if not (backlogs := await self._group.backlogs()):
+        if not (backlogs := await self._engine.backlogs()):
             return {}
         return {
             "queue": sum(each.queued_tokens for each in backlogs) / self._tuning.target_queued_tokens,
@@ -125,11 +126,15 @@ class Model:
     async def config(self) -> EngineConfig:
         return self._config
 
-    async def endpoint(self, options: Options, known_versions: dict[str, int], trials: set[str]) -> Endpoint:
+    async def tokenizer_files(self, options: Options) -> TokenizerFiles | None:
+        """None from a replica that an update is yet to replace."""
+        return await asyncio.to_thread(TokenizerFiles.read, self._config) if options == self._config.options else None
+
+    async def endpoints(self, options: Options, known_versions: dict[str, int], trials: set[str]) -> list[Endpoint]:
         # During an update, an old ingress must not send its token ids to a new model.
         if options != self._config.options:
             raise EngineDown("the engine runs with other options.")
-        return await self._group.endpoint(known_versions.get(self._name, -1), self._name in trials)
+        return await self._engine.endpoints(known_versions, trials)
 
     async def metrics(self) -> list[Metric]:
         meaning = "1 if the newest user_config is invalid, and an older one is in force."
@@ -137,31 +142,31 @@ class Model:
             GaugeMetricFamily("outrider:user_config_refused", meaning, self._is_tuning_refused),
             resident_series({"replica": psutil.Process().memory_info().rss}),
         ]
-        return relabel([*await self._group.metrics(), *own], {"model_name": self._config.model_name, **self._labels})
+        return relabel([*await self._engine.metrics(), *own], {"model_name": self._config.model_name, **self._labels})
 
     async def reset_prefix_cache(self, tenant_id: str) -> bool:
-        return await self._group.reset_prefix_cache(tenant_id)
+        return await self._engine.reset_prefix_cache(tenant_id)
 
     async def hang_reports(self) -> list[Report]:
-        return list(self._group.hangs.recent)
+        return list(self._engine.hangs.recent)
 
     async def inject(self, fault: Fault | None, replica: str | None) -> bool:
         """Whether this replica was meant."""
         if is_meant := replica in (None, self._name):
-            await self._group.inject(fault)
+            await self._engine.inject(fault)
         return is_meant
 
     async def check_health(self) -> None:
         """A replica that is rebuilding is healthy: Serve would only replace it, and load every weight again."""
-        if self._group.failure:
-            raise EngineDown(self._group.failure)
+        if self._engine.failure:
+            raise EngineDown(self._engine.failure)
 
     async def drain(self, timeout_s: float, notice_s: float = 0.0) -> None:
         """Waits until the engine holds no request and no lease."""
         self._has_drained, began_s = True, time.monotonic()
         try:
             async with asyncio.timeout(timeout_s):
-                while backlogs := await self._group.backlogs():
+                while backlogs := await self._engine.backlogs():
                     if time.monotonic() - began_s >= notice_s and all(each.is_idle for each in backlogs):
                         return
                     await asyncio.sleep(0.1)
@@ -171,14 +176,14 @@ class Model:
     async def __del__(self) -> None:
         if hasattr(self, "_status_line"):
             self._status_line.cancel()
-        if hasattr(self, "_group"):
+        if hasattr(self, "_engine"):
             options = self._config.options
             deadline_s = time.monotonic() + stop_time_s(options) - _KILL_S
             if not self._has_drained:
                 await self.drain(drain_time_s(options), _NOTICE_S)
             if options.save_hidden_states_config:
-                await self._group.flush_records(deadline_s - time.monotonic())
-            self._group.stop()
+                await self._engine.flush_records(deadline_s - time.monotonic())
+            self._engine.stop()
 
 
 def new_launch_id() -> str:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
+from itertools import count
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from ...engine.messages import (
     Request,
     Submit,
 )
-from ...engine.requests.routing import Router
+from ...engine.requests.routing import Prefix, Router
 from ...engine.supervision.crashes import OUTPUTS_TO_CLEAR
 from ...engine.transfer.messages import Leased
 from ...engine.verification.clients import HEARTBEAT_PERIOD_S
@@ -27,11 +28,11 @@ from ..channel import Address, Inbox, Outbox
 from ..folders import SocketFolder
 from .endpoint import Endpoint, EngineDown
 from .pacing import Pacer
-from .streams import Replica, Stream, request_id_of
+from .streams import LockstepGroup, Stream, request_id_of
 
 logger = logging.getLogger(__name__)
 
-# Takes the known endpoint versions, and the replicas whose suspects are still under test. Returns those that answer.
+# Takes the known endpoint versions, and the endpoints whose suspects are still under test. Returns those that answer.
 Locate = Callable[[dict[str, int], set[str]], Awaitable[list[Endpoint]]]
 OutputBatch = list[tuple[int, Output]]
 
@@ -58,8 +59,9 @@ class EngineClient:
         self._address = Address(node_id, self._inbox.local_address, self._inbox.open_to_network(host))
         self._outbox, self._pacer = Outbox(), Pacer()
         self._streams: dict[str, Stream] = {}  # unfinished
-        self._replicas: dict[str, Replica] = {}
-        self._departed: list[Replica] = []
+        self._groups: dict[str, LockstepGroup] = {}
+        self._departed: list[LockstepGroup] = []
+        self._turns = count(1)
 
     async def start(self) -> None:
         self._attach(await self._locate({}, set()))
@@ -71,16 +73,16 @@ class EngineClient:
 
     @property
     def is_ready(self) -> bool:
-        return any(replica.is_ready for replica in self._replicas.values())
+        return any(group.is_ready for group in self._groups.values())
 
     @property
     def has_replica(self) -> bool:
-        return any(replica.answers for replica in self._replicas.values())
+        return any(group.answers for group in self._groups.values())
 
     @property
     def num_blocks(self) -> int:
         """KV blocks of one DP group, in the replica that has the fewest."""
-        return min(replica.endpoint.num_blocks for replica in self._replicas.values())
+        return min(group.endpoint.num_blocks for group in self._groups.values())
 
     def require_engine(self) -> None:
         if not self.is_ready:
@@ -135,12 +137,12 @@ class EngineClient:
         for stream in list(self._streams.values()):
             self._abort(stream, reason)
 
-    def _send(self, chosen: Replica, dp_rank: int, message: Message) -> None:
+    def _send(self, chosen: LockstepGroup, dp_rank: int, message: Message) -> None:
         """A message that a full or broken channel drops is noticed at the next heartbeat."""
-        self._outbox.send(chosen.endpoint.schedulers[dp_rank].seen_from(self._node_id), message)
+        self._outbox.send(chosen.endpoint.scheduler(dp_rank).seen_from(self._node_id), message)
 
-    def _reply_address(self, chosen: Replica, dp_rank: int) -> str:
-        return self._address.seen_from(chosen.endpoint.schedulers[dp_rank].node_id)
+    def _reply_address(self, chosen: LockstepGroup, dp_rank: int) -> str:
+        return self._address.seen_from(chosen.endpoint.scheduler(dp_rank).node_id)
 
     async def _submit_in_turns(self, streams: list[Stream]) -> None:
         num_tokens = 0
@@ -155,21 +157,25 @@ class EngineClient:
     def _submit(self, stream: Stream) -> None:
         request = replace(stream.request, request_id=stream.engine_id, resume_output_ids=stream.received_ids.copy())
         candidates, dp_rank = (
-            [stream.replica] if stream.replica else list(self._replicas.values()),
+            [stream.group] if stream.group else list(self._groups.values()),
             stream.wanted_dp_rank,
         )
         leader = self._streams.get(request.follows)
-        if leader and leader.has_source and leader.replica and leader.placement and not stream.replica:
-            candidates, dp_rank = [leader.replica], leader.placement.dp_rank
+        if leader and leader.has_source and leader.group and leader.placement and not stream.group:
+            candidates, dp_rank = [leader.group], leader.placement.dp_rank
         # If no replica is listed, a draining one takes the requests that were accepted before it began to drain.
         candidates = [each for each in candidates if (each.is_ready if self.has_replica else each.endpoint.is_ready)]
         candidates = [each for each in candidates if each.endpoint.bisection.lets_run(request.request_id)]
+        candidates = [each for each in candidates if dp_rank is None or dp_rank in each.endpoint.dp_ranks]
         if stream.is_held or not candidates:
             return
-        chosen = stream.replica = (
-            min(candidates, key=lambda each: each.router.cost(request)) if candidates[1:] else candidates[0]
-        )
-        stream.placement = chosen.router.place(request, dp_rank)
+        prefix, chosen = Prefix.of(request, self._block_size), candidates[0]
+        if candidates[1:]:
+            chosen = min(
+                candidates, key=lambda each: (each.endpoint.is_draining, each.router.cost(prefix), each.last_turn)
+            )
+        stream.group, chosen.last_turn = chosen, next(self._turns)
+        stream.placement = chosen.router.place(prefix, dp_rank)
         dp_rank = stream.placement.dp_rank
         reply_to = self._reply_address(chosen, dp_rank)
         self._send(chosen, dp_rank, Submit(chosen.endpoint.epoch, request, reply_to, has_heartbeat=True))
@@ -177,12 +183,12 @@ class EngineClient:
         stream.request, stream.has_source = replace(stream.request, source=None), request.source is not None
 
     def _cancel_in_engine(self, stream: Stream) -> None:
-        if stream.replica and stream.placement:
-            stream.replica.router.note_output(stream.placement, is_last=True)
+        if stream.group and stream.placement:
+            stream.group.router.note_output(stream.placement, is_last=True)
             self._send(
-                stream.replica,
+                stream.group,
                 stream.placement.dp_rank,
-                Abort(stream.replica.endpoint.epoch, stream.engine_id),
+                Abort(stream.group.endpoint.epoch, stream.engine_id),
             )
             stream.num_cancels += 1
 
@@ -204,8 +210,8 @@ class EngineClient:
             elif isinstance(message, HeartbeatReply):
                 self._reconcile(message)
             elif isinstance(message, Leased) and (stream := self._sent_in(message.epoch, message.request_id)):
-                assert stream.replica and stream.placement
-                holder = stream.replica.endpoint.side_channels[stream.placement.dp_rank]
+                assert stream.group and stream.placement
+                holder = stream.group.endpoint.side_channel(stream.placement.dp_rank)
                 stream.lease = replace(holder, lease_id=message.lease_id, blocks=message.blocks)
                 if stream.awaits_lease:
                     self._finish(stream)
@@ -216,18 +222,14 @@ class EngineClient:
 
     def _sent_in(self, epoch: int, engine_id: str) -> Stream | None:
         stream = self._stream_of(engine_id)
-        return (
-            stream
-            if stream and stream.placement and stream.replica and stream.replica.endpoint.epoch == epoch
-            else None
-        )
+        return stream if stream and stream.placement and stream.group and stream.group.endpoint.epoch == epoch else None
 
     def _take(self, stream: Stream, output: Output) -> None:
-        if stream.replica and stream.placement:
-            stream.replica.heard_s = self._clock()
-            stream.replica.router.note_output(stream.placement, is_last=False)
+        if stream.group and stream.placement:
+            stream.group.heard_s = self._clock()
+            stream.group.router.note_output(stream.placement, is_last=False)
             if not stream.num_outputs:
-                output = replace(output, origin=Origin(stream.replica.endpoint.replica, stream.placement.dp_rank))
+                output = replace(output, origin=Origin(stream.group.endpoint.replica, stream.placement.dp_rank))
         stream.add(output)
         if not output.finish_reason:
             if stream.is_paced and stream.num_outputs > 1:
@@ -241,15 +243,15 @@ class EngineClient:
 
     def _finish(self, stream: Stream) -> None:
         stream.awaits_lease = False
-        if stream.replica and stream.placement:
-            stream.replica.router.note_output(stream.placement, is_last=True)
+        if stream.group and stream.placement:
+            stream.group.router.note_output(stream.placement, is_last=True)
         del self._streams[stream.request.request_id]
         stream.wake.set()
 
     def _reconcile(self, reply: HeartbeatReply) -> None:
-        for replica in self._replicas.values():
-            if replica.endpoint.epoch == reply.epoch:
-                del replica.unanswered[reply.dp_rank]
+        for group in self._groups.values():
+            if group.endpoint.epoch == reply.epoch:
+                del group.unanswered[reply.dp_rank]
         for engine_id in reply.unknown_ids:
             if not (stream := self._sent_in(reply.epoch, engine_id)):
                 continue
@@ -273,44 +275,47 @@ class EngineClient:
             self._finish(stream)
 
     def _resume(self, stream: Stream) -> None:
-        if stream.replica and stream.engine_id in stream.replica.endpoint.bisection.culprits:
+        if stream.group and stream.engine_id in stream.group.endpoint.bisection.culprits:
             self.fail(stream.request.request_id, _CULPRIT)
         elif stream.num_failed_resumes >= _MAX_FAILED_RESUMES:
             self._abort(stream, f"the engine failed {stream.num_failed_resumes} times before this request could go on.")
         else:
             self._submit(stream)
 
-    def _leave(self, replica: Replica, is_gone: bool) -> None:
-        for stream in [each for each in self._streams.values() if each.replica is replica]:
+    def _leave(self, group: LockstepGroup, is_gone: bool) -> None:
+        for stream in [each for each in self._streams.values() if each.group is group]:
             if is_gone:
                 self._cancel_in_engine(stream)
-                stream.replica = None
+                stream.group = None
             self._unplace(stream)
-        replica.unanswered.clear()
+        group.unanswered.clear()
 
-    def _disconnect(self, replica: Replica) -> None:
-        for scheduler in replica.endpoint.schedulers:
+    def _disconnect(self, group: LockstepGroup) -> None:
+        for scheduler in group.endpoint.schedulers:
             self._outbox.forget(scheduler.seen_from(self._node_id))
 
     def _attach(self, endpoints: list[Endpoint]) -> None:
         # Disconnect one poll after a replica left, so that the aborts for it have gone out.
         while self._departed:
             self._disconnect(self._departed.pop())
-        for replica in self._replicas.values():
-            replica.answers = False
+        for group in self._groups.values():
+            group.answers = False
         for endpoint in endpoints:
-            router = Router(len(endpoint.schedulers), self._block_size, endpoint.num_blocks)
-            replica = self._replicas.setdefault(endpoint.replica, Replica(endpoint, router))
-            if endpoint.epoch != replica.endpoint.epoch:
-                self._leave(replica, is_gone=False)
-                replica.router = router
-                self._disconnect(replica)
-            replica.endpoint, replica.answers = endpoint, True
-        # With no other replica ready, a silent one keeps its requests: only Serve may have lost touch with it.
-        for name, replica in list(self._replicas.items()):
-            if self.is_ready and not replica.answers and self._clock() - replica.heard_s > _LEAVING_SILENCE_S:
-                self._leave(self._replicas.pop(name), is_gone=True)
-                self._departed.append(replica)
+            router = Router(endpoint.dp_ranks, self._block_size, endpoint.num_blocks)
+            group = self._groups.setdefault(endpoint.name, LockstepGroup(endpoint, router))
+            if endpoint.epoch != group.endpoint.epoch:
+                self._leave(group, is_gone=False)
+                group.router = router
+                self._disconnect(group)
+            group.endpoint, group.answers = endpoint, True
+        # With no other group ready, a silent one keeps its requests: only Serve may have lost touch with it.
+        for name, group in list(self._groups.items()):
+            if self.is_ready and not group.answers and self._clock() - group.heard_s > _LEAVING_SILENCE_S:
+                self._leave(self._groups.pop(name), is_gone=True)
+                self._departed.append(group)
+            elif self.is_ready and group.endpoint.is_draining and not group.endpoint.is_ready:
+                # No request is a suspect, and a new host can take minutes.
+                self._leave(group, is_gone=True)
         for stream in list(self._streams.values()):
             # Wakes a `PrefillDecodeProxy`, which may go on without the prefill engine.
             if not endpoints and stream.request.wants_lease:
@@ -318,15 +323,15 @@ class EngineClient:
             if not stream.placement:
                 self._resume(stream)
 
-    def _awaits_bisection(self, replica: Replica) -> bool:
-        under_test = filter(None, map(self._stream_of, replica.endpoint.bisection.under_test))
+    def _awaits_bisection(self, group: LockstepGroup) -> bool:
+        under_test = filter(None, map(self._stream_of, group.endpoint.bisection.under_test))
         return any(stream.num_outputs < OUTPUTS_TO_CLEAR for stream in under_test)
 
     async def _follow_engines(self) -> None:
         last_seen_s = self._clock()
         while True:
-            versions = {name: replica.endpoint.version for name, replica in self._replicas.items()}
-            trials = {name for name, replica in self._replicas.items() if self._awaits_bisection(replica)}
+            versions = {name: group.endpoint.version for name, group in self._groups.items()}
+            trials = {name for name, group in self._groups.items() if self._awaits_bisection(group)}
             try:
                 self._attach(await self._locate(versions, trials))
                 last_seen_s = self._clock()
@@ -334,7 +339,7 @@ class EngineClient:
                 if self.is_ready and self._streams:
                     logger.warning("No engine answers (%s); new requests get a 503.", type(error).__name__)
                 self._attach([])
-                last_seen_s = max([last_seen_s, *(replica.heard_s for replica in self._replicas.values())])
+                last_seen_s = max([last_seen_s, *(group.heard_s for group in self._groups.values())])
                 if self._clock() - last_seen_s > _RESUME_TIMEOUT_S:
                     self.abort_all(f"the engine failed, and was not back within {_RESUME_TIMEOUT_S:g} s.")
                 await asyncio.sleep(_RETRY_PERIOD_S)
@@ -350,10 +355,10 @@ class EngineClient:
     async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_PERIOD_S)
-            placed: defaultdict[tuple[Replica, int], list[Stream]] = defaultdict(list)
+            placed: defaultdict[tuple[LockstepGroup, int], list[Stream]] = defaultdict(list)
             for stream in self._streams.values():
-                if stream.replica and stream.placement:
-                    placed[stream.replica, stream.placement.dp_rank].append(stream)
+                if stream.group and stream.placement:
+                    placed[stream.group, stream.placement.dp_rank].append(stream)
             for (chosen, dp_rank), streams in placed.items():
                 ids = [stream.engine_id for stream in streams]
                 self._send(

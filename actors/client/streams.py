@@ -1,4 +1,4 @@
-"""What an ingress keeps of each replica, and of each open request."""
+"""What an ingress keeps of each endpoint, and of each open request."""
 
 import asyncio
 from collections import Counter
@@ -12,12 +12,13 @@ from .endpoint import Endpoint
 
 
 @dataclass(eq=False)
-class Replica:
+class LockstepGroup:
     endpoint: Endpoint
     router: Router
     answers: bool = True
     heard_s: float = 0.0  # when it last sent an output
-    unanswered: Counter[int] = field(default_factory=Counter)  # heartbeats in a row, by group
+    last_turn: int = 0  # when it was last chosen for a request, which breaks ties
+    unanswered: Counter[int] = field(default_factory=Counter)  # heartbeats in a row, by DP rank
 
     @property
     def is_ready(self) -> bool:
@@ -31,8 +32,8 @@ class Stream:
     wanted_dp_rank: int | None
     is_held: bool
     is_paced: bool
-    replica: Replica | None = None  # kept through a rebuild, so that the replica can bisect its suspects
-    placement: Placement | None = None  # set once it is sent to the replica's current epoch
+    group: LockstepGroup | None = None  # kept through a rebuild, so that a request that crashes it spares the others
+    placement: Placement | None = None  # set once it is sent to the group's current epoch
     num_cancels: int = 0
     received_ids: list[int] = field(default_factory=list)
     num_cached_tokens: int = 0

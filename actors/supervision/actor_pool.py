@@ -7,11 +7,13 @@ import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 import psutil
 import ray
 from msgspec.structs import replace
+from ray._private.state import state as cluster_state
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -34,7 +36,7 @@ from .watchdog import Member, answer_within, within
 logger = logging.getLogger("ray.serve")
 
 # A healthy rank first finishes its current step.
-_HALT_TIMEOUT_S = 10.0
+_MIN_HALT_TIMEOUT_S = 10.0
 _KILL_TIMEOUT_S = 5.0
 
 
@@ -59,7 +61,7 @@ class ActorPool:
         self.remote_probes: dict[str, Any] = {}
         self.side_channels: dict[ActorId, KVSource] = {}
         self.num_blocks = 0
-        self._options, self._layout, self._use_gpu = options, options.layout, use_gpu
+        self._options, self.layout, self._use_gpu = options, options.layout, use_gpu
         self._launch_id = launch_id
         self._commits: Commits | None = None
         self._folder = SocketFolder()
@@ -67,24 +69,41 @@ class ActorPool:
         self._actors: dict[ActorId, Any] = {}  # including those that have not answered yet
         self._configs: dict[str, EngineConfig] = {}  # by node, since paths can differ
         self._footprints: dict[ActorId, MemoryFootprint | None] = {}  # of those that are loaded
+        self._load_times_s: dict[ActorId, float] = {}
+        self._draining_nodes: set[str] = set()  # including those that have left since
 
     @property
     def config(self) -> EngineConfig:
-        return next(iter(self._configs.values()))
+        """With this node's paths."""
+        return self._configs.get(self._node_id) or next(iter(self._configs.values()))
 
     def _node(self, actor_id: ActorId) -> str:
         return self.members[actor_id].identity.address.node_id
 
-    def unloaded(self) -> list[ActorId]:
-        """The actors that have not answered at all, or else those that have not loaded."""
-        silent = [actor_id for actor_id in self._actors if actor_id not in self.members]
-        return silent or [actor_id for actor_id in self._actors if actor_id not in self._footprints]
+    def members_of(self, dp_ranks: range) -> dict[ActorId, Member]:
+        actor_ids = (each for each in self._options.actor_ids if each.dp_rank in dp_ranks and each in self.members)
+        return {actor_id: self.members[actor_id] for actor_id in actor_ids}
 
-    async def resolve(self) -> None:
+    def unloaded(self, dp_ranks: range) -> list[ActorId]:
+        """The actors that have not answered at all, or else those that have not loaded."""
+        actor_ids = [actor_id for actor_id in self._actors if actor_id.dp_rank in dp_ranks]
+        silent = [actor_id for actor_id in actor_ids if actor_id not in self.members]
+        return silent or [actor_id for actor_id in actor_ids if actor_id not in self._footprints]
+
+    async def find_draining_nodes(self) -> None:
+        if self.remote_probes:
+            with suppress(Exception):  # whatever the error, the GCS is asked again soon
+                self._draining_nodes.update(await asyncio.to_thread(cluster_state.get_draining_nodes))
+            self._draining_nodes.discard(self._node_id)
+
+    def on_draining_nodes(self, dp_ranks: range) -> list[ActorId]:
+        return [actor_id for actor_id in self.members_of(dp_ranks) if self._node(actor_id) in self._draining_nodes]
+
+    async def resolve(self, dp_ranks: range) -> None:
         """Fetches the model's files to each host that lacks them."""
         ranks = {
             self._node(actor_id): each.actor
-            for actor_id, each in reversed(self.members.items())
+            for actor_id, each in reversed(self.members_of(dp_ranks).items())
             if actor_id.role == TARGET
         }
         unread = {node: actor for node, actor in ranks.items() if node not in self._configs}
@@ -117,13 +136,13 @@ class ActorPool:
             logger.info("From the Hub: %s.", commits.describe())
         return commits
 
-    async def create_missing(self) -> None:
+    async def create_missing(self, dp_ranks: range) -> None:
         """Creates every missing actor. Whether a draft actor needs a device is known only after `resolve`."""
         actor_ids = [actor_id for actor_id in self._options.actor_ids if self._configs or actor_id.role != DRAFT]
-        new = [actor_id for actor_id in actor_ids if actor_id not in self._actors]
+        new = [actor_id for actor_id in actor_ids if actor_id.dp_rank in dp_ranks and actor_id not in self._actors]
         for actor_id in new:
             number = (
-                self._layout.rank(actor_id)
+                self.layout.rank(actor_id)
                 if actor_id.role == TARGET
                 else ""
                 if actor_id.role == COORDINATOR
@@ -133,11 +152,10 @@ class ActorPool:
             actor_class = type(
                 f"Outrider{'Rank' if actor_id.role == TARGET else actor_id.role.title()}{number}", (RoleActor,), {}
             )
-            gpus = gpus_per_rank(self._layout, self._use_gpu and actor_id.role == TARGET)
+            gpus = gpus_per_rank(self.layout, self._use_gpu and actor_id.role == TARGET)
             self._actors[actor_id] = create_actor(actor_class, actor_id.dp_rank, actor_id, self._folder.path, gpus=gpus)
         async with asyncio.timeout(ready_timeout_s()):
             await asyncio.gather(*map(self._register, new))
-            self.members = {actor_id: self.members[actor_id] for actor_id in actor_ids}
             await self._set_environment(new)
 
     async def _register(self, actor_id: ActorId) -> None:
@@ -150,8 +168,9 @@ class ActorPool:
                 self.remote_probes[node] = create_actor(type("OutriderProbe", (Probe,), {}), actor_id.dp_rank, cpus=0)
 
     async def _set_environment(self, actor_ids: list[ActorId]) -> None:
+        members = self.members_of(range(self.layout.dp_size))
         devices = assign_devices(
-            {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in self.members.items()}
+            {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in members.items()}
         )
         cores, ranks = (
             _node_cores(),
@@ -163,21 +182,23 @@ class ActorPool:
             environment = {"OMP_NUM_THREADS": str(threads)}
             if self._use_gpu and os.environ.get(SHARE_GPU_VARIABLE):
                 # NCCL refuses two ranks on one GPU, unless it takes them for ranks on two hosts.
-                environment |= {"NCCL_HOSTID": self._layout.name(actor_id), "NCCL_IB_DISABLE": "1"}
+                environment |= {"NCCL_HOSTID": self.layout.name(actor_id), "NCCL_IB_DISABLE": "1"}
             has_model = actor_id.role == TARGET or (actor_id.role == DRAFT and self.config.draft is not None)
             calls.append(
                 self._actors[actor_id].set_environment.remote(devices.get(actor_id) if has_model else None, environment)
             )
         await asyncio.gather(*calls)
 
-    async def load(self) -> None:
+    async def load(self, dp_ranks: range) -> None:
         async def load_one(actor_id: ActorId) -> None:
+            began_s = time.monotonic()
             if actor_id.role == TRANSFER and self.config.transfer.produces:
                 source = await self._actors[actor_id].open_side_channel.remote()
-                self.side_channels[actor_id] = replace(source, tp_size=self._layout.tp_size)
+                self.side_channels[actor_id] = replace(source, tp_size=self.layout.tp_size)
             self._footprints[actor_id] = await self._actors[actor_id].load.remote(self._configs[self._node(actor_id)])
+            self._load_times_s[actor_id] = time.monotonic() - began_s
 
-        await asyncio.gather(*(load_one(actor_id) for actor_id in self.members if actor_id not in self._footprints))
+        await asyncio.gather(*(load_one(each) for each in self.members_of(dp_ranks) if each not in self._footprints))
         if not self.num_blocks:
             by_device = defaultdict(list)
             for actor_id, footprint in self._footprints.items():
@@ -191,14 +212,15 @@ class ActorPool:
                 gib(self.num_blocks * block_bytes),
             )
 
-    async def start(self) -> int:
+    async def start(self, dp_ranks: range) -> int:
         """Returns the new epoch's number."""
-        epoch, first = Epoch(time.time_ns(), self.num_blocks, str(self._folder.path)), self.members[ActorId(TARGET)]
-        if self._layout.is_dp_ep and len(set(map(self._node, self.members))) > 1:
+        epoch, members = Epoch(time.time_ns(), self.num_blocks, str(self._folder.path)), self.members_of(dp_ranks)
+        if self.layout.is_dp_ep and len(set(map(self._node, members))) > 1:
+            first = members[ActorId(TARGET)]
             port = await first.actor.create_rendezvous_store.remote(first.identity.host)
             epoch = epoch._replace(rendezvous_address=(first.identity.host, port))
         await asyncio.gather(
-            *(each.actor.start.remote(epoch, self._addresses(actor_id)) for actor_id, each in self.members.items())
+            *(each.actor.start.remote(epoch, self._addresses(actor_id)) for actor_id, each in members.items())
         )
         return epoch.number
 
@@ -209,26 +231,29 @@ class ActorPool:
             if actor_id.dp_rank == sender.dp_rank or {actor_id.role, sender.role} == {SCHEDULER, COORDINATOR}
         }
 
-    async def arm(self, faults: list[Fault], is_only: bool) -> None:
+    async def arm(self, dp_ranks: range, faults: list[Fault], is_only: bool) -> None:
         calls = []
-        for rank in range(self._layout.num_ranks):
-            own = [fault for fault in faults if fault.rank == rank]
-            calls.append(self._actors[self._layout.actor_id_of(rank)].arm.remote(own, is_only))
+        for actor_id in (each for dp_rank in dp_ranks for each in self.layout.ranks_of(dp_rank)):
+            own = [fault for fault in faults if fault.rank == self.layout.rank(actor_id)]
+            calls.append(self._actors[actor_id].arm.remote(own, is_only))
         await asyncio.gather(*calls)
 
-    async def halt(self) -> None:
+    async def halt(self, dp_ranks: range) -> None:
         """Ends the epoch. An actor that stops cleanly keeps its weights, and any other is killed."""
-        actor_ids = list(self._actors)
-        answers = await asyncio.gather(
-            *(answer_within(_HALT_TIMEOUT_S, self._actors[actor_id].halt.remote()) for actor_id in actor_ids)
-        )
-        await self.kill(
-            [
-                actor_id
-                for actor_id, is_fit in zip(actor_ids, answers, strict=True)
-                if not is_fit or actor_id not in self._footprints
-            ]
-        )
+        actor_ids = [actor_id for actor_id in self._actors if actor_id.dp_rank in dp_ranks]
+        loaded = [actor_id for actor_id in actor_ids if actor_id in self._footprints]
+        await self.kill([actor_id for actor_id in actor_ids if actor_id not in loaded])
+        answers = await asyncio.gather(*map(self._halt_one, loaded))
+        await self.kill([actor_id for actor_id, is_fit in zip(loaded, answers, strict=True) if not is_fit])
+
+    async def _halt_one(self, actor_id: ActorId) -> bool:
+        """An abort of NCCL shows no progress. So an actor is waited for as long as its replacement would load."""
+        halting = asyncio.ensure_future(self._actors[actor_id].halt.remote())
+        timeout_s = self._load_times_s[actor_id] - _MIN_HALT_TIMEOUT_S
+        if not (await asyncio.wait([halting], timeout=_MIN_HALT_TIMEOUT_S))[0] and timeout_s > 0:
+            name = self.layout.name(actor_id)
+            logger.warning("Waiting up to %.0f s more for %s to stop, so that it keeps its weights.", timeout_s, name)
+        return bool(await answer_within(max(0.0, timeout_s), halting))
 
     async def kill(self, actor_ids: Collection[ActorId]) -> None:
         members = [self.members.pop(actor_id) for actor_id in actor_ids if actor_id in self.members]
@@ -243,7 +268,10 @@ class ActorPool:
                 try:
                     await within(_KILL_TIMEOUT_S, probe.kill.remote(processes))
                 except (ray.exceptions.RayError, TimeoutError):
-                    ray.kill(self.remote_probes.pop(node))
+                    ray.kill(probe)
+                    # Another group may have replaced it meanwhile.
+                    if self.remote_probes.get(node) is probe:
+                        del self.remote_probes[node]
 
     def stop(self) -> None:
         """Calls no actor, since any of them may be stuck."""

@@ -13,8 +13,6 @@ from ..client.endpoint import Endpoint, EngineDown
 from .supervisor import EngineSupervisor
 from .watchdog import CALL_TIMEOUT_S, answer_within
 
-REPLICA = "offline"
-
 
 class OutriderOwner:
     async def create(self, options: Options) -> None:
@@ -24,26 +22,26 @@ class OutriderOwner:
         serves.handlers, serves.propagate = logging.getLogger("outrider").handlers, False
         serves.setLevel(options.log_level.upper())
         self._options = options
-        self._group = EngineSupervisor(options, options.device == "cuda", uuid.uuid4().hex, {"replica": REPLICA})
+        self._engine = EngineSupervisor(options, options.device == "cuda", uuid.uuid4().hex, {"replica": "offline"})
 
     async def start(self) -> None:
-        await self._group.start()
+        await self._engine.start()
 
-    async def endpoint(self, known_version: int, awaits_bisection: bool) -> Endpoint:
-        return await self._group.endpoint(known_version, awaits_bisection)
+    async def endpoints(self, known_versions: dict[str, int], trials: set[str]) -> list[Endpoint]:
+        return await self._engine.endpoints(known_versions, trials)
 
     async def ping(self) -> None:
         pass
 
     async def check(self) -> str | None:
         """Raises if the engine is beyond repair. Returns why capture has stopped, if it has."""
-        if self._group.failure:
-            raise EngineDown(self._group.failure)
+        if self._engine.failure:
+            raise EngineDown(self._engine.failure)
         if not self._options.save_hidden_states_config:
             return None
         leaders = [
             each.actor
-            for actor_id, each in self._group.pool.members.items()
+            for actor_id, each in self._engine.pool.members.items()
             if actor_id == ActorId(TARGET, actor_id.dp_rank)
         ]
         calls = (answer_within(CALL_TIMEOUT_S, each.capture_failure.remote()) for each in leaders)
@@ -52,16 +50,16 @@ class OutriderOwner:
     async def flush(self) -> str | None:
         # A rank that is being replaced publishes what its predecessor left.
         await self._until_ready()
-        await self._group.flush_records(ready_timeout_s())
+        await self._engine.flush_records(ready_timeout_s())
         return await self.check()
 
     async def _until_ready(self) -> None:
-        endpoint = await self._group.endpoint(-1, False)
-        while not endpoint.is_ready:
-            endpoint = await self._group.endpoint(endpoint.version, False)
+        endpoints = await self._engine.endpoints({}, set())
+        while not self._engine.is_ready:
+            endpoints = await self._engine.endpoints({each.name: each.version for each in endpoints}, set())
 
     async def metrics(self) -> str:
-        return render(relabel(await self._group.metrics(), {"model_name": self._options.served_model_name[0]}))
+        return render(relabel(await self._engine.metrics(), {"model_name": self._options.served_model_name[0]}))
 
     async def stop(self) -> None:
-        self._group.stop()
+        self._engine.stop()

@@ -17,8 +17,8 @@ from .watchdog import CALL_TIMEOUT_S, Member, answer_within
 
 
 class Telemetry:
-    def __init__(self, layout: ParallelLayout, pool: ActorPool, endpoint: Callable[[], Endpoint]) -> None:
-        self._layout, self._pool, self._endpoint = layout, pool, endpoint
+    def __init__(self, layout: ParallelLayout, pool: ActorPool, endpoints: Callable[[], list[Endpoint]]) -> None:
+        self._layout, self._pool, self._endpoints = layout, pool, endpoints
         self._actor_ids: defaultdict[ActorId, ActorLedger] = defaultdict(ActorLedger)
         self._ranks = RankLedger(layout)
 
@@ -40,15 +40,18 @@ class Telemetry:
 
     async def _read(self, watchdog: Any) -> list[Metric]:
         """The ranks are not called. Their status boards are read from outside."""
-        before = self._endpoint()
+        endpoints = self._endpoints()
         snapshots = await answer_within(CALL_TIMEOUT_S, watchdog.read.remote()) or {}
-        # During a rebuild, a board may belong to either epoch.
-        if before.is_ready and self._endpoint().is_ready and before.epoch == self._endpoint().epoch:
-            self._ranks.note(before.epoch, rank_counts(self._layout, snapshots))
+        counts = rank_counts(self._layout, snapshots)
+        for before, after in zip(endpoints, self._endpoints(), strict=True):
+            # During a rebuild, a board may belong to either epoch.
+            if before.is_ready and after.is_ready and before.epoch == after.epoch:
+                self._ranks.note(before.dp_ranks, before.epoch, counts)
         return memory_series(self._layout, snapshots)
 
-    def note_crash(self, report: Report) -> None:
+    def note_crash(self, endpoint: Endpoint, report: Report) -> None:
         """A hang report holds the final counts of its epoch."""
         by_name = {process["name"]: process.get("counters", {}) for process in report["processes"]}
         names = {rank: self._layout.name(self._layout.actor_id_of(rank)) for rank in range(self._layout.num_ranks)}
-        self._ranks.note(self._endpoint().epoch, {rank: by_name.get(name, {}) for rank, name in names.items()})
+        counts = {rank: by_name.get(name, {}) for rank, name in names.items()}
+        self._ranks.note(endpoint.dp_ranks, endpoint.epoch, counts)

@@ -35,17 +35,23 @@ class WatchdogHandle:
         ray.kill(self.actor)
         Probe().kill([self._process] if self._process else [])
 
-    async def next_alarm(self, members: Mapping[ActorId, Member], remote_probes: Mapping[str, Any]) -> Alarm:
+    async def next_alarm(
+        self, dp_ranks: range, members: Mapping[ActorId, Member], remote_probes: Mapping[str, Any]
+    ) -> Alarm:
         """No step depends on the watchdog, so one that is lost is replaced here, and the engine goes on."""
         while True:
+            actor = self.actor
             try:
-                return await self._watch(members, remote_probes)
+                return await self._watch(actor, dp_ranks, members, remote_probes)
             except RayTaskError as error:
                 kind, cause = "raised", f" ({error.cause!r})"
             except RayError:
                 kind, cause = "died", ""
             except TimeoutError:
                 kind, cause = "stalled", ""
+            # Every group notices the loss, and the first replaces it.
+            if actor is not self.actor:
+                continue
             finding = Finding(kind, f"the watchdog {kind}{cause}", [ActorId(WATCHDOG)])
             self._on_loss(Alarm(finding.culprits, make_report(self._layout, finding, {}, {})))
             self._num_useless += 1
@@ -54,13 +60,17 @@ class WatchdogHandle:
             self.kill()
             self._create()
 
-    async def _watch(self, members: Mapping[ActorId, Member], remote_probes: Mapping[str, Any]) -> Alarm:
+    async def _watch(
+        self, actor: Any, dp_ranks: range, members: Mapping[ActorId, Member], remote_probes: Mapping[str, Any]
+    ) -> Alarm:
         if self._process is None:
-            self._process = await within(ready_timeout_s(), self.actor.identify.remote())
+            process = await within(ready_timeout_s(), actor.identify.remote())
+            if actor is self.actor:
+                self._process = process
         deadline_s = self._timeout_s + _SLACK_S
-        await within(deadline_s, self.actor.begin.remote(members, remote_probes))
+        await within(deadline_s, actor.begin.remote(dp_ranks, members, remote_probes))
         while True:
-            alarm = await within(deadline_s, self.actor.watch.remote())
+            alarm = await within(deadline_s, actor.watch.remote(dp_ranks))
             self._num_useless = 0
             if alarm:
                 return alarm

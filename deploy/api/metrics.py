@@ -41,6 +41,12 @@ def count_request(method: str, handler: str, status: int, took_s: float) -> None
         _refused.labels(status, handler).inc()
 
 
+def num_changes() -> int:
+    """Rises with each answered request that may have changed the engine's state."""
+    samples = (sample for family in _requests.collect() for sample in family.samples)
+    return int(sum(each.value for each in samples if each.name.endswith("_total") and each.labels["method"] != "GET"))
+
+
 def count_choices(lengths: Sequence[int]) -> None:
     _num_choices.observe(len(lengths))
     _longest_choice.observe(max(lengths))

@@ -20,7 +20,8 @@ from ...engine.requests.errors import RequestError
 from ...engine.supervision.faults import Fault
 from ..runtime.ingress_faults import IngressFault
 from ..runtime.replicas import Replicas
-from .metrics import collect_ingress_metrics
+from .metrics import collect_ingress_metrics, num_changes
+from .scrapes import ScrapeCache
 from .server.admission import AdmissionGate
 from .server.bodies import json_response, parse_body, read_body
 from .server.tenants import tenant_of
@@ -49,7 +50,7 @@ class StatusApi:
     ) -> None:
         """`ingresses` is None where there can be only this one."""
         self._config, self._client, self._deployments, self._gate = config, client, deployments, gate
-        self._ingresses = ingresses
+        self._ingresses, self._scrapes = ingresses, ScrapeCache(self._collect_metrics, num_changes)
 
     def open_routes(self) -> list[Route]:
         """Probes and scrapers bring no API key."""
@@ -86,9 +87,11 @@ class StatusApi:
         return [item for answer in answers for item in answer]
 
     async def _metrics(self, _: HttpRequest) -> Response:
+        return Response(await self._scrapes.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _collect_metrics(self) -> str:
         engines, peers = await asyncio.gather(self._collect("metrics"), self._peers_metrics())
-        text = await asyncio.to_thread(render, engines + peers + own_metrics(self._config.model_name))
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return await asyncio.to_thread(render, engines + peers + own_metrics(self._config.model_name))
 
     async def _peers_metrics(self) -> list[Metric]:
         """A scrape reaches any one ingress, and each counts its own HTTP requests."""

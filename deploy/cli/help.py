@@ -16,7 +16,7 @@ _GROUPS = {
     "speculative decoding": "speculative_config per_request_spec_decode_metrics",
     "parallelism": "tensor_parallel_size data_parallel_size enable_expert_parallel kv_transfer_config",
     "memory and KV cache": """max_model_len gpu_memory_utilization kv_cache_dtype kv_cache_memory_bytes
-        num_gpu_blocks_override block_size enable_prefix_caching""",
+        num_gpu_blocks_override block_size enable_prefix_caching kv_events_config""",
     "scheduling": """max_num_seqs max_num_batched_tokens scheduling_policy async_scheduling enforce_eager
         max_num_queued_reqs max_num_queued_tokens""",
     "chat, tools and reasoning": """chat_template chat_template_content_format default_chat_template_kwargs

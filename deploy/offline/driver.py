@@ -15,7 +15,6 @@ from ray.exceptions import RayError, RayTaskError
 
 from ...actors.client.endpoint import Endpoint, EngineDown
 from ...actors.client.engine_client import EngineClient
-from ...actors.supervision.owner import REPLICA
 from ...actors.supervision.watchdog import CALL_TIMEOUT_S, within
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.logs import configure_logs
@@ -151,8 +150,7 @@ class _Driver:
         while True:
             # The client would take the engine for gone, and whether it is, `_watch_owner` decides.
             with suppress(RayError, TimeoutError):
-                call = self._owner.endpoint.remote(versions.get(REPLICA, -1), REPLICA in trials)
-                return [await within(CALL_TIMEOUT_S, call)]
+                return await within(CALL_TIMEOUT_S, self._owner.endpoints.remote(versions, trials))
             await asyncio.sleep(_CHECK_PERIOD_S)
 
     async def _generate(self, request: Request) -> None:

@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentBroadcastResponse, DeploymentHandle
 from ...actors.client.endpoint import Endpoint, EngineDown
 from ...engine.config.engine_config import EngineConfig
 from ...engine.config.options import Options
+from ...engine.text.tokenizer_files import TokenizerFiles
 
 _ANSWER_TIMEOUT_S = 10.0
 # Serve takes a replica off its list for a moment when its `user_config` changes, which must not cost a 503.
@@ -45,6 +46,11 @@ class Replicas:
             return next((each for each in await self.ask_all("config") if each.options == self.options), None)
         return None
 
+    async def tokenizer_files(self) -> TokenizerFiles | None:
+        with suppress(EngineDown):
+            return next(filter(None, await self.ask_all("tokenizer_files", self.options)), None)
+        return None
+
     async def _broadcast(self, threads: Executor | None, timeout_s: float, method: str, *args: Any) -> list[Any]:
         """Each replica's answer or error."""
         loop, deadline_s = asyncio.get_running_loop(), time.monotonic() + _UNLISTED_S
@@ -65,7 +71,9 @@ class Replicas:
         raise EngineDown("no replica answers.") from next(iter(results), None)
 
     async def locate(self, known_versions: dict[str, int], trials: set[str]) -> list[Endpoint]:
-        return await self._call_all(self._locating, _ANSWER_TIMEOUT_S, "endpoint", self.options, known_versions, trials)
+        args = (self.options, known_versions, trials)
+        answers = await self._call_all(self._locating, _ANSWER_TIMEOUT_S, "endpoints", *args)
+        return [endpoint for answer in answers for endpoint in answer]
 
     async def all_confirm(self, method: str, *args: Any) -> bool:
         """Whether every replica answers True."""

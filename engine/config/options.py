@@ -14,6 +14,7 @@ from pydantic import (
 
 from .api_keys import EMPTY_KEY, ApiKeys
 from .capture import CaptureOptions
+from .kv_events import KVEventsOptions
 from .parallel import ActorId, ParallelLayout
 from .speculation import SpeculativeOptions
 from .tool_parsers import TOOL_PARSERS
@@ -171,6 +172,9 @@ class Options(OptionSchema):
     speculative_config: Annotated[SpeculativeOptions | None, FromJson] = Field(None, description="JSON: the drafter")
     kv_transfer_config: Annotated[TransferOptions | None, FromJson] = Field(
         None, description="JSON: hand prompts' KV caches to other servers, or take theirs"
+    )
+    kv_events_config: Annotated[KVEventsOptions | None, FromJson] = Field(
+        None, description="JSON: publish what the prefix cache holds, for a router such as llm-d's"
     )
     save_hidden_states_config: Annotated[CaptureOptions | None, FromJson] = Field(
         None, description="JSON: save the target's hidden states, to train a draft head on"

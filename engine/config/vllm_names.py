@@ -51,6 +51,7 @@ TUNING_KEYS = {
         draft_tensor_parallel_size enforce_eager index_share_for_mtp_iteration moe_backend
         prefill_skip_draft_verification suffix_decoding_corpus_tokens use_local_argmax_reduction"""
     ),
+    "kv_events_config": _names("max_queue_size"),
     "structured_outputs_config": _names("backend disable_fallback"),
 }
 
@@ -91,7 +92,7 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         _names(
             """code_revision collect_detailed_traces custom_histogram_buckets grpc_port hf_config_path
-            io_processor_plugin kv_events_config logging_config logits_processors masked_token_ids max_num_active_seqs
+            io_processor_plugin logging_config logits_processors masked_token_ids max_num_active_seqs
             max_tokenize_tokens middleware otlp_traces_endpoint profiler_config quantization_config
             reasoning_effort_map root_path scheduler_cls ssl_ciphers tool_server tool_strict_level uds watermark_config
             weight_transfer_config worker_cls worker_extension_cls"""

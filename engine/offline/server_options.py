@@ -8,7 +8,7 @@ SERVER_OPTIONS = (
     *("fingerprint_mode", "fingerprint_value", "per_request_spec_decode_metrics"),
     *("tool_call_parser", "enable_auto_tool_choice", "log_level", "log_format"),
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials", "enable_scale_out", "tokens_only"),
-    *("enable_fault_injection", "kv_transfer_config", "shutdown_timeout"),
+    *("enable_fault_injection", "kv_transfer_config", "kv_events_config", "shutdown_timeout"),
 )
 
 

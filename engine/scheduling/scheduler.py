@@ -31,10 +31,9 @@ from ..role import Epoch, Role, RoleContext
 from ..supervision.crashes import OUTPUTS_TO_CLEAR
 from ..transfer.messages import BlocksSettled, FetchEnded, LeaseEnded
 from .backlog import Backlog, queued_tokens
-from .block_pool import BlockPool
-from .cache_resets import CacheResets
 from .captures import CaptureTracker
 from .depths import DepthController, StepDepth
+from .kv_cache.prefix_cache import PrefixCache
 from .plan_sender import PlanSender
 from .request_stats import RequestStats
 from .sequence import Sequence
@@ -56,7 +55,7 @@ class Scheduler(Role):
         self._metrics = SchedulerMetrics(config, context.actor_id.dp_rank, self.registry)
         self._stats = RequestStats(self._metrics, self.clock)
         self._captures = CaptureTracker(self)
-        self._resets = CacheResets()
+        self._prefix_cache = PrefixCache(config, context.actor_id.dp_rank)
         self._has_started = False
         self._metrics.queued_tokens.set_function(lambda: self.backlog().queued_tokens)
         self._depths = DepthController(config)
@@ -64,7 +63,7 @@ class Scheduler(Role):
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
-        self._pool = BlockPool(epoch.num_blocks)
+        self._pool = self._prefix_cache.new_pool(epoch.num_blocks)
         self._depths.reset()
         self._sender = PlanSender(self, self._depths)
         self._transfers = TransferTracker(self, self._pool)
@@ -129,11 +128,11 @@ class Scheduler(Role):
 
     def reset_prefix_cache(self, tenant_id: str = "") -> None:
         """For that tenant, or for all. It is thread-safe, and applies to every later `Submit`."""
-        self._resets.reset(tenant_id)
+        self._prefix_cache.resets.reset(tenant_id)
 
     def _submit(self, request: Request, reply_to: str) -> None:
         has_draft_kv = self.config.draft is not None and request.max_drafts > 0
-        salt = self._resets.salt_for(request.cache_salt)
+        salt = self._prefix_cache.resets.salt_for(request.cache_salt)
         sequence = Sequence(request, self.config.options.block_size, has_draft_kv, reply_to, salt)
         sequence.is_captured = request.capture is not None and self._captures.is_on
         self._transfers.want(sequence)
@@ -152,6 +151,7 @@ class Scheduler(Role):
         while len(self._in_flight) < self.config.steps_in_flight and self._sender.takes_batch and self._plan_step():
             pass
         self._sender.report_progress()
+        self._prefix_cache.publish_events()
         if self._is_board_stale:
             self._show_requests()
         leased, quarantined = self._transfers.leased.values(), self._transfers.quarantined.values()
@@ -206,14 +206,15 @@ class Scheduler(Role):
         """
         active = [sequence for sequence in self._running.values() if sequence.tokens_left > 0]
         spare_rows = self.config.max_batch_rows - len(active)
-        work = []
+        draft_rows, work = self._depths.max_draft_rows(len(active)), []
         for sequence in active:
             if sequence.prefill_left:
                 extra = min(spare_rows, sequence.prefill_left - 1)
                 work.append(_Work(sequence, 1 + extra))
             else:
-                depth = self._depths.to_verify(sequence, spare_rows)
+                depth = self._depths.to_verify(sequence, min(spare_rows, draft_rows))
                 extra = depth.max_drafts
+                draft_rows -= extra
                 num_slots = sequence.slots_after_step(extra + self._depths.lookahead(sequence))
                 missing = self.config.blocks_for(num_slots) - len(sequence.blocks)
                 work.append(_Work(sequence, 1, depth, max(0, missing)))
@@ -314,7 +315,7 @@ class Scheduler(Role):
     def _end_transfer(self, request_id: str, failure: str) -> None:
         if not failure:
             sequence = self._admitted[request_id] = self._transfers.complete(request_id)
-            self._cache_blocks(sequence, sequence.num_cached)
+            self._prefix_cache.add(sequence, sequence.num_cached)
         elif not self.config.transfer.recomputes:
             self._abort(request_id)
             self.send(self.group_peer(VERIFIER), Reject(self.epoch, request_id, f"the KV transfer failed: {failure}."))
@@ -366,7 +367,7 @@ class Scheduler(Role):
                     # The last token has no KV yet, and a draft model may lack that of the token before it too.
                     is_decoding = entry.start == DECODING
                     end = len(sequence.token_ids) - 2 if is_decoding else entry.start + entry.num_tokens
-                    self._cache_blocks(sequence, end)
+                    self._prefix_cache.add(sequence, end)
                 if entry.request_index in finished_indices:
                     sequence.ended, sequence.finished_normally = True, bool(sampled)
                     del self._running[sequence.request.request_id]
@@ -376,14 +377,6 @@ class Scheduler(Role):
                         self._transfers.lease(sequence, commit.step + 1)
             if sequence.ended and not sequence.steps_in_flight:
                 self._finish(sequence)
-
-    def _cache_blocks(self, sequence: Sequence, num_computed: int) -> None:
-        num_full = num_computed // self.config.options.block_size
-        if self.config.caches_prefixes and num_full > sequence.num_cached_blocks:
-            hashes = sequence.hashes(num_full)
-            for index in range(sequence.num_cached_blocks, num_full):
-                self._pool.cache_block(sequence.blocks[index], hashes[index])
-            sequence.num_cached_blocks = num_full
 
     def _finish(self, sequence: Sequence) -> None:
         self._free(sequence)

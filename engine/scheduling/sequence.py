@@ -3,7 +3,7 @@
 import hashlib
 
 from ..messages import Request
-from .block_pool import block_hash
+from .kv_cache.block_pool import block_hash
 
 
 class Sequence:

@@ -5,7 +5,7 @@ from ..messages import Message
 from ..role import Role
 from ..transfer.messages import AbandonFetch, KeepLease, Lease, PullBlocks
 from ..transfer.protocol import prompt_digest
-from .block_pool import BlockPool
+from .kv_cache.block_pool import BlockPool
 from .sequence import Sequence
 
 

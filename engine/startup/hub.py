@@ -72,6 +72,13 @@ def fetch_description(name: str, revision: str | None, download_dir: str | None,
     return folder
 
 
+def tokenizer_paths(folder: Path, has_code: bool) -> list[Path]:
+    """The files there that a tokenizer may read."""
+    patterns = [*_DESCRIPTION_FILES, "tokenizer.*.json", *_VOCABULARY_FILES, *(_REMOTE_CODE_FILES if has_code else ())]
+    paths = {path for pattern in patterns for path in folder.glob(pattern)}
+    return sorted(path for path in paths if path.is_file() and path.name != INDEX_FILE)
+
+
 def fetch_config(name: str, revision: str | None, download_dir: str | None) -> Path:
     """A local folder with the model's config files, which is all that a dry run reads."""
     # A start does not fetch ModelOpt's file, so an offline cache may lack it.

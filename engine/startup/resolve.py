@@ -61,6 +61,7 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
         head=drafter.head,
         eos_token_ids=config.eos_token_ids | ({tokenizer.eos_token_id} - {None}),
         tokenizer_json=keep_markers_in_text(tokenizer.backend_tokenizer.to_str(), markers, tool_markers),
+        tokenizer_folder=fetch_description(*options.tokenizer_source, options.download_dir, options.trust_remote_code),
         sampling_defaults=defaults.sampling,
         default_max_tokens=defaults.max_tokens,
         max_output_tokens=defaults.max_tokens if defaults.is_limit else None,

@@ -45,26 +45,29 @@ class RankLedger:
     """A rank's board counts from zero in each epoch."""
 
     def __init__(self, layout: ParallelLayout) -> None:
-        self._layout, self._epoch = layout, -1
+        self._layout = layout
+        self._epochs: dict[range, int] = {}  # by lockstep group
         self._earlier: dict[int, Counter[str]] = {rank: Counter() for rank in range(layout.num_ranks)}
         self._present: dict[int, Counter[str]] = {rank: Counter() for rank in range(layout.num_ranks)}
 
-    def note(self, epoch: int, counts: RankCounts) -> None:
-        if epoch != self._epoch:
-            self._epoch, self._earlier = epoch, self.totals()
-            self._present = {rank: Counter() for rank in self._present}
-            self._level()
-        for rank, each in counts.items():
-            self._present[rank] |= Counter(each)
+    def note(self, dp_ranks: range, epoch: int, counts: RankCounts) -> None:
+        """Takes the counts of one lockstep group's ranks."""
+        ranks = [self._layout.rank(actor_id) for dp_rank in dp_ranks for actor_id in self._layout.ranks_of(dp_rank)]
+        if epoch != self._epochs.get(dp_ranks):
+            self._epochs[dp_ranks] = epoch
+            self._end_epoch(ranks)
+        for rank in ranks:
+            self._present[rank] |= Counter(counts.get(rank, {}))
 
-    def _level(self) -> None:
+    def _end_epoch(self, ranks: list[int]) -> None:
         """Counts a step that a fault cut short as complete, so that ranks differ only during a current fault."""
-        for dp_ranks in self._layout.lockstep_groups():
-            actor_ids = (actor_id for dp_rank in dp_ranks for actor_id in self._layout.ranks_of(dp_rank))
-            ranks = [self._earlier[self._layout.rank(actor_id)] for actor_id in actor_ids]
-            steps, passes = (max(each[name] for each in ranks) for name in ("steps", "draft_passes_begun"))
-            for each in ranks:
-                each["steps"], each["draft_passes_begun"], each["draft_passes_ended"] = steps, passes, passes
+        for rank in ranks:
+            self._earlier[rank] += self._present[rank]
+            self._present[rank] = Counter()
+        totals = [self._earlier[rank] for rank in ranks]
+        steps, passes = (max(each[name] for each in totals) for name in ("steps", "draft_passes_begun"))
+        for each in totals:
+            each["steps"], each["draft_passes_begun"], each["draft_passes_ended"] = steps, passes, passes
 
     def totals(self) -> dict[int, Counter[str]]:
         return {rank: self._earlier[rank] + each for rank, each in self._present.items()}

@@ -56,7 +56,7 @@ def recovery_series(hangs: HangLog, is_ready: bool) -> list[Metric]:
         reports,
         CounterMetricFamily("outrider:rebuilds", "Times that the engine came back after a fault.", hangs.num_rebuilds),
         GaugeMetricFamily("outrider:last_recovery_seconds", meaning, hangs.last_recovery_s),
-        GaugeMetricFamily("outrider:engine_ready", "1, or 0 while the engine is rebuilt.", is_ready),
+        GaugeMetricFamily("outrider:engine_ready", "1, or 0 while any DP group is rebuilt.", is_ready),
     ]
 
 
@@ -79,4 +79,19 @@ def info_series(config: EngineConfig) -> Metric:
     }
     family = GaugeMetricFamily("outrider:engine_info", "Always 1. Its labels describe the engine.", labels=list(facts))
     family.add_metric([str(value) for value in facts.values()], 1)
+    return family
+
+
+def cache_series(config: EngineConfig, num_blocks: int) -> Metric:
+    """llm-d's scheduler reads the size of the KV cache from these labels."""
+    facts = {
+        "block_size": config.options.block_size,
+        "cache_dtype": config.options.kv_cache_dtype,
+        "enable_prefix_caching": config.caches_prefixes,
+        "num_gpu_blocks": num_blocks,
+    }
+    meaning = "Always 1. Its labels describe a DP group's KV cache."
+    family = GaugeMetricFamily("vllm:cache_config_info", meaning, labels=["engine", *facts])
+    for dp_rank in range(config.layout.dp_size):
+        family.add_metric([str(value) for value in (dp_rank, *facts.values())], 1)
     return family

@@ -18,7 +18,12 @@ _SUPPLIERS = {Awaited.DRAFTS: DRAFT, Awaited.MASKS: VERIFIER}
 class Watchdog:
     """For one epoch. `slow_timeout_s` applies to a role that is loading, connecting or compiling."""
 
-    def __init__(self, layout: ParallelLayout, timeout_s: float, slow_timeout_s: float) -> None:
+    def __init__(
+        self, layout: ParallelLayout, timeout_s: float, slow_timeout_s: float, dp_ranks: range | None = None
+    ) -> None:
+        """It watches whole lockstep groups: those of `dp_ranks`, or all."""
+        self._dp_ranks = dp_ranks or range(layout.dp_size)
+        self._groups = [group for group in layout.lockstep_groups() if group[0] in self._dp_ranks]
         self._layout, self._timeout_s, self._slow_timeout_s = layout, timeout_s, max(timeout_s, slow_timeout_s)
         self._seen: dict[Hashable, tuple[Hashable, float]] = {}  # each watched value, and when it last changed
         self._last_poll_s: float | None = None
@@ -35,8 +40,8 @@ class Watchdog:
             self._find_divergence(snapshots),
             self._find_failure(snapshots),
             self._find_silence(snapshots),
-            *(self._find_stall(snapshots, dp_ranks) for dp_ranks in self._layout.lockstep_groups()),
-            *(self._find_lost_commits(snapshots, dp_rank) for dp_rank in range(self._layout.dp_size)),
+            *(self._find_stall(snapshots, dp_ranks) for dp_ranks in self._groups),
+            *(self._find_lost_commits(snapshots, dp_rank) for dp_rank in self._dp_ranks),
             self._find_lost_peers(snapshots),
         ]
         finding = next(filter(None, findings), None)
@@ -173,7 +178,7 @@ class Watchdog:
             ]
             or silent
             or owing
-            or [ActorId(COORDINATOR)]
+            or [ActorId(COORDINATOR if self._layout.is_dp_ep else SCHEDULER, dp_ranks[0])]
         )
         return self._stalled(snapshots, culprits)
 

@@ -12,7 +12,7 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import SCHEDULER, TARGET, ActorId
 from outrider.engine.messages import DECODING, Abort, Request, Sampling, Submit
 from outrider.engine.role import Epoch, RoleContext
-from outrider.engine.scheduling.block_pool import BlockPool
+from outrider.engine.scheduling.kv_cache.block_pool import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.supervision.board import StatusBoard
 from outrider.models.spec import HeadSpec

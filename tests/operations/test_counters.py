@@ -44,10 +44,14 @@ def test_after_a_rebuild_ranks_that_share_steps_count_alike_again(shares_experts
     def counts(*values):
         return dict(zip(("steps", "draft_passes_begun", "draft_passes_ended"), values, strict=True))
 
-    ledger = RankLedger(ParallelLayout(1, 2, shares_experts))
-    ledger.note(1, {0: counts(4, 11, 10), 1: counts(3, 9, 9)})
+    def note(epoch, by_rank):
+        for dp_ranks in layout.lockstep_groups():
+            ledger.note(dp_ranks, epoch, by_rank)
+
+    ledger = RankLedger(layout := ParallelLayout(1, 2, shares_experts))
+    note(1, {0: counts(4, 11, 10), 1: counts(3, 9, 9)})
     assert ledger.totals()[0] == counts(4, 11, 10)
-    ledger.note(2, {0: counts(1, 3, 3), 1: counts(1, 3, 3)})
+    note(2, {0: counts(1, 3, 3), 1: counts(1, 3, 3)})
     assert list(ledger.totals().values()) == [counts(*each) for each in expected]
 
 

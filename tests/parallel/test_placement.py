@@ -9,7 +9,7 @@ from outrider.actors.placement import assign_devices, resource_bundles
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, ActorId
 from outrider.engine.messages import Request, Sampling
-from outrider.engine.requests.routing import Router
+from outrider.engine.requests.routing import Prefix, Router
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -43,27 +43,27 @@ def test_a_rank_sees_the_engines_gpus_on_its_host_and_uses_the_one_that_ray_gave
     assert assign_devices({actor_id: (node, []) for actor_id, (node, _) in booked.items()}) == {}
 
 
-def request_for(prompt, salt=""):
-    return Request("a", prompt, 10**6, Sampling(0), cache_salt=salt)
+def prefix_of(prompt, salt=""):
+    return Prefix.of(Request("a", prompt, 10**6, Sampling(0), cache_salt=salt), 16)
 
 
 def test_requests_spread_by_their_tokens():
-    router = Router(2, 16, 1000)
+    router = Router(range(2), 16, 1000)
     lengths = [2000, 10, 10, 10, 10]
-    placements = [router.place(request_for([index] * length)) for index, length in enumerate(lengths)]
+    placements = [router.place(prefix_of([index] * length)) for index, length in enumerate(lengths)]
     assert [each.dp_rank for each in placements] == [0, 1, 1, 1, 1]
     router.note_output(placements[0], is_last=False)
-    assert router.place(request_for([9])).dp_rank == 0
+    assert router.place(prefix_of([9])).dp_rank == 0
 
 
 def test_a_prefix_draws_requests_until_its_group_is_too_busy():
-    router, prefix = Router(2, 16, 1000), list(range(1024))
-    router.note_output(router.place(request_for(prefix)), is_last=True)
-    assert [router.place(request_for([*prefix, token])).dp_rank for token in range(5)] == [0, 0, 0, 0, 1]
+    router, prefix = Router(range(2), 16, 1000), list(range(1024))
+    router.note_output(router.place(prefix_of(prefix)), is_last=True)
+    assert [router.place(prefix_of([*prefix, token])).dp_rank for token in range(5)] == [0, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize(("salt", "num_blocks", "dp_rank"), [("", 100, 0), ("other", 100, 1), ("", 0, 1)])
 def test_only_a_prefix_that_can_be_cached_counts(salt, num_blocks, dp_rank):
-    router, prefix = Router(2, 16, num_blocks), list(range(100))
-    router.note_output(router.place(request_for(prefix)), is_last=True)
-    assert router.place(request_for(prefix, salt)).dp_rank == dp_rank
+    router, prefix = Router(range(2), 16, num_blocks), list(range(100))
+    router.note_output(router.place(prefix_of(prefix)), is_last=True)
+    assert router.place(prefix_of(prefix, salt)).dp_rank == dp_rank

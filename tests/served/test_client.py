@@ -23,14 +23,16 @@ class ScriptedEngine:
         self.inbox, self.outbox, self.epoch = Inbox(folder / "engine"), Outbox(), 1
         self.address = Address("another node", "ipc:///unreachable", self.inbox.open_to_network("127.0.0.1"))
         self.bisection, self.is_ready, self.awaits_bisection = BisectionState(), True, False
-        self.others, self.is_listed, self.mail = [], True, []
+        self.others, self.is_listed, self.is_draining, self.mail = [], True, False, []
 
     async def locate(self, known_versions, trials):
         await asyncio.sleep(0.01)
         self.awaits_bisection = bool(trials)
         if self.epoch is None:
             raise EngineDown("down")
-        own = Endpoint(0, "first", self.is_ready, self.epoch, [self.address], 9, self.bisection)
+        own = Endpoint(
+            0, "first", self.is_ready, self.epoch, [self.address], 9, self.bisection, is_draining=self.is_draining
+        )
         return ([own] if self.is_listed else []) + self.others
 
     async def next_message(self):
@@ -154,6 +156,26 @@ def test_a_request_stays_on_a_replica_that_drains_for_as_long_as_it_sends(run, t
         monkeypatch.setattr(client_module, "_LEAVING_SILENCE_S", 0)
         assert (await other.next_message()).request.resume_output_ids == [5, 6]
         assert isinstance(await engine.next_message(), Abort)
+
+    run(scenario)
+
+
+def test_a_draining_host_gets_no_new_request_and_its_requests_move_once_it_has_left(run, tmp_path):
+    async def scenario(engine, stream, say):
+        (tmp_path / "other").mkdir()
+        other = ScriptedEngine(tmp_path / "other")
+        engine.others, engine.is_draining = [Endpoint(0, "first", True, 7, [other.address], 9, first_dp_rank=1)], True
+        await asyncio.sleep(0.1)
+        waits = []
+        for name in "bcd":
+            waits.append(asyncio.ensure_future(anext(engine.client.generate([Request(name, [1], 9, Sampling(0))]))))
+            assert (await other.next_message()).request.request_id == name
+        engine.is_ready = False
+        assert (await other.next_message()).request.resume_output_ids == [5]
+        say(7, 6, name="a~1")
+        assert await anext(stream) == [(0, Output("a", [6], "6", origin=Origin("first", 1), offset=1))]
+        for each in waits:
+            each.cancel()
 
     run(scenario)
 

@@ -18,6 +18,13 @@ TIMEOUT_S = 8
 SMALL = {"object-store-memory": 2**27}
 
 
+def head_variables():
+    return {
+        each["name"]: each["value"]
+        for each in pod_groups("cpu-trial")["head"]["template"]["spec"]["containers"][0]["env"]
+    }
+
+
 def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
     config, groups = serve_config("cpu-trial"), pod_groups("cpu-trial")
     args = config["applications"][0]["args"]
@@ -26,10 +33,9 @@ def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
     for model in (args["model"], args["speculative_config"]["model"]):
         snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
     containers = {name: group["template"]["spec"]["containers"][0] for name, group in groups.items()}
-    variables = {each["name"]: each["value"] for each in containers["head"]["env"]}
     # KubeRay takes this one from the container's limit.
     groups["model"]["rayStartParams"]["num-cpus"] = containers["model"]["resources"]["limits"]["cpu"]
-    with cluster(tmp_path, HF_HUB_OFFLINE="1", **variables) as server:
+    with cluster(tmp_path, HF_HUB_OFFLINE="1", **head_variables()) as server:
         numbers = {name: server.start(group["rayStartParams"]) for name, group in groups.items()}
         server.apply(config)
         for name, container in containers.items():
@@ -37,6 +43,8 @@ def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
                 wait_until(lambda: server.probe(numbers[name], container[probe]["httpGet"]), 30, probe)  # noqa: B023
         assert server.process_named("ServeReplica:outrider:Ingress") in server.processes(numbers["ingress"])
         assert server.actor("Rank0") in server.processes(numbers["model"])
+        for number in numbers.values():
+            assert "haproxy" in {each.name() for each in server.processes(number)}
         assert server.http.get(f"http://{HEAD}:8265/api/serve/applications/").status_code == 401
 
         server.http.base_url = f"http://10.77.0.{numbers['ingress']}:8000"
@@ -56,7 +64,7 @@ def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
             node.wait(deadline_s - time.monotonic())
 
 
-def test_ranks_on_two_nodes_survive_a_cut_link_and_a_lost_node(trained, tmp_path):
+def test_ranks_on_two_nodes_survive_a_cut_link_a_lost_node_and_a_drained_one(trained, tmp_path):
     expected = tokens_of(make_llm(trained[0], **LONG_CONTEXT).generate(*BATCH))
     args = tiny_options("mtp", **layout(dp=2, ep=True), **drilled_options(tmp_path, TIMEOUT_S))
     # Each group on a node of its own, and the ingress with the first.
@@ -87,7 +95,13 @@ def test_ranks_on_two_nodes_survive_a_cut_link_and_a_lost_node(trained, tmp_path
         server.kill(node)
         server.start(second)
 
-    with cluster(tmp_path) as server:
+    def drain_node():
+        drained = server.nodes[len(server.nodes)]
+        drained.terminate()
+        server.start(second)
+        drained.wait(60)
+
+    with cluster(tmp_path, RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S="5") as server:
         server.start({"num-cpus": 1, "resources": "'{\"first\": 1}'", "dashboard-host": HEAD, **SMALL})
         node = server.start(second)
         server.apply(config)
@@ -95,4 +109,7 @@ def test_ranks_on_two_nodes_survive_a_cut_link_and_a_lost_node(trained, tmp_path
         assert survives(lambda: cut_for(TIMEOUT_S / 4)) == []
         assert survives(lambda: cut_for(TIMEOUT_S * 3))[0]["summary"] == "the host of rank 1 does not answer"
         survives(replace_node)
+        kept = server.actor("Rank0")
+        assert survives(drain_node) == []
+        assert server.actor("Rank0") == kept and server.actor("Rank1") in server.processes(len(server.nodes))
         wait_until(lambda: len(server.actor_names()) == 11, 30, "no actor to be left over")

@@ -163,6 +163,42 @@ def test_a_proxy_written_for_vllm(proxy, case):
     assert (risen["kv_tokens_received"], risen["prefill_tokens"]) == (69, 2)
 
 
+CHAT_LIMITS = ("max_tokens", "max_completion_tokens")
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("route", "limits", "answer"),
+    [
+        ("completions", CHAT_LIMITS, lambda reply: reply["choices"][0]["text"]),
+        ("chat/completions", CHAT_LIMITS, lambda reply: reply["choices"][0]["message"]),
+        ("messages", CHAT_LIMITS, lambda reply: reply["content"]),
+        ("responses", ("max_output_tokens",), lambda reply: reply["output"][0]["content"]),
+    ],
+    ids=["completions", "chat", "messages", "responses"],
+)
+def test_the_bodies_of_llm_ds_sidecar(proxy, route, limits, answer):
+    text = f"{route} " * 6
+    prompt = {"completions": {"prompt": text}, "responses": {"input": text}}
+    body = prompt.get(route, {"messages": [{"role": "user", "content": text}]})
+    body |= {limits[0]: 12, "min_tokens": 12, "seed": 1}
+    blanks = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
+    params = {"do_remote_decode": True, "do_remote_prefill": False, **blanks}
+
+    def post(server, **changes):
+        reply = server.http.post(f"/v1/{route}", json=body | changes)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    prefilled = post(proxy.prefill, **dict.fromkeys(limits, 1), stream=False, kv_transfer_params=params)
+    before = proxy.decode.metrics()
+    decoded = post(proxy.decode, kv_transfer_params=prefilled["kv_transfer_params"])
+    risen = proxy.decode.metrics() - before
+    assert risen["kv_tokens_received"] > 0 and (risen["prefill_tokens"], risen["generation_tokens"]) == (2, 12)
+    assert answer(decoded) == answer(post(proxy.prefill)) and "kv_transfer_params" not in decoded
+    assert proxy.prefill.http.get(f"/v1/responses/{prefilled['id']}").status_code == 404
+
+
 @SLOW
 @pytest.mark.parametrize("wrong", ["remote_engine_id", "remote_request_id", "remote_port"])
 def test_wrong_parameters_are_recomputed(proxy, case, wrong):

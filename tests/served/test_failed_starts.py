@@ -101,24 +101,17 @@ def test_on_a_cluster_a_final_error_loads_once_and_is_told_to_clients(tiny, tmp_
         assert post(server).status_code == 200
 
 
-def test_an_application_runs_only_once_its_ingress_has_the_tokenizer(tiny, tmp_path):
-    """As on Kubernetes, where the ingress has a cache of its own. KubeRay moves the traffic at RUNNING."""
+def test_an_ingress_gets_the_tokenizer_from_the_engine_and_never_asks_the_hub(tiny, tmp_path):
+    """As on Kubernetes, where the ingress has no cache. KubeRay moves the traffic at RUNNING."""
 
     def settings(name, hub):
         variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / name), "HF_HUB_OFFLINE": "0"}
         return {"name": name, "ray_actor_options": {"num_cpus": 0.05, "runtime_env": {"env_vars": variables}}}
 
-    def statuses():
-        return {name: each.status for name, each in application().deployments.items()}
-
     with mock_hub(tiny) as near, mock_hub(tiny, 503) as far, own_ray(tmp_path) as server:
         server.deploy(MODEL, {}, deployments=[settings("Model", near), settings("Ingress", far)])
-        wait_until(lambda: statuses().get("Model") == statuses().get("Ingress") == "HEALTHY", 240, "the model")
-        wait_until(lambda: far.num_refusals > 2, 120, "the ingress to try again")
-        assert application().status == "DEPLOYING" and post(server).status_code == 503
-        far.status = 200
-        wait_until(lambda: application().status == "RUNNING", 120, "the application")
-        assert post(server).status_code == 200
+        wait_until(lambda: application().status == "RUNNING", 240, "the application")
+        assert post(server).status_code == 200 and not far.num_refusals
 
 
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2, for a network namespace")

@@ -56,29 +56,39 @@ class FakeProbe:
 
 class FakeActorPool:
     def __init__(self, world):
-        self.world, self.config, self.num_blocks = world, world.config, world.num_blocks
+        self.world, self.config, self.layout, self.num_blocks = world, world.config, world.layout, world.num_blocks
         self.members, self.remote_probes, self.loading = {}, {}, set()
         self.side_channels = {
             actor_id: KVSource(str(actor_id.dp_rank), "", 0) for actor_id in world.boards if actor_id.role == TRANSFER
         }
 
-    async def create_missing(self):
-        for actor_id, board in self.world.boards.items():
+    def members_of(self, dp_ranks):
+        return {each: self.members[each] for each in self.world.actor_ids(dp_ranks) if each in self.members}
+
+    async def create_missing(self, dp_ranks):
+        for actor_id in self.world.actor_ids(dp_ranks):
             if actor_id not in self.members:
-                board.clear()
+                self.world.boards[actor_id].clear()
                 self.world.halted[actor_id] = "new"
                 identity = Identity(Address(NODE, actor_id, ""), "", SimpleNamespace(actor_id=actor_id, pid=0), [])
                 self.members[actor_id] = Member(FakeActor(FakeShell(self.world, actor_id)), identity)
                 self.loading.add(actor_id)
 
-    async def resolve(self):
+    async def resolve(self, dp_ranks):
         pass
 
-    async def load(self):
+    async def find_draining_nodes(self):
+        pass
+
+    def on_draining_nodes(self, dp_ranks):
+        return []
+
+    async def load(self, dp_ranks):
         """Now and then it outlasts the ready timeout, while the ranks that were kept show their old traces."""
-        world = self.world
-        boards, self.loading = [world.boards[actor_id] for actor_id in self.loading], set()
-        if world.epoch and world.rng.random() < 0.1:
+        world, actor_ids = self.world, self.world.actor_ids(dp_ranks)
+        boards = [world.boards[actor_id] for actor_id in actor_ids if actor_id in self.loading]
+        self.loading.difference_update(actor_ids)
+        if world.epochs and world.rng.random() < 0.1:
             world.seen["slow load"] += 1
             for _ in range(3):
                 for board in boards:
@@ -87,19 +97,20 @@ class FakeActorPool:
                 await asyncio.sleep(world.ready_timeout_s / 2)
         for board in boards:
             board.show(Activity.CONNECTING)
-        await asyncio.sleep(world.rng.choice([0, 0.05, 0.5]) if world.epoch else 0)
+        await asyncio.sleep(world.rng.choice([0, 0.05, 0.5]) if world.epochs else 0)
 
-    async def arm(self, faults, is_only):
+    async def arm(self, dp_ranks, faults, is_only):
         pass
 
-    async def start(self):
-        return self.world.begin_epoch()
+    async def start(self, dp_ranks):
+        return self.world.begin_epoch(dp_ranks)
 
-    async def halt(self):
-        world = self.world
-        await self.kill([actor_id for actor_id in self.members if actor_id in world.halted or actor_id in world.struck])
-        world.struck = {}
-        for actor_id in self.members:
+    async def halt(self, dp_ranks):
+        world, members = self.world, self.members_of(dp_ranks)
+        assert any(each.dp_rank in dp_ranks for each in world.halted), f"the healthy groups {dp_ranks} were halted"
+        await self.kill([actor_id for actor_id in members if actor_id in world.halted or actor_id in world.struck])
+        world.struck = {actor_id: each for actor_id, each in world.struck.items() if actor_id.dp_rank not in dp_ranks}
+        for actor_id in self.members_of(dp_ranks):
             world.halted[actor_id] = "halted"
             world.boards[actor_id].clear()
             world.boards[actor_id].show(Activity.CONNECTING)

@@ -29,9 +29,9 @@ class Ingress:
         self.started = asyncio.create_task(self.client.start())
 
     async def _locate(self, known_versions, trials):
-        endpoint = await self.world.supervisor.endpoint(known_versions.get("replica", -1), "replica" in trials)
+        endpoints = await self.world.supervisor.endpoints(known_versions, trials)
         await asyncio.sleep(self.world.rng.uniform(0, 0.005))
-        return [endpoint]
+        return endpoints
 
     def open_to_network(self, host):
         return ""

@@ -32,7 +32,8 @@ class FakeLink:
 
 class FakeRank:
     def __init__(self, world, actor_id, tp_group, ep_group):
-        self.world, self.actor_id, self.epoch, self.board = world, actor_id, world.epoch, world.boards[actor_id]
+        self.world, self.actor_id, self.board = world, actor_id, world.boards[actor_id]
+        self.epoch = world.epochs[actor_id.dp_rank]
         self.tp_group, self.ep_group = tp_group, ep_group
         self.trace = Trace(self.board.trace)
         self.trace.reset(self.epoch)
@@ -59,7 +60,7 @@ class FakeRank:
 
     def _resume(self):
         if (
-            self.epoch == self.world.epoch
+            self.epoch == self.world.epochs[self.actor_id.dp_rank]
             and self.actor_id not in self.world.halted
             and next(self.step, "end") == "end"
         ):

@@ -17,6 +17,7 @@ def test_all_work_finishes_and_every_fault_is_named():
     others = {
         "abort",
         "conviction",
+        "fault beside a rebuild",
         "flagged step",
         "late write",
         "resent request",

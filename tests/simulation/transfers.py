@@ -39,7 +39,7 @@ class FakeHolder:
 
     def _land(self, order):
         world, pull, own = self.world, order.pull, self.rank.device
-        if order.epoch != world.epoch or self.rank.actor_id in world.halted:
+        if order.epoch != world.epochs[self.rank.actor_id.dp_rank] or self.rank.actor_id in world.halted:
             return
         theirs = world.roles[ActorId(TARGET, order.agents[0].contact[0])].device
         has_failed = world.rng.random() < 0.1

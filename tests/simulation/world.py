@@ -110,7 +110,7 @@ class World:
         self.layout, self.num_blocks = cast.config.layout, rng.choice([8, 11, 40])
         self.loop, self.errors, self.num_due = VirtualLoop(), [], 0
         self.channels, self.channel_ends, self.full_until_s = defaultdict(deque), {}, {}
-        self.epoch, self.fault, self.struck, self.halted = 0, None, {}, {}
+        self.epochs, self.fault, self.struck, self.halted = {}, None, {}, {}
         self.ingresses, self.users, self.poisons = {}, {}, set()
 
     @property
@@ -206,7 +206,7 @@ class World:
             rng.randint(0, DEPTH), {name: rng.randint(0, DEPTH) for name in sorted(self.users)[::2]}
         )
         to = ActorId(SCHEDULER, rng.randrange(self.layout.dp_size))
-        self.send(ActorId(DRAFT), to, DraftLengths(self.epoch, depths, DepthByRequest()))
+        self.send(ActorId(DRAFT), to, DraftLengths(self.epochs[to.dp_rank], depths, DepthByRequest()))
 
     def _has_blocks_out(self):
         pools = (role._pool for actor_id, role in self.roles.items() if actor_id.role == SCHEDULER)
@@ -264,12 +264,17 @@ class World:
         self.seen[kind] += 1
 
     def _plant_fault(self):
-        if self.fault or self.struck or self.halted:
+        """One at a time in each lockstep group."""
+        busy = {actor_id.dp_rank for actor_id in (*self.struck, *self.halted)}
+        groups = [group for group in self.layout.lockstep_groups() if busy.isdisjoint(group)]
+        if self.fault or not groups:
             return
+        self.seen["fault beside a rebuild"] += bool(busy)
+        actor_ids = self.actor_ids(self.rng.choice(groups))
         kind = self.rng.choice([*FINDINGS, *HARMLESS])
-        ranks = [actor_id for actor_id in self.boards if actor_id.role == TARGET]
+        ranks = [actor_id for actor_id in actor_ids if actor_id.role == TARGET]
         if kind in ("kill", "suspend", "freeze"):
-            actor_id = self.rng.choice(list(self.boards))
+            actor_id = self.rng.choice(actor_ids)
             self.halted[actor_id], self.struck[actor_id] = kind, (kind, self.now_s)
         else:
             self.fault = (self.rng.choice(ranks), kind)
@@ -322,20 +327,24 @@ class World:
             assert name in struck and FINDINGS[struck[name]] == report["kind"], (report["summary"], struck)
             self.seen[struck[name]] += 1
 
-    def begin_epoch(self):
+    def actor_ids(self, dp_ranks):
+        return [actor_id for actor_id in self.boards if actor_id.dp_rank in dp_ranks]
+
+    def begin_epoch(self, dp_ranks):
         """Messages of the old epoch are still on their way."""
-        self.epoch += 1
-        self.halted, layout = {}, self.layout
+        epoch, layout = 1 + max(self.epochs.values(), default=0), self.layout
+        self.epochs |= dict.fromkeys(dp_ranks, epoch)
+        self.halted = {actor_id: each for actor_id, each in self.halted.items() if actor_id.dp_rank not in dp_ranks}
         ep_group = FakeLink(layout.num_ranks) if layout.uses_ep else None
-        tensor_links = [FakeLink(layout.tp_size) if layout.tp_size > 1 else None for _ in range(layout.dp_size)]
-        for actor_id, board in self.boards.items():
-            board.clear()
+        tp_groups = {dp_rank: FakeLink(layout.tp_size) if layout.tp_size > 1 else None for dp_rank in dp_ranks}
+        for actor_id in self.actor_ids(dp_ranks):
+            self.boards[actor_id].clear()
             if actor_id.role == TARGET:
-                self.roles[actor_id] = self.rank_class(self, actor_id, tensor_links[actor_id.dp_rank], ep_group)
+                self.roles[actor_id] = self.rank_class(self, actor_id, tp_groups[actor_id.dp_rank], ep_group)
             else:
-                self.roles[actor_id].start(Epoch(self.epoch, self.num_blocks))
-            board.show(Activity.RUNNING)
-        return self.epoch
+                self.roles[actor_id].start(Epoch(epoch, self.num_blocks))
+            self.boards[actor_id].show(Activity.RUNNING)
+        return epoch
 
 
 def simulate(seed, rank_class=FakeRank):

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from ....engine.messages import Output, merge_outputs
 from ..openai.logprob_formats import Json
 from ..openai.protocol import ChatBody
+from ..openai.transfer_params import params_of
 from ..replies import Reply
 from .answer_parser import AnswerParser
 
@@ -66,6 +67,10 @@ class BlockReply(Reply[ChatBody]):
     @abstractmethod
     def snapshot(self) -> Json:
         """The reply as it stands."""
+
+    def _lease(self) -> Json:
+        """What a prefill engine adds to its finished reply."""
+        return {"kv_transfer_params": params_of(self.last.source)} if self.last and self.requests[0].wants_lease else {}
 
     def _encode(self, events: list[Json]) -> bytes:
         return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), msgspec.json.encode(e)) for e in events)

@@ -79,7 +79,7 @@ class TranslatedBody(ChatSource):
         # A chat has these, and the replies here have no place for what they ask.
         "n": (1,),
         **dict.fromkeys(("logprobs", "echo", "return_token_ids"), (False,)),
-        **dict.fromkeys(("prompt_logprobs", "logprob_token_ids", "kv_transfer_params"), ()),
+        **dict.fromkeys(("prompt_logprobs", "logprob_token_ids"), ()),
         **dict.fromkeys(("chat_template", "documents"), ()),
     }
     IGNORED: ClassVar = foreign_fields.IGNORED
@@ -111,6 +111,7 @@ class TranslatedBody(ChatSource):
     cache_salt: str | None = None
     speculation: dict[str, Any] | None = None
     prediction: Any = None
+    kv_transfer_params: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     def _as_chat(self, schema: type[Chat], fields: dict[str, Any]) -> Chat:

@@ -68,6 +68,7 @@ class MessageReply(BlockReply):
             **self._ending(),
             "usage": self._usage(),
             "seed": self.requests[0].sampling.seed,
+            **self._lease(),
         }
 
     def stream_start(self) -> bytes:
@@ -77,7 +78,7 @@ class MessageReply(BlockReply):
         return self._encode([{"type": "ping"}])
 
     def stream_end(self) -> bytes:
-        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage(), **self._lease()}
         return self._encode([ending, {"type": "message_stop"}])
 
     def stream_failure(self, status: int, message: str) -> bytes:

@@ -29,7 +29,7 @@ from ....engine.text.tools.grammar import calls_grammar
 from . import foreign_fields
 from .chat_messages import ChatMessage, without_billing_lines
 from .chat_tools import MAX_TOOLS, NamedTool, Tool, check_tools
-from .transfer_params import TransferParams
+from .transfer_params import TransferParams, is_prefill_leg, without
 
 MAX_CHOICES = 1024
 Conversation = Annotated[ListOf[ChatMessage], Field(min_length=1), AfterValidator(without_billing_lines)]
@@ -96,6 +96,11 @@ class GenerationBody(SamplingParams):
     response_format: ResponseFormat | None = None
     kv_transfer_params: TransferParams | None = None
     user: Label | None = None  # OpenAI's tag for an end user; it has no bearing on a reply
+
+    @classmethod
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        # A proxy lowers `max_tokens` to 1 for prefill, and may leave the client's minimum.
+        return super().normalize(without(given, "min_tokens") if is_prefill_leg(given) else given)
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:

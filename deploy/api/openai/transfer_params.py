@@ -45,6 +45,16 @@ class TransferParams(RequestSchema):
         return self
 
 
+def is_prefill_leg(given: dict[str, Any]) -> bool:
+    """Of a body that is not yet validated: whether a proxy sent it only for the prompt's KV cache."""
+    params = given.get(_PARAM)
+    return isinstance(params, dict) and params.get("do_remote_decode") is True
+
+
+def without(given: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name not in names}
+
+
 def params_of(source: KVSource | None) -> dict[str, Any] | None:
     if source is None:
         return None

@@ -12,6 +12,7 @@ from ..chat.translated import TranslatedBody, type_of
 from ..openai.chat_tools import MAX_TOOLS, ToolName
 from ..openai.logprob_formats import Json
 from ..openai.protocol import ChatBody, Label, Metadata, SafetyIdentifier
+from ..openai.transfer_params import is_prefill_leg
 from .items import AdditionalTools, Item, Items, SearchOutput, Update, as_messages
 from .settings import CacheOptions, ReasoningConfig, TextConfig
 from .tools import Toolbox, ToolReference, Tools
@@ -100,6 +101,13 @@ class ResponsesBody(TranslatedBody):
     safety_identifier: SafetyIdentifier | None = None
     prompt_cache_key: Label | None = None
     service_tier: Label | None = None
+
+    @classmethod
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        # The client never sees a prefill engine's response.
+        if is_prefill_leg(given):
+            given = given | {"store": False, "background": False}
+        return super().normalize(given)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

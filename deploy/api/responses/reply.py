@@ -82,6 +82,7 @@ class ResponseReply(BlockReply):
             "output": [self._items[block.index].as_json(self._status(block)) for block in self.blocks],
             "usage": self._usage() if self.last else None,
             "seed": self.requests[0].sampling.seed,
+            **self._lease(),
             **self._settings,
         }
 

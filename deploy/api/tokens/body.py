@@ -10,7 +10,7 @@ from ....engine.requests.unknown_fields import RequestSchema
 from ..chat.translated import ChatSource
 from ..openai import foreign_fields
 from ..openai.protocol import ChatBody, Label, StreamOptions, as_token_ids, check_grammar_size
-from ..openai.transfer_params import TransferParams
+from ..openai.transfer_params import TransferParams, is_prefill_leg, without
 
 OutputMode = Literal["tokens", "text", "derender"]
 TokenIds = Annotated[ListOf[StrictInt], WrapValidator(as_token_ids)]
@@ -72,6 +72,13 @@ class GenerateBody(ChatSource):
     reasoning_ended: bool | None = None
     parse_context: ParseContext | None = None
     output_mode: OutputMode = "tokens"
+
+    @classmethod
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        # As for a chat.
+        if is_prefill_leg(given) and isinstance(params := given.get("sampling_params"), dict):
+            given = given | {"sampling_params": without(params, "min_tokens")}
+        return super().normalize(given)
 
     @model_validator(mode="after")
     def _check_mode(self) -> Self:

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 
@@ -14,8 +14,8 @@ def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
 class BlockPool:
     """A block is free, referenced by requests or transfers, or cached: unreferenced, but still found by its hash."""
 
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
+    def __init__(self, num_blocks: int, on_evict: Callable[[bytes], None] | None = None) -> None:
+        self.num_blocks, self._on_evict = num_blocks, on_evict
         self._free = list(reversed(range(num_blocks)))
         self._ref_counts: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -49,14 +49,17 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._by_hash[self._hashes.pop(block)]
+        del self._by_hash[digest := self._hashes.pop(block)]
+        if self._on_evict:
+            self._on_evict(digest)
         return block
 
-    def cache_block(self, block: int, digest: bytes) -> None:
-        """Adds a full, committed block to the prefix cache, unless one with that hash is there."""
-        if digest not in self._by_hash:
+    def cache_block(self, block: int, digest: bytes) -> bool:
+        """Adds a full, committed block to the prefix cache. False if one with that hash is there."""
+        if is_new := digest not in self._by_hash:
             self._by_hash[digest] = block
             self._hashes[block] = digest
+        return is_new
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first: a prefix's tail is evicted before its head.

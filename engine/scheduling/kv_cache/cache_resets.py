@@ -11,6 +11,10 @@ class CacheResets:
         # A new dict, since the scheduler's thread may be reading this one.
         self._counts = self._counts | {tenant_id: self._counts.get(tenant_id, 0) + 1}
 
+    @property
+    def count(self) -> int:
+        return sum(self._counts.values())
+
     def salt_for(self, cache_salt: str) -> str:
         count = sum(each for tenant_id, each in self._counts.items() if cache_salt.startswith(tenant_id))
         return f"{count} {cache_salt}"

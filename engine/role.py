@@ -26,7 +26,7 @@ class RoleContext(NamedTuple):
 
 
 class Epoch(NamedTuple):
-    """The time from an engine's start or rebuild to its next rebuild."""
+    """The time from a lockstep group's start or rebuild to its next rebuild."""
 
     number: int
     num_blocks: int

@@ -129,7 +129,8 @@ class EngineSupervisor:
     async def metrics(self) -> list[Metric]:
         families, config = await self._state.telemetry.collect(self._watchdog.actor), self.pool.config
         facts = [info_series(config), cache_series(config, self.pool.num_blocks)]
-        return [*families, *recovery_series(self.hangs, self.is_ready), *facts]
+        num_ready = sum(len(each.dp_ranks) for each in self._endpoints() if each.is_ready)
+        return [*families, *recovery_series(self.hangs, num_ready), *facts]
 
     async def backlogs(self) -> list[Backlog]:
         """One for each DP group that is ready, or none if one of those does not answer."""

@@ -47,7 +47,7 @@ def memory_series(layout: ParallelLayout, snapshots: Snapshots) -> list[Metric]:
     return [resident_series(resident), device]
 
 
-def recovery_series(hangs: HangLog, is_ready: bool) -> list[Metric]:
+def recovery_series(hangs: HangLog, num_ready_groups: int) -> list[Metric]:
     reports = CounterMetricFamily("outrider:hang_reports", "Hangs and deaths reported.", labels=("kind",))
     for kind, count in hangs.counts.items():
         reports.add_metric((kind,), count)
@@ -56,7 +56,8 @@ def recovery_series(hangs: HangLog, is_ready: bool) -> list[Metric]:
         reports,
         CounterMetricFamily("outrider:rebuilds", "Times that the engine came back after a fault.", hangs.num_rebuilds),
         GaugeMetricFamily("outrider:last_recovery_seconds", meaning, hangs.last_recovery_s),
-        GaugeMetricFamily("outrider:engine_ready", "1, or 0 while any DP group is rebuilt.", is_ready),
+        GaugeMetricFamily("outrider:engine_ready", "1, or 0 while no DP group takes requests.", num_ready_groups > 0),
+        GaugeMetricFamily("outrider:dp_groups_ready", "DP groups that take requests.", num_ready_groups),
     ]
 
 

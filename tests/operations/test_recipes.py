@@ -10,6 +10,7 @@ import yaml
 
 from outrider.deploy.cli import run
 from tests.support.published import PUBLISHED, needs_published
+from tests.support.servers import ROOT
 
 pytestmark = needs_published
 DATA = yaml.safe_load(Path(__file__).with_name("recipes.yaml").read_text())
@@ -57,3 +58,13 @@ def test_a_launch_passes_or_names_what_is_missing(launch, tmp_path, monkeypatch,
     if not missing:
         assert bool(verdict["kv_cache_tokens"]) == is_planned
         assert bool(verdict["drafter"]) == ("--speculative" in launch.get("flags", ""))
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3-two-hosts", "glm-5.2"])
+def test_our_own_large_launches_fit_on_h200s(name, tmp_path, capsys):
+    args = yaml.safe_load((ROOT / "deploy" / f"{name}.yaml").read_text())["applications"][0]["args"]
+    folder = PUBLISHED / args.pop("model").replace("/", "--")
+    (tmp_path / "args.yaml").write_text(yaml.safe_dump(args))
+    code = run(["check", str(folder), "--config", str(tmp_path / "args.yaml"), "--gpu-memory-gib", "140", "--json"])
+    verdict = json.loads(capsys.readouterr().out)
+    assert (code, verdict["problems"]) == (0, []) and verdict["kv_cache_tokens"] >= args["max_model_len"]

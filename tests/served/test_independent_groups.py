@@ -47,6 +47,7 @@ def test_a_fault_in_one_group_leaves_the_other_serving_with_its_cache(server, ti
     with open_streams(server, *batch) as streams:
         inject(server, kind="stall", rank=1)
         wait_until(lambda: reports_of(server), 60, "a report")
+        wait_until(lambda: server.metrics()["dp_groups_ready"] == 1, 10, "the group to be down")
         num_served = 0
         while not reports_of(server)[0]["recovery"]:
             assert server.is_healthy() and cached_tokens(server, 0) == 64

@@ -1,4 +1,4 @@
-# DeepSeek-V3 with its MTP head, on two hosts of eight GPUs, with RDMA between them.
+# DeepSeek-V3 with its MTP head, on two hosts of eight H200s, with RDMA between them.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -11,7 +11,7 @@
         args:
           model: deepseek-ai/DeepSeek-V3
           device: cuda
-          max_model_len: 32768
+          max_model_len: 131072
           data_parallel_size: 16
           enable_expert_parallel: true
           enable_auto_tool_choice: true

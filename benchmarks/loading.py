@@ -1,9 +1,9 @@
 """How fast a rank reads a checkpoint of many tensors, beside the disk's own rate. The page cache is emptied each time.
 
-    python benchmarks/loading.py FOLDER [--tensor-kib 256] [--device cuda]
+    python benchmarks/loading.py FOLDER [--layers 78] [--tensor-kib 256] [--device cuda]
 
 It writes a Qwen3-MoE checkpoint of random bytes to FOLDER, unless one is there. A load reads the headers, checks them,
-and copies every tensor to the device in the model's order. The tensors are dropped, so it needs little memory.
+and brings every tensor to the device in the model's order. The tensors are dropped, so it needs little memory.
 """
 
 import argparse
@@ -24,15 +24,15 @@ from outrider.models.parallel.sharding import UNSHARDED
 from outrider.models.parallel.state import ParallelState
 from outrider.models.spec import ModelSpec
 
-LAYERS, EXPERTS, FILES, HIDDEN = 78, 256, 142, 512
+EXPERTS, FILES, HIDDEN = 256, 142, 512
 BLOCK_BYTES = 16 * 2**20
 
 
-def prepare(folder: Path, tensor_kib: int) -> ModelSpec:
+def prepare(folder: Path, num_layers: int, tensor_kib: int) -> ModelSpec:
     is_new = not (folder / "config.json").exists()
     if is_new:
         sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": tensor_kib * 512 // HIDDEN, "vocab_size": 1024}
-        counts = {"num_hidden_layers": LAYERS, "num_experts": EXPERTS, "num_attention_heads": 4, "head_dim": 128}
+        counts = {"num_hidden_layers": num_layers, "num_experts": EXPERTS, "num_attention_heads": 4, "head_dim": 128}
         family = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(family | sizes | counts))
@@ -77,12 +77,13 @@ def load(spec: ModelSpec, folder: Path, device: torch.device) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int, default=78)
     parser.add_argument("--tensor-kib", type=int, default=256)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    spec, paths = prepare(args.folder, args.tensor_kib), sorted(args.folder.glob("*.safetensors"))
+    spec, paths = prepare(args.folder, args.layers, args.tensor_kib), sorted(args.folder.glob("*.safetensors"))
     size_gb = sum(path.stat().st_size for path in paths) / 1e9
     print(f"{len(decoder.weight_shapes(spec))} tensors in {len(paths)} files, {size_gb:.1f} GB")
     ways = {

@@ -128,14 +128,15 @@ class Checkpoint(Weights):
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor:
         if self._unpickled:
-            own = self._unpickled[name].detach()[part]
+            own, is_view = self._unpickled[name].detach()[part], True
         else:
             rows = self._headers[name].rows(part)
-            own = torch.from_numpy(self._reader.read(rows.span)).view(DTYPES[rows.dtype]).view(rows.shape)
-            own = own[ALL, *part[1:]] if part[1:] else own
+            own = self._reader.read(rows.span).view(DTYPES[rows.dtype]).view(rows.shape)
+            if is_view := any(each != ALL for each in part[1:]):
+                own = own[ALL, *part[1:]]
         self.parallel.heartbeat()
-        # Also on a CPU, where a view would keep the other ranks' columns.
-        return own.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+        # A view would keep a file's mapping, or the other ranks' columns.
+        return own.to(self.device, dtype or self.dtype, copy=is_view, memory_format=torch.contiguous_format)
 
 
 def _some(names: list[str]) -> str:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
-import numpy as np
+import torch
+from torch import Tensor
 
 from ..errors import StartupError
 from .stored import DTYPES, Span, Stored
@@ -25,6 +26,8 @@ _MAX_HEADER_BYTES = 100_000_000
 _THREADS = 8
 # A thread's task: a piece of a large tensor, or many small ones.
 _TASK_BYTES = 4 * 2**20
+# Linux takes up to 1,024 in one call.
+_MAX_BUFFERS = 1024
 _AHEAD_BYTES = 256 * 2**20
 
 
@@ -37,7 +40,7 @@ class _HeaderEntry(msgspec.Struct):
 class _Piece(NamedTuple):
     path: Path
     offset: int
-    buffer: np.ndarray
+    buffer: memoryview
 
 
 def _unreadable(path: Path, cause: object) -> StartupError:
@@ -60,7 +63,7 @@ class SafetensorsReader:
         weakref.finalize(self, _close_all, self._descriptors)
         self._threads: ThreadPoolExecutor | None = None
         self._planned: deque[Span] = deque()
-        self._started: OrderedDict[Span, tuple[np.ndarray, list[Future[None]]]] = OrderedDict()
+        self._started: OrderedDict[Span, tuple[Tensor, list[Future[None]]]] = OrderedDict()
         self._started_bytes = 0
 
     def _open(self, path: Path) -> int:
@@ -72,12 +75,12 @@ class SafetensorsReader:
         return self._descriptors[path]
 
     def header(self, path: Path) -> list[Stored]:
-        header_bytes = int.from_bytes(self.read(Span(path, 0, _LENGTH_BYTES)).tobytes(), "little")
+        header_bytes = int.from_bytes(self.read(Span(path, 0, _LENGTH_BYTES)).numpy().data, "little")
         start, file_bytes = _LENGTH_BYTES + header_bytes, os.fstat(self._open(path)).st_size
         if header_bytes > _MAX_HEADER_BYTES or start > file_bytes:
             raise _unreadable(path, "it does not start with a whole header")
         try:
-            raw = msgspec.json.decode(self.read(Span(path, _LENGTH_BYTES, header_bytes)).data, type=dict)
+            raw = msgspec.json.decode(self.read(Span(path, _LENGTH_BYTES, header_bytes)).numpy().data, type=dict)
             raw.pop("__metadata__", None)
             entries = msgspec.convert(raw, dict[str, _HeaderEntry])
         except msgspec.DecodeError as error:
@@ -108,11 +111,11 @@ class SafetensorsReader:
             self._started_bytes = 0
             _close_all(self._descriptors)
 
-    def read(self, span: Span) -> np.ndarray:
+    def read(self, span: Span) -> Tensor:
+        """The bytes, in a tensor that is the caller's own."""
         if span not in self._started:
-            self._open(span.path)
-            buffer = np.empty(span.size_bytes, np.uint8)
-            self._fill([_Piece(span.path, span.offset, buffer)])
+            buffer, pieces = self._allocate(span)
+            self._fill(pieces)
             return buffer
         # Spans that the loader has skipped must not hold the window shut.
         while True:
@@ -125,33 +128,49 @@ class SafetensorsReader:
             task.result()
         return buffer
 
+    def _allocate(self, span: Span) -> tuple[Tensor, list[_Piece]]:
+        self._open(span.path)
+        buffer = torch.empty(span.size_bytes, dtype=torch.uint8, device="cpu")
+        view, starts = buffer.numpy().data, range(0, span.size_bytes, _TASK_BYTES)
+        return buffer, [_Piece(span.path, span.offset + first, view[first : first + _TASK_BYTES]) for first in starts]
+
     def _read_ahead(self) -> None:
         assert self._threads is not None
         while self._planned and self._started_bytes + _TASK_BYTES <= _AHEAD_BYTES:
-            pieces: list[_Piece] = []
+            small: list[_Piece] = []
             tasks: list[Future[None]] = []
             limit_bytes = self._started_bytes + _TASK_BYTES
-            while self._planned and self._started_bytes < limit_bytes:
+            while self._planned and self._started_bytes < limit_bytes and len(small) < _MAX_BUFFERS:
                 span = self._planned.popleft()
-                self._open(span.path)
-                buffer = np.empty(span.size_bytes, np.uint8)
+                buffer, pieces = self._allocate(span)
                 self._started[span] = buffer, tasks
                 self._started_bytes += span.size_bytes
-                for first in range(0, span.size_bytes, _TASK_BYTES):
-                    if first:
-                        tasks.append(self._threads.submit(self._fill, pieces))
-                        pieces = []
-                    pieces.append(_Piece(span.path, span.offset + first, buffer[first : first + _TASK_BYTES]))
-            tasks.append(self._threads.submit(self._fill, pieces))
+                tasks += [self._threads.submit(self._fill, [piece]) for piece in pieces[:-1]]
+                small += pieces[-1:]
+            tasks.append(self._threads.submit(self._fill, small))
 
     def _fill(self, pieces: list[_Piece]) -> None:
-        for path, offset, buffer in pieces:
-            filled = 0
-            while filled < len(buffer):
-                try:
-                    count = os.preadv(self._descriptors[path], [buffer.data[filled:]], offset + filled)
-                except OSError as error:
-                    raise _unreadable(path, error) from None
-                if not count:
-                    raise _unreadable(path, "it ends too early")
-                filled += count
+        """Neighbours in a file are read in one call, since each call has to win the GIL back."""
+        runs: list[tuple[Path, int, list[memoryview]]] = []
+        end = None
+        for path, offset, buffer in sorted(pieces, key=lambda piece: piece.offset):
+            if (path, offset) != end:
+                runs.append((path, offset, []))
+            runs[-1][2].append(buffer)
+            end = path, offset + len(buffer)
+        for run in runs:
+            self._fill_run(*run)
+
+    def _fill_run(self, path: Path, offset: int, buffers: list[memoryview]) -> None:
+        while buffers:
+            try:
+                count = os.preadv(self._descriptors[path], buffers, offset)
+            except OSError as error:
+                raise _unreadable(path, error) from None
+            if not count:
+                raise _unreadable(path, "it ends too early")
+            offset += count
+            while buffers and count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            if count:
+                buffers[0] = buffers[0][count:]

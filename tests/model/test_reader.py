@@ -36,8 +36,15 @@ def open_files(folder):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_part_in_any_order_equals_the_librarys(seed, tmp_path, small_window):
-    rng, expected = random.Random(seed), {}
+def test_any_part_in_any_order_equals_the_librarys(seed, tmp_path, monkeypatch, small_window):
+    rng, expected, preadv = random.Random(seed), {}, os.preadv
+
+    def in_short_reads(descriptor, buffers, offset):
+        """As a network volume may."""
+        return min(preadv(descriptor, buffers, offset), 100)
+
+    if seed % 2:
+        monkeypatch.setattr(os, "preadv", in_short_reads)
     for number in range(3):
         tensors = {}
         for index in range(20):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -15,7 +16,6 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from outrider.deploy.cli.bench.server import free_port
 from tests.support.engines import read_metrics
 
 ROOT = Path(__file__).parents[2]
@@ -164,6 +164,14 @@ def running(command, port, folder, timeout_s=240, **popen_options):
         _separate_servers.remove(server)
         left = server.press_ctrl_c() if process.poll() is None else []
     assert not left, log.read_text()
+
+
+def free_port():
+    """Outside the ranges from which Ray and the kernel pick, since Ray takes many ports before the server binds."""
+    while True:
+        port = 20_000 + secrets.randbelow(10_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def serve_run(model, options, folder, module="app"):

@@ -19,8 +19,8 @@ class ReadKeys:
 
     def __init__(self, config: Any) -> None:
         self._config = config
-        self.asked: set[str] = set()
+        self.requested: set[str] = set()
 
     def __getattr__(self, key: str) -> Any:
-        self.asked.add(key)
+        self.requested.add(key)
         return getattr(self._config, key)

@@ -93,9 +93,10 @@ class Policy:
     def _best_neural(self, load: DecodeLoad, accept_probs: np.ndarray) -> Choice:
         """The fastest step that has any drafts. For each limit on the passes, it takes the likeliest drafts first."""
         flat, depth = accept_probs.ravel(), accept_probs.shape[1]
-        order = _likeliest_first(flat)[: self._config.max_draft_rows(load.num_requests)]
+        order = _likeliest_first(flat)
         owners, positions = np.divmod(order, depth)
         is_taken = positions < _PASS_LIMITS[: np.searchsorted(_PASS_LIMITS, depth) + 1, None]
+        is_taken &= is_taken.cumsum(1) <= self._config.max_draft_rows(load.num_requests)
         passes = np.maximum.accumulate((positions + 1) * is_taken, 1)
         steps_s = self._step_s(
             load, is_taken.cumsum(1), passes, (positions == 0).cumsum(), self._config.draft is not None

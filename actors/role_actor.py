@@ -140,6 +140,9 @@ class RoleActor:
     async def create_rendezvous_store(self, host: str) -> int:
         return await self._on_role_thread(self._role.create_rendezvous_store, host)
 
+    async def connect(self, epoch: Epoch) -> int:
+        return await self._on_role_thread(self._role.connect, epoch)
+
     async def start(self, epoch: Epoch, addresses: dict[ActorId | str, str]) -> None:
         """Returns once the role runs. A later error shows only on the board."""
         self._addresses, self._is_halted = addresses, False

@@ -83,7 +83,9 @@ def play(config: EngineConfig, folder: Path, marks: tuple[Event, Event], num_ste
             str(number), [1000 + number] * 32, 8000, Sampling(0), StopRules(ignore_eos=True), max_drafts=DEPTH
         )
         send(ActorId(SCHEDULER), Submit(EPOCH, request, "client"))
-    sizes = BatchSizes(num_requests * (DEPTH + 1), False, DEPTH, num_requests, num_requests)
+    sizes = BatchSizes(
+        rows := num_requests * (DEPTH + 1), DEPTH + 1, DEPTH, num_requests, num_requests, decode_rows=rows
+    )
     for step in range(WARM_STEPS + num_steps):
         if step == WARM_STEPS:
             marks[0].set()

@@ -28,7 +28,7 @@ CASES: dict[str, dict[str, Any]] = {
 
 def compare(name: str, tokenizer: str) -> dict[str, Any]:
     given = {"model": str(SHAPES / name.partition(",")[0]), "load_format": "dummy", "tokenizer": tokenizer}
-    options, problems = parse_options(given | {"enforce_eager": True} | CASES[name]), Problems()
+    options, problems = parse_options(given | CASES[name]), Problems()
     plan = make_plan(options, None, problems)
     problems.raise_if_any()
     assert plan and plan.num_blocks

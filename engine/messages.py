@@ -152,10 +152,12 @@ class BatchSizes(Struct, array_like=True, frozen=True):
     """The sizes of one DP group's batch, from which the step's header is made."""
 
     rows: int
-    fits_graph: bool
+    max_query_len: int
     head_passes: int
     drafting_rows: int
     num_requests: int
+    decode_rows: int  # of `rows`
+    prefill_cost: float = 0.0  # in the units of `PrefillCost`
 
 
 class StepHeader(Struct, array_like=True, frozen=True):
@@ -164,10 +166,12 @@ class StepHeader(Struct, array_like=True, frozen=True):
     step: int
     use_graph: bool
     head_passes: int = 0  # the largest `next_drafts` of any entry
-    # Under EP: the rows that each rank pads to, or 0 if the ranks exchange their row counts instead.
-    rows: int = 0
-    drafting_rows: int = 0  # the same for a draft pass, which is always padded
+    # The rest is only for DP+EP.
+    rows: int = 0  # the rows that each DP group dispatches, with padding
+    drafting_rows: int = 0  # the same for a draft pass
     busiest: BatchSizes | None = None  # of the DP group with the most requests, which sets the step's cost
+    max_query_len: int = 0
+    has_prefill: bool = False
 
 
 class DraftCounts(Struct, array_like=True, frozen=True):
@@ -275,6 +279,7 @@ class StepStart(Message, frozen=True):
 
     header: StepHeader
     has_batch: bool
+    max_prefill_cost: float | None = None  # for the group's next batches; None while no group is decoding
 
 
 class DrafterLost(Message, frozen=True):

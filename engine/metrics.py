@@ -62,6 +62,7 @@ class SchedulerMetrics(_Series):
         self.output_length = self._histogram("vllm:request_generation_tokens", "A request's output tokens.", lengths)
         self.max_tokens = self._histogram("vllm:request_params_max_tokens", "The most that it could have had.", lengths)
         self.steps = self._counter("outrider:steps", "Steps committed.")
+        self.graph_steps = self._counter("outrider:graph_steps", "Steps planned to run in CUDA graphs.")
         self.prefill_tokens = self._counter("outrider:prefill_tokens", "Prompt tokens computed here.")
         self.leased = self._gauge("outrider:kv_blocks_leased", "Blocks kept for other engines to read.")
         self.quarantined = self._gauge("outrider:kv_blocks_quarantined", "Blocks that a late read may still write to.")

@@ -37,11 +37,14 @@ class Epoch(NamedTuple):
 class MemoryFootprint(NamedTuple):
     """The device memory that a role needs."""
 
-    fixed_bytes: int  # weights, and the activations of the largest step
+    fixed_bytes: int  # weights, the activations of the largest step, CUDA graphs and the collectives' buffers
     block_bytes: int
     free_bytes: int  # on the device, with this role loaded
     total_bytes: int
     device: str  # equal for roles on one host that use the same memory
+
+    def with_more(self, size_bytes: int) -> "MemoryFootprint":
+        return self._replace(fixed_bytes=self.fixed_bytes + size_bytes, free_bytes=self.free_bytes - size_bytes)
 
 
 class Role(ABC):
@@ -62,6 +65,10 @@ class Role(ABC):
 
     def load(self) -> MemoryFootprint | None:
         return None
+
+    def connect(self, epoch: Epoch) -> int:
+        """Joins the epoch's other ranks, if `start` is not to do it. Returns the device memory that this took."""
+        return 0
 
     def start(self, epoch: Epoch) -> None:
         """Forgets every request, and keeps what was loaded."""

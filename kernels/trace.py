@@ -22,7 +22,6 @@ class Operation(IntEnum):
     ALL_REDUCE = 1
     ALL_GATHER = 2
     TOKENS = 3
-    COUNTS = 4
     DISPATCH = 5
     COMBINE = 6
 

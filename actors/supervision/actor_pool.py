@@ -70,6 +70,7 @@ class ActorPool:
         self._configs: dict[str, EngineConfig] = {}  # by node, since paths can differ
         self._footprints: dict[ActorId, MemoryFootprint | None] = {}  # of those that are loaded
         self._load_times_s: dict[ActorId, float] = {}
+        self._connected: dict[range, Epoch] = {}  # first epochs that are yet to start
         self._draining_nodes: set[str] = set()  # including those that have left since
 
     @property
@@ -200,25 +201,40 @@ class ActorPool:
 
         await asyncio.gather(*(load_one(each) for each in self.members_of(dp_ranks) if each not in self._footprints))
         if not self.num_blocks:
-            by_device = defaultdict(list)
-            for actor_id, footprint in self._footprints.items():
-                if footprint:
-                    by_device[self._node(actor_id), footprint.device].append(footprint)
-            self.num_blocks = min(size_kv_cache(self.config, footprints) for footprints in by_device.values())
-            block_bytes = max(sum(each.block_bytes for each in footprints) for footprints in by_device.values())
-            logger.info(
-                "Allocating the KV cache (%d blocks, %s on each device).",
-                self.num_blocks,
-                gib(self.num_blocks * block_bytes),
-            )
+            await asyncio.gather(*map(self._connect, self.layout.lockstep_groups()))
+            self._size_kv_cache()
 
-    async def start(self, dp_ranks: range) -> int:
-        """Returns the new epoch's number."""
-        epoch, members = Epoch(time.time_ns(), self.num_blocks, str(self._folder.path)), self.members_of(dp_ranks)
+    async def _connect(self, dp_ranks: range) -> None:
+        """Before the first epoch, since NCCL's buffers take memory that the KV cache cannot have."""
+        epoch = self._connected[dp_ranks] = await self._new_epoch(dp_ranks)
+        ranks = [actor_id for dp_rank in dp_ranks for actor_id in self.layout.ranks_of(dp_rank)]
+        sizes_bytes = await asyncio.gather(*(self._actors[actor_id].connect.remote(epoch) for actor_id in ranks))
+        for actor_id, size_bytes in zip(ranks, sizes_bytes, strict=True):
+            if footprint := self._footprints[actor_id]:
+                self._footprints[actor_id] = footprint.with_more(size_bytes)
+
+    def _size_kv_cache(self) -> None:
+        by_device = defaultdict(list)
+        for actor_id, footprint in self._footprints.items():
+            if footprint:
+                by_device[self._node(actor_id), footprint.device].append(footprint)
+        self.num_blocks = min(size_kv_cache(self.config, footprints) for footprints in by_device.values())
+        block_bytes = max(sum(each.block_bytes for each in footprints) for footprints in by_device.values())
+        size = gib(self.num_blocks * block_bytes)
+        logger.info("Allocating the KV cache (%d blocks, %s on each device).", self.num_blocks, size)
+
+    async def _new_epoch(self, dp_ranks: range) -> Epoch:
+        epoch, members = Epoch(time.time_ns(), 0, str(self._folder.path)), self.members_of(dp_ranks)
         if self.layout.is_dp_ep and len(set(map(self._node, members))) > 1:
             first = members[ActorId(TARGET)]
             port = await first.actor.create_rendezvous_store.remote(first.identity.host)
             epoch = epoch._replace(rendezvous_address=(first.identity.host, port))
+        return epoch
+
+    async def start(self, dp_ranks: range) -> int:
+        """Returns the new epoch's number."""
+        epoch = self._connected.pop(dp_ranks, None) or await self._new_epoch(dp_ranks)
+        epoch, members = epoch._replace(num_blocks=self.num_blocks), self.members_of(dp_ranks)
         await asyncio.gather(
             *(each.actor.start.remote(epoch, self._addresses(actor_id)) for actor_id, each in members.items())
         )

@@ -1,7 +1,6 @@
 """The resolved configuration, like vLLM's `VllmConfig`. All roles of an engine hold the same one."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,9 +15,9 @@ from .parallel import ParallelLayout
 from .speculation import SpeculativeOptions
 from .transfer import CompatibilityProfile, TransferOptions
 
-# Graphs use attention's narrow decode tiles, which would read the KV cache too often for a longer query.
-MAX_GRAPH_QUERY_LEN = 65
-MAX_GRAPH_ROWS = 512
+# Attention's narrow decode tiles would read the KV cache too often for a longer query.
+MAX_DECODE_QUERY_LEN = 65
+MAX_GRAPH_ROWS = 1024
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
 DEFAULT_NUM_SEQS = 256
 # A draft model's first pass of a step may also take the previous step's last draft.
@@ -90,12 +89,13 @@ class EngineConfig:
         return replace(self, target=replace(self.target, max_len=max_len), draft=draft, head=head)
 
     def with_default_num_seqs(self, count: int) -> "EngineConfig":
-        """Also sets the CUDA graph sizes, which go up to the largest decode step."""
+        """Also sets the CUDA graph sizes. The largest decode step gets a size of its own."""
         config = replace(self, default_num_seqs=count)
         if self.device != "cuda" or self.options.enforce_eager:
             return config
-        most_rows = min(config.max_logit_rows, MAX_GRAPH_ROWS)
-        return replace(config, graph_sizes=(*(size for size in _GRAPH_SIZES if size < most_rows), most_rows))
+        sizes = {*_GRAPH_SIZES, config.max_logit_rows, config.max_batch_rows}
+        most_rows = min(config.max_batch_rows, MAX_GRAPH_ROWS)
+        return replace(config, graph_sizes=tuple(sorted(size for size in sizes if size <= most_rows)))
 
     @property
     def has_priorities(self) -> bool:
@@ -139,11 +139,13 @@ class EngineConfig:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.options.block_size)
 
-    def fits_graph(self, query_len: Sequence[int]) -> bool:
-        """Whether a pass with these row counts, one for each request, replays a graph."""
-        return (
-            bool(self.graph_sizes) and sum(query_len) <= self.graph_sizes[-1] and max(query_len) <= MAX_GRAPH_QUERY_LEN
-        )
+    @property
+    def decode_graph_sizes(self) -> list[int]:
+        """The sizes that a step without prefill can have, and so any step's logits."""
+        return [size for size in self.graph_sizes if size <= self.padded_size(self.max_logit_rows)]
+
+    def fits_graph(self, num_rows: int) -> bool:
+        return bool(self.graph_sizes) and num_rows <= self.graph_sizes[-1]
 
     def max_draft_rows(self, num_requests: int) -> int:
         """The most drafts in a step at an adaptive depth.
@@ -151,12 +153,11 @@ class EngineConfig:
         They never take a step out of its CUDA graph. An eager step's cost is not measured, and under EP every DP group
         would pay it.
         """
-        fits_graph = self.graph_sizes and num_requests <= self.graph_sizes[-1]
-        return (self.graph_sizes[-1] if fits_graph else self.max_batch_rows) - num_requests
+        return (self.graph_sizes[-1] if self.fits_graph(num_requests) else self.max_batch_rows) - num_requests
 
     def graph_size(self, num_rows: int) -> int:
         return self.graph_sizes[bisect_left(self.graph_sizes, num_rows)]
 
     def padded_size(self, num_rows: int) -> int:
         """The next CUDA graph size, or `num_rows` if no graph is large enough."""
-        return self.graph_size(num_rows) if self.graph_sizes and num_rows <= self.graph_sizes[-1] else num_rows
+        return self.graph_size(num_rows) if self.fits_graph(num_rows) else num_rows

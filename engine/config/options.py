@@ -134,6 +134,15 @@ class Options(OptionSchema):
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer, on one host")
     data_parallel_size: int = Field(1, ge=1, le=256, description="groups of those ranks, each with its own requests")
     enable_expert_parallel: bool = Field(False, description="spread the experts over all ranks")
+    all2all_backend: Literal["allgather_reducescatter", "symm_mem"] = Field(
+        "allgather_reducescatter", description="how rows reach their experts under DP+EP; symm_mem is for one host"
+    )
+    all_reduce_backend: Literal["auto", "symm_mem"] = Field(
+        "auto", description="how TP ranks sum their parts; auto is NCCL on GPUs and gloo on CPUs"
+    )
+    max_prefill_step_ms: float = Field(
+        100.0, gt=0, description="under DP+EP, the time that prefill may add to a step in which any request decodes"
+    )
     watchdog_config: Annotated[WatchdogOptions | None, FromJson] = Field(
         None, description="JSON: the hang timeout, the reports' folder and the limit on restarts"
     )

@@ -24,7 +24,7 @@ _TUNING_SWITCHES = _names(
 )
 TUNING_LISTS = _names("cuda_graph_sizes cudagraph_capture_sizes ignore_patterns numa_bind_cpus numa_bind_nodes")
 TUNING = (_TUNING_SWITCHES | TUNING_LISTS) | _names(
-    """additional_config all2all_backend all2all_timeout_seconds api_server_count async_scheduling_depth
+    """additional_config all2all_timeout_seconds api_server_count async_scheduling_depth
     attention_backend attention_config cache_aware_admission_threshold cache_aware_admission_window compilation_config
     cp_kv_cache_interleave_size cpu_distributed_timeout_seconds data_parallel_address data_parallel_backend
     data_parallel_coordinator_startup_timeout_seconds data_parallel_rpc_port dbo_decode_token_threshold

@@ -22,6 +22,8 @@ _KEY_FLAGS = {
 }
 # Other readers of the same files.
 _SAFETENSORS_LOADERS = ("fastsafetensors", "hf", "instanttensor", "runai_streamer")
+# vLLM's other ways to exchange the same rows.
+_ALL2ALL_BACKENDS = re.compile(r"naive|pplx|(deepep|flashinfer|mori|nixl|mooncake)\w*")
 # Plug-ins that come with a model, by file and parser name, and the parser that has since been built in for each.
 _REASONING_PLUGINS = {("nano_v3_reasoning_parser.py", "nano_v3"): "nemotron_v3"}
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "kv_cache_memory_bytes")
@@ -106,4 +108,6 @@ def _drop_tuning(given: dict[str, Any]) -> list[str]:
             ignored += [f"{name}.{key}" for key in found]
     if given.get("load_format") in _SAFETENSORS_LOADERS:
         ignored.append(f"load_format {given.pop('load_format')!r}")
+    if _ALL2ALL_BACKENDS.fullmatch(str(given.get("all2all_backend"))):
+        ignored.append(f"all2all_backend {given.pop('all2all_backend')!r}")
     return ignored

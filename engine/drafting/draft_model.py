@@ -144,15 +144,7 @@ class ModelDrafter:
         self._runner.apply(new_requests, entries)
 
     def _launch(self, inputs: list[RequestInput]) -> list[tuple[list[RequestInput], PendingPass]]:
-        return [
-            (
-                part,
-                self._runner.launch(
-                    part, self._config.fits_graph([len(request_input.token_ids) for request_input in part])
-                ),
-            )
-            for part in _in_passes(inputs, self._config.max_batch_rows)
-        ]
+        return [(part, self._runner.launch(part)) for part in _in_passes(inputs, self._config.max_batch_rows)]
 
 
 def _in_passes(inputs: list[RequestInput], most_rows: int) -> Iterator[list[RequestInput]]:

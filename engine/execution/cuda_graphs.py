@@ -1,6 +1,7 @@
 """Captures and replays a model's CUDA graphs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -12,6 +13,13 @@ class GraphSet:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """torch caches memory for each stream. So the captures borrow that of eager steps, and then give it back."""
+        torch.cuda.empty_cache()
+        yield
+        torch.cuda.empty_cache()
 
     def capture(self, key: Hashable, work: Callable[[], None]) -> None:
         graph = torch.cuda.CUDAGraph()

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata, Tiling
+from ...kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata
 from ...kernels.inputs.head_rows import DraftingRows, ExtendRows, HeadBounds, TargetRows, advance_drafts, prepare_extend
 from ...kernels.inputs.progress import ModelInputs
 from ...kernels.sampling.rejection_sample import DraftLogits
@@ -16,9 +16,10 @@ from ...models.decoder import Decoder
 from ...models.heads.head import HeadPass, run_head
 from ...models.heads.loading import load_head, open_head_weights
 from ..config.engine_config import EngineConfig
+from ..messages import StepHeader
 from .batch.inputs import EXTEND_FIELDS, DeviceTable, RequestInput, stage_drafting, stage_extend
 from .batch.request_state import RequestState
-from .batch.tiling import tiling_for
+from .batch.shapes import PassShape, PassShapes
 from .cuda_graphs import GraphSet
 from .sampling.sampler import Sampler
 
@@ -71,6 +72,8 @@ class HeadRunner:
         self._full_vocab_logits = floats(0 if self._head.target_ids is None else max_drafting, vocab_size).fill_(
             -math.inf
         )
+        # The extend pass is tiled for the deepest drafts only, since it is a small part of a step.
+        self._shapes = PassShapes(config, self._attention, self._last_states, [config.num_speculative_tokens + 1])
         self.draft_logits = None
         if config.speculation.uses_ratio_rule and target.parallel.is_leader:
             shape = (request_state.padding_index + 1, config.num_speculative_tokens)
@@ -82,10 +85,10 @@ class HeadRunner:
     def capture(self, graphs: GraphSet, rows: TargetRows) -> None:
         """`rows` is a dummy batch of one graph size."""
         size = len(rows.states)
-        tiling = self._extend_tiling([], size)
-        self._extend_table.upload(stage_extend([], size, tiling.tile_rows)[0])
-        for kind in ("extend", "fill") if self._can_only_fill else ("extend",):
-            graphs.capture((kind, size), partial(self._extend, rows, size, tiling, kind == "fill", is_padded=True))
+        self._extend_table.upload(stage_extend([], size, 1)[0])
+        for shape in self._shapes.of_graphs(size):
+            for kind in ("extend", "fill") if self._can_only_fill else ("extend",):
+                graphs.capture((kind, shape), partial(self._extend, rows, shape, shape.max_tiles, kind == "fill"))
         if size <= len(self._sampled):
             self._drafting_table.upload(stage_drafting([], size, self._request_state.padding_index))
             for key, work in dict(
@@ -96,21 +99,19 @@ class HeadRunner:
     def extend(
         self,
         inputs: Sequence[RequestInput],
+        header: StepHeader,
         rows: TargetRows,
         graphs: GraphSet | None,
         is_drafting: bool,
-        is_padded: bool,
     ) -> None:
         """Launches the extend pass. Call it after the target has accepted its drafts."""
-        only_fills = self._can_only_fill and not is_drafting
-        size = len(rows.states)
-        tiling = self._extend_tiling(inputs, size)
-        table, num_tiles = stage_extend(inputs, size, tiling.tile_rows)
+        only_fills, shape = self._can_only_fill and not is_drafting, self._shapes.choose(inputs, header)
+        table, num_tiles = stage_extend(inputs, shape.num_rows, shape.tiling.tile_rows)
         self._extend_table.upload(table)
         if graphs:
-            graphs.replay(("fill" if only_fills else "extend", size))
+            graphs.replay(("fill" if only_fills else "extend", shape))
         else:
-            self._extend(rows, num_tiles, tiling, only_fills, is_padded)
+            self._extend(rows, shape, num_tiles, only_fills)
 
     def draft_passes(
         self, inputs: Sequence[RequestInput], depth: int, size: int, graphs: GraphSet | None
@@ -126,9 +127,6 @@ class HeadRunner:
             return [partial(graphs.replay, key) for key, _ in passes]
         return [work for _, work in passes]
 
-    def _extend_tiling(self, inputs: Sequence[RequestInput], num_rows: int) -> Tiling:
-        return tiling_for(self._attention, self._last_states, num_rows, self._config.num_speculative_tokens + 1, inputs)
-
     def _draft_pass(self, size: int, level: int) -> tuple[Hashable, Callable[[], None]]:
         if level == 0:
             return ("first draft", size), partial(self._first_draft, size)
@@ -139,28 +137,28 @@ class HeadRunner:
         self,
         stage: int,
         states: Tensor,
-        request_indices: Tensor,
+        rows: TargetRows | DraftingRows,
         tiles: Sequence[Tensor],
-        tiling: Tiling,
-        is_padded: bool,
+        shape: PassShape,
     ) -> tuple[Tensor, Tensor, HeadPass]:
         tokens, positions, slot_mapping = (field[: len(states)] for field in self._model_inputs)
         tile_starts, tile_lengths = tiles
         batch = AttentionMetadata(
-            request_indices=request_indices,
+            request_indices=rows.request_indices,
             positions=positions,
             slot_mapping=slot_mapping,
             tile_starts=tile_starts,
             tile_lengths=tile_lengths,
             block_table=self._request_state.block_table,
             block_size=self._bounds.block_size,
-            tiling=tiling,
+            tiling=shape.tiling,
             first_position=stage + 1,
-            is_padded=is_padded,
+            is_live=rows.is_live,
+            ep_rows=shape.ep_rows,
         )
         return tokens, states, HeadPass(stage, self.cache, batch)
 
-    def _extend(self, target: TargetRows, num_tiles: int, tiling: Tiling, only_fills: bool, is_padded: bool) -> None:
+    def _extend(self, target: TargetRows, shape: PassShape, num_tiles: int, only_fills: bool) -> None:
         size = len(target.states)
         next_tokens, *tiles = self._extend_table.fields(size)
         rows = ExtendRows(
@@ -170,9 +168,7 @@ class HeadRunner:
         prepare_extend(self._request_state.block_table, self._bounds, rows, self._request_state.progress, out)
         states = self._head.read_target(target.states)
         for stage, last_states in enumerate(self._last_states):
-            inputs = self._stage_inputs(
-                stage, states, target.request_indices, [each[:num_tiles] for each in tiles], tiling, is_padded
-            )
+            inputs = self._stage_inputs(stage, states, target, [each[:num_tiles] for each in tiles], shape)
             if only_fills:
                 return self._head.fill_cache(*inputs)
             output = run_head(self._head, *inputs)
@@ -194,13 +190,13 @@ class HeadRunner:
     def _next_draft(self, size: int, drafting_stage: int) -> None:
         rows, num_stages = self._drafting_rows(size), self._spec.num_stages
         tiles = (self._tile_starts[:size], rows.is_live)
-        tiling = tiling_for(self._attention, self._last_states, size, 1, [])
+        shape = self._shapes.of(size, query_len=1)
         # A stage that has drafted is skipped, unless the depth wraps round to it again.
         stages = range(drafting_stage if self._config.num_speculative_tokens == num_stages else 0, num_stages)
         outputs = {}
         for stage in stages:
             states = self._fed_back[stage - 1, :size]
-            inputs = self._stage_inputs(stage, states, rows.request_indices, tiles, tiling, is_padded=True)
+            inputs = self._stage_inputs(stage, states, rows, tiles, shape)
             outputs[stage] = run_head(self._head, *inputs)
         self._sample_drafts(rows, outputs[drafting_stage].for_logits)
         for stage, output in outputs.items():

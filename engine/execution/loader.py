@@ -47,15 +47,24 @@ def load_model(
         start_stage(parallel, is_target, "Warming up the {}, and timing its passes")
         times = measure_times(runner, config, source, query_len, sizes.head_block_bytes / sizes.own_block_bytes)
         runner.free_cache()
-    used_bytes = sizes.weight_bytes + sizes.state_bytes
+    used_bytes, graph_bytes = sizes.weight_bytes + sizes.state_bytes, 0
     if on_gpu:
-        torch.cuda.empty_cache()
         start_stage(parallel, is_target, "Warming up the {}'s kernels")
+        graph_bytes = _graph_pool_bytes(runner, config)
         _warm_up(runner, config, query_len)
         # The allocator keeps what the largest step needed, so the free memory below excludes it.
         used_bytes = torch.cuda.memory_reserved() - used_before_bytes
     footprint = MemoryFootprint(used_bytes, sizes.block_bytes, *free_and_total_bytes(device), memory_name(device))
-    return LoadedModel(runner, footprint, times)
+    return LoadedModel(runner, footprint.with_more(graph_bytes), times)
+
+
+def _graph_pool_bytes(runner: ModelRunner, config: EngineConfig) -> int:
+    """The memory that the CUDA graphs will share, measured on the largest ones."""
+    runner.allocate(1, sorted({*config.graph_sizes[-1:], *config.decode_graph_sizes[-1:]}))
+    with_graphs_bytes = torch.cuda.memory_reserved()
+    runner.drop_graphs()
+    torch.cuda.empty_cache()
+    return with_graphs_bytes - torch.cuda.memory_reserved() if config.graph_sizes else 0
 
 
 def _load_weights(
@@ -86,7 +95,7 @@ def _dummy_input(runner: ModelRunner, num_rows: int, num_logits: int) -> Request
 def _try_head(runner: ModelRunner) -> None:
     """A plug-in's mistakes should stop the start, and not the first request."""
     try:
-        runner.launch([_dummy_input(runner, 1, 1)._replace(next_drafts=2)], use_graph=False)
+        runner.launch([_dummy_input(runner, 1, 1)._replace(next_drafts=2)])
     except (TypeError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -96,12 +105,12 @@ def _try_head(runner: ModelRunner) -> None:
 def _warm_up(runner: ModelRunner, config: EngineConfig, query_len: int) -> None:
     """Runs the largest step and each kernel variant on dummy batches, so that no request waits for a compile."""
     rows = config.max_batch_rows
-    runner.launch([_dummy_input(runner, rows, 1)._replace(logprob_token_ids=[0] * rows)], use_graph=False)
+    runner.launch([_dummy_input(runner, rows, 1)._replace(logprob_token_ids=[0] * rows)])
     max_logit_rows = min(rows, config.max_requests * query_len)
     for length in query_len_choices(query_len):
         if length <= max_logit_rows:
             for num_requests in (max_logit_rows // length, 1):
-                runner.launch([_dummy_input(runner, length, length)] * num_requests, use_graph=False).sampled_ids()
+                runner.launch([_dummy_input(runner, length, length)] * num_requests).sampled_ids()
     inputs = [_dummy_input(runner, 1, 1)._replace(next_drafts=1)] * config.max_requests
     for run_pass in runner.draft_passes(inputs, config.num_speculative_tokens):
         run_pass()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...kernels.attention.metadata import AttentionMetadata, Tiling
+from ...kernels.attention.metadata import AttentionMetadata
 from ...kernels.inputs.head_rows import TargetRows
 from ...kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
 from ...models.cache import new_cache
@@ -20,14 +20,15 @@ from ...models.errors import StartupError
 from ...models.layers.block import iter_caches
 from ...models.parallel.state import ParallelState
 from ..config.engine_config import EngineConfig, ModelSource
-from ..messages import NewRequest, PlanEntry
+from ..messages import NewRequest, PlanEntry, StepHeader
 from ..startup.stages import Stage
 from ..transfer.protocol import DRAFTER_POOLS, TARGET_POOLS
 from .batch.aux_states import AuxStates
 from .batch.inputs import ROW_FIELDS, RUN_FIELDS, DeviceTable, RequestInput, stage_rows, stage_runs, upload
 from .batch.recurrent_state import RecurrentStates
 from .batch.request_state import RequestState
-from .batch.tiling import nearest_query_len, query_len_choices, tiling_for
+from .batch.shapes import PassShape, PassShapes
+from .batch.tiling import query_len_choices
 from .cuda_graphs import GraphSet
 from .head_runner import HeadRunner
 from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor, PendingLogprobs
@@ -39,9 +40,9 @@ class ForwardPass(NamedTuple):
     """A pass whose forward part is launched. The runner holds one at a time."""
 
     inputs: Sequence[RequestInput]
+    header: StepHeader
     num_rows: int
     graphs: GraphSet | None
-    is_padded: bool
 
 
 @contextmanager
@@ -69,7 +70,6 @@ class ModelRunner:
     ) -> None:
         self._config, self._model, self._parallel = config, model, model.parallel
         self._is_target = is_target
-        self._query_len = query_len
         self._spec = source.spec
         self._attention = model.parallel.shard.local_spec(source.spec)
         self._head_spec = config.head.spec if config.head else None
@@ -93,6 +93,9 @@ class ModelRunner:
         self._model_inputs = ModelInputs(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._shapes = PassShapes(
+            config, self._attention, self._hidden, query_len_choices(query_len), self._parallel.is_invariant
+        )
         reports = is_target and self._parallel.is_leader
         captured = config.capture.states if config.capture and reports else ()
         self._aux_states = AuxStates(self._head_spec.aux_layers if self._head_spec else (), captured, self._hidden)
@@ -101,7 +104,7 @@ class ModelRunner:
             self.request_state.progress,
             self._spec.vocab_size,
             config.thinking_markers,
-            rows=max(PROMPT_SLICE_ROWS, config.max_logit_rows, *config.graph_sizes),
+            rows=max(PROMPT_SLICE_ROWS, config.padded_size(config.max_logit_rows)),
             masks=config.max_logit_rows if reports else 1,
             parallel=self._parallel,
         )
@@ -124,30 +127,35 @@ class ModelRunner:
         self.drop_graphs()
         self._make_cache(1)
 
-    def allocate(self, num_blocks: int) -> None:
-        """Allocates the KV cache and captures the graphs, unless an earlier epoch left them.
+    def allocate(self, num_blocks: int, graph_sizes: Sequence[int] | None = None) -> None:
+        """Allocates the KV cache and captures the graphs, of all sizes by default, unless an earlier epoch left them.
 
         All ranks call this together.
         """
+        graph_sizes = self._config.graph_sizes if graph_sizes is None else graph_sizes
         with explaining_oom():
             if num_blocks != self._num_blocks:
                 self._make_cache(num_blocks)
-            if self._config.graph_sizes and not self._graphs:
-                self._graphs, num_graphs = GraphSet(), len(self._config.graph_sizes)
-                stage = start_stage(self._parallel, self._is_target, "Capturing the {}'s CUDA graphs", num_graphs)
-                # Largest first: smaller graphs then fit in memory that the pool already has.
-                for size in reversed(self._config.graph_sizes):
-                    self._row_table.upload(stage_rows([], size, 1, self.request_state.padding_index)[0])
-                    self._run_table.upload(stage_runs([], size, {}))
-                    if self._states:
-                        self._states.stage([], size, True)
-                    for tiling in sorted({self._tiling(size, rows, []) for rows in query_len_choices(self._query_len)}):
-                        forward_pass = partial(self._run_model, size, size, tiling, is_padded=True)
-                        self._graphs.capture(("forward", size, tiling), forward_pass)
-                    self._graphs.capture(("verify", size), partial(self._verify, size))
-                    if self._head:
-                        self._head.capture(self._graphs, self._rows_for_head(size))
-                    stage.advance()
+            if graph_sizes and not self._graphs:
+                self._graphs = GraphSet()
+                stage = start_stage(self._parallel, self._is_target, "Capturing the {}'s CUDA graphs", len(graph_sizes))
+                with self._graphs.capturing():
+                    # Largest first: smaller graphs then fit in memory that the pool already has.
+                    for size in sorted(graph_sizes, reverse=True):
+                        self._capture(self._graphs, size)
+                        stage.advance()
+
+    def _capture(self, graphs: GraphSet, size: int) -> None:
+        self._row_table.upload(stage_rows([], size, 1, self.request_state.padding_index)[0])
+        if self._states:
+            self._states.stage([], size, True)
+        for shape in self._shapes.of_graphs(size):
+            graphs.capture(("forward", shape), partial(self._run_model, shape, shape.max_tiles))
+        if size in self._config.decode_graph_sizes:
+            self._run_table.upload(stage_runs([], size, {}))
+            graphs.capture(("verify", size), partial(self._verify, size))
+        if self._head:
+            self._head.capture(graphs, self._rows_for_head(size))
 
     def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
         """The KV cache tensors by their names in a transfer, each with the index of its first KV head in the model."""
@@ -174,40 +182,32 @@ class ModelRunner:
             if self._logprobs:
                 self._logprobs.add_requests(new_requests)
 
-    def launch(self, inputs: Sequence[RequestInput], use_graph: bool) -> PendingPass:
-        forward_pass = self.forward(inputs, use_graph)
+    def launch(self, inputs: Sequence[RequestInput]) -> PendingPass:
+        """A whole step, for a model that takes its steps alone."""
+        forward_pass = self.forward(inputs)
         pending = self.sample(forward_pass, {})
         self.extend(forward_pass, True)
-        for run_pass in self.draft_passes(
-            inputs, min(self._config.num_speculative_tokens, max(request_input.next_drafts for request_input in inputs))
-        ):
+        depth = min(self._config.num_speculative_tokens, max(request_input.next_drafts for request_input in inputs))
+        for run_pass in self.draft_passes(inputs, depth):
             run_pass()
         return pending
 
-    def forward(
-        self, inputs: Sequence[RequestInput], use_graph: bool, common_rows: int = 0, mean_rows: float = 0
-    ) -> ForwardPass:
-        """Launches the forward pass. Without `inputs` it is a dummy batch.
-
-        EP ranks all pad to `common_rows`, and pick the same graph by `mean_rows`, the mean query length.
-        """
-        graphs = self._graphs if use_graph else None
-        is_padded = common_rows > 0
-        own_rows = sum(len(request_input.token_ids) for request_input in inputs)
-        num_rows = max(1, common_rows, own_rows)
-        if graphs:
-            num_rows = self._config.graph_size(num_rows)
-        query_len = nearest_query_len(mean_rows or own_rows / max(1, len(inputs)), self._query_len)
-        tiling = self._tiling(num_rows, query_len, inputs)
-        row_table, num_tiles = stage_rows(inputs, num_rows, tiling.tile_rows, self.request_state.padding_index)
+    def forward(self, inputs: Sequence[RequestInput], header: StepHeader | None = None) -> ForwardPass:
+        """Launches the forward pass. Without `inputs` it is a dummy batch. Without a plan, any graph that fits."""
+        if header is None:
+            num_rows = sum(len(request_input.token_ids) for request_input in inputs)
+            header = StepHeader(step=0, use_graph=self._graphs is not None and self._config.fits_graph(num_rows))
+        graphs, shape = self._graphs if header.use_graph else None, self._shapes.choose(inputs, header)
+        padding_index = self.request_state.padding_index
+        row_table, num_tiles = stage_rows(inputs, shape.num_rows, shape.tiling.tile_rows, padding_index)
         self._row_table.upload(row_table)
         if self._states:
-            self._states.stage(inputs, num_rows, graphs is not None)
+            self._states.stage(inputs, shape.num_rows, header.use_graph)
         if graphs:
-            graphs.replay(("forward", num_rows, tiling))
+            graphs.replay(("forward", shape))
         else:
-            self._run_model(num_rows, num_tiles, tiling, is_padded)
-        return ForwardPass(inputs, num_rows, graphs, is_padded)
+            self._run_model(shape, num_tiles)
+        return ForwardPass(inputs, header, shape.num_rows, graphs)
 
     def hidden_states_to_save(self) -> tuple[torch.Tensor, ModelInputs]:
         """The current pass's hidden states to save, with each row's token and position."""
@@ -248,17 +248,14 @@ class ModelRunner:
     def extend(self, forward_pass: ForwardPass, is_drafting: bool) -> None:
         """Launches the draft head's extend pass, if there is a head."""
         if self._head:
-            rows = self._rows_for_head(forward_pass.num_rows)
-            self._head.extend(forward_pass.inputs, rows, forward_pass.graphs, is_drafting, forward_pass.is_padded)
+            inputs, header, num_rows, graphs = forward_pass
+            self._head.extend(inputs, header, self._rows_for_head(num_rows), graphs, is_drafting)
 
     def draft_passes(
         self, inputs: Sequence[RequestInput], depth: int, common_rows: int = 0
     ) -> list[Callable[[], None]]:
         """The head's draft passes, for the caller to launch in order."""
         return self._head.draft_passes(inputs, depth, common_rows, self._graphs) if self._head else []
-
-    def _tiling(self, num_rows: int, query_len: int, inputs: Sequence[RequestInput]) -> Tiling:
-        return tiling_for(self._attention, self._hidden, num_rows, query_len, inputs, self._parallel.is_invariant)
 
     def _rows(self, num_rows: int) -> tuple[PlannedRows, ModelInputs]:
         planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])
@@ -267,12 +264,14 @@ class ModelRunner:
     def _rows_for_head(self, num_rows: int) -> TargetRows:
         (planned, model_inputs), aux = self._rows(num_rows), self._aux_states.for_head
         states = aux[:num_rows].flatten(1) if aux.numel() else self._hidden[:num_rows]
+        *_, is_live, _, _ = self._row_table.fields(num_rows)
         return TargetRows(
-            planned.request_indices, planned.offsets, model_inputs.positions, model_inputs.slot_mapping, states
+            planned.request_indices, planned.offsets, model_inputs.positions, model_inputs.slot_mapping, is_live, states
         )
 
-    def _run_model(self, num_rows: int, num_tiles: int, tiling: Tiling, is_padded: bool) -> None:
-        *_, tile_starts, tile_lengths = self._row_table.fields(num_rows)
+    def _run_model(self, shape: PassShape, num_tiles: int) -> None:
+        num_rows = shape.num_rows
+        *_, is_live, tile_starts, tile_lengths = self._row_table.fields(num_rows)
         planned, model_inputs = self._rows(num_rows)
         block_table, block_size = self.request_state.block_table, self._config.options.block_size
         prepare_inputs(block_table, block_size, planned, self.request_state.progress, model_inputs)
@@ -284,11 +283,13 @@ class ModelRunner:
             tile_lengths=tile_lengths[:num_tiles],
             block_table=block_table,
             block_size=block_size,
-            tiling=tiling,
-            is_padded=is_padded,
+            tiling=shape.tiling,
+            is_live=is_live,
+            ep_rows=shape.ep_rows,
+            has_prompts=shape.has_prompts,
         )
         if self._states:
-            batch.runs, batch.has_prompts = self._states.find_runs(planned, model_inputs), self._states.has_prompts
+            batch.runs = self._states.find_runs(planned, model_inputs)
         caches = iter_caches(self._cache, self._states.layers if self._states else ())
         self._hidden[:num_rows] = self._model(model_inputs.tokens, caches, batch, self._aux_states.places(num_rows))
         self._aux_states.complete(num_rows)

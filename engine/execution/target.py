@@ -40,9 +40,10 @@ from ..supervision.faults import FaultInjector
 from ..transfer.worker import TransferWorker
 from ..verification.mask_memory import MaskMemory
 from .batch.inputs import RequestInput
+from .collectives.communicator import create_rendezvous_store
+from .collectives.process_groups import ProcessGroups
 from .loader import load_model
 from .model_runner import ForwardPass
-from .process_groups import ProcessGroups, create_rendezvous_store
 from .sampling.pending import HostCopy, PendingPass
 from .wait_budget import SilenceTimer, WaitBudget
 
@@ -99,6 +100,15 @@ class TargetRank(Role):
         self._rendezvous_store, port = create_rendezvous_store(host)
         return port
 
+    def connect(self, epoch: Epoch) -> int:
+        if not self.config.layout.has_collectives:
+            return 0
+        self._groups = ProcessGroups(self.config, self.actor_id, epoch)
+        # Only now, so that `interrupt` can end its waits.
+        backends, size_bytes = self._groups.open_backends()
+        self._parallel.connect(backends)
+        return size_bytes
+
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
         # A step is queued, then has its forward pass launched, then its sampling, and is then reported.
@@ -122,11 +132,10 @@ class TargetRank(Role):
         }
         # Seeded, so that all TP ranks draw the same numbers.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)
+        if not self._groups:
+            self.connect(epoch)
         if self.config.device == "cuda" and self._parallel.is_leader:
             check_rdma(self.config, spans_hosts=epoch.rendezvous_address is not None)
-        if self.config.layout.has_collectives:
-            self._groups = ProcessGroups(self.config.layout, self.actor_id, epoch, self.config.device)
-            self._parallel.connect(self._groups.tp, self._groups.ep)
         self._trace.reset(epoch.number)
         self._runner.allocate(epoch.num_blocks)
         self._trace.reset(epoch.number)
@@ -266,9 +275,7 @@ class TargetRank(Role):
         self._enter(plan, Phase.FORWARD)
         self._runner.apply(plan.new_requests, plan.entries)
         inputs = [self._make_input(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
-        header = plan.header
-        mean_rows = header.busiest.rows / header.busiest.num_requests if header.busiest else 0
-        forward_pass, snapshot = self._runner.forward(inputs, header.use_graph, header.rows, mean_rows), None
+        forward_pass, snapshot = self._runner.forward(inputs, plan.header), None
         if self.recorder:
             new_requests = [self._new_requests[entry.request_index] for entry in plan.entries]
             snapshot = self.recorder.take(new_requests, inputs, *self._runner.hidden_states_to_save())

@@ -27,11 +27,10 @@ def _mark(on_gpu: bool) -> Any:
 
 def _time_step(runner: ModelRunner, config: EngineConfig, inputs: list[RequestInput]) -> tuple[float, float]:
     """The times of the model's pass and of one head pass: the fastest of a few."""
-    rows, on_gpu = [len(request_input.token_ids) for request_input in inputs], config.device == "cuda"
-    depth, marks = inputs[0].next_drafts, []
+    depth, on_gpu, marks = inputs[0].next_drafts, config.device == "cuda", []
     for _ in range(_REPEATS):
         began = _mark(on_gpu)
-        forward_pass = runner.forward(inputs, config.fits_graph(rows), sum(rows))
+        forward_pass = runner.forward(inputs)
         runner.sample(forward_pass, {})
         verified = _mark(on_gpu)
         runner.extend(forward_pass, True)
@@ -53,11 +52,13 @@ def measure_times(
 ) -> MeasuredTimes:
     """`head_share` is the size of the head's KV cache relative to the model's."""
     context = min(_CONTEXT_TOKENS[config.device], source.max_len - 1)
-    runner.allocate(num_blocks := config.blocks_for(context + 1))
+    runner.allocate(num_blocks := config.blocks_for(context + 1), config.decode_graph_sizes)
     for pool, _ in runner.pools().values():
         pool.zero_()
     depth, padding = min(2, config.num_speculative_tokens), runner.request_state.padding_index
-    sizes = config.graph_sizes or sorted({min(rows, config.max_logit_rows) for rows in _EAGER_ROWS[config.device]})
+    sizes = config.decode_graph_sizes or sorted(
+        {min(rows, config.max_logit_rows) for rows in _EAGER_ROWS[config.device]}
+    )
     steps = []
     for size in sizes:
         # Different tokens, since equal ones would all go to the same experts.

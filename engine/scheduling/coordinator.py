@@ -3,25 +3,28 @@
 from collections import deque
 from collections.abc import Collection
 
-from ..config.engine_config import MAX_GRAPH_ROWS, EngineConfig
+from ..config.engine_config import EngineConfig
 from ..config.parallel import SCHEDULER, ActorId
 from ..messages import BatchReady, BatchSizes, Message, StepHeader, StepStart
 from ..role import Epoch, Role
+from .prefill_budget import PrefillTimer
 
 _MIN_WAIT_S = 0.05
 
 
 def merge_sizes(config: EngineConfig, step: int, batches: Collection[BatchSizes]) -> StepHeader:
-    use_graph = all(each.fits_graph for each in batches)
-    head_passes = max(each.head_passes for each in batches)
-    if not config.layout.uses_ep:
-        return StepHeader(step, use_graph, head_passes)
-    rows = max(each.rows for each in batches)
-    is_padded = use_graph if config.graph_sizes else rows <= min(MAX_GRAPH_ROWS, config.max_logit_rows)
-    drafting_rows = config.padded_size(max(each.drafting_rows for each in batches))
-    busiest = max(batches, key=lambda each: each.num_requests)
+    rows, head_passes = max(each.rows for each in batches), max(each.head_passes for each in batches)
+    if not config.layout.is_dp_ep:
+        return StepHeader(step, config.fits_graph(rows), head_passes)
     return StepHeader(
-        step, use_graph, head_passes, config.padded_size(rows) if is_padded else 0, drafting_rows, busiest
+        step,
+        config.fits_graph(rows),
+        head_passes,
+        rows=config.padded_size(rows),
+        drafting_rows=config.padded_size(max(each.drafting_rows for each in batches)),
+        busiest=max(batches, key=lambda each: each.num_requests),
+        max_query_len=max(each.max_query_len for each in batches),
+        has_prefill=any(each.rows > each.decode_rows for each in batches),
     )
 
 
@@ -39,7 +42,9 @@ class Coordinator(Role):
         self._committed = [0] * len(self._schedulers)
         self._batches: dict[int, BatchSizes] = {}
         self._next_step = 0
-        self._issued_s: deque[float] = deque()  # start times of the steps that no group has committed
+        # The steps that no group has committed: when each was started, and its batches.
+        self._issued: deque[tuple[float, list[BatchSizes]]] = deque()
+        self._prefill_timer = PrefillTimer(self.config)
         self._first_commit_s = self._wait_budget_s = 0.0
 
     def receive(self, message: Message) -> None:
@@ -47,22 +52,28 @@ class Coordinator(Role):
             self._committed[message.dp_rank] = message.steps_committed
             if message.sizes:
                 self._batches[message.dp_rank] = message.sizes
-            while len(self._issued_s) > self._next_step - message.steps_committed:
-                # Groups end a step at different times, and a longer step has a wider spread.
-                self._first_commit_s = self.clock()
-                self._wait_budget_s = max(_MIN_WAIT_S, self._first_commit_s - self._issued_s.popleft())
+            while len(self._issued) > self._next_step - message.steps_committed:
+                self._end_step(*self._issued.popleft())
+
+    def _end_step(self, issued_s: float, batches: list[BatchSizes]) -> None:
+        now_s = self.clock()
+        # A step that was started ahead began on the device when the one before it ended.
+        self._prefill_timer.note_step(batches, now_s - max(issued_s, self._first_commit_s))
+        # Groups end a step at different times, and a longer step has a wider spread.
+        self._first_commit_s, self._wait_budget_s = now_s, max(_MIN_WAIT_S, now_s - issued_s)
 
     def tick(self) -> bool:
-        if not self._batches or len(self._issued_s) >= self.config.steps_in_flight:
+        if not self._batches or len(self._issued) >= self.config.steps_in_flight:
             return False
         # Wait only for groups that are finishing the last step, and not for those further behind.
         about_to_commit = self._next_step - self.config.steps_in_flight
         if about_to_commit in self._committed and self.clock() - self._first_commit_s < self._wait_budget_s:
             return False
-        header = merge_sizes(self.config, self._next_step, self._batches.values())
+        batches = list(self._batches.values())
+        header, max_cost = merge_sizes(self.config, self._next_step, batches), self._prefill_timer.max_cost(batches)
         for dp_rank, scheduler in enumerate(self._schedulers):
-            self.send(scheduler, StepStart(self.epoch, header, dp_rank in self._batches))
+            self.send(scheduler, StepStart(self.epoch, header, dp_rank in self._batches, max_cost))
         self._batches.clear()
         self._next_step += 1
-        self._issued_s.append(self.clock())
+        self._issued.append((self.clock(), batches))
         return False

@@ -2,8 +2,10 @@
 
 from collections import deque
 
+from prometheus_client import Counter
+
 from ..config.parallel import COORDINATOR, DRAFT, VERIFIER, ActorId
-from ..messages import BatchReady, BatchSizes, NewRequest, PlanEntry, StepHeader, StepPlan
+from ..messages import DECODING, BatchReady, BatchSizes, NewRequest, PlanEntry, StepHeader, StepPlan
 from ..role import Role
 from ..supervision.board import COMMITTED, HAS_BATCH
 from .coordinator import merge_sizes
@@ -11,10 +13,10 @@ from .depths import DepthController
 
 
 class PlanSender:
-    def __init__(self, scheduler: Role, depths: DepthController) -> None:
+    def __init__(self, scheduler: Role, depths: DepthController, graph_steps: Counter) -> None:
         self._config, self._epoch, self._dp_rank = scheduler.config, scheduler.epoch, scheduler.actor_id.dp_rank
         self._send, self._board = scheduler.send, scheduler.board
-        self._depths = depths
+        self._depths, self._graph_steps = depths, graph_steps
         self._pending_batch: tuple[list[NewRequest], list[PlanEntry], bool] | None = None
         self._has_batch: deque[bool] = deque()  # for each step that is not committed
         self.num_committed = self._num_reported = self._total_passes = 0
@@ -23,15 +25,19 @@ class PlanSender:
     def takes_batch(self) -> bool:
         return self._pending_batch is None
 
-    def submit_batch(self, new_requests: list[NewRequest], entries: list[PlanEntry], awaits_drafts: bool) -> None:
+    def submit_batch(
+        self, new_requests: list[NewRequest], entries: list[PlanEntry], awaits_drafts: bool, prefill_cost: float
+    ) -> None:
         query_len = [entry.num_tokens + entry.max_drafts for entry in entries]
         next_drafts = [entry.next_drafts for entry in entries]
         sizes = BatchSizes(
             rows=sum(query_len),
-            fits_graph=self._config.fits_graph(query_len),
+            max_query_len=max(query_len),
             head_passes=max(next_drafts),
             drafting_rows=sum(count > 0 for count in next_drafts),
             num_requests=len(entries),
+            decode_rows=sum(1 + entry.max_drafts for entry in entries if entry.start == DECODING),
+            prefill_cost=prefill_cost,
         )
         self._pending_batch = new_requests, entries, awaits_drafts
         if self._config.layout.is_dp_ep:
@@ -57,6 +63,7 @@ class PlanSender:
             (new_requests, entries, awaits_drafts), self._pending_batch = self._pending_batch, None
             self._board.words[HAS_BATCH] = 0
         self._has_batch.append(has_batch)
+        self._graph_steps.inc(header.use_graph)
         self._total_passes += header.head_passes
         self._board.show_plan(header.step, self._total_passes)
         plan = StepPlan(

@@ -35,6 +35,7 @@ from .captures import CaptureTracker
 from .depths import DepthController, StepDepth
 from .kv_cache.prefix_cache import PrefixCache
 from .plan_sender import PlanSender
+from .prefill_budget import PrefillBudget
 from .request_stats import RequestStats
 from .sequence import Sequence
 from .transfers import TransferTracker
@@ -65,7 +66,8 @@ class Scheduler(Role):
         super().start(epoch)
         self._pool = self._prefix_cache.new_pool(epoch.num_blocks)
         self._depths.reset()
-        self._sender = PlanSender(self, self._depths)
+        self._sender = PlanSender(self, self._depths, self._metrics.graph_steps)
+        self._prefill = PrefillBudget(self.config)
         self._transfers = TransferTracker(self, self._pool)
         self._is_board_stale = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
@@ -84,6 +86,7 @@ class Scheduler(Role):
             if self._sender.end_step():
                 self._commit(message)
         elif isinstance(message, StepStart):
+            self._prefill.max_cost = message.max_prefill_cost
             self._sender.send_plan(message.header, message.has_batch)
         elif isinstance(message, GrammarReady):
             if sequence := self._compiling.pop(message.request_id, None):
@@ -182,44 +185,34 @@ class Scheduler(Role):
         entries = [self._make_entry(each) for each in work]
 
         new_requests = []
-        rows_left = self.config.max_batch_rows - sum(each.num_tokens + each.depth.max_drafts for each in work)
-        while rows_left > 0 and (new_request := self._admit_next()):
-            sequence = self._running[new_request.request_id]
-            chunk = min(rows_left, sequence.prefill_left)
+        while self._prefill.has_room and (new_request := self._admit_next()):
             new_requests.append(new_request)
-            entries.append(self._make_entry(_Work(sequence, chunk)))
-            rows_left -= chunk
+            entries.append(self._make_entry(self._prefill_work(self._running[new_request.request_id])))
         if not entries:
             return False
         if new_requests:
             self._show_requests()
         self._in_flight.append(entries)
-        self._sender.submit_batch(
-            new_requests, [entry for _, entry in entries], any(each.depth.awaits_drafts for each in work)
-        )
+        awaits_drafts = any(each.depth.awaits_drafts for each in work)
+        self._sender.submit_batch(new_requests, [entry for _, entry in entries], awaits_drafts, self._prefill.spent)
         return True
 
     def _running_work(self) -> list[_Work]:
-        """Every running request gets one row.
-
-        The rest of the token budget goes to drafts and prefills, oldest first.
-        """
+        """Every running request gets one row. The rest of the token budget goes to drafts, and then to prefills."""
         active = [sequence for sequence in self._running.values() if sequence.tokens_left > 0]
-        spare_rows = self.config.max_batch_rows - len(active)
-        draft_rows, work = self._depths.max_draft_rows(len(active)), []
-        for sequence in active:
-            if sequence.prefill_left:
-                extra = min(spare_rows, sequence.prefill_left - 1)
-                work.append(_Work(sequence, 1 + extra))
-            else:
-                depth = self._depths.to_verify(sequence, min(spare_rows, draft_rows))
-                extra = depth.max_drafts
-                draft_rows -= extra
-                num_slots = sequence.slots_after_step(extra + self._depths.lookahead(sequence))
-                missing = self.config.blocks_for(num_slots) - len(sequence.blocks)
-                work.append(_Work(sequence, 1, depth, max(0, missing)))
-            spare_rows -= extra
-        return work
+        prefilling = [sequence for sequence in active if sequence.prefill_left]
+        draft_rows = min(self._depths.max_draft_rows(len(active)), self.config.max_batch_rows - len(active))
+        work = []
+        for sequence in (each for each in active if not each.prefill_left):
+            depth = self._depths.to_verify(sequence, draft_rows)
+            draft_rows -= depth.max_drafts
+            num_slots = sequence.slots_after_step(depth.max_drafts + self._depths.lookahead(sequence))
+            work.append(_Work(sequence, 1, depth, max(0, self.config.blocks_for(num_slots) - len(sequence.blocks))))
+        self._prefill.begin_step(decode_rows=sum(1 + each.depth.max_drafts for each in work))
+        return work + [self._prefill_work(each, len(prefilling) - n) for n, each in enumerate(prefilling, 1)]
+
+    def _prefill_work(self, sequence: Sequence, num_later: int = 0) -> _Work:
+        return _Work(sequence, self._prefill.take(sequence.next_prefill, sequence.prefill_left, reserved=num_later))
 
     def _make_entry(self, work: _Work) -> tuple[Sequence, PlanEntry]:
         sequence = work.sequence

@@ -8,16 +8,10 @@ from ..config.options import AUTO_LEN
 from ..logs import gib
 from ..role import MemoryFootprint
 
-# For each model on a GPU: its CUDA context and graphs, which torch's allocator does not count. NCCL gets as much.
-_GPU_RESERVE_BYTES = 2**30
-
-
+# For each model on a GPU: its CUDA context and its graphs' launches, which torch's allocator does not count.
+GPU_RESERVE_BYTES = 2**30
 # With max_model_len "auto", the pool may exceed gpu_memory_utilization by this share of the device.
 _FORECAST_SLACK = 0.04
-
-
-def reserve_bytes(config: EngineConfig, num_models: int) -> int:
-    return _GPU_RESERVE_BYTES * num_models * (2 if config.layout.has_collectives else 1)
 
 
 class _KVBudget(NamedTuple):
@@ -34,7 +28,7 @@ class _KVBudget(NamedTuple):
         free_bytes = min(each.free_bytes for each in footprints)
         if config.device != "cuda":
             return cls(block_bytes, free_bytes * (share or 0.5), free_bytes)
-        reserved = reserve_bytes(config, len(footprints))
+        reserved = GPU_RESERVE_BYTES * len(footprints)
         unspent = footprints[0].total_bytes * (share or 0.9) - reserved - sum(each.fixed_bytes for each in footprints)
         return cls(block_bytes, min(free_bytes - reserved, unspent), free_bytes - reserved)
 

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.linear import fp8_gemm
+from ...models.parallel.exchange import MAX_EXCHANGED_ROWS
 from ...models.parallel.sharding import UNSHARDED, Shard
+from ...models.parallel.symmetric import SymmetricExchange
 from ...models.spec import ModelSpec
 from ..config.engine_config import DRAFT_QUERY_LEN, EngineConfig, ModelSource
+from ..execution.collectives.process_groups import widest_row
 from ..execution.memory import free_and_total_bytes
 from ..execution.sizes import ModelSizes, check_fit, size_model
 from ..role import MemoryFootprint
@@ -17,6 +20,8 @@ from .kv_cache_size import longest_fit, size_kv_cache
 # The indexer scores this many positions at once, in float32.
 _INDEXER_BYTES = 4 * 2**26
 _PROMPT_LOGIT_ROWS = 256
+# NCCL's buffers grow with the GPUs that it reaches over NVLink, to about 2.6 GiB for a group of eight.
+_NCCL_BYTES_PER_PEER, _NVLINK_PEERS = 2**30 // 3, 8
 
 
 class Hardware(NamedTuple):
@@ -44,11 +49,13 @@ class ModelMemory(NamedTuple):
     """One model's memory on one device."""
 
     sizes: ModelSizes
-    working_bytes: int  # estimated activations; 0 on a CPU
+    # Both are estimates, and 0 on a CPU.
+    working_bytes: int  # activations, of eager steps and of CUDA graphs
+    collective_bytes: int = 0
 
     @property
     def fixed_bytes(self) -> int:
-        return self.sizes.weight_bytes + self.sizes.state_bytes + self.working_bytes
+        return self.sizes.weight_bytes + self.sizes.state_bytes + self.working_bytes + self.collective_bytes
 
 
 class MemoryEstimate:
@@ -60,6 +67,8 @@ class MemoryEstimate:
         is_uneven = experts is not None and layout.uses_ep and experts.count % layout.num_ranks > 0
         shard = layout.shard(layout.actor_id_of(layout.num_ranks - 1 if is_uneven else 0))
         self.rank = self._load(config.target, shard, config.num_speculative_tokens + 1)
+        if config.device == "cuda":
+            self.rank = self.rank._replace(collective_bytes=_collective_bytes(config))
         self.draft = self._load(config.draft, UNSHARDED, DRAFT_QUERY_LEN) if config.draft else None
 
     def _load(self, source: ModelSource, shard: Shard, query_len: int) -> ModelMemory:
@@ -89,21 +98,37 @@ def _together(sizes: Sequence[ModelSizes]) -> ModelSizes:
     return ModelSizes._make(map(sum, zip(*sizes, strict=True)))
 
 
+def _collective_bytes(config: EngineConfig) -> int:
+    layout = config.layout
+    group_sizes = [size for size in (layout.tp_size, layout.num_ranks if layout.is_dp_ep else 1) if size > 1]
+    size_bytes = _NCCL_BYTES_PER_PEER * sum(min(size, _NVLINK_PEERS) for size in group_sizes)
+    if layout.is_dp_ep and config.options.all2all_backend == "symm_mem":
+        size_bytes += SymmetricExchange.size_bytes(layout.num_ranks, widest_row(config))
+    return size_bytes
+
+
 def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> int:
-    """The tables that a runner keeps, and the activations of its largest step."""
+    """The tables that a runner keeps, and the activations of its largest eager step and its largest CUDA graph."""
     spec, head, size = source.spec, config.head, getattr(torch, config.dtype).itemsize
     rope = 4 * source.max_len * (spec.head_dim + (head.spec.blocks.head_dim if head else 0))
     by_request = 4 * (config.max_requests + 1) * (config.blocks_for(config.max_model_len) + spec.vocab_size)
+    # The final state, and a head's inputs.
+    kept = size * config.max_batch_rows * spec.hidden_size * (1 + (len(head.spec.aux_layers) if head else 0))
+    eager = _pass_bytes(config, spec, shard, config.max_batch_rows, max(_PROMPT_LOGIT_ROWS, config.max_logit_rows))
+    graphs = sum(
+        _pass_bytes(config, spec, shard, rows, min(rows, config.max_logit_rows)) for rows in config.graph_sizes[-1:]
+    )
+    return rope + by_request + kept + eager + graphs
+
+
+def _pass_bytes(config: EngineConfig, spec: ModelSpec, shard: Shard, num_rows: int, logit_rows: int) -> int:
     # TP ranks all-gather the logits and then reorder them, which makes three copies.
-    logit_rows = max(_PROMPT_LOGIT_ROWS, config.max_logit_rows) * (3 if shard.tp_size > 1 else 1)
-    if head:
-        logit_rows += 2 * config.max_requests
-    # The final state, the residual, a norm's output and two updates, and a head's inputs.
-    num_states = 5 + (len(head.spec.aux_layers) + 3 if head else 0)
-    row_values = num_states * spec.hidden_size + _mixer_width(shard.local_spec(spec))
-    row_values += _feed_forward_width(spec, shard)
-    indexer = _INDEXER_BYTES + 8 * config.max_batch_rows * spec.indexer.top_k if spec.indexer else 0
-    return rope + by_request + indexer + size * (logit_rows * spec.vocab_size + config.max_batch_rows * row_values)
+    logit_rows = logit_rows * (3 if shard.tp_size > 1 else 1) + (2 * config.max_requests if config.head else 0)
+    # The residual, a norm's output and two updates, and the same for a head.
+    row_values = (7 if config.head else 4) * spec.hidden_size + _mixer_width(shard.local_spec(spec))
+    num_values = logit_rows * spec.vocab_size + num_rows * row_values + _feed_forward_values(spec, shard, num_rows)
+    indexer = _INDEXER_BYTES + 8 * num_rows * spec.indexer.top_k if spec.indexer else 0
+    return indexer + getattr(torch, config.dtype).itemsize * num_values
 
 
 def _mixer_width(held: ModelSpec) -> int:
@@ -114,12 +139,15 @@ def _mixer_width(held: ModelSpec) -> int:
     return max(attention, 4 * held.recurrent.num_channels if held.recurrent else 0)
 
 
-def _feed_forward_width(spec: ModelSpec, shard: Shard) -> int:
-    dense = 3 * spec.intermediate_size // shard.tp_size if spec.sublayers("dense") else 0
+def _feed_forward_values(spec: ModelSpec, shard: Shard, num_rows: int) -> int:
+    dense = num_rows * 3 * spec.intermediate_size // shard.tp_size if spec.sublayers("dense") else 0
     if not (experts := spec.experts):
         return dense
-    outer, uses_ep = experts.latent_width or spec.hidden_size, shard.ep_size > 1
-    routed = experts.per_token * (outer + experts.width // (1 if uses_ep else shard.tp_size))
-    # At worst a rank receives the rows of every DP group, and sends as many back.
-    exchanged = 4 * outer * shard.ep_size // shard.tp_size if uses_ep else 0
-    return max(dense, routed + exchanged + 3 * experts.shared_width // shard.tp_size)
+    outer = experts.latent_width or spec.hidden_size
+    # Any routing fits: there is room for all of a row's pairs.
+    routed = experts.per_token * (outer + experts.width // (1 if shard.ep_size > 1 else shard.tp_size))
+    if shard.exchanges_rows:
+        routed = (routed + 2 * outer) * min(MAX_EXCHANGED_ROWS, num_rows * shard.ep_size // shard.tp_size)
+    else:
+        routed *= num_rows
+    return max(dense, routed + num_rows * 3 * experts.shared_width // shard.tp_size)

@@ -1,4 +1,4 @@
-"""Warns when a host cannot use RDMA. NCCL and UCX then fall back to TCP sockets, and say nothing."""
+"""Warns when NCCL or UCX falls back to TCP sockets, which neither says by itself."""
 
 import ctypes
 import logging
@@ -49,9 +49,34 @@ def _warn_without_rdma(traffic: str) -> None:
         logger.warning("%s cannot use RDMA, and may fall back to TCP sockets. On this host, %s.", traffic, obstacle)
 
 
+@cache
+def keep_nccl_log() -> Path | None:
+    """Only NCCL's log says which transport it chose. Unless the operator has set that up, it goes to a file in memory.
+
+    Call this before NCCL starts.
+    """
+    if os.environ.get("NCCL_DEBUG", "VERSION").upper() != "VERSION" or "NCCL_DEBUG_FILE" in os.environ:
+        return None
+    path = Path(f"/proc/{os.getpid()}/fd/{os.memfd_create('nccl-log')}")
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=str(path))
+    return path
+
+
+@cache
+def _check_nccl(spans_hosts: bool) -> None:
+    """Once, after it has connected."""
+    if (log := keep_nccl_log()) is None:
+        if spans_hosts:
+            _warn_without_rdma("NCCL")
+    elif b"via NET/Socket" in log.read_bytes():
+        obstacle = rdma_obstacle() if spans_hosts else None
+        advice = f"On this host, {obstacle}" if obstacle else "Set NCCL_DEBUG=INFO to see why"
+        logger.warning("NCCL has fallen back to TCP sockets, which will slow every step. %s.", advice)
+
+
 def check_rdma(config: EngineConfig, spans_hosts: bool) -> None:
-    if spans_hosts:
-        _warn_without_rdma("NCCL")
+    if config.layout.has_collectives:
+        _check_nccl(spans_hosts)
     # `outrider serve` keeps UCX on loopback, unless transfers are meant to leave the host.
     if config.options.kv_transfer_config and os.environ.get("UCX_NET_DEVICES") != "lo":
         _warn_without_rdma("KV transfers between hosts")

@@ -14,7 +14,7 @@ _OPERATIONS = {
     Operation.ALL_REDUCE: "the all-reduce",
     Operation.ALL_GATHER: "the all-gather of logits",
     Operation.TOKENS: "the hand-over of tokens",
-    **dict.fromkeys((Operation.COUNTS, Operation.DISPATCH, Operation.COMBINE), "the expert all-to-all"),
+    **dict.fromkeys((Operation.DISPATCH, Operation.COMBINE), "the expert all-to-all"),
 }
 _PHASES = {Phase.FORWARD: "the forward pass", Phase.VERIFY: "verification", Phase.FOLLOW: "the head's first pass"}
 _MAX_NAMED_RANKS = 16

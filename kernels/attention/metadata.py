@@ -64,7 +64,8 @@ class AttentionMetadata:
     block_size: int
     tiling: Tiling
     first_position: int = 0  # a draft head's cache has no KV before this position
-    is_padded: bool = True  # under EP: all ranks have this many rows, or else they exchange their counts
+    is_live: Tensor | None = None  # for MoE layers, [rows]: 0 for padding
+    ep_rows: int = 0  # under DP+EP: the rows of the largest DP group's batch, if this one may have fewer
     runs: "StateRuns | None" = None  # for recurrent layers
     has_prompts: bool = False  # for recurrent layers: some request may be in prefill
     selected: "AttentionMetadata | None" = None  # the last DSA indexer's top-k, which later layers may reuse

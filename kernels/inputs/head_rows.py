@@ -31,6 +31,7 @@ class TargetRows(NamedTuple):
     offsets: Tensor
     positions: Tensor
     slot_mapping: Tensor
+    is_live: Tensor
     states: Tensor
 
 

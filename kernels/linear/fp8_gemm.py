@@ -26,6 +26,7 @@ class Fp8Blocks(NamedTuple):
     columns: int  # at least 64: below that Triton takes another instruction, which rounds differently
     stages: int
     unroll: int = 1
+    warps: int = 4
 
 
 # About three programs for each SM of an H100 keep its memory busy.
@@ -48,6 +49,19 @@ def quantize_rows_torch(x: Tensor) -> Fp8Matrix:
     return Fp8Matrix((shares * best).flatten(1)[:, : x.shape[1]].to(FP8), (amax / best)[..., 0].T.contiguous())
 
 
+@triton.jit
+def quantize_groups(groups: tl.tensor) -> tl.tuple:
+    """Float32 [groups, GROUP] to its FP8 values, and a scale for each group."""
+    amax = tl.maximum(tl.max(tl.abs(groups), 1), _MIN_AMAX)
+    shares = groups * tl.div_rn(1.0, amax)[:, None]
+    best, min_error = tl.full(amax.shape, _FIRST_TOP, tl.float32), tl.full(amax.shape, float("inf"), tl.float32)
+    for top in tl.static_range(_FIRST_TOP, _END_OF_TOPS, _TOP_STEP):
+        miss = (shares * top).to(tl.float8e4nv).to(tl.float16).to(tl.float32) - shares * top
+        error = tl.sum(miss * miss, 1) * (1 / (top * top))
+        best, min_error = tl.where(error < min_error, top, best), tl.minimum(error, min_error)
+    return (shares * best[:, None]).to(tl.float8e4nv), amax / best
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _quantize_rows(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
@@ -55,16 +69,9 @@ def _quantize_rows(
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     dims = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
-    some = tl.load(x + row * WIDTH + dims, mask=dims < WIDTH, other=0.0).to(tl.float32)
-    amax = tl.maximum(tl.max(tl.abs(some), 1), _MIN_AMAX)
-    shares = some * tl.div_rn(1.0, amax)[:, None]
-    best, min_error = tl.full([GROUPS], _FIRST_TOP, tl.float32), tl.full([GROUPS], float("inf"), tl.float32)
-    for top in tl.static_range(_FIRST_TOP, _END_OF_TOPS, _TOP_STEP):
-        miss = (shares * top).to(tl.float8e4nv).to(tl.float16).to(tl.float32) - shares * top
-        error = tl.sum(miss * miss, 1) * (1 / (top * top))
-        best, min_error = tl.where(error < min_error, top, best), tl.minimum(error, min_error)
-    tl.store(values + row * WIDTH + dims, (shares * best[:, None]).to(tl.float8e4nv), mask=dims < WIDTH)
-    tl.store(scales + groups * num_rows + row, amax / best, mask=groups * _GROUP < WIDTH)
+    quantized, scale = quantize_groups(tl.load(x + row * WIDTH + dims, mask=dims < WIDTH, other=0.0).to(tl.float32))
+    tl.store(values + row * WIDTH + dims, quantized, mask=dims < WIDTH)
+    tl.store(scales + groups * num_rows + row, scale, mask=groups * _GROUP < WIDTH)
 
 
 def quantize_rows_triton(x: Tensor) -> Fp8Matrix:
@@ -78,10 +85,22 @@ def quantize_rows_triton(x: Tensor) -> Fp8Matrix:
     return out
 
 
+def quantized_matmul_torch(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None) -> Tensor:
+    """For float32 rows that were quantized, and then dequantized."""
+    return invariant_matmul_torch(x[:, None], matrix.dequantized(torch.float32)[None], bias)[:, 0]
+
+
 def fp8_matmul_torch(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, may_split: bool = False) -> Tensor:
     """[rows, inputs] to [rows, outputs]."""
-    quantized = quantize_rows_torch(x).dequantized(torch.float32)
-    return invariant_matmul_torch(quantized[:, None], matrix.dequantized(torch.float32)[None], bias)[:, 0].to(x.dtype)
+    return quantized_matmul_torch(quantize_rows_torch(x).dequantized(torch.float32), matrix, bias).to(x.dtype)
+
+
+@triton.jit
+def scale_offsets(
+    first_column: tl.tensor, columns: tl.tensor, COLUMNS_PER_SCALE: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """The offsets of a tile's weight scales. A tile inside one block has a single scale, which saves multiplies."""
+    return (first_column if COLUMNS_PER_SCALE % BLOCK_COLUMNS == 0 else columns) // COLUMNS_PER_SCALE
 
 
 @triton.jit
@@ -90,7 +109,7 @@ def scaled_gemm_tile(
     matrix_scales: tl.tensor,
     inputs: tl.tensor,
     input_scales: tl.tensor,
-    num_input_rows: tl.tensor,
+    input_scales_stride: tl.tensor,
     WIDTH: tl.constexpr,
     SCALES_STRIDE: tl.constexpr,
     STAGES: tl.constexpr,
@@ -98,22 +117,27 @@ def scaled_gemm_tile(
 ) -> tl.tensor:
     """One [rows, columns] tile of the GEMM, from pointers to the starts of those weights and inputs.
 
-    With a SCALES_STRIDE of 0, a column has one scale for all its groups.
+    The strides are from one group's scale to the next. With a SCALES_STRIDE of 0, a column has one for all its groups.
     """
     dims = tl.arange(0, _GROUP)[None, :]
-    # The weights are the left operand, where Hopper's wgmma needs M = 64.
-    total = tl.zeros([matrix.shape[0], inputs.shape[0]], tl.float32)
+    # Hopper's wgmma needs M = 64. With fewer rows, the weights are the left operand.
+    SWAP: tl.constexpr = inputs.shape[0] < 64
+    ROW_AXIS: tl.constexpr = 1 if SWAP else 0
+    total = tl.zeros([matrix.shape[0], inputs.shape[0]] if SWAP else [inputs.shape[0], matrix.shape[0]], tl.float32)
+    if len(matrix_scales.shape) == 1:
+        matrix_scales = tl.expand_dims(matrix_scales, ROW_AXIS)
     for group in tl.range(triton.cdiv(WIDTH, _GROUP.value), num_stages=STAGES, loop_unroll_factor=UNROLL):
         inside = (group * _GROUP + dims < WIDTH) | (WIDTH % _GROUP.value == 0)
         some_weights = tl.load(matrix[:, None] + group * _GROUP + dims, inside, 0.0)
         some_inputs = tl.load(inputs[:, None] + group * _GROUP + dims, inside, 0.0)
-        scales = tl.load(input_scales + group * num_input_rows)[None, :]
+        scales = tl.expand_dims(tl.load(input_scales + group * input_scales_stride), 1 - ROW_AXIS)
         if SCALES_STRIDE > 0:
-            scales = scales * tl.load(matrix_scales + group * SCALES_STRIDE)[:, None]
-        total = tl.fma(tl.dot(some_weights, tl.trans(some_inputs)), tl.broadcast_to(scales, total.shape), total)
+            scales = scales * tl.load(matrix_scales + group * SCALES_STRIDE)
+        product = tl.dot(some_weights, tl.trans(some_inputs)) if SWAP else tl.dot(some_inputs, tl.trans(some_weights))
+        total = tl.fma(product, tl.broadcast_to(scales, total.shape), total)
     if SCALES_STRIDE == 0:
-        total *= tl.load(matrix_scales)[:, None]
-    return tl.trans(total)
+        total *= tl.load(matrix_scales)
+    return tl.trans(total) if SWAP else total
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -140,9 +164,10 @@ def _fp8_matmul(
     input_rows, weight_rows = tl.minimum(rows, num_rows - 1).to(tl.int64), tl.minimum(columns, COLUMNS - 1).to(tl.int64)
     split = tl.program_id(1)
     first, group = split * (WIDTH // SPLITS), split * (WIDTH // SPLITS // _GROUP.value)
+    own_scales = scale_offsets(tl.min(columns, 0), weight_rows, COLUMNS_PER_SCALE, BLOCK_COLUMNS)
     total = scaled_gemm_tile(
         matrix + weight_rows * WIDTH + first,
-        matrix_scales + weight_rows // COLUMNS_PER_SCALE + group * SCALES_STRIDE,
+        matrix_scales + own_scales + group * SCALES_STRIDE,
         inputs + input_rows * WIDTH + first,
         input_scales + input_rows + group * num_rows,
         num_rows,
@@ -172,8 +197,10 @@ def layout_of(matrix: Fp8Matrix) -> dict[str, int]:
 def _choose_blocks(rows: int, columns: int, is_split: bool) -> Fp8Blocks:
     """Tuned on Hopper. Block sizes do not change the result's bits."""
     block_rows = min(64, max(16, triton.next_power_of_2(rows)))
-    if columns > 8192 or rows > 64:
+    if columns > 8192 or rows > 256:
         return Fp8Blocks(block_rows, columns=128, stages=4)
+    if rows > 64:
+        return Fp8Blocks(block_rows, columns=128 if is_split and columns > 4096 else 64, stages=5)
     if is_split:
         return Fp8Blocks(block_rows, columns=64, stages=4)
     if rows <= 16:
@@ -182,8 +209,13 @@ def _choose_blocks(rows: int, columns: int, is_split: bool) -> Fp8Blocks:
 
 
 def _count_splits(rows: int, columns: int, width: int) -> int:
-    fit = (n for n in (4, 2) if width % (2 * n * GROUP) == 0 and n * columns // 64 <= _MAX_SPLIT_PROGRAMS)
-    return next(fit, 1) if rows <= 64 and columns <= 8192 else 1
+    if columns > 8192 or rows > 256:
+        return 1
+    # With more rows, the partial sums of a short GEMM cost more than its splits gain.
+    if rows > 64 and width < 4096:
+        return 1
+    tiles = triton.cdiv(rows, 64) * columns // (128 if rows > 64 and columns > 4096 else 64)
+    return next((n for n in (4, 2) if width % (2 * n * GROUP) == 0 and n * tiles <= _MAX_SPLIT_PROGRAMS), 1)
 
 
 def fp8_matmul_triton(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, may_split: bool = False) -> Tensor:
@@ -205,8 +237,10 @@ def fp8_matmul_triton(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, 
         STAGES=blocks.stages,
         UNROLL=blocks.unroll,
         SPLITS=splits,
+        num_warps=blocks.warps,
     )
     return invariant_sum_triton(out, x.dtype) if splits > 1 else out[:, 0]
 
 
+quantize_rows = by_device(quantize_rows_triton, quantize_rows_torch)
 fp8_matmul = by_device(fp8_matmul_triton, fp8_matmul_torch)

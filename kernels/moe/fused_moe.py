@@ -8,13 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation import activate
-from ..linear.batch_invariant import invariant_sum_torch, invariant_sum_triton
+from ..linear.fp8_gemm import quantized_matmul_torch
 from ..linear.fp8_matrix import Fp8Matrix, Matrix
 from ..linear.layer import make_linear
 from .routing import Routing
+from .tiles import count_tiles, expected_tiles, find_tile
 
 
 class ExpertWeights(NamedTuple):
+    """Of a rank's local experts."""
+
     up: Matrix  # [experts, width, hidden], or with 2 * width for gate and up
     down: Matrix  # [experts, hidden, width]
 
@@ -31,34 +34,26 @@ def _each_expert(stack: Matrix) -> list[Matrix]:
 class PackedExperts:
     """The torch twin. It keeps each expert's weights in the CPU's fastest layout."""
 
-    def __init__(self, weights: ExpertWeights, is_invariant: bool = False) -> None:
-        pairs, self._is_gated = zip(*map(_each_expert, weights), strict=True), weights.is_gated
-        self._experts = [[make_linear(each, None, is_invariant) for each in pair] for pair in pairs]
+    def __init__(self, weights: ExpertWeights, dtype: torch.dtype, is_invariant: bool = False) -> None:
+        self._is_gated, self._dtype = weights.is_gated, dtype
+        self._ups = [
+            each if isinstance(each, Fp8Matrix) else make_linear(each, None, is_invariant)
+            for each in _each_expert(weights.up)
+        ]
+        self._downs = [make_linear(each, None, is_invariant) for each in _each_expert(weights.down)]
 
-    def __call__(self, hidden: Tensor, routing: Routing) -> Tensor:
-        rows, top_k = routing.weights.shape
-        parts = hidden.new_zeros(rows * top_k, hidden.shape[1])
-        for (up, down), count, listed in zip(self._experts, routing.counts.tolist(), routing.pairs, strict=True):
+    def __call__(self, rows: Matrix, routing: Routing) -> Tensor:
+        """Each pair's weighted output, [rows, top_k, hidden]. Only the local experts' pairs are written."""
+        hidden = rows.dequantized(torch.float32) if isinstance(rows, Fp8Matrix) else rows
+        top_k = routing.weights.shape[1]
+        out = hidden.new_empty(len(hidden) * top_k, hidden.shape[1], dtype=torch.float32)
+        for up, down, count, listed in zip(self._ups, self._downs, routing.counts.tolist(), routing.pairs, strict=True):
             if count:
                 pairs = listed[:count]
-                parts[pairs] = down(activate(up(hidden[pairs // top_k]), self._is_gated))
-        return invariant_sum_torch(parts.view(rows, top_k, -1) * routing.weights[..., None]).to(hidden.dtype)
-
-
-def max_tiles(routing: Routing, tile_pairs: int) -> int:
-    """An upper bound on the tiles for any routing, which sizes the grid. A tile is some pairs of one expert."""
-    return min(routing.weights.numel(), len(routing.counts) + routing.weights.numel() // tile_pairs)
-
-
-@triton.jit
-def find_tile(routing: Routing, EXPERTS: tl.constexpr, BLOCK_PAIRS: tl.constexpr) -> tl.tuple:
-    """This program's expert, and its offsets in that expert's list. A spare program gets an expert past the last."""
-    tile = tl.program_id(1)
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    tiles = tl.cdiv(tl.load(routing.counts + experts, mask=experts < EXPERTS, other=0), BLOCK_PAIRS)
-    is_before = tl.cumsum(tiles, 0) <= tile
-    places = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-    return tl.sum(is_before.to(tl.int32), 0), places
+                inputs = hidden[pairs // top_k]
+                inner = quantized_matmul_torch(inputs, up).to(self._dtype) if isinstance(up, Fp8Matrix) else up(inputs)
+                out[pairs] = down(activate(inner, self._is_gated)) * routing.weights.flatten()[pairs, None]
+        return out.view(len(hidden), top_k, -1)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -71,6 +66,7 @@ def _grouped_gemm(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
     IS_FIRST: tl.constexpr,
     GATED: tl.constexpr,
@@ -79,35 +75,33 @@ def _grouped_gemm(
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
     """The first GEMM reads rows and applies the activation. The second reads pairs and applies the router's weights."""
-    expert, places = find_tile(routing, EXPERTS, BLOCK_PAIRS)
-    if expert >= EXPERTS:
-        return
-    count = tl.load(routing.counts + expert)
-    # Out-of-range rows and columns repeat the last one, so the loads need no mask.
-    pairs = tl.load(routing.pairs + expert * num_rows + tl.minimum(places, count - 1)).to(tl.int64)
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     dims = tl.arange(0, BLOCK_WIDTH)
-    lines = inputs + (pairs // TOP_K if IS_FIRST else pairs)[:, None] * WIDTH + dims[None, :]
-    first_column = expert.to(tl.int64) * (2 * COLUMNS if GATED else COLUMNS)
-    matrix = matrices + (first_column + tl.minimum(columns, COLUMNS - 1))[None, :] * WIDTH + dims[:, None]
+    tiles = count_tiles(routing, EXPERTS, BLOCK_PAIRS)
+    for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
+        expert, pairs, is_pair = find_tile(routing, num_rows, tiles, tile, BLOCK_PAIRS)
+        lines = inputs + (pairs // TOP_K if IS_FIRST else pairs)[:, None] * INPUT_STRIDE + dims[None, :]
+        first_column = expert.to(tl.int64) * (2 * COLUMNS if GATED else COLUMNS)
+        # Out-of-range columns repeat the last one, so the loads need no mask.
+        matrix = matrices + (first_column + tl.minimum(columns, COLUMNS - 1))[None, :] * WIDTH + dims[:, None]
 
-    total = tl.zeros([BLOCK_PAIRS, BLOCK_COLUMNS], tl.float32)
-    up = tl.zeros([BLOCK_PAIRS, BLOCK_COLUMNS], tl.float32)
-    for start in range(0, WIDTH, BLOCK_WIDTH):
-        inside = (start + dims < WIDTH) | (WIDTH % BLOCK_WIDTH == 0)
-        x = tl.load(lines + start, mask=inside[None, :], other=0.0)
-        total = tl.dot(x, tl.load(matrix + start, mask=inside[:, None], other=0.0), total, input_precision="ieee")
+        total = tl.zeros([BLOCK_PAIRS, BLOCK_COLUMNS], tl.float32)
+        up = tl.zeros([BLOCK_PAIRS, BLOCK_COLUMNS], tl.float32)
+        for start in range(0, WIDTH, BLOCK_WIDTH):
+            inside = (start + dims < WIDTH) | (WIDTH % BLOCK_WIDTH == 0)
+            x = tl.load(lines + start, mask=inside[None, :], other=0.0)
+            total = tl.dot(x, tl.load(matrix + start, mask=inside[:, None], other=0.0), total, input_precision="ieee")
+            if GATED:
+                up_weights = tl.load(matrix + COLUMNS * WIDTH + start, mask=inside[:, None], other=0.0)
+                up = tl.dot(x, up_weights, up, input_precision="ieee")
         if GATED:
-            up_weights = tl.load(matrix + COLUMNS * WIDTH + start, mask=inside[:, None], other=0.0)
-            up = tl.dot(x, up_weights, up, input_precision="ieee")
-    if GATED:
-        total *= tl.sigmoid(total) * up
-    elif IS_FIRST:
-        total = tl.where(total < 0, 0.0, total * total)
-    else:
-        total *= tl.load(routing.weights + pairs)[:, None]
-    is_real = (places < count)[:, None] & (columns < COLUMNS)[None, :]
-    tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
+            total *= tl.sigmoid(total) * up
+        elif IS_FIRST:
+            total = tl.where(total < 0, 0.0, total * total)
+        else:
+            total *= tl.load(routing.weights + pairs)[:, None]
+        is_real = is_pair[:, None] & (columns < COLUMNS)[None, :]
+        tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
 
 
 def _choose_blocks(num_pairs: int, num_experts: int, dtype: torch.dtype) -> tuple[int, int, int]:
@@ -120,26 +114,27 @@ def _choose_blocks(num_pairs: int, num_experts: int, dtype: torch.dtype) -> tupl
     return (16, 32, 128) if num_pairs <= 32 else (16, 64, 64)
 
 
-def fused_experts_triton(weights: ExpertWeights, hidden: Tensor, routing: Routing, is_partial: bool = False) -> Tensor:
-    """`is_partial` says that some pairs go to no local expert, and contribute zero."""
-    (rows, top_k), num_experts = routing.weights.shape, len(routing.counts)
-    num_pairs = rows * top_k
-    block_pairs, block_columns, block_width = _choose_blocks(num_pairs, num_experts, hidden.dtype)
-    x = hidden
+def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Matrix, routing: Routing) -> Tensor:
+    """`num_experts` counts those of all ranks."""
+    assert isinstance(rows, Tensor)
+    num_pairs, top_k = routing.weights.numel(), routing.weights.shape[1]
+    block_pairs, block_columns, block_width = _choose_blocks(num_pairs, num_experts, rows.dtype)
+    x, num_tiles = rows, expected_tiles(routing, num_experts, block_pairs)
     for matrices, is_first in zip(weights, (True, False), strict=True):
         assert isinstance(matrices, Tensor)
         is_gated = is_first and weights.is_gated
         columns, width = matrices.shape[1] // (2 if is_gated else 1), matrices.shape[2]
-        out = (hidden.new_zeros if is_partial and not is_first else hidden.new_empty)(num_pairs, columns)
-        _grouped_gemm[(triton.cdiv(columns, block_columns), max_tiles(routing, block_pairs))](
+        out = rows.new_empty(num_pairs, columns)
+        _grouped_gemm[(triton.cdiv(columns, block_columns), num_tiles)](
             x,
             matrices,
             routing,
             out,
-            rows,
-            EXPERTS=num_experts,
+            len(rows),
+            EXPERTS=len(routing.counts),
             TOP_K=top_k,
             WIDTH=width,
+            INPUT_STRIDE=x.stride(0),
             COLUMNS=columns,
             IS_FIRST=is_first,
             GATED=is_gated,
@@ -150,4 +145,4 @@ def fused_experts_triton(weights: ExpertWeights, hidden: Tensor, routing: Routin
             num_warps=4 if block_pairs < 64 else 8,
         )
         x = out
-    return invariant_sum_triton(x.view(rows, top_k, -1))
+    return x.view(len(rows), top_k, -1)

@@ -1,18 +1,21 @@
-"""The fused MoE with FP8 GEMMs."""
+"""The fused MoE with FP8 GEMMs. Its rows come quantized, so that they can cross between ranks in FP8."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation import activate
-from ..linear.batch_invariant import invariant_sum_triton
-from ..linear.fp8_gemm import Fp8Blocks, layout_of, quantize_rows_triton, scaled_gemm_tile
-from ..linear.fp8_matrix import Fp8Matrix
-from .fused_moe import ExpertWeights, find_tile, max_tiles
+from ..linear.fp8_gemm import Fp8Blocks, layout_of, quantize_groups, scale_offsets, scaled_gemm_tile
+from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, Matrix
+from .fused_moe import ExpertWeights
 from .routing import Routing
+from .tiles import count_tiles, expected_tiles, find_tile
+
+_GROUP = tl.constexpr(GROUP)
+_ACTIVATION_PAIRS = 8
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "group_stride"])
 def _grouped_gemm_fp8(
     inputs: tl.tensor,
     input_scales: tl.tensor,
@@ -21,6 +24,9 @@ def _grouped_gemm_fp8(
     routing: Routing,
     out: tl.tensor,
     num_rows: tl.tensor,
+    group_stride: tl.tensor,
+    INPUT_STRIDE: tl.constexpr,
+    INPUT_SCALES_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     IS_FIRST: tl.constexpr,
@@ -35,67 +41,127 @@ def _grouped_gemm_fp8(
     UNROLL: tl.constexpr,
 ) -> None:
     """The first GEMM reads rows. The second reads pairs and applies the router's weights."""
-    expert, places = find_tile(routing, EXPERTS, BLOCK_PAIRS)
-    if expert >= EXPERTS:
-        return
-    count = tl.load(routing.counts + expert)
-    pairs = tl.load(routing.pairs + expert * num_rows + tl.minimum(places, count - 1)).to(tl.int64)
-    columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    input_rows, weight_rows = pairs // TOP_K if IS_FIRST else pairs, tl.minimum(columns, COLUMNS - 1)
-    weights = matrices + (expert.to(tl.int64) * COLUMNS + weight_rows) * WIDTH
-    weight_scales = matrix_scales + expert * SCALES_PER_EXPERT + weight_rows // COLUMNS_PER_SCALE
-    num_input_rows = num_rows if IS_FIRST else num_rows * TOP_K
-    total = scaled_gemm_tile(
-        weights,
-        weight_scales,
-        inputs + input_rows * WIDTH,
-        input_scales + input_rows,
-        num_input_rows,
-        WIDTH,
-        SCALES_STRIDE,
-        STAGES,
-        UNROLL,
-    )
-    if not IS_FIRST:
-        total *= tl.load(routing.weights + pairs)[:, None]
-    is_real = (places < count)[:, None] & (columns < COLUMNS)[None, :]
-    tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
+    first_column = tl.program_id(0) * BLOCK_COLUMNS
+    columns = first_column + tl.arange(0, BLOCK_COLUMNS)
+    weight_rows = tl.minimum(columns, COLUMNS - 1)
+    own_scales = matrix_scales + scale_offsets(first_column, weight_rows, COLUMNS_PER_SCALE, BLOCK_COLUMNS)
+    tiles = count_tiles(routing, EXPERTS, BLOCK_PAIRS)
+    for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
+        expert, pairs, is_pair = find_tile(routing, num_rows, tiles, tile, BLOCK_PAIRS)
+        input_rows = pairs // TOP_K if IS_FIRST else pairs
+        total = scaled_gemm_tile(
+            matrices + (expert.to(tl.int64) * COLUMNS + weight_rows) * WIDTH,
+            own_scales + expert * SCALES_PER_EXPERT,
+            inputs + input_rows * INPUT_STRIDE,
+            input_scales + input_rows * INPUT_SCALES_STRIDE,
+            group_stride,
+            WIDTH,
+            SCALES_STRIDE,
+            STAGES,
+            UNROLL,
+        )
+        if not IS_FIRST:
+            total *= tl.load(routing.weights + pairs)[:, None]
+        is_real = is_pair[:, None] & (columns < COLUMNS)[None, :]
+        tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
 
 
-def _choose_blocks(num_pairs: int, num_experts: int) -> Fp8Blocks:
-    if num_pairs > 16 * num_experts:
-        return Fp8Blocks(rows=64, columns=128, stages=3)
+@triton.jit(do_not_specialize=["num_rows"])
+def _activate_and_quantize(
+    inner: tl.tensor,
+    routing: Routing,
+    values: tl.tensor,
+    scales: tl.tensor,
+    num_rows: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+) -> None:
+    """`activate` and then `quantize_rows`, for the listed pairs only. A pair's scales lie together."""
+    group, tiles = tl.program_id(0), count_tiles(routing, EXPERTS, BLOCK_PAIRS)
+    dims = group * _GROUP + tl.arange(0, _GROUP)[None, :]
+    for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
+        _, pairs, is_pair = find_tile(routing, num_rows, tiles, tile, BLOCK_PAIRS)
+        is_real = is_pair[:, None] & (dims < WIDTH)
+        lines = inner + pairs[:, None] * (2 * WIDTH if GATED else WIDTH) + dims
+        x = tl.load(lines, mask=is_real, other=0.0).to(tl.float32)
+        if GATED:
+            x = x * tl.sigmoid(x) * tl.load(lines + WIDTH, mask=is_real, other=0.0).to(tl.float32)
+        else:
+            x = tl.where(x < 0, 0.0, x * x)
+        quantized, scale = quantize_groups(x.to(inner.dtype.element_ty).to(tl.float32))
+        tl.store(values + pairs[:, None] * WIDTH + dims, quantized, mask=is_real)
+        tl.store(scales + pairs * tl.num_programs(0) + group, scale, mask=is_pair)
+
+
+def _choose_blocks(pairs_per_expert: float, is_first: bool) -> Fp8Blocks:
+    """Tuned on Hopper. Block sizes do not change the result's bits."""
+    if pairs_per_expert > 96:
+        return Fp8Blocks(rows=128, columns=128, stages=4, warps=8)
+    if pairs_per_expert > 24:
+        return Fp8Blocks(rows=64, columns=128, stages=3 if is_first else 4)
+    if pairs_per_expert > 6:
+        return Fp8Blocks(rows=32, columns=128, stages=3)
     return Fp8Blocks(rows=16, columns=128, stages=4)
 
 
+def _gemm(rows: Fp8Matrix, matrices: Matrix, routing: Routing, num_experts: int, out: Tensor, is_first: bool) -> Tensor:
+    assert isinstance(matrices, Fp8Matrix)
+    num_pairs, columns = routing.weights.numel(), matrices.values.shape[1]
+    blocks = _choose_blocks(num_pairs / num_experts, is_first)
+    _grouped_gemm_fp8[(triton.cdiv(columns, blocks.columns), expected_tiles(routing, num_experts, blocks.rows))](
+        rows.values,
+        rows.scales,
+        matrices.values,
+        matrices.scales,
+        routing,
+        out,
+        num_rows=len(routing.weights),
+        group_stride=rows.scales.stride(0),
+        INPUT_STRIDE=rows.values.stride(0),
+        INPUT_SCALES_STRIDE=rows.scales.stride(1),
+        EXPERTS=len(routing.counts),
+        TOP_K=routing.weights.shape[1],
+        IS_FIRST=is_first,
+        SCALES_PER_EXPERT=matrices.scales.stride(0),
+        **layout_of(matrices),
+        BLOCK_PAIRS=blocks.rows,
+        BLOCK_COLUMNS=blocks.columns,
+        STAGES=blocks.stages,
+        UNROLL=blocks.unroll,
+        num_warps=blocks.warps,
+    )
+    return out[: num_pairs * columns].view(num_pairs, columns)
+
+
+def _activate(inner: Tensor, routing: Routing, num_experts: int, is_gated: bool) -> Fp8Matrix:
+    num_pairs, width = len(inner), inner.shape[1] // (2 if is_gated else 1)
+    values = inner.new_empty(num_pairs, width, dtype=FP8)
+    scales = inner.new_empty(num_pairs, triton.cdiv(width, GROUP), dtype=torch.float32)
+    grid = (scales.shape[1], expected_tiles(routing, num_experts, _ACTIVATION_PAIRS))
+    _activate_and_quantize[grid](
+        inner,
+        routing,
+        values,
+        scales,
+        num_rows=len(routing.weights),
+        EXPERTS=len(routing.counts),
+        WIDTH=width,
+        GATED=is_gated,
+        BLOCK_PAIRS=_ACTIVATION_PAIRS,
+        num_warps=2,
+    )
+    return Fp8Matrix(values, scales.T)
+
+
 def fused_experts_fp8_triton(
-    weights: ExpertWeights, hidden: Tensor, routing: Routing, is_partial: bool = False
+    weights: ExpertWeights, num_experts: int, dtype: torch.dtype, rows: Matrix, routing: Routing
 ) -> Tensor:
-    """`is_partial` says that some pairs go to no local expert, and contribute zero."""
-    (rows, top_k), num_experts = routing.weights.shape, len(routing.counts)
-    num_pairs = rows * top_k
-    blocks, x = _choose_blocks(num_pairs, num_experts), hidden
-    for matrices, is_first in zip(weights, (True, False), strict=True):
-        assert isinstance(matrices, Fp8Matrix)
-        quantized, columns = quantize_rows_triton(x), matrices.values.shape[1]
-        out = (hidden.new_zeros if is_partial and not is_first else hidden.new_empty)(num_pairs, columns)
-        _grouped_gemm_fp8[(triton.cdiv(columns, blocks.columns), max_tiles(routing, blocks.rows))](
-            quantized.values,
-            quantized.scales,
-            matrices.values,
-            matrices.scales,
-            routing,
-            out,
-            rows,
-            EXPERTS=num_experts,
-            TOP_K=top_k,
-            IS_FIRST=is_first,
-            SCALES_PER_EXPERT=matrices.scales.stride(0),
-            **layout_of(matrices),
-            BLOCK_PAIRS=blocks.rows,
-            BLOCK_COLUMNS=blocks.columns,
-            STAGES=blocks.stages,
-            UNROLL=blocks.unroll,
-        )
-        x = activate(out, weights.is_gated) if is_first else out
-    return invariant_sum_triton(x.view(rows, top_k, -1))
+    """`num_experts` counts those of all ranks. `dtype` is that of the activations."""
+    assert isinstance(rows, Fp8Matrix) and isinstance(weights.up, Fp8Matrix)
+    # The first GEMM's output is dead before the second begins, so they share their memory.
+    out = rows.values.new_empty(routing.weights.numel() * max(weights.up.values.shape[1:]), dtype=dtype)
+    inner = _gemm(rows, weights.up, routing, num_experts, out, is_first=True)
+    activated = _activate(inner, routing, num_experts, weights.is_gated)
+    return _gemm(activated, weights.down, routing, num_experts, out, is_first=False).view(*routing.weights.shape, -1)

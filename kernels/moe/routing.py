@@ -20,28 +20,36 @@ class RoutingRule(NamedTuple):
     scale: float
 
 
+# The expert id of a padding row.
+NO_EXPERT = -1
+_NO_EXPERT = tl.constexpr(NO_EXPERT)
+
+
 class Routing(NamedTuple):
-    """A pair is one row with one of its experts, numbered row * experts_per_row + choice."""
+    """A pair is one row with one of its experts, numbered row * top_k + choice. Only local experts have lists."""
 
-    weights: Tensor  # float32 [rows, experts_per_row]
-    counts: Tensor  # int32 [experts]
-    pairs: Tensor  # int32 [experts, rows]: each expert's `counts` pairs, in any order
-    topk_ids: Tensor  # int32 [rows, experts_per_row]
+    weights: Tensor  # float32 [rows, top_k]
+    counts: Tensor  # int32 [local experts]
+    pairs: Tensor  # int32 [local experts, rows]: each expert's `counts` pairs, in any order
+    topk_ids: Tensor  # int32 [rows, top_k], among all experts
 
 
-def list_pairs_torch(topk_ids: Tensor, weights: Tensor, first_expert: int, num_experts: int) -> Routing:
-    """The routes to a range of experts, numbered from its start. Pairs of other experts are left out."""
-    experts = torch.arange(first_expert, first_expert + num_experts, device=topk_ids.device)
+def list_pairs_torch(topk_ids: Tensor, weights: Tensor, local: range) -> Routing:
+    """Lists the pairs of the `local` experts. Both tensors may be columns of a wider one."""
+    experts = torch.arange(local.start, local.stop, device=topk_ids.device)
     is_listed = topk_ids[None] == experts[:, None, None]
     has_row, choices = is_listed.max(2)
     order = has_row.argsort(dim=1, descending=True, stable=True)
     pairs = order * topk_ids.shape[1] + choices.gather(1, order)
-    return Routing(weights, has_row.sum(1).int(), pairs.int(), topk_ids)
+    return Routing(weights.contiguous(), has_row.sum(1).int(), pairs.int(), topk_ids)
 
 
-def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> Routing:
-    """`bias` is the score correction bias. It changes which experts are picked, and not their weights."""
-    rows, num_experts = logits.shape
+def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live: Tensor, local: range) -> Routing:
+    """`bias` is the score correction bias. It changes which experts are picked, and not their weights.
+
+    A row that is not live goes to no expert. Padding rows are all alike, so they would all go to the same ones.
+    """
+    rows = len(logits)
     scores = sigmoid_torch(logits) if rule.uses_sigmoid else logits.softmax(1)
     choice_scores = (scores if bias is None else scores + bias).nan_to_num(0)
     if rule.kept_groups < rule.num_groups:
@@ -52,7 +60,8 @@ def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> Routi
     weights = scores.gather(1, topk_ids)
     if rule.normalises:
         weights /= weights.sum(1, keepdim=True) + 1e-20
-    return list_pairs_torch(topk_ids.int(), weights * rule.scale, 0, num_experts)
+    topk_ids = torch.where(is_live[:, None] != 0, topk_ids.int(), NO_EXPERT)
+    return list_pairs_torch(topk_ids, weights * rule.scale, local)
 
 
 @triton.jit
@@ -71,12 +80,15 @@ def _keep_best_groups(
     return tl.max(tl.where(rank[:, None] < KEPT, members, float("-inf")), 0)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "first_local"])
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    is_live: tl.tensor,
     out: Routing,
     num_rows: tl.tensor,
+    first_local: tl.tensor,
+    LOCAL: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
@@ -86,6 +98,7 @@ def _route(
     SCALE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
+    is_routed = tl.load(is_live + row) != 0
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     x = tl.load(logits + row * EXPERTS + experts, mask=experts < EXPERTS, other=float("-inf"))
     scores = tl.sigmoid(x) if SIGMOID else tl.softmax(x, 0)
@@ -108,38 +121,50 @@ def _route(
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0), 0) + 1e-20
     pairs = row * TOP_K + choices
     tl.store(out.weights + pairs, scores * SCALE, mask=is_chosen)
-    tl.store(out.topk_ids + pairs, experts, mask=is_chosen)
-    places = tl.atomic_add(out.counts + experts, 1, mask=is_chosen, sem="relaxed")
-    tl.store(out.pairs + experts * num_rows + places, pairs, mask=is_chosen)
+    tl.store(out.topk_ids + pairs, tl.where(is_routed, experts, _NO_EXPERT), mask=is_chosen)
+    if LOCAL > 0:
+        local = experts - first_local
+        is_listed = is_chosen & is_routed & (local >= 0) & (local < LOCAL)
+        places = tl.atomic_add(out.counts + local, 1, mask=is_listed, sem="relaxed")
+        tl.store(out.pairs + local * num_rows + places, pairs, mask=is_listed)
 
 
-def route_triton(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> Routing:
+def route_triton(logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live: Tensor, local: range) -> Routing:
     rows, num_experts = logits.shape
-    counts = logits.new_zeros(num_experts, dtype=torch.int32)
-    shape = (rows, rule.top_k)
-    routing = Routing(logits.new_empty(shape), counts, counts.new_empty(num_experts, rows), counts.new_empty(shape))
-    _route[(rows,)](logits, bias, routing, rows, num_experts, *rule, num_warps=1)
+    counts, shape = logits.new_zeros(len(local), dtype=torch.int32), (rows, rule.top_k)
+    routing = Routing(logits.new_empty(shape), counts, counts.new_empty(len(local), rows), counts.new_empty(shape))
+    _route[(rows,)](logits, bias, is_live, routing, rows, local.start, len(local), num_experts, *rule, num_warps=1)
     return routing
 
 
-@triton.jit(do_not_specialize=["num_rows", "first_expert"])
+@triton.jit(do_not_specialize=["num_rows", "first_local"])
 def _list_pairs(
-    out: Routing, num_rows: tl.tensor, first_expert: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr
+    weights: tl.tensor,
+    out: Routing,
+    num_rows: tl.tensor,
+    first_local: tl.tensor,
+    LOCAL: tl.constexpr,
+    TOP_K: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     pairs = tl.program_id(0) * 128 + tl.arange(0, 128)
-    experts = tl.load(out.topk_ids + pairs, mask=pairs < num_rows * TOP_K, other=-1) - first_expert
-    is_listed = (experts >= 0) & (experts < EXPERTS)
-    places = tl.atomic_add(out.counts + experts, 1, mask=is_listed, sem="relaxed")
-    # After a failed all-to-all the ids can be garbage, and a list must still not overflow.
+    sources = pairs // TOP_K * STRIDE + pairs % TOP_K
+    local = tl.load(out.topk_ids + sources, mask=pairs < num_rows * TOP_K, other=_NO_EXPERT) - first_local
+    is_listed = (local >= 0) & (local < LOCAL)
+    tl.store(out.weights + pairs, tl.load(weights + sources, mask=is_listed), mask=is_listed)
+    places = tl.atomic_add(out.counts + local, 1, mask=is_listed, sem="relaxed")
+    # After a failed dispatch the ids can be garbage, and a list must still not overflow.
     is_over = is_listed & (places >= num_rows)
-    tl.atomic_add(out.counts + experts, -1, mask=is_over, sem="relaxed")
-    tl.store(out.pairs + experts * num_rows + places, pairs, mask=is_listed & ~is_over)
+    tl.atomic_add(out.counts + local, -1, mask=is_over, sem="relaxed")
+    tl.store(out.pairs + local * num_rows + places, pairs, mask=is_listed & ~is_over)
 
 
-def list_pairs_triton(topk_ids: Tensor, weights: Tensor, first_expert: int, num_experts: int) -> Routing:
+def list_pairs_triton(topk_ids: Tensor, weights: Tensor, local: range) -> Routing:
     rows, top_k = topk_ids.shape
-    routing = Routing(weights, topk_ids.new_zeros(num_experts), topk_ids.new_empty(num_experts, rows), topk_ids)
-    _list_pairs[(triton.cdiv(rows * top_k, 128),)](routing, rows, first_expert, num_experts, top_k)
+    counts, pairs = topk_ids.new_zeros(len(local)), topk_ids.new_empty(len(local), rows)
+    routing = Routing(weights.new_empty(rows, top_k), counts, pairs, topk_ids)
+    grid = (triton.cdiv(rows * top_k, 128),)
+    _list_pairs[grid](weights, routing, rows, local.start, len(local), top_k, topk_ids.stride(0))
     return routing
 
 

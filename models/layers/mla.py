@@ -65,27 +65,38 @@ class MLAttention:
             self._indexer.fill_cache(hidden, cache, batch)
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: AttentionMetadata) -> Tensor:
-        source = hidden
-        if self._query_down is not None:
-            source = add_rms_norm(self._query_down(hidden), None, self._query_norm, self._latent_norm.eps)
-        cache_and_select = partial(self._cache_and_select, hidden, cache, batch)
+        if self._query_down is None:
+            source, compressed = hidden, self._kv_down(hidden)
+        else:
+            source, compressed = self._parallel.side_stream.both(self._compressed_queries, self._kv_down, hidden)
+        cache_and_select = partial(self._cache_and_select, hidden, compressed, cache, batch)
         rotary, absorbed = self._parallel.side_stream.both(cache_and_select, self._absorbed_queries, source)
         attended = paged_attention(rotary, cache, batch.selected or batch, None, self._scale, absorbed)
         return self._parallel.sum(self._output(self._by_head(attended, self._w_uv).flatten(1)))
 
-    def _cache_and_select(self, hidden: Tensor, cache: LayerCache, batch: AttentionMetadata, source: Tensor) -> Tensor:
+    def _compressed_queries(self, hidden: Tensor) -> Tensor:
+        assert self._query_down is not None
+        return add_rms_norm(self._query_down(hidden), None, self._query_norm, self._latent_norm.eps)
+
+    def _cache_and_select(
+        self, hidden: Tensor, compressed: Tensor, cache: LayerCache, batch: AttentionMetadata, source: Tensor
+    ) -> Tensor:
         """Returns the queries' RoPE part."""
         rotary = self._rope_queries(source).view(len(source), self._num_heads, -1)
-        rotary = cache_latent(rotary, self._kv_down(hidden), self._latent_norm, self._cos_sin, cache, batch)
+        rotary = cache_latent(rotary, compressed, self._latent_norm, self._cos_sin, cache, batch)
         if self._indexer:
             batch.selected = self._indexer(hidden, source, cache, batch)
         return rotary
 
     def _absorbed_queries(self, source: Tensor) -> Tensor:
         plain = self._nope_queries(source).view(len(source), self._num_heads, -1)
-        return self._by_head(plain, self._w_uk).contiguous()
+        return self._by_head(plain, self._w_uk)
 
     def _by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
-        return (
-            invariant_matmul(x, matrices) if self._parallel.is_invariant else torch.einsum("rhw,hcw->rhc", x, matrices)
-        )
+        """[rows, heads, width] by [heads, columns, width], to [rows, heads, columns]."""
+        if self._parallel.is_invariant:
+            return invariant_matmul(x, matrices)
+        # cuBLAS writes through the transposed view, which spares a copy.
+        out = x.new_empty(*x.shape[:2], matrices.shape[1])
+        torch.bmm(x.transpose(0, 1), matrices.mT, out=out.transpose(0, 1))
+        return out

@@ -18,6 +18,11 @@ class Shard(NamedTuple):
     ep_rank: int = 0
     ep_size: int = 1  # 1 without EP, where each expert is sharded by TP
 
+    @property
+    def exchanges_rows(self) -> bool:
+        """Whether its experts serve other DP groups too. The TP ranks of one group hold the same rows anyway."""
+        return self.ep_size > self.tp_size
+
     def columns(self, width: int) -> slice:
         return _even_part(width, self.tp_rank, self.tp_size)
 
@@ -34,8 +39,8 @@ class Shard(NamedTuple):
         size = self.vocab_per_rank(vocab_size)
         return slice(self.tp_rank * size, min(vocab_size, (self.tp_rank + 1) * size))
 
-    def experts(self, count: int, rank: int | None = None) -> slice:
-        return _even_part(count, self.ep_rank if rank is None else rank, self.ep_size)
+    def experts(self, count: int, rank: int | None = None) -> range:
+        return range(count)[_even_part(count, self.ep_rank if rank is None else rank, self.ep_size)]
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """With this rank's head counts, which shape its cache."""

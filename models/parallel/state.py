@@ -1,7 +1,7 @@
 """A rank's parallel state: its shard of the model, and its TP and EP collectives."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,31 +9,16 @@ from torch import Tensor
 from ...kernels.device_trace import TAG_WIDTH, DeviceTrace
 from ...kernels.linear.batch_invariant import invariant_sum
 from ...kernels.trace import Operation
+from .communicator import Communicator, EchoCommunicator
+from .exchange import AllGatherReduceScatter, ExpertExchange
 from .sharding import UNSHARDED, Shard
 from .side_stream import SideStream
 
 
-class Communicator(Protocol):
-    """A process group. Outputs hold each rank's part in turn, along the first axis."""
-
-    def all_reduce(self, x: Tensor) -> None: ...
-
-    def all_gather(self, out: Tensor, x: Tensor) -> None: ...
-
-    def all_to_all(self, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int]) -> None: ...
-
-
-class _EchoCommunicator:
-    """Answers as if every rank had sent the same data, so that a rank can warm up and be timed alone."""
-
-    def all_reduce(self, x: Tensor) -> None:
-        pass
-
-    def all_gather(self, out: Tensor, x: Tensor) -> None:
-        out.view(-1, *x.shape).copy_(x)
-
-    def all_to_all(self, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int]) -> None:
-        out.copy_(x)
+class Backends(NamedTuple):
+    tp_group: Communicator
+    all_reduce: Callable[[Tensor], None]  # over the TP ranks, in place
+    exchange: ExpertExchange
 
 
 class ParallelState:
@@ -51,15 +36,12 @@ class ParallelState:
         self.side_stream = SideStream()
         self.disconnect()
 
-    def connect(self, tp_group: Communicator, ep_group: Communicator) -> None:
-        self._tp_group, self._ep_group = tp_group, ep_group
+    def connect(self, backends: Backends) -> None:
+        self._tp_group, self._all_reduce, self.exchange = backends
 
     def disconnect(self) -> None:
-        self.connect(_EchoCommunicator(), _EchoCommunicator())
-
-    @property
-    def is_alone(self) -> bool:
-        return isinstance(self._ep_group, _EchoCommunicator)
+        echo = EchoCommunicator()
+        self.connect(Backends(echo, echo.all_reduce, AllGatherReduceScatter(echo, self.is_invariant)))
 
     def sum(self, x: Tensor) -> Tensor:
         """Sums over the TP ranks. It may overwrite `x`."""
@@ -68,7 +50,7 @@ class ParallelState:
             return invariant_sum(self.gather(x).flatten(1)[None]).view_as(x)
         if self.shard.tp_size > 1:
             self.trace.collective(Operation.ALL_REDUCE, x.nbytes)
-            self._tp_group.all_reduce(x)
+            self._all_reduce(x)
         return x
 
     def gather(self, x: Tensor, operation: Operation = Operation.ALL_GATHER) -> Tensor:
@@ -85,12 +67,3 @@ class ParallelState:
             self.trace.check_tags(lines)
             if not self.is_leader:
                 tokens.copy_(lines[0, TAG_WIDTH:])
-
-    def exchange(
-        self, operation: Operation, x: Tensor, out_rows: Sequence[int] = (), rows: Sequence[int] = ()
-    ) -> Tensor:
-        """An all-to-all among the EP ranks. Without row counts, the parts are equal."""
-        out = x.new_empty(sum(out_rows) if out_rows else len(x), *x.shape[1:])
-        self.trace.collective(operation, x.nbytes)
-        self._ep_group.all_to_all(out, x, out_rows, rows)
-        return out

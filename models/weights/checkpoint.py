@@ -163,7 +163,8 @@ class RandomWeights(Weights):
         if name.endswith("correction_bias") or name in _INDEX_WEIGHTS:
             return tensor.zero_()
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        return tensor.normal_(std=shape[-1] ** -0.5, generator=generator)
+        # Rounded as a checkpoint of the model's dtype would be.
+        return tensor.normal_(std=shape[-1] ** -0.5, generator=generator).to(self.dtype).to(tensor.dtype)
 
 
 class ShapeRecorder(Weights):

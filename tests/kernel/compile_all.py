@@ -22,20 +22,22 @@ from outrider.engine.messages import LogprobsRequest
 from outrider.kernels import activation, dispatch, norm
 from outrider.kernels.attention import dsa_indexer, dsa_top_k, mla, paged_attention, rope
 from outrider.kernels.attention.metadata import LayerCache, LayerState, Tiling
+from outrider.kernels.collectives import all_reduce, barrier, packed_rows, routed_reads
 from outrider.kernels.device_trace import DeviceTrace
 from outrider.kernels.inputs import head_rows
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs
 from outrider.kernels.linear import batch_invariant, fp8_gemm
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
-from outrider.kernels.moe import fused_moe, fused_moe_fp8, routing
+from outrider.kernels.moe import fused_moe, fused_moe_fp8, pair_sums, routing
 from outrider.kernels.recurrent import convolution, scan, state_runs
 from outrider.kernels.sampling.rejection_sample import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
-from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn
+from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn, routed, summed
 from tests.support.verifying import Verifying, make_new_request
 
 # On Hopper, Triton's code for it can read beyond shared memory.
 FAULTING_WGMMA = re.compile(r"wgmma\S+m64n8k8\.f32\.tf32")
+RULE = routing.RoutingRule(2, True, 4, 2, True, 2.5)
 
 
 class AbsentGpu:
@@ -103,8 +105,9 @@ def launch_layers(dtype):
         paged_attention.paged_attention_triton(queries, cache, batch, None, 0.1, randn(4, 128, 512, dtype=dtype))
     weights = fused_moe.ExpertWeights(randn(8, 512, 512, dtype=dtype), randn(8, 512, 256, dtype=dtype))
     for rows in (1, 32, 256):
-        routes = routing.route_triton(randn(rows, 8), randn(8), routing.RoutingRule(2, True, 4, 2, True, 2.5))
-        fused_moe.fused_experts_triton(weights, randn(rows, 512, dtype=dtype), routes)
+        routes = routed(randn(rows, 8), RULE, randn(8), route=routing.route_triton)
+        pairs = fused_moe.fused_experts_triton(weights, 8, randn(rows, 512, dtype=dtype), routes)
+    summed(pairs, routes, sum_pairs=pair_sums.sum_pairs_triton)
 
 
 def launch_fp8():
@@ -112,9 +115,12 @@ def launch_fp8():
         matrices = Fp8Matrix(randn(8, 512, 512).to(FP8), randn(8, groups, 4))
         hidden, one = randn(rows, 512).bfloat16(), Fp8Matrix(matrices.values[0], matrices.scales[0])
         fp8_gemm.fp8_matmul_triton(hidden, one, None, rows == 40)
-        if rows in (1, 200):
-            routes = routing.route_triton(randn(rows, 8), randn(8), routing.RoutingRule(2, True, 4, 2, True, 2.5))
-            fused_moe_fp8.fused_experts_fp8_triton(fused_moe.ExpertWeights(matrices, matrices), hidden, routes)
+    for rows in (1, 50, 200, 2000):
+        experts, quantized = (
+            fused_moe.ExpertWeights(matrices, matrices),
+            fp8_gemm.quantize_rows_triton(randn(rows, 512)),
+        )
+        fused_moe_fp8.fused_experts_fp8_triton(experts, 8, torch.bfloat16, quantized, routed(randn(rows, 8), RULE))
 
 
 def launch_newer_layers(dtype):
@@ -146,7 +152,15 @@ def launch_exchange():
     trace.collective(1, 2)
     trace.check_tags(ints([[0] * 9]))
     trace.count_drafts(one, Runs(one, one, one, one), one)
-    routing.list_pairs_triton(ints([[0] * 8]), randn(1, 8), 32, 32)
+    routes = routing.list_pairs_triton(ints([[0] * 8]), randn(1, 8), range(32, 64))
+    form, row = packed_rows.RowFormat(8, 7168, FP8), randn(1, 7168).bfloat16()
+    packed = packed_rows.PackedRows(ints([[0] * form.row_words]), form)
+    packed_rows.pack_rows_triton(trace.tag, Fp8Matrix(row.to(FP8), randn(56, 1)), routes, range(1), packed)
+    barrier.barrier_triton(one.long(), barrier.Signals((one.long(),) * 8, one), 0)
+    routed_reads.read_rows_triton(packed.words, (packed.words,) * 8, range(32), packed)
+    routed_reads.sum_replies_triton(row, (row,) * 8, packed.topk_ids, tuple(range(n, n + 1) for n in range(8)))
+    all_reduce.publish_triton(row, row, one.long())
+    all_reduce.sum_published_triton(row, (row,) * 8, one.long())
 
 
 def launch_sampling(dtype):

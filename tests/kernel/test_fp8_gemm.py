@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from outrider.kernels.activation import silu_mul_triton
 from outrider.kernels.linear.fp8_gemm import (
     fp8_matmul_torch,
     fp8_matmul_triton,
@@ -13,8 +14,8 @@ from outrider.kernels.linear.fp8_layer import Fp8Linear, cublas_works
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix, concat_outputs, stack_experts
 from outrider.kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
 from outrider.kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
-from outrider.kernels.moe.routing import RoutingRule, route_torch
-from tests.support.tensors import DTYPES, ON_GPU, assert_close, randn
+from outrider.kernels.moe.routing import RoutingRule
+from tests.support.tensors import DTYPES, ON_GPU, assert_close, randn, routed, summed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DTYPE = DTYPES[-1]
@@ -61,7 +62,7 @@ def test_a_product_is_its_twins_and_near_the_exact_one(form, outputs, inputs, ro
 
 
 @pytest.mark.parametrize("form", ["block", "channel"])
-@pytest.mark.parametrize("rows", [2, 40, 130, 1000] if ON_GPU else [2])
+@pytest.mark.parametrize("rows", [2, 40, 130, 4099] if ON_GPU else [2])
 def test_split_products_and_the_librarys(form, rows):
     matrix, x, bias = fp8_matrix(256, 1024, form), randn(rows, 1024, dtype=DTYPE, seed=5), randn(256, dtype=DTYPE)
     product = Fp8Linear(matrix, bias, False)(x) if ON_GPU else fp8_matmul_triton(x, matrix, bias, may_split=True)
@@ -83,16 +84,31 @@ def test_experts_in_fp8_and_in_16_bits(is_gated):
     shapes = ((128 * (1 + is_gated), 144), (144, 128))
     weights = ExpertWeights(*(stack_experts((fp8_matrix(*s, "block", e) for e in range(3)), 3, DTYPE) for s in shapes))
     hidden, logits, rule = randn(30, 144, dtype=DTYPE), randn(30, 3), RoutingRule(2, False, 1, 1, True, 1.0)
-    routes, few = route_torch(logits, None, rule), route_torch(logits[:2], None, rule)
-    ours, wide = (
-        fused_experts_fp8_triton(weights, hidden, routes),
-        ExpertWeights(*(w.dequantized(DTYPE) for w in weights)),
-    )
-    assert error_share(ours, PackedExperts(weights)(hidden, routes)) < 0.02
-    assert_close(fused_experts_fp8_triton(weights, hidden[:2], few), ours[:2])
-    assert not ON_GPU or torch.equal(fused_experts_fp8_triton(weights, hidden[:2], few), ours[:2])
-    assert error_share(exact := fused_experts_triton(wide, hidden, routes), PackedExperts(wide)(hidden, routes)) < 0.01
+    routes, few = routed(logits, rule), routed(logits[:2], rule)
+    wide = ExpertWeights(*(each.dequantized(DTYPE) for each in weights))
+
+    def in_fp8(rows, routing):
+        return summed(fused_experts_fp8_triton(weights, 3, DTYPE, quantize_rows_triton(rows), routing), routing)
+
+    ours, exact = in_fp8(hidden, routes), summed(fused_experts_triton(wide, 3, hidden, routes), routes)
+    assert error_share(ours, summed(PackedExperts(weights, DTYPE)(quantize_rows_torch(hidden), routes), routes)) < 0.02
+    assert_close(in_fp8(hidden[:2], few), ours[:2])
+    assert error_share(exact, summed(PackedExperts(wide, DTYPE)(hidden, routes), routes)) < 0.01
     assert error_share(ours, exact) < 0.08
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter has one order of sums anyway")
+def test_an_expert_gives_a_row_the_bits_of_a_dense_mlp_in_every_batch():
+    up, down = fp8_matrix(512, 1024, "block").compacted(), fp8_matrix(1024, 256, "block", 2).compacted()
+    weights, hidden = (
+        ExpertWeights(*(stack_experts([each], 1, DTYPE) for each in (up, down))),
+        randn(700, 1024, dtype=DTYPE),
+    )
+    dense = fp8_matmul_triton(silu_mul_triton(fp8_matmul_triton(hidden, up)), down)
+    for rows in (1, 20, 40, 700):
+        routing = routed(randn(rows, 1), RoutingRule(1, False, 1, 1, False, 1.0))
+        pairs = fused_experts_fp8_triton(weights, 1, DTYPE, quantize_rows_triton(hidden[:rows]), routing)
+        assert torch.equal(pairs[:, 0], dense[:rows]), rows
 
 
 def test_matrices_of_several_forms_keep_their_values_together():

@@ -6,8 +6,16 @@ import torch
 from outrider.kernels.attention import mla, paged_attention
 from outrider.kernels.attention.metadata import LayerCache
 from outrider.kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
-from outrider.kernels.moe.routing import RoutingRule, list_pairs_torch, list_pairs_triton, route_torch, route_triton
-from tests.support.tensors import DEVICE, DTYPES, ON_GPU, assert_close, ints, paged_batch, randn
+from outrider.kernels.moe.pair_sums import sum_pairs_triton
+from outrider.kernels.moe.routing import (
+    NO_EXPERT,
+    RoutingRule,
+    list_pairs_torch,
+    list_pairs_triton,
+    route_torch,
+    route_triton,
+)
+from tests.support.tensors import DEVICE, DTYPES, ON_GPU, assert_close, ints, paged_batch, randn, routed, summed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -28,7 +36,7 @@ def listed(routes):
 def test_routing_with_ties_and_a_row_of_nan(num_experts, has_bias, rule):
     logits, bias = randn(9, num_experts), randn(num_experts, seed=1) / 50 if has_bias else None
     logits[3], logits[5] = torch.nan, 0
-    ours, twins = route_triton(logits, bias, rule), route_torch(logits, bias, rule)
+    ours, twins = (routed(logits, rule, bias, route=each) for each in (route_triton, route_torch))
     assert listed(ours) == listed(twins)
     assert ours.topk_ids.tolist() == twins.topk_ids.tolist()
     assert sorted(pair for pairs in listed(ours) for pair in pairs) == list(range(9 * rule.top_k))
@@ -44,27 +52,39 @@ def test_experts_with_no_rows_and_with_several_tiles(dtype, rows):
         randn(5, 2 * width, hidden_size, dtype=dtype) / 12, randn(5, hidden_size, width, dtype=dtype) / 6
     )
     logits = randn(rows, 5) + torch.tensor([0, 9, -9, 0, 0], device=DEVICE)
-    routes = route_torch(logits / 4, logits[0] / 9, RoutingRule(2, True, 1, 1, True, 1.0))
+    routes = routed(logits / 4, RoutingRule(2, True, 1, 1, True, 1.0), logits[0] / 9)
     hidden = randn(rows, hidden_size, dtype=dtype, seed=2)
-    assert_close(fused_experts_triton(weights, hidden, routes), PackedExperts(weights)(hidden, routes))
+    ours = summed(fused_experts_triton(weights, 5, hidden, routes), routes, sum_pairs=sum_pairs_triton)
+    assert_close(ours, summed(PackedExperts(weights, dtype)(hidden, routes), routes).to(dtype))
 
 
-def test_the_parts_of_ranks_that_share_the_experts_add_up():
-    weights, hidden = ExpertWeights(randn(7, 48, 40) / 6, randn(7, 40, 24) / 5), randn(50, 40, seed=2)
-    routes, total = route_torch(randn(50, 7), None, RoutingRule(3, False, 1, 1, True, 1.0)), 0
-    for first, count in [(0, 2), (2, 5)]:
-        ours, twins = (
-            each(routes.topk_ids, routes.weights, first, count) for each in (list_pairs_triton, list_pairs_torch)
-        )
-        assert listed(ours) == listed(twins) == listed(routes)[first : first + count]
-        own = ExpertWeights(*(each[first : first + count] for each in weights))
-        total += fused_experts_triton(own, hidden, ours, is_partial=True)
-    assert_close(total, PackedExperts(weights)(hidden, routes))
+@pytest.mark.parametrize("skew", [0, 9], ids=["even", "more tiles than programs"])
+def test_the_parts_of_ranks_that_share_the_experts_add_up(skew):
+    weights, hidden = ExpertWeights(randn(7, 48, 40) / 6, randn(7, 40, 24) / 5), randn(90, 40, seed=2)
+    logits, rule = randn(90, 7) + skew * (torch.arange(7, device=DEVICE) < 2), RoutingRule(2, False, 1, 1, True, 1.0)
+    routes, total = routed(logits, rule), 0
+    for local in (range(2), range(2, 7)):
+        ours, twins = (each(routes.topk_ids, routes.weights, local) for each in (list_pairs_triton, list_pairs_torch))
+        by_router = routed(logits, rule, local=local, route=route_triton)
+        assert listed(ours) == listed(twins) == listed(by_router) == listed(routes)[local.start : local.stop]
+        own = ExpertWeights(*(each[local.start : local.stop] for each in weights))
+        pairs = fused_experts_triton(own, 7, hidden, ours)
+        # What another rank's pairs hold must never be read.
+        pairs[(routes.topk_ids < local.start) | (routes.topk_ids >= local.stop)] = torch.nan
+        total += summed(pairs, routes, local, sum_pairs_triton)
+    assert_close(total, summed(PackedExperts(weights, torch.float32)(hidden, routes), routes))
+
+
+@pytest.mark.parametrize("route", [route_triton, route_torch])
+def test_padding_rows_go_to_no_expert(route):
+    routes = route(randn(3, 4), None, RoutingRule(2, False, 1, 1, True, 1.0), ints([0, 1, 0]), range(4))
+    assert routes.topk_ids[::2].tolist() == [[NO_EXPERT] * 2] * 2
+    assert sorted(pair for pairs in listed(routes) for pair in pairs) == [2, 3]
 
 
 @pytest.mark.parametrize("list_pairs", [list_pairs_triton, list_pairs_torch])
 def test_garbage_expert_ids_overflow_no_list(list_pairs):
-    routes = list_pairs(ints([[1, 1, 1], [1, -5, 2**30]]), randn(2, 3), 0, 2)
+    routes = list_pairs(ints([[1, 1, 1], [1, -5, 2**30]]), randn(2, 3), range(2))
     assert routes.counts.tolist() == [0, 2]
 
 

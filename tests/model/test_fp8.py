@@ -2,7 +2,6 @@
 
 import math
 from pydoc_data.topics import topics
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +14,8 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.startup.resolve import resolve
 from outrider.kernels.linear import fp8_gemm as fp8_kernels
 from outrider.kernels.linear import fp8_layer
+from outrider.kernels.linear.fp8_matrix import Fp8Matrix
+from outrider.models.layers import experts
 from outrider.models.weights.checkpoint import Checkpoint
 from tests.model.test_families import CHECKPOINTS, assert_logits_match, logits_beside_reference
 from tests.model.test_real_weights import SMALL
@@ -86,7 +87,8 @@ def test_fp8_gemms_stay_near_the_twin(name, form, bound, tmp_path, monkeypatch, 
 def unrounded(monkeypatch, products):
     """The matrices stay in FP8, but the rows do not become it. So a scale in the wrong place shows."""
     monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda *_: True)
-    monkeypatch.setattr(fp8_kernels, "quantize_rows_torch", lambda x: SimpleNamespace(dequantized=x.to))
+    for module, name in ((fp8_kernels, "quantize_rows_torch"), (experts, "quantize_rows")):
+        monkeypatch.setattr(module, name, lambda x: Fp8Matrix(x, torch.ones(1, len(x))))
     return products
 
 

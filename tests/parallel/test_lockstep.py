@@ -16,9 +16,10 @@ from outrider.engine.verification import compiler, constraint, masker
 from outrider.models.layers.vocabulary import LMHead
 from tests.support.engines import GRAMMARS, generate_counted, imitate_graphs, make_llm, random_prompt, tokens_of
 from tests.support.servers import wait_until
-from tests.support.threaded import Alarm, ids_of, layout, threaded
+from tests.support.threaded import SYMMETRIC, Alarm, ids_of, layout, threaded
 
 LAYOUTS = {"dp2": layout(1, 2, True), "dp2-tp2": layout(2, 2, True)}
+WITH_BACKENDS = LAYOUTS | {"dp2-tp2-symmetric": layout(2, 2, True) | SYMMETRIC}
 
 
 def sampled(seed, max_tokens=12, depth=None, **fields):
@@ -46,9 +47,9 @@ def check(trained, plain):
     return run
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=WITH_BACKENDS)
 def running(request, trained):
-    with threaded(trained[0], "mtp", max_num_seqs=32, **LAYOUTS[request.param]) as engine:
+    with threaded(trained[0], "mtp", max_num_seqs=32, **WITH_BACKENDS[request.param]) as engine:
         yield engine
 
 
@@ -86,13 +87,13 @@ def test_greedy_beside_sampled_with_penalties_and_logprobs(engine, check):
     check(engine, [[5, 6], [7, 8, 9]], params, [0, 1])
 
 
-def test_prefill_beside_decode_uses_both_exchanges(engine, check, plain):
+def test_prefill_beside_decode(engine, check, plain):
     decoding = engine.submit([3], sampled(5, 60), 0)
     engine.run_until(lambda: engine.outputs[decoding])
     prompts, params = [random_prompt(110, 50 + seed) for seed in range(4)], [sampled(2, 3)] * 4
     assert ids_of(engine.generate(prompts, params, [1] * 4)) == tokens_of(plain.generate(prompts, params))
     assert ids_of(engine.finish([decoding])) == tokens_of(plain.generate([3], sampled(5, 60)))
-    assert {header.rows > 0 for header in engine.headers} == {True, False}
+    assert {header.has_prefill for header in engine.headers} == {True, False}
 
 
 def test_bursts_with_idle_gaps(engine, check):
@@ -192,13 +193,35 @@ def test_sizes_around_graph_buckets_with_a_full_pool(trained, plain, monkeypatch
         outputs = engine.generate(prompts, params, [0, 0, 0, 1, 0, 0, 0, 0])
         assert ids_of(outputs) == tokens_of(plain.generate(prompts, params))
         assert engine.metrics()["num_preemptions"] > 0
-        assert {0, 4, 8, 16} <= {header.rows for header in engine.headers}
+        assert {4, 8, 16} <= {header.rows for header in engine.headers}
+        assert {header.use_graph for header in engine.headers} == {True, False}
     assert replayed == {"forward", "verify", "extend", "fill", "first draft", "next draft"}
 
 
-def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, plain, monkeypatch):
+@pytest.mark.parametrize("backends", [{}, SYMMETRIC], ids=["default", "symmetric"])
+def test_a_pass_that_takes_several_exchanges(trained, check, monkeypatch, backends):
+    for module in ("layers.experts", "parallel.symmetric"):
+        monkeypatch.setattr(f"outrider.models.{module}.MAX_EXCHANGED_ROWS", 24)
+    with threaded(trained[0], "mtp", **LAYOUTS["dp2-tp2"], **backends) as engine:
+        check(engine, [random_prompt(41), random_prompt(15, 1)], [sampled(0, 5), sampled(1, 5)], [0, 1])
+
+
+def test_long_prompts_stay_in_graphs_while_another_group_decodes(trained, plain, monkeypatch):
     imitate_graphs(monkeypatch)
-    with threaded(trained[0], "mtp", graph_sizes=(8,), **LAYOUTS["dp2"]) as engine:
+    prompts, params = [random_prompt(110, 60 + seed) for seed in range(3)], [sampled(2, 3)] * 3
+    with threaded(trained[0], "mtp", graph_sizes=(4, 16, 80), max_prefill_step_ms=1e6, **LAYOUTS["dp2"]) as engine:
+        decoding = engine.submit([3], sampled(5, 120), 0)
+        engine.run_until(lambda: len(engine.outputs[decoding]) > 2)
+        assert ids_of(engine.generate(prompts, params, [1] * 3)) == tokens_of(plain.generate(prompts, params))
+        assert ids_of(engine.finish([decoding])) == tokens_of(plain.generate([3], sampled(5, 120)))
+        assert max(header.max_query_len for header in engine.headers) == 80
+        assert engine.metrics()["graph_steps"] == engine.metrics()["steps"]
+
+
+@pytest.mark.parametrize("backends", [{}, SYMMETRIC], ids=["default", "symmetric"])
+def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, plain, monkeypatch, backends):
+    imitate_graphs(monkeypatch)
+    with threaded(trained[0], "mtp", graph_sizes=(8,), **LAYOUTS["dp2"], **backends) as engine:
         engine.roles[ActorId(TARGET, 1)].faults.armed.append(
             Fault(kind="skip_draft_pass", rank=1, step=2, draft_pass=3)
         )

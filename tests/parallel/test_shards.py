@@ -17,11 +17,10 @@ from tests.model.test_families import CHECKPOINTS
 from tests.support.checkpoints import save_random
 from tests.support.engines import GRAMMARS, RATIO_RULE, generate_counted, make_llm, random_prompt, tokens_of
 from tests.support.heads import TAPS, save_random_eagle3, save_random_mtp
-from tests.support.threaded import ids_of, layout, threaded
+from tests.support.threaded import SYMMETRIC, ids_of, layout, threaded
 
 PROMPTS = [random_prompt(30), random_prompt(5, 1)]
 PARAMS = [SamplingParams(seed=seed, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0) for seed in (0, 1)]
-# Rows in parts of 16 take both exchanges.
 SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 2, "device": "cpu"}
 
 
@@ -50,6 +49,9 @@ def save(name, folder):
         ("qwen3", layout(tp=6)),  # fewer KV heads than ranks, and a width that does not divide
         ("granite", layout(tp=2)),
         ("granite", layout(dp=3, ep=True)),  # five experts
+        ("granite", layout(dp=3, ep=True) | SYMMETRIC),
+        ("granite", layout(dp=3, ep=True) | {"batch_invariant": True}),
+        ("deepseek-whole-queries", layout(tp=3) | SYMMETRIC),
         ("mixtral", layout(tp=2, ep=True)),
         ("qwen3-moe-one-dense", layout(dp=2)),
         ("glm", layout(2, 2, True)),

@@ -1,26 +1,33 @@
 """Two ranks over NCCL, with graphs and running a step ahead. `make test-multi-gpu` runs these."""
 
 import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from outrider import SamplingParams
+from outrider import LLM, SamplingParams
 from outrider.actors.placement import SHARE_GPU_VARIABLE
 from tests.support.drills import LONG_CONTEXT, WAVES, batch_of, complete, drill, drilled_options, inject, run_wave
 from tests.support.engines import generate_counted, make_llm, random_prompt, tiny_options, tokens_of
 from tests.support.newer_families import save_with_head
 from tests.support.servers import serve_run
-from tests.support.threaded import layout
+from tests.support.threaded import SYMMETRIC, layout
 
 pytestmark = [pytest.mark.gpus, pytest.mark.timeout(900)]
 TIMEOUT_S = 10
 # Two steps of bfloat16 at a logit of 8 to 16.
 BFLOAT16_MARGIN = 0.125
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+each_backend = pytest.mark.parametrize("backends", [{}, SYMMETRIC], ids=["nccl", "symm_mem"])
 
 
 @pytest.fixture(autouse=True)
-def enough_gpus():
+def enough_gpus(monkeypatch):
+    if os.environ.get(SHARE_GPU_VARIABLE):
+        monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     needed = 1 if os.environ.get(SHARE_GPU_VARIABLE) else 2
     assert torch.cuda.device_count() >= needed, f"these need two GPUs, or one and {SHARE_GPU_VARIABLE}=1"
 
@@ -28,7 +35,6 @@ def enough_gpus():
 def assert_waves_equal_one_rank(server, one_rank):
     for sampling in WAVES:
         prompts, params = batch_of(8, 30, **sampling)
-        # Too long for a graph, so the ranks exchange counts.
         prompts[3] = random_prompt(300, len(sampling))
         tokens, risen = run_wave(server, 2, prompts, params)
         results, alone = generate_counted(one_rank, prompts, params)
@@ -36,9 +42,46 @@ def assert_waves_equal_one_rank(server, one_rank):
         assert risen["accepted_tokens"] == alone["accepted_tokens"] > 0
 
 
-def test_tensor_parallel(trained, tmp_path):
-    with serve_run(trained[0], tiny_options("mtp", device="cuda", **layout(tp=2), **LONG_CONTEXT), tmp_path) as server:
-        assert_waves_equal_one_rank(server, make_llm(trained[0], "mtp", **LONG_CONTEXT))
+@each_backend
+def test_tensor_parallel_with_local_experts_through_a_hang(trained, tmp_path, backends):
+    options = layout(tp=2, ep=True) | backends | drilled_options(tmp_path, TIMEOUT_S)
+    with serve_run(trained[0], tiny_options("mtp", device="cuda", **options), tmp_path) as server:
+        assert_waves_equal_one_rank(server, one_rank := make_llm(trained[0], "mtp", **LONG_CONTEXT))
+        batch = batch_of(8, 120)
+        expected = tokens_of(one_rank.generate(*batch))
+        report, *_ = drill(server, batch, expected, lambda: inject(server, kind="stall", rank=1, draft_pass=3))
+        assert "rank 0 waits in the " in report["summary"] and report["recovery"]["replaced"] == ["rank 1"]
+        assert "dispatch" not in {
+            each["operation"] for rank in report["processes"] for each in rank.get("collectives", ())
+        }
+    assert ("NCCL has fallen back to TCP" in server.log.read_text()) == bool(os.environ.get(SHARE_GPU_VARIABLE))
+
+
+def test_random_arrivals_of_mixed_prompts_stay_in_graphs(trained, tmp_path):
+    sizes = {"hf_overrides": {"max_position_embeddings": 4096}, "max_model_len": 4096, "max_num_batched_tokens": 8192}
+    chance, (_, params) = random.Random(0), batch_of(60, 60)
+    prompts = [random_prompt(chance.choice([20, 100, 300, 700, 1500, 3000]), seed) for seed in range(len(params))]
+    options = tiny_options("mtp", device="cuda", **sizes, **layout(dp=2, ep=True))
+    with serve_run(trained[0], options, tmp_path) as server, ThreadPoolExecutor(len(prompts)) as clients:
+        replies = []
+        for prompt, each in zip(prompts, params, strict=True):
+            replies.append(clients.submit(complete, server, [prompt], [each]))
+            time.sleep(chance.expovariate(5))
+        tokens, counts = [reply.result()[0] for reply in replies], server.metrics()
+    print(f"{counts['graph_steps'] / 2:.0f} of {counts['steps'] / 2:.0f} steps ran in CUDA graphs")
+    assert tokens == tokens_of(make_llm(trained[0], **sizes).generate(prompts, params))
+    assert counts["graph_steps"] >= 0.9 * counts["steps"] and counts["accepted_tokens"] > 0
+
+
+def test_real_granite_gives_one_ranks_tokens_in_float32(tmp_path):
+    options = {"device": "cuda", "dtype": "float32", "max_model_len": 2048, "num_gpu_blocks_override": 1024}
+    story = "The lighthouse keeper climbed the stairs, and counted them as he went. "
+    prompts = ["The capital of France is", "def fibonacci(n):", story * 8, story * 100] * 2
+    params = [SamplingParams(seed=seed, temperature=seed // 4, max_tokens=48, ignore_eos=True) for seed in range(8)]
+    with serve_run(GRANITE, options | layout(dp=2, ep=True), tmp_path) as server:
+        tokens = complete(server, prompts, params)
+    results = LLM(GRANITE, **options).generate(prompts, params)
+    assert tokens == tokens_of(results) and "Paris" in results[0].outputs[0].text
 
 
 def largest_shortfall(llm, prompts, replies):
@@ -68,9 +111,10 @@ def test_two_waves_in_bfloat16(trained, tmp_path):
             assert largest_shortfall(exact, prompts, tokens) > BFLOAT16_MARGIN
 
 
-def test_hangs_and_their_recovery(trained, tmp_path):
-    options = tiny_options("mtp", device="cuda", **layout(dp=2, ep=True), **drilled_options(tmp_path, TIMEOUT_S))
-    with serve_run(trained[0], options, tmp_path) as server:
+@each_backend
+def test_hangs_and_their_recovery(trained, tmp_path, backends):
+    options = layout(dp=2, ep=True) | backends | drilled_options(tmp_path, TIMEOUT_S)
+    with serve_run(trained[0], tiny_options("mtp", device="cuda", **options), tmp_path) as server:
         assert_waves_equal_one_rank(server, one_rank := make_llm(trained[0], "mtp", **LONG_CONTEXT))
         batch = batch_of(20, 120)
         expected = tokens_of(one_rank.generate(*batch))
@@ -82,6 +126,8 @@ def test_hangs_and_their_recovery(trained, tmp_path):
             server, batch, expected, lambda: inject(server, kind="skip_draft_pass", rank=0, draft_pass=3)
         )
         assert report["summary"].startswith("rank 0 ran 2 of 3 draft passes")
+        report, *_ = drill(server, batch, expected, lambda: inject(server, kind="die", rank=1))
+        assert report["summary"].startswith("rank 1 died") and report["recovery"]["replaced"] == ["rank 1"]
 
 
 def test_the_depth_adapts_under_shared_experts(trained, tmp_path):
@@ -115,8 +161,9 @@ def test_the_newer_families_in_fp8_under_shared_experts(name, tmp_path):
         assert complete(server, *batch_of(8, 40)) == expected and server.metrics()["draft_tokens"] > 0
 
 
-def test_five_minutes_of_soak(trained, tmp_path):
-    options = drilled_options(tmp_path, TIMEOUT_S, max_restarts=1000) | layout(dp=2, ep=True)
+@each_backend
+def test_five_minutes_of_soak(trained, tmp_path, backends):
+    options = drilled_options(tmp_path, TIMEOUT_S, max_restarts=1000) | layout(dp=2, ep=True) | backends
     with serve_run(trained[0], tiny_options("mtp", device="cuda", **options), tmp_path) as server:
         report = server.soak("--duration 300 --round-seconds 15")
         assert server.metrics()["device_memory_bytes/1"] > 0

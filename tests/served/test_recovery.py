@@ -133,7 +133,7 @@ def test_an_injected_fault(server, expected, fault, sentence):
     ranks = [process for process in report["processes"] if process["role"] == "target"]
     assert all(rank["counters"]["steps"] > 0 and rank["collectives"] for rank in ranks)
     if fault["kind"] == "stall":
-        assert "in strike" in ranks[1]["stack"] and "in all_to_all" in ranks[0]["stack"]
+        assert "in fire" in ranks[1]["stack"] and "in dispatch" in ranks[0]["stack"]
         assert all(stream.num_keep_alives for stream in streams)
     # gloo can end a process that is sent more than it expects.
     if fault["kind"] != "skip_draft_pass":

@@ -73,7 +73,7 @@ class FakeRank:
     def _run(self, plan):
         header, own_rows = plan.header, sum(entry.num_tokens + entry.max_drafts for entry in plan.entries)
         self.request_ids |= {new_request.request_index: new_request.request_id for new_request in plan.new_requests}
-        assert header.rows == 0 or header.rows >= own_rows
+        assert not self.world.layout.is_dp_ep or header.rows >= own_rows
         yield from self._phase(plan, Phase.FORWARD, header.rows)
         yield from self._phase(plan, Phase.VERIFY, own_rows)
         if self.actor_id.tp_rank == 0:

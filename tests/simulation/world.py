@@ -64,6 +64,8 @@ FINDINGS = {
     "freeze": "stalled",
     "raise": "raised",
 }
+ONE_SMALL_LAYER = {"hidden_size": 2, "num_heads": 1, "head_dim": 2, "latent": None, "indexer": None}
+ONE_SMALL_LAYER |= {"layers": [None], "sublayers": lambda kind: [kind]}
 
 
 @cache
@@ -73,13 +75,14 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, has_transfers)
     given = {
         "block_size": BLOCK,
         "max_num_seqs": 4,
+        "max_prefill_step_ms": 5,
         "speculative_config": {"method": "mtp", "num_speculative_tokens": DEPTH, "enable_adaptive_verification": False},
     }
     if has_transfers:
         given["kv_transfer_config"] = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
     options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=True))})
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
-    target = ModelSource(SimpleNamespace(vocab_size=NUM_TOKENS), None, MAX_LEN)
+    target = ModelSource(SimpleNamespace(vocab_size=NUM_TOKENS, **ONE_SMALL_LAYER), None, MAX_LEN)
     head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), None)
     limits = (max_batch_rows, steps_in_flight, graph_sizes, frozenset(), tokenizer.to_str())
     config = EngineConfig(

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -66,6 +67,8 @@ def imitate_graphs(monkeypatch):
     replayed = set()
 
     class Replays(dict):
+        capturing = nullcontext
+
         def capture(self, key, work):
             self[key] = work
 

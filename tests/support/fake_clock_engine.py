@@ -68,7 +68,7 @@ class Priced:
     def guess(self, count):
         return [RIGHT if self.rng.random() < self.chance else WRONG for _ in range(count)]
 
-    def launch_draft_model(self, inputs, _):
+    def launch_draft_model(self, inputs):
         self.now_s += self.share * self.rows_s(sum(len(request_input.token_ids) for request_input in inputs))
         self.num_passes += 1
         return SimpleNamespace(sampled_ids=lambda: [self.guess(request_input.num_logits) for request_input in inputs])

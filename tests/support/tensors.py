@@ -5,6 +5,8 @@ import math
 import torch
 
 from outrider.kernels.attention.metadata import AttentionMetadata, LayerCache
+from outrider.kernels.moe.pair_sums import ExpertOutputs, sum_pairs_torch
+from outrider.kernels.moe.routing import route_torch
 from outrider.kernels.sampling.state import PLAIN, Filters, LogitRows, Processors, SamplingState
 
 ON_GPU = torch.cuda.is_available()
@@ -24,6 +26,16 @@ def ints(values):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[actual.dtype], rtol=TOLERANCE[actual.dtype])
+
+
+def routed(logits, rule, bias=None, local=None, route=route_torch):
+    """With every row live, and by default every expert local."""
+    return route(logits, bias, rule, ints([1] * len(logits)), range(logits.shape[1]) if local is None else local)
+
+
+def summed(pairs, routing, local=None, sum_pairs=sum_pairs_torch):
+    outputs = ExpertOutputs(pairs, routing.topk_ids, local or range(len(routing.counts)))
+    return sum_pairs(torch.full_like(pairs[:, 0], torch.nan, memory_format=torch.contiguous_format), outputs)
 
 
 def paged_batch(runs, tiling, block_size=16):

@@ -29,6 +29,7 @@ from tests.support.engines import read_metrics, tiny_options
 EPOCH = 1
 # In place of the side channel: each KV-transfer role's inbox, by its address.
 SWITCHBOARD = {}
+SYMMETRIC = {"all2all_backend": "symm_mem", "all_reduce_backend": "symm_mem"}
 
 
 class Alarm(AssertionError):
@@ -156,6 +157,8 @@ def threaded(model, *drafter, timeout_s=60, graph_sizes=(), num_blocks=200, **op
             yield engine
         finally:
             engine.is_stopping = True
+            for role in engine.roles.values():
+                role.interrupt()
             for thread in threads:
                 thread.join(30)
         assert not any(thread.is_alive() for thread in threads)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....engine.startup.kv_cache_size import reserve_bytes
+from ....engine.startup.kv_cache_size import GPU_RESERVE_BYTES
 from .plan import GIB, Plan
 
 # Small models would round to nothing at a fixed number of places.
@@ -38,7 +38,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "draft_model_gib": _gib(draft.sizes.weight_bytes if draft else 0),
         "recurrent_state_gib_per_rank": _gib(rank.sizes.state_bytes),
         "activations_gib_per_rank": _gib(sum(each.working_bytes for each in loads)),
-        "reserved_gib_per_rank": _gib(reserve_bytes(config, len(loads)) if on_gpu else 0),
+        "reserved_gib_per_rank": _gib(GPU_RESERVE_BYTES * len(loads) + rank.collective_bytes if on_gpu else 0),
         "kv_bytes_per_token_per_rank": token_bytes,
         "kv_cache_gib_per_rank": group_tokens and _gib(group_tokens * token_bytes),
         "kv_cache_tokens_per_group": group_tokens,

@@ -55,8 +55,7 @@ class Planner:
                 self._policy.forget(new_request.request_index)
         if count := len(plan.entries):
             busiest = plan.header.busiest
-            # Ignore steps in which another DP group ran a prefill.
-            busier = busiest if busiest and busiest.num_requests > count and plan.header.rows else None
+            busier = busiest if busiest and busiest.num_requests > count else None
             self.load = DecodeLoad(count, sum(self._lengths[entry.request_index] for entry in plan.entries), busier)
 
     def _neural_accept_probs(self, request_indices: np.ndarray, counts: list[int]) -> np.ndarray:
@@ -135,8 +134,8 @@ class Planner:
         """The time between two results covers a step and the drafting for it."""
         header, last_plan, began_s = plan.header, self._last_plan, self._last_end_s
         is_decoding = bool(plan.entries) and all(entry.start == DECODING for entry in plan.entries)
-        if self._config.layout.uses_ep and not header.rows:
-            is_decoding = False
+        # Ignore steps in which another DP group ran a prefill.
+        is_decoding &= not header.has_prefill
         self._last_plan, self._last_end_s = plan, result.time_s if is_decoding and not has_caught_up else None
         if not (self._costs and self._policy and is_decoding):
             return

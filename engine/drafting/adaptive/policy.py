@@ -86,7 +86,8 @@ class Policy:
     ) -> Any:
         rows = load.num_requests + num_drafts
         if load.busier:
-            rows, passes = np.maximum(rows, load.busier.rows), np.maximum(passes, load.busier.head_passes)
+            rows = np.maximum(rows, max(load.busier.decode_rows, load.busier.num_requests))
+            passes = np.maximum(passes, load.busier.head_passes)
             drafting = np.maximum(drafting, load.busier.drafting_rows)
         return self._costs.step_s(StepShape(rows, passes, drafting, load.num_requests, load.context, waits))
 
@@ -161,8 +162,8 @@ class Policy:
         flat = (accept_probs * is_likelier[:, None]).ravel()
         order = _likeliest_first(flat)
         tokens = load.tokens + neural_tokens[others].sum() + np.append(0, flat[order].cumsum())
-        # EP ranks pad to the planned rows, so using more of those rows costs nothing.
-        is_padded = self._config.layout.uses_ep
+        # Under DP+EP the planned rows pick the CUDA graph, so using more of those rows costs nothing.
+        is_padded = self._config.layout.is_dp_ep and bool(self._config.graph_sizes)
         lookup_rows = np.zeros(len(tokens), int) if is_padded else np.arange(len(tokens))
         rows = neural_counts[others].sum() + lookup_rows
         last = (tokens / self._step_s(load, rows, *passes, waits=True)).argmax()

@@ -11,7 +11,7 @@ from torch import Tensor
 from ....kernels.inputs.progress import BY_MATCH, PADDING
 from ....kernels.sampling.limits import NO_MASK, ON_DEVICE
 
-ROW_FIELDS = 6  # the four of `PlannedRows`, then tile starts and lengths
+ROW_FIELDS = 7  # the four of `PlannedRows`, whether a row is live, then tile starts and lengths
 RUN_FIELDS = 5  # the four of `Runs`, then the bitmask indices
 EXTEND_FIELDS = 3  # next tokens, then the head's own tile starts and lengths
 
@@ -56,14 +56,15 @@ def stage_rows(
     inputs: Sequence[RequestInput], num_rows: int, tile_rows: int, padding_index: int
 ) -> tuple[np.ndarray, int]:
     """The row table, padded to `num_rows`, and the number of tiles in it."""
-    columns: tuple[list[int], ...] = ([], [], [], [], *_tiles(inputs, tile_rows))
-    request_indices, starts, offsets, tokens, tile_starts, _ = columns
+    columns: tuple[list[int], ...] = ([], [], [], [], [], *_tiles(inputs, tile_rows))
+    request_indices, starts, offsets, tokens, is_live, tile_starts, _ = columns
     for request_input in inputs:
         count = len(request_input.token_ids)
         request_indices += [request_input.request_index] * count
         starts += [request_input.start] * count
         offsets += range(count)
         tokens += request_input.token_ids
+    is_live += [1] * len(tokens)
     request_indices += [padding_index] * (num_rows - len(request_indices))
     return _table(columns, num_rows), len(tile_starts)
 

@@ -21,7 +21,6 @@ class RecurrentStates:
 
     def stage(self, inputs: Sequence[RequestInput], num_rows: int, is_graph: bool) -> None:
         """A graph's table is sized for the most requests that it could hold."""
-        self.has_prompts = not is_graph and any(len(request_input.token_ids) > self._lag for request_input in inputs)
         self._size = min(len(self._bases), num_rows if is_graph else max(1, len(inputs)))
         self._table.upload(stage_requests(inputs[: self._size], self._size))
 

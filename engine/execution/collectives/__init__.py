@@ -1,0 +1,1 @@
+"""Connects a rank to the other ranks, for one epoch."""

@@ -1,0 +1,85 @@
+"""A rank's routed experts. Under DP+EP they serve every rank's rows, through the exchange. No row is dropped."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...kernels import dispatch
+from ...kernels.collectives.packed_rows import RowFormat, pack_rows
+from ...kernels.linear.fp8_gemm import quantize_rows
+from ...kernels.linear.fp8_matrix import FP8, Fp8Matrix, Matrix, as_dtype, concat_outputs, stack_experts
+from ...kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
+from ...kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
+from ...kernels.moe.pair_sums import ExpertOutputs, sum_pairs
+from ...kernels.moe.routing import Routing, list_pairs
+from ...kernels.trace import Operation
+from ..parallel.exchange import MAX_EXCHANGED_ROWS
+from ..spec import ExpertSpec
+from ..weights.checkpoint import Weights
+from ..weights.stored import ALL
+
+
+def _load_stacks(weights: Weights, prefix: str, spec: ExpertSpec, outer: int) -> ExpertWeights:
+    """Under EP a rank holds some whole experts. Otherwise it holds a TP shard of each."""
+    width, (*up_names, down_name), shard = spec.width, spec.layout.matrices, weights.parallel.shard
+    own = [f"{prefix}.experts.{index}" for index in shard.experts(spec.count)]
+    columns, take = shard.columns(width) if shard.ep_size == 1 else ALL, weights.take_matrix
+    ups = (
+        concat_outputs([take(f"{at}.{name}.weight", width, outer, part=(columns,)) for name in up_names]) for at in own
+    )
+    downs = (take(f"{at}.{down_name}.weight", outer, width, part=(ALL, columns)) for at in own)
+    up, down = (stack_experts(each, len(own), weights.dtype) for each in (ups, downs))
+    if type(up) is not type(down):
+        return ExpertWeights(as_dtype(up, weights.dtype), as_dtype(down, weights.dtype))
+    return ExpertWeights(up, down)
+
+
+def _choose_kernels(weights: Weights, stacks: ExpertWeights, count: int) -> Callable[[Matrix, Routing], Tensor]:
+    if weights.device.type != "meta" and not dispatch.runs_triton(torch.empty(0, device=weights.device)):
+        return PackedExperts(stacks, weights.dtype, weights.parallel.is_invariant)
+    if isinstance(stacks.up, Fp8Matrix):
+        return partial(fused_experts_fp8_triton, stacks, count, weights.dtype)
+    return partial(fused_experts_triton, stacks, count)
+
+
+class RoutedExperts:
+    def __init__(self, weights: Weights, prefix: str, spec: ExpertSpec, width: int) -> None:
+        self._parallel, shard = weights.parallel, weights.parallel.shard
+        stacks = _load_stacks(weights, prefix, spec, width)
+        self._kernels = _choose_kernels(weights, stacks, spec.count)
+        self._format = RowFormat(spec.per_token, width, FP8 if isinstance(stacks.up, Fp8Matrix) else weights.dtype)
+        self._by_rank = tuple(shard.experts(spec.count, rank) for rank in range(shard.ep_size))
+        self._local = shard.experts(spec.count)
+        # The experts that the router lists pairs for. With an exchange, the lists are made after the dispatch.
+        self.listed = range(0) if shard.exchanges_rows else self._local
+
+    def __call__(self, hidden: Tensor, routing: Routing, ep_rows: int) -> Tensor:
+        """This rank's term of the result, which the TP ranks then sum. `ep_rows` is the most rows of any DP group."""
+        rows = quantize_rows(hidden) if self._format.dtype == FP8 else hidden
+        if not self._parallel.shard.exchanges_rows:
+            return sum_pairs(torch.empty_like(hidden), self._run(rows, routing))
+        # TP ranks hold the same rows, so each dispatches an equal part of them and leaves the rest zero.
+        shard = self._parallel.shard
+        part_rows, chunk_rows = -(-max(ep_rows, len(hidden)) // shard.tp_size), MAX_EXCHANGED_ROWS // shard.ep_size
+        out = (hidden.new_zeros if shard.tp_size > 1 else hidden.new_empty)(part_rows * shard.tp_size, hidden.shape[1])
+        end = (shard.tp_rank + 1) * part_rows
+        for first in range(end - part_rows, end, chunk_rows):
+            chunk = out[first : min(end, first + chunk_rows)]
+            self._exchange(rows, routing, range(first, min(first + len(chunk), len(hidden))), chunk)
+        return out[: len(hidden)]
+
+    def _run(self, rows: Matrix, routing: Routing) -> ExpertOutputs:
+        return ExpertOutputs(self._kernels(rows, routing), routing.topk_ids, self._local)
+
+    def _exchange(self, rows: Matrix, routing: Routing, own_rows: range, out: Tensor) -> None:
+        trace, exchange = self._parallel.trace, self._parallel.exchange
+        sent = exchange.send_buffer(len(out), self._format, out.device)
+        pack_rows(trace.tag, rows, routing, own_rows, sent)
+        trace.collective(Operation.DISPATCH, sent.words.nbytes)
+        received = exchange.dispatch(sent, self._by_rank)
+        trace.check_tags(received.words[:: len(out)])
+        outputs = self._run(received.rows, list_pairs(received.topk_ids, received.weights, self._local))
+        trace.collective(Operation.COMBINE, out.nbytes * len(self._by_rank))
+        exchange.combine(outputs, sent, self._by_rank, out)

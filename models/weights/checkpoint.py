@@ -62,7 +62,7 @@ class Checkpoint(Weights):
         self.dtype = dtype
         self._headers: dict[str, Stored] = {}
         self._unpickled: dict[str, Tensor] = {}
-        self._reader = SafetensorsReader()
+        self._reader = SafetensorsReader(pins_memory=device.type == "cuda")
         files = safetensors_files(folder)
         if not files and (folder / PICKLE_FILE).exists():
             self._unpickle(folder / PICKLE_FILE)
@@ -136,7 +136,9 @@ class Checkpoint(Weights):
                 own = own[ALL, *part[1:]]
         self.parallel.heartbeat()
         # A view would keep a file's mapping, or the other ranks' columns.
-        return own.to(self.device, dtype or self.dtype, copy=is_view, memory_format=torch.contiguous_format)
+        return own.to(
+            self.device, dtype or self.dtype, non_blocking=True, copy=is_view, memory_format=torch.contiguous_format
+        )
 
 
 def _some(names: list[str]) -> str:

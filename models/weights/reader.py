@@ -29,6 +29,8 @@ _TASK_BYTES = 4 * 2**20
 # Linux takes up to 1,024 in one call.
 _MAX_BUFFERS = 1024
 _AHEAD_BYTES = 256 * 2**20
+# torch keeps pinned memory for reuse, so a rare large tensor would hold on to a lot of it.
+_MAX_PINNED_BYTES = 32 * 2**20
 
 
 class _HeaderEntry(msgspec.Struct):
@@ -58,7 +60,9 @@ def _close_all(descriptors: dict[Path, int]) -> None:
 class SafetensorsReader:
     """Each file is opened once, and stays open until a load ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, pins_memory: bool = False) -> None:
+        """A copy to a GPU from pinned memory does not hold up the loader."""
+        self._pins_memory = pins_memory
         self._descriptors: dict[Path, int] = {}
         weakref.finalize(self, _close_all, self._descriptors)
         self._threads: ThreadPoolExecutor | None = None
@@ -130,7 +134,8 @@ class SafetensorsReader:
 
     def _allocate(self, span: Span) -> tuple[Tensor, list[_Piece]]:
         self._open(span.path)
-        buffer = torch.empty(span.size_bytes, dtype=torch.uint8, device="cpu")
+        is_pinned = self._pins_memory and self._threads is not None and span.size_bytes <= _MAX_PINNED_BYTES
+        buffer = torch.empty(span.size_bytes, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
         view, starts = buffer.numpy().data, range(0, span.size_bytes, _TASK_BYTES)
         return buffer, [_Piece(span.path, span.offset + first, view[first : first + _TASK_BYTES]) for first in starts]
 

@@ -1,46 +1,54 @@
-"""What `outrider check` forecasts, beside what a start then finds on this GPU. The weights are random."""
+"""A rank's working memory as `outrider check` forecasts it, beside what a start measures on this GPU.
+
+The weights are random. Most shapes are cut to three layers, since that memory does not grow with them. A rank of a
+larger layout is loaded alone, so NCCL's buffers are left out.
+"""
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-from outrider.deploy.cli.check.plan import GIB, make_plan
+import torch
+from gpu_ep_rank import FP8_BLOCKS
+
 from outrider.engine.config.options import parse_options
-from outrider.engine.config.validation.problems import Problems
-from outrider.engine.local import LocalEngine
+from outrider.engine.config.parallel import TARGET, ActorId
+from outrider.engine.execution.loader import load_model
+from outrider.engine.startup.memory_estimate import Hardware, MemoryEstimate
 from outrider.engine.startup.resolve import resolve
+from outrider.engine.supervision.board import StatusBoard
+from outrider.kernels.device_trace import DeviceTrace
+from outrider.models.parallel.state import ParallelState
 
 SHAPES = Path(__file__).parent / "shapes"
-HEAD = {"model": str(SHAPES / "llama-3.1-8b-eagle3"), "num_speculative_tokens": 3}
+CUT = {"hf_overrides": {"num_hidden_layers": 3}}
+CUT_FP8 = {"hf_overrides": {"num_hidden_layers": 3, "num_nextn_predict_layers": 1, "quantization_config": FP8_BLOCKS}}
+EP = {"enable_expert_parallel": True}
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3, "enable_adaptive_verification": False}}
 CASES: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": {},
-    "llama-3.1-8b, FP8, EAGLE3": {"quantization": "fp8", "speculative_config": HEAD},
-    "qwen3-30b-a3b": {},
-    "deepseek-v3-cut": {},
-    "qwen3-next-cut": {},
-    "nemotron-h-cut": {},
-    "llama-3.1-8b, auto in 30% of the card": {"max_model_len": "auto", "gpu_memory_utilization": 0.3},
+    "llama-3.1-8b": CUT,
+    "llama-3.1-8b, TP4": CUT | {"tensor_parallel_size": 4},
+    "qwen3-30b-a3b": CUT,
+    "qwen3-30b-a3b, DP8+EP": CUT | EP | {"data_parallel_size": 8},
+    "deepseek-v3-cut, TP8+EP": CUT_FP8 | EP | {"tensor_parallel_size": 8},
+    "deepseek-v3-cut, DP16+EP": CUT_FP8 | EP | {"data_parallel_size": 16},
+    "deepseek-v3-cut, DP16+EP+MTP": CUT_FP8 | EP | MTP | {"data_parallel_size": 16},
+    "glm-5-cut, TP8+EP": EP | {"tensor_parallel_size": 8},
 }
 
 
-def compare(name: str, tokenizer: str) -> dict[str, Any]:
+def compare(name: str, tokenizer: str) -> str:
     given = {"model": str(SHAPES / name.partition(",")[0]), "load_format": "dummy", "tokenizer": tokenizer}
-    options, problems = parse_options(given | CASES[name]), Problems()
-    plan = make_plan(options, None, problems)
-    problems.raise_if_any()
-    assert plan and plan.num_blocks
-    engine, rank = LocalEngine(config := resolve(options)), plan.forecast.rank
-    return {
-        "case": name,
-        "weights_gib": round(rank.sizes.weight_bytes / GIB, 2),
-        "max_model_len": config.max_model_len,
-        "forecast_tokens": plan.num_blocks * options.block_size,
-        "found_tokens": engine.num_blocks * options.block_size,
-        "error_gib": round((plan.num_blocks - engine.num_blocks) * rank.sizes.block_bytes / GIB, 2),
-    }
+    config, board = resolve(parse_options(given | {"max_model_len": 32768} | CASES[name])), StatusBoard()
+    parallel = ParallelState(config.layout.shard(ActorId(TARGET)))
+    parallel.trace = DeviceTrace(board.trace, torch.device(config.device))
+    loaded = load_model(config, config.target, parallel, config.num_speculative_tokens + 1, is_target=True)
+    forecast = MemoryEstimate(config, Hardware.here(config.device)).rank
+    # Any error in the weights' size counts too.
+    found_bytes = loaded.footprint.fixed_bytes - forecast.sizes.weight_bytes
+    return f"{name:<32}forecast {forecast.working_bytes / 2**30:.2f} GiB, found {found_bytes / 2**30:.2f}"
 
 
 def main() -> None:
@@ -49,7 +57,7 @@ def main() -> None:
     parser.add_argument("--case", choices=CASES, help="only this one")
     args = parser.parse_args()
     if args.case:
-        print(json.dumps(compare(args.case, args.tokenizer)))
+        print(compare(args.case, args.tokenizer))
     else:
         # A process each, so that none finds memory that another has left.
         for name in CASES:

@@ -25,7 +25,7 @@ from outrider.engine.execution.model_runner import ModelRunner
 from outrider.engine.messages import NewRequest, PlanEntry, Sampling
 from outrider.engine.startup.memory_estimate import Hardware, MemoryEstimate
 from outrider.engine.startup.resolve import resolve
-from outrider.engine.supervision.board import StatusBoard
+from outrider.engine.supervision.board import Activity, StatusBoard
 from outrider.kernels.device_trace import DeviceTrace
 from outrider.kernels.moe.routing import Routing, route
 from outrider.kernels.trace import COLLECTIVES, Operation
@@ -60,6 +60,7 @@ def load_rank(num_ranks: int, tokenizer: str, layers: int = LAYERS) -> tuple[Eng
     options |= {"data_parallel_size": num_ranks, "enable_expert_parallel": True}
     options |= {"hf_overrides": {"num_hidden_layers": layers, "quantization_config": FP8_BLOCKS}}
     config, board = resolve(parse_options(options)), StatusBoard()
+    board.show(Activity.RUNNING)
     parallel = ParallelState(config.layout.shard(ActorId(TARGET)))
     parallel.trace = DeviceTrace(board.trace, torch.device(config.device))
     loaded = load_model(config, config.target, parallel, query_len=1, is_target=True)
@@ -95,7 +96,8 @@ def traffic(runner: ModelRunner, inputs: list[RequestInput], board: StatusBoard,
     runner.forward(inputs)
     torch.cuda.synchronize()
     count = int(board.trace[COLLECTIVES]) - before
-    parts = [size if kind == Operation.DISPATCH else size // num_ranks for *_, kind, size in board.read().collectives()]
+    lines = board.read().collectives()
+    parts = [size if kind == Operation.DISPATCH else size // num_ranks for *_, kind, size in lines]
     return count, sum(parts[-count:]) * (num_ranks - 1)
 
 

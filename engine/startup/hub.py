@@ -45,6 +45,8 @@ def fetch(
         raise StartupError(f"{name} is not a folder. Name the folder that holds config.json, or a Hugging Face model.")
     try:
         chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored}
+        # Offline, some versions of the client would still ask the Hub for a commit's files.
+        chosen["local_files_only"] = constants.HF_HUB_OFFLINE
         bar = progress_bar_for(name)
         return Path(snapshot_download(name, revision=revision, cache_dir=download_dir, tqdm_class=bar, **chosen))
     except Exception as error:  # the hub's errors share no base class

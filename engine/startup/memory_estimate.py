@@ -20,6 +20,8 @@ from .kv_cache_size import longest_fit, size_kv_cache
 # The indexer scores this many positions at once, in float32.
 _INDEXER_BYTES = 4 * 2**26
 _PROMPT_LOGIT_ROWS = 256
+# cuBLAS's workspaces, and blocks that torch's allocator cannot reuse.
+_OVERHEAD_BYTES = 256 * 2**20
 # NCCL's buffers grow with the GPUs that it reaches over NVLink, to about 2.6 GiB for a group of eight.
 _NCCL_BYTES_PER_PEER, _NVLINK_PEERS = 2**30 // 3, 8
 
@@ -118,15 +120,17 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     graphs = sum(
         _pass_bytes(config, spec, shard, rows, min(rows, config.max_logit_rows)) for rows in config.graph_sizes[-1:]
     )
-    return rope + by_request + kept + eager + graphs
+    return _OVERHEAD_BYTES + rope + by_request + kept + eager + graphs
 
 
 def _pass_bytes(config: EngineConfig, spec: ModelSpec, shard: Shard, num_rows: int, logit_rows: int) -> int:
     # TP ranks all-gather the logits and then reorder them, which makes three copies.
     logit_rows = logit_rows * (3 if shard.tp_size > 1 else 1) + (2 * config.max_requests if config.head else 0)
-    # The residual, a norm's output and two updates, and the same for a head.
-    row_values = (7 if config.head else 4) * spec.hidden_size + _mixer_width(shard.local_spec(spec))
-    num_values = logit_rows * spec.vocab_size + num_rows * row_values + _feed_forward_values(spec, shard, num_rows)
+    # The residual, a norm's output and two updates, and a head's input.
+    states = num_rows * (5 if config.head else 4) * spec.hidden_size
+    # Sublayers and the logits reuse each other's memory.
+    sublayer = max(num_rows * _mixer_width(shard.local_spec(spec)), _feed_forward_values(spec, shard, num_rows))
+    num_values = states + max(sublayer, logit_rows * spec.vocab_size)
     indexer = _INDEXER_BYTES + 8 * num_rows * spec.indexer.top_k if spec.indexer else 0
     return indexer + getattr(torch, config.dtype).itemsize * num_values
 

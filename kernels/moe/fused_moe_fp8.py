@@ -99,10 +99,10 @@ def _choose_blocks(pairs_per_expert: float, is_first: bool) -> Fp8Blocks:
     """Tuned on Hopper. Block sizes do not change the result's bits."""
     if pairs_per_expert > 96:
         return Fp8Blocks(rows=128, columns=128, stages=4, warps=8)
-    if pairs_per_expert > 24:
+    if pairs_per_expert > 32:
         return Fp8Blocks(rows=64, columns=128, stages=3 if is_first else 4)
     if pairs_per_expert > 6:
-        return Fp8Blocks(rows=32, columns=128, stages=3)
+        return Fp8Blocks(rows=32, columns=128, stages=4)
     return Fp8Blocks(rows=16, columns=128, stages=4)
 
 

@@ -64,6 +64,13 @@ def test_offline_a_cache_needs_only_the_files_that_are_read(hub, tmp_path, monke
         assert resolve(options).commits.model == OLD
 
 
+def test_offline_a_cache_needs_no_list_of_the_commits_files(hub, tmp_path, monkeypatch):
+    snapshot_download("a/target", cache_dir=tmp_path)
+    shutil.rmtree(tmp_path / "models--a--target/trees")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve(parse_options({"model": "a/target", "download_dir": tmp_path})).commits.model == OLD
+
+
 @pytest.mark.parametrize(("status", "kind"), [(503, TransientStartupError), (401, StartupError), (404, StartupError)])
 def test_an_outage_may_pass_and_a_refusal_is_final(hub, tmp_path, status, kind):
     hub.status = status

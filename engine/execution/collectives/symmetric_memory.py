@@ -21,12 +21,33 @@ def _all_gather_ints(group: TorchCommunicator, *values: int) -> list[list[int]]:
     return everyones.tolist()
 
 
+class _RenumberedStore(dist.Store):
+    """torch numbers a rendezvous's keys by a counter of the whole process. A new rank's lags a survivor's."""
+
+    def __init__(self, store: dist.Store) -> None:
+        super().__init__()
+        self._store, self._rounds = store, dict[str, int]()
+
+    def _key(self, key: str) -> str:
+        counter, _, rank = key.rpartition("/")
+        return f"symmetric-memory/{self._rounds.setdefault(counter, len(self._rounds))}/{rank}"
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.set(self._key(key), value)
+
+    def get(self, key: str) -> bytes:
+        return self._store.get(self._key(key))
+
+    def wait(self, keys: list[str], *timeout: Any) -> None:
+        self._store.wait(list(map(self._key, keys)))
+
+
 def _on_gpus(group: TorchCommunicator, size_bytes: int) -> tuple[list[Tensor], Any]:
     c10d: Any = torch._C._distributed_c10d
     # Multicast would take memory and time to set up, and these back ends do not use it.
     os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")
-    # torch finds a group by its name, and keeps a counter under that name for good.
-    name, store = uuid.uuid4().hex, dist.PrefixStore("symmetric-memory", group.store)
+    # torch finds a group by its name.
+    name, store = uuid.uuid4().hex, _RenumberedStore(group.store)
     registered = dist.ProcessGroup(store, group.rank, group.size)
     c10d._register_process_group(name, registered)
     try:

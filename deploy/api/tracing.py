@@ -21,7 +21,15 @@ logger = logging.getLogger("ray.serve")
 ID_HEADER = "X-Request-Id"
 LONGEST_LOGGED_ID = 200
 _OPTIONS_THAT_CHANGE_TEXT = (
-    *("model", "tokenizer", "hf_overrides", "batch_invariant", "allow_control_tokens"),
+    *(
+        "model",
+        "tokenizer",
+        "hf_overrides",
+        "batch_invariant",
+        "allow_control_tokens",
+        "all2all_backend",
+        "all_reduce_backend",
+    ),
     *("chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
 )
 

@@ -16,6 +16,8 @@ MIN_CHUNK_TOKENS = 16
 _DECAY = 0.8
 # One pause of a host says nothing about the next step, so a step counts for at most this many times the estimate.
 _MAX_SURPRISE = 3
+# More than any step costs, and still safe to compute with.
+_NO_LIMIT = 1e12
 
 
 class PrefillCost:
@@ -63,7 +65,7 @@ class PrefillTimer:
         was_decoding, self._is_decoding = self._is_decoding, any(each.decode_rows for each in batches)
         if not (was_decoding or self._is_decoding):
             return None
-        return self._limit_s * self._cost / self._prefill_s if self._prefill_s else math.inf
+        return min(_NO_LIMIT, self._limit_s * self._cost / self._prefill_s) if self._prefill_s else _NO_LIMIT
 
 
 class PrefillBudget:
@@ -89,7 +91,7 @@ class PrefillBudget:
     def take(self, start: int, wanted: int, reserved: int = 0) -> int:
         """The size of a prompt's next chunk: at least 1. `reserved` rows are left for other prompts."""
         num_tokens = min(wanted, self._rows_left - reserved)
-        if self._costs and self.max_cost is not None and self.max_cost < math.inf:
+        if self._costs and self.max_cost is not None:
             affordable = self._costs.tokens_within(max(0.0, self.max_cost - self.spent), start)
             num_tokens = min(num_tokens, max(affordable, 0 if self.spent else MIN_CHUNK_TOKENS))
         num_tokens = max(1, num_tokens)

@@ -199,12 +199,10 @@ def _choose_blocks(rows: int, columns: int, is_split: bool) -> Fp8Blocks:
     block_rows = min(64, max(16, triton.next_power_of_2(rows)))
     if columns > 8192 or rows > 256:
         return Fp8Blocks(block_rows, columns=128, stages=4)
+    if rows > 64 and is_split and columns > 4096:
+        return Fp8Blocks(block_rows, columns=128, stages=4)
     if rows > 64:
-        return (
-            Fp8Blocks(block_rows, columns=128, stages=4)
-            if is_split and columns > 4096
-            else Fp8Blocks(block_rows, columns=64, stages=5)
-        )
+        return Fp8Blocks(block_rows, columns=64, stages=5)
     if is_split:
         return Fp8Blocks(block_rows, columns=64, stages=4)
     if rows <= 16:

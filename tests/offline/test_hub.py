@@ -84,6 +84,7 @@ def test_an_outage_may_pass_and_a_refusal_is_final(hub, tmp_path, status, kind):
     [
         ({"quantization": "fp8"}, True),
         ({"load_format": "dummy"}, True),
+        ({"all_reduce_backend": "symm_mem"}, True),
         ({"chat_template": "{{ messages }}"}, True),
         ({"speculative_config": {"method": "suffix"}}, False),
         ({"max_num_seqs": 3}, False),

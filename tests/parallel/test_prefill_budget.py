@@ -90,6 +90,10 @@ def test_a_prompt_advances_under_any_limit(spec):
     assert {tokens for tokens, *_ in run_prompt(spec, max_prefill_step_ms=0.001)[3:-1]} == {MIN_CHUNK_TOKENS}
 
 
+def test_under_a_huge_limit_only_the_graphs_bound_a_chunk(spec):
+    assert {tokens for tokens, *_ in run_prompt(spec, graph_sizes=(1, 1024), max_prefill_step_ms=1e304)[:-1]} == {1024}
+
+
 def test_one_long_pause_does_not_starve_the_prompt(spec):
     usual, paused = (len(run_prompt(spec, graph_sizes=(1, 1024), pause_s=each)) for each in (0, 20))
     assert usual < paused < usual + 5

@@ -107,7 +107,7 @@ class Request(Struct, array_like=True, frozen=True):
     resume_output_ids: list[int] = []  # output that the client already has; generation goes on after it
     wants_lease: bool = False  # prefill only: the prompt's KV cache is kept for a decode engine
     source: KVSource | None = None
-    follows: str = ""  # a request with the same prompt, whose KV transfer this one waits for
+    follows: str = ""  # the first choice of the same prompt, whose prefill or KV transfer this one waits for
     capture: Capture | None = None
     prediction: list[int] = []
     priority: int = 0  # the lowest goes first

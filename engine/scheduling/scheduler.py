@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -278,7 +278,7 @@ class Scheduler(Role):
         if not self._free_indices or (sequence := self._next_waiting()) is None:
             return None
         request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
-        caching = self.config.caches_prefixes and not (sequence.wants_prompt_logprobs or sequence.is_captured)
+        caching = self.config.caches_prefixes and sequence.may_hit_cache
         # The last token is always computed, for its logits.
         hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
         missing = self.config.blocks_for(sequence.slots_after_step(self._depths.lookahead(sequence))) - len(hits)
@@ -302,8 +302,16 @@ class Scheduler(Role):
         return sequence
 
     def _next_waiting(self) -> Sequence | None:
-        queued = chain(self._preempted, self._waiting.values())
+        queued = filterfalse(self._awaits_sibling, chain(self._preempted, self._waiting.values()))
         return min(queued, key=_priority, default=None) if self.config.has_priorities else next(queued, None)
+
+    def _awaits_sibling(self, sequence: Sequence) -> bool:
+        """A prompt's other choices wait for its prefill, and then find it in the prefix cache."""
+        if not (sequence.request.follows and self.config.caches_prefixes and sequence.may_hit_cache):
+            return False
+        return any(
+            each.family == sequence.family and each.is_in_long_prefill for each in reversed(self._running.values())
+        )
 
     def _end_transfer(self, request_id: str, failure: str) -> None:
         if not failure:

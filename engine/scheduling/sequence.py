@@ -5,6 +5,9 @@ import hashlib
 from ..messages import Request
 from .kv_cache.block_pool import block_hash
 
+# Computing fewer again costs less than waiting for a step or two.
+_MIN_SHARED_TOKENS = 64
+
 
 class Sequence:
     def __init__(self, request: Request, block_size: int, has_draft_kv: bool, reply_to: str, salt: str) -> None:
@@ -48,6 +51,21 @@ class Sequence:
     def wants_prompt_logprobs(self) -> bool:
         """Prompt logprobs need every position's logits, so such a request skips the prefix cache."""
         return self.request.logprobs.num_prompt_top >= 0 and len(self.token_ids) == len(self.request.prompt_ids)
+
+    @property
+    def may_hit_cache(self) -> bool:
+        return not (self.wants_prompt_logprobs or self.is_captured)
+
+    @property
+    def family(self) -> str:
+        """Equal for the `n` choices of one prompt."""
+        return self.request.follows or self.request.request_id
+
+    @property
+    def is_in_long_prefill(self) -> bool:
+        """Whether it is computing enough of its prompt to be worth another choice's wait."""
+        num_computed = self.prefill_end - self.num_cached
+        return not self.num_output_steps and num_computed > max(_MIN_SHARED_TOKENS, 2 * self._block_size)
 
     @property
     def prefill_left(self) -> int:

@@ -157,6 +157,7 @@ class Verifier(Role):
         now_s = time.time()
         outputs: dict[str, list[Output]] = defaultdict(list)
         sampled_ids: list[list[int]] = []
+        draft_counts: list[DraftCounts] = []
         finished_indices, predicted_indices = [], set(result.predicted_indices)
         for entry, sampled, num_drafts in zip(plan.entries, result.sampled_ids, result.num_drafts, strict=True):
             request_id = self._request_ids[entry.request_index]
@@ -176,7 +177,7 @@ class Verifier(Role):
                 counts = (num_judged, len(kept) - 1)
                 predicted = counts if entry.request_index in predicted_indices else (0, 0)
                 output = replace(output, draft_counts=DraftCounts(1, *counts, *predicted))
-                self._count_drafts(output.draft_counts)
+                draft_counts.append(output.draft_counts)
             outputs[self._reply_addresses[request_id]].append(output)
             self._count_tokens(state, len(kept), now_s)
             if output.finish_reason:
@@ -184,6 +185,7 @@ class Verifier(Role):
                 finished_indices.append(entry.request_index)
                 self._close(request_id)
 
+        self._count_step(draft_counts, sum(len(output.token_ids) for batch in outputs.values() for output in batch))
         self.send(self.group_peer(SCHEDULER), Commit(self.epoch, result.step, sampled_ids, finished_indices))
         for address, batch in outputs.items():
             self.send(address, Outputs(self.epoch, batch))
@@ -192,11 +194,12 @@ class Verifier(Role):
     def _extend(state: _OpenRequest, sampled: list[int], logprobs: list[PositionLogprobs]) -> Output:
         prompt_logprobs, state.prompt_logprobs = state.prompt_logprobs, []
         # Sampling ignores a NaN in a masked token's logit, but a raw logprob shows it.
-        if any(math.isnan(each.value) for each in prompt_logprobs):
+        if prompt_logprobs and any(math.isnan(each.value) for each in prompt_logprobs):
             sampled = [FAILED]
-        sampled = next(
-            ([*sampled[:index], FAILED] for index, each in enumerate(logprobs) if math.isnan(each.value)), sampled
-        )
+        for index, each in enumerate(logprobs):
+            if math.isnan(each.value):
+                sampled = [*sampled[:index], FAILED]
+                break
         kept, text = state.output.commit(sampled)
         finish_reason, stop_reason = state.output.finish_reason, state.output.stop_reason
         if state.constraint:
@@ -216,12 +219,15 @@ class Verifier(Role):
             offset=state.num_output_tokens,
         )
 
-    def _count_drafts(self, drafts: DraftCounts) -> None:
-        self._metrics.drafts.inc()
-        self._metrics.draft_tokens.inc(drafts.tokens)
-        self._metrics.accepted_tokens.inc(drafts.accepted)
-        for position in range(drafts.accepted):
-            self._metrics.accepted_at[str(position)].inc()
+    def _count_step(self, draft_counts: list[DraftCounts], num_tokens: int) -> None:
+        """Once for a whole step, since each update of a counter takes a lock."""
+        accepted = [each.accepted for each in draft_counts]
+        self._metrics.generation_tokens.inc(num_tokens)
+        self._metrics.drafts.inc(len(draft_counts))
+        self._metrics.draft_tokens.inc(sum(each.tokens for each in draft_counts))
+        self._metrics.accepted_tokens.inc(sum(accepted))
+        for position in range(max(accepted, default=0)):
+            self._metrics.accepted_at[str(position)].inc(sum(count > position for count in accepted))
 
     def _count_tokens(self, state: _OpenRequest, count: int, now_s: float) -> None:
         if state.num_new_tokens:
@@ -234,7 +240,6 @@ class Verifier(Role):
             self._metrics.first_token.observe(max(0.0, now_s - state.request.arrival_time_s))
         state.last_output_s = now_s
         state.num_new_tokens += count
-        self._metrics.generation_tokens.inc(count)
 
     def _count_finish(self, state: _OpenRequest, reason: str, now_s: float) -> None:
         self._metrics.finished[reason].inc()

@@ -6,11 +6,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace as changed
 
 from outrider.engine.config.engine_config import EngineConfig, HeadSource, ModelSource
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import SCHEDULER, TARGET, ActorId
-from outrider.engine.messages import DECODING, Abort, Request, Sampling, Submit
+from outrider.engine.messages import DECODING, Abort, Commit, Request, Sampling, Submit
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.scheduling.kv_cache.block_pool import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
@@ -88,6 +89,22 @@ def test_the_lowest_priority_is_admitted_first_and_preempted_last(monkeypatch):
         scheduler.tick()
     # The oldest gives way too, and comes back last.
     assert joined[:4] == ["9", "-1", "3", "3"] and joined[-1] == "9" and joined.count("-1") == 1
+
+
+def test_a_choice_waits_for_its_siblings_prefill_and_holds_up_nobody():
+    scheduler, plans = make_scheduler(200, max_batch_rows=512)
+    first, other = Request("a", [1] * 100, 110, Sampling(0)), Request("b", [2], 9, Sampling(0))
+    for request in (first, *(changed(first, request_id=f"a-{n}", follows="a") for n in (1, 2)), other):
+        scheduler.deliver(Submit(EPOCH, request, "client"))
+    scheduler.tick()
+    assert [[each.request_id for each in plan.new_requests] for plan in plans] == [["a", "b"], []]
+    # Without the first, another takes its place.
+    scheduler.deliver(Abort(EPOCH, "a"))
+    for step in range(3):
+        scheduler.deliver(Commit(EPOCH, step, [[1] for _ in plans[step].entries], []))
+        scheduler.tick()
+    joined = [[(each.request_id, each.num_cached) for each in plan.new_requests] for plan in plans]
+    assert joined[2:] == [[("a-1", 0)], [], [("a-2", 99 // BLOCK * BLOCK)]]
 
 
 def submit(scheduler, epoch=EPOCH):

@@ -22,6 +22,17 @@ def test_deltas_join_to_the_whole_text_even_for_invalid_bytes(seed):
     assert detokenize(backend, encode("é"), token_ids) == backend.decode(token_ids)
 
 
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("skips_special", [True, False])
+def test_byte_level_tokens_give_the_same_deltas_without_their_context(seed, skips_special):
+    backend, chance = tokenizer().backend_tokenizer, random.Random(seed)
+    token_ids = [*chance.choices(range(VOCAB_SIZE), k=100), *encode("a한🙂 é")]
+    ours, windowed = (Detokenizer(backend, encode("한")[: 1 + seed % 3], skips_special) for _ in range(2))
+    assert not ours._needs_context
+    windowed._needs_context = True
+    assert [ours.add(token) for token in token_ids] == [windowed.add(token) for token in token_ids]
+
+
 def test_a_sentencepiece_tokenizer_keeps_its_spaces_and_bytes():
     pieces = ["<s>", "▁Hello", "▁world", "▁", "<0xED>", "<0x95>", "<0x9C>"]
     backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))

@@ -19,7 +19,7 @@ import torch
 from gpu_floors import Floors, attention_s, prefill_flops
 from harness import serving_by_haproxy, serving_by_proxy
 
-from outrider.deploy.cli.bench.clients import Reply, ask_all
+from outrider.deploy.cli.bench.clients import Endpoint, Reply, ask_all
 from outrider.deploy.cli.bench.server import serving, sum_metrics
 from outrider.engine import SamplingParams
 from outrider.engine.config.options import parse_options
@@ -171,8 +171,8 @@ class Benchmark:
         torch.cuda.empty_cache()
         with tempfile.TemporaryDirectory() as folder, start(TARGET, self._options, Path(folder, "log")) as url:
             for load in ("1", "64", "256"):
-                ask_all(url, bodies(int(load), 16, max_tokens=8), int(load))
-                replies, theirs = ask_all(url, bodies(len(LOADS[load])), int(load)), plain[load]
+                ask_all(Endpoint(url), bodies(int(load), 16, max_tokens=8), int(load))
+                replies, theirs = ask_all(Endpoint(url), bodies(len(LOADS[load])), int(load)), plain[load]
                 print(
                     f"{name}, {load} streams: {rate(replies) / theirs.rate:.3f}x; first token, "
                     f"median {first_token_ms(replies) - theirs.first_ms:+.1f} ms, "

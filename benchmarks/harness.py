@@ -42,7 +42,7 @@ def serving_by_haproxy(model: str, options: dict[str, Any], log: Path) -> Iterat
 
 
 def stream_all(client: httpx.Client, bodies: list[dict[str, Any]], streams: int = 1) -> list[clients.Reply]:
-    return clients.ask_all(str(client.base_url).rstrip("/"), bodies, streams)
+    return clients.ask_all(clients.Endpoint(str(client.base_url).rstrip("/")), bodies, streams)
 
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:

@@ -35,7 +35,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "serve": Command("serve a model on this machine", (Options, ListenSettings)),
     "check": Command("try the flags of serve on a model's config alone", (Options, ListenSettings, CheckSettings)),
-    "bench": Command("compare speculation on and off for a file of prompts", (Options, BenchSettings)),
+    "bench": Command("compare drafters, or running servers, on a file of prompts", (Options, BenchSettings)),
     "capture": Command("save a model's hidden states for a file of prompts", (Options, CaptureSettings)),
     "soak": Command("check a running server under mixed traffic and faults", (SoakSettings,)),
 }

@@ -44,7 +44,8 @@ EXAMPLES = {
   outrider check Qwen/Qwen3-32B -tp 2 --gpu-memory-gib 80
   outrider check deepseek-ai/DeepSeek-V3 -dp 8 -ep --gpu-memory-gib 140 --json""",
     "bench": """
-  outrider bench Qwen/Qwen3-8B prompts.jsonl --spec-method ngram --spec-tokens 4""",
+  outrider bench Qwen/Qwen3-8B prompts.jsonl --spec-method ngram --spec-tokens 4
+  outrider bench Qwen/Qwen3-8B prompts.jsonl --urls http://127.0.0.1:8000 http://127.0.0.1:8001""",
     "capture": """
   outrider capture Qwen/Qwen3-8B prompts.jsonl --output-directory states""",
     "soak": """

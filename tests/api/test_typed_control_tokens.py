@@ -101,6 +101,6 @@ def test_offline_chat(tiny):
 
 def test_bench(tiny):
     settings = BenchSettings(prompts="any", max_tokens=2)
-    prompts, _ = bench._encode([Item(1, TYPED), Item(2, [USER])], parse_options({"model": tiny}), settings)
+    prompts = bench._encode([Item(1, TYPED), Item(2, [USER])], parse_options({"model": tiny}), settings, None)
     assert prompts[0] == prompts[1]
     assert_is_text(prompts[0])

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -17,35 +18,67 @@ class RequestFailed(Exception):
     pass
 
 
+class Endpoint(NamedTuple):
+    url: str
+    model: str | None = None  # a request without one gets Outrider's own
+    api_key: str | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+
 class Reply(NamedTuple):
     token_ids: list[int]
     sent_s: float
     first_s: float
     last_s: float
+    gaps_s: Sequence[float] = ()  # between its events
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Reply:
+class _Choice(msgspec.Struct):
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] = []
+    error: Any = None
+
+
+_EVENTS = msgspec.json.Decoder(_Event)
+
+
+async def _ask(session: aiohttp.ClientSession, endpoint: Endpoint, body: dict[str, Any]) -> Reply:
     token_ids: list[int] = []
     arrivals_s, finish_reason, sent_s = [], None, time.perf_counter()
-    encoded = msgspec.json.encode(body | {"stream": True, "return_token_ids": True})
-    async with session.post(f"{url}/v1/completions", data=encoded) as reply:
+    named = {"model": endpoint.model} if endpoint.model else {}
+    encoded = msgspec.json.encode(body | named | {"stream": True, "return_token_ids": True})
+    async with session.post(f"{endpoint.url}/v1/completions", data=encoded, allow_redirects=False) as reply:
         if reply.status != 200:
             raise RequestFailed(f"it got {reply.status}: {(await reply.text(errors='replace'))[:300]!r}")
         async for line in reply.content:
             if line.startswith(b"data: {"):
-                arrivals_s.append(time.perf_counter())
-                event = msgspec.json.decode(line.removeprefix(b"data: "))
-                if "error" in event:
-                    raise RequestFailed(repr(event["error"]["message"]))
-                token_ids += event["choices"][0]["token_ids"]
-                finish_reason = event["choices"][0]["finish_reason"]
+                event = _EVENTS.decode(line.removeprefix(b"data: "))
+                if event.error:
+                    raise RequestFailed(f"its stream held the error {event.error!r:.300}")
+                for choice in event.choices:
+                    token_ids += choice.token_ids or ()
+                    finish_reason = choice.finish_reason
+                    arrivals_s += [time.perf_counter()] if choice.token_ids else []
     if finish_reason is None:
         raise RequestFailed(f"its stream broke off after {len(token_ids)} tokens")
-    return Reply(token_ids, sent_s, arrivals_s[0], arrivals_s[-1])
+    if not token_ids:
+        raise RequestFailed("its reply had no token ids. The server must support return_token_ids")
+    gaps_s = [later - earlier for earlier, later in pairwise(arrivals_s)]
+    return Reply(token_ids, sent_s, arrivals_s[0], arrivals_s[-1], gaps_s)
 
 
 def ask_all(
-    url: str, bodies: Sequence[dict[str, Any]], concurrency: int, on_reply: Callable[[], object] = lambda: None
+    endpoint: Endpoint,
+    bodies: Sequence[dict[str, Any]],
+    concurrency: int,
+    on_reply: Callable[[], object] = lambda: None,
 ) -> list[Reply]:
     """In the order of `bodies`."""
     replies: dict[int, Reply] = {}
@@ -53,16 +86,19 @@ def ask_all(
 
     async def client(session: aiohttp.ClientSession) -> None:
         for index, body in waiting:
-            replies[index] = await _ask(session, url, body)
+            replies[index] = await _ask(session, endpoint, body)
             on_reply()
 
     async def connect(session: aiohttp.ClientSession) -> None:
-        async with session.get(f"{url}/live") as reply:
+        async with session.get(f"{endpoint.url}/live", allow_redirects=False) as reply:
             await reply.read()
 
     async def run() -> None:
         timeout, connector = aiohttp.ClientTimeout(sock_read=_SILENCE_S), aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout, read_bufsize=_LONGEST_LINE_BYTES) as one:
+        headers = endpoint.headers | {"Content-Type": "application/json"}
+        async with aiohttp.ClientSession(
+            connector=connector, headers=headers, timeout=timeout, read_bufsize=_LONGEST_LINE_BYTES
+        ) as one:
             # Clients keep their connections, so opening them is not timed.
             await asyncio.gather(*(connect(one) for _ in range(concurrency)))
             await asyncio.gather(*(client(one) for _ in range(concurrency)))
@@ -71,4 +107,6 @@ def ask_all(
         asyncio.run(run())
     except (aiohttp.ClientError, TimeoutError) as error:
         raise RequestFailed(f"its connection failed with {error!r}") from None
+    except msgspec.DecodeError as error:
+        raise RequestFailed(f"its stream is not one of completions ({error})") from None
     return [replies[index] for index in range(len(bodies))]

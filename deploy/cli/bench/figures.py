@@ -1,13 +1,22 @@
-"""From timed replies and counters to the figures of one run, and a table of them."""
+"""From a server's timed replies and counters to its figures at one load, and its speed-up over the baseline."""
 
-from collections.abc import Mapping, Sequence
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from .clients import Reply
+from .contenders import Contender
+from .rounds import Turn
 
 _SPECULATION = "vllm:spec_decode_num_"
+_AT_POSITION = f"{_SPECULATION}accepted_tokens_per_pos_total"
+# Student's t at 95%, two-sided, by the fewest degrees of freedom that it holds for.
+_T_VALUES = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
+# Batches shift a little with the pace of their requests.
+_CEILING_SLACK = 1.05
 
 
 @dataclass
@@ -17,64 +26,88 @@ class Latency:
 
 
 @dataclass
+class SpeedUp:
+    ratio: float
+    low: float | None  # of the 95% confidence interval, which takes two rounds
+    high: float | None
+    noise: str | None  # why the ratio should not be trusted
+
+
+@dataclass
 class Run:
+    """Of all rounds together."""
+
+    server: str
     speculation: bool
     concurrency: int
     requests: int
     tokens: int
     tokens_per_second: float
+    round_tokens_per_second: list[float]
     first_token: Latency
     per_token: Latency | None  # without an answer of two tokens
+    inter_token: Latency | None
     drafted_share: float  # of the requests' steps after their first
     acceptance_length: float | None  # of those steps
     acceptance_by_position: list[float]
-    equal_answers: int | None = None  # to those without speculation
+    # Beside the baseline.
+    equal_answers: int | None = None
+    speed_up: SpeedUp | None = None
+
+    @property
+    def tokens_per_step(self) -> float:
+        return 1 + self.drafted_share * ((self.acceptance_length or 1) - 1)
 
 
-def _latency(times_s: list[float]) -> Latency:
-    return Latency(*(1000 * np.percentile(times_s, [50, 99])).tolist())
+def _latency(times_s: list[float]) -> Latency | None:
+    return Latency(*(1000 * np.percentile(times_s, [50, 99])).tolist()) if times_s else None
 
 
-def summarise(replies: Sequence[Reply], concurrency: int, risen: Mapping[str, float], depth: int) -> Run:
-    """`risen` is each metric's increase during the run."""
-    tokens = sum(len(reply.token_ids) for reply in replies)
-    took_s = max(reply.last_s for reply in replies) - min(reply.sent_s for reply in replies)
-    gaps_s = [(each.last_s - each.first_s) / (len(each.token_ids) - 1) for each in replies if len(each.token_ids) > 1]
+def summarise(contender: Contender, concurrency: int, turns: Sequence[Turn]) -> Run:
+    replies, risen = [reply for turn in turns for reply in turn.replies], Counter[str]()
+    for turn in turns:
+        risen.update(turn.risen)
+    tokens = [sum(len(reply.token_ids) for reply in turn.replies) for turn in turns]
+    times_s = [max(each.last_s for each in turn.replies) - min(each.sent_s for each in turn.replies) for turn in turns]
     drafts, accepted = (risen[f"{_SPECULATION}{name}_total"] for name in ("drafts", "accepted_tokens"))
-    by_position = [risen[f"{_SPECULATION}accepted_tokens_per_pos_total{place}"] for place in range(depth)]
+    depth = sum(name.startswith(_AT_POSITION) for name in risen) if contender.depth is None else contender.depth
+    first_token = _latency([reply.first_s - reply.sent_s for reply in replies])
+    assert first_token is not None
+    longer = [reply for reply in replies if len(reply.token_ids) > 1]
     return Run(
+        server=contender.name,
         speculation=depth > 0,
         concurrency=concurrency,
         requests=len(replies),
-        tokens=tokens,
-        tokens_per_second=tokens / took_s,
-        first_token=_latency([reply.first_s - reply.sent_s for reply in replies]),
-        per_token=_latency(gaps_s) if gaps_s else None,
-        drafted_share=drafts / max(1, tokens - len(replies) - accepted),
+        tokens=sum(tokens),
+        tokens_per_second=sum(tokens) / sum(times_s),
+        round_tokens_per_second=[count / took_s for count, took_s in zip(tokens, times_s, strict=True)],
+        first_token=first_token,
+        per_token=_latency([(each.last_s - each.first_s) / (len(each.token_ids) - 1) for each in longer]),
+        inter_token=_latency([gap_s for reply in replies for gap_s in reply.gaps_s]),
+        drafted_share=drafts / max(1, sum(tokens) - len(replies) - accepted),
         acceptance_length=1 + accepted / drafts if drafts else None,
-        acceptance_by_position=[count / max(1, drafts) for count in by_position],
+        acceptance_by_position=[risen[f"{_AT_POSITION}{place}"] / max(1, drafts) for place in range(depth)],
     )
 
 
-def _shown(latency: Latency | None) -> str:
-    return f"{latency.median_ms:.1f} / {latency.p99_ms:.1f}" if latency else "-"
+def speed_up(run: Run, baseline: Run, is_same_engine: bool) -> SpeedUp:
+    """Each round gives one ratio. On the same engine, drafts cannot gain more than the steps that they save."""
+    pairs = zip(run.round_tokens_per_second, baseline.round_tokens_per_second, strict=True)
+    logs = [math.log(ours / theirs) for ours, theirs in pairs]
+    ratio = math.exp(statistics.fmean(logs))
+    low = high = None
+    noise: str | None = "one round cannot show the spread"
+    if len(logs) > 1:
+        t_value = _T_VALUES[max(degrees for degrees in _T_VALUES if degrees < len(logs))]
+        factor = math.exp(t_value * statistics.stdev(logs) / math.sqrt(len(logs)))
+        low, high = ratio / factor, ratio * factor
+        noise = "the rounds differ by more than the servers do" if low <= 1 <= high else None
+    if is_same_engine and ratio > _CEILING_SLACK * run.tokens_per_step:
+        noise = f"its acceptance allows at most {run.tokens_per_step:.2f}x"
+    return SpeedUp(ratio, low, high, noise)
 
 
-def table(plain: Sequence[Run], drafted: Sequence[Run]) -> str:
-    names = "clients|speculation|tokens/s|speed-up|first token, ms|per token, ms|steps drafted|acceptance length|equal"
-    lines = [names.split("|")]
-    for off, on in zip(plain, drafted, strict=True):
-        gain = f"{on.tokens_per_second / off.tokens_per_second:.2f}x"
-        length = f"{on.acceptance_length:.2f}" if on.acceptance_length else "-"
-        drafting = [f"{on.drafted_share:.0%}", length, f"{on.equal_answers}/{on.requests}"]
-        for run, name, speed_up, rest in ((off, "off", "", [""] * 3), (on, "on", gain, drafting)):
-            times = (_shown(run.first_token), _shown(run.per_token))
-            lines.append([str(run.concurrency), name, f"{run.tokens_per_second:.1f}", speed_up, *times, *rest])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = ["  ".join(map(str.rjust, line, widths)).rstrip() for line in lines]
-    text.append("\nLatencies are median / 99th percentile. Acceptance by position:")
-    for run in drafted:
-        text.append(
-            f"{run.concurrency:>{widths[0]}}  " + " ".join(f"{each:.2f}" for each in run.acceptance_by_position)
-        )
-    return "\n".join(text)
+def count_equal(turns: Sequence[Turn], baseline: Sequence[Turn]) -> int:
+    pairs = (zip(ours.replies, theirs.replies, strict=True) for ours, theirs in zip(turns, baseline, strict=True))
+    return sum(ours.token_ids == theirs.token_ids for each in pairs for ours, theirs in each)

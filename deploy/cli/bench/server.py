@@ -33,14 +33,17 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
             yield f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
 
 
-def _get(url: str) -> str:
-    with _WITHOUT_PROXY.open(url, timeout=60) as reply:
+def get(url: str, headers: Mapping[str, str] | None = None) -> str:
+    request = urllib.request.Request(url)
+    for name, value in (headers or {}).items():
+        request.add_unredirected_header(name, value)
+    with _WITHOUT_PROXY.open(request, timeout=60) as reply:
         return reply.read().decode()
 
 
 def _is_healthy(url: str) -> bool:
     with suppress(OSError):
-        _get(f"{url}/health")
+        get(f"{url}/health")
         return True
     return False
 
@@ -84,7 +87,3 @@ def sum_metrics(text: str) -> dict[str, float]:
         name = sample.name + sample.labels.get("position", "")
         values[name] = values.get(name, 0) + sample.value
     return values
-
-
-def read_metrics(url: str) -> dict[str, float]:
-    return sum_metrics(_get(f"{url}/metrics"))

@@ -1,24 +1,14 @@
 """The flags of `outrider soak`."""
 
-from typing import Annotated
-from urllib.parse import urlsplit
-
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ....engine.config.api_keys import ApiKeys
 from ....engine.config.validation.schema import OptionSchema
-
-
-def _root_of(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError(f"{url[:200]!r} is no address like http://127.0.0.1:8000.")
-    # OpenAI's clients are given the address with /v1, and so people paste that.
-    return url.rstrip("/").removesuffix("/v1")
+from ..addresses import ServerUrl
 
 
 class SoakSettings(OptionSchema):
-    url: Annotated[str, AfterValidator(_root_of)] = Field(description="the server, such as http://127.0.0.1:8000")
+    url: ServerUrl = Field(description="the server, such as http://127.0.0.1:8000")
     api_key: ApiKeys = Field([], description="the server's key, or keys of several tenants (default: VLLM_API_KEY)")
     duration: PositiveFloat = Field(600, description="seconds after which no new round begins")
     max_requests: PositiveInt = Field(1_000_000, description="the most requests, without those that check them")

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -50,6 +50,11 @@ def _model_card(endpoint: Endpoint, names: list[str]) -> dict[str, Any]:
         ) from None
 
 
+@contextmanager
+def _running_server(endpoint: Endpoint) -> Iterator[Endpoint]:
+    yield endpoint
+
+
 def running_servers(options: Options, settings: BenchSettings) -> Lineup:
     if unread := [*sorted(options.model_fields_set - _READ_FOR_URLS), *["drafters"] * bool(settings.drafters)]:
         raise StartupError(
@@ -61,7 +66,7 @@ def running_servers(options: Options, settings: BenchSettings) -> Lineup:
     contenders, limits = [], []
     for url, key in zip(settings.urls, keys * len(settings.urls), strict=False):
         card = _model_card(Endpoint(url, api_key=key), options.served_model_name)
-        contenders.append(Contender(url, partial(nullcontext[Endpoint], Endpoint(url, card["id"], key))))
+        contenders.append(Contender(url, partial(_running_server, Endpoint(url, card["id"], key))))
         limits += [limit] if isinstance(limit := card.get("max_model_len"), int) else []
     return Lineup(_numbered(contenders), options.served_model_name[0], min(limits, default=None))
 

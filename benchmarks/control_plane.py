@@ -143,9 +143,11 @@ def main() -> None:
         "device": "cpu",
     }
     given |= {"max_num_seqs": args.requests, "max_model_len": 8192, "enable_expert_parallel": True}
+    # Every request must be decoding once the warm-up steps are over.
+    given["max_prefill_step_ms"] = 1e6
     given |= {"speculative_config": {"method": "ngram", "num_speculative_tokens": DEPTH}}
     given["speculative_config"]["enable_adaptive_verification"] = False
-    for dp_size in args.dp_ranks:
+    for dp_size in args.groups:
         config = replace(resolve(parse_options({**given, "data_parallel_size": dp_size})), max_batch_rows=8192)
         runs = [measure(config, args.steps) for _ in range(args.repeats)]
         medians = {role: statistics.median(run[role] for run in runs) for role in sorted(runs[0])}

@@ -1,14 +1,20 @@
 """Packed rows and the symmetric-memory kernels, against their twins. Plain tensors stand in for other ranks' memory."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from outrider.kernels.collectives import all_reduce, barrier, routed_reads
 from outrider.kernels.collectives.packed_rows import PackedRows, RowFormat, pack_rows_torch, pack_rows_triton
 from outrider.kernels.linear.fp8_gemm import quantize_rows_torch
-from outrider.kernels.linear.fp8_matrix import FP8, as_dtype
-from outrider.kernels.moe.routing import NO_EXPERT, RoutingRule
-from tests.support.tensors import DEVICE, DTYPES, ON_GPU, ints, randn, routed
+from outrider.kernels.linear.fp8_matrix import FP8, as_dtype, stack_experts
+from outrider.kernels.moe.fused_moe import ExpertWeights, fused_experts_triton
+from outrider.kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
+from outrider.kernels.moe.pair_sums import sum_pairs_triton
+from outrider.kernels.moe.routing import NO_EXPERT, RoutingRule, list_pairs_triton
+from tests.kernel.test_fp8_gemm import fp8_matrix
+from tests.support.tensors import DEVICE, DTYPES, ON_GPU, ints, randn, routed, summed
 
 RULE, WIDTH = RoutingRule(3, False, 1, 1, True, 1.0), 264
 EXPERTS = (range(2), range(2, 5), range(5, 16))
@@ -30,6 +36,25 @@ def test_packed_rows_unpack_to_what_was_sent(pack_rows, dtype, sent):
     assert out.topk_ids.tolist() == routing.topk_ids[own].tolist() + [[NO_EXPERT] * 3] * (4 - len(own))
     assert torch.equal(out.weights[: len(own)], routing.weights[own])
     assert torch.equal(as_dtype(out.rows, torch.float32)[: len(own)], as_dtype(rows, torch.float32)[own])
+
+
+@pytest.mark.parametrize("is_fp8", [True, False])
+def test_the_experts_read_packed_rows_where_they_are(is_fp8):
+    dtype, local = DTYPES[-1], range(2, 5)
+    shapes = ((256, 256), (256, 128))
+    weights = ExpertWeights(*(stack_experts((fp8_matrix(*s, "block", e) for e in local), 3, dtype) for s in shapes))
+    rows, experts = quantize_rows_torch(randn(20, 256)), partial(fused_experts_fp8_triton, weights, 6, dtype)
+    if not is_fp8:
+        rows = rows.dequantized(dtype)
+        experts = partial(fused_experts_triton, ExpertWeights(*(each.dequantized(dtype) for each in weights)), 6)
+    routing, packed = (
+        routed(randn(20, 6), RULE, local=local),
+        empty_rows(20, RowFormat(3, 256, FP8 if is_fp8 else dtype)),
+    )
+    pack_rows_triton(TAG, rows, routing, range(20), packed)
+    listed = list_pairs_triton(packed.topk_ids, packed.weights, local)
+    ours = summed(experts(packed.rows, listed), listed, local, sum_pairs_triton)
+    assert ours.any() and torch.equal(ours, summed(experts(rows, routing), routing, local, sum_pairs_triton))
 
 
 def test_an_fp8_row_of_deepseek_takes_half_the_bytes():

@@ -26,7 +26,7 @@ from tests.support.engines import generate_counted, make_llm, mixed_batch, token
 from tests.support.fp8 import FORMS, by_block, compressed, save_fp8
 from tests.support.head_references import import_reference
 from tests.support.heads import TAPS, edit_config, edit_weights, save_random_eagle3, save_random_mtp
-from tests.support.threaded import layout
+from tests.support.threaded import SYMMETRIC, layout
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -97,6 +97,17 @@ def test_only_the_rows_rounding_parts_them_from_the_twin(name, form, tmp_path, m
     fp8, twin = save_wide(name, form, tmp_path)
     assert_logits_match(make_llm(fp8, device="cpu"), twin, monkeypatch, 2e-4)
     assert unrounded
+
+
+@pytest.mark.parametrize("backends", [{}, SYMMETRIC], ids=["default", "symmetric"])
+def test_rows_cross_between_ranks_in_fp8(tmp_path, monkeypatch, backends):
+    monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda *_: True)
+    sent, pack_rows = set(), experts.pack_rows
+    monkeypatch.setattr(experts, "pack_rows", lambda *args: sent.add(args[-1].format.dtype) or pack_rows(*args))
+    # A sum of two experts has no order. Any other difference in the last bit could flip a rounding to FP8.
+    model = save_wide("glm", "block", tmp_path, num_experts_per_tok=2)[0]
+    assert_equals_one_rank(layout(dp=2, ep=True) | backends, model, batch_invariant=True)
+    assert sent == {torch.float8_e4m3fn}
 
 
 def test_ranks_multiply_their_own_blocks(tmp_path, unrounded):

@@ -37,6 +37,11 @@ class _KVBudget(NamedTuple):
         return max(0, int(self.budget_bytes // self.block_bytes))
 
 
+def affordable_blocks(config: EngineConfig, footprints: list[MemoryFootprint]) -> int:
+    """For each of the models on one device, within `gpu_memory_utilization`."""
+    return _KVBudget.left_by(config, footprints).affordable
+
+
 def _chosen_blocks(config: EngineConfig, room: _KVBudget) -> int | None:
     options = config.options
     if options.kv_cache_memory_bytes:

@@ -24,7 +24,6 @@ _READ_FOR_URLS = {
     *("trust_remote_code", "chat_template", "chat_template_content_format", "default_chat_template_kwargs"),
     *("allow_control_tokens", "api_key"),
 }
-_DEFAULT_SHARE = {"cuda": 0.9, "cpu": 0.5}
 
 
 class Contender(NamedTuple):
@@ -43,7 +42,7 @@ class Lineup(NamedTuple):
 def _model_card(endpoint: Endpoint, names: list[str]) -> dict[str, Any]:
     try:
         cards = json.loads(get(f"{endpoint.url}/v1/models", endpoint.headers))["data"]
-        return next((card for card in cards if card["id"] in names), {"id": cards[0]["id"], **cards[0]})
+        return next((card for card in cards if card["id"] in names), cards[0])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StartupError(
             f"option urls: cannot list the models of {endpoint.url} ({first_line(error)}). Check it, and api_key."
@@ -88,18 +87,13 @@ def _own_server(given: dict[str, Any], log: Path) -> Iterator[Endpoint]:
 
 def _blocks_together(configs: list["EngineConfig"]) -> int:
     """The KV blocks that each server can have while all of them share the device."""
-    from ....engine.startup.kv_cache_size import GPU_RESERVE_BYTES
+    from ....engine.startup.kv_cache_size import affordable_blocks
     from ....engine.startup.memory_estimate import Hardware, MemoryEstimate
 
     first, hardware = configs[0], Hardware.here(configs[0].device)
     models = [each for config in configs for each in MemoryEstimate(config, hardware).footprints()]
-    fixed_bytes = sum(each.fixed_bytes for each in models)
-    share = first.options.gpu_memory_utilization or _DEFAULT_SHARE[first.device]
-    if first.device == "cuda":
-        left_bytes = share * hardware.total_bytes - fixed_bytes - GPU_RESERVE_BYTES * len(models)
-    else:
-        left_bytes = share * (hardware.free_bytes - fixed_bytes)
-    return int(left_bytes // sum(each.block_bytes for each in models))
+    free_bytes = hardware.free_bytes - sum(each.fixed_bytes for each in models)
+    return affordable_blocks(first, [each._replace(free_bytes=free_bytes) for each in models])
 
 
 class OwnServers:

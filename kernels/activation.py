@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import pdl
 from .dispatch import by_device
 
 
@@ -23,6 +24,7 @@ def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    pdl.launch_next_and_wait()
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=inside)
@@ -31,7 +33,7 @@ def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
 def silu_mul_triton(gate_up: Tensor) -> Tensor:
     rows, width, block = gate_up.shape[0], gate_up.shape[1] // 2, 1024
     out = gate_up.new_empty(rows, width)
-    _silu_mul[(rows, triton.cdiv(width, block))](gate_up, out, WIDTH=width, BLOCK=block)
+    _silu_mul[(rows, triton.cdiv(width, block))](gate_up, out, width, block, launch_pdl=pdl.has_pdl(out.device))
     return out
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import pdl
 from .activation import sigmoid_torch
 from .dispatch import by_device
 
@@ -33,8 +34,9 @@ def _add_rms_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
     scale = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
+    pdl.launch_next_and_wait()
+    x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
         stored = x.to(residual.dtype.element_ty)
@@ -49,7 +51,9 @@ def add_rms_norm_triton(residual: Tensor, update: Tensor | None, weight: Tensor,
     out = torch.empty_like(residual)
     block = triton.next_power_of_2(width)
     warps = max(1, min(16, block // 512))
-    _add_rms_norm[(rows,)](residual, update, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
+    _add_rms_norm[(rows,)](
+        residual, update, weight, out, eps, width, block, num_warps=warps, launch_pdl=pdl.has_pdl(out.device)
+    )
     return out
 
 
@@ -76,6 +80,7 @@ def _gated_norm(
 ) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     columns, inside = tl.program_id(1) * WIDTH + dims, dims < WIDTH
+    pdl.launch_next_and_wait()
     group = tl.load(x + row * GROUPS * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     gate_value = tl.load(gate + row * GATE_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
     gate_value = gate_value * tl.sigmoid(gate_value) if SILU else tl.sigmoid(gate_value)
@@ -88,10 +93,8 @@ def _gated_norm(
 
 
 def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool, is_silu: bool) -> Tensor:
-    out = torch.empty_like(x)
-    _gated_norm[(len(x), len(weight))](
-        x, gate, weight, out, eps, gate.stride(0), gates_first, is_silu, *weight.shape, num_warps=1
-    )
+    out, sizes = torch.empty_like(x), (gate.stride(0), gates_first, is_silu, *weight.shape)
+    _gated_norm[(len(x), len(weight))](x, gate, weight, out, eps, *sizes, num_warps=1, launch_pdl=pdl.has_pdl(x.device))
     return out
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..dispatch import by_device
 from ..norm import rms_norm_torch
 from .metadata import AttentionMetadata, LayerCache
@@ -59,6 +60,7 @@ def _cache_latent(
     ROTARY: tl.constexpr,
     RANK: tl.constexpr,
 ) -> None:
+    pdl.launch_next_and_wait()
     row = tl.program_id(0).to(tl.int64)
     angles = cos_sin + tl.load(positions + row).to(tl.int64) * ROTARY
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
@@ -91,6 +93,7 @@ def cache_latent_triton(
         heads,
         rotary,
         len(norm.weight),
+        launch_pdl=pdl.has_pdl(out.device),
     )
     return out
 

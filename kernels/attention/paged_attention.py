@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..dispatch import by_device, is_hopper
 from .metadata import AttentionMetadata, LayerCache, Tiling
 
@@ -135,6 +136,7 @@ def _attention_kernel(
     SPAN: tl.constexpr,
     SERIAL_SPLITS: tl.constexpr,
 ) -> None:
+    pdl.launch_next_and_wait()
     # A prefill's later tiles have more to read, so they start first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     length = tl.load(tile_lengths + tile)
@@ -231,6 +233,7 @@ def _merge_splits(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
+    pdl.launch_next_and_wait()
     head = tl.program_id(0).to(tl.int64)
     splits = tl.arange(0, BLOCK_SPLITS)
     dims = tl.arange(0, BLOCK_DIM)
@@ -343,6 +346,7 @@ def paged_attention_triton(
         SERIAL_SPLITS=_INVARIANT_SPLITS if is_invariant and num_splits == 1 else 1,
         num_warps=launch.warps,
         num_stages=launch.stages,
+        launch_pdl=pdl.has_pdl(out.device),
     )
     if num_splits > 1 and is_invariant:
         _merge_in_order[(rows * heads,)](parts, lse_parts, out, num_splits, value_dim, block_value, num_warps=1)
@@ -355,6 +359,7 @@ def paged_attention_triton(
             HEAD_DIM=value_dim,
             BLOCK_SPLITS=triton.next_power_of_2(_MAX_MLA_SPLITS if is_latent else _MAX_SPLITS),
             BLOCK_DIM=block_value,
+            launch_pdl=pdl.has_pdl(out.device),
         )
     return out
 

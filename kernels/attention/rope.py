@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..dispatch import by_device
 from ..norm import rms_norm_torch
 from .metadata import AttentionMetadata, LayerCache
@@ -68,6 +69,7 @@ def _rope_and_cache(
     head = tl.where(is_query, kv_head * GROUP + member, member * KV_HEADS + kv_head)
     inside = (member < GROUP + 2) & (dims < HALF)
     source = qkv + (row * (GROUP + 2) * KV_HEADS + head) * HEAD_DIM + dims
+    pdl.launch_next_and_wait()
     raw_low = tl.load(source, mask=inside, other=0.0)
     raw_high = tl.load(source + HALF, mask=inside, other=0.0)
     low = raw_low.to(tl.float32)
@@ -116,6 +118,7 @@ def rope_and_cache_triton(
         BLOCK_HEADS=triton.next_power_of_2(group + 2),
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
         num_warps=2,
+        launch_pdl=pdl.has_pdl(qkv.device),
     )
     return queries
 

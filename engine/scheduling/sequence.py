@@ -1,12 +1,15 @@
 """What the scheduler knows of one request."""
 
-import hashlib
+from array import array
+from collections.abc import Iterator
+from hashlib import sha256
 
 from ..messages import Request
-from .kv_cache.block_pool import block_hash
 
 # Computing fewer again costs less than waiting for a step or two.
 _MIN_SHARED_TOKENS = 64
+# Enough to spread the cost of a call, and few enough that little is hashed beyond a prefix cache miss.
+_BLOCKS_HASHED_AT_ONCE = 64
 
 
 class Sequence:
@@ -22,7 +25,7 @@ class Sequence:
         self.is_captured = False
         self._block_size = block_size
         # A request that needs the draft model's KV must not hit blocks that lack it.
-        self._root_hash = hashlib.sha256(bytes([has_draft_kv]) + salt.encode()).digest()
+        self._root_hash = sha256(bytes([has_draft_kv]) + salt.encode()).digest()
         self._hashes: list[bytes] = []
         self.take_index(-1, [])
 
@@ -40,12 +43,22 @@ class Sequence:
         self.min_in_flight = 0
         self.max_in_flight = 0
 
-    def hashes(self, num_blocks: int) -> list[bytes]:
-        size = self._block_size
-        for index in range(len(self._hashes), num_blocks):
-            parent = self._hashes[-1] if index else self._root_hash
-            self._hashes.append(block_hash(parent, self.token_ids[index * size : (index + 1) * size]))
-        return self._hashes[:num_blocks]
+    def hashes(self, num_blocks: int) -> Iterator[bytes]:
+        """Lazily, so that a prompt's first step waits only for the hashes of its cached blocks."""
+        for start in range(0, num_blocks, _BLOCKS_HASHED_AT_ONCE):
+            end = min(start + _BLOCKS_HASHED_AT_ONCE, num_blocks)
+            yield from self.hash_blocks(end)[start:end]
+
+    def hash_blocks(self, num_blocks: int) -> list[bytes]:
+        """The hashes so far, which cover at least `num_blocks`."""
+        hashes, size = self._hashes, self._block_size
+        # Python fills an unsigned array four times faster than a signed one.
+        tokens = array("I", self.token_ids[len(hashes) * size : num_blocks * size])
+        packed, size_bytes = tokens.tobytes(), size * tokens.itemsize
+        digest = hashes[-1] if hashes else self._root_hash
+        for start in range(0, len(packed), size_bytes):
+            hashes.append(digest := sha256(digest + packed[start : start + size_bytes]).digest())
+        return hashes
 
     @property
     def wants_prompt_logprobs(self) -> bool:

@@ -73,7 +73,7 @@ def test_a_follower_holds_the_blocks_that_can_be_hit(seed, monkeypatch, tmp_path
     def hash_of(tokens, cache_salt):
         salt = scheduler._prefix_cache.resets.salt_for(cache_salt)
         sequence = Sequence(Request("", tokens, 99, Sampling(0)), BLOCK, False, "", salt)
-        return sequence.hashes(len(tokens) // BLOCK)[-1]
+        return sequence.hash_blocks(len(tokens) // BLOCK)[-1]
 
     monkeypatch.setattr(EventPublisher, "publish", follow)
     engine = Engine(ON | {"endpoint": f"ipc://{tmp_path}/e"}, seed)

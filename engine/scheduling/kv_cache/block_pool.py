@@ -1,14 +1,8 @@
 """The pool of KV blocks, and the prefix cache over it."""
 
-import hashlib
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-
-
-def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
 
 
 class BlockPool:
@@ -35,7 +29,7 @@ class BlockPool:
         return blocks
 
     def count_unreferenced(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._cached for block in blocks)
+        return sum(map(self._cached.__contains__, blocks))
 
     def add_refs(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -43,8 +37,10 @@ class BlockPool:
             self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def allocate(self, count: int) -> list[int]:
+        if not count:
+            return []
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
-        self.add_refs(blocks)
+        self._ref_counts.update(dict.fromkeys(blocks, 1))
         return blocks
 
     def _evict(self) -> int:

@@ -27,7 +27,7 @@ class PrefixCache:
         """Caches the full blocks among the request's first `num_computed` tokens."""
         num_full = num_computed // self._block_size
         if self._is_on and num_full > sequence.num_cached_blocks:
-            hashes, indices = sequence.hashes(num_full), range(sequence.num_cached_blocks, num_full)
+            hashes, indices = sequence.hash_blocks(num_full), range(sequence.num_cached_blocks, num_full)
             new = [index for index in indices if self._pool.cache_block(sequence.blocks[index], hashes[index])]
             sequence.num_cached_blocks = num_full
             if self._events:

@@ -6,7 +6,9 @@ import time
 import uuid
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Annotated, Any
 
+import msgspec
 from msgspec.structs import replace
 
 from ...kernels.sampling.limits import MAX_BAD_WORD_TOKENS
@@ -26,6 +28,15 @@ _PREDICTED_CHARS_PER_TOKEN = 8
 _REMEMBERED_GRAMMARS = 256
 
 
+def conforms(given: object, kind: Any) -> bool:
+    """Checks a long list several times faster than a loop in Python."""
+    try:
+        msgspec.convert(given, kind)
+    except msgspec.ValidationError:
+        return False
+    return True
+
+
 class RequestFactory:
     def __init__(self, config: EngineConfig, checks_grammars: bool = True) -> None:
         """A server checks grammars itself, in a pool."""
@@ -35,6 +46,7 @@ class RequestFactory:
         self._compile_grammar = lru_cache(_REMEMBERED_GRAMMARS)(checker.compile) if checks_grammars else None
         self._config = config
         self._vocab_size = config.target.spec.vocab_size
+        self._token_ids = list[Annotated[int, msgspec.Meta(ge=0, lt=self._vocab_size)]]
         self._seeds = random.Random(config.options.seed)
         # Separate from the seeds' generator, so that capture changes no output.
         self._capture_chance = random.Random(None if config.options.seed is None else f"capture {config.options.seed}")
@@ -135,6 +147,8 @@ class RequestFactory:
         return len(prompt_ids) + min(wanted, room)
 
     def check_tokens(self, token_ids: Iterable[int], param: str) -> None:
+        if not token_ids or conforms(token_ids, self._token_ids):
+            return
         for token in token_ids:
             if not isinstance(token, int) or not 0 <= token < self._vocab_size:
                 raise RequestError(

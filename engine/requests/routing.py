@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import accumulate, count
+from operator import xor
 from typing import NamedTuple
 
 from ..messages import Request
@@ -24,10 +26,10 @@ class Prefix(NamedTuple):
 
     @classmethod
     def of(cls, request: Request, block_size: int) -> "Prefix":
-        tokens, hashes = request.prompt_ids + request.resume_output_ids, [hash(request.cache_salt)]
-        for end in range(block_size, len(tokens), block_size):
-            hashes.append(hash((hashes[-1], *tokens[end - block_size : end])))
-        return cls(len(tokens), hashes[1:])
+        tokens = request.prompt_ids + request.resume_output_ids
+        # Each block is hashed with its salted position, so a running XOR stands for a prefix and needs no Python loop.
+        blocks = zip(count(hash(request.cache_salt)), *[iter(tokens[:-1])] * block_size)
+        return cls(len(tokens), list(accumulate(map(hash, blocks), xor)))
 
 
 class Router:

@@ -67,3 +67,11 @@ def test_only_a_prefix_that_can_be_cached_counts(salt, num_blocks, dp_rank):
     router, prefix = Router(range(2), 16, num_blocks), list(range(100))
     router.note_output(router.place(prefix_of(prefix)), is_last=True)
     assert router.place(prefix_of(prefix, salt)).dp_rank == dp_rank
+
+
+def test_a_blocks_hash_stands_for_all_the_tokens_up_to_its_end():
+    one, two, three = ([token] * 16 for token in range(3))
+    prompts = [one + two + three, two + one + three, one + one + three, two + two + three]
+    assert len({prefix_of([*prompt, 9]).block_hashes[2] for prompt in prompts}) == 4
+    # The last token is always computed, so its block cannot be a hit.
+    assert prefix_of(prompts[0]).block_hashes == prefix_of([*prompts[0], 9]).block_hashes[:2]

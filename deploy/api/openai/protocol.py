@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from ....engine.config.validation.schema import FieldError, ListOf
+from ....engine.requests.factory import conforms
 from ....engine.requests.params import (
     MAX_GRAMMAR_CHARACTERS,
     JsonSchema,
@@ -138,7 +139,7 @@ def _as_batch(prompt: Any) -> Any:
 
 def as_token_ids(given: Any, validate: Callable[[Any], Any]) -> Any:
     """Validation would copy a long prompt twice."""
-    return given if isinstance(given, list) and set(map(type, given)) == {int} else validate(given)
+    return given if isinstance(given, list) and given and conforms(given, list[int]) else validate(given)
 
 
 Prompt = StrictStr | Annotated[ListOf[StrictInt], WrapValidator(as_token_ids)]

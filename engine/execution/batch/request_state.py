@@ -1,5 +1,6 @@
 """The persistent batch: each running request's block table and progress, on the device."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,9 +38,10 @@ class RequestState:
                 blocks += entry.new_blocks
                 self._num_blocks[entry.request_index] += len(entry.new_blocks)
         if blocks:
-            self.block_table.view(-1).index_copy_(
-                0, to_device(places, torch.int64, self._device), to_device(blocks, torch.int32, self._device)
-            )
+            # torch converts a long list several times more slowly than `array` does.
+            staged = pinned_for(self._device, torch.frombuffer(array("L", places + blocks), dtype=torch.int64))
+            indices, values = staged.to(self._device, non_blocking=True).view(2, -1)
+            self.block_table.view(-1).index_copy_(0, indices, values.int())
 
     def _add_requests(self, new_requests: Sequence[NewRequest]) -> None:
         request_indices = to_device(

@@ -11,6 +11,7 @@ from ...engine.text.control_marks import PromptText
 from ...engine.text.prompt_thinking import ThinkingHint
 from ...engine.text.prompts import PromptEncoder
 from .openai.protocol import BatchChatBody, ChatBody, CompletionBody, GenerationBody
+from .piece_encoder import PieceEncoder
 
 # A text with more characters than this for each token of the context hardly ever fits, so it is counted first.
 _USUAL_MOST_CHARS = 8
@@ -25,6 +26,7 @@ class Prompter:
         self.vocabulary, self.check_token_ids = self._factory.vocabulary, self._factory.check_tokens
         self.thinking = self._factory.thinking
         self._max_characters = config.max_model_len * encoder.longest_token_chars
+        self._pieces = PieceEncoder(encoder.tokenizer.backend_tokenizer, str(encoder.tokenizer.chat_template))
 
     def _render(self, body: ChatBody, check: Callable[[str], None] | None) -> PromptText:
         effort = body.reasoning_effort
@@ -46,6 +48,8 @@ class Prompter:
 
     def _encode(self, prompt: PromptText, add_special_tokens: bool) -> list[int]:
         self._check_length(prompt.text)
+        if prompt.masked is None and not add_special_tokens:
+            return self._pieces.encode(prompt.text)
         return self._encoder.encode_prompt(prompt, add_special_tokens)
 
     def _check_length(self, text: str) -> None:

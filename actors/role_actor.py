@@ -1,7 +1,6 @@
 """The Ray actor that hosts a role. Ray only starts and stops it. Steps arrive over ZeroMQ."""
 
 import asyncio
-import gc
 import os
 import sys
 import threading
@@ -19,7 +18,7 @@ from prometheus_client import Metric
 from ..engine.config.commits import Commits
 from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options
-from ..engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, TRANSFER, ActorId
+from ..engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, TRANSFER, VERIFIER, ActorId
 from ..engine.logs import configure_logs
 from ..engine.messages import KVSource, Message
 from ..engine.role import DEVICE_POLL_S, Epoch, MemoryFootprint, RoleContext
@@ -31,6 +30,7 @@ from ..engine.supervision.faults import Fault
 from ..engine.transfer.messages import PeerMessage
 from ..models.errors import PeerLost
 from .channel import Address, Inbox, Outbox
+from .collector import collect_less_often, freeze_heap
 from .folders import SocketFolder
 from .placement import Device
 from .side_channel import SideChannel
@@ -127,9 +127,9 @@ class RoleActor:
             show_compiles(self._board)
         role = create_role(config, RoleContext(self._actor_id, self._send, self._board))
         footprint, self._role = role.load(), role
-        # A full collection would otherwise walk all of torch's objects between two steps.
-        gc.collect()
-        gc.freeze()
+        freeze_heap()
+        if self._actor_id.role in (SCHEDULER, VERIFIER):
+            collect_less_often()
         self._board.show(Activity.CONNECTING)
         return footprint
 

@@ -1,7 +1,6 @@
 """The Serve application. A `serve run` YAML names it as `import_path: outrider.deploy.app:build`."""
 
 import asyncio
-import gc
 import logging
 import os
 import tempfile
@@ -16,13 +15,16 @@ import ray
 from prometheus_client import Metric
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve._private import constants as serve_settings
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ..actors.client.endpoint import EngineDown
 from ..actors.client.engine_client import EngineClient
+from ..actors.client.pacing import PROXY_EVENTS_PER_S
 from ..actors.client.prefill_decode import PrefillDecodeProxy
+from ..actors.collector import collect_less_often, freeze_heap
 from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..engine.config.api_keys import keys_in_force
 from ..engine.config.engine_config import EngineConfig
@@ -71,6 +73,11 @@ class OwnPort(NamedTuple):
 
 def _node_addresses() -> list[str]:
     return [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]]
+
+
+def _writes_to_haproxy() -> bool:
+    """Whether events go straight to its sockets. By default, Serve queues them for a loop on another thread."""
+    return serve_settings.RAY_SERVE_ENABLE_HA_PROXY and not serve_settings.RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD
 
 
 async def _connect(client: EngineClient) -> None:
@@ -148,9 +155,8 @@ class Ingress:
         except Exception as error:  # whatever it is, clients are told
             self._front.failure = str(error) or repr(error)
             raise
-        # A full collection would otherwise walk all of transformers' objects while streams wait.
-        gc.collect()
-        gc.freeze()
+        freeze_heap()
+        collect_less_often()
 
     async def _await_answer(self, ask: Callable[[], Awaitable[T | None]]) -> T:
         """Keeps waiting after a failed start, which an update of only the model's deployment may fix."""
@@ -174,8 +180,9 @@ class Ingress:
         files = await self._await_answer(next(iter(self._deployments.values())).tokenizer_files)
         prompter = Prompter(config, await asyncio.to_thread(load_tokenizer, files))
         place = (ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
+        max_events_per_s = None if self._is_alone or _writes_to_haproxy() else PROXY_EVENTS_PER_S
         for each in self._deployments.values():
-            self._clients.append(EngineClient(each.locate, each.options.block_size, *place))
+            self._clients.append(EngineClient(each.locate, each.options.block_size, *place, max_events_per_s))
             await _connect(self._clients[-1])
         decode, *prefill = self._clients
         client = PrefillDecodeProxy(prefill[0], decode, config.transfer.recomputes) if prefill else decode

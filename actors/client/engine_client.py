@@ -52,12 +52,14 @@ _CULPRIT = "this request brought the engine down several times, also when tried 
 
 
 class EngineClient:
-    def __init__(self, locate: Locate, block_size: int, node_id: str, host: str) -> None:
+    def __init__(
+        self, locate: Locate, block_size: int, node_id: str, host: str, max_events_per_s: float | None = None
+    ) -> None:
         self._locate, self._block_size, self._node_id = locate, block_size, node_id
         self._clock, self._folder = asyncio.get_running_loop().time, SocketFolder()
         self._inbox = Inbox(self._folder.path / "ingress")
         self._address = Address(node_id, self._inbox.local_address, self._inbox.open_to_network(host))
-        self._outbox, self._pacer = Outbox(), Pacer()
+        self._outbox, self._pacer = Outbox(), Pacer(max_events_per_s)
         self._streams: dict[str, Stream] = {}  # unfinished
         self._groups: dict[str, LockstepGroup] = {}
         self._departed: list[LockstepGroup] = []
@@ -98,7 +100,7 @@ class EngineClient:
         """Yields lists of (index, output). Outputs that pile up while the caller is busy are merged.
 
         An empty list is a keep-alive. Closing the generator aborts the unfinished requests. Requests in `held` wait for
-        `proceed`. With `is_paced`, all outputs but the first and the last are rate-limited.
+        `proceed`. With `is_paced`, all outputs but the first and the last wait for a turn.
         """
         wake = asyncio.Event()
         streams = dict(enumerate(Stream(each, wake, dp_rank, each.request_id in held, is_paced) for each in requests))
@@ -169,18 +171,29 @@ class EngineClient:
         candidates = [each for each in candidates if dp_rank is None or dp_rank in each.endpoint.dp_ranks]
         if stream.is_held or not candidates:
             return
-        prefix, chosen = Prefix.of(request, self._block_size), candidates[0]
-        if candidates[1:]:
+        self._place(stream, request, candidates, dp_rank)
+        # A lease is used once, so a resumed request recomputes its prompt.
+        stream.request, stream.has_source = replace(stream.request, source=None), request.source is not None
+
+    def _place(self, stream: Stream, request: Request, candidates: list[LockstepGroup], dp_rank: int | None) -> None:
+        def send(rank: int) -> None:
+            submit = Submit(chosen.endpoint.epoch, request, self._reply_address(chosen, rank), has_heartbeat=True)
+            self._send(chosen, rank, submit)
+
+        chosen, *others = candidates
+        ranks = chosen.endpoint.dp_ranks if dp_rank is None else [dp_rank]
+        # With nothing to choose, the engine starts while the prompt is hashed for later choices.
+        if not (has_choice := bool(others or ranks[1:])):
+            send(ranks[0])
+        prefix = Prefix.of(request, self._block_size)
+        if others:
             chosen = min(
                 candidates, key=lambda each: (each.endpoint.is_draining, each.router.cost(prefix), each.last_turn)
             )
         stream.group, chosen.last_turn = chosen, next(self._turns)
         stream.placement = chosen.router.place(prefix, dp_rank)
-        dp_rank = stream.placement.dp_rank
-        reply_to = self._reply_address(chosen, dp_rank)
-        self._send(chosen, dp_rank, Submit(chosen.endpoint.epoch, request, reply_to, has_heartbeat=True))
-        # A lease is used once, so a resumed request recomputes its prompt.
-        stream.request, stream.has_source = replace(stream.request, source=None), request.source is not None
+        if has_choice:
+            send(stream.placement.dp_rank)
 
     def _cancel_in_engine(self, stream: Stream) -> None:
         if stream.group and stream.placement:
@@ -217,6 +230,8 @@ class EngineClient:
                     self._finish(stream)
 
     def _stream_of(self, engine_id: str) -> Stream | None:
+        if (stream := self._streams.get(engine_id)) and not stream.num_cancels:
+            return stream
         stream = self._streams.get(request_id_of(engine_id))
         return stream if stream and stream.engine_id == engine_id else None
 
@@ -227,15 +242,16 @@ class EngineClient:
     def _take(self, stream: Stream, output: Output) -> None:
         if stream.group and stream.placement:
             stream.group.heard_s = self._clock()
-            stream.group.router.note_output(stream.placement, is_last=False)
             if not stream.num_outputs:
+                stream.group.router.note_output(stream.placement, is_last=False)
                 output = replace(output, origin=Origin(stream.group.endpoint.replica, stream.placement.dp_rank))
+        awaits_turn = stream.unread is not None
         stream.add(output)
         if not output.finish_reason:
-            if stream.is_paced and stream.num_outputs > 1:
-                self._pacer.set_in_turn(stream.wake)
-            else:
+            if not stream.is_paced or stream.num_outputs == 1:
                 stream.wake.set()
+            elif not awaits_turn:
+                self._pacer.set_in_turn(stream.wake)
         elif stream.request.wants_lease and output.token_ids and output.finish_reason != "error" and not stream.lease:
             stream.awaits_lease = True
         else:

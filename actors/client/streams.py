@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ...engine.messages import KVSource, Output, Request, merge_outputs
+from ...engine.messages import KVSource, Output, Request
 from ...engine.requests.routing import Placement, Router
 from .endpoint import Endpoint
 
@@ -25,7 +25,41 @@ class LockstepGroup:
         return self.answers and self.endpoint.is_ready
 
 
-@dataclass
+class _Backlog:
+    """Merges outputs as `merge_outputs` does, but as they come.
+
+    Kept whole, they would reach the garbage collector's oldest generation, and its passes would stall every stream.
+    """
+
+    __slots__ = ("_draft_counts", "_first", "_last", "_logprobs", "_origin", "_texts", "_token_ids")
+
+    def __init__(self, first: Output) -> None:
+        self._first = self._last = first
+        self._token_ids, self._texts, self._logprobs = first.token_ids.copy(), [first.text], first.logprobs.copy()
+        self._draft_counts, self._origin = first.draft_counts, first.origin
+
+    def add(self, output: Output) -> None:
+        self._last, self._origin = output, output.origin or self._origin
+        self._token_ids += output.token_ids
+        self._texts.append(output.text)
+        self._logprobs += output.logprobs
+        if output.draft_counts.steps:
+            self._draft_counts += output.draft_counts
+
+    def merged(self) -> Output:
+        return replace(
+            self._last,
+            token_ids=self._token_ids,
+            text="".join(self._texts),
+            logprobs=self._logprobs,
+            prompt_logprobs=self._first.prompt_logprobs,
+            draft_counts=self._draft_counts,
+            offset=self._first.offset,
+            origin=self._origin,
+        )
+
+
+@dataclass(slots=True)
 class Stream:
     request: Request
     wake: asyncio.Event
@@ -37,7 +71,7 @@ class Stream:
     num_cancels: int = 0
     received_ids: list[int] = field(default_factory=list)
     num_cached_tokens: int = 0
-    unread: list[Output] = field(default_factory=list)
+    unread: Output | _Backlog | None = None
     has_source: bool = False  # as it was last sent
     lease: KVSource | None = None
     awaits_lease: bool = False  # it has all its tokens, and waits only for the lease
@@ -56,14 +90,20 @@ class Stream:
         if not self.received_ids:
             self.num_cached_tokens = output.num_cached_tokens
         self.received_ids += output.token_ids
-        self.unread.append(output)
+        if self.unread is None:
+            self.unread = output
+        else:
+            if isinstance(self.unread, Output):
+                self.unread = _Backlog(self.unread)
+            self.unread.add(output)
         self.num_outputs += 1
         self.is_quiet = False
 
     def read(self) -> Output:
-        """All unread output. Merging only now keeps the cost linear when a reader stalls."""
-        output = merge_outputs(self.unread) if self.unread[1:] else self.unread[0]
-        self.unread = []
+        assert self.unread is not None
+        output, self.unread = self.unread if isinstance(self.unread, Output) else self.unread.merged(), None
+        if not (self.num_cancels or output.finish_reason) and output.num_cached_tokens == self.num_cached_tokens:
+            return output
         lease = self.lease if output.finish_reason else None
         return replace(
             output, request_id=self.request.request_id, num_cached_tokens=self.num_cached_tokens, source=lease

@@ -149,8 +149,11 @@ class Generation:
                 sent_s = time.monotonic()
                 async for batch in batches:
                     for index, output in batch:
-                        run = self._runner(len(output.logprobs) + len(output.prompt_logprobs) > _INLINE_LOGPROBS)
-                        if events := await run(reply.stream_part, index, output):
+                        if len(output.logprobs) + len(output.prompt_logprobs) > _INLINE_LOGPROBS:
+                            events = await self.in_thread(reply.stream_part, index, output)
+                        else:
+                            events = reply.stream_part(index, output)
+                        if events:
                             sent_s = time.monotonic()
                             yield events
                     if not batch or time.monotonic() - sent_s > _LONGEST_SILENCE_S:

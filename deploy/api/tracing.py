@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from importlib import metadata
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -66,10 +66,10 @@ def echo_request_id(application: ASGIApp) -> ASGIApp:
         if not (request_id := Headers(scope=scope).get(ID_HEADER)):
             MutableHeaders(scope=scope)[ID_HEADER] = request_id = str(uuid.uuid4())
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode("latin-1"))]
-            await send(message)
+            return send(message)
 
         await application(scope, receive, send_with_id)
 

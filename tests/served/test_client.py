@@ -1,16 +1,29 @@
 """The ingress's link, against a scripted engine."""
 
 import asyncio
+import gc
 from contextlib import aclosing
 
 import pytest
+from msgspec.structs import replace
 
 from outrider.actors.channel import Address, Inbox, Outbox
 from outrider.actors.client import engine_client as client_module
 from outrider.actors.client import streams
 from outrider.actors.client.endpoint import Endpoint, EngineDown
 from outrider.actors.client.engine_client import EngineClient
-from outrider.engine.messages import Abort, Heartbeat, Origin, Output, Outputs, Request, Sampling
+from outrider.engine.messages import (
+    Abort,
+    DraftCounts,
+    Heartbeat,
+    Origin,
+    Output,
+    Outputs,
+    PositionLogprobs,
+    Request,
+    Sampling,
+    merge_outputs,
+)
 from outrider.engine.supervision.crashes import BisectionState
 
 REQUEST = Request("a", [1], 9, Sampling(0))
@@ -193,17 +206,38 @@ def test_a_gap_in_the_outputs_resumes_the_request_under_a_new_id(run):
     run(scenario)
 
 
-def test_a_stalled_readers_outputs_are_merged_once(run, monkeypatch):
-    merged, merge = [], streams.merge_outputs
-    monkeypatch.setattr(streams, "merge_outputs", lambda outputs: merged.append(len(outputs)) or merge(outputs))
+def test_unread_outputs_merge_in_every_field_and_stay_unchanged():
+    def make_outputs():
+        scores = [PositionLogprobs(-token, 1, [], []) for token in range(4)]
+        outputs = [Output("a", [n], str(n), logprobs=[scores[n]], offset=3 + n) for n in range(4)]
+        changes = [
+            {"prompt_logprobs": scores[:2], "origin": Origin("first", 0), "draft_counts": DraftCounts(1, 3, 2)},
+            {"origin": Origin("second", 1)},
+            {"draft_counts": DraftCounts(1, 2, 1, 2, 1)},
+            {"finish_reason": "stop", "stop_reason": 3},
+        ]
+        return [replace(output, **change) for output, change in zip(outputs, changes, strict=True)]
+
+    stream, outputs = streams.Stream(REQUEST, asyncio.Event(), None, False, True), make_outputs()
+    for count in (1, 4, 2):
+        for output in outputs[:count]:
+            stream.add(output)
+        assert stream.read() == merge_outputs(outputs[:count])
+    assert outputs == make_outputs()
+
+
+def test_a_stalled_readers_outputs_are_merged_and_not_kept(run):
+    def count_outputs():
+        return sum(isinstance(each, Output) for each in gc.get_objects())
 
     async def scenario(engine, stream, say):
+        num_before = count_outputs()
         for token in range(6, 20_006):
             say(1, token)
         while len(engine.client._streams["a"].received_ids) <= 20_000:
             await asyncio.sleep(0.01)
+        assert count_outputs() <= num_before + 2
         assert (await anext(stream))[0][1].token_ids == list(range(6, 20_006))
-        assert merged == [20_000]
 
     run(scenario)
 

@@ -13,6 +13,7 @@ def server(scripted, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_SERVE_ENABLE_HA_PROXY", "1")
         patch.setenv("RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S", "3600")
+        patch.setenv("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "0")
         patch.setenv("RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "0")
         patch.setenv("RAY_SERVE_HAPROXY_LOG_TARGET", "stderr")
         with serve_run(scripted, {"num_gpu_blocks_override": 4096}, tmp_path_factory.mktemp("server")) as started:

@@ -25,6 +25,7 @@ class AnswerParser:
         self._early = EarlyCalls(own, tools, texts[2]) if texts and own and tools else None
         tags = ANSWER_TAGS.get(options.reasoning_parser or "")
         self._unwrapper = tags and AnswerUnwrapper(*tags, own.openers if own else ())
+        self.is_plain = not (self._splitter or self._tools or self._unwrapper)  # the whole text is the answer
         self._num_calls, self._without_id = 0, deque[tuple[str, int]]()
 
     @property
@@ -46,6 +47,8 @@ class AnswerParser:
         return secrets.token_hex(12)[:length] if length else f"{prefix}_{secrets.token_hex(12)}"
 
     def add(self, output: Output) -> list[Piece]:
+        if self.is_plain:
+            return [Piece("content", output.text)] if output.text else []
         is_last, is_cut_short = output.finish_reason is not None, self._is_cut_short(output)
         split = self._splitter.split(output.text, is_last) if self._splitter else Split(answer=output.text)
         parts = Parts(split.thinking, self._unwrapper.add(split.answer, is_last) if self._unwrapper else split.answer)

@@ -171,7 +171,11 @@ class ChatReply(_ChoicesReply[ChatBody]):
         return [CustomCalls(self._custom_names) for _ in self.requests]
 
     def _message(self, index: int, output: Output) -> Json:
-        parser, message, calls = self._parsers[index], {"content": ""}, list[Json]()
+        parser = self._parsers[index]
+        if parser.is_plain:
+            return {"content": output.text}
+        message = {"content": ""}
+        calls: list[Json] = []
         for kind, text in parser.add(output):
             if kind == "call":
                 function = {"name": text, "arguments": ""}

@@ -131,6 +131,8 @@ class Listener:
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Cancels the route when its client disconnects, as Serve does."""
+        # From this version on, Starlette starts no task group of its own to watch each stream for a disconnect.
+        scope["asgi"] = {**scope["asgi"], "spec_version": "2.4"}
         body: asyncio.Queue[Message] = asyncio.Queue(1)
         answering = asyncio.ensure_future(self._application(scope, body.get, send))
 

@@ -1,7 +1,7 @@
 """The middleware before every route: request counters, the log of refusals, and CORS."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -29,11 +29,11 @@ def _observed(app: ASGIApp) -> ASGIApp:
     async def observing(scope: Scope, receive: Receive, send: Send) -> None:
         began_s, status = time.monotonic(), 0
 
-        async def send_and_note(message: Message) -> None:
+        def send_and_note(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-            await send(message)
+            return send(message)
 
         try:
             await app(scope, receive, send_and_note)

@@ -5,8 +5,10 @@ from functools import partial
 
 import torch
 
+from outrider.kernels.attention.backends.triton_paged import TritonAttention
 from outrider.kernels.attention.metadata import AttentionMetadata, LayerCache
-from outrider.kernels.attention.paged_attention import choose_tiling, paged_attention
+from outrider.kernels.attention.tiling import Tiles, gqa_tiling
+from outrider.kernels.dispatch import is_hopper
 
 LAYERS, HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 32, 8, 128, 16
 LAYER_MATRICES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -56,10 +58,9 @@ def attention_s(context: int) -> float:
     """Of all layers, for one row, over shuffled blocks."""
     ints = partial(torch.tensor, dtype=torch.int32, device="cuda")
     table = torch.randperm(context // BLOCK_SIZE, device="cuda").int()[None]
-    tiling = choose_tiling(1, 1, HEADS // KV_HEADS, KV_HEADS, torch.bfloat16)
-    batch = AttentionMetadata(
-        ints([0]), ints([context - 1]), ints([0]), ints([0]), ints([1]), table, BLOCK_SIZE, tiling
-    )
+    tiling = gqa_tiling(1, HEADS, KV_HEADS, HEAD_DIM, torch.bfloat16, is_hopper(table.device))
+    backend = TritonAttention([Tiles(ints([0]), ints([1]), tiling)])
+    batch = AttentionMetadata(ints([0]), ints([context - 1]), ints([0]), table, BLOCK_SIZE, backend)
     caches = [LayerCache(*randn(2, context, KV_HEADS, HEAD_DIM)) for _ in range(LAYERS)]
     queries = randn(1, HEADS, HEAD_DIM)
-    return replay_s(lambda: [paged_attention(queries, cache, batch, None) for cache in caches])
+    return replay_s(lambda: [batch.backend.attend(queries, cache, batch) for cache in caches])

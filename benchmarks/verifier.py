@@ -67,7 +67,7 @@ class OurCall:
             request_index: list(range(request_index * RUN_ROWS, (request_index + 1) * RUN_ROWS))
             for request_index in range(requests)
         }
-        self._planned = PlannedRows(*torch.from_numpy(stage_rows(inputs, rows, 1, requests)[0]).to(device)[:4])
+        self._planned = PlannedRows(*torch.from_numpy(stage_rows(inputs, rows, requests)).to(device)[:4])
         *run_fields, self._mask_indices = torch.from_numpy(
             stage_runs(inputs, rows, lines if "mask" in options else {})
         ).to(device)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from . import pdl
 from .dispatch import by_device
@@ -20,14 +21,24 @@ def silu_mul_torch(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
+def load_activated(
+    x: tl.tensor, row: tl.tensor, dims: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """Some of a row in float32. With `GATED` they are of its `silu_mul`, and rounded as that is."""
+    line = x + row * (2 * WIDTH if GATED else WIDTH) + dims
+    values = tl.load(line, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    if GATED:
+        up = tl.load(line + WIDTH, mask=dims < WIDTH, other=0.0).to(tl.float32)
+        values = (values * tl.sigmoid(values) * up).to(x.dtype.element_ty).to(tl.float32)
+    return values
+
+
+@triton.jit
 def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    pdl.launch_next_and_wait()
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=inside)
+    pdl.wait_and_launch_next()
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = load_activated(gate_up, row, dims, WIDTH, True)
+    tl.store(out + row * WIDTH + dims, values.to(out.dtype.element_ty), mask=dims < WIDTH)
 
 
 def silu_mul_triton(gate_up: Tensor) -> Tensor:
@@ -45,5 +56,36 @@ def activate(x: Tensor, is_gated: bool) -> Tensor:
     return silu_mul(x) if is_gated else x.relu_().square_()
 
 
-def apply_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return x.mul_(sigmoid_torch(gate.float()) if gate.is_cpu else gate.sigmoid())
+def apply_gate_torch(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+    """Multiplies `x` in place by the sigmoid of `gate`, which may have one column, and then adds `addend`."""
+    x.mul_(sigmoid_torch(gate.float()))
+    return x if addend is None else x.add_(addend)
+
+
+@triton.jit
+def _apply_gate(
+    x: tl.tensor, gate: tl.tensor, addend: tl.tensor, WIDTH: tl.constexpr, GATES: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    pdl.wait_and_launch_next()
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places, inside = row * WIDTH + dims, dims < WIDTH
+    logits = tl.load(gate + row) if GATES == 1 else tl.load(gate + places, mask=inside, other=0.0)
+    # The same bits as torch's separate operations, on which stored seeds depend. The interpreter has no libdevice.
+    negated = -logits.to(tl.float32)
+    power = libdevice.exp(negated) if tl.target_info.is_cuda() else tl.exp(negated)
+    share = tl.div_rn(1.0, 1 + power).to(logits.dtype)
+    values = (tl.load(x + places, mask=inside).to(tl.float32) * share.to(tl.float32)).to(logits.dtype)
+    if addend is not None:
+        values = (values.to(tl.float32) + tl.load(addend + places, mask=inside).to(tl.float32)).to(logits.dtype)
+    tl.store(x + places, values, mask=inside)
+
+
+def apply_gate_triton(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+    (rows, width), block = x.shape, 1024
+    _apply_gate[(rows, triton.cdiv(width, block))](
+        x, gate, addend, width, gate.shape[1], block, enable_fp_fusion=False, launch_pdl=pdl.has_pdl(x.device)
+    )
+    return x
+
+
+apply_gate = by_device(apply_gate_triton, apply_gate_torch)

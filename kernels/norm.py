@@ -35,7 +35,7 @@ def _add_rms_norm(
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
-    pdl.launch_next_and_wait()
+    pdl.wait_and_launch_next()
     x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
@@ -80,7 +80,7 @@ def _gated_norm(
 ) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     columns, inside = tl.program_id(1) * WIDTH + dims, dims < WIDTH
-    pdl.launch_next_and_wait()
+    pdl.wait_and_launch_next()
     group = tl.load(x + row * GROUPS * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
     gate_value = tl.load(gate + row * GATE_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
     gate_value = gate_value * tl.sigmoid(gate_value) if SILU else tl.sigmoid(gate_value)

@@ -1,7 +1,10 @@
 """Programmatic dependent launch (PDL): from Hopper on, a kernel can start while the one before it still runs.
 
-A kernel that is launched with `launch_pdl` must call `wait` in every program, before it writes anything and before it
-reads anything but weights. So a kernel that has ended has outlasted all those before it.
+A kernel with `launch_pdl` must `wait` before it writes, and before it reads what the kernels just before it wrote. At
+least one of its programs must wait, so that a kernel that has ended has outlasted all those before it.
+
+Before the wait it may read what was written before the last ordinary launch, such as the embedding's. That covers the
+weights and the pass's metadata.
 """
 
 from functools import cache
@@ -32,6 +35,20 @@ def wait() -> None:
 
 
 @triton.jit
-def launch_next_and_wait() -> None:
-    launch_next()
+def wait_and_launch_next() -> None:
+    """A GEMM that starts sooner is spread unevenly over busy SMs. Only a single row's GEMV gains from that."""
+    if tl.num_programs(0) == 1:
+        launch_next()
     wait()
+    launch_next()
+
+
+@triton.jit
+def _nothing() -> None:
+    pass
+
+
+def fence(device: torch.device) -> None:
+    """An ordinary launch, so that later kernels may read all earlier results before their wait."""
+    if has_pdl(device):
+        _nothing[(1,)](num_warps=1)

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.attention.metadata import AttentionMetadata
-from .layers.block import Block, Caches, scaled
+from .layers.block import Block, Caches, iter_caches, scaled
 from .layers.norm import ResidualNorm
 from .layers.rotary import rope_table
 from .layers.vocabulary import Embedding, LMHead, load_vocab_shard
@@ -19,6 +20,13 @@ from .weights.checkpoint import Checkpoint, ShapeRecorder, Weights
 from .weights.fp8 import holds, open_source
 
 _LM_HEAD = "lm_head.weight"
+
+
+class LastLayerRows(NamedTuple):
+    """The only rows that go through the last layer, once all have written their KV."""
+
+    rows: Tensor
+    batch: AttentionMetadata  # of those rows
 
 
 class Decoder:
@@ -42,9 +50,14 @@ class Decoder:
         return self._head(scaled(hidden, self._spec.logits_scale))
 
     def __call__(
-        self, tokens: Tensor, caches: Caches, batch: AttentionMetadata, aux_states: Mapping[int, Tensor]
+        self,
+        tokens: Tensor,
+        caches: Caches,
+        batch: AttentionMetadata,
+        aux_states: Mapping[int, Tensor],
+        last: LastLayerRows | None = None,
     ) -> Tensor:
-        """[rows] token ids to [rows, hidden] states, after the final norm.
+        """[rows] token ids to [rows, hidden] states, after the final norm. With `last`, only its rows are returned.
 
         Each buffer in `aux_states` gets the hidden states that enter its layer. The final norm counts as one more
         layer.
@@ -53,6 +66,12 @@ class Decoder:
         if 0 in aux_states:
             aux_states[0].copy_(residual)
         for next_layer, block in enumerate(self._blocks, 1):
+            if last and next_layer == len(self._blocks):
+                cache = next(caches["attention"])
+                block.fill_cache(residual, cache, batch, update)
+                residual, update, caches, batch = residual[last.rows], None, iter_caches([cache]), last.batch
+                if not len(residual):
+                    return residual
             update = block(residual, update, caches, batch)
             self.parallel.heartbeat()
             if next_layer in aux_states:

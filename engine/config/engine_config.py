@@ -19,6 +19,10 @@ from .transfer import CompatibilityProfile, TransferOptions
 MAX_DECODE_QUERY_LEN = 65
 MAX_GRAPH_ROWS = 1024
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
+# With fewer rows, expanding MLA's latents costs more than it saves.
+MIN_EXPANDED_ROWS = 128
+# With this many attention scores it saves about 0.3 ms a layer, which is what launching a layer's kernels takes.
+_EAGER_SCORES = 2**26
 DEFAULT_NUM_SEQS = 256
 # A draft model's first pass of a step may also take the previous step's last draft.
 DRAFT_QUERY_LEN = 2
@@ -146,6 +150,18 @@ class EngineConfig:
 
     def fits_graph(self, num_rows: int) -> bool:
         return bool(self.graph_sizes) and num_rows <= self.graph_sizes[-1]
+
+    @property
+    def suits_cudnn(self) -> bool:
+        """Whether the target's long prefill chunks may use cuDNN's attention."""
+        is_16_bits = self.device == "cuda" and self.dtype != "float32"
+        return is_16_bits and not (self.options.batch_invariant or self.target.spec.indexer)
+
+    def is_faster_eager(self, start: int, num_rows: int) -> bool:
+        """Whether a prefill chunk should leave the CUDA graphs, in which MLA can only use its slower absorbed form."""
+        if num_rows < MIN_EXPANDED_ROWS or not (self.suits_cudnn and self.target.spec.latent):
+            return False
+        return self.target.spec.num_heads // self.layout.tp_size * num_rows * (start + num_rows // 2) >= _EAGER_SCORES
 
     def max_draft_rows(self, num_requests: int) -> int:
         """The most drafts in a step at an adaptive depth.

@@ -17,7 +17,8 @@ from ...models.heads.head import HeadPass, run_head
 from ...models.heads.loading import load_head, open_head_weights
 from ..config.engine_config import EngineConfig
 from ..messages import StepHeader
-from .batch.inputs import EXTEND_FIELDS, DeviceTable, RequestInput, stage_drafting, stage_extend
+from .batch.attention import AttentionBuilder, BackendFactory
+from .batch.inputs import DeviceTable, RequestInput, stage_drafting, stage_next_tokens
 from .batch.request_state import RequestState
 from .batch.shapes import PassShape, PassShapes
 from .cuda_graphs import GraphSet
@@ -48,7 +49,7 @@ class HeadRunner:
         self._head = load_head(
             self._spec, open_head_weights(*config.head, self._dtype, device, target.parallel), target
         )
-        self._attention = target.parallel.shard.local_spec(self._spec.blocks)
+        self._local_spec = target.parallel.shard.local_spec(self._spec.blocks)
         self._bounds = HeadBounds(
             config.options.block_size, self._spec.blocks.max_positions, request_state.padding_index
         )
@@ -58,12 +59,12 @@ class HeadRunner:
         rows, width, vocab_size = config.max_batch_rows, self._spec.blocks.hidden_size, config.target.spec.vocab_size
         max_drafting = config.padded_size(config.max_requests)
         ints, floats = (partial(torch.zeros, dtype=each, device=device) for each in (torch.int32, self._dtype))
-        self._extend_table = DeviceTable(EXTEND_FIELDS, rows, device)
+        self._next_tokens = DeviceTable(1, rows, device)
         self._drafting_table = DeviceTable(2, max_drafting, device)
         self._model_inputs = ModelInputs(ints(rows), ints(rows), ints(rows))
         self._last_accepted_of = ints(rows).long()
         self._is_live, self._sampled = ints(max_drafting), ints(max_drafting)
-        self._tile_starts = torch.arange(max_drafting, dtype=torch.int32, device=device)
+        self._row_numbers = torch.arange(max_drafting, dtype=torch.int32, device=device)
         # By request, at its last accepted token: the first stage's state for logits, and each stage's fed-back state.
         self._last_logit_states = floats(request_state.padding_index + 1, width)
         self._last_states = floats(self._spec.num_stages, request_state.padding_index + 1, width)
@@ -72,23 +73,25 @@ class HeadRunner:
         self._full_vocab_logits = floats(0 if self._head.target_ids is None else max_drafting, vocab_size).fill_(
             -math.inf
         )
+        self._attention = AttentionBuilder(config, self._local_spec, self._last_states)
         # The extend pass is tiled for the deepest drafts only, since it is a small part of a step.
-        self._shapes = PassShapes(config, self._attention, self._last_states, [config.num_speculative_tokens + 1])
+        self._shapes = PassShapes(config, self._attention, [config.num_speculative_tokens + 1])
         self.draft_logits = None
         if config.speculation.uses_ratio_rule and target.parallel.is_leader:
             shape = (request_state.padding_index + 1, config.num_speculative_tokens)
             self.draft_logits = DraftLogits(floats(*shape, vocab_size), ints(shape))
 
     def allocate(self, num_blocks: int) -> None:
-        self.cache = new_cache(self._attention, num_blocks * self._bounds.block_size, self._dtype, self._device)
+        self.cache = new_cache(self._local_spec, num_blocks * self._bounds.block_size, self._dtype, self._device)
 
     def capture(self, graphs: GraphSet, rows: TargetRows) -> None:
         """`rows` is a dummy batch of one graph size."""
         size = len(rows.states)
-        self._extend_table.upload(stage_extend([], size, 1)[0])
+        self._next_tokens.upload(stage_next_tokens([], size))
         for shape in self._shapes.of_graphs(size):
+            backend = self._attention.stage([], shape.attention, is_graph=True)
             for kind in ("extend", "fill") if self._can_only_fill else ("extend",):
-                graphs.capture((kind, shape), partial(self._extend, rows, shape, shape.max_tiles, kind == "fill"))
+                graphs.capture((kind, shape), partial(self._extend, rows, shape, backend, kind == "fill"))
         if size <= len(self._sampled):
             self._drafting_table.upload(stage_drafting([], size, self._request_state.padding_index))
             for key, work in dict(
@@ -106,12 +109,12 @@ class HeadRunner:
     ) -> None:
         """Launches the extend pass. Call it after the target has accepted its drafts."""
         only_fills, shape = self._can_only_fill and not is_drafting, self._shapes.choose(inputs, header)
-        table, num_tiles = stage_extend(inputs, shape.num_rows, shape.tiling.tile_rows)
-        self._extend_table.upload(table)
+        self._next_tokens.upload(stage_next_tokens(inputs, shape.num_rows))
+        backend = self._attention.stage(inputs, shape.attention, header.use_graph)
         if graphs:
             graphs.replay(("fill" if only_fills else "extend", shape))
         else:
-            self._extend(rows, shape, num_tiles, only_fills)
+            self._extend(rows, shape, backend, only_fills)
 
     def draft_passes(
         self, inputs: Sequence[RequestInput], depth: int, size: int, graphs: GraphSet | None
@@ -138,29 +141,26 @@ class HeadRunner:
         stage: int,
         states: Tensor,
         rows: TargetRows | DraftingRows,
-        tiles: Sequence[Tensor],
-        shape: PassShape,
+        backend: BackendFactory,
+        ep_rows: int = 0,
     ) -> tuple[Tensor, Tensor, HeadPass]:
         tokens, positions, slot_mapping = (field[: len(states)] for field in self._model_inputs)
-        tile_starts, tile_lengths = tiles
         batch = AttentionMetadata(
             request_indices=rows.request_indices,
             positions=positions,
             slot_mapping=slot_mapping,
-            tile_starts=tile_starts,
-            tile_lengths=tile_lengths,
             block_table=self._request_state.block_table,
             block_size=self._bounds.block_size,
-            tiling=shape.tiling,
+            backend=backend(),
             first_position=stage + 1,
             is_live=rows.is_live,
-            ep_rows=shape.ep_rows,
+            ep_rows=ep_rows,
         )
         return tokens, states, HeadPass(stage, self.cache, batch)
 
-    def _extend(self, target: TargetRows, shape: PassShape, num_tiles: int, only_fills: bool) -> None:
+    def _extend(self, target: TargetRows, shape: PassShape, backend: BackendFactory, only_fills: bool) -> None:
         size = len(target.states)
-        next_tokens, *tiles = self._extend_table.fields(size)
+        (next_tokens,) = self._next_tokens.fields(size)
         rows = ExtendRows(
             target.request_indices, target.positions, target.slot_mapping, next_tokens, self._last_accepted_of[:size]
         )
@@ -168,7 +168,7 @@ class HeadRunner:
         prepare_extend(self._request_state.block_table, self._bounds, rows, self._request_state.progress, out)
         states = self._head.read_target(target.states)
         for stage, last_states in enumerate(self._last_states):
-            inputs = self._stage_inputs(stage, states, target, [each[:num_tiles] for each in tiles], shape)
+            inputs = self._stage_inputs(stage, states, target, backend, shape.ep_rows)
             if only_fills:
                 return self._head.fill_cache(*inputs)
             output = run_head(self._head, *inputs)
@@ -189,14 +189,13 @@ class HeadRunner:
 
     def _next_draft(self, size: int, drafting_stage: int) -> None:
         rows, num_stages = self._drafting_rows(size), self._spec.num_stages
-        tiles = (self._tile_starts[:size], rows.is_live)
-        shape = self._shapes.of(size, query_len=1)
+        backend = self._attention.for_single_rows(self._row_numbers[:size], rows.is_live)
         # A stage that has drafted is skipped, unless the depth wraps round to it again.
         stages = range(drafting_stage if self._config.num_speculative_tokens == num_stages else 0, num_stages)
         outputs = {}
         for stage in stages:
             states = self._fed_back[stage - 1, :size]
-            inputs = self._stage_inputs(stage, states, rows, tiles, shape)
+            inputs = self._stage_inputs(stage, states, rows, backend)
             outputs[stage] = run_head(self._head, *inputs)
         self._sample_drafts(rows, outputs[drafting_stage].for_logits)
         for stage, output in outputs.items():

@@ -12,11 +12,14 @@ from ..config.engine_config import EngineConfig, ModelSource
 from ..logs import gib
 from ..role import MemoryFootprint
 from .batch.inputs import RequestInput
-from .batch.tiling import query_len_choices
+from .batch.shapes import query_len_choices
 from .memory import free_and_total_bytes, memory_name
 from .model_runner import ModelRunner, explaining_oom, start_stage
 from .sizes import check_fit, size_model
 from .timing import MeasuredTimes, measure_times
+
+# A chunk that is too short for cuDNN, and too long to count as decode.
+_SHORT_ROWS = 100
 
 
 class LoadedModel(NamedTuple):
@@ -106,6 +109,12 @@ def _warm_up(runner: ModelRunner, config: EngineConfig, query_len: int) -> None:
     """Runs the largest step and each kernel variant on dummy batches, so that no request waits for a compile."""
     rows = config.max_batch_rows
     runner.launch([_dummy_input(runner, rows, 1)._replace(logprob_token_ids=[0] * rows)])
+    longest = min(rows, config.max_model_len)
+    runner.launch([_dummy_input(runner, longest, 1)] * (rows // longest))
+    for start, count in runner.attention.warm_up_chunks():
+        runner.launch([_dummy_input(runner, count, 1)._replace(start=start)])
+    short = [_dummy_input(runner, _SHORT_ROWS, 0)] * ((rows - 1) // _SHORT_ROWS)
+    runner.launch([_dummy_input(runner, 1, 1), *short])
     max_logit_rows = min(rows, config.max_requests * query_len)
     for length in query_len_choices(query_len):
         if length <= max_logit_rows:

@@ -23,12 +23,13 @@ from ..config.engine_config import EngineConfig, ModelSource
 from ..messages import NewRequest, PlanEntry, StepHeader
 from ..startup.stages import Stage
 from ..transfer.protocol import DRAFTER_POOLS, TARGET_POOLS
+from .batch.attention import AttentionBuilder, BackendFactory
 from .batch.aux_states import AuxStates
 from .batch.inputs import ROW_FIELDS, RUN_FIELDS, DeviceTable, RequestInput, stage_rows, stage_runs, upload
 from .batch.recurrent_state import RecurrentStates
 from .batch.request_state import RequestState
-from .batch.shapes import PassShape, PassShapes
-from .batch.tiling import query_len_choices
+from .batch.sampled_rows import may_narrow, sampled_rows
+from .batch.shapes import PassShape, PassShapes, query_len_choices
 from .cuda_graphs import GraphSet
 from .head_runner import HeadRunner
 from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor, PendingLogprobs
@@ -71,7 +72,7 @@ class ModelRunner:
         self._config, self._model, self._parallel = config, model, model.parallel
         self._is_target = is_target
         self._spec = source.spec
-        self._attention = model.parallel.shard.local_spec(source.spec)
+        self._local_spec = model.parallel.shard.local_spec(source.spec)
         self._head_spec = config.head.spec if config.head else None
         self._device = device = torch.device(config.device)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
@@ -84,7 +85,7 @@ class ModelRunner:
         self.request_state = RequestState(config.max_requests, max_blocks, source.max_len, device, head_depth)
         self._states = None
         if self._spec.recurrent:
-            self._states = RecurrentStates(self._attention, config.max_requests, query_len, self._dtype, device)
+            self._states = RecurrentStates(self._local_spec, config.max_requests, query_len, self._dtype, device)
 
         # CUDA graphs need their inputs and outputs at fixed addresses.
         rows = config.max_batch_rows
@@ -93,9 +94,13 @@ class ModelRunner:
         self._model_inputs = ModelInputs(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
-        self._shapes = PassShapes(
-            config, self._attention, self._hidden, query_len_choices(query_len), self._parallel.is_invariant
-        )
+        self.attention = AttentionBuilder(config, self._local_spec, self._hidden, self._parallel.is_invariant)
+        if is_target and self._spec.sublayers("attention"):
+            self.attention.use_cudnn()
+        self._last_attention, self._query_len = None, query_len
+        if is_target and may_narrow(config, self._spec):
+            self._last_attention = AttentionBuilder(config, self._local_spec, self._hidden)
+        self._shapes = PassShapes(config, self.attention, query_len_choices(query_len), bool(self._states))
         reports = is_target and self._parallel.is_leader
         captured = config.capture.states if config.capture and reports else ()
         self._aux_states = AuxStates(self._head_spec.aux_layers if self._head_spec else (), captured, self._hidden)
@@ -118,7 +123,7 @@ class ModelRunner:
 
     def _make_cache(self, num_blocks: int) -> None:
         self._num_blocks, num_slots = num_blocks, num_blocks * self._config.options.block_size
-        self._cache = new_cache(self._attention, num_slots, self._dtype, self._device)
+        self._cache = new_cache(self._local_spec, num_slots, self._dtype, self._device)
         if self._head:
             self._head.allocate(num_blocks)
 
@@ -146,11 +151,12 @@ class ModelRunner:
                         stage.advance()
 
     def _capture(self, graphs: GraphSet, size: int) -> None:
-        self._row_table.upload(stage_rows([], size, 1, self.request_state.padding_index)[0])
+        self._row_table.upload(stage_rows([], size, self.request_state.padding_index))
         if self._states:
             self._states.stage([], size, True)
         for shape in self._shapes.of_graphs(size):
-            graphs.capture(("forward", shape), partial(self._run_model, shape, shape.max_tiles))
+            backend = self.attention.stage([], shape.attention, is_graph=True)
+            graphs.capture(("forward", shape), partial(self._run_model, shape, backend))
         if size in self._config.decode_graph_sizes:
             self._run_table.upload(stage_runs([], size, {}))
             graphs.capture(("verify", size), partial(self._verify, size))
@@ -198,15 +204,14 @@ class ModelRunner:
             num_rows = sum(len(request_input.token_ids) for request_input in inputs)
             header = StepHeader(step=0, use_graph=self._graphs is not None and self._config.fits_graph(num_rows))
         graphs, shape = self._graphs if header.use_graph else None, self._shapes.choose(inputs, header)
-        padding_index = self.request_state.padding_index
-        row_table, num_tiles = stage_rows(inputs, shape.num_rows, shape.tiling.tile_rows, padding_index)
-        self._row_table.upload(row_table)
+        self._row_table.upload(stage_rows(inputs, shape.num_rows, self.request_state.padding_index))
+        backend = self.attention.stage(inputs, shape.attention, header.use_graph)
         if self._states:
             self._states.stage(inputs, shape.num_rows, header.use_graph)
         if graphs:
             graphs.replay(("forward", shape))
         else:
-            self._run_model(shape, num_tiles)
+            self._run_model(shape, backend, inputs)
         return ForwardPass(inputs, header, shape.num_rows, graphs)
 
     def hidden_states_to_save(self) -> tuple[torch.Tensor, ModelInputs]:
@@ -264,14 +269,15 @@ class ModelRunner:
     def _rows_for_head(self, num_rows: int) -> TargetRows:
         (planned, model_inputs), aux = self._rows(num_rows), self._aux_states.for_head
         states = aux[:num_rows].flatten(1) if aux.numel() else self._hidden[:num_rows]
-        *_, is_live, _, _ = self._row_table.fields(num_rows)
+        *_, is_live = self._row_table.fields(num_rows)
         return TargetRows(
             planned.request_indices, planned.offsets, model_inputs.positions, model_inputs.slot_mapping, is_live, states
         )
 
-    def _run_model(self, shape: PassShape, num_tiles: int) -> None:
+    def _run_model(self, shape: PassShape, backend: BackendFactory, inputs: Sequence[RequestInput] = ()) -> None:
+        """Only an eager pass knows its `inputs`."""
         num_rows = shape.num_rows
-        *_, is_live, tile_starts, tile_lengths = self._row_table.fields(num_rows)
+        *_, is_live = self._row_table.fields(num_rows)
         planned, model_inputs = self._rows(num_rows)
         block_table, block_size = self.request_state.block_table, self._config.options.block_size
         prepare_inputs(block_table, block_size, planned, self.request_state.progress, model_inputs)
@@ -279,11 +285,10 @@ class ModelRunner:
             request_indices=planned.request_indices,
             positions=model_inputs.positions,
             slot_mapping=model_inputs.slot_mapping,
-            tile_starts=tile_starts[:num_tiles],
-            tile_lengths=tile_lengths[:num_tiles],
             block_table=block_table,
             block_size=block_size,
-            tiling=shape.tiling,
+            backend=backend(),
+            is_invariant=self._parallel.is_invariant,
             is_live=is_live,
             ep_rows=shape.ep_rows,
             has_prompts=shape.has_prompts,
@@ -291,7 +296,11 @@ class ModelRunner:
         if self._states:
             batch.runs = self._states.find_runs(planned, model_inputs)
         caches = iter_caches(self._cache, self._states.layers if self._states else ())
-        self._hidden[:num_rows] = self._model(model_inputs.tokens, caches, batch, self._aux_states.places(num_rows))
+        last = None
+        if inputs and self._last_attention:
+            last = sampled_rows(inputs, batch, self._last_attention, self._query_len)
+        hidden = self._model(model_inputs.tokens, caches, batch, self._aux_states.places(num_rows), last)
+        self._hidden[last.rows if last else slice(num_rows)] = hidden
         self._aux_states.complete(num_rows)
 
     def _verify(self, num_logits: int) -> None:

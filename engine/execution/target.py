@@ -179,6 +179,8 @@ class TargetRank(Role):
 
     def tick(self) -> bool:
         if self._can_forward():
+            # Launching an eager pass takes long, and finished tokens should not wait for it.
+            self._report()
             self._launch_forward(self._plans.popleft())
         if self._begun and self._can_sample(self._begun.plan):
             self._launch_sampling(*self._begun)

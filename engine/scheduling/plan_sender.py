@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from msgspec.structs import replace
 from prometheus_client import Counter
 
 from ..config.parallel import COORDINATOR, DRAFT, VERIFIER, ActorId
@@ -44,7 +45,11 @@ class PlanSender:
             self._board.words[HAS_BATCH] = 1
             self._tell_coordinator(sizes)
         else:
-            self.send_plan(merge_sizes(self._config, self.num_committed + len(self._has_batch), [sizes]), True)
+            header = merge_sizes(self._config, self.num_committed + len(self._has_batch), [sizes])
+            prefills = (entry for entry in entries if entry.start != DECODING)
+            if any(self._config.is_faster_eager(entry.start, entry.num_tokens) for entry in prefills):
+                header = replace(header, use_graph=False)
+            self.send_plan(header, True)
 
     def report_progress(self) -> None:
         if self._config.layout.is_dp_ep and self._num_reported < self.num_committed:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.linear import fp8_gemm
+from ...models.cache import cache_bytes
 from ...models.parallel.exchange import MAX_EXCHANGED_ROWS
 from ...models.parallel.sharding import UNSHARDED, Shard
 from ...models.parallel.symmetric import SymmetricExchange
@@ -120,7 +121,14 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     graphs = sum(
         _pass_bytes(config, spec, shard, rows, min(rows, config.max_logit_rows)) for rows in config.graph_sizes[-1:]
     )
-    return _OVERHEAD_BYTES + rope + by_request + kept + eager + graphs
+    uses_cudnn = source is config.target and config.suits_cudnn
+    context = _context_bytes(shard.local_spec(spec), source.max_len) if uses_cudnn else 0
+    return _OVERHEAD_BYTES + rope + by_request + kept + eager + graphs + context
+
+
+def _context_bytes(held: ModelSpec, max_len: int) -> int:
+    """cuDNN's copy of one layer's KV, for the longest context."""
+    return cache_bytes(held, max_len, torch.bfloat16) // max(1, len(held.sublayers("attention")))
 
 
 def _pass_bytes(config: EngineConfig, spec: ModelSpec, shard: Shard, num_rows: int, logit_rows: int) -> int:

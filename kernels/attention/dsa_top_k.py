@@ -178,7 +178,7 @@ def selected_batch(
     rows_each = max(1, _MAX_SCORES // (batch.block_table.shape[1] * batch.block_size))
     for rows in (slice(first, first + rows_each) for first in range(0, count, rows_each)):
         select(score_positions(queries, weights, cache, batch, rows, top_k), batch, rows, out)
-    tiling = batch.tiling._replace(tile_rows=1)
+    backend = batch.backend.for_single_rows(out.numbers, out.has_any)
     return AttentionMetadata(
-        out.numbers, out.last_indices, batch.slot_mapping, out.numbers, out.has_any, out.slots, 1, tiling
+        out.numbers, out.last_indices, batch.slot_mapping, out.slots, 1, backend, batch.is_invariant
     )

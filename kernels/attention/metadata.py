@@ -1,10 +1,10 @@
-"""The attention metadata: how a pass's rows map onto the paged KV cache."""
+"""The attention metadata: how a pass's rows map onto the paged KV cache, and which back end attends to them."""
 
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 PAD_SLOT_ID = -1
@@ -37,60 +37,78 @@ class StateRuns(NamedTuple):
     offsets: Tensor  # for each row: the rows of its request before it
 
 
-class Tiling(NamedTuple):
-    """The shape of an attention launch. It depends on the number of rows, never on a sequence's length."""
+class UpProjections(NamedTuple):
+    """MLA's W_UK and W_UV, which make each head's key and value from a latent."""
 
-    tile_rows: int  # the most rows in one tile
-    num_splits: int  # split-KV: programs that share one tile's context
-    is_invariant: bool = False  # the same splits for every batch; a lone program loops over them
+    keys: Tensor  # [heads, rank, NoPE dims]
+    values: Tensor  # [heads, value_dim, rank]
 
 
-class HostTile(NamedTuple):
-    rows: slice
-    slot_mapping: Tensor  # of the context that any of the rows sees
-    mask: Tensor | None  # [rows * group, context]; None for a single row
+class MLAQueries(NamedTuple):
+    """Each is [rows, heads, dims]."""
+
+    rope: Tensor
+    nope: Tensor
+    absorbed: Tensor  # as the back end's `absorb` gave them
 
 
 @dataclass
 class AttentionMetadata:
-    """The attention metadata of one pass. A tile is some consecutive rows of one request. Padding tiles are empty."""
+    """The attention metadata of one pass."""
 
     request_indices: Tensor  # [rows] each row's row of the block table
     positions: Tensor  # [rows] a row attends to positions up to its own
     slot_mapping: Tensor  # [rows] the KV slot that the row writes, or PAD_SLOT_ID
-    tile_starts: Tensor  # [tiles]
-    tile_lengths: Tensor  # [tiles]
     block_table: Tensor  # [requests, blocks]
     block_size: int
-    tiling: Tiling
+    backend: "AttentionBackend"
+    is_invariant: bool = False
     first_position: int = 0  # a draft head's cache has no KV before this position
     is_live: Tensor | None = None  # for MoE layers, [rows]: 0 for padding
     ep_rows: int = 0  # under DP+EP: the rows of the largest DP group's batch, if this one may have fewer
     runs: "StateRuns | None" = None  # for recurrent layers
     has_prompts: bool = False  # for recurrent layers: some request may be in prefill
     selected: "AttentionMetadata | None" = None  # the last DSA indexer's top-k, which later layers may reuse
-    _host_tiles: dict[tuple[int | None, int], list[HostTile]] = field(default_factory=dict, init=False)
 
-    def host_tiles(self, window: int | None, group: int) -> list[HostTile]:
-        """Computed once for all layers. `group` is the GQA group size. For torch twins only."""
-        if (window, group) not in self._host_tiles:
-            pairs = zip(self.tile_starts.tolist(), self.tile_lengths.tolist(), strict=True)
-            tiles = (self._host_tile(slice(start, start + length), window, group) for start, length in pairs if length)
-            self._host_tiles[window, group] = [tile for tile in tiles if len(tile.slot_mapping)]
-        return self._host_tiles[window, group]
-
-    def _host_tile(self, rows: slice, window: int | None, group: int) -> HostTile:
-        positions, mask = self.positions[rows], None
-        first, end = max(self.first_position, int(positions[0]) - window + 1 if window else 0), int(positions[-1]) + 1
-        context = torch.arange(min(first, end), end, device=positions.device)
-        blocks = self.block_table[int(self.request_indices[rows.start]), context // self.block_size]
-        if len(positions) > 1:
-            distance = positions[:, None] - context
-            mask = ((distance >= 0) & (distance < (window or end))).repeat_interleave(group, dim=0)
-        return HostTile(rows, blocks * self.block_size + context % self.block_size, mask)
+    def slots_of(self, request_index: int, positions: Tensor) -> Tensor:
+        blocks = self.block_table[request_index].index_select(0, positions // self.block_size)
+        return blocks * self.block_size + positions % self.block_size
 
     @cached_property
     def host_writes(self) -> tuple[Tensor, Tensor]:
         """The rows that write KV, and their slots. For torch twins only."""
         rows = (self.slot_mapping != PAD_SLOT_ID).nonzero().flatten()
         return rows, self.slot_mapping[rows].long()
+
+
+class AttentionBackend(ABC):
+    """For one pass, so it may keep what its first layer works out. The rows' own KV is already in the cache."""
+
+    @abstractmethod
+    def attend(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: AttentionMetadata,
+        window: int | None = None,
+        scale: float | None = None,
+        latent_queries: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention of `queries` [rows, heads, head_dim], over the last `window` positions or all of them.
+
+        For MLA, the score adds the dot product of `latent_queries` with the cached latents.
+        """
+
+    @abstractmethod
+    def absorb(self, nope: Tensor, up: UpProjections, batch: AttentionMetadata) -> Tensor:
+        """MLA's queries in the latent's space. It needs no KV, so it can overlap the cache's write."""
+
+    @abstractmethod
+    def attend_latent(
+        self, queries: MLAQueries, cache: LayerCache, batch: AttentionMetadata, up: UpProjections, scale: float | None
+    ) -> Tensor:
+        """MLA, to [rows, heads, value_dim]."""
+
+    @abstractmethod
+    def for_single_rows(self, rows: Tensor, is_live: Tensor) -> "AttentionBackend":
+        """For a batch in which each row is a request of its own. `rows` counts from 0."""

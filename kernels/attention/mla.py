@@ -60,7 +60,7 @@ def _cache_latent(
     ROTARY: tl.constexpr,
     RANK: tl.constexpr,
 ) -> None:
-    pdl.launch_next_and_wait()
+    pdl.wait_and_launch_next()
     row = tl.program_id(0).to(tl.int64)
     angles = cos_sin + tl.load(positions + row).to(tl.int64) * ROTARY
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]

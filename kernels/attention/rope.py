@@ -69,26 +69,30 @@ def _rope_and_cache(
     head = tl.where(is_query, kv_head * GROUP + member, member * KV_HEADS + kv_head)
     inside = (member < GROUP + 2) & (dims < HALF)
     source = qkv + (row * (GROUP + 2) * KV_HEADS + head) * HEAD_DIM + dims
-    pdl.launch_next_and_wait()
+    pdl.launch_next()
+    angles = cos_sin + tl.load(positions + row).to(tl.int64) * HEAD_DIM + dims
+    cos = tl.load(angles, mask=dims < HALF, other=0.0)
+    sin = tl.load(angles + HALF, mask=dims < HALF, other=0.0)
+    slot = tl.load(slot_mapping + row).to(tl.int64)
+    if query_weight is not None:
+        weight = tl.where(is_query, query_weight + dims, key_weight + dims)
+        low_weight = tl.load(weight, mask=inside, other=0.0).to(tl.float32)
+        high_weight = tl.load(weight + HALF, mask=inside, other=0.0).to(tl.float32)
+    pdl.wait()
     raw_low = tl.load(source, mask=inside, other=0.0)
     raw_high = tl.load(source + HALF, mask=inside, other=0.0)
     low = raw_low.to(tl.float32)
     high = raw_high.to(tl.float32)
     if query_weight is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
-        weight = tl.where(is_query, query_weight + dims, key_weight + dims)
-        low *= scale * tl.load(weight, mask=inside, other=0.0).to(tl.float32)
-        high *= scale * tl.load(weight + HALF, mask=inside, other=0.0).to(tl.float32)
-    angles = cos_sin + tl.load(positions + row).to(tl.int64) * HEAD_DIM + dims
-    cos = tl.load(angles, mask=dims < HALF, other=0.0)
-    sin = tl.load(angles + HALF, mask=dims < HALF, other=0.0)
+        low *= scale * low_weight
+        high *= scale * high_weight
     rotated_low = (low * cos - high * sin).to(raw_low.dtype)
     rotated_high = (high * cos + low * sin).to(raw_low.dtype)
 
     to_query = queries + (row * GROUP * KV_HEADS + head) * HEAD_DIM + dims
     tl.store(to_query, rotated_low, mask=inside & is_query)
     tl.store(to_query + HALF, rotated_high, mask=inside & is_query)
-    slot = tl.load(slot_mapping + row).to(tl.int64)
     if slot >= 0:
         to_slot = tl.broadcast_to((slot * KV_HEADS + kv_head) * HEAD_DIM + dims, BLOCK_HEADS, BLOCK_HALF)
         tl.store(keys + to_slot, rotated_low, mask=inside & (member == GROUP))

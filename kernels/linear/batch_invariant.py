@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..dispatch import by_device
 
 
@@ -26,7 +27,7 @@ class Blocks(NamedTuple):
 # By the largest row count: block sizes for up to 4,096 columns, up to 8,192, and more. Tuned on an H100.
 _BLOCKS = {
     16: [Blocks(16, 64, 256, 4, 5)] * 3,
-    32: [Blocks(32, 32, 256, 4, 5), *[Blocks(32, 64, 128, 4, 5)] * 2],
+    32: [Blocks(32, 64, 256, 4, 4), *[Blocks(32, 64, 128, 4, 5)] * 2],
     64: [Blocks(64, 32, 128, 4, 6), Blocks(64, 64, 128, 4, 4), Blocks(64, 128, 128, 4, 4)],
     128: [Blocks(128, 32, 128, 4, 5), Blocks(64, 128, 128, 4, 4), Blocks(128, 128, 64, 8, 5)],
     192: [Blocks(64, 128, 128, 4, 4), *[Blocks(64, 128, 64, 4, 4)] * 2],
@@ -53,7 +54,12 @@ def _choose_blocks(rows: int, columns: int, like: Tensor) -> Blocks:
     if like.dtype == torch.float32:
         return _FLOAT32_BLOCKS
     blocks = next(each for limit, each in _BLOCKS.items() if rows <= limit)[(columns > 4096) + (columns > 8192)]
-    stage_bytes = (blocks.rows + blocks.columns) * blocks.width * like.element_size()
+    return fitted(blocks, like)
+
+
+def fitted(blocks: Blocks, like: Tensor, num_matrices: int = 1) -> Blocks:
+    """With no more stages than the GPU's shared memory holds."""
+    stage_bytes = (blocks.rows + num_matrices * blocks.columns) * blocks.width * like.element_size()
     return blocks._replace(stages=min(blocks.stages, _shared_bytes(like.device) // stage_bytes))
 
 
@@ -95,6 +101,7 @@ def _invariant_matmul(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     rows, columns = grouped_tile(num_rows, num_columns, BLOCK_ROWS, BLOCK_COLUMNS)
     head = tl.program_id(1).to(tl.int64)
     dims = tl.arange(0, BLOCK_WIDTH)
@@ -103,7 +110,7 @@ def _invariant_matmul(
     inputs = x + lines[:, None] * width + dims[None, :]
     matrix = weights + head * head_stride + tl.minimum(columns, num_columns - 1).to(tl.int64)[:, None] * width + dims
     # Hopper's wgmma needs M = 64, which a few rows do not fill. So swap the operands.
-    SWAP: tl.constexpr = BLOCK_ROWS == 16
+    SWAP: tl.constexpr = BLOCK_ROWS <= 32
     total = tl.zeros([BLOCK_COLUMNS, BLOCK_ROWS] if SWAP else [BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
     for start in range(0, width, BLOCK_WIDTH):
         if IS_EVEN:
@@ -143,6 +150,7 @@ def invariant_matmul_triton(x: Tensor, weights: Tensor, bias: Tensor | None = No
         BLOCK_WIDTH=blocks.width,
         num_warps=blocks.warps,
         num_stages=blocks.stages,
+        launch_pdl=pdl.has_pdl(x.device),
     )
     return out
 
@@ -156,6 +164,7 @@ def invariant_sum_torch(parts: Tensor) -> Tensor:
 def _invariant_sum(
     parts: tl.tensor, out: tl.tensor, width: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    pdl.wait_and_launch_next()
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -168,7 +177,9 @@ def _invariant_sum(
 def invariant_sum_triton(parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     (rows, num_parts, width), block = parts.shape, 512
     out = parts.new_empty(rows, width, dtype=dtype)
-    _invariant_sum[(rows * triton.cdiv(width, block),)](parts, out, width, num_parts, block)
+    _invariant_sum[(rows * triton.cdiv(width, block),)](
+        parts, out, width, num_parts, block, launch_pdl=pdl.has_pdl(out.device)
+    )
     return out
 
 

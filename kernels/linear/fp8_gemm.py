@@ -1,4 +1,4 @@
-"""FP8 GEMMs with per-token-group activation scales. The groups' partial results add up in float32.
+"""FP8 GEMMs. The partial results of each group of 128 inputs add up in float32.
 
 Without split-K they add up in order, so a row has the same bits in any batch.
 """
@@ -10,15 +10,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
+from ..activation import load_activated, silu_mul_torch
 from ..dispatch import by_device, is_hopper
 from .batch_invariant import grouped_tile, invariant_matmul_torch, invariant_sum_triton
-from .fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix
+from .fp8_matrix import FP8, GROUP, LARGEST, MIN_AMAX, Fp8Matrix
+from .fp8_per_token import quantize_tokens_torch, quantize_tokens_triton
+from .gemv import gemv_triton
 
 _GROUP = tl.constexpr(GROUP)
 # The candidates for a group's scaled maximum. Each is exact in FP8, and rounds the other values differently.
 _FIRST_TOP, _TOP_STEP, _END_OF_TOPS = tl.constexpr(256), tl.constexpr(64), tl.constexpr(int(LARGEST) + 1)
-# Keeps a group of zeros from being divided by zero.
-_MIN_AMAX = tl.constexpr(1e-20)
+_MIN_AMAX = tl.constexpr(MIN_AMAX)
 
 
 class Fp8Blocks(NamedTuple):
@@ -38,8 +41,9 @@ def has_fp8_gemm(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype.itemsize == 2 and is_hopper(device)
 
 
-def quantize_rows_torch(x: Tensor) -> Fp8Matrix:
-    """Quantizes activations to FP8. Each group takes the scale with the least squared error."""
+def quantize_rows_torch(x: Tensor, is_gated: bool = False) -> Fp8Matrix:
+    """Each group takes the scale with the least squared error. With `is_gated`, `silu_mul` comes first."""
+    x = silu_mul_torch(x) if is_gated else x
     groups = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     amax = groups.abs().amax(2, keepdim=True).clamp(min=_MIN_AMAX.value)
     shares = groups * amax.reciprocal()
@@ -64,23 +68,38 @@ def quantize_groups(groups: tl.tensor) -> tl.tuple:
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _quantize_rows(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     dims = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
-    quantized, scale = quantize_groups(tl.load(x + row * WIDTH + dims, mask=dims < WIDTH, other=0.0).to(tl.float32))
+    quantized, scale = quantize_groups(load_activated(x, row, dims, WIDTH, GATED))
     tl.store(values + row * WIDTH + dims, quantized, mask=dims < WIDTH)
     tl.store(scales + groups * num_rows + row, scale, mask=groups * _GROUP < WIDTH)
 
 
-def quantize_rows_triton(x: Tensor) -> Fp8Matrix:
-    (rows, width), groups_each = x.shape, 8
+def quantize_rows_triton(x: Tensor, is_gated: bool = False) -> Fp8Matrix:
+    rows, width, groups_each = len(x), x.shape[1] // (2 if is_gated else 1), 8
     groups = triton.cdiv(width, GROUP)
     out = Fp8Matrix(x.new_empty(rows, width, dtype=FP8), x.new_empty(groups, rows, dtype=torch.float32))
     # With more warps, a prefill would spend its time reducing the errors across them.
     _quantize_rows[(rows, triton.cdiv(groups, groups_each))](
-        x.contiguous(), out.values, out.scales, rows, width, groups_each, num_warps=2
+        x.contiguous(),
+        out.values,
+        out.scales,
+        rows,
+        width,
+        is_gated,
+        groups_each,
+        num_warps=2,
+        launch_pdl=pdl.has_pdl(x.device),
     )
     return out
 
@@ -90,9 +109,17 @@ def quantized_matmul_torch(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = N
     return invariant_matmul_torch(x[:, None], matrix.dequantized(torch.float32)[None], bias)[:, 0]
 
 
-def fp8_matmul_torch(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, may_split: bool = False) -> Tensor:
-    """[rows, inputs] to [rows, outputs]."""
-    return quantized_matmul_torch(quantize_rows_torch(x).dequantized(torch.float32), matrix, bias).to(x.dtype)
+def is_by_token(matrix: Fp8Matrix, is_invariant: bool) -> bool:
+    """Whether activations have one scale for each token. It must not depend on the rows, which drafts add to."""
+    return len(matrix.scales) == 1 and not is_invariant
+
+
+def fp8_matmul_torch(
+    x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, is_invariant: bool = True, is_gated: bool = False
+) -> Tensor:
+    """[rows, inputs] to [rows, outputs]. With `is_gated`, `silu_mul` comes first."""
+    rows = (quantize_tokens_torch if is_by_token(matrix, is_invariant) else quantize_rows_torch)(x, is_gated)
+    return quantized_matmul_torch(rows.dequantized(torch.float32), matrix, bias).to(x.dtype)
 
 
 @triton.jit
@@ -158,7 +185,9 @@ def _fp8_matmul(
     STAGES: tl.constexpr,
     UNROLL: tl.constexpr,
     SPLITS: tl.constexpr,
+    BY_GROUP: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     rows, columns = grouped_tile(num_rows, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
     # Out-of-range rows and columns repeat the last one, so the loads need no mask.
     input_rows, weight_rows = tl.minimum(rows, num_rows - 1).to(tl.int64), tl.minimum(columns, COLUMNS - 1).to(tl.int64)
@@ -169,8 +198,8 @@ def _fp8_matmul(
         matrix + weight_rows * WIDTH + first,
         matrix_scales + own_scales + group * SCALES_STRIDE,
         inputs + input_rows * WIDTH + first,
-        input_scales + input_rows + group * num_rows,
-        num_rows,
+        input_scales + input_rows + group * num_rows * BY_GROUP,
+        num_rows * BY_GROUP,
         WIDTH // SPLITS,
         SCALES_STRIDE,
         STAGES,
@@ -220,9 +249,14 @@ def _count_splits(rows: int, columns: int, width: int) -> int:
     return next((n for n in (4, 2) if width % (2 * n * GROUP) == 0 and n * tiles <= _MAX_SPLIT_PROGRAMS), 1)
 
 
-def fp8_matmul_triton(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, may_split: bool = False) -> Tensor:
-    (rows, width), columns, quantized = x.shape, len(matrix.values), quantize_rows_triton(x)
-    splits = _count_splits(rows, columns, width) if may_split else 1
+def fp8_matmul_triton(
+    x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, is_invariant: bool = True, is_gated: bool = False
+) -> Tensor:
+    quantized = (quantize_tokens_triton if is_by_token(matrix, is_invariant) else quantize_rows_triton)(x, is_gated)
+    rows, (columns, width) = len(x), matrix.values.shape
+    if rows == 1 and not is_invariant:
+        return gemv_triton(quantized, matrix, bias, x.dtype)
+    splits = 1 if is_invariant else _count_splits(rows, columns, width)
     blocks = _choose_blocks(rows, columns, splits > 1)
     out = x.new_empty(rows, splits, columns, dtype=torch.float32 if splits > 1 else x.dtype)
     _fp8_matmul[(triton.cdiv(rows, blocks.rows) * triton.cdiv(columns, blocks.columns), splits)](
@@ -239,7 +273,9 @@ def fp8_matmul_triton(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, 
         STAGES=blocks.stages,
         UNROLL=blocks.unroll,
         SPLITS=splits,
+        BY_GROUP=int(len(quantized.scales) > 1),
         num_warps=blocks.warps,
+        launch_pdl=pdl.has_pdl(x.device),
     )
     return invariant_sum_triton(out, x.dtype) if splits > 1 else out[:, 0]
 

@@ -10,6 +10,8 @@ FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 # The group size along K that shares one scale, in weights and in activations.
 GROUP = 128
+# Keeps a group of zeros from being divided by zero.
+MIN_AMAX = 1e-20
 
 
 @dataclass(frozen=True)

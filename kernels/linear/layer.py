@@ -6,17 +6,21 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..activation import silu_mul
 from ..dispatch import is_hopper
+from . import few_rows
 from .batch_invariant import invariant_matmul
 from .cpu_bf16 import Bf16Gemm
 from .fp8_layer import Fp8Linear
 from .fp8_matrix import Fp8Matrix, Matrix
+from .gemv import gemv_triton
 
 logger = logging.getLogger(__name__)
 
 # The row count that oneDNN lays weights out for. At 1 it keeps the plain layout, which is slower for more rows.
 _PACKED_FOR_ROWS = 8
-_FEW_ROWS = 16
+# Row counts that fill a tile of `invariant_matmul`. With a tile part full, it can be much slower than cuBLAS.
+_WHOLE_TILES = (16, 32, 64)
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -44,10 +48,22 @@ def can_pack(dtype: torch.dtype) -> bool:
     return works
 
 
-def _own_gemm_is_faster(weight: Tensor) -> bool:
-    """Our GEMM beats cuBLAS by up to 8% for a few rows and a wide weight. Measured on Hopper only."""
-    is_wide = len(weight) >= 16384 and weight.element_size() == 2
-    return is_wide and is_hopper(weight.device)
+def has_own_gemm(weight: Tensor, rows: int) -> bool:
+    """Whether `own_gemm` beats cuBLAS. Measured on Hopper only."""
+    return rows <= few_rows.MAX_ROWS and weight.itemsize == 2 and weight.shape[1] % 16 == 0 and is_hopper(weight.device)
+
+
+def own_gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    return (gemv_triton if len(x) == 1 else few_rows.few_rows_gemm_triton)(x, weight, bias, dtype)
+
+
+def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if has_own_gemm(weight, len(x)):
+        return own_gemm(x, weight, bias)
+    # With enough columns to fill the GPU, this one is as fast as cuBLAS's, and it has PDL.
+    if len(x) in _WHOLE_TILES and len(weight) >= 4096 and has_own_gemm(weight, 1):
+        return invariant_matmul(x[:, None], weight[None], bias)[:, 0]
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 class Linear:
@@ -58,24 +74,26 @@ class Linear:
         # This GEMM sums in order, so it is batch-invariant too.
         self._bf16 = Bf16Gemm.if_exact(weight.float() if is_invariant else weight) if weight.is_cpu else None
         self.is_packed = weight.is_cpu and (self._bf16 is not None or (not is_invariant and can_pack(weight.dtype)))
-        self._beats_cublas = _own_gemm_is_faster(weight)
         if self._bf16 is None:
             self._weight = _pack(weight) if self.is_packed else weight.contiguous()
 
     def last_outputs(self, x: Tensor, count: int) -> Tensor:
         if self.is_packed:
             return self(x)[:, -count:].contiguous()
-        return torch.nn.functional.linear(x, self._weight[-count:], None if self._bias is None else self._bias[-count:])
+        return _gemm(x, self._weight[-count:], None if self._bias is None else self._bias[-count:])
+
+    def after_silu_mul(self, gate_up: Tensor) -> Tensor:
+        return self(silu_mul(gate_up))
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._bf16 is not None:
             output = self._bf16(x.float())
             return (output if self._bias is None else output.add_(self._bias)).to(x.dtype)
-        if self._is_invariant or (self._beats_cublas and len(x) <= _FEW_ROWS):
+        if self._is_invariant:
             return invariant_matmul(x[:, None], self._weight[None], self._bias)[:, 0]
         if self.is_packed:
             return _packed_gemm(x, self._weight, self._bias)
-        return torch.nn.functional.linear(x, self._weight, self._bias)
+        return _gemm(x, self._weight, self._bias)
 
 
 LinearLayer = Linear | Fp8Linear

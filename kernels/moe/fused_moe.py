@@ -1,5 +1,6 @@
 """The fused MoE: all experts' MLPs as two grouped GEMMs. Only the routed experts' weights are read."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,12 +8,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..activation import activate
+from ..linear.batch_invariant import Blocks, fitted
 from ..linear.fp8_gemm import quantized_matmul_torch
 from ..linear.fp8_matrix import Fp8Matrix, Matrix
 from ..linear.layer import make_linear
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
+
+# By the most pairs that an expert has on average: for the first GEMM, and for the second.
+_BLOCKS = {
+    9: (Blocks(16, 32, 256, 4, 3), Blocks(16, 128, 64, 4, 3)),
+    24: (Blocks(32, 64, 128, 4, 3), Blocks(32, 128, 128, 4, 3)),
+    52: (Blocks(64, 128, 64, 8, 4), Blocks(64, 128, 64, 4, 3)),
+    math.inf: (Blocks(128, 128, 64, 8, 4), Blocks(128, 256, 64, 8, 4)),
+}
 
 
 class ExpertWeights(NamedTuple):
@@ -77,6 +88,7 @@ def _grouped_gemm(
     """The first GEMM reads rows and applies the activation. The second reads pairs and applies the router's weights."""
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     dims = tl.arange(0, BLOCK_WIDTH)
+    pdl.wait_and_launch_next()
     tiles = count_tiles(routing, EXPERTS, BLOCK_PAIRS)
     for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
         expert, pairs, is_pair = find_tile(routing, num_rows, tiles, tile, BLOCK_PAIRS)
@@ -104,28 +116,25 @@ def _grouped_gemm(
         tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
 
 
-def _choose_blocks(num_pairs: int, num_experts: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """A program's block sizes: pairs, columns and width (M, N and K)."""
+def _choose_blocks(pairs_per_expert: float, is_first: bool, dtype: torch.dtype) -> Blocks:
+    """Tuned on Hopper. Block sizes do not change the result's bits."""
     if dtype == torch.float32:
-        return 16, 32, 32
-    if num_pairs > 16 * num_experts:
-        return 64, 128, 64
-    # With few pairs, narrow blocks make enough programs to fill the GPU.
-    return (16, 32, 128) if num_pairs <= 32 else (16, 64, 64)
+        return Blocks(16, 32, 32, 4, 4)
+    return next(both for limit, both in _BLOCKS.items() if pairs_per_expert <= limit)[not is_first]
 
 
 def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Matrix, routing: Routing) -> Tensor:
     """`num_experts` counts those of all ranks."""
     assert isinstance(rows, Tensor)
     num_pairs, top_k = routing.weights.numel(), routing.weights.shape[1]
-    block_pairs, block_columns, block_width = _choose_blocks(num_pairs, num_experts, rows.dtype)
-    x, num_tiles = rows, expected_tiles(routing, num_experts, block_pairs)
+    x = rows
     for matrices, is_first in zip(weights, (True, False), strict=True):
         assert isinstance(matrices, Tensor)
         is_gated = is_first and weights.is_gated
         columns, width = matrices.shape[1] // (2 if is_gated else 1), matrices.shape[2]
         out = rows.new_empty(num_pairs, columns)
-        _grouped_gemm[(triton.cdiv(columns, block_columns), num_tiles)](
+        blocks = fitted(_choose_blocks(num_pairs / num_experts, is_first, rows.dtype), rows, 1 + is_gated)
+        _grouped_gemm[(triton.cdiv(columns, blocks.columns), expected_tiles(routing, num_experts, blocks.rows))](
             x,
             matrices,
             routing,
@@ -138,11 +147,12 @@ def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Matrix,
             COLUMNS=columns,
             IS_FIRST=is_first,
             GATED=is_gated,
-            BLOCK_PAIRS=block_pairs,
-            BLOCK_COLUMNS=block_columns,
-            BLOCK_WIDTH=block_width,
-            num_stages=4,
-            num_warps=4 if block_pairs < 64 else 8,
+            BLOCK_PAIRS=blocks.rows,
+            BLOCK_COLUMNS=blocks.columns,
+            BLOCK_WIDTH=blocks.width,
+            num_stages=blocks.stages,
+            num_warps=blocks.warps,
+            launch_pdl=pdl.has_pdl(out.device),
         )
         x = out
     return x.view(len(rows), top_k, -1)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..linear.fp8_gemm import Fp8Blocks, layout_of, quantize_groups, scale_offsets, scaled_gemm_tile
 from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, Matrix
 from .fused_moe import ExpertWeights
@@ -45,6 +46,7 @@ def _grouped_gemm_fp8(
     columns = first_column + tl.arange(0, BLOCK_COLUMNS)
     weight_rows = tl.minimum(columns, COLUMNS - 1)
     own_scales = matrix_scales + scale_offsets(first_column, weight_rows, COLUMNS_PER_SCALE, BLOCK_COLUMNS)
+    pdl.wait_and_launch_next()
     tiles = count_tiles(routing, EXPERTS, BLOCK_PAIRS)
     for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
         expert, pairs, is_pair = find_tile(routing, num_rows, tiles, tile, BLOCK_PAIRS)
@@ -79,6 +81,7 @@ def _activate_and_quantize(
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
     """`activate` and then `quantize_rows`, for the listed pairs only. A pair's scales lie together."""
+    pdl.wait_and_launch_next()
     group, tiles = tl.program_id(0), count_tiles(routing, EXPERTS, BLOCK_PAIRS)
     dims = group * _GROUP + tl.arange(0, _GROUP)[None, :]
     for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
@@ -131,6 +134,7 @@ def _gemm(rows: Fp8Matrix, matrices: Matrix, routing: Routing, num_experts: int,
         STAGES=blocks.stages,
         UNROLL=blocks.unroll,
         num_warps=blocks.warps,
+        launch_pdl=pdl.has_pdl(out.device),
     )
     return out[: num_pairs * columns].view(num_pairs, columns)
 
@@ -151,6 +155,7 @@ def _activate(inner: Tensor, routing: Routing, num_experts: int, is_gated: bool)
         GATED=is_gated,
         BLOCK_PAIRS=_ACTIVATION_PAIRS,
         num_warps=2,
+        launch_pdl=pdl.has_pdl(inner.device),
     )
     return Fp8Matrix(values, scales.T)
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..dispatch import by_device
 from ..linear.batch_invariant import invariant_sum_torch
 
@@ -41,6 +42,7 @@ def _sum_pairs(
     WRITES_ZEROS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     row = (tl.program_id(0) // tl.cdiv(WIDTH, BLOCK)).to(tl.int64)
     columns = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     total, is_written = tl.zeros([BLOCK], tl.float32), tl.full([], WRITES_ZEROS, tl.int1)
@@ -68,6 +70,7 @@ def sum_pairs_triton(out: Tensor, outputs: ExpertOutputs, writes_zeros: bool = T
         WRITES_ZEROS=writes_zeros,
         BLOCK=_BLOCK,
         num_warps=2,
+        launch_pdl=pdl.has_pdl(out.device),
     )
     return out
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..activation import sigmoid_torch
 from ..dispatch import by_device
 
@@ -97,6 +98,7 @@ def _route(
     NORMALISE: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     row = tl.program_id(0)
     is_routed = tl.load(is_live + row) != 0
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
@@ -112,10 +114,13 @@ def _route(
     if KEPT_GROUPS < NUM_GROUPS:
         choice_scores = _keep_best_groups(choice_scores, experts // (EXPERTS // NUM_GROUPS), NUM_GROUPS, KEPT_GROUPS)
     choices = tl.full(experts.shape, -1, tl.int32)
+    # Integers that sort as the scores do, since a warp reduces those in one instruction.
+    bits = choice_scores.to(tl.int32, bitcast=True)
+    keys = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
     for choice in tl.static_range(TOP_K):
-        is_next = experts == tl.argmax(choice_scores, 0)
+        is_next = experts == tl.min(tl.where(keys == tl.max(keys, 0), experts, EXPERTS), 0)
         choices = tl.where(is_next, choice, choices)
-        choice_scores = tl.where(is_next, float("-inf"), choice_scores)
+        keys = tl.where(is_next, -0x7FFFFFFF, keys)
     is_chosen = choices >= 0
     if NORMALISE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0), 0) + 1e-20
@@ -129,11 +134,38 @@ def _route(
         tl.store(out.pairs + local * num_rows + places, pairs, mask=is_listed)
 
 
+@triton.jit
+def _zero(counts: tl.tensor, COUNT: tl.constexpr) -> None:
+    pdl.wait_and_launch_next()
+    places = tl.arange(0, triton.next_power_of_2(COUNT))
+    tl.store(counts + places, 0, mask=places < COUNT)
+
+
+def _zeros(count: int, device: torch.device) -> Tensor:
+    """torch's own fill would end the overlap of the kernels around it."""
+    counts = torch.empty(count, dtype=torch.int32, device=device)
+    if count:
+        _zero[(1,)](counts, count, launch_pdl=pdl.has_pdl(device))
+    return counts
+
+
 def route_triton(logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live: Tensor, local: range) -> Routing:
     rows, num_experts = logits.shape
-    counts, shape = logits.new_zeros(len(local), dtype=torch.int32), (rows, rule.top_k)
+    counts, shape = _zeros(len(local), logits.device), (rows, rule.top_k)
     routing = Routing(logits.new_empty(shape), counts, counts.new_empty(len(local), rows), counts.new_empty(shape))
-    _route[(rows,)](logits, bias, is_live, routing, rows, local.start, len(local), num_experts, *rule, num_warps=1)
+    _route[(rows,)](
+        logits,
+        bias,
+        is_live,
+        routing,
+        rows,
+        local.start,
+        len(local),
+        num_experts,
+        *rule,
+        num_warps=1,
+        launch_pdl=pdl.has_pdl(logits.device),
+    )
     return routing
 
 

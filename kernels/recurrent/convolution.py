@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..activation import sigmoid_torch
 from ..attention.metadata import AttentionMetadata, LayerState
 from ..dispatch import by_device
@@ -55,6 +56,7 @@ def _convolve(
     KEPT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     row = tl.program_id(0).to(tl.int64)
     if tl.load(distances + row) < 0:
         return
@@ -102,6 +104,7 @@ def convolve_triton(
         CHANNELS=weights.taps.shape[1],
         KEPT=kept,
         BLOCK=_BLOCK,
+        launch_pdl=pdl.has_pdl(raw.device),
     )
     return out
 
@@ -129,6 +132,7 @@ def _save_inputs(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     row = tl.program_id(0).to(tl.int64)
     distance = tl.load(distances + row)
     if (distance >= 0) & (distance < KEPT):
@@ -155,6 +159,7 @@ def save_inputs_triton(raw: Tensor, mixed: Tensor, state: LayerState, batch: Att
         KEPT=state.conv_inputs.shape[1],
         CHANNELS=state.conv_inputs.shape[2],
         BLOCK=_BLOCK,
+        launch_pdl=pdl.has_pdl(raw.device),
     )
 
 

@@ -6,31 +6,20 @@ unless it is chunked.
 An input row holds queries, keys, values, each head's time step, and for the delta rule its beta.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..activation import sigmoid_torch
 from ..attention.metadata import AttentionMetadata, LayerState, StateRuns
 from ..dispatch import by_device
-from .chunked_scan import UNIT_EPS, scan_chunks, softplus
+from .chunked_scan import CHUNKED_FROM, UNIT_EPS, Recurrence, ScanSizes, scan_chunks, softplus
 
-# Values and warps of a program, and for chunks the positions too. Tuned on Hopper. Chunks stay under 64 values: from
-# there Triton uses `wgmma`, and 64 values on 8 warps fault.
+# Values and warps of a program. Tuned on Hopper.
 _BLOCK = (8, 1)
-_DELTA_CHUNKS, _MAMBA_CHUNKS = (16, 2, 16), (16, 4, 32)
-_CHUNKED_FROM, _NEVER = 16, 2**31 - 1
-
-
-class Recurrence(NamedTuple):
-    """float32, for each head."""
-
-    decay_rates: Tensor  # negative
-    step_biases: Tensor
-    skips: Tensor | None  # Mamba's D. None selects the delta rule
+_NEVER = 2**31 - 1
 
 
 def _count_groups(mixed: Tensor, rule: Recurrence, state: LayerState) -> int:
@@ -114,9 +103,12 @@ def _scan(
     WIDTH: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
 ) -> None:
+    pdl.launch_next()
     run, head = tl.program_id(2), tl.program_id(1)
     length = tl.load(runs.lengths + run)
     if length == 0:
+        if run == 0:
+            pdl.wait()
         return
     SIZES: tl.constexpr = (HEADS, VALUE_DIM, KEY_DIM, GROUPS, 1 if skips is None else 0)
     first, base, next_base = tl.load(runs.first_rows + run), tl.load(runs.bases + run), tl.load(runs.next_bases + run)
@@ -130,6 +122,7 @@ def _scan(
     decay_rate, step_bias = tl.load(decay_rates + head), tl.load(step_biases + head)
     kept, row_of_0 = state.scan_inputs + request_index * KEPT * WIDTH, (first - start).to(tl.int64)
     line = tl.where(base < start, kept + base % KEPT * WIDTH, mixed + (row_of_0 + base) * WIDTH)
+    pdl.wait()
     query, key, value, step, rate = _load_inputs_at(line, head, values, dims, SIZES)
     for position in range(base, start + length):
         q, k, v = query.to(tl.float32), key.to(tl.float32), value.to(tl.float32)
@@ -158,9 +151,13 @@ def scan_triton(mixed: Tensor, rule: Recurrence, state: LayerState, batch: Atten
     assert batch.runs is not None
     _, heads, value_dim, key_dim = state.matrices.shape
     out = mixed.new_empty(len(mixed), heads * value_dim)
-    # float32 is for exact results, and the chunked matmuls keep only 11 bits.
-    is_chunked = batch.has_prompts and not batch.tiling.is_invariant and mixed.element_size() == 2
-    inputs = (
+    # float32 is for exact results, and the chunked matmuls are in 16 bits.
+    is_chunked = batch.has_prompts and not batch.is_invariant and mixed.element_size() == 2
+    sizes = ScanSizes(heads, value_dim, key_dim, _count_groups(mixed, rule, state), *state.scan_inputs.shape[1:])
+    if is_chunked:
+        scan_chunks(mixed, rule, state, batch, sizes, out)
+    values, warps = _BLOCK
+    _scan[(triton.cdiv(value_dim, values), heads, len(batch.runs.lengths))](
         mixed,
         *rule,
         state,
@@ -168,30 +165,13 @@ def scan_triton(mixed: Tensor, rule: Recurrence, state: LayerState, batch: Atten
         batch.request_indices,
         batch.positions,
         out,
-        _CHUNKED_FROM if is_chunked else _NEVER,
+        CHUNKED_FROM.value if is_chunked else _NEVER,
+        *sizes,
+        BLOCK_VALUES=values,
+        num_warps=warps,
+        # It reads the state before its wait.
+        launch_pdl=pdl.has_pdl(out.device) and not is_chunked,
     )
-    sizes = {
-        "HEADS": heads,
-        "VALUE_DIM": value_dim,
-        "KEY_DIM": key_dim,
-        "GROUPS": _count_groups(mixed, rule, state),
-        "KEPT": state.scan_inputs.shape[1],
-        "WIDTH": state.scan_inputs.shape[2],
-    }
-    num_requests = len(batch.runs.lengths)
-    if is_chunked:
-        values, warps, chunk = _DELTA_CHUNKS if rule.skips is None else _MAMBA_CHUNKS
-        scan_chunks[(triton.cdiv(value_dim, values), heads, num_requests)](
-            *inputs,
-            **sizes,
-            BLOCK_VALUES=values,
-            BLOCK_KEYS=max(16, triton.next_power_of_2(key_dim)),
-            CHUNK=chunk,
-            num_warps=warps,
-            num_stages=2,
-        )
-    values, warps = _BLOCK
-    _scan[(triton.cdiv(value_dim, values), heads, num_requests)](*inputs, **sizes, BLOCK_VALUES=values, num_warps=warps)
     return out
 
 

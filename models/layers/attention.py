@@ -4,7 +4,6 @@ from torch import Tensor
 
 from ...kernels.activation import apply_gate
 from ...kernels.attention.metadata import AttentionMetadata, LayerCache
-from ...kernels.attention.paged_attention import paged_attention
 from ...kernels.attention.rope import QKNorm, rope_and_cache
 from ..spec import ModelSpec
 from ..weights.checkpoint import Weights
@@ -48,5 +47,5 @@ class Attention:
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: AttentionMetadata) -> Tensor:
         queries = rope_and_cache(self._qkv(hidden), self._cos_sin, self._qk_norm, cache, batch)
-        attended = paged_attention(queries, cache, batch, self._window, self._scale).flatten(1)
+        attended = batch.backend.attend(queries, cache, batch, self._window, self._scale).flatten(1)
         return self._parallel.sum(self._output(apply_gate(attended, self._gate(hidden)) if self._gate else attended))

@@ -54,10 +54,10 @@ class Block:
             for each in layer
         ]
 
-    def fill_cache(self, x: Tensor, cache: LayerCache, batch: AttentionMetadata) -> None:
-        """Writes the KV of the block's first attention, and skips the rest."""
+    def fill_cache(self, x: Tensor, cache: LayerCache, batch: AttentionMetadata, update: Tensor | None = None) -> None:
+        """Writes the KV of the block's first attention, and skips the rest. Its norm adds `update` to `x`."""
         _, norm, attention = self._steps[0]
-        attention.fill_cache(norm(x) if norm else x, cache, batch)
+        attention.fill_cache(norm(x, update) if norm else x, cache, batch)
 
     def __call__(self, residual: Tensor, update: Tensor | None, caches: Caches, batch: AttentionMetadata) -> Tensor:
         """Returns an update that the next norm adds to `residual`. Without a first norm, `update` is the input."""

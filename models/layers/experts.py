@@ -10,6 +10,7 @@ from ...kernels import dispatch
 from ...kernels.collectives.packed_rows import RowFormat, pack_rows
 from ...kernels.linear.fp8_gemm import quantize_rows
 from ...kernels.linear.fp8_matrix import FP8, Fp8Matrix, Matrix, as_dtype, concat_outputs, stack_experts
+from ...kernels.moe.expert_gemv import experts_gemv_triton, max_gemv_rows
 from ...kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
 from ...kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
 from ...kernels.moe.pair_sums import ExpertOutputs, sum_pairs
@@ -52,11 +53,18 @@ class RoutedExperts:
         self._format = RowFormat(spec.per_token, width, FP8 if isinstance(stacks.up, Fp8Matrix) else weights.dtype)
         self._by_rank = tuple(shard.experts(spec.count, rank) for rank in range(shard.ep_size))
         self._local = shard.experts(spec.count)
-        # The experts that the router lists pairs for. With an exchange, the lists are made after the dispatch.
-        self.listed = range(0) if shard.exchanges_rows else self._local
+        is_tuned = dispatch.is_hopper(weights.device) and not (weights.parallel.is_invariant or shard.exchanges_rows)
+        self._gemv_rows = max_gemv_rows(stacks, spec.per_token, spec.count) if is_tuned else 0
+        self._gemv = partial(experts_gemv_triton, stacks) if self._gemv_rows else None
+
+    def listed(self, num_rows: int) -> range:
+        """The experts that the router lists pairs for. With an exchange, the lists are made after the dispatch."""
+        return range(0) if self._parallel.shard.exchanges_rows or num_rows <= self._gemv_rows else self._local
 
     def __call__(self, hidden: Tensor, routing: Routing, ep_rows: int) -> Tensor:
         """This rank's term of the result, which the TP ranks then sum. `ep_rows` is the most rows of any DP group."""
+        if self._gemv and len(hidden) <= self._gemv_rows:
+            return self._gemv(hidden, routing, self._local)
         rows = quantize_rows(hidden) if self._format.dtype == FP8 else hidden
         if not self._parallel.shard.exchanges_rows:
             return sum_pairs(torch.empty_like(hidden), self._run(rows, routing))

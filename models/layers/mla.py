@@ -1,17 +1,11 @@
-"""Multi-head latent attention (MLA), which caches one compressed latent for all heads.
-
-The up-projections are absorbed into the queries and the output, so the latent is never expanded.
-"""
+"""Multi-head latent attention (MLA), which caches one compressed latent for all heads."""
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from ...kernels.attention.metadata import AttentionMetadata, LayerCache
+from ...kernels.attention.metadata import AttentionMetadata, LayerCache, MLAQueries, UpProjections
 from ...kernels.attention.mla import LatentNorm, cache_latent
-from ...kernels.attention.paged_attention import paged_attention
-from ...kernels.linear.batch_invariant import invariant_matmul
 from ...kernels.norm import add_rms_norm
 from ..spec import ModelSpec, Sublayer
 from ..weights.checkpoint import Weights
@@ -54,7 +48,7 @@ class MLAttention:
         rows = weights.take(name, heads * width, latent.rank, part=(shard.heads(heads, width),))
         expansion = rows.unflatten(0, (self._num_heads, -1))
         w_uk, w_uv = expansion.split([plain, latent.value_dim], dim=1)
-        self._w_uk, self._w_uv = w_uk.mT.contiguous(), w_uv.contiguous()
+        self._up = UpProjections(w_uk.mT.contiguous(), w_uv.contiguous())
         shape, inputs = (hidden_size, heads * latent.value_dim), shard.heads(heads, latent.value_dim)
         self._output = load_row_parallel(weights, f"{prefix}.o_proj", shape, inputs, spec.output_bias)
 
@@ -70,9 +64,10 @@ class MLAttention:
         else:
             source, compressed = self._parallel.side_stream.both(self._compressed_queries, self._kv_down, hidden)
         cache_and_select = partial(self._cache_and_select, hidden, compressed, cache, batch)
-        rotary, absorbed = self._parallel.side_stream.both(cache_and_select, self._absorbed_queries, source)
-        attended = paged_attention(rotary, cache, batch.selected or batch, None, self._scale, absorbed)
-        return self._parallel.sum(self._output(self._by_head(attended, self._w_uv).flatten(1)))
+        rotary, rest = self._parallel.side_stream.both(cache_and_select, partial(self._absorb, batch), source)
+        batch = batch.selected or batch
+        attended = batch.backend.attend_latent(MLAQueries(rotary, *rest), cache, batch, self._up, self._scale)
+        return self._parallel.sum(self._output(attended.flatten(1)))
 
     def _compressed_queries(self, hidden: Tensor) -> Tensor:
         assert self._query_down is not None
@@ -88,15 +83,7 @@ class MLAttention:
             batch.selected = self._indexer(hidden, source, cache, batch)
         return rotary
 
-    def _absorbed_queries(self, source: Tensor) -> Tensor:
-        plain = self._nope_queries(source).view(len(source), self._num_heads, -1)
-        return self._by_head(plain, self._w_uk)
-
-    def _by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """[rows, heads, width] by [heads, columns, width], to [rows, heads, columns]."""
-        if self._parallel.is_invariant:
-            return invariant_matmul(x, matrices)
-        # cuBLAS writes through the transposed view, which spares a copy.
-        out = x.new_empty(*x.shape[:2], matrices.shape[1])
-        torch.bmm(x.transpose(0, 1), matrices.mT, out=out.transpose(0, 1))
-        return out
+    def _absorb(self, batch: AttentionMetadata, source: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the queries' NoPE part, and its absorbed form."""
+        nope = self._nope_queries(source).view(len(source), self._num_heads, -1)
+        return nope, batch.backend.absorb(nope, self._up, batch)

@@ -17,7 +17,8 @@ class Mlp:
         self._down = load_row_parallel(weights, f"{prefix}.down_proj", (outer, width), columns, spec.mlp_bias)
 
     def partial(self, hidden: Tensor) -> Tensor:
-        return self._down(activate(self._up(hidden), self._is_gated))
+        inner = self._up(hidden)
+        return self._down.after_silu_mul(inner) if self._is_gated else self._down(activate(inner, False))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._parallel.sum(self.partial(hidden))

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...kernels.activation import apply_gate
 from ...kernels.attention.metadata import AttentionMetadata
 from ...kernels.linear.batch_invariant import invariant_matmul, invariant_sum
+from ...kernels.linear.layer import has_own_gemm, own_gemm
 from ...kernels.moe.routing import RoutingRule, route
 from ..spec import ModelSpec
 from ..weights.checkpoint import Weights
@@ -31,6 +32,8 @@ class _RouterLogits:
     def __call__(self, hidden: Tensor) -> Tensor:
         if self._is_invariant:
             return invariant_matmul(hidden.float()[:, None], self._weight[None])[:, 0]
+        if has_own_gemm(self._weight, len(hidden)):
+            return own_gemm(hidden, self._weight, dtype=torch.float32)
         if self._weight.dtype != torch.float32:
             return torch.mm(hidden, self._weight.T, out_dtype=torch.float32)
         return hidden.float() @ self._weight.T
@@ -65,17 +68,18 @@ class MoE:
         routed_part = partial(self._routed_part, batch=batch)
         if not self._shared:
             return self._parallel.sum(routed_part(hidden))
-        mixed, shared = self._parallel.side_stream.both(routed_part, self._shared_part, hidden)
-        return self._parallel.sum(mixed.add_(shared))
+        mixed, beside = self._parallel.side_stream.both(routed_part, self._shared_part, hidden)
+        shared, gate = beside
+        return self._parallel.sum(mixed.add_(shared) if gate is None else apply_gate(shared, gate, mixed))
 
-    def _shared_part(self, hidden: Tensor) -> Tensor:
+    def _shared_part(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         assert self._shared is not None
-        shared = self._shared.partial(hidden)
-        return apply_gate(shared, self._shared_gate(hidden)) if self._shared_gate else shared
+        return self._shared.partial(hidden), self._shared_gate(hidden) if self._shared_gate else None
 
     def _routed_part(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
         assert batch.is_live is not None
-        routing = route(self._router_logits(hidden), self._bias, self._rule, batch.is_live, self._experts.listed)
+        listed = self._experts.listed(len(hidden))
+        routing = route(self._router_logits(hidden), self._bias, self._rule, batch.is_live, listed)
         mixed = self._experts(self._to_latent(hidden) if self._to_latent else hidden, routing, batch.ep_rows)
         # Every TP rank has this row and the results are all-reduced, so only one adds the identity.
         if self._spec.num_identities and self._parallel.is_leader:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.attention.metadata import AttentionMetadata, LayerState
+from ...kernels.linear import few_rows
 from ...kernels.linear.layer import LinearLayer
 from ...kernels.norm import gated_norm
 from ...kernels.recurrent.convolution import ConvWeights, convolve, save_inputs
@@ -89,7 +90,11 @@ class RecurrentMixer:
         self._output = load_row_parallel(weights, f"{prefix}.out_proj", shape, shard.columns(width), spec.has_bias)
 
     def __call__(self, hidden: Tensor, state: LayerState, batch: AttentionMetadata) -> Tensor:
-        raw, gates = self._parallel.side_stream.both(self._inputs, self._gates, hidden)
+        if len(hidden) <= few_rows.MAX_ROWS:
+            # These GEMMs overlap by PDL, which a second stream would end.
+            gates, raw = self._gates(hidden), self._inputs(hidden)
+        else:
+            raw, gates = self._parallel.side_stream.both(self._inputs, self._gates, hidden)
         mixed = convolve(raw, gates, self._filter, state, batch)
         scanned = scan(mixed, self._rule, state, batch)
         save_inputs(raw, mixed, state, batch)

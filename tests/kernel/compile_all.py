@@ -19,20 +19,20 @@ from triton.runtime import JITFunction, driver
 
 from outrider.engine.execution.batch.request_state import RequestState
 from outrider.engine.messages import LogprobsRequest
-from outrider.kernels import activation, dispatch, norm
-from outrider.kernels.attention import dsa_indexer, dsa_top_k, mla, paged_attention, rope
-from outrider.kernels.attention.metadata import LayerCache, LayerState, Tiling
+from outrider.kernels import activation, dispatch, norm, pdl
+from outrider.kernels.attention import dsa_indexer, dsa_top_k, mla, rope, tiling
+from outrider.kernels.attention.metadata import LayerCache, LayerState
 from outrider.kernels.collectives import all_reduce, barrier, packed_rows, routed_reads
 from outrider.kernels.device_trace import DeviceTrace
 from outrider.kernels.inputs import head_rows
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs
-from outrider.kernels.linear import batch_invariant, fp8_gemm
+from outrider.kernels.linear import batch_invariant, few_rows, fp8_gemm, fp8_per_token, gemv
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
-from outrider.kernels.moe import fused_moe, fused_moe_fp8, pair_sums, routing
+from outrider.kernels.moe import expert_gemv, fused_moe, fused_moe_fp8, pair_sums, routing
 from outrider.kernels.recurrent import convolution, scan, state_runs
 from outrider.kernels.sampling.rejection_sample import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
-from tests.support.tensors import DEVICE, ints, paged_batch, poisoned_cache, randn, routed, summed
+from tests.support.tensors import DEVICE, attend, ints, paged_batch, poisoned_cache, randn, routed, summed
 from tests.support.verifying import Verifying, make_new_request
 
 # On Hopper, Triton's code for it can read beyond shared memory.
@@ -83,38 +83,47 @@ def launch_layers(dtype):
     for update in (hidden, None):
         norm.add_rms_norm_triton(hidden, update, hidden[0], 1e-5)
     activation.silu_mul_triton(hidden)
-    for query_len, window, qk_norm in [(5, None, None), (None, 4096, rope.QKNorm(hidden[0], hidden[1], 1e-6))]:
-        batch = paged_batch([(100, 4)], paged_attention.choose_tiling(4, query_len, 4, 8, dtype))
+    activation.apply_gate_triton(hidden, hidden, hidden)
+    is_hopper = sys.argv[1] == "90"
+    for query_len, window, qk_norm in [(5, 4096, None), (None, None, rope.QKNorm(hidden[0], hidden[1], 1e-6))]:
+        batch = paged_batch([(100, 4)], tiling.gqa_tiling(query_len, 32, 8, 128, dtype, is_hopper))
         cache = poisoned_cache(batch, 8, 128, dtype)
         queries = rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), qk_norm, cache, batch)
-        paged_attention.paged_attention_triton(queries, cache, batch, window)
-    for num_splits in (1, 16):
-        batch.tiling = paged_attention.made_invariant(
-            Tiling(0, num_splits), paged_attention.invariant_tile_rows(4, dtype)
-        )
-        paged_attention.paged_attention_triton(queries, cache, batch, None)
-    for rows in (4, 300):
+        attend(batch, queries, cache, window)
+    for num_tiles in (1, 1000):
+        attend(paged_batch([(100, 4)], tiling.invariant_gqa_tiling(num_tiles, 32, 8, 128, dtype)), queries, cache)
+    batch_invariant.invariant_sum_triton(hidden[None])
+    for rows in (4, 30, 300):
         batch_invariant.invariant_matmul_triton(randn(rows, 1, 512, dtype=dtype), randn(1, 512, 512, dtype=dtype))
-    batch = paged_batch([(100, 4)], paged_attention.choose_mla_tiling(4, 128, dtype))
-    batch.first_position = 1
     cache = LayerCache(randn(128, 1, 64, dtype=dtype), randn(128, 1, 512, dtype=dtype))
     queries = randn(4, 128, 64, dtype=dtype)
     mla.cache_latent_triton(queries, hidden, mla.LatentNorm(hidden[0, :512], 1e-5), randn(128, 64), cache, batch)
-    for num_splits in (32, 1):
-        batch.tiling = batch.tiling._replace(num_splits=num_splits)
-        paged_attention.paged_attention_triton(queries, cache, batch, None, 0.1, randn(4, 128, 512, dtype=dtype))
+    for heads in (16, 128):
+        batch = paged_batch([(100, 4)], tiling.mla_tiling(heads, 64, 512, dtype, is_hopper))
+        batch.first_position = 1
+        attend(batch, queries[:, :heads], cache, None, 0.1, randn(4, heads, 512, dtype=dtype))
     weights = fused_moe.ExpertWeights(randn(8, 512, 512, dtype=dtype), randn(8, 512, 256, dtype=dtype))
-    for rows in (1, 32, 256):
+    for rows in (1, 64, 128, 256):
         routes = routed(randn(rows, 8), RULE, randn(8), route=routing.route_triton)
         pairs = fused_moe.fused_experts_triton(weights, 8, randn(rows, 512, dtype=dtype), routes)
     summed(pairs, routes, sum_pairs=pair_sums.sum_pairs_triton)
 
 
+def launch_few_rows():
+    x, matrix = randn(4, 4096).bfloat16(), randn(64, 4096).bfloat16()
+    gemv.gemv_triton(x[:1], matrix, x[0])
+    few_rows.few_rows_gemm_triton(x, matrix, x[0])
+    experts = fused_moe.ExpertWeights(randn(8, 1536, 4096).bfloat16(), randn(8, 4096, 768).bfloat16())
+    expert_gemv.experts_gemv_triton(experts, x, routed(randn(4, 8), RULE._replace(top_k=4)), range(8))
+
+
 def launch_fp8():
+    fp8_per_token.quantize_tokens_triton(randn(4, 28672).bfloat16(), is_gated=True)
     for groups, rows in ((4, 1), (1, 40), (4, 200)):
         matrices = Fp8Matrix(randn(8, 512, 512).to(FP8), randn(8, groups, 4))
         hidden, one = randn(rows, 512).bfloat16(), Fp8Matrix(matrices.values[0], matrices.scales[0])
-        fp8_gemm.fp8_matmul_triton(hidden, one, None, rows == 40)
+        fp8_gemm.fp8_matmul_triton(hidden, one, None, rows != 40)
+        fp8_gemm.fp8_matmul_triton(hidden[:1], one, is_invariant=False)
     for rows in (1, 50, 200, 2000):
         experts, quantized = (
             fused_moe.ExpertWeights(matrices, matrices),
@@ -124,10 +133,9 @@ def launch_fp8():
 
 
 def launch_newer_layers(dtype):
-    batch = paged_batch([(5000, 4)], paged_attention.choose_tiling(4, None, 8, 2, dtype))
-    paged_attention.paged_attention_triton(
-        randn(4, 16, 256, dtype=dtype), poisoned_cache(batch, 2, 256, dtype), batch, None
-    )
+    for query_len in (1, None):
+        batch = paged_batch([(5000, 4)], tiling.gqa_tiling(query_len, 16, 2, 256, dtype, sys.argv[1] == "90"))
+        attend(batch, randn(4, 16, 256, dtype=dtype), poisoned_cache(batch, 2, 256, dtype))
     queries, keys = randn(4, 64, 128, dtype=dtype), randn(4, 128, dtype=dtype)
     dsa_indexer.cache_index_triton(queries, keys, dsa_indexer.KeyNorm(keys[0], keys[1]), randn(128, 64), keys, batch)
     dsa_top_k.selected_batch(queries, keys, keys, batch, 2048)
@@ -191,7 +199,9 @@ def main():
     JITFunction.run = compile_only
     refuse_dropped_loop_variables()
     dispatch.runs_triton = lambda _: True
-    paged_attention.is_hopper = lambda _: sys.argv[1] == "90"
+    pdl.has_pdl = lambda _: int(sys.argv[1]) >= 90
+    batch_invariant._shared_bytes = lambda _: int(sys.argv[3]) * 1024
+    pdl._nothing[(1,)]()
     for dtype in (torch.bfloat16, torch.float32):
         launch_layers(dtype)
     for name in sorted({"bfloat16", sys.argv[2]}):
@@ -199,6 +209,7 @@ def main():
     # Before Ada, no GPU has FP8.
     if int(sys.argv[1]) > 80:
         launch_fp8()
+    launch_few_rows()
     launch_exchange()
     launch_sampling(getattr(torch, sys.argv[2]))
     print(json.dumps(needs))

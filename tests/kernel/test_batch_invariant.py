@@ -3,11 +3,18 @@
 import pytest
 import torch
 
-from outrider.kernels.attention import paged_attention
-from outrider.kernels.attention.metadata import Tiling
+from outrider.kernels.attention.tiling import invariant_gqa_tiling
 from outrider.kernels.linear import batch_invariant
-from tests.kernel.test_layers import filled_cache
-from tests.support.tensors import DTYPES, ON_GPU, assert_close, paged_batch, randn
+from tests.support.tensors import (
+    DTYPES,
+    ON_GPU,
+    assert_close,
+    attend,
+    attend_in_float32,
+    filled_cache,
+    paged_batch,
+    randn,
+)
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -44,10 +51,11 @@ def test_the_sum_equals_its_twin_to_the_bit(dtype):
 @pytest.mark.parametrize(("context", "window"), [(600, None), (4400, 900)])
 def test_attention_has_the_same_bits_whether_its_splits_run_in_turn_or_at_once(dtype, context, window):
     queries, results = randn(6, 4, 16, dtype=dtype), []
-    for rows, num_splits in [(6, 1), (1, 32)]:
-        run = (context - rows, rows)
-        batch = paged_batch([run], paged_attention.made_invariant(Tiling(0, num_splits), 8))
+    for rows, num_tiles in [(6, 1000), (1, 1)]:
+        run, tiling = (context - rows, rows), invariant_gqa_tiling(num_tiles, 4, 2, 16, dtype)
+        assert (tiling.max_splits > 1) == (rows == 1)
+        batch = paged_batch([run], tiling._replace(tile_rows=8))
         cache = filled_cache(batch, [run], 16, dtype)
-        results.append(paged_attention.paged_attention_triton(queries[-rows:].clone(), cache, batch, window)[-1])
+        results.append(attend(batch, queries[-rows:].clone(), cache, window)[-1])
     assert torch.equal(*results)
-    assert_close(results[0], paged_attention.paged_attention_torch(queries[-1:], cache, batch, window)[0])
+    assert_close(results[0], attend_in_float32(batch, queries[-1:], cache, window)[0])

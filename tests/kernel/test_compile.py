@@ -21,6 +21,7 @@ pytestmark = pytest.mark.integration
 def test_every_kernel_compiles_and_fits_on_the_chip(architecture, logits_dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernel.compile_all", str(architecture), logits_dtype]
+    command.append(str(SHARED_KIB[architecture]))
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     needs = json.loads(done.stdout.splitlines()[-1])

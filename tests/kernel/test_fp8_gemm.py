@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from outrider.kernels.activation import silu_mul_triton
+from outrider.kernels.activation import silu_mul_torch, silu_mul_triton
 from outrider.kernels.linear.fp8_gemm import (
     fp8_matmul_torch,
     fp8_matmul_triton,
@@ -12,6 +12,7 @@ from outrider.kernels.linear.fp8_gemm import (
 )
 from outrider.kernels.linear.fp8_layer import Fp8Linear, cublas_works
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix, concat_outputs, stack_experts
+from outrider.kernels.linear.fp8_per_token import quantize_tokens_torch, quantize_tokens_triton
 from outrider.kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
 from outrider.kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
 from outrider.kernels.moe.routing import RoutingRule
@@ -65,9 +66,20 @@ def test_a_product_is_its_twins_and_near_the_exact_one(form, outputs, inputs, ro
 @pytest.mark.parametrize("rows", [2, 40, 130, 4099] if ON_GPU else [2])
 def test_split_products_and_the_librarys(form, rows):
     matrix, x, bias = fp8_matrix(256, 1024, form), randn(rows, 1024, dtype=DTYPE, seed=5), randn(256, dtype=DTYPE)
-    product = Fp8Linear(matrix, bias, False)(x) if ON_GPU else fp8_matmul_triton(x, matrix, bias, may_split=True)
-    assert error_share(product, fp8_matmul_torch(x, matrix, bias)) < 0.005
-    assert not ON_GPU or cublas_works(matrix.compacted().outputs_per_scale, DTYPE, x.device)
+    product = Fp8Linear(matrix, bias, False)(x) if ON_GPU else fp8_matmul_triton(x, matrix, bias, is_invariant=False)
+    assert error_share(product, fp8_matmul_torch(x, matrix, bias, is_invariant=False)) < 0.005
+    assert not ON_GPU or cublas_works(matrix.compacted().outputs_per_scale, form == "block", DTYPE, x.device)
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize(
+    ("ours", "twin"), [(quantize_tokens_triton, quantize_tokens_torch), (quantize_rows_triton, quantize_rows_torch)]
+)
+def test_quantizing_with_and_without_the_activation(ours, twin, is_gated):
+    x = randn(4, 600, dtype=DTYPE) * torch.tensor([[0], [1e-2], [1], [30]]).to(randn(1, dtype=DTYPE))
+    rounded, exact = ours(x, is_gated).dequantized(torch.float32), silu_mul_torch(x) if is_gated else x
+    assert error_share(rounded, twin(x, is_gated).dequantized(torch.float32)) < 0.005
+    assert not rounded[0].any() and all(error_share(*pair) < 0.04 for pair in zip(rounded[1:], exact[1:], strict=True))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter has one order of sums anyway")

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from outrider.kernels.attention import mla, paged_attention
+from outrider.kernels.attention import mla
 from outrider.kernels.attention.metadata import LayerCache
+from outrider.kernels.attention.tiling import mla_tiling
+from outrider.kernels.dispatch import is_hopper
 from outrider.kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
 from outrider.kernels.moe.pair_sums import sum_pairs_triton
 from outrider.kernels.moe.routing import (
@@ -15,7 +17,19 @@ from outrider.kernels.moe.routing import (
     route_torch,
     route_triton,
 )
-from tests.support.tensors import DEVICE, DTYPES, ON_GPU, assert_close, ints, paged_batch, randn, routed, summed
+from tests.support.tensors import (
+    DEVICE,
+    DTYPES,
+    ON_GPU,
+    assert_close,
+    attend,
+    ints,
+    paged_batch,
+    randn,
+    routed,
+    summed,
+    with_twin,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -91,12 +105,11 @@ def test_garbage_expert_ids_overflow_no_list(list_pairs):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("heads", "rotary", "rank"), [(6, 12, 24), (128, 64, 512) if ON_GPU else (64, 16, 16)])
 @pytest.mark.parametrize("num_splits", [1, 2])
-def test_latent_attention(dtype, heads, rotary, rank, num_splits, monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr(paged_attention, "is_hopper", lambda _: True)
+def test_latent_attention(dtype, heads, rotary, rank, num_splits):
     runs = [(0, 70), (0, 1)] if ON_GPU or heads < 64 else [(0, 2)]
     rows = sum(new for _, new in runs)
-    batch = paged_batch(runs, paged_attention.choose_mla_tiling(rows, heads, dtype)._replace(num_splits=num_splits))
+    tiling = mla_tiling(heads, rotary, rank, dtype, is_hopper(DEVICE) or not ON_GPU)
+    batch = paged_batch(runs, tiling._replace(max_splits=num_splits, wave=200))
     queries, absorbed = randn(rows, heads, rotary, dtype=dtype), randn(rows, heads, rank, dtype=dtype, seed=1)
     inputs = (
         queries,
@@ -105,10 +118,7 @@ def test_latent_attention(dtype, heads, rotary, rank, num_splits, monkeypatch):
         randn(128, rotary).sin(),
     )
     results = []
-    for cache_latent, attend in [
-        (mla.cache_latent_triton, paged_attention.paged_attention_triton),
-        (mla.cache_latent_torch, paged_attention.paged_attention_torch),
-    ]:
+    for cache_latent, own in [(mla.cache_latent_triton, batch), (mla.cache_latent_torch, with_twin(batch))]:
         slot_mapping = batch.block_table.numel() * batch.block_size
         cache = LayerCache(
             *(torch.full((slot_mapping, 1, width), torch.nan, dtype=dtype, device=DEVICE) for width in (rotary, rank))
@@ -118,7 +128,7 @@ def test_latent_attention(dtype, heads, rotary, rank, num_splits, monkeypatch):
             [
                 turned,
                 *(part[batch.slot_mapping] for part in cache[:2]),
-                attend(turned, cache, batch, None, 0.04, absorbed),
+                attend(own, turned, cache, None, 0.04, absorbed),
             ]
         )
     for ours, twins in zip(*results, strict=True):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from outrider.kernels import dispatch
-from outrider.kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata, LayerState, Tiling
+from outrider.kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata, LayerState
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows
 from outrider.kernels.norm import gated_norm
 from outrider.kernels.recurrent.convolution import ConvWeights, convolve, save_inputs
@@ -24,7 +24,7 @@ CUT = [(0, 1, 0, 0), (1, 6, 0, 0), (6, 1, 2, 0), (7, 3, 0, 0), (10, 0, 0, 2), (1
 class Layer:
     def __init__(self, is_mamba, dtype, has_prompts=False):
         self.is_mamba, gates, kept = is_mamba, HEADS * (2 - is_mamba), LAG + TAPS - 1
-        self.raw, self.gates = randn(99, CHANNELS + HEADS * VALUE_DIM, dtype=dtype), randn(99, gates, dtype=dtype)
+        self.raw, self.gates = randn(199, CHANNELS + HEADS * VALUE_DIM, dtype=dtype), randn(199, gates, dtype=dtype)
         self.filter = ConvWeights(
             randn(TAPS, CHANNELS, dtype=dtype) / 2, randn(CHANNELS, dtype=dtype) if is_mamba else None
         )
@@ -37,7 +37,7 @@ class Layer:
     def run_pass(self, start, right, rejected, dead):
         """A padding row comes first."""
         count = right + rejected + dead
-        lines = [98, *range(start, start + right), *range(90, 90 + rejected + dead)]
+        lines = [198, *range(start, start + right), *range(190, 190 + rejected + dead)]
         request_indices, offsets = ints([2] + [1] * count), ints([0, *range(count)])
         model_inputs = ModelInputs(
             request_indices, offsets + start, ints([PAD_SLOT_ID] + [0] * (count - dead) + [PAD_SLOT_ID] * dead)
@@ -49,10 +49,8 @@ class Layer:
             model_inputs.positions,
             model_inputs.slot_mapping,
             request_indices,
-            request_indices,
-            request_indices,
             1,
-            Tiling(1, 1),
+            None,
             runs=runs,
         )
         batch.has_prompts, raw = self.has_prompts, self.raw[lines]
@@ -90,5 +88,5 @@ def test_a_prompt_in_chunks_is_close(is_mamba, repeats, monkeypatch):
         if repeats:
             layer.raw[:], layer.gates[:] = layer.raw[0].clone(), 9
             layer.rule.decay_rates.mul_(1e-3)
-        results.append(layer.run([(0, 41, 0, 0), (41, 20, 0, 0), (61, 1, 2, 0), (62, 1, 0, 0)]).float())
+        results.append(layer.run([(0, 41, 0, 0), (41, 140, 0, 0), (181, 1, 2, 0), (182, 1, 0, 0)]).float())
     assert ((results[0] - results[1]).norm(dim=1) / results[0].norm(dim=1)).max() < 0.015

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
 from outrider.engine.startup.resolve import resolve
+from outrider.kernels.activation import silu_mul
 from outrider.kernels.linear import fp8_gemm as fp8_kernels
 from outrider.kernels.linear import fp8_layer
 from outrider.kernels.linear.fp8_matrix import Fp8Matrix
@@ -87,8 +88,13 @@ def test_fp8_gemms_stay_near_the_twin(name, form, bound, tmp_path, monkeypatch, 
 def unrounded(monkeypatch, products):
     """The matrices stay in FP8, but the rows do not become it. So a scale in the wrong place shows."""
     monkeypatch.setattr(fp8_kernels, "has_fp8_gemm", lambda *_: True)
-    for module, name in ((fp8_kernels, "quantize_rows_torch"), (experts, "quantize_rows")):
-        monkeypatch.setattr(module, name, lambda x: Fp8Matrix(x, torch.ones(1, len(x))))
+
+    def unchanged(x, is_gated=False):
+        return Fp8Matrix(silu_mul(x) if is_gated else x, torch.ones(1, len(x)))
+
+    monkeypatch.setattr(experts, "quantize_rows", unchanged)
+    for name in ("quantize_rows_torch", "quantize_tokens_torch"):
+        monkeypatch.setattr(fp8_kernels, name, unchanged)
     return products
 
 
@@ -246,10 +252,11 @@ def test_a_scale_and_its_weight_go_together(edit, message, tiny, tmp_path, resol
         resolve_unread(edit_weights(save_fp8(tiny, tmp_path, FORMS["block"])[0], edit))
 
 
-def perplexity(model):
+def perplexity(model, **options):
     # On a few thousand tokens, chance moves it by as much as rounding the inputs does.
     texts = [topics[name][:3000] for name in sorted(topics)]
-    results = make_llm(model, max_model_len=2048).generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    llm = make_llm(model, max_model_len=2048, **options)
+    results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     values = [each.logprob for result in results for table in result.prompt_logprobs[1:] for each in table.values()]
     return math.exp(-sum(values) / len(values))
 

@@ -40,7 +40,8 @@ class Priced:
         drafter = {"method": method, "num_speculative_tokens": 4, **speculation}
         drafter |= {"model": "d"} if method == "draft_model" else {}
         options = parse_options({"model": "m", "speculative_config": drafter if method else None})
-        source, blocks = ModelSource(None, None, MAX_LEN), SimpleNamespace(max_positions=MAX_LEN)
+        source = ModelSource(SimpleNamespace(experts=None, latent=None, indexer=None), None, MAX_LEN)
+        blocks = SimpleNamespace(max_positions=MAX_LEN)
         self.config = EngineConfig(
             *(options, source, source if method == "draft_model" else None, device, "", 8192, 2, SIZES, (), ""),
             draft_method=method,

@@ -71,7 +71,7 @@ class Verifying:
             self._sampler.state.rows.masks[lines[request_index]] = torch.from_numpy(words).to(DEVICE)
 
         size = len(logits)
-        planned = PlannedRows(*_fields(stage_rows(feeds, size, 1, self._request_indices.padding_index)[0], size)[:4])
+        planned = PlannedRows(*_fields(stage_rows(feeds, size, self._request_indices.padding_index), size)[:4])
         *run_fields, mask_indices = _fields(stage_runs(feeds, size, lines), size)
         sampled, *model_inputs = (torch.zeros(size, dtype=torch.int32, device=DEVICE) for _ in range(4))
         model_inputs = ModelInputs(*model_inputs)

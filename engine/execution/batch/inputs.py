@@ -1,7 +1,7 @@
 """Builds the integer tables that describe a pass's ragged batch to the kernels."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,8 @@ from torch import Tensor
 from ....kernels.inputs.progress import BY_MATCH, PADDING
 from ....kernels.sampling.limits import NO_MASK, ON_DEVICE
 
-ROW_FIELDS = 7  # the four of `PlannedRows`, whether a row is live, then tile starts and lengths
+ROW_FIELDS = 5  # the four of `PlannedRows`, then whether a row is live
 RUN_FIELDS = 5  # the four of `Runs`, then the bitmask indices
-EXTEND_FIELDS = 3  # next tokens, then the head's own tile starts and lengths
 
 
 class RequestInput(NamedTuple):
@@ -35,44 +34,32 @@ def aligned(count: int) -> int:
     return -(-count // 4) * 4
 
 
-def _table(columns: Sequence[list[int]], size: int) -> np.ndarray:
+def int_table(columns: Sequence[list[int]], size: int) -> np.ndarray:
     table = np.zeros((len(columns), aligned(size)), dtype=np.int32)
     for line, values in zip(table, columns, strict=True):
         line[: len(values)] = values
     return table
 
 
-def _tiles(inputs: Sequence[RequestInput], tile_rows: int) -> tuple[list[int], list[int]]:
-    starts, lengths, end = [], [], 0
-    for request_input in inputs:
-        first, end = end, end + len(request_input.token_ids)
-        for start in range(first, end, tile_rows):
-            starts.append(start)
-            lengths.append(min(tile_rows, end - start))
-    return starts, lengths
-
-
-def stage_rows(
-    inputs: Sequence[RequestInput], num_rows: int, tile_rows: int, padding_index: int
-) -> tuple[np.ndarray, int]:
-    """The row table, padded to `num_rows`, and the number of tiles in it."""
-    columns: tuple[list[int], ...] = ([], [], [], [], [], *_tiles(inputs, tile_rows))
-    request_indices, starts, offsets, tokens, is_live, tile_starts, _ = columns
-    for request_input in inputs:
-        count = len(request_input.token_ids)
-        request_indices += [request_input.request_index] * count
-        starts += [request_input.start] * count
-        offsets += range(count)
-        tokens += request_input.token_ids
-    is_live += [1] * len(tokens)
-    request_indices += [padding_index] * (num_rows - len(request_indices))
-    return _table(columns, num_rows), len(tile_starts)
+def stage_rows(inputs: Sequence[RequestInput], num_rows: int, padding_index: int) -> np.ndarray:
+    """The row table, padded to `num_rows`."""
+    table = np.zeros((ROW_FIELDS, aligned(num_rows)), dtype=np.int32)
+    counts = np.array([len(each.token_ids) for each in inputs], dtype=np.intp)
+    num_live = int(counts.sum())
+    request_indices, starts, offsets, tokens, is_live = table[:, :num_live]
+    request_indices[:] = np.repeat([each.request_index for each in inputs], counts)
+    starts[:] = np.repeat([each.start for each in inputs], counts)
+    offsets[:] = np.arange(num_live) - np.repeat(counts.cumsum() - counts, counts)
+    tokens[:] = np.fromiter(chain.from_iterable(each.token_ids for each in inputs), np.int32, num_live)
+    is_live[:] = 1
+    table[0, num_live:num_rows] = padding_index
+    return table
 
 
 def stage_requests(inputs: Sequence[RequestInput], size: int) -> np.ndarray:
     """Each request's first row, and its number of rows."""
     counts = [len(request_input.token_ids) for request_input in inputs]
-    return _table(([*accumulate(counts, initial=0)][:-1], counts), size)
+    return int_table(([*accumulate(counts, initial=0)][:-1], counts), size)
 
 
 def stage_runs(
@@ -92,11 +79,11 @@ def stage_runs(
             mask_indices += indices_by_request.get(request_input.request_index, ())
             mask_indices += [NO_MASK] * (len(rows) - len(mask_indices))
     lengths += [PADDING] * (num_logits - len(lengths))
-    return _table(columns, num_logits)
+    return int_table(columns, num_logits)
 
 
-def stage_extend(inputs: Sequence[RequestInput], num_rows: int, tile_rows: int) -> tuple[np.ndarray, int]:
-    """The extra inputs of a head's extend pass, and their number of attention tiles."""
+def stage_next_tokens(inputs: Sequence[RequestInput], num_rows: int) -> np.ndarray:
+    """The token after each row, for a head's extend pass."""
     next_tokens: list[int] = []
     for request_input in inputs:
         # The token after a decoding row is the target's, and not the draft.
@@ -107,8 +94,7 @@ def stage_extend(inputs: Sequence[RequestInput], num_rows: int, tile_rows: int) 
             else [*request_input.token_ids[1:], request_input.next_token]
         )
     next_tokens += [ON_DEVICE] * (num_rows - len(next_tokens))
-    starts, lengths = _tiles(inputs, tile_rows)
-    return _table((next_tokens, starts, lengths), num_rows), len(starts)
+    return int_table((next_tokens,), num_rows)
 
 
 def stage_drafting(inputs: Sequence[RequestInput], num_rows: int, padding_index: int) -> np.ndarray:
@@ -116,7 +102,7 @@ def stage_drafting(inputs: Sequence[RequestInput], num_rows: int, padding_index:
     request_indices = [request_input.request_index for request_input in inputs] + [padding_index] * (
         num_rows - len(inputs)
     )
-    return _table((request_indices, [request_input.next_drafts for request_input in inputs]), num_rows)
+    return int_table((request_indices, [request_input.next_drafts for request_input in inputs]), num_rows)
 
 
 def pinned_for(device: torch.device, values: Tensor) -> Tensor:
@@ -149,14 +135,18 @@ class RequestColumns:
 
 
 class DeviceTable:
-    """A table at a fixed address, as CUDA graphs need."""
+    """A table at a fixed address, as CUDA graphs need. The device only reads it."""
 
     def __init__(self, num_fields: int, capacity: int, device: torch.device) -> None:
         self._num_fields = num_fields
         self._buffer = torch.zeros(num_fields * aligned(capacity), dtype=torch.int32, device=device)
+        self._uploaded = b""
 
     def upload(self, table: np.ndarray) -> None:
-        upload(self._buffer[: table.size], table.reshape(-1))
+        # While the same requests decode, each step's tables equal the last one's.
+        if (contents := table.tobytes()) != self._uploaded:
+            upload(self._buffer[: table.size], table.reshape(-1))
+            self._uploaded = contents
 
     def fields(self, size: int) -> tuple[Tensor, ...]:
         return self._buffer[: self._num_fields * aligned(size)].view(self._num_fields, -1)[:, :size].unbind()

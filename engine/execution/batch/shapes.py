@@ -3,38 +3,37 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
-from ....kernels.attention.metadata import Tiling
-from ....models.spec import ModelSpec
 from ...config.engine_config import MAX_DECODE_QUERY_LEN, EngineConfig
 from ...messages import StepHeader
+from .attention import AttentionBuilder, AttentionShape
 from .inputs import RequestInput
-from .tiling import tiling_for
 
 
 class PassShape(NamedTuple):
     num_rows: int
-    tiling: Tiling
-    max_tiles: int
+    attention: AttentionShape
     has_prompts: bool = False  # for recurrent layers, which then launch their chunked scan
     ep_rows: int = 0  # in an eager pass under DP+EP, which pads only what it dispatches
 
 
+def query_len_choices(max_query_len: int) -> list[int]:
+    """The query lengths that attention has tilings for. Tiles for deep drafts would slow a plain step by 12%."""
+    return sorted({1, min(2, max_query_len), max_query_len})
+
+
 class PassShapes:
-    """For one model. `like` has its device and dtype. `query_lens` are those of decode that it has tilings for."""
+    """For one model. `query_lens` are those of decode that it has tilings for."""
 
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, like: Tensor, query_lens: list[int], is_invariant: bool = False
+        self, config: EngineConfig, attention: AttentionBuilder, query_lens: list[int], is_recurrent: bool = False
     ) -> None:
-        self._config, self._spec, self._like, self._is_invariant = config, spec, like, is_invariant
+        self._config, self._attention, self._is_recurrent = config, attention, is_recurrent
         self._query_lens = query_lens
 
     def of(self, num_rows: int, query_len: int | None) -> PassShape:
-        tiling = tiling_for(self._spec, self._like, num_rows, query_len, self._is_invariant)
-        # Only a request's last tile can be short.
-        max_tiles = self._config.max_requests + num_rows // tiling.tile_rows if query_len is None else num_rows
-        return PassShape(num_rows, tiling, min(num_rows, max_tiles), query_len is None and bool(self._spec.recurrent))
+        """`query_len` is None for a pass with prefill."""
+        attention = self._attention.shape(num_rows, query_len or self._query_lens[-1], query_len is None)
+        return PassShape(num_rows, attention, query_len is None and self._is_recurrent)
 
     def _nearest_query_len(self, mean_rows: float) -> int:
         return next((rows for rows in self._query_lens if mean_rows <= 1.25 * rows), self._query_lens[-1])

@@ -1,6 +1,10 @@
-"""Bounds a step's prefill by time. Under DP+EP every DP group waits for the slowest, so one long prompt stalls all.
+"""Bounds a step's prefill while requests decode.
 
-The coordinator learns what prefill takes from the steps that are served. Each scheduler cuts its chunks to fit.
+On a GPU a decode step waits for memory, so a short chunk rides along almost free, and stalls no stream. The chunks grow
+with the number of waiting prompts.
+
+Under DP+EP every DP group waits for the slowest, so one long prompt stalls all. There the bound is a time. The
+coordinator learns what prefill takes from the steps that are served, and each scheduler cuts its chunks to fit.
 """
 
 import math
@@ -12,6 +16,10 @@ from ..messages import BatchSizes
 
 # A prompt advances by this much whatever that takes, so that it ends.
 MIN_CHUNK_TOKENS = 16
+# A step's fewest rows for prefill. An MoE needs more before its GEMMs are bound by compute.
+_MIN_SHARE, _MIN_MOE_SHARE = 256, 768
+# A step is filled up to a multiple of this, since a GEMM costs whole tiles.
+_TILE_ROWS = 256
 # The weight that the estimates keep at each new step.
 _DECAY = 0.8
 # One pause of a host says nothing about the next step, so a step counts for at most this many times the estimate.
@@ -77,8 +85,13 @@ class PrefillBudget:
         self.max_cost: float | None = None  # the coordinator's latest
         self.spent = 0.0
 
-    def begin_step(self, decode_rows: int) -> None:
+    def begin_step(self, decode_rows: int, num_decoding: int, num_prompts: int) -> None:
+        """`num_prompts` counts the requests that are in prefill or wait for it."""
         self.spent, max_rows = 0.0, self._config.max_batch_rows
+        if num_decoding and self._config.device == "cuda" and not self._config.layout.is_dp_ep:
+            least = _MIN_MOE_SHARE if self._config.target.spec.experts else _MIN_SHARE
+            share = max(least, num_prompts, max_rows * num_prompts // num_decoding)
+            max_rows = min(max_rows, math.ceil((decode_rows + share) / _TILE_ROWS) * _TILE_ROWS)
         # An eager step is slower by more than its rows say, and for every DP group.
         if self.max_cost is not None and self._config.fits_graph(decode_rows + MIN_CHUNK_TOKENS):
             max_rows = min(max_rows, self._config.graph_sizes[-1])

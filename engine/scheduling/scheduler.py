@@ -208,7 +208,8 @@ class Scheduler(Role):
             draft_rows -= depth.max_drafts
             num_slots = sequence.slots_after_step(depth.max_drafts + self._depths.lookahead(sequence))
             work.append(_Work(sequence, 1, depth, max(0, self.config.blocks_for(num_slots) - len(sequence.blocks))))
-        self._prefill.begin_step(decode_rows=sum(1 + each.depth.max_drafts for each in work))
+        num_prompts = len(prefilling) + len(self._admitted) + len(self._preempted) + len(self._waiting)
+        self._prefill.begin_step(sum(1 + each.depth.max_drafts for each in work), len(work), num_prompts)
         return work + [self._prefill_work(each, len(prefilling) - n) for n, each in enumerate(prefilling, 1)]
 
     def _prefill_work(self, sequence: Sequence, num_later: int = 0) -> _Work:

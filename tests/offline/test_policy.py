@@ -100,6 +100,9 @@ def test_the_table_by_batch_size_is_a_ceiling(monkeypatch, adapts, clients, dept
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("limits", [[200] * 200, [*[100] * 100, *[220] * 120]], ids=["steady", "growing"])
 def test_drafts_take_no_step_out_of_its_graph(monkeypatch, method, limits):
+    # A prompt that starts alone may not be worth a draft model's catch-up. Its slow tail would then decide the rate.
+    monkeypatch.setattr("outrider.engine.scheduling.prefill_budget._MIN_SHARE", 8192)
+
     def run(**speculation):
         world = Priced(monkeypatch, method, free_rows=512, **speculation)
         world.eager_factor = 2

@@ -103,3 +103,58 @@ def test_one_long_pause_does_not_starve_the_prompt(spec):
 def test_the_tokens_within_a_cost_invert_it(spec, start, num_tokens):
     costs = PrefillCost(spec)
     assert costs.tokens_within(costs.of(start, num_tokens + 0.5), start) == num_tokens
+
+
+def one_group(name, device="cuda", **given):
+    folder = ROOT / "benchmarks/shapes" / name
+    options = parse_options({"model": str(folder), **given})
+    source = ModelSource(read_model(options, str(folder), folder, {})[1], None, 2**15)
+    config = EngineConfig(options, source, None, device, "bfloat16", 8192, 1, (), frozenset(), "")
+    return config.with_default_num_seqs(256)
+
+
+def first_mixed_plan(config, num_decoding, prompts):
+    """The plan after `prompts`, which are lengths, have come to a group whose other requests all decode."""
+    plans, actor_id = [], ActorId(SCHEDULER)
+    context = RoleContext(actor_id, lambda to, message: to.role == TARGET and plans.append(message), StatusBoard())
+    scheduler = create_role(config, context)
+    scheduler.start(Epoch(0, 20_000))
+    for number, length in enumerate([2] * num_decoding + prompts):
+        if number == num_decoding > 0:
+            scheduler.tick()
+            scheduler.deliver(Commit(0, 0, [[1]] * num_decoding, []))
+        scheduler.deliver(Submit(0, Request(str(number), [number] * length, length + 9, Sampling(0)), ""))
+    scheduler.tick()
+    return plans[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "num_decoding", "num_prompts", "rows"),
+    [
+        ("llama-3.1-8b", "cuda", 0, 1, 8192),
+        ("llama-3.1-8b", "cuda", 31, 1, 512),
+        ("llama-3.1-8b", "cuda", 250, 1, 512),
+        ("llama-3.1-8b", "cuda", 28, 4, 1280),
+        ("llama-3.1-8b", "cuda", 4, 4, 8192),
+        ("qwen3-30b-a3b", "cuda", 31, 1, 1024),
+        ("llama-3.1-8b", "cpu", 31, 1, 8192),
+    ],
+)
+def test_chunks_beside_decoding_requests_grow_with_the_queue(name, device, num_decoding, num_prompts, rows):
+    plan = first_mixed_plan(one_group(name, device), num_decoding, [9000] * num_prompts)
+    assert sum(entry.start == DECODING for entry in plan.entries) == num_decoding
+    assert sum(entry.num_tokens for entry in plan.entries) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "given", "uses_graph"),
+    [
+        ("deepseek-v3-cut", 1024, {}, False),
+        ("deepseek-v3-cut", 300, {}, True),
+        ("deepseek-v3-cut", 1024, {"tensor_parallel_size": 8}, True),
+        ("deepseek-v3-cut", 1024, {"batch_invariant": True}, True),
+        ("llama-3.1-8b", 1024, {}, True),
+    ],
+)
+def test_mla_leaves_its_graphs_only_where_expanding_pays(name, length, given, uses_graph):
+    assert first_mixed_plan(one_group(name, **given), 0, [length]).header.use_graph == uses_graph

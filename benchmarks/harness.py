@@ -35,6 +35,7 @@ def serving_by_proxy(model: str, options: dict[str, Any], log: Path, *variables:
 @contextmanager
 def serving_by_haproxy(model: str, options: dict[str, Any], log: Path) -> Iterator[str]:
     settings = ("ENABLE_HA_PROXY=1", "DIRECT_INGRESS_MIN_DRAINING_PERIOD_S=0", "HAPROXY_LOG_TARGET=stderr")
+    settings += ("RUN_USER_CODE_IN_SEPARATE_THREAD=0",)
     with serving_by_proxy(model, options, log, *(f"RAY_SERVE_{each}" for each in settings)) as url:
         # The Python proxy stands in until HAProxy has checked the ingress.
         time.sleep(6)

@@ -105,6 +105,8 @@ spec:
                   - *drain
                   - *haproxy
                   - *long-streams
+                  # An ingress then writes to its sockets itself, and needs no limit on its events.
+                  - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
                   - *haproxy-log
                   - name: VLLM_API_KEY
                     valueFrom:

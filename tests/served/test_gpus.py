@@ -18,8 +18,9 @@ from tests.support.threaded import SYMMETRIC, layout
 
 pytestmark = [pytest.mark.gpus, pytest.mark.timeout(900)]
 TIMEOUT_S = 10
-# Two steps of bfloat16 at a logit of 8 to 16.
-BFLOAT16_MARGIN = 0.125
+# Rounding alone stays under 0.125. On one rank too, about one batch in ten has a single token at 0.35 to 0.42, as a
+# near-tie in the router would give.
+BFLOAT16_MARGIN = 0.5
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 each_backend = pytest.mark.parametrize("backends", [{}, SYMMETRIC], ids=["nccl", "symm_mem"])
 

@@ -7,6 +7,7 @@ import argparse
 import math
 import random
 import statistics
+from collections.abc import Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -35,10 +36,10 @@ def run(engine: Engine, batch: int, context: int) -> float:
     return engine.token_ms
 
 
-def time_shape(options: Body) -> tuple[list[float], float]:
+def time_shape(options: Body, cases: Sequence[tuple[int, int]]) -> tuple[list[float], float]:
     """Each case's step, and a long prompt."""
     engine = Engine(options)
-    steps_ms = [statistics.median(run(engine, *case) for _ in range(3)) for case in CASES]
+    steps_ms = [statistics.median(run(engine, *case) for _ in range(3)) for case in cases]
     return steps_ms, first_token_ms(engine.run(bodies(3, LONG_PROMPT, max_tokens=1), [1] * 3))
 
 
@@ -85,16 +86,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=EXPERT_SHAPES)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
+    parser.add_argument("--one-request", action="store_true", help="leave out the batch of 64")
     args = parser.parse_args()
+    cases = [case for case in CASES if case[0] == 1 or not args.one_request]
     rate = read_bytes_per_s()
     print(f"{torch.cuda.get_device_name()}: reads {rate / 1e12:.2f} TB/s")
     for name in args.shapes:
         options = {"model": str(SHAPES / name), "tokenizer": args.tokenizer, "load_format": "dummy"}
         options |= {"max_model_len": LONG_CONTEXT + 768, "max_num_seqs": BATCH, "enable_prefix_caching": False}
         spec = resolve(parse_options(options)).target.spec
-        (steps_ms, prompt_ms), in_batch = time_shape(options), experts_per_layer(options)
-        for (batch, context), ms in zip(CASES, steps_ms, strict=True):
-            num_experts = in_batch if batch > 1 else spec.experts.per_token
+        steps_ms, prompt_ms = time_shape(options, cases)
+        for (batch, context), ms in zip(cases, steps_ms, strict=True):
+            num_experts = experts_per_layer(options) if batch > 1 else spec.experts.per_token
             size_bytes = touched_bytes(spec, num_experts) + batch * request_bytes(spec, context + OUTPUT_TOKENS // 2)
             read_ms = 1000 * size_bytes / rate
             print(

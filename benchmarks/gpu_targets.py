@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +88,7 @@ class Engine:
             if outputs := self._engine.advance():
                 now_s = time.perf_counter()
                 for output in outputs:
-                    token_ids, sent_s, first_s, _ = replies[output.request_id]
+                    token_ids, sent_s, first_s, *_ = replies[output.request_id]
                     token_ids += output.token_ids
                     replies[output.request_id] = Reply(token_ids, sent_s, first_s or now_s, now_s)
                     open_ids -= {output.request_id} if output.finish_reason else set()
@@ -162,9 +162,6 @@ class Benchmark:
     def adaptive(self) -> None:
         self._compare("eagle3, adaptive", list(LOADS), speculative_config=speculation("eagle3", 3, True))
 
-    def _wrong(self, method: str) -> None:
-        self._compare(f"wrong {method}", list(LOADS), speculative_config=speculation(method, 1, True))
-
     def _over_http(self, name: str, start: Callable[[str, Body, Path], AbstractContextManager[str]]) -> None:
         plain = self._plain()
         gc.collect()
@@ -201,7 +198,7 @@ class Benchmark:
     def parts(self) -> dict[str, Callable[[], None]]:
         named = [self.floors, self.fixed, self.adaptive, self.served, self.proxied, self.haproxied, self.invariant]
         named.append(self.fp8)
-        return {each.__name__: each for each in named} | {f"wrong_{m}": partial(self._wrong, m) for m in DRAFTERS}
+        return {each.__name__: each for each in named}
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from .cells import CELLS
 from .rows import ROWS
 
 _AHEAD, _BEHIND = "#1f6fb4", "#d9650f"
+_TICKS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4)
 
 
 class Spread(NamedTuple):
@@ -29,7 +30,7 @@ def save_plot(spreads: Mapping[tuple[str, str], Spread], setting: str, path: Pat
     panels = figure.subplots(1, len(cells), sharey=True, squeeze=False)[0]
     # One scale for all panels, so that equal bars are equal gains.
     low, high = min(0.9, *(each.low for each in spreads.values())), max(1.1, *(each.high for each in spreads.values()))
-    margin = 0.15 * (high - low)
+    margin = (high / low) ** 0.12
     for panel, cell in zip(panels, cells, strict=True):
         panel.axvline(1, color="black", linewidth=0.8)
         for place, row in enumerate(rows):
@@ -41,7 +42,10 @@ def save_plot(spreads: Mapping[tuple[str, str], Spread], setting: str, path: Pat
                 backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
                 panel.text(spread.median, place - 0.24, f"{spread.median:.2f}", ha="center", fontsize=8, bbox=backing)
         panel.set_title(CELLS[cell].title, fontsize=9)
-        panel.set(xlim=(low - margin, high + margin), ylim=(len(rows) - 0.5, -0.7))
+        panel.set_xscale("log")
+        panel.minorticks_off()
+        panel.set_xticks(_TICKS, [f"{tick:g}" for tick in _TICKS])
+        panel.set(xlim=(low / margin, high * margin), ylim=(len(rows) - 0.5, -0.7))
         panel.set_yticks(range(len(rows)), [ROWS[row].title for row in rows], fontsize=9)
         panel.tick_params(axis="x", labelsize=8)
         panel.tick_params(axis="y", length=0)

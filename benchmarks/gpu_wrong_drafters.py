@@ -1,0 +1,90 @@
+"""What a drafter that is always wrong costs: a server for each drafter and a plain one, which take turns.
+
+The model is the Llama-3.1-8B shape with random weights. The drafters really run, and every draft is rejected. All four
+servers share one GPU, which takes about 130 GiB.
+"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from gpu_targets import DRAFTERS, LONG_CONTEXT, TARGET, Body, bodies, speculation
+from versus_vllm.servers import Server
+
+from outrider.deploy.cli.bench.clients import ask_all
+
+# The swinging load's clients, one burst after another. Its bursts of 1 and 64 are also the figures for those loads.
+SWINGS = (1, 64, 4, 128, 16, 1)
+KV_BLOCKS = 6500
+
+
+def start(name: str, tokenizer: str, folder: Path) -> Server:
+    flags = [f"--tokenizer={tokenizer}", "--load-format=dummy", f"--max-model-len={LONG_CONTEXT + 768}"]
+    flags.append(f"--num-gpu-blocks-override={KV_BLOCKS}")
+    if name in DRAFTERS:
+        flags.append(f"--speculative-config={json.dumps(speculation(name, 1, adapts=True))}")
+    return Server(name, [sys.executable, "-m", "outrider.deploy.cli", "serve", TARGET, *flags], {}, folder / name)
+
+
+def warm_up(server: Server) -> None:
+    try:
+        server.wait_until_healthy()
+    except Exception as error:
+        raise SystemExit(f"{server.name}: {error}\n{server.log_tail()}") from None
+    # Too short for the policy to learn much, so its first probes are still timed.
+    for count, length in ((1, LONG_CONTEXT), (16, 512)):
+        ask_all(server.endpoint, bodies(count, length, max_tokens=2), count)
+
+
+def seconds(server: Server, asked: list[Body]) -> float:
+    replies = ask_all(server.endpoint, asked, len(asked))
+    return max(each.last_s for each in replies) - min(each.sent_s for each in replies)
+
+
+def one_round(servers: list[Server]) -> dict[str, dict[str, float]]:
+    """Each load's seconds, by server."""
+
+    def turns(asked: list[Body]) -> dict[str, float]:
+        return {server.name: seconds(server, asked) for server in random.sample(servers, len(servers))}
+
+    bursts = [turns(bodies(clients)) for clients in SWINGS]
+    return {
+        "1 client": bursts[0],
+        "8": turns(bodies(8)),
+        "64": bursts[1],
+        "256, prompts of 128": turns(bodies(256, 128)),
+        "swinging": {server.name: sum(burst[server.name] for burst in bursts) for server in servers},
+        f"a context of {LONG_CONTEXT}": turns(bodies(1, LONG_CONTEXT)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
+    args, rounds = parser.parse_args(), []
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        servers = [start(name, args.tokenizer, Path(folder)) for name in ("plain", *args.drafters)]
+        for server in servers:
+            stack.callback(server.stop)
+        with ThreadPoolExecutor(len(servers)) as pool:
+            list(pool.map(warm_up, servers))
+        for number in range(1, args.repeats + 1):
+            rounds.append(one_round(servers))
+            print(f"Times the plain rate after {number} rounds: the median, and the range.")
+            for load in rounds[0]:
+                ratios = {name: [each[load]["plain"] / each[load][name] for each in rounds] for name in args.drafters}
+                texts = [f"{name} {median(r):.3f} ({min(r):.3f} to {max(r):.3f})" for name, r in ratios.items()]
+                print(f"  {load}: plain {rounds[-1][load]['plain']:.2f} s; {', '.join(texts)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

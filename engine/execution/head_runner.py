@@ -26,14 +26,11 @@ from .sampling.sampler import Sampler
 
 
 class HeadRunner:
-    """The extend pass runs the head over the target's rows.
+    """The extend pass fills the head's KV cache for the target's rows. Each draft takes a pass with one row a request.
 
-    That fills the head's KV cache and gives the state for the first draft.
-
-    Each further draft takes one pass with one row for each request.
-
-    An MTP head with several layers runs all of these stages at each position. A stage reads the previous stage's state
-    from the previous position. In a step without drafts, a head of one stage only writes its KV.
+    A head of one layer needs only its KV projection for that. A deeper one runs whole, which also gives the state for
+    the first draft. An MTP head with several layers runs all of these stages at each position. A stage reads the
+    previous stage's state from the previous position.
     """
 
     def __init__(self, config: EngineConfig, target: Decoder, request_state: RequestState, sampler: Sampler) -> None:
@@ -53,7 +50,7 @@ class HeadRunner:
         self._bounds = HeadBounds(
             config.options.block_size, self._spec.blocks.max_positions, request_state.padding_index
         )
-        self._can_only_fill = self._spec.num_stages == 1
+        self._is_deep = len(self._spec.blocks.sublayers("attention")) > 1
         self.allocate(1)
 
         rows, width, vocab_size = config.max_batch_rows, self._spec.blocks.hidden_size, config.target.spec.vocab_size
@@ -65,7 +62,8 @@ class HeadRunner:
         self._last_accepted_of = ints(rows).long()
         self._is_live, self._sampled = ints(max_drafting), ints(max_drafting)
         self._row_numbers = torch.arange(max_drafting, dtype=torch.int32, device=device)
-        # By request, at its last accepted token: the first stage's state for logits, and each stage's fed-back state.
+        # By request, at its last accepted token. A deep head's first stage's state for logits, and each stage's
+        # fed-back state. For any other head, the latter is its input.
         self._last_logit_states = floats(request_state.padding_index + 1, width)
         self._last_states = floats(self._spec.num_stages, request_state.padding_index + 1, width)
         self._fed_back = floats(self._spec.num_stages, max_drafting, width)
@@ -88,10 +86,12 @@ class HeadRunner:
         """`rows` is a dummy batch of one graph size."""
         size = len(rows.states)
         self._next_tokens.upload(stage_next_tokens([], size))
-        for shape in self._shapes.of_graphs(size):
-            backend = self._attention.stage([], shape.attention, is_graph=True)
-            for kind in ("extend", "fill") if self._can_only_fill else ("extend",):
-                graphs.capture((kind, shape), partial(self._extend, rows, shape, backend, kind == "fill"))
+        if self._is_deep:
+            for shape in self._shapes.of_graphs(size):
+                backend = self._attention.stage([], shape.attention, is_graph=True)
+                graphs.capture(("extend", shape), partial(self._extend, rows, shape, backend))
+        else:
+            graphs.capture(("fill", size), partial(self._fill_cache, rows))
         if size <= len(self._sampled):
             self._drafting_table.upload(stage_drafting([], size, self._request_state.padding_index))
             for key, work in dict(
@@ -100,21 +100,15 @@ class HeadRunner:
                 graphs.capture(key, work)
 
     def extend(
-        self,
-        inputs: Sequence[RequestInput],
-        header: StepHeader,
-        rows: TargetRows,
-        graphs: GraphSet | None,
-        is_drafting: bool,
+        self, inputs: Sequence[RequestInput], header: StepHeader, rows: TargetRows, graphs: GraphSet | None
     ) -> None:
         """Launches the extend pass. Call it after the target has accepted its drafts."""
-        only_fills, shape = self._can_only_fill and not is_drafting, self._shapes.choose(inputs, header)
-        self._next_tokens.upload(stage_next_tokens(inputs, shape.num_rows))
+        self._next_tokens.upload(stage_next_tokens(inputs, size := len(rows.states)))
+        if not self._is_deep:
+            return graphs.replay(("fill", size)) if graphs else self._fill_cache(rows)
+        shape = self._shapes.choose(inputs, header)
         backend = self._attention.stage(inputs, shape.attention, header.use_graph)
-        if graphs:
-            graphs.replay(("fill" if only_fills else "extend", shape))
-        else:
-            self._extend(rows, shape, backend, only_fills)
+        return graphs.replay(("extend", shape)) if graphs else self._extend(rows, shape, backend)
 
     def draft_passes(
         self, inputs: Sequence[RequestInput], depth: int, size: int, graphs: GraphSet | None
@@ -158,7 +152,8 @@ class HeadRunner:
         )
         return tokens, states, HeadPass(stage, self.cache, batch)
 
-    def _extend(self, target: TargetRows, shape: PassShape, backend: BackendFactory, only_fills: bool) -> None:
+    def _shift(self, target: TargetRows) -> tuple[Tensor, Tensor]:
+        """Prepares the head's rows. Returns their states, and the request whose last accepted token each one is."""
         size = len(target.states)
         (next_tokens,) = self._next_tokens.fields(size)
         rows = ExtendRows(
@@ -166,26 +161,37 @@ class HeadRunner:
         )
         out = ModelInputs(*(field[:size] for field in self._model_inputs))
         prepare_extend(self._request_state.block_table, self._bounds, rows, self._request_state.progress, out)
-        states = self._head.read_target(target.states)
+        return self._head.read_target(target.states), rows.last_accepted_of
+
+    def _fill_cache(self, target: TargetRows) -> None:
+        states, last_accepted_of = self._shift(target)
+        self._last_states[0].index_copy_(0, last_accepted_of, states)
+        unused = self._attention.for_single_rows(self._row_numbers, self._is_live)
+        self._head.fill_cache(*self._stage_inputs(0, states, target, unused))
+
+    def _extend(self, target: TargetRows, shape: PassShape, backend: BackendFactory) -> None:
+        states, last_accepted_of = self._shift(target)
         for stage, last_states in enumerate(self._last_states):
             inputs = self._stage_inputs(stage, states, target, backend, shape.ep_rows)
-            if only_fills:
-                return self._head.fill_cache(*inputs)
             output = run_head(self._head, *inputs)
             if stage == 0:
-                self._last_logit_states.index_copy_(0, rows.last_accepted_of, output.for_logits)
+                self._last_logit_states.index_copy_(0, last_accepted_of, output.for_logits)
             if stage + 1 < len(self._last_states):
                 is_first = (target.offsets == 0)[:, None]
                 states = torch.where(
                     is_first, last_states.index_select(0, target.request_indices), output.fed_back.roll(1, 0)
                 )
-            last_states.index_copy_(0, rows.last_accepted_of, output.fed_back)
+            last_states.index_copy_(0, last_accepted_of, output.fed_back)
 
     def _first_draft(self, size: int) -> None:
         rows = self._drafting_rows(size)
         self._advance(rows, None)
-        self._fed_back[:, :size] = self._last_states.index_select(1, rows.request_indices)
-        self._sample_drafts(rows, self._last_logit_states.index_select(0, rows.request_indices))
+        for last_states, fed_back in zip(self._last_states, self._fed_back, strict=True):
+            torch.index_select(last_states, 0, rows.request_indices, out=fed_back[:size])
+        if self._is_deep:
+            self._sample_drafts(rows, self._last_logit_states.index_select(0, rows.request_indices))
+        else:
+            self._next_draft(size, 0)
 
     def _next_draft(self, size: int, drafting_stage: int) -> None:
         rows, num_stages = self._drafting_rows(size), self._spec.num_stages

@@ -192,7 +192,7 @@ class ModelRunner:
         """A whole step, for a model that takes its steps alone."""
         forward_pass = self.forward(inputs)
         pending = self.sample(forward_pass, {})
-        self.extend(forward_pass, True)
+        self.extend(forward_pass)
         depth = min(self._config.num_speculative_tokens, max(request_input.next_drafts for request_input in inputs))
         for run_pass in self.draft_passes(inputs, depth):
             run_pass()
@@ -250,11 +250,11 @@ class ModelRunner:
             first += len(each.token_ids)
         return found
 
-    def extend(self, forward_pass: ForwardPass, is_drafting: bool) -> None:
+    def extend(self, forward_pass: ForwardPass) -> None:
         """Launches the draft head's extend pass, if there is a head."""
         if self._head:
             inputs, header, num_rows, graphs = forward_pass
-            self._head.extend(inputs, header, self._rows_for_head(num_rows), graphs, is_drafting)
+            self._head.extend(inputs, header, self._rows_for_head(num_rows), graphs)
 
     def draft_passes(
         self, inputs: Sequence[RequestInput], depth: int, common_rows: int = 0

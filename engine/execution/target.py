@@ -294,7 +294,7 @@ class TargetRank(Role):
             self._report()
         if self.config.head:
             self._enter(plan, Phase.FOLLOW)
-            self._runner.extend(forward_pass, header.head_passes > 0)
+            self._runner.extend(forward_pass)
             passes = self._runner.draft_passes(forward_pass.inputs, header.head_passes, header.drafting_rows)
             for number, run_pass in enumerate(passes, 1):
                 if not self.faults.skips(header.step, number, partial(self._prompts, plan)):

@@ -32,8 +32,9 @@ def _time_step(runner: ModelRunner, config: EngineConfig, inputs: list[RequestIn
         began = _mark(on_gpu)
         forward_pass = runner.forward(inputs)
         runner.sample(forward_pass, {})
+        # Every step has this pass, with or without drafts.
+        runner.extend(forward_pass)
         verified = _mark(on_gpu)
-        runner.extend(forward_pass, True)
         for run_pass in runner.draft_passes(inputs, depth):
             run_pass()
         marks.append((began, verified, _mark(on_gpu)))

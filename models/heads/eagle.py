@@ -38,11 +38,8 @@ class _Eagle(DraftHead):
         """The residual, and the input of the first attention."""
 
     def fill_cache(self, tokens: Tensor, states: Tensor, step: HeadPass) -> None:
-        residual, first_input = self._inputs(tokens, states)
-        if self._later:
-            self._run_blocks(residual, first_input, step)
-        else:
-            self._first.fill_cache(first_input, step.cache[0], step.batch)
+        _, first_input = self._inputs(tokens, states)
+        self._first.fill_cache(first_input, step.cache[0], step.batch)
 
     def _run_blocks(self, residual: Tensor, first_input: Tensor, step: HeadPass) -> Tensor:
         """Returns the last update, which is not yet in `residual`."""

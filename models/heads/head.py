@@ -62,7 +62,7 @@ class DraftHead(ABC):
         """Each row has a token, and the state of the position before it."""
 
     def fill_cache(self, tokens: Tensor, states: Tensor, step: HeadPass) -> None:  # noqa: B027
-        """Writes the keys and values that `forward` would, when no draft is wanted. A plug-in has none."""
+        """Writes the keys and values that `forward` would, in a head of one layer. A plug-in has none."""
 
     def logits(self, states: Tensor) -> Tensor:
         return self.context.logits(states)

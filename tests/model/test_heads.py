@@ -211,11 +211,4 @@ def test_padded_passes_that_replay_what_start_up_captured(make, drafted, monkeyp
     monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: on_triton)
     prompts = [random_prompt(length, length) for length in ((5,) if on_triton else (20, 3, 9))]
     generate_and_compare(*make(name, block_size=4), drafted, prompts, max_tokens=7 if on_triton else 14)
-    assert replayed == {
-        "forward",
-        "verify",
-        "extend",
-        "first draft",
-        "next draft",
-        *(["fill"] if "eagle" in name else []),
-    }
+    assert replayed == {"forward", "verify", "fill" if "eagle" in name else "extend", "first draft", "next draft"}

@@ -195,7 +195,7 @@ def test_sizes_around_graph_buckets_with_a_full_pool(trained, plain, monkeypatch
         assert engine.metrics()["num_preemptions"] > 0
         assert {4, 8, 16} <= {header.rows for header in engine.headers}
         assert {header.use_graph for header in engine.headers} == {True, False}
-    assert replayed == {"forward", "verify", "extend", "fill", "first draft", "next draft"}
+    assert replayed == {"forward", "verify", "fill", "first draft", "next draft"}
 
 
 @pytest.mark.parametrize("backends", [{}, SYMMETRIC], ids=["default", "symmetric"])

@@ -11,6 +11,8 @@ from ...messages import PassTimes
 _ALL, _CONTEXT, _FIXED, _WAIT, _PASSES, _FIRST_KNOT = range(6)
 _PRIOR_STDS = (1.0, 0.7, 0.2, 0.1, 0.7)
 _KNOT_STD = 0.2
+# A wait for the draft role, in plain steps. Start-up cannot time it, and only on a GPU is it a large share.
+_USUAL_WAIT = {"cpu": 0.0, "cuda": 0.1}
 # Each step moves the corrections this far towards 0, so that an old estimate is tested again.
 _FORGETTING = 0.002
 _JITTER = 0.1
@@ -48,6 +50,7 @@ class CostModel:
         self._target_s = _by_rows(config, target, config.max_batch_rows)
         self._pass_s = _by_rows(config, drafter, config.max_batch_rows)
         self._context_s, self._pass_context_s = target.context_s, drafter.context_s
+        self._usual_wait = _USUAL_WAIT[config.device]
         doublings = np.log2([max(1, config.padded_size(rows)) for rows in range(len(self._target_s))])
         knots = np.arange(np.ceil(doublings[-1]) + 1)
         self._knot_weights = np.maximum(0, 1 - np.abs(doublings[:, None] - knots))
@@ -72,7 +75,7 @@ class CostModel:
             np.maximum.accumulate(by_rows_s)[np.minimum(shape.rows, limit)]
             + self._scale(_CONTEXT) * self._context_s * shape.context
             + self._scale(_PASSES) * self._drafting_s(shape)
-            + shape.waits * max(0.0, corrections[_WAIT]) * unit_s
+            + shape.waits * max(0.0, self._usual_wait + corrections[_WAIT]) * unit_s
         )
 
     def catch_up_s(self, num_tokens: Any) -> Any:
@@ -86,7 +89,8 @@ class CostModel:
         measured_s = self._target_s[rows] + context_s + drafting_s
         terms = [measured_s, context_s, unit_s, shape.waits * unit_s, drafting_s]
         jacobian = np.concatenate([terms, self._target_s[rows] * self._knot_weights[rows]])
-        expected_s = max(_MIN_SCALE * measured_s, measured_s + jacobian @ self._corrections)
+        prior_s = measured_s + shape.waits * self._usual_wait * unit_s
+        expected_s = max(_MIN_SCALE * measured_s, prior_s + jacobian @ self._corrections)
         # Clipped, since one pause of the host says nothing about the next step.
         residual_s = np.clip(took_s - expected_s, -expected_s / 2, expected_s / 2)
         cross_covariance = self._covariance @ jacobian

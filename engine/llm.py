@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from ..models.errors import StartupError
 from .config.options import Options, parse_options
 from .config.validation.schema import Schema, explain
-from .messages import Output, Request, merge_outputs
+from .messages import Output, Request
 from .offline.engines import start_engine
 from .offline.inputs import (
     Conversation,
@@ -35,6 +35,7 @@ from .offline.server_options import refuse_server_options
 from .offline.snapshot import Metric, read_snapshot
 from .requests.errors import GenerationError, RequestError
 from .requests.factory import RequestFactory
+from .requests.merging import merge_outputs
 from .requests.params import DEFAULT_COMPLETION_TOKENS
 from .startup.resolve import resolve
 from .text.prompts import PromptEncoder

@@ -4,7 +4,7 @@ import math
 import operator
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 
 from ..kernels.sampling.thinking import NOT_THINKING
 
@@ -206,19 +206,6 @@ class Output(Struct, array_like=True, frozen=True):
     draft_counts: DraftCounts = DraftCounts()
     origin: Origin | None = None  # the ingress sets it on the first output from each engine
     offset: int = 0  # output tokens before these; a gap reveals a lost message
-
-
-def merge_outputs(outputs: list[Output]) -> Output:
-    return replace(
-        outputs[-1],
-        token_ids=[token for output in outputs for token in output.token_ids],
-        text="".join(output.text for output in outputs),
-        logprobs=[logprobs for output in outputs for logprobs in output.logprobs],
-        prompt_logprobs=outputs[0].prompt_logprobs,
-        draft_counts=sum((output.draft_counts for output in outputs if output.draft_counts.steps), DraftCounts()),
-        offset=outputs[0].offset,
-        origin=next((output.origin for output in reversed(outputs) if output.origin), None),
-    )
 
 
 class Message(Struct, array_like=True, frozen=True, tag=True):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...engine.messages import KVSource, Output, Request
+from ...engine.requests.merging import OutputMerger
 from ...engine.requests.routing import Placement, Router
 from .endpoint import Endpoint
 
@@ -25,40 +26,6 @@ class LockstepGroup:
         return self.answers and self.endpoint.is_ready
 
 
-class _Backlog:
-    """Merges outputs as `merge_outputs` does, but as they come.
-
-    Kept whole, they would reach the garbage collector's oldest generation, and its passes would stall every stream.
-    """
-
-    __slots__ = ("_draft_counts", "_first", "_last", "_logprobs", "_origin", "_texts", "_token_ids")
-
-    def __init__(self, first: Output) -> None:
-        self._first = self._last = first
-        self._token_ids, self._texts, self._logprobs = first.token_ids.copy(), [first.text], first.logprobs.copy()
-        self._draft_counts, self._origin = first.draft_counts, first.origin
-
-    def add(self, output: Output) -> None:
-        self._last, self._origin = output, output.origin or self._origin
-        self._token_ids += output.token_ids
-        self._texts.append(output.text)
-        self._logprobs += output.logprobs
-        if output.draft_counts.steps:
-            self._draft_counts += output.draft_counts
-
-    def merged(self) -> Output:
-        return replace(
-            self._last,
-            token_ids=self._token_ids,
-            text="".join(self._texts),
-            logprobs=self._logprobs,
-            prompt_logprobs=self._first.prompt_logprobs,
-            draft_counts=self._draft_counts,
-            offset=self._first.offset,
-            origin=self._origin,
-        )
-
-
 @dataclass(slots=True)
 class Stream:
     request: Request
@@ -71,7 +38,8 @@ class Stream:
     num_cancels: int = 0
     received_ids: list[int] = field(default_factory=list)
     num_cached_tokens: int = 0
-    unread: Output | _Backlog | None = None
+    # Merged as they come. Kept whole, they would reach the garbage collector's oldest generation, and stall streams.
+    unread: Output | OutputMerger | None = None
     has_source: bool = False  # as it was last sent
     lease: KVSource | None = None
     awaits_lease: bool = False  # it has all its tokens, and waits only for the lease
@@ -94,7 +62,7 @@ class Stream:
             self.unread = output
         else:
             if isinstance(self.unread, Output):
-                self.unread = _Backlog(self.unread)
+                self.unread = OutputMerger(self.unread)
             self.unread.add(output)
         self.num_outputs += 1
         self.is_quiet = False

@@ -22,7 +22,6 @@ from outrider.engine.messages import (
     PositionLogprobs,
     Request,
     Sampling,
-    merge_outputs,
 )
 from outrider.engine.supervision.crashes import BisectionState
 
@@ -219,10 +218,14 @@ def test_unread_outputs_merge_in_every_field_and_stay_unchanged():
         return [replace(output, **change) for output, change in zip(outputs, changes, strict=True)]
 
     stream, outputs = streams.Stream(REQUEST, asyncio.Event(), None, False, True), make_outputs()
-    for count in (1, 4, 2):
+    scores, later = [each.logprobs[0] for each in outputs], {"origin": Origin("second", 1)}
+    two = replace(outputs[0], token_ids=[0, 1], text="01", logprobs=scores[:2], **later)
+    ending = {"draft_counts": DraftCounts(2, 5, 3, 2, 1), "finish_reason": "stop", "stop_reason": 3}
+    four = replace(two, token_ids=[0, 1, 2, 3], text="0123", logprobs=scores, **ending)
+    for count, expected in ((1, outputs[0]), (4, four), (2, two)):
         for output in outputs[:count]:
             stream.add(output)
-        assert stream.read() == merge_outputs(outputs[:count])
+        assert stream.read() == expected
     assert outputs == make_outputs()
 
 

@@ -9,7 +9,8 @@ from typing import ClassVar
 import msgspec
 from pydantic_core import from_json
 
-from ....engine.messages import Output, merge_outputs
+from ....engine.messages import Output
+from ....engine.requests.merging import merge_outputs
 from ..openai.logprob_formats import Json
 from ..openai.protocol import ChatBody
 from ..openai.transfer_params import params_of

@@ -144,7 +144,7 @@ class Comparison:
     def _compare(self, row: str, cell: str, number: int, is_reversed: bool) -> bool:
         """Returns whether a server compiled a kernel meanwhile, which spoils its time."""
         servers, workload = self._pairs[row]
-        load, kernels, turns = workload.load(cell), len(os.listdir(self._triton_cache)), {}
+        load, kernels, turns = workload.load(cell), set(self._triton_cache.iterdir()), {}
         for server in servers[::-1] if is_reversed else servers:
             try:
                 with server.deadline(self._args.cell_timeout):
@@ -155,9 +155,12 @@ class Comparison:
                 if not server.is_healthy():
                     self._stop(row)
                 return False
-        compiled, figure = len(os.listdir(self._triton_cache)) > kernels, CELLS[cell].figure
+        new = set(self._triton_cache.iterdir()) - kernels
+        compiled, figure = bool(new), CELLS[cell].figure
         self._record("cell", row=row, cell=cell, round=number, compiled=compiled, turns=turns)
         notes = [f"{name} {turn[figure]:.5g}" for name, turn in turns.items()]
         notes += [f"ratio {speed_ratio(cell, turns):.2f}"] if len(turns) == 2 else []
-        self._say(f"{row}, {cell}, {figure}: {', '.join(notes)}{', spoilt by a compile' * compiled}")
+        if compiled:
+            notes.append(f"spoilt by a compile of {sorted({each.stem for one in new for each in one.glob('*.cubin')})}")
+        self._say(f"{row}, {cell}, {figure}: {', '.join(notes)}")
         return compiled

@@ -14,7 +14,7 @@ from .. import pdl
 from ..activation import load_activated, silu_mul_torch
 from ..dispatch import by_device, is_hopper
 from .batch_invariant import grouped_tile, invariant_matmul_torch, invariant_sum_triton
-from .fp8_matrix import FP8, GROUP, LARGEST, MIN_AMAX, Fp8Matrix
+from .fp8_matrix import FP8, GROUP, LARGEST, MIN_AMAX, Fp8Matrix, layout_of
 from .fp8_per_token import quantize_tokens_torch, quantize_tokens_triton
 from .gemv import gemv_triton
 
@@ -209,18 +209,6 @@ def _fp8_matmul(
         total += tl.load(bias + weight_rows, mask=split == 0, other=0.0).to(tl.float32)[None, :]
     places = out + (input_rows[:, None] * SPLITS + split) * COLUMNS + columns[None, :]
     tl.store(places, total.to(out.dtype.element_ty), mask=(rows < num_rows)[:, None] & (columns < COLUMNS)[None, :])
-
-
-def layout_of(matrix: Fp8Matrix) -> dict[str, int]:
-    """The kernels' arguments that describe a weight."""
-    columns, width = matrix.values.shape[-2:]
-    groups, stride = matrix.scales.shape[-2:]
-    return {
-        "COLUMNS": columns,
-        "WIDTH": width,
-        "COLUMNS_PER_SCALE": matrix.outputs_per_scale,
-        "SCALES_STRIDE": stride if groups > 1 else 0,
-    }
 
 
 def _choose_blocks(rows: int, columns: int, is_split: bool) -> Fp8Blocks:

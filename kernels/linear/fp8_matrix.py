@@ -76,3 +76,15 @@ def stack_experts(parts: Iterable[Matrix], count: int, dtype: torch.dtype) -> Ma
             stack[index] = plain
     assert stack is not None
     return stack.compacted() if isinstance(stack, Fp8Matrix) else stack
+
+
+def layout_of(matrix: Fp8Matrix) -> dict[str, int]:
+    """The kernels' arguments that describe a weight."""
+    columns, width = matrix.values.shape[-2:]
+    groups, stride = matrix.scales.shape[-2:]
+    return {
+        "COLUMNS": columns,
+        "WIDTH": width,
+        "COLUMNS_PER_SCALE": matrix.outputs_per_scale,
+        "SCALES_STRIDE": stride if groups > 1 else 0,
+    }

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
-from .fp8_matrix import GROUP, Fp8Matrix, Matrix
+from .fp8_matrix import GROUP, Fp8Matrix, Matrix, layout_of
 
 _GROUP = tl.constexpr(GROUP)
 # Adjacent values in one thread's load.
@@ -48,10 +48,10 @@ def _gemv(
     out: tl.tensor,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
-    COLUMNS_PER_SCALE: tl.constexpr,
-    SCALES_STRIDE: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
+    COLUMNS_PER_SCALE: tl.constexpr = 1,
+    SCALES_STRIDE: tl.constexpr = 0,
 ) -> None:
     pdl.launch_next()
     # Out-of-range columns repeat the last one, so the loads need no mask.
@@ -92,12 +92,12 @@ def choose_blocks(columns: int, width: int) -> GemvBlocks:
 
 def gemv_triton(row: Matrix, matrix: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """[1, width] to [1, columns]. In FP8, `row` has as many groups as `matrix`."""
-    x, values, input_scales, scales, per_scale, stride = row, matrix, None, None, 1, 0
+    x, values, input_scales, scales = row, matrix, None, None
     if isinstance(row, Fp8Matrix) and isinstance(matrix, Fp8Matrix):
         x, values, input_scales, scales = row.values, matrix.values, row.scales, matrix.scales
-        per_scale, stride = matrix.outputs_per_scale, scales.stride(0) if len(scales) > 1 else 0
     assert isinstance(x, Tensor) and isinstance(values, Tensor)
     columns, width = values.shape
+    layout = layout_of(matrix) if isinstance(matrix, Fp8Matrix) else {"COLUMNS": columns, "WIDTH": width}
     blocks, out = choose_blocks(columns, width), x.new_empty(1, columns, dtype=dtype)
     _gemv[(triton.cdiv(columns, blocks.columns),)](
         x.contiguous(),
@@ -106,10 +106,7 @@ def gemv_triton(row: Matrix, matrix: Matrix, bias: Tensor | None = None, dtype: 
         scales,
         bias,
         out,
-        COLUMNS=columns,
-        WIDTH=width,
-        COLUMNS_PER_SCALE=per_scale,
-        SCALES_STRIDE=stride,
+        **layout,
         BLOCK_COLUMNS=blocks.columns,
         BLOCK_WIDTH=blocks.width,
         num_warps=blocks.warps,

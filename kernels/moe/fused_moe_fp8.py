@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
-from ..linear.fp8_gemm import Fp8Blocks, layout_of, quantize_groups, scale_offsets, scaled_gemm_tile
-from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, Matrix
+from ..linear.fp8_gemm import Fp8Blocks, quantize_groups, scale_offsets, scaled_gemm_tile
+from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, Matrix, layout_of
 from .fused_moe import ExpertWeights
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile

@@ -105,19 +105,16 @@ def _invariant_matmul(
     rows, columns = grouped_tile(num_rows, num_columns, BLOCK_ROWS, BLOCK_COLUMNS)
     head = tl.program_id(1).to(tl.int64)
     dims = tl.arange(0, BLOCK_WIDTH)
-    # Out-of-range rows and columns repeat the last one, so the loads need no mask.
-    lines = tl.minimum(rows, num_rows - 1).to(tl.int64) * HEADS + head
+    # Out-of-range columns repeat the last one. Rows are masked, since all programs would queue for the last one's line.
+    lines, is_row = rows.to(tl.int64) * HEADS + head, (rows < num_rows)[:, None]
     inputs = x + lines[:, None] * width + dims[None, :]
     matrix = weights + head * head_stride + tl.minimum(columns, num_columns - 1).to(tl.int64)[:, None] * width + dims
     # Hopper's wgmma needs M = 64, which a few rows do not fill. So swap the operands.
     SWAP: tl.constexpr = BLOCK_ROWS <= 32
     total = tl.zeros([BLOCK_COLUMNS, BLOCK_ROWS] if SWAP else [BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
     for start in range(0, width, BLOCK_WIDTH):
-        if IS_EVEN:
-            some_inputs, some_weights = tl.load(inputs + start), tl.load(matrix + start)
-        else:
-            inside = (start + dims < width)[None, :]
-            some_inputs, some_weights = tl.load(inputs + start, inside, 0.0), tl.load(matrix + start, inside, 0.0)
+        inside = (start + dims < width)[None, :] | IS_EVEN
+        some_inputs, some_weights = tl.load(inputs + start, is_row & inside, 0.0), tl.load(matrix + start, inside, 0.0)
         if SWAP:
             total = tl.dot(some_weights, tl.trans(some_inputs), total, input_precision="ieee")
         else:
@@ -128,7 +125,7 @@ def _invariant_matmul(
     if bias is not None:
         total += tl.load(bias + columns[None, :], is_column).to(tl.float32)
     places = out + lines[:, None] * num_columns + columns[None, :]
-    tl.store(places, total.to(out.dtype.element_ty), mask=(rows < num_rows)[:, None] & is_column)
+    tl.store(places, total.to(out.dtype.element_ty), mask=is_row & is_column)
 
 
 def invariant_matmul_triton(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:

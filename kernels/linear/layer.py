@@ -19,8 +19,6 @@ logger = logging.getLogger(__name__)
 
 # The row count that oneDNN lays weights out for. At 1 it keeps the plain layout, which is slower for more rows.
 _PACKED_FOR_ROWS = 8
-# Row counts that fill a tile of `invariant_matmul`. With a tile part full, it can be much slower than cuBLAS.
-_WHOLE_TILES = (16, 32, 64)
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -60,8 +58,8 @@ def own_gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch
 def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if has_own_gemm(weight, len(x)):
         return own_gemm(x, weight, bias)
-    # With enough columns to fill the GPU, this one is as fast as cuBLAS's, and it has PDL.
-    if len(x) in _WHOLE_TILES and len(weight) >= 4096 and has_own_gemm(weight, 1):
+    # With one tile of rows and enough columns to fill the GPU, this one is as fast as cuBLAS's, and it has PDL.
+    if len(x) <= 64 and len(weight) >= 4096 and has_own_gemm(weight, 1):
         return invariant_matmul(x[:, None], weight[None], bias)[:, 0]
     return torch.nn.functional.linear(x, weight, bias)
 
@@ -76,6 +74,11 @@ class Linear:
         self.is_packed = weight.is_cpu and (self._bf16 is not None or (not is_invariant and can_pack(weight.dtype)))
         if self._bf16 is None:
             self._weight = _pack(weight) if self.is_packed else weight.contiguous()
+
+    @property
+    def plain_weight(self) -> Tensor | None:
+        """The weight, if the layer is no more than a product with it."""
+        return None if self.is_packed or self._bias is not None else self._weight
 
     def last_outputs(self, x: Tensor, count: int) -> Tensor:
         if self.is_packed:

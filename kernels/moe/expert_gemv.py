@@ -3,6 +3,8 @@
 It needs no lists of pairs, and its second kernel also sums them. `PackedExperts` with `sum_pairs_torch` is its twin.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,10 +15,20 @@ from .fused_moe import ExpertWeights
 from .routing import Routing
 
 
+class SharedExpert(NamedTuple):
+    """One with a routed expert's shapes. For a single row it is one more pair, which spares five kernels."""
+
+    up: Tensor
+    down: Tensor
+    gate: Tensor | None  # [1, hidden]; its sigmoid scales the output
+
+
 @triton.jit(do_not_specialize=["first_local"])
 def _experts_up(
     x: tl.tensor,
     matrices: tl.tensor,
+    shared: tl.tensor,
+    shared_gate: tl.tensor,
     topk_ids: tl.tensor,
     out: tl.tensor,
     first_local: tl.tensor,
@@ -28,35 +40,46 @@ def _experts_up(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    # In this order, so that the next kernel may read the routing before its own wait.
-    pdl.wait()
-    pdl.launch_next()
-    pair = tl.program_id(1)
-    expert = tl.load(topk_ids + pair) - first_local
-    if (expert < 0) | (expert >= EXPERTS):
-        return
     PARTS: tl.constexpr = 2 if GATED else 1
+    # The shared expert is pair -1. It needs no routing, so it loads its first weights before the wait.
+    pair = tl.program_id(1) - (0 if shared is None else 1)
+    matrix = matrices if shared is None else shared
+    if pair >= 0:
+        pdl.wait()
+        expert = tl.load(topk_ids + pair) - first_local
+        if (expert < 0) | (expert >= EXPERTS):
+            return
+        matrix = matrices + expert.to(tl.int64) * PARTS * COLUMNS * WIDTH
     # A column's gate and up rows are neighbours here.
     places, dims = tl.arange(0, PARTS * BLOCK_COLUMNS), tl.arange(0, BLOCK_WIDTH)[None, :]
     own = tl.minimum(tl.program_id(0) * BLOCK_COLUMNS + places // PARTS, COLUMNS - 1)
-    lines = matrices + ((expert.to(tl.int64) * PARTS + places % PARTS) * COLUMNS + own)[:, None] * WIDTH
-    total = tl.zeros([PARTS * BLOCK_COLUMNS, BLOCK_WIDTH // LANE], tl.float32)
-    for start in tl.static_range(0, WIDTH, BLOCK_WIDTH):
-        total += lane_sums(load_weights(lines, start + dims, WIDTH), x + pair // TOP_K * WIDTH, start + dims, WIDTH)
+    lines, row = matrix + (places % PARTS * COLUMNS + own)[:, None] * WIDTH, x + tl.maximum(pair, 0) // TOP_K * WIDTH
+    weights = load_weights(lines, dims, WIDTH)
+    # In this order, so that the next kernel may read the routing before its own wait.
+    pdl.wait()
+    pdl.launch_next()
+    total = lane_sums(weights, row, dims, WIDTH)
+    for start in tl.static_range(BLOCK_WIDTH, WIDTH, BLOCK_WIDTH):
+        total += lane_sums(load_weights(lines, start + dims, WIDTH), row, start + dims, WIDTH)
     result = tl.sum(total, 1)
     if GATED:
         gate, up = tl.split(result.reshape(BLOCK_COLUMNS, 2))
         result = gate * tl.sigmoid(gate) * up
     else:
         result = tl.where(result < 0, 0.0, result * result)
+    if shared_gate is not None:  # noqa: SIM102
+        if pair < 0:
+            whole = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+            result *= tl.sigmoid(tl.sum(lane_sums(tl.load(shared_gate + whole, whole < WIDTH, 0.0), x, whole, WIDTH)))
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    tl.store(out + pair * COLUMNS + columns, result.to(out.dtype.element_ty), mask=columns < COLUMNS)
+    tl.store(out + tl.program_id(1) * COLUMNS + columns, result.to(out.dtype.element_ty), mask=columns < COLUMNS)
 
 
 @triton.jit(do_not_specialize=["first_local"])
 def _experts_down(
     inner: tl.tensor,
     matrices: tl.tensor,
+    shared: tl.tensor,
     topk_ids: tl.tensor,
     pair_weights: tl.tensor,
     out: tl.tensor,
@@ -71,18 +94,22 @@ def _experts_down(
     pdl.launch_next()
     first_pair, dims = tl.program_id(1) * TOP_K, tl.arange(0, BLOCK_WIDTH)[None, :]
     columns = tl.minimum(tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS), COLUMNS - 1)
-    loaded = ()
+    # From L2, since before the wait L1 could still hold an earlier layer's routing.
+    experts = ()
     for choice in tl.static_range(TOP_K):
-        # From L2, since before the wait L1 could still hold an earlier layer's routing.
-        expert = tl.load(topk_ids + first_pair + choice, cache_modifier=".cg") - first_local
-        share = tl.load(pair_weights + first_pair + choice, cache_modifier=".cg")
+        experts += (tl.load(topk_ids + first_pair + choice, cache_modifier=".cg"),)  # type: ignore[assignment]
+    loaded = ()
+    if shared is not None:
+        loaded += ((load_weights(shared + columns[:, None] * WIDTH, dims, WIDTH), dims, 1.0),)  # type: ignore[assignment]
+    for choice in tl.static_range(TOP_K):
+        expert, share = experts[choice] - first_local, tl.load(pair_weights + first_pair + choice, cache_modifier=".cg")
         # Another rank's expert reads nothing.
         own_dims = dims + tl.where((expert >= 0) & (expert < EXPERTS), 0, BLOCK_WIDTH)
         lines = matrices + (expert.to(tl.int64) * COLUMNS + columns)[:, None] * WIDTH
         loaded += ((load_weights(lines, own_dims, WIDTH), own_dims, share),)  # type: ignore[assignment]
     pdl.wait()
     total = tl.zeros([BLOCK_COLUMNS, BLOCK_WIDTH // LANE], tl.float32)
-    for choice in tl.static_range(TOP_K):
+    for choice in tl.static_range(len(loaded)):
         x = inner + (first_pair + choice) * WIDTH
         total += lane_sums(loaded[choice][0], x, loaded[choice][1], WIDTH) * loaded[choice][2]
     tl.store(out + tl.program_id(1) * COLUMNS + columns, tl.sum(total, 1).to(out.dtype.element_ty))
@@ -104,16 +131,21 @@ def choose_blocks(width: int, is_first: bool) -> GemvBlocks:
     return GemvBlocks(2 if block_width <= 2048 else 1, block_width, max(1, min(16, block_width // 256)))
 
 
-def experts_gemv_triton(weights: ExpertWeights, hidden: Tensor, routing: Routing, local: range) -> Tensor:
-    """The sum of the `local` experts' weighted outputs, [rows, hidden]."""
+def experts_gemv_triton(
+    weights: ExpertWeights, hidden: Tensor, routing: Routing, local: range, shared: SharedExpert | None = None
+) -> Tensor:
+    """The sum of the `local` experts' weighted outputs, [rows, hidden]. Only a single row may have `shared`."""
     assert isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)
     (rows, top_k), (_, outer, width) = routing.weights.shape, weights.down.shape
-    inner, out = hidden.new_empty(rows * top_k, width), hidden.new_empty(rows, outer)
+    inner, out = hidden.new_empty(rows * top_k + bool(shared), width), hidden.new_empty(rows, outer)
+    shared_up, shared_down, shared_gate = shared or (None, None, None)
     common = {"first_local": local.start, "EXPERTS": len(local), "TOP_K": top_k, "launch_pdl": pdl.has_pdl(out.device)}
     blocks = choose_blocks(outer, is_first=True)
-    _experts_up[(triton.cdiv(width, blocks.columns), rows * top_k)](
+    _experts_up[(triton.cdiv(width, blocks.columns), len(inner))](
         hidden,
         weights.up,
+        shared_up,
+        shared_gate,
         routing.topk_ids,
         inner,
         COLUMNS=width,
@@ -128,6 +160,7 @@ def experts_gemv_triton(weights: ExpertWeights, hidden: Tensor, routing: Routing
     _experts_down[(triton.cdiv(outer, blocks.columns), rows)](
         inner,
         weights.down,
+        shared_down,
         routing.topk_ids,
         routing.weights,
         out,

@@ -10,7 +10,7 @@ from ...kernels import dispatch
 from ...kernels.collectives.packed_rows import RowFormat, pack_rows
 from ...kernels.linear.fp8_gemm import quantize_rows
 from ...kernels.linear.fp8_matrix import FP8, Fp8Matrix, Matrix, as_dtype, concat_outputs, stack_experts
-from ...kernels.moe.expert_gemv import experts_gemv_triton, max_gemv_rows
+from ...kernels.moe.expert_gemv import SharedExpert, experts_gemv_triton, max_gemv_rows
 from ...kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
 from ...kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
 from ...kernels.moe.pair_sums import ExpertOutputs, sum_pairs
@@ -55,16 +55,21 @@ class RoutedExperts:
         self._local = shard.experts(spec.count)
         is_tuned = dispatch.is_hopper(weights.device) and not (weights.parallel.is_invariant or shard.exchanges_rows)
         self._gemv_rows = max_gemv_rows(stacks, spec.per_token, spec.count) if is_tuned else 0
-        self._gemv = partial(experts_gemv_triton, stacks) if self._gemv_rows else None
+        self._gemv_stacks = stacks if self._gemv_rows else None
+
+    def can_fuse(self, shared: SharedExpert) -> bool:
+        """Whether a single row's kernels can take this shared expert too."""
+        stacks = self._gemv_stacks or ()
+        return [each.shape[1:] for each in stacks if isinstance(each, Tensor)] == [shared.up.shape, shared.down.shape]
 
     def listed(self, num_rows: int) -> range:
         """The experts that the router lists pairs for. With an exchange, the lists are made after the dispatch."""
         return range(0) if self._parallel.shard.exchanges_rows or num_rows <= self._gemv_rows else self._local
 
-    def __call__(self, hidden: Tensor, routing: Routing, ep_rows: int) -> Tensor:
+    def __call__(self, hidden: Tensor, routing: Routing, ep_rows: int, shared: SharedExpert | None = None) -> Tensor:
         """This rank's term of the result, which the TP ranks then sum. `ep_rows` is the most rows of any DP group."""
-        if self._gemv and len(hidden) <= self._gemv_rows:
-            return self._gemv(hidden, routing, self._local)
+        if self._gemv_stacks and len(hidden) <= self._gemv_rows:
+            return experts_gemv_triton(self._gemv_stacks, hidden, routing, self._local, shared)
         rows = quantize_rows(hidden) if self._format.dtype == FP8 else hidden
         if not self._parallel.shard.exchanges_rows:
             return sum_pairs(torch.empty_like(hidden), self._run(rows, routing))

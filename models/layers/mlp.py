@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from ...kernels.activation import activate
+from ...kernels.linear.layer import Linear, LinearLayer
+from ...kernels.moe.expert_gemv import SharedExpert
 from ..spec import ModelSpec
 from ..weights.checkpoint import Weights
 from .linear import load_column_parallel, load_row_parallel
@@ -15,6 +17,13 @@ class Mlp:
         outputs = {"gate_proj": width, "up_proj": width} if spec.gates_mlp else {"up_proj": width}
         self._up = load_column_parallel(weights, prefix, outputs, outer, spec.mlp_bias, columns)
         self._down = load_row_parallel(weights, f"{prefix}.down_proj", (outer, width), columns, spec.mlp_bias)
+
+    def as_shared_expert(self, gate: LinearLayer | None) -> SharedExpert | None:
+        """None if a matrix is in FP8, or has a bias."""
+        up, down, gate_weight = (
+            each.plain_weight if isinstance(each, Linear) else None for each in (self._up, self._down, gate)
+        )
+        return None if up is None or down is None else SharedExpert(up, down, gate_weight)
 
     def partial(self, hidden: Tensor) -> Tensor:
         inner = self._up(hidden)

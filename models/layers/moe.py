@@ -9,6 +9,7 @@ from ...kernels.activation import apply_gate
 from ...kernels.attention.metadata import AttentionMetadata
 from ...kernels.linear.batch_invariant import invariant_matmul, invariant_sum
 from ...kernels.linear.layer import has_own_gemm, own_gemm
+from ...kernels.moe.expert_gemv import SharedExpert
 from ...kernels.moe.routing import RoutingRule, route
 from ..spec import ModelSpec
 from ..weights.checkpoint import Weights
@@ -63,11 +64,13 @@ class MoE:
         if layout.shared_gate:
             pieces = [(f"{prefix}.{layout.shared_gate}", 1, ALL)]
             self._shared_gate = MergedProjections(weights, pieces, width, may_be_fp8=False).linear()
+        shared = self._shared.as_shared_expert(self._shared_gate) if self._shared and not spec.latent_width else None
+        self._fused_shared = shared if shared and self._experts.can_fuse(shared) else None
 
     def __call__(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
         routed_part = partial(self._routed_part, batch=batch)
-        if not self._shared:
-            return self._parallel.sum(routed_part(hidden))
+        if not self._shared or (self._fused_shared and len(hidden) == 1):
+            return self._parallel.sum(routed_part(hidden, shared=self._fused_shared))
         mixed, beside = self._parallel.side_stream.both(routed_part, self._shared_part, hidden)
         shared, gate = beside
         return self._parallel.sum(mixed.add_(shared) if gate is None else apply_gate(shared, gate, mixed))
@@ -76,11 +79,11 @@ class MoE:
         assert self._shared is not None
         return self._shared.partial(hidden), self._shared_gate(hidden) if self._shared_gate else None
 
-    def _routed_part(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
+    def _routed_part(self, hidden: Tensor, batch: AttentionMetadata, shared: SharedExpert | None = None) -> Tensor:
         assert batch.is_live is not None
         listed = self._experts.listed(len(hidden))
         routing = route(self._router_logits(hidden), self._bias, self._rule, batch.is_live, listed)
-        mixed = self._experts(self._to_latent(hidden) if self._to_latent else hidden, routing, batch.ep_rows)
+        mixed = self._experts(self._to_latent(hidden) if self._to_latent else hidden, routing, batch.ep_rows, shared)
         # Every TP rank has this row and the results are all-reduced, so only one adds the identity.
         if self._spec.num_identities and self._parallel.is_leader:
             is_identity = routing.topk_ids >= self._spec.count

@@ -115,6 +115,8 @@ def launch_few_rows():
     few_rows.few_rows_gemm_triton(x, matrix, x[0])
     experts = fused_moe.ExpertWeights(randn(8, 1536, 4096).bfloat16(), randn(8, 4096, 768).bfloat16())
     expert_gemv.experts_gemv_triton(experts, x, routed(randn(4, 8), RULE._replace(top_k=4)), range(8))
+    shared = expert_gemv.SharedExpert(experts.up[0], experts.down[0], x[:1])
+    expert_gemv.experts_gemv_triton(experts, x[:1], routed(randn(1, 8), RULE), range(8), shared)
 
 
 def launch_fp8():

@@ -56,9 +56,9 @@ def _convolve(
     KEPT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    pdl.wait_and_launch_next()
     row = tl.program_id(0).to(tl.int64)
     if tl.load(distances + row) < 0:
+        pdl.wait()
         return
     request_index, position, offset = (
         tl.load(request_indices + row).to(tl.int64),
@@ -67,13 +67,16 @@ def _convolve(
     )
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < CHANNELS
+    loaded = ()
+    for back in tl.static_range(TAPS):
+        earlier = conv_inputs + (request_index * KEPT + (position + KEPT - back) % KEPT) * CHANNELS
+        kept = tl.load(earlier + channels, mask=inside & (offset < back) & (position >= back), other=0.0)
+        loaded += ((kept, tl.load(taps + (TAPS - 1 - back) * CHANNELS + channels, mask=inside)),)  # type: ignore[assignment]
+    pdl.wait_and_launch_next()
     total = tl.zeros([BLOCK], tl.float32)
     for back in tl.static_range(TAPS - 1, -1, -1):
-        earlier = conv_inputs + (request_index * KEPT + (position + KEPT - back) % KEPT) * CHANNELS
         own = tl.load(raw + (row - back) * RAW_WIDTH + channels, mask=inside & (offset >= back), other=0.0)
-        own += tl.load(earlier + channels, mask=inside & (offset < back) & (position >= back), other=0.0)
-        tap = tl.load(taps + (TAPS - 1 - back) * CHANNELS + channels, mask=inside)
-        total += own.to(tl.float32) * tap.to(tl.float32)
+        total += (own + loaded[back][0]).to(tl.float32) * loaded[back][1].to(tl.float32)
     if bias is not None:
         total += tl.load(bias + channels, mask=inside).to(tl.float32)
     line = out + row * (CHANNELS + GATES)
@@ -132,11 +135,11 @@ def _save_inputs(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    pdl.wait_and_launch_next()
     row = tl.program_id(0).to(tl.int64)
     distance = tl.load(distances + row)
+    place = tl.load(request_indices + row).to(tl.int64) * KEPT + tl.load(positions + row) % KEPT
+    pdl.wait_and_launch_next()
     if (distance >= 0) & (distance < KEPT):
-        place = tl.load(request_indices + row).to(tl.int64) * KEPT + tl.load(positions + row) % KEPT
         dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         is_channel, inside = dims < CHANNELS, dims < WIDTH
         tl.store(

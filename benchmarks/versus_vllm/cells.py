@@ -50,12 +50,12 @@ def _body(prompt: list[int], max_tokens: int) -> dict[str, Any]:
 
 
 class RandomTokens:
-    """`shrink` divides every length, for trials on a CPU."""
+    """`shrink` divides every length, for trials on a CPU. A cell of decoding has at least `min_requests`."""
 
     cells: Sequence[str] = tuple(CELLS)
 
-    def __init__(self, vocab_size: int, shrink: int = 1) -> None:
-        self._vocab_size, self._shrink = vocab_size, shrink
+    def __init__(self, vocab_size: int, shrink: int = 1, min_requests: int = 2) -> None:
+        self._vocab_size, self._shrink, self._min_requests = vocab_size, shrink, min_requests
         self._random = np.random.default_rng(0)
 
     def _tokens(self, count: int) -> list[int]:
@@ -81,7 +81,8 @@ class RandomTokens:
             prompts = lengths.permutation([200, 500, 1000, 4000] * 24).tolist()
             sizes = list(zip(prompts, lengths.integers(50, 301, len(prompts)).tolist(), strict=True))
         else:
-            sizes = {"8k": [(8192, 1)] * 3, "30k": [(30_000, 1)]}.get(cell, [(512, 256)] * max(2, clients))
+            decoding = [(512, 256)] * max(self._min_requests, clients)
+            sizes = {"8k": [(8192, 1)] * 3, "30k": [(30_000, 1)]}.get(cell, decoding)
         return Load([self._request(*size) for size in sizes], clients)
 
     def warm_up(self) -> list[Load]:

@@ -64,7 +64,8 @@ def prepare(row: Row, args: Namespace) -> Launch:
     if row.shape:
         model, settings = checkpoint_folder(row.shape, args), row.shape.settings(args.size)
         write_checkpoint(model, settings)
-        workload = RandomTokens(settings["vocab_size"], shrink)
+        # Each server draws its own acceptance, whose luck would move a ratio of two requests by 5%.
+        workload = RandomTokens(settings["vocab_size"], shrink, min_requests=8 if row.drafter else 2)
     else:
         model = _real_model(args)
         settings = json.loads((model / "config.json").read_text())

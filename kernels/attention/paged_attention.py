@@ -6,7 +6,9 @@ batch-invariant tiling fixes it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -15,13 +17,10 @@ from torch import Tensor
 
 from .. import pdl
 from .metadata import AttentionMetadata, LayerCache
-from .split_kv import FLOOR, SPLIT_FIELDS, WorkList, merge_parts, merge_split
-from .tiling import INVARIANT_SPLITS, MIN_DOT_SIZE
+from .split_kv import ALONE, BEFORE_OTHER, BESIDE_OTHER, FLOOR, SPLIT_FIELDS, WorkList, merge_parts, merge_split
+from .tiling import INVARIANT_SPLITS, MIN_DOT_SIZE, Tiling
 
 _INVARIANT_SPAN = 4
-# A pass's prefill is bound by compute and its decode by memory, so their launches overlap. The first lets the second
-# start once the queries are ready, and the second waits only at its end.
-_ALONE, _BEFORE_OTHER, _BESIDE_OTHER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
@@ -64,7 +63,7 @@ def _attention_kernel(
     SKIPS_MASKS: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> None:
-    if ORDER == _BEFORE_OTHER:
+    if ORDER == BEFORE_OTHER:
         pdl.wait()
     pdl.launch_next()
     work, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -86,7 +85,7 @@ def _attention_kernel(
     offset = tl.minimum(offs_m // GROUP, length - 1)
     head = (((start + offset).to(tl.int64) * KV_HEADS + kv_head) * GROUP + offs_m % GROUP)[:, None]
     position = tl.load(positions + start + offset)
-    if ORDER == _ALONE:
+    if ORDER == ALONE:
         pdl.wait()
     q = tl.load(queries + head * HEAD_DIM + dims[None, :], mask=real_dim, other=0.0)
     value_dims = tl.arange(0, BLOCK_VALUE)[None, :]
@@ -162,8 +161,31 @@ def _attention_kernel(
     if SERIAL_SPLITS > 1:
         rounded = (merged / merged_sum).to(out.dtype.element_ty)
         tl.store(out + head * VALUE_DIM + value_dims, rounded, mask=is_real_m & real_value)
-    if ORDER == _BESIDE_OTHER and tl.program_id(0) == 0:
+    if ORDER == BESIDE_OTHER and tl.program_id(0) == 0:
         pdl.wait()
+
+
+def _launch(tiling: Tiling, programs: int, *tensors: Tensor | None, **sizes: Any) -> None:
+    block_m = max(MIN_DOT_SIZE, triton.next_power_of_2(tiling.tile_rows * tiling.group))
+    _attention_kernel[(programs,)](
+        *tensors,
+        **sizes,
+        BLOCK_M=block_m,
+        BLOCK_DIM=max(MIN_DOT_SIZE, triton.next_power_of_2(sizes["HEAD_DIM"])),
+        BLOCK_VALUE=max(MIN_DOT_SIZE, triton.next_power_of_2(sizes["VALUE_DIM"])),
+        SPAN=_INVARIANT_SPAN if tiling.is_invariant else 1,
+        SERIAL_SPLITS=INVARIANT_SPLITS if tiling.is_invariant and tiling.max_splits == 1 else 1,
+        SKIPS_MASKS=block_m > 64 and not (tiling.is_invariant or sizes["WINDOW"] or sizes["FIRST"]),
+        num_stages=tiling.stages,
+    )
+
+
+def _choose_kernel(tiling: Tiling) -> Callable[..., None]:
+    if not tiling.is_gluon:
+        return partial(_launch, tiling)
+    from .hopper import launch_on_hopper
+
+    return launch_on_hopper
 
 
 def paged_attention(
@@ -178,12 +200,12 @@ def paged_attention(
     """Fills only the rows that one or two work lists cover. `TorchAttention` is its twin."""
     (rows, heads, head_dim), value_dim = queries.shape, cache.values.shape[2]
     out, to_merge = queries.new_empty(rows, heads, value_dim), []
-    for work, order in zip(lists, (_BEFORE_OTHER, _BESIDE_OTHER) if len(lists) > 1 else (_ALONE,), strict=False):
+    for work, order in zip(lists, (BEFORE_OTHER, BESIDE_OTHER) if len(lists) > 1 else (ALONE,), strict=False):
         tiling = work.tiling
-        block_m = max(MIN_DOT_SIZE, triton.next_power_of_2(tiling.tile_rows * tiling.group))
         parts = out.new_empty((work.max_parts, heads, value_dim), dtype=torch.float32)
         lse_parts = parts.new_empty(work.max_parts, heads)
-        _attention_kernel[(len(work.splits) * heads // tiling.group,)](
+        _choose_kernel(tiling)(
+            len(work.splits) * heads // tiling.group,
             queries,
             latent_queries,
             cache.keys,
@@ -204,16 +226,9 @@ def paged_attention(
             KV_HEADS=heads // tiling.group,
             HEAD_DIM=head_dim,
             VALUE_DIM=value_dim,
-            BLOCK_M=block_m,
-            BLOCK_DIM=max(MIN_DOT_SIZE, triton.next_power_of_2(head_dim)),
-            BLOCK_VALUE=max(MIN_DOT_SIZE, triton.next_power_of_2(value_dim)),
             SEGMENT=tiling.segment,
-            SPAN=_INVARIANT_SPAN if tiling.is_invariant else 1,
-            SERIAL_SPLITS=INVARIANT_SPLITS if tiling.is_invariant and tiling.max_splits == 1 else 1,
-            SKIPS_MASKS=block_m > 64 and not (tiling.is_invariant or window or batch.first_position),
             ORDER=order,
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
             launch_pdl=pdl.has_pdl(out.device),
         )
         to_merge += [(parts, lse_parts, work)] if len(work.merges) else []

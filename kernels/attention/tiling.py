@@ -1,13 +1,16 @@
 """How our attention kernel cuts up a pass. A tile is some consecutive rows of one request."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-MIN_DOT_SIZE = 16
+MIN_DOT_SIZE, WGMMA_ROWS = 16, 64
+# Gluon's API still changes. So its kernel runs only with the releases that it was tried on, and is imported late.
+HAS_GLUON = triton.__version__.startswith(("3.6.", "3.7."))
 # Fixed, since another split would round differently and change the tokens of stored seeds.
 INVARIANT_SPLITS = 16
 # Under `batch_invariant`, a pass with more programs than this loops over its splits.
@@ -26,6 +29,7 @@ class Tiling(NamedTuple):
     merge_cost: int = 1  # the time of a merge, in segments
     max_splits: int = 1  # of one tile
     is_invariant: bool = False  # every tile has the same splits; with `max_splits` 1, one program loops over them
+    is_gluon: bool = False  # for the kernel in `hopper.py`
 
 
 class Tiles(NamedTuple):
@@ -45,36 +49,41 @@ def _warps(block_m: int, value_dim: int, dtype: torch.dtype) -> int:
     return 8 if block_m > 64 or value_dim * dtype.itemsize > 512 else 4
 
 
+@cache
 def gqa_tiling(
     query_len: int | None, heads: int, kv_heads: int, value_dim: int, dtype: torch.dtype, is_hopper: bool = False
 ) -> Tiling:
     """`query_len` is a decoding request's usual number of rows, or None for prefill."""
-    group, block_m = heads // kv_heads, 32 if dtype == torch.float32 else 128
+    group, block_m, merge_cost = heads // kv_heads, 32 if dtype == torch.float32 else 128, 1 if query_len else 10
     if query_len is not None:
         block_m = max(MIN_DOT_SIZE, min(block_m // 2, triton.next_power_of_2(query_len * group)))
-    tile_rows = max(1, block_m // group)
+    tile_rows, is_tuned = max(1, block_m // group), is_hopper and dtype.itemsize == 2
+    if is_tuned and HAS_GLUON and value_dim == 128 and group <= WGMMA_ROWS and block_m > MIN_DOT_SIZE:
+        wave = max(1, 264 // kv_heads)
+        return Tiling(WGMMA_ROWS // group, group, wave=wave, merge_cost=merge_cost, max_splits=64, is_gluon=True)
     segment, warps, stages, programs = _segment(value_dim, dtype), _warps(tile_rows * group, value_dim, dtype), 3, 264
-    if is_hopper and dtype.itemsize == 2 and value_dim <= 256:
+    if is_tuned and value_dim <= 256:
         if query_len is None:
             segment, stages, programs = 64, 5 if value_dim <= 128 else 3, 132
         elif value_dim <= 128 and block_m == MIN_DOT_SIZE:
             stages, programs = 2, 528
         else:
             stages = 5
-    merge_cost = 1 if query_len else 10
     return Tiling(tile_rows, group, segment, warps, stages, max(1, programs // kv_heads), merge_cost, max_splits=64)
 
 
+@cache
 def mla_tiling(heads: int, rope_dim: int, rank: int, dtype: torch.dtype, is_hopper: bool = False) -> Tiling:
     """An accumulator is as wide as the latent, so few query heads fit in registers."""
-    block_m, segment, warps, programs = 32, 32, 4, 264
+    if is_hopper and HAS_GLUON and dtype.itemsize == 2 and (rope_dim, rank) == (64, 512):
+        group = max(each for each in range(1, WGMMA_ROWS + 1) if heads % each == 0)
+        wave = max(1, 132 * group // heads)
+        return Tiling(WGMMA_ROWS // group, group, warps=8, wave=wave, max_splits=64, is_gluon=True)
+    block_m, segment, warps = 32, 32, 4
     if dtype == torch.float32 or rank > 512:
         block_m, segment, warps = 64 // dtype.itemsize, 64 // dtype.itemsize, 8
-    # Hopper's wgmma needs M = 64, which takes all of its shared memory.
-    elif is_hopper and heads % 64 == 0 and rope_dim <= 64:
-        block_m, segment, warps, programs = 64, 64, 8, 132
     group = math.gcd(heads, block_m)
-    return Tiling(block_m // group, group, segment, warps, 2, max(1, programs * group // heads), max_splits=64)
+    return Tiling(block_m // group, group, segment, warps, 2, max(1, 264 * group // heads), max_splits=64)
 
 
 def _invariant(tiling: Tiling, num_programs: int) -> Tiling:

@@ -26,6 +26,7 @@ def test_every_kernel_compiles_and_fits_on_the_chip(architecture, logits_dtype):
     assert done.returncode == 0, done.stderr
     needs = json.loads(done.stdout.splitlines()[-1])
     paths = [path for path in ROOT.glob("kernels/**/*.py") if architecture > 80 or "fp8" not in path.name]
+    paths = [path for path in paths if architecture == 90 or path.name != "hopper.py"]
     sources = "".join(path.read_text() for path in paths)
     assert {name for name, _, _ in needs} == set(re.findall(r"(?m)^ +(\w+)\[.+\]\(", sources))
     assert not [name for name, shared, _ in needs if shared > SHARED_KIB[architecture] * 1024]

@@ -108,7 +108,7 @@ def test_garbage_expert_ids_overflow_no_list(list_pairs):
 def test_latent_attention(dtype, heads, rotary, rank, num_splits):
     runs = [(0, 70), (0, 1)] if ON_GPU or heads < 64 else [(0, 2)]
     rows = sum(new for _, new in runs)
-    tiling = mla_tiling(heads, rotary, rank, dtype, is_hopper(DEVICE) or not ON_GPU)
+    tiling = mla_tiling(heads, rotary, rank, dtype, is_hopper(DEVICE))
     batch = paged_batch(runs, tiling._replace(max_splits=num_splits, wave=200))
     queries, absorbed = randn(rows, heads, rotary, dtype=dtype), randn(rows, heads, rank, dtype=dtype, seed=1)
     inputs = (

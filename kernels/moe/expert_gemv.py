@@ -45,7 +45,9 @@ def _experts_up(
     pair = tl.program_id(1) - (0 if shared is None else 1)
     matrix = matrices if shared is None else shared
     if pair >= 0:
+        # In this order, so that the next kernel may read the routing before its own wait.
         pdl.wait()
+        pdl.launch_next()
         expert = tl.load(topk_ids + pair) - first_local
         if (expert < 0) | (expert >= EXPERTS):
             return
@@ -55,9 +57,9 @@ def _experts_up(
     own = tl.minimum(tl.program_id(0) * BLOCK_COLUMNS + places // PARTS, COLUMNS - 1)
     lines, row = matrix + (places % PARTS * COLUMNS + own)[:, None] * WIDTH, x + tl.maximum(pair, 0) // TOP_K * WIDTH
     weights = load_weights(lines, dims, WIDTH)
-    # In this order, so that the next kernel may read the routing before its own wait.
-    pdl.wait()
-    pdl.launch_next()
+    if pair < 0:
+        pdl.wait()
+        pdl.launch_next()
     total = lane_sums(weights, row, dims, WIDTH)
     for start in tl.static_range(BLOCK_WIDTH, WIDTH, BLOCK_WIDTH):
         total += lane_sums(load_weights(lines, start + dims, WIDTH), row, start + dims, WIDTH)
@@ -95,23 +97,24 @@ def _experts_down(
     first_pair, dims = tl.program_id(1) * TOP_K, tl.arange(0, BLOCK_WIDTH)[None, :]
     columns = tl.minimum(tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS), COLUMNS - 1)
     # From L2, since before the wait L1 could still hold an earlier layer's routing.
-    experts = ()
-    for choice in tl.static_range(TOP_K):
-        experts += (tl.load(topk_ids + first_pair + choice, cache_modifier=".cg"),)  # type: ignore[assignment]
+    # It is one load, since all programs queue for that line.
+    choices = tl.arange(0, triton.next_power_of_2(TOP_K))
+    experts = tl.load(topk_ids + first_pair + choices, choices < TOP_K, cache_modifier=".cg") - first_local
     loaded = ()
     if shared is not None:
-        loaded += ((load_weights(shared + columns[:, None] * WIDTH, dims, WIDTH), dims, 1.0),)  # type: ignore[assignment]
+        loaded += ((load_weights(shared + columns[:, None] * WIDTH, dims, WIDTH), dims),)  # type: ignore[assignment]
     for choice in tl.static_range(TOP_K):
-        expert, share = experts[choice] - first_local, tl.load(pair_weights + first_pair + choice, cache_modifier=".cg")
+        expert = tl.sum(tl.where(choices == choice, experts, 0), 0)
         # Another rank's expert reads nothing.
         own_dims = dims + tl.where((expert >= 0) & (expert < EXPERTS), 0, BLOCK_WIDTH)
         lines = matrices + (expert.to(tl.int64) * COLUMNS + columns)[:, None] * WIDTH
-        loaded += ((load_weights(lines, own_dims, WIDTH), own_dims, share),)  # type: ignore[assignment]
+        loaded += ((load_weights(lines, own_dims, WIDTH), own_dims),)  # type: ignore[assignment]
     pdl.wait()
     total = tl.zeros([BLOCK_COLUMNS, BLOCK_WIDTH // LANE], tl.float32)
-    for choice in tl.static_range(len(loaded)):
-        x = inner + (first_pair + choice) * WIDTH
-        total += lane_sums(loaded[choice][0], x, loaded[choice][1], WIDTH) * loaded[choice][2]
+    for place in tl.static_range(len(loaded)):
+        choice = place + TOP_K - len(loaded)
+        share = tl.load(pair_weights + first_pair + choice, choice >= 0, 1.0)
+        total += lane_sums(loaded[place][0], inner + (first_pair + place) * WIDTH, loaded[place][1], WIDTH) * share
     tl.store(out + tl.program_id(1) * COLUMNS + columns, tl.sum(total, 1).to(out.dtype.element_ty))
 
 
@@ -127,8 +130,10 @@ def choose_blocks(width: int, is_first: bool) -> GemvBlocks:
     """Tuned on Hopper."""
     block_width = max(LANE.value, triton.next_power_of_2(width))
     if is_first:
-        return GemvBlocks(1, min(2048, block_width), max(1, min(4, block_width // 256)))
-    return GemvBlocks(2 if block_width <= 2048 else 1, block_width, max(1, min(16, block_width // 256)))
+        return GemvBlocks(2 if block_width <= 2048 else 1, min(2048, block_width), max(1, min(4, block_width // 256)))
+    return GemvBlocks(
+        {1024: 4}.get(block_width, 2 if block_width <= 2048 else 1), block_width, max(1, min(16, block_width // 256))
+    )
 
 
 def experts_gemv_triton(

@@ -87,7 +87,7 @@ class AttentionBuilder:
 
         decode, prefill = self._tiling(num_rows, query_len), self._tiling(num_rows, None)
         max_requests = self._config.max_requests
-        if not has_prefill or prefill.tile_rows == decode.tile_rows:
+        if not has_prefill or prefill.is_gluon or prefill.tile_rows == decode.tile_rows:
             return (part(prefill if has_prefill else decode, max_requests),)
         return part(decode, max_requests), part(prefill, min(max_requests, num_rows // prefill.tile_rows))
 

@@ -21,7 +21,7 @@ MAX_GRAPH_ROWS = 1024
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS + 1, 64))
 # With fewer rows, expanding MLA's latents costs more than it saves.
 MIN_EXPANDED_ROWS = 128
-# With this many attention scores it saves about 0.3 ms a layer, which is what launching a layer's kernels takes.
+# With this many attention scores it saves what launching a layer's kernels takes. Tuned on Hopper.
 _EAGER_SCORES = 2**27
 DEFAULT_NUM_SEQS = 256
 # A draft model's first pass of a step may also take the previous step's last draft.

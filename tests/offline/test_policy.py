@@ -2,13 +2,17 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from outrider.engine.config.parallel import DRAFT, ActorId
 from outrider.engine.drafting.adaptive.output_lengths import OutputLengths
 from outrider.engine.drafting.adaptive.policy import DecodeLoad, DraftModelLag
+from outrider.engine.drafting.lookup import Proposal
+from outrider.engine.drafting.ngram import NgramDrafter
+from outrider.engine.messages import PassTimes
 from outrider.engine.metrics import render
 from tests.support.engines import read_metrics
-from tests.support.fake_clock_engine import Priced
+from tests.support.fake_clock_engine import SIZES, Priced
 
 METHODS = ["mtp", "draft_model", "ngram"]
 SWINGING = [1, *[24] * 24, 2, 2, 1]
@@ -54,6 +58,28 @@ def test_a_cost_that_start_up_missed_is_learnt(monkeypatch):
     world = Priced(monkeypatch, "draft_model", wait_s=0.8, misjudged=0.3)
     world.rate([1] * 2, 0.5)
     assert world.rate([1] * 4, 0.5) > 0.96
+
+
+@pytest.mark.parametrize(("slow_size", "context_s"), [(2, 0), (None, 1e-3)], ids=["one size", "the context"])
+def test_timings_that_another_process_disturbed_do_little_harm(monkeypatch, slow_size, context_s):
+    def rates(is_disturbed):
+        world = Priced(monkeypatch, "mtp")
+        _, timings = world.mail.pop()
+        times_s = [
+            each * (4 if rows == slow_size else 1) for rows, each in zip(SIZES, timings.target.times_s, strict=True)
+        ]
+        target = PassTimes(SIZES, times_s, context_s) if is_disturbed else timings.target
+        world.mail.append((ActorId(DRAFT), replace(timings, target=target)))
+        return np.array([world.rate([1], 1), world.rate([128] * 128, 0)])
+
+    assert (rates(True) > 0.97 * rates(False)).all()
+
+
+def test_a_lookup_that_finds_nothing_soon_stops_making_steps_wait(monkeypatch):
+    world = Priced(monkeypatch, "ngram")
+    monkeypatch.setattr(NgramDrafter, "propose", lambda *_: Proposal([]))
+    world.rate([1])
+    assert sum(plan.awaits_drafts for plan in world.plans) < 5
 
 
 def test_a_probe_spares_a_short_answer_and_does_not_pass_to_the_next_request_in_its_slot(monkeypatch):

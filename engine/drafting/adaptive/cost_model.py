@@ -36,7 +36,8 @@ class StepShape(NamedTuple):
 
 def _by_rows(config: EngineConfig, times: PassTimes, most_rows: int) -> np.ndarray:
     """Pass times by number of rows. Beyond the largest measured size, it extrapolates the slope of the upper half."""
-    known, times_s = np.array(times.rows), np.maximum.accumulate(times.times_s)
+    # Another process on the device only ever adds time, so a larger size's time is an upper bound.
+    known, times_s = np.array(times.rows), np.minimum.accumulate(times.times_s[::-1])[::-1]
     rows = np.array([config.padded_size(count) for count in range(most_rows + 1)])
     slope_s = (times_s[-1] - np.interp(known[-1] / 2, known, times_s)) / (known[-1] / 2)
     return np.interp(rows, known, times_s) + slope_s * np.maximum(0, rows - known[-1])
@@ -58,8 +59,8 @@ class CostModel:
         self._prior[_FIRST_KNOT:, _FIRST_KNOT:] = _KNOT_STD**2 * np.exp(-np.abs(knots[:, None] - knots) / 2)
         self._covariance, self._corrections = self._prior.copy(), np.zeros(len(self._prior))
 
-    def _scale(self, term: int) -> float:
-        return max(_MIN_SCALE, 1 + self._corrections[_ALL] + self._corrections[term])
+    def _scale(self, term: int, least: float = _MIN_SCALE) -> float:
+        return max(least, 1 + self._corrections[_ALL] + self._corrections[term])
 
     def _drafting_s(self, shape: StepShape) -> Any:
         context_s = self._pass_context_s * shape.context / shape.num_requests
@@ -73,7 +74,8 @@ class CostModel:
         by_rows_s = np.maximum(_MIN_SCALE * target_s, scales * target_s + corrections[_FIXED] * unit_s)
         return (
             np.maximum.accumulate(by_rows_s)[np.minimum(shape.rows, limit)]
-            + self._scale(_CONTEXT) * self._context_s * shape.context
+            # Start-up gets this from a small difference, so it can be too high by any factor.
+            + self._scale(_CONTEXT, least=0) * self._context_s * shape.context
             + self._scale(_PASSES) * self._drafting_s(shape)
             + shape.waits * max(0.0, self._usual_wait + corrections[_WAIT]) * unit_s
         )

@@ -131,9 +131,8 @@ def choose_blocks(width: int, is_first: bool) -> GemvBlocks:
     block_width = max(LANE.value, triton.next_power_of_2(width))
     if is_first:
         return GemvBlocks(2 if block_width <= 2048 else 1, min(2048, block_width), max(1, min(4, block_width // 256)))
-    return GemvBlocks(
-        {1024: 4}.get(block_width, 2 if block_width <= 2048 else 1), block_width, max(1, min(16, block_width // 256))
-    )
+    columns = 4 if block_width == 1024 else 2 if block_width <= 2048 else 1
+    return GemvBlocks(columns, block_width, max(1, min(16, block_width // 256)))
 
 
 def experts_gemv_triton(

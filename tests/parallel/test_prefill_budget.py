@@ -1,5 +1,6 @@
 """The real coordinator and two schedulers on a fake clock, around ranks whose step takes as long as the slowest's."""
 
+import dataclasses
 from collections import deque
 from dataclasses import replace
 
@@ -157,4 +158,7 @@ def test_chunks_beside_decoding_requests_grow_with_the_queue(name, device, num_d
     ],
 )
 def test_mla_leaves_its_graphs_only_where_expanding_pays(name, length, given, uses_graph):
-    assert first_mixed_plan(one_group(name, **given), 0, [length]).header.use_graph == uses_graph
+    config = one_group(name, **given)
+    # With DeepSeek's own 128 heads, a chunk that fits a graph has enough scores only after some context.
+    wider = dataclasses.replace(config.target, spec=dataclasses.replace(config.target.spec, num_heads=256))
+    assert first_mixed_plan(dataclasses.replace(config, target=wider), 0, [length]).header.use_graph == uses_graph

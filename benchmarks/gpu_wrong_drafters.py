@@ -12,12 +12,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
+from typing import NamedTuple
 
 from gpu_targets import DRAFTERS, LONG_CONTEXT, TARGET, Body, bodies, speculation
 from versus_vllm.servers import Server
 
 from outrider.deploy.cli.bench.clients import ask_all
+from outrider.deploy.cli.bench.server import get, sum_metrics
 
 # The swinging load's clients, one burst after another. Its bursts of 1 and 64 are also the figures for those loads.
 SWINGS = (1, 64, 4, 128, 16, 1)
@@ -42,16 +43,24 @@ def warm_up(server: Server) -> None:
         ask_all(server.endpoint, bodies(count, length, max_tokens=2), count)
 
 
-def seconds(server: Server, asked: list[Body]) -> float:
-    replies = ask_all(server.endpoint, asked, len(asked))
-    return max(each.last_s for each in replies) - min(each.sent_s for each in replies)
+class Turn(NamedTuple):
+    took_s: float
+    drafts: float  # each is a verified row that was wasted
 
 
-def one_round(servers: list[Server]) -> dict[str, dict[str, float]]:
-    """Each load's seconds, by server."""
+def take_turn(server: Server, asked: list[Body]) -> Turn:
+    def drafts() -> float:
+        return sum_metrics(get(f"{server.endpoint.url}/metrics")).get("vllm:spec_decode_num_draft_tokens_total", 0)
 
-    def turns(asked: list[Body]) -> dict[str, float]:
-        return {server.name: seconds(server, asked) for server in random.sample(servers, len(servers))}
+    before, replies = drafts(), ask_all(server.endpoint, asked, len(asked))
+    return Turn(max(each.last_s for each in replies) - min(each.sent_s for each in replies), drafts() - before)
+
+
+def one_round(servers: list[Server]) -> dict[str, dict[str, Turn]]:
+    """Each load's turns, by server."""
+
+    def turns(asked: list[Body]) -> dict[str, Turn]:
+        return {server.name: take_turn(server, asked) for server in random.sample(servers, len(servers))}
 
     bursts = [turns(bodies(clients)) for clients in SWINGS]
     return {
@@ -59,7 +68,7 @@ def one_round(servers: list[Server]) -> dict[str, dict[str, float]]:
         "8": turns(bodies(8)),
         "64": bursts[1],
         "256, prompts of 128": turns(bodies(256, 128)),
-        "swinging": {server.name: sum(burst[server.name] for burst in bursts) for server in servers},
+        "swinging": {name: Turn(*map(sum, zip(*(each[name] for each in bursts), strict=True))) for name in bursts[0]},
         f"a context of {LONG_CONTEXT}": turns(bodies(1, LONG_CONTEXT)),
     }
 
@@ -69,7 +78,7 @@ def main() -> None:
     parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
-    args, rounds = parser.parse_args(), []
+    args = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         servers = [start(name, args.tokenizer, Path(folder)) for name in ("plain", *args.drafters)]
@@ -78,12 +87,13 @@ def main() -> None:
         with ThreadPoolExecutor(len(servers)) as pool:
             list(pool.map(warm_up, servers))
         for number in range(1, args.repeats + 1):
-            rounds.append(one_round(servers))
-            print(f"Times the plain rate after {number} rounds: the median, and the range.")
-            for load in rounds[0]:
-                ratios = {name: [each[load]["plain"] / each[load][name] for each in rounds] for name in args.drafters}
-                texts = [f"{name} {median(r):.3f} ({min(r):.3f} to {max(r):.3f})" for name, r in ratios.items()]
-                print(f"  {load}: plain {rounds[-1][load]['plain']:.2f} s; {', '.join(texts)}", flush=True)
+            print(f"Round {number}, as times the plain rate:")
+            for load, turns in one_round(servers).items():
+                plain_s = turns.pop("plain").took_s
+                texts = [
+                    f"{n} {plain_s / each.took_s:.3f} ({each.drafts:.0f} drafts)" for n, each in sorted(turns.items())
+                ]
+                print(f"  {load}: plain {plain_s:.2f} s; {', '.join(texts)}", flush=True)
 
 
 if __name__ == "__main__":

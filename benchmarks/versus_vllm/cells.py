@@ -91,8 +91,9 @@ class RandomTokens:
         alone += [self._request(30_000, 8), *self._conversation([40, 301])]
         # Requests end one by one, which passes through every batch size.
         draining = [self._request(64, 8 + number) for number in range(64)]
-        mixed = [self._request(size, 4 + number) for number, size in enumerate([200, 500, 1000, 4000] * 4)]
-        return [Load(alone, 1), Load(draining, 64), Load(mixed, 8)]
+        mixed = [self._request(size, 4 + number % 16) for number, size in enumerate([200, 500, 1000, 4000] * 8)]
+        # A burst cuts some prompts in two, which vLLM's MLA has another kernel for.
+        return [Load(alone, 1), Load(draining, 64), Load(mixed[:16], 8), Load(mixed[16:], 16)]
 
 
 class Questions:

@@ -1,8 +1,10 @@
 """Times a model's passes at start-up for the cost model, on a small KV cache and without other ranks."""
 
 import time
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..config.engine_config import EngineConfig, ModelSource
@@ -13,6 +15,8 @@ from .model_runner import ModelRunner
 _EAGER_ROWS = {"cpu": (1, 2, 4, 6, 8, 12, 16, 32), "cuda": (1, 8, 32, 128, 256, 512)}
 _CONTEXT_TOKENS = {"cpu": 1024, "cuda": 4096}
 _REPEATS = 3
+# The context's cost is a small difference of two times.
+_CONTEXT_REPEATS = {"cpu": 3, "cuda": 12}
 
 
 class MeasuredTimes(NamedTuple):
@@ -25,27 +29,29 @@ def _mark(on_gpu: bool) -> Any:
     return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
 
 
-def _time_step(runner: ModelRunner, config: EngineConfig, inputs: list[RequestInput]) -> tuple[float, float]:
-    """The times of the model's pass and of one head pass: the fastest of a few."""
-    depth, on_gpu, marks = inputs[0].next_drafts, config.device == "cuda", []
-    for _ in range(_REPEATS):
-        began = _mark(on_gpu)
-        forward_pass = runner.forward(inputs)
-        runner.sample(forward_pass, {})
-        # Every step has this pass, with or without drafts.
-        runner.extend(forward_pass)
-        verified = _mark(on_gpu)
-        for run_pass in runner.draft_passes(inputs, depth):
-            run_pass()
-        marks.append((began, verified, _mark(on_gpu)))
+def _run_step(runner: ModelRunner, inputs: list[RequestInput], on_gpu: bool) -> tuple[Any, Any, Any]:
+    """Returns marks of its start, the end of the model's pass, and the end of the head's passes."""
+    began = _mark(on_gpu)
+    forward_pass = runner.forward(inputs)
+    runner.sample(forward_pass, {})
+    # Every step has this pass, with or without drafts.
+    runner.extend(forward_pass)
+    verified = _mark(on_gpu)
+    for run_pass in runner.draft_passes(inputs, inputs[0].next_drafts):
+        run_pass()
+    return began, verified, _mark(on_gpu)
+
+
+def _time_steps(runner: ModelRunner, steps: list[list[RequestInput]], on_gpu: bool, repeats: int) -> np.ndarray:
+    """[steps, 2]: the fastest times of the model's pass, and of the head's passes.
+
+    The steps take turns, so that a spell of other work on the device spoils one repeat of each, and not all of one.
+    """
+    marks = [_run_step(runner, inputs, on_gpu) for _ in range(repeats) for inputs in steps]
     if on_gpu:
         torch.cuda.synchronize()
-
-    def fastest_s(start: int) -> float:
-        pairs = [each[start : start + 2] for each in marks]
-        return min(first.elapsed_time(last) / 1000 if on_gpu else last - first for first, last in pairs)
-
-    return fastest_s(0), fastest_s(1) / depth
+    spans_s = [[a.elapsed_time(b) / 1000 if on_gpu else b - a for a, b in pairwise(each)] for each in marks]
+    return np.reshape(spans_s, (repeats, len(steps), 2)).min(0)
 
 
 def measure_times(
@@ -66,9 +72,9 @@ def measure_times(
         tokens = [(7919 * row) % source.spec.vocab_size for row in range(size)]
         runs = [tokens[first : first + query_len] for first in range(0, size, query_len)][: config.max_requests]
         runs[-1] += tokens[sum(map(len, runs)) :]
-        steps.append(
-            _time_step(runner, config, [RequestInput(padding, 0, run, len(run), next_drafts=depth) for run in runs])
-        )
+        steps.append([RequestInput(padding, 0, run, len(run), next_drafts=depth) for run in runs])
+    on_gpu = config.device == "cuda"
+    model_s, drafts_s = _time_steps(runner, steps, on_gpu, _REPEATS).T
 
     # A fully cached request reads its context and writes no KV.
     new_request = NewRequest(
@@ -85,8 +91,8 @@ def measure_times(
         request_index=0, start=context, num_tokens=1, max_drafts=0, samples=False, new_blocks=list(range(num_blocks))
     )
     runner.apply([new_request], [entry])
-    far_s, _ = _time_step(runner, config, [RequestInput(0, context, [0], 1, next_drafts=depth)])
-    context_s = max(0.0, far_s - steps[0][0]) / context
-    model_s, head_s = map(list, zip(*steps, strict=True))
-    head = PassTimes([-(-size // query_len) for size in sizes], head_s, context_s * head_share)
-    return MeasuredTimes(PassTimes(list(sizes), model_s, context_s), head if config.head else None)
+    pair = [steps[0], [RequestInput(0, context, [0], 1, next_drafts=depth)]]
+    near_s, far_s = _time_steps(runner, pair, on_gpu, _CONTEXT_REPEATS[config.device])[:, 0].tolist()
+    context_s = max(0.0, far_s - near_s) / context
+    head = PassTimes([-(-size // query_len) for size in sizes], (drafts_s / depth).tolist(), context_s * head_share)
+    return MeasuredTimes(PassTimes(list(sizes), model_s.tolist(), context_s), head if config.head else None)

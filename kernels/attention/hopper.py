@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from .. import pdl
-from .split_kv import ALONE, BEFORE_OTHER, BESIDE_OTHER, FLOOR, SPLIT_FIELDS
+from .split_kv import FLOOR, load_split
 from .tiling import WGMMA_ROWS
 
 _BLOCK_M = gl.constexpr(WGMMA_ROWS)
@@ -61,7 +61,6 @@ def _attention_on_hopper(
     HEAD_DIM: gl.constexpr,
     VALUE_DIM: gl.constexpr,
     SEGMENT: gl.constexpr,
-    ORDER: gl.constexpr,
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     ACROSS: gl.constexpr = WARPS // 4  # warp groups
@@ -72,14 +71,9 @@ def _attention_on_hopper(
     CACHED_HEADS: gl.constexpr = KV_HEADS if latent_queries is None else 1
     DTYPE: gl.constexpr = out.dtype.element_ty
 
-    if ORDER == BEFORE_OTHER:
-        pdl.wait()
     pdl.launch_next()
     work, kv_head = gl.program_id(0) // KV_HEADS, gl.program_id(0) % KV_HEADS
-    line = splits + work * SPLIT_FIELDS
-    start, length, request_index = gl.load(line), gl.load(line + 1), gl.load(line + 2)
-    first, last, split = gl.load(line + 3), gl.load(line + 4), gl.load(line + 5)
-    num_splits, first_part = gl.load(line + 6), gl.load(line + 7)
+    start, length, request_index, first, last, split, num_splits, first_part = load_split(splits, work)
     if work >= gl.load(counts):
         # Only one program need wait, so that empty ones make room.
         if gl.program_id(0) == 0:
@@ -95,8 +89,7 @@ def _attention_on_hopper(
     # The M axis is (row, head in the GQA group).
     offsets = gl.minimum(gl.arange(0, _BLOCK_M, gl.SliceLayout(1, SCORES)) // GROUP, length - 1)
     position = gl.load(positions + start + offsets)
-    if ORDER == ALONE:
-        pdl.wait()
+    pdl.wait()
 
     copied = gl.arange(0, _BLOCK_M, COPIES)
     heads = ((start + copied // GROUP) * KV_HEADS + kv_head) * GROUP + copied % GROUP
@@ -164,8 +157,6 @@ def _attention_on_hopper(
         gl.store(parts + place[:, None] * VALUE_DIM + dims, result, mask=is_real[:, None])
         lse = gl.convert_layout(row_max, gl.SliceLayout(1, SUMS)) + gl.log2(divisor)
         gl.store(lse_parts + place, gl.where(exp_sum != 0, lse, float("-inf")), mask=is_real)
-    if ORDER == BESIDE_OTHER and gl.program_id(0) == 0:
-        pdl.wait()
 
 
 def launch_on_hopper(programs: int, *tensors: Tensor | None, **sizes: Any) -> None:

@@ -17,10 +17,13 @@ from torch import Tensor
 
 from .. import pdl
 from .metadata import AttentionMetadata, LayerCache
-from .split_kv import ALONE, BEFORE_OTHER, BESIDE_OTHER, FLOOR, SPLIT_FIELDS, WorkList, merge_parts, merge_split
+from .split_kv import FLOOR, WorkList, load_split, merge_parts, merge_split
 from .tiling import INVARIANT_SPLITS, MIN_DOT_SIZE, Tiling
 
 _INVARIANT_SPAN = 4
+# A pass's prefill is bound by compute and its decode by memory, so their launches overlap. The first lets the second
+# start once the queries are ready, and the second waits only at its end.
+ALONE, BEFORE_OTHER, BESIDE_OTHER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
@@ -67,10 +70,8 @@ def _attention_kernel(
         pdl.wait()
     pdl.launch_next()
     work, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    line = splits + work * SPLIT_FIELDS
-    start, length, request_index = tl.load(line), tl.load(line + 1), tl.load(line + 2)
-    first, last, first_split = tl.load(line + 3), tl.load(line + 4), tl.load(line + 5)
-    num_splits, first_part = tl.load(line + 6) * SERIAL_SPLITS, tl.load(line + 7)
+    start, length, request_index, first, last, first_split, num_splits, first_part = load_split(splits, work)
+    num_splits *= SERIAL_SPLITS
     if work >= tl.load(counts):
         # Only one program need wait, so that empty ones make room.
         if tl.program_id(0) == 0:
@@ -180,9 +181,10 @@ def _launch(tiling: Tiling, programs: int, *tensors: Tensor | None, **sizes: Any
     )
 
 
-def _choose_kernel(tiling: Tiling) -> Callable[..., None]:
+def _choose_kernel(tiling: Tiling, order: tl.constexpr) -> Callable[..., None]:
     if not tiling.is_gluon:
-        return partial(_launch, tiling)
+        return partial(_launch, tiling, ORDER=order)
+    assert order is ALONE, "the Gluon kernel takes a pass's prefill and decode in one launch"
     from .hopper import launch_on_hopper
 
     return launch_on_hopper
@@ -204,7 +206,7 @@ def paged_attention(
         tiling = work.tiling
         parts = out.new_empty((work.max_parts, heads, value_dim), dtype=torch.float32)
         lse_parts = parts.new_empty(work.max_parts, heads)
-        _choose_kernel(tiling)(
+        _choose_kernel(tiling, order)(
             len(work.splits) * heads // tiling.group,
             queries,
             latent_queries,
@@ -227,7 +229,6 @@ def paged_attention(
             HEAD_DIM=head_dim,
             VALUE_DIM=value_dim,
             SEGMENT=tiling.segment,
-            ORDER=order,
             num_warps=tiling.warps,
             launch_pdl=pdl.has_pdl(out.device),
         )

@@ -23,9 +23,6 @@ _FIRST_SIZE, _NUM_SIZES, _EIGHTHS = tl.constexpr(4), tl.constexpr(16), tl.conste
 _MERGE_DIMS, _MERGE_PROGRAMS = tl.constexpr(128), 2048
 # What a split costs by itself, in segments.
 _SPLIT_COST = tl.constexpr(2)
-# A pass's prefill is bound by compute and its decode by memory, so their launches overlap. The first lets the second
-# start once the queries are ready, and the second waits only at its end.
-ALONE, BEFORE_OTHER, BESIDE_OTHER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class WorkList(NamedTuple):
@@ -106,6 +103,15 @@ def _load_tiles(
 def _store_fields(lines: tl.tensor, fields: tl.tuple, wanted: tl.tensor) -> None:
     for field in tl.static_range(len(fields)):
         tl.store(lines + field, fields[field], mask=wanted)
+
+
+@triton.jit
+def load_split(splits: tl.tensor, number: tl.tensor) -> tl.tuple:
+    """The fields that `WorkList` lists."""
+    fields = ()
+    for field in tl.static_range(SPLIT_FIELDS):
+        fields += (tl.load(splits + number * SPLIT_FIELDS + field),)  # type: ignore[assignment]
+    return fields
 
 
 @triton.jit(do_not_specialize=["num_tiles"])

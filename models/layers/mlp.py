@@ -23,7 +23,9 @@ class Mlp:
         up, down, gate_weight = (
             each.plain_weight if isinstance(each, Linear) else None for each in (self._up, self._down, gate)
         )
-        return None if up is None or down is None else SharedExpert(up, down, gate_weight)
+        if up is None or down is None or (gate and gate_weight is None):
+            return None
+        return SharedExpert(up, down, gate_weight)
 
     def partial(self, hidden: Tensor) -> Tensor:
         inner = self._up(hidden)

@@ -75,6 +75,15 @@ def test_timings_that_another_process_disturbed_do_little_harm(monkeypatch, slow
     assert (rates(True) > 0.97 * rates(False)).all()
 
 
+def test_probes_stay_rare_where_start_up_missed_a_jump_in_cost(monkeypatch):
+    def rate(method):
+        world = Priced(monkeypatch, method, free_rows=512, misjudged=0.1)
+        world.rows_s = lambda rows: max(1 if rows <= 256 else 1.3, rows / 512)
+        return world.rate([256] * 256)
+
+    assert rate("mtp") > 0.97 * rate("")
+
+
 def test_a_lookup_that_finds_nothing_soon_stops_making_steps_wait(monkeypatch):
     world = Priced(monkeypatch, "ngram")
     monkeypatch.setattr(NgramDrafter, "propose", lambda *_: Proposal([]))

@@ -17,6 +17,8 @@ _OWN_PROBING_SHARE = 0.02
 _GAIN_MARGIN = 0.05
 # A depth update can arrive one step late, so a probe lasts for two.
 _PROBE_STEPS = 2
+# In plain steps. One more row can start another wave of GEMM tiles, and the cost model may have missed that.
+_MIN_PROBE_COST = 0.1
 # While the speed-up is below this, a few steps in each period run without drafts, to keep the plain cost known.
 _CLEAR_GAIN, _SKIP_PERIOD, _SKIP_STEPS = 1.3, 160, range(24, 27)
 _PASS_LIMITS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64])
@@ -197,4 +199,4 @@ def _likeliest_first(accept_probs: np.ndarray) -> np.ndarray:
 
 
 def _probing_s(probe: Choice, plain: Choice) -> float:
-    return _PROBE_STEPS * max(0.0, probe.step_s - probe.tokens / plain.rate)
+    return _PROBE_STEPS * max(_MIN_PROBE_COST * plain.step_s, probe.step_s - probe.tokens / plain.rate)

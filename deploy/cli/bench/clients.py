@@ -1,6 +1,7 @@
 """Clients that each send their next request when the last has ended, and time its tokens."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -103,10 +104,14 @@ def ask_all(
             await asyncio.gather(*(connect(one) for _ in range(concurrency)))
             await asyncio.gather(*(client(one) for _ in range(concurrency)))
 
+    # With torch and transformers imported, a full collection would stall the clients for tenths of a second.
+    gc.freeze()
     try:
         asyncio.run(run())
     except (aiohttp.ClientError, TimeoutError) as error:
         raise RequestFailed(f"its connection failed with {error!r}") from None
     except msgspec.DecodeError as error:
         raise RequestFailed(f"its stream is not one of completions ({error})") from None
+    finally:
+        gc.unfreeze()
     return [replies[index] for index in range(len(bodies))]

@@ -74,7 +74,7 @@ def request_bytes(spec: ModelSpec, context: int) -> int:
 def touched_bytes(spec: ModelSpec, num_experts: float) -> float:
     assert spec.experts is not None
     routed = sum(math.prod(shape) for name, shape in weight_shapes(spec).items() if ".experts." in name)
-    unread = routed * (1 - num_experts / spec.experts.count) * (1 if spec.fp8 else 2)
+    unread = routed * (1 - num_experts / spec.experts.count) * (1 if spec.quantization else 2)
     embedding = 2 * spec.vocab_size * spec.hidden_size
     device = torch.device("cuda")
     return (

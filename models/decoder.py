@@ -17,7 +17,7 @@ from .parallel.sharding import UNSHARDED, Shard
 from .parallel.state import ParallelState
 from .spec import ModelSpec
 from .weights.checkpoint import Checkpoint, ShapeRecorder, Weights
-from .weights.fp8 import holds, open_source
+from .weights.sources import holds, open_source
 
 _LM_HEAD = "lm_head.weight"
 
@@ -116,4 +116,4 @@ def open_weights(
         head = {_LM_HEAD: (spec.vocab_size, spec.hidden_size)} if _LM_HEAD in checkpoint.names else {}
         checkpoint.check(weight_shapes(spec) | head, is_unused)
 
-    return open_source(spec.fp8, folder, dtype, device, parallel, check)
+    return open_source(spec.quantization, folder, dtype, device, parallel, check)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from .weights.quantization import QuantizationSpec
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -119,16 +121,6 @@ class ExpertSpec:
             )
 
 
-# The rows and columns that share a scale. 0 means all.
-PER_TENSOR, PER_CHANNEL = (0, 0), (1, 0)
-
-
-@dataclass(frozen=True)
-class Fp8Spec:
-    block: tuple[int, int] | None  # rows and columns; a matrix may also have one scale, or one for each row
-    is_stored: bool = True  # otherwise it is quantized at start-up
-
-
 class MtpLayer(NamedTuple):
     """What a checkpoint calls the parts of one layer of its MTP head."""
 
@@ -170,7 +162,7 @@ class ModelSpec:
     recurrent: RecurrentSpec | None = None
     experts: ExpertSpec | None = None
     mtp_layers: tuple[MtpLayer, ...] = ()  # that the config declares; the checkpoint may lack them
-    fp8: Fp8Spec | None = None
+    quantization: QuantizationSpec | None = None
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     spare: tuple[str, ...] = ()  # prefixes of extra weights that a checkpoint may have

@@ -47,7 +47,13 @@ def fingerprint(config: EngineConfig) -> str | None:
     if options.fingerprint_mode in ("none", "custom"):
         return options.fingerprint_value
     settings = [getattr(options, name) for name in _OPTIONS_THAT_CHANGE_TEXT]
-    settings += [config.commits.model, config.commits.tokenizer, config.target.spec.fp8, config.dtype, config.device]
+    settings += [
+        config.commits.model,
+        config.commits.tokenizer,
+        config.target.spec.quantization,
+        config.dtype,
+        config.device,
+    ]
     settings += [config.sampling_defaults, config.thinking_markers, layout, options.load_format == "dummy"]
     speculation = options.speculative_config
     # Under the other acceptance rules, the text depends on the drafter.

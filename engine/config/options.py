@@ -172,7 +172,7 @@ class Options(OptionSchema):
         None, description="the most rows in a step (8192 on a GPU, 1024 on a CPU)"
     )
     enable_prefix_caching: bool | None = Field(
-        None, description="reuse the KV blocks of equal prefixes; on, unless the model has recurrent layers"
+        None, description="reuse the KV blocks and recurrent states of equal prefixes (on)"
     )
     async_scheduling: bool | None = Field(None, description="plan a step ahead of the device (default: on a GPU)")
     enforce_eager: bool = Field(False, description="use no CUDA graphs")

@@ -14,7 +14,8 @@ import torch
 
 from ...models.errors import StartupError
 from ...models.parallel.sharding import check_sharding
-from ...models.spec import Fp8Spec, ModelSpec
+from ...models.spec import ModelSpec
+from ...models.weights.quantization import QuantizationSpec
 from ..config.capture import describe_capture
 from ..config.engine_config import DEFAULT_NUM_SEQS, EngineConfig, ModelSource
 from ..config.options import AUTO_LEN, Options
@@ -52,7 +53,6 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     model_config, spec = read
     on_gpu, capture = hardware.device == "cuda", None
     spec, dtype = _with_quantization(options, spec, problems), _choose_dtype(options, model_config, on_gpu)
-    _check_recurrent(options, spec, problems)
     target = ModelSource(spec, None, _max_len(options, spec, problems))
     if requested := options.save_hidden_states_config:
         with problems.recording():
@@ -62,7 +62,7 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     with problems.recording():
         drafter = _outline_drafter(options, target, can_shard)
     specs = [spec, drafter.head and drafter.head.spec.blocks, drafter.draft and drafter.draft.spec]
-    if any(each and each.fp8 for each in specs) and not (hardware.has_fp8_gemm and dtype != "float32"):
+    if any(each and each.quantization for each in specs) and not (hardware.has_fp8_gemm and dtype != "float32"):
         logger.warning("FP8 weights are widened to %s: they save memory and time only on Hopper, in 16 bits.", dtype)
     if not (can_shard and has_known_format):
         return None
@@ -71,7 +71,7 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     config = EngineConfig(
         options=options,
         target=target,
-        caches_prefixes=options.enable_prefix_caching is not False and not spec.recurrent,
+        caches_prefixes=options.enable_prefix_caching is not False,
         draft=drafter.draft,
         device=hardware.device,
         dtype=dtype,
@@ -135,25 +135,14 @@ def _max_len(options: Options, spec: ModelSpec, problems: Problems) -> int:
 
 
 def _with_quantization(options: Options, spec: ModelSpec, problems: Problems) -> ModelSpec:
-    if spec.fp8 or not options.quantization:
+    if spec.quantization or not options.quantization:
         return spec
     if options.quantization != "fp8":
         problems.add(
             f"quantization is {options.quantization!r}, but {options.model} is unquantised. Remove it, or set it to "
             "'fp8' to quantise at start-up."
         )
-    return replace(spec, fp8=Fp8Spec(None, is_stored=False))
-
-
-def _check_recurrent(options: Options, spec: ModelSpec, problems: Problems) -> None:
-    """Prefix caching and KV transfer move KV blocks, and a recurrent state is not in a block."""
-    if not spec.recurrent:
-        return
-    for name in ("enable_prefix_caching", "kv_transfer_config"):
-        if getattr(options, name):
-            problems.add(f"{name} is not supported for {options.model}, which has recurrent layers. Remove it.")
-    if options.enable_prefix_caching is None:
-        logger.warning("Prefix caching is off, because the model has recurrent layers.")
+    return replace(spec, quantization=QuantizationSpec(None, is_stored=False))
 
 
 def _check_layout(options: Options, spec: ModelSpec, problems: Problems) -> bool:

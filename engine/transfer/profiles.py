@@ -11,7 +11,7 @@ from ...models.decoder import weight_shapes
 from ...models.heads.loading import head_shapes
 from ...models.parallel.state import ParallelState
 from ...models.spec import ModelSpec
-from ...models.weights.fp8 import open_checkpoint
+from ...models.weights.sources import open_checkpoint
 from ..config.engine_config import EngineConfig
 from ..config.transfer import CompatibilityProfile
 
@@ -39,7 +39,7 @@ def _sample_weights(spec: ModelSpec, folder: Path | None, shapes: Mapping[str, t
     if folder is None:
         return "random"
     checkpoint, names = (
-        open_checkpoint(spec.fp8, folder, torch.float32, torch.device("cpu"), ParallelState()),
+        open_checkpoint(spec.quantization, folder, torch.float32, torch.device("cpu"), ParallelState()),
         sorted(shapes),
     )
     digest, count = hashlib.sha256(), min(_SAMPLED_TENSORS, len(names))

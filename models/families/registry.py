@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..errors import StartupError
 from ..spec import Layer, ModelSpec, RopeSpec, usual_layer
-from ..weights.fp8_config import describe_fp8
+from ..weights.quantization_config import describe_quantization
 from . import hybrid, mla, moe
 from .config_keys import require
 
@@ -152,8 +152,8 @@ def describe(config: Any) -> ModelSpec:
         rope = _rope(config, head_dim, *flags)
         own["rope"] = replace(rope, amplitude=own.pop("rope_amplitude", rope.amplitude))
     own |= {field: getattr(config, key) for field, key in _USUAL_KEYS.items() if field not in own}
-    fp8 = describe_fp8(getattr(config, "quantization_config", None))
-    spec = ModelSpec(head_dim=head_dim, max_positions=_max_positions(config), fp8=fp8, **own)
+    quantization = describe_quantization(getattr(config, "quantization_config", None))
+    spec = ModelSpec(head_dim=head_dim, max_positions=_max_positions(config), quantization=quantization, **own)
     if not spec.sublayers("attention"):
         raise StartupError(
             "it has no layer with attention. Correct num_hidden_layers or the layer types in config.json."

@@ -13,7 +13,7 @@ from ..parallel.sharding import UNSHARDED, Shard
 from ..parallel.state import ParallelState
 from ..spec import HeadSpec
 from ..weights.checkpoint import Checkpoint, ShapeRecorder, Weights
-from ..weights.fp8 import open_source
+from ..weights.sources import open_source
 from .head import DraftHead, HeadContext
 
 # An MTP layer repeats two of the target's matrices. speculators saves what only its trainer needs.
@@ -44,7 +44,9 @@ def open_head_weights(
     spec: HeadSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, parallel: ParallelState
 ) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
-    return open_source(spec.blocks.fp8, folder, dtype, device, parallel, lambda each: _check(each, spec, folder))
+    return open_source(
+        spec.blocks.quantization, folder, dtype, device, parallel, lambda each: _check(each, spec, folder)
+    )
 
 
 def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:

@@ -56,9 +56,9 @@ UNSHARDED = Shard()
 
 def _straddled_blocks(spec: ModelSpec, shard: Shard) -> list[str]:
     """The weights whose FP8 blocks would straddle two ranks."""
-    if not (spec.fp8 and spec.fp8.block) or shard.tp_size == 1:
+    if not (spec.quantization and spec.quantization.block) or shard.tp_size == 1:
         return []
-    (rows, columns), held, experts = spec.fp8.block, shard.local_spec(spec), spec.experts
+    (rows, columns), held, experts = spec.quantization.block, shard.local_spec(spec), spec.experts
     if latent := spec.latent:
         by_head = {"queries": (latent.plain_dim + spec.head_dim, rows), "attention output": (latent.value_dim, columns)}
         by_head["keys and values"] = (latent.plain_dim + latent.value_dim, rows)
@@ -93,10 +93,11 @@ def check_sharding(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | 
         problems.append(f"leaves a rank none of {owner} {vocab_size} tokens")
     if problems:
         raise StartupError(f"tensor_parallel_size is {size}, which {problems[0]}. Choose another.")
-    if spec.fp8 and (cut := _straddled_blocks(spec, shard)):
+    if spec.quantization and (cut := _straddled_blocks(spec, shard)):
         other_way = ", or set enable_expert_parallel" if cut == ["experts"] else ""
         raise StartupError(
-            f"tensor_parallel_size is {size}, which would cut the FP8 blocks of {spec.fp8.block} in {owner} {cut[0]}. "
+            f"tensor_parallel_size is {size}, which would cut the FP8 blocks of {spec.quantization.block} in "
+            f"{owner} {cut[0]}. "
             f"Choose another{other_way}."
         )
     if spec.experts and spec.experts.count < shard.ep_size:

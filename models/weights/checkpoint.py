@@ -15,8 +15,9 @@ from ...kernels.linear.fp8_matrix import GROUP, Matrix
 from ..errors import StartupError
 from ..parallel.sharding import Shard
 from ..parallel.state import ParallelState
-from ..spec import PER_CHANNEL, ModelSpec
+from ..spec import ModelSpec
 from .files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files
+from .quantization import PER_CHANNEL
 from .reader import SafetensorsReader
 from .stored import ALL, DTYPES, Part, Span, Stored, by_usual_names
 
@@ -207,7 +208,7 @@ class ShapeRecorder(Weights):
 
     def size_bytes(self, spec: ModelSpec, dtype: torch.dtype, keeps_fp8: bool) -> int:
         """In FP8 it takes every matrix to be quantised, though a checkpoint may spare some."""
-        block = (spec.fp8.block or PER_CHANNEL) if spec.fp8 and keeps_fp8 else None
+        block = (spec.quantization.block or PER_CHANNEL) if spec.quantization and keeps_fp8 else None
         size = self._typed_bytes + self._num_values * dtype.itemsize
         for (rows, columns), count in self._matrices.items():
             size += count * _matrix_bytes(rows, columns, dtype, block)

@@ -192,7 +192,7 @@ def resolve_unread(monkeypatch):
 def test_speculators_layout_declares_it_outside_the_block(tiny, tmp_path, resolve_unread):
     head = save_fp8(save_random_eagle3(tmp_path / "source", **{TAPS: [0, 1]}), tmp_path, FORMS["block"])[0]
     config = resolve_unread(tiny, speculative_config={"model": head, "num_speculative_tokens": 2})
-    assert config.head.spec.blocks.fp8.block == (7, 11)
+    assert config.head.spec.blocks.quantization.block == (7, 11)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "device": config.device,
         "device_memory_gib": _gib(plan.hardware.total_bytes) or None,
         "dtype": config.dtype,
-        "quantization": "fp8" if config.target.spec.fp8 else None,
+        "quantization": "fp8" if config.target.spec.quantization else None,
         "max_model_len": config.max_model_len,
         "max_num_seqs": config.max_requests,
         "prefix_caching": config.caches_prefixes,

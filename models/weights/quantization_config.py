@@ -1,11 +1,11 @@
-"""How a checkpoint's `quantization_config` becomes an `Fp8Spec`. Every other format is refused here."""
+"""How a checkpoint's `quantization_config` becomes an `QuantizationSpec`. Every other format is refused here."""
 
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
 from ..errors import StartupError
-from ..spec import PER_CHANNEL, PER_TENSOR, Fp8Spec
+from .quantization import PER_CHANNEL, PER_TENSOR, QuantizationSpec
 
 _ADVICE = "Use an FP8 or an unquantised checkpoint."
 _Block = tuple[PositiveInt, PositiveInt] | None
@@ -48,7 +48,7 @@ def _block_of(scheme: _Scheme) -> tuple[int, int]:
     )
 
 
-def describe_fp8(given: dict[str, Any] | None) -> Fp8Spec | None:
+def describe_quantization(given: dict[str, Any] | None) -> QuantizationSpec | None:
     if not given:
         return None
     if (method := given.get("quant_method")) not in ("fp8", "compressed-tensors"):
@@ -59,10 +59,10 @@ def describe_fp8(given: dict[str, Any] | None) -> Fp8Spec | None:
             raise StartupError(
                 f"its weights are quantised to {others[0]}, and only FP8 as e4m3 is supported. {_ADVICE}"
             )
-        return Fp8Spec(settings.weight_block_size)
+        return QuantizationSpec(settings.weight_block_size)
     if settings.transform_config:
         raise StartupError("a quantization_config with a transform_config is not supported. Use a checkpoint without.")
     blocks = {_block_of(group.weights) for group in settings.config_groups.values() if group.weights}
     if len(blocks := blocks - {PER_TENSOR, PER_CHANNEL}) > 1:
         raise StartupError(f"its FP8 scales have several block sizes, {sorted(blocks)}. Use a checkpoint with one.")
-    return Fp8Spec(blocks.pop() if blocks else None)
+    return QuantizationSpec(blocks.pop() if blocks else None)

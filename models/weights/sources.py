@@ -11,8 +11,8 @@ from ...kernels.linear import fp8_gemm
 from ...kernels.linear.fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix, Matrix, as_dtype
 from ..errors import StartupError
 from ..parallel.state import ParallelState
-from ..spec import PER_CHANNEL, PER_TENSOR, Fp8Spec
 from .checkpoint import ADVICE, FLOAT_TYPES, Checkpoint, RandomWeights, WeightRead, Weights
+from .quantization import PER_CHANNEL, PER_TENSOR, QuantizationSpec
 from .stored import ALL, Part, Span
 
 _FP8 = "F8_E4M3"
@@ -29,7 +29,7 @@ class Fp8Checkpoint(Checkpoint):
     """A tensor's own type says whether it is quantised, so the config's lists of ignored layers are not needed."""
 
     def __init__(
-        self, spec: Fp8Spec, folder: Path, dtype: torch.dtype, device: torch.device, parallel: ParallelState
+        self, spec: QuantizationSpec, folder: Path, dtype: torch.dtype, device: torch.device, parallel: ParallelState
     ) -> None:
         super().__init__(folder, dtype, device, parallel)
         self._blocks = [*filter(None, [spec.block]), PER_TENSOR, PER_CHANNEL]
@@ -147,7 +147,7 @@ def _with_scales(
 
 
 def open_checkpoint(
-    spec: Fp8Spec | None, folder: Path, dtype: torch.dtype, device: torch.device, parallel: ParallelState
+    spec: QuantizationSpec | None, folder: Path, dtype: torch.dtype, device: torch.device, parallel: ParallelState
 ) -> Checkpoint:
     if spec and spec.is_stored:
         return Fp8Checkpoint(spec, folder, dtype, device, parallel)
@@ -155,7 +155,7 @@ def open_checkpoint(
 
 
 def open_source(
-    spec: Fp8Spec | None,
+    spec: QuantizationSpec | None,
     folder: Path | None,
     dtype: torch.dtype,
     device: torch.device,

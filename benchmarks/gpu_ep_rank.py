@@ -75,7 +75,7 @@ def admit(runner: ModelRunner, lengths: list[int]) -> list[RequestInput]:
         tokens = [1000 + index + row for row in range(length)]
         requests.append(NewRequest(index, "", tokens, 0, 128, Sampling(0), max_drafts=0, num_prompt_tokens=length))
         blocks = list(range(index * BLOCKS_EACH, (index + 1) * BLOCKS_EACH))
-        entries.append(PlanEntry(index, start=0, num_tokens=length, max_drafts=0, samples=True, new_blocks=blocks))
+        entries.append(PlanEntry(index, start=0, num_tokens=length, max_drafts=0, samples=True, new_blocks=[blocks]))
     runner.apply(requests, entries)
     return [RequestInput(each.request_index, 0, each.token_ids, 1) for each in requests]
 

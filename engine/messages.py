@@ -132,6 +132,7 @@ class NewRequest(Struct, array_like=True, frozen=True):
     wants_lease: bool = False
     is_received: bool = False  # the cached tokens came by KV transfer
     prediction: list[int] = []
+    restored_state: list[int] = []  # the blocks that hold its recurrent state before its first row
 
 
 class PlanEntry(Struct, array_like=True, frozen=True):
@@ -142,10 +143,11 @@ class PlanEntry(Struct, array_like=True, frozen=True):
     num_tokens: int
     max_drafts: int
     samples: bool  # false for a prefill chunk that does not end the prompt
-    new_blocks: list[int]
+    new_blocks: list[list[int]]  # to append to each block table; empty if there are none
     is_constrained: bool = False  # it samples under a grammar
     next_drafts: int = 0  # drafts that the head makes after this step, for the next one
     neural_drafts: int = 0  # how many of `max_drafts` the draft model or head fills, unless a lookup is better
+    saved_state: list[int] = []  # the blocks that get its recurrent state after this chunk
 
 
 class BatchSizes(Struct, array_like=True, frozen=True):

@@ -13,7 +13,7 @@ def _describe_drafter(config: EngineConfig) -> str:
 
 
 def describe_engine(config: EngineConfig, num_blocks: int) -> str:
-    kv_tokens = num_blocks * config.options.block_size * config.layout.dp_size
+    kv_tokens = config.cache.capacity_tokens(num_blocks, config.max_model_len) * config.layout.dp_size
     model = f"model {config.model_name!r} on {config.device} in {config.dtype}"
     return f"{model}, {_describe_drafter(config)}, KV cache for {kv_tokens:,} tokens"
 

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...kernels.sampling.thinking import Markers
+from ...models.cache_layout import grouped_by_window, saved_state_slots
 from ...models.spec import HeadSpec, ModelSpec
+from .cache import CacheConfig
 from .capture import CaptureSpec
 from .commits import Commits
 from .options import Options
-from .parallel import ParallelLayout
+from .parallel import TARGET, ActorId, ParallelLayout
 from .speculation import SpeculativeOptions
 from .transfer import CompatibilityProfile, TransferOptions
 
@@ -139,6 +141,20 @@ class EngineConfig:
     def max_logit_rows(self) -> int:
         """The most rows of the target's logits in a step."""
         return min(self.max_batch_rows, self.max_requests * (self.num_speculative_tokens + 1))
+
+    @cached_property
+    def cache(self) -> CacheConfig:
+        spec, has_transfers = self.target.spec, self.options.kv_transfer_config is not None
+        layout, state_slots = grouped_by_window(spec), 0
+        # A drafter's KV lies in the first group's blocks, here or in a decode engine.
+        if self.head or self.draft or has_transfers:
+            layout = layout.keeping_first_group()
+        if spec.recurrent:
+            held = self.layout.shard(ActorId(TARGET)).local_spec(spec)
+            state_slots = saved_state_slots(held, 4 if self.dtype == "float32" else 2)
+        num_recomputed = self.head.spec.num_stages if self.head else 0
+        step_slots = self.max_batch_rows + self.num_speculative_tokens
+        return CacheConfig(layout, self.options.block_size, step_slots, state_slots, num_recomputed, has_transfers)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.options.block_size)

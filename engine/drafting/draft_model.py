@@ -62,8 +62,8 @@ class ModelDrafter:
         }
         self._states |= {index: _RequestState(requests[index]) for index in new_requests}
         for entry in (entry for entry in plan.entries if entry.new_blocks and entry.request_index in requests):
-            state, num_kept = self._states[entry.request_index], 0
-            state.blocks += entry.new_blocks
+            state, num_kept, new_blocks = self._states[entry.request_index], 0, entry.new_blocks[0]
+            state.blocks += new_blocks
             if new_request := new_requests.get(entry.request_index):
                 num_kept = new_request.num_cached // self._block_size
                 written = [*(self._is_written[block] for block in state.blocks[:num_kept]), 0]
@@ -71,7 +71,7 @@ class ModelDrafter:
                     new_request.num_cached if new_request.is_received else written.index(0) * self._block_size
                 )
                 state.num_shared = state.num_computed
-            for block in entry.new_blocks[num_kept:]:
+            for block in new_blocks[num_kept:]:
                 self._is_written[block] = False
 
     def propose(self, wanted: Mapping[int, int]) -> dict[int, list[int]]:
@@ -135,10 +135,16 @@ class ModelDrafter:
                     else new_request.sampling
                 )
                 new_requests.append(
-                    replace(new_request, token_ids=list(token_ids), num_cached=state.num_shared, sampling=sampling)
+                    replace(
+                        new_request,
+                        token_ids=list(token_ids),
+                        num_cached=state.num_shared,
+                        sampling=sampling,
+                        restored_state=[],
+                    )
                 )
                 state.num_counted, state.num_announced_blocks = len(token_ids), 0
-            new_blocks = state.blocks[state.num_announced_blocks :]
+            new_blocks = [state.blocks[state.num_announced_blocks :]]
             entries.append(PlanEntry(index, start=0, num_tokens=0, max_drafts=0, samples=False, new_blocks=new_blocks))
             state.num_announced_blocks = len(state.blocks)
         self._runner.apply(new_requests, entries)

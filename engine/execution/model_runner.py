@@ -6,6 +6,7 @@ The target and a draft model each have one.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...kernels.attention.metadata import AttentionMetadata
 from ...kernels.inputs.head_rows import TargetRows
 from ...kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
 from ...models.cache import new_cache
+from ...models.cache_layout import single_table
 from ...models.decoder import Decoder
 from ...models.errors import StartupError
 from ...models.layers.block import iter_caches
@@ -26,7 +28,7 @@ from ..transfer.protocol import DRAFTER_POOLS, TARGET_POOLS
 from .batch.attention import AttentionBuilder, BackendFactory
 from .batch.aux_states import AuxStates
 from .batch.inputs import ROW_FIELDS, RUN_FIELDS, DeviceTable, RequestInput, stage_rows, stage_runs, upload
-from .batch.recurrent_state import RecurrentStates
+from .batch.recurrent_state import RecurrentStates, StateCopier
 from .batch.request_state import RequestState
 from .batch.sampled_rows import may_narrow, sampled_rows
 from .batch.shapes import PassShape, PassShapes, query_len_choices
@@ -82,7 +84,10 @@ class ModelRunner:
             config.blocks_for(config.max_model_len),
             config.num_speculative_tokens if config.head else 0,
         )
-        self.request_state = RequestState(config.max_requests, max_blocks, source.max_len, device, head_depth)
+        self.layout = config.cache.layout if is_target else single_table(self._spec)
+        self.request_state = RequestState(
+            config.max_requests, max_blocks, source.max_len, device, head_depth, self.layout.num_tables
+        )
         self._states = None
         if self._spec.recurrent:
             self._states = RecurrentStates(self._local_spec, config.max_requests, query_len, self._dtype, device)
@@ -120,10 +125,12 @@ class ModelRunner:
             )
         self._head = HeadRunner(config, model, self.request_state, self._sampler) if config.head else None
         self._make_cache(1)
+        if self._states:
+            self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
 
     def _make_cache(self, num_blocks: int) -> None:
         self._num_blocks, num_slots = num_blocks, num_blocks * self._config.options.block_size
-        self._cache = new_cache(self._local_spec, num_slots, self._dtype, self._device)
+        self._cache = new_cache(self._local_spec, num_slots, self._dtype, self._device, self.layout)
         if self._head:
             self._head.allocate(num_blocks)
 
@@ -181,12 +188,20 @@ class ModelRunner:
         self._graphs = None
 
     def apply(self, new_requests: Sequence[NewRequest], entries: Sequence[PlanEntry]) -> None:
-        """Takes in a plan's new requests and new blocks."""
+        """Takes in a plan's new requests, with their recurrent states, and its new blocks."""
         self.request_state.apply(new_requests, entries)
+        for each in filter(attrgetter("restored_state"), new_requests):
+            start = next(entry.start for entry in entries if entry.request_index == each.request_index)
+            self._copier.restore(each.request_index, start, each.restored_state, self._cache)
         if new_requests and self._parallel.is_leader:
             self._sampler.add_requests(new_requests)
             if self._logprobs:
                 self._logprobs.add_requests(new_requests)
+
+    def save_states(self, entries: Sequence[PlanEntry]) -> None:
+        """Call it after the plan's forward pass."""
+        for entry in filter(attrgetter("saved_state"), entries):
+            self._copier.save(entry.request_index, entry.start + entry.num_tokens, entry.saved_state, self._cache)
 
     def launch(self, inputs: Sequence[RequestInput]) -> PendingPass:
         """A whole step, for a model that takes its steps alone."""
@@ -292,9 +307,10 @@ class ModelRunner:
             is_live=is_live,
             ep_rows=shape.ep_rows,
             has_prompts=shape.has_prompts,
+            other_tables=self.request_state.other_tables,
         )
         if self._states:
-            batch.runs = self._states.find_runs(planned, model_inputs)
+            batch.runs = self._states.find_runs(planned, model_inputs, self.request_state.progress.first_uncached)
         caches = iter_caches(self._cache, self._states.layers if self._states else ())
         last = None
         if inputs and self._last_attention:

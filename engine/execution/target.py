@@ -278,6 +278,7 @@ class TargetRank(Role):
         self._runner.apply(plan.new_requests, plan.entries)
         inputs = [self._make_input(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
         forward_pass, snapshot = self._runner.forward(inputs, plan.header), None
+        self._runner.save_states(plan.entries)
         if self.recorder:
             new_requests = [self._new_requests[entry.request_index] for entry in plan.entries]
             snapshot = self.recorder.take(new_requests, inputs, *self._runner.hidden_states_to_save())

@@ -59,7 +59,8 @@ def measure_times(
 ) -> MeasuredTimes:
     """`head_share` is the size of the head's KV cache relative to the model's."""
     context = min(_CONTEXT_TOKENS[config.device], source.max_len - 1)
-    runner.allocate(num_blocks := config.blocks_for(context + 1), config.decode_graph_sizes)
+    tables = np.arange(runner.layout.num_tables * config.blocks_for(context + 1)).reshape(runner.layout.num_tables, -1)
+    runner.allocate(tables.size, config.decode_graph_sizes)
     for pool, _ in runner.pools().values():
         pool.zero_()
     depth, padding = min(2, config.num_speculative_tokens), runner.request_state.padding_index
@@ -88,7 +89,7 @@ def measure_times(
         num_prompt_tokens=context,
     )
     entry = PlanEntry(
-        request_index=0, start=context, num_tokens=1, max_drafts=0, samples=False, new_blocks=list(range(num_blocks))
+        request_index=0, start=context, num_tokens=1, max_drafts=0, samples=False, new_blocks=tables.tolist()
     )
     runner.apply([new_request], [entry])
     pair = [steps[0], [RequestInput(0, context, [0], 1, next_drafts=depth)]]

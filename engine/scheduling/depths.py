@@ -72,7 +72,8 @@ class DepthController:
         depth = min(depth, request.max_drafts, self.max_depth, tokens_left, positions_left)
         if is_prefill:
             # The depth may have risen since the prompt got its blocks.
-            depth = min(depth, len(sequence.blocks) * self._config.options.block_size - sequence.prefill_end)
+            num_slots = sequence.allocation.groups[0].end * self._config.options.block_size
+            depth = min(depth, num_slots - sequence.prefill_end)
         return max(0, depth)
 
     def lookahead(self, sequence: Sequence) -> int:

@@ -46,8 +46,8 @@ _priority = attrgetter("request.priority")
 class _Work(NamedTuple):
     sequence: Sequence
     num_tokens: int
+    num_slots: int  # that it needs after the step
     depth: StepDepth = StepDepth()
-    missing_blocks: int = 0
 
 
 class Scheduler(Role):
@@ -64,11 +64,12 @@ class Scheduler(Role):
 
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
-        self._pool = self._prefix_cache.new_pool(epoch.num_blocks)
+        self._cache = self._prefix_cache.new_manager(epoch.num_blocks)
+        self._pool = self._cache.pool
         self._depths.reset()
         self._sender = PlanSender(self, self._depths, self._metrics.graph_steps)
         self._prefill = PrefillBudget(self.config)
-        self._transfers = TransferTracker(self, self._pool)
+        self._transfers = TransferTracker(self, self._cache)
         self._is_board_stale = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
         self._awaiting_transfer: dict[str, Sequence] = {}  # waiting for another request's KV transfer
@@ -163,8 +164,8 @@ class Scheduler(Role):
         self._metrics.running.set(len(self._running))
         queues = (self._compiling, self._awaiting_transfer, self._waiting, self._preempted, self._transfers.receiving)
         self._metrics.waiting.set(sum(map(len, queues)) + len(self._admitted))
-        self._metrics.leased.set(sum(map(len, leased)))
-        self._metrics.quarantined.set(sum(map(len, quarantined)))
+        self._metrics.leased.set(sum(map(self._pool.count, leased)))
+        self._metrics.quarantined.set(sum(map(self._pool.count, quarantined)))
         self._metrics.cache_usage.set(1 - self._pool.num_available / self._pool.num_blocks)
         return False
 
@@ -176,18 +177,21 @@ class Scheduler(Role):
     def _plan_step(self) -> bool:
         self._depths.begin_step(len(self._running))
         work = self._running_work()
-        while sum(each.missing_blocks for each in work) > self._pool.num_available:
+        while self._count_missing(work) > self._pool.num_available:
             # Steps in flight may free blocks. A preempted request's blocks are not free before those steps end either.
             if self._in_flight:
                 return False
             self._preempt_last()
             work = self._running_work()
-        entries = [self._make_entry(each) for each in work]
+        # All of these first, since an entry may take spare blocks to save a recurrent state.
+        new_blocks = [self._cache.extend(each.sequence, each.num_slots) for each in work]
+        entries = list(map(self._make_entry, work, new_blocks))
 
         new_requests = []
         while self._prefill.has_room and (new_request := self._admit_next()):
             new_requests.append(new_request)
-            entries.append(self._make_entry(self._prefill_work(self._running[new_request.request_id])))
+            chunk = self._prefill_work(self._running[new_request.request_id])
+            entries.append(self._make_entry(chunk, self._cache.extend(chunk.sequence, chunk.num_slots)))
         if not entries:
             return False
         if new_requests:
@@ -196,6 +200,9 @@ class Scheduler(Role):
         awaits_drafts = any(each.depth.awaits_drafts for each in work)
         self._sender.submit_batch(new_requests, [entry for _, entry in entries], awaits_drafts, self._prefill.spent)
         return True
+
+    def _count_missing(self, work: list[_Work]) -> int:
+        return sum(self._cache.count_missing(each.sequence, each.num_slots) for each in work)
 
     def _running_work(self) -> list[_Work]:
         """Every running request gets one row. The rest of the token budget goes to drafts, and then to prefills."""
@@ -207,25 +214,23 @@ class Scheduler(Role):
             depth = self._depths.to_verify(sequence, draft_rows)
             draft_rows -= depth.max_drafts
             num_slots = sequence.slots_after_step(depth.max_drafts + self._depths.lookahead(sequence))
-            work.append(_Work(sequence, 1, depth, max(0, self.config.blocks_for(num_slots) - len(sequence.blocks))))
+            work.append(_Work(sequence, 1, num_slots, depth))
         num_prompts = len(prefilling) + len(self._admitted) + len(self._preempted) + len(self._waiting)
         self._prefill.begin_step(sum(1 + each.depth.max_drafts for each in work), len(work), num_prompts)
         return work + [self._prefill_work(each, len(prefilling) - n) for n, each in enumerate(prefilling, 1)]
 
     def _prefill_work(self, sequence: Sequence, num_later: int = 0) -> _Work:
-        return _Work(sequence, self._prefill.take(sequence.next_prefill, sequence.prefill_left, reserved=num_later))
+        num_tokens = self._prefill.take(sequence.next_prefill, self._cache.max_chunk(sequence), reserved=num_later)
+        return _Work(sequence, num_tokens, sequence.next_prefill + num_tokens)
 
-    def _make_entry(self, work: _Work) -> tuple[Sequence, PlanEntry]:
-        sequence = work.sequence
-        start = DECODING
+    def _make_entry(self, work: _Work, new_blocks: list[list[int]]) -> tuple[Sequence, PlanEntry]:
+        sequence, start, saved_state = work.sequence, DECODING, []
         if sequence.prefill_left:
             start = sequence.next_prefill
             sequence.next_prefill += work.num_tokens
             self._metrics.prefill_tokens.inc(work.num_tokens)
+            saved_state = self._cache.state_to_save(sequence, sequence.next_prefill, self._num_spare)
         samples = not sequence.prefill_left
-        sequence.blocks += self._pool.allocate(work.missing_blocks)
-        new_blocks = sequence.blocks[sequence.num_announced_blocks :]
-        sequence.num_announced_blocks = len(sequence.blocks)
         sequence.next_drafts = self._depths.for_head(sequence, is_prefill=start != DECODING) if samples else 0
         sequence.steps_in_flight += 1
         if samples:
@@ -241,6 +246,7 @@ class Scheduler(Role):
             is_constrained=samples and sequence.request.grammar is not None,
             next_drafts=sequence.next_drafts,
             neural_drafts=work.depth.neural_drafts,
+            saved_state=saved_state,
         )
 
     def _admit_next(self) -> NewRequest | None:
@@ -250,9 +256,7 @@ class Scheduler(Role):
             if not self._transfers.pull(admitted, self._sender.num_committed):
                 self._admitted[admitted.request.request_id] = admitted
         sequence = self._admitted.pop(next(iter(self._admitted)))
-        request, head = sequence.request, self.config.head
-        # Hidden states are not cached, so each of a head's stages needs one cached position recomputed.
-        sequence.next_prefill = max(0, sequence.num_cached - (head.spec.num_stages if head else 0))
+        request = sequence.request
         self._running[request.request_id] = sequence
         self._stats.note_first_step(sequence)
         return NewRequest(
@@ -272,20 +276,20 @@ class Scheduler(Role):
             wants_lease=request.wants_lease,
             is_received=sequence.is_received,
             prediction=request.prediction,
+            restored_state=self._cache.state_to_restore(sequence),
         )
 
+    @property
+    def _num_spare(self) -> int:
+        """One more block for each running request, so that what is allocated now causes no preemption at once."""
+        return (len(self._running) + len(self._transfers.receiving)) * self.config.cache.layout.num_tables
+
     def _allocate_next(self) -> Sequence | None:
-        """Allocates a request index, and blocks for the whole prompt, so that no prefill is left half done."""
+        """Allocates a request index and blocks."""
         if not self._free_indices or (sequence := self._next_waiting()) is None:
             return None
-        request, length, block_size = sequence.request, len(sequence.token_ids), self.config.options.block_size
-        caching = self.config.caches_prefixes and sequence.may_hit_cache
-        # The last token is always computed, for its logits.
-        hits = self._pool.find_prefix(sequence.hashes((length - 1) // block_size)) if caching else []
-        missing = self.config.blocks_for(sequence.slots_after_step(self._depths.lookahead(sequence))) - len(hits)
-        # One spare block for each running request keeps the new one from being preempted at once.
-        num_spare = len(self._running) + len(self._transfers.receiving)
-        if missing + self._pool.count_unreferenced(hits) + num_spare > self._pool.num_available:
+        request, num_slots = sequence.request, sequence.slots_after_step(self._depths.lookahead(sequence))
+        if not self._cache.admit(sequence, num_slots, self._num_spare, request.request_id in self._transfers.wanted):
             return None
 
         if sequence.was_preempted:
@@ -295,11 +299,10 @@ class Scheduler(Role):
         # A preempted or resumed request was counted the first time.
         if not (sequence.was_preempted or request.resume_output_ids):
             self._metrics.queue_time.observe(max(0.0, time.time() - request.arrival_time_s))
-            self._metrics.cache_queries.inc(length if caching else 0)
-            self._metrics.cache_hits.inc(len(hits) * block_size)
-        self._pool.add_refs(hits)
-        sequence.take_index(self._free_indices.pop(), hits)
-        sequence.blocks += self._pool.allocate(missing)
+            may_hit = self.config.caches_prefixes and sequence.may_hit_cache
+            self._metrics.cache_queries.inc(len(sequence.token_ids) if may_hit else 0)
+            self._metrics.cache_hits.inc(sequence.num_cached)
+        sequence.request_index = self._free_indices.pop()
         return sequence
 
     def _next_waiting(self) -> Sequence | None:
@@ -317,7 +320,7 @@ class Scheduler(Role):
     def _end_transfer(self, request_id: str, failure: str) -> None:
         if not failure:
             sequence = self._admitted[request_id] = self._transfers.complete(request_id)
-            self._prefix_cache.add(sequence, sequence.num_cached)
+            self._cache.cache(sequence, sequence.num_cached)
         elif not self.config.transfer.recomputes:
             self._abort(request_id)
             self.send(self.group_peer(VERIFIER), Reject(self.epoch, request_id, f"the KV transfer failed: {failure}."))
@@ -369,7 +372,7 @@ class Scheduler(Role):
                     # The last token has no KV yet, and a draft model may lack that of the token before it too.
                     is_decoding = entry.start == DECODING
                     end = len(sequence.token_ids) - 2 if is_decoding else entry.start + entry.num_tokens
-                    self._prefix_cache.add(sequence, end)
+                    self._cache.commit(sequence, end)
                 if entry.request_index in finished_indices:
                     sequence.ended, sequence.finished_normally = True, bool(sampled)
                     del self._running[sequence.request.request_id]
@@ -385,6 +388,6 @@ class Scheduler(Role):
         self._captures.end(sequence)
 
     def _free(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.blocks)
+        self._cache.free(sequence)
         self._free_indices.append(sequence.request_index)
         self._is_board_stale = True

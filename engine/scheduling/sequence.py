@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hashlib import sha256
 
 from ..messages import Request
+from .kv_cache.allocation import Allocation
 
 # Computing fewer again costs less than waiting for a step or two.
 _MIN_SHARED_TOKENS = 64
@@ -27,16 +28,13 @@ class Sequence:
         # A request that needs the draft model's KV must not hit blocks that lack it.
         self._root_hash = sha256(bytes([has_draft_kv]) + salt.encode()).digest()
         self._hashes: list[bytes] = []
-        self.take_index(-1, [])
+        self.request_index = -1
+        self.take_blocks(Allocation(), num_cached=0, first_row=0, is_received=False)
 
-    def take_index(self, request_index: int, cached_blocks: list[int]) -> None:
-        self.request_index = request_index
-        self.blocks = cached_blocks
-        self.num_announced_blocks = 0  # already sent in a plan
-        self.num_cached_blocks = len(cached_blocks)
-        self.prefill_end = len(self.token_ids)
-        self.num_cached = self.next_prefill = len(cached_blocks) * self._block_size
-        self.is_received = False
+    def take_blocks(self, allocation: Allocation, num_cached: int, first_row: int, is_received: bool) -> None:
+        self.allocation, self.num_cached = allocation, num_cached
+        self.next_prefill, self.prefill_end = first_row, len(self.token_ids)
+        self.is_received = is_received  # a KV transfer brings the rest of its prompt
         self.next_drafts = 0  # drafts that the head has made for the next step
         self.steps_in_flight = 0
         # Bounds on the tokens that the steps in flight will add.

@@ -5,15 +5,15 @@ from ..messages import Message
 from ..role import Role
 from ..transfer.messages import AbandonFetch, KeepLease, Lease, PullBlocks
 from ..transfer.protocol import prompt_digest
-from .kv_cache.block_pool import BlockPool
+from .kv_cache.manager import KVCacheManager
 from .sequence import Sequence
 
 
 class TransferTracker:
     """The whole prompt is transferred except its last token, which the decode engine computes for its logits."""
 
-    def __init__(self, scheduler: Role, pool: BlockPool) -> None:
-        self._scheduler, self._pool, self._epoch = scheduler, pool, scheduler.epoch
+    def __init__(self, scheduler: Role, cache: KVCacheManager) -> None:
+        self._scheduler, self._cache, self._epoch = scheduler, cache, scheduler.epoch
         self.wanted: set[str] = set()  # requests with a KV source, until their transfer ends
         self.receiving: dict[str, Sequence] = {}  # those of them that have their blocks
         self.leased: dict[str, list[int]] = {}
@@ -24,14 +24,13 @@ class TransferTracker:
 
     def lease(self, sequence: Sequence, after_steps: int) -> None:
         request, config = sequence.request, self._scheduler.config
-        blocks = self.leased[request.request_id] = sequence.blocks[: config.blocks_for(len(request.prompt_ids) - 1)]
-        self._pool.add_refs(blocks)
-        terms = (prompt_digest(request.prompt_ids, request.cache_salt), blocks)
+        extents, self.leased[request.request_id] = self._cache.lend(sequence)
+        terms = (prompt_digest(request.prompt_ids, request.cache_salt), extents)
         has_drafter_cache = config.head is not None or request.max_drafts > 0
         self._send(Lease(self._epoch, request.request_id, sequence.reply_to, *terms, has_drafter_cache, after_steps))
 
     def end_lease(self, request_id: str) -> None:
-        self._pool.release(self.leased.pop(request_id))
+        self._cache.pool.release(self.leased.pop(request_id))
 
     def want(self, sequence: Sequence) -> None:
         if source := (request := sequence.request).source:
@@ -41,31 +40,30 @@ class TransferTracker:
 
     def pull(self, sequence: Sequence, after_steps: int) -> bool:
         """Starts the read into the request's new blocks. False if it needs none."""
-        request_id, end = sequence.request.request_id, len(sequence.request.prompt_ids) - 1
+        request_id = sequence.request.request_id
         if request_id not in self.wanted:
             return False
-        if sequence.wants_prompt_logprobs or sequence.num_cached >= end:
+        if not sequence.is_received:
             self.give_up(request_id)
             return False
         self.receiving[request_id] = sequence
-        self._send(PullBlocks(self._epoch, request_id, sequence.blocks.copy(), sequence.num_cached, end, after_steps))
+        self._send(PullBlocks(self._epoch, request_id, self._cache.to_fill(sequence), after_steps))
         return True
 
     def complete(self, request_id: str) -> Sequence:
         self.wanted.remove(request_id)
         sequence = self.receiving.pop(request_id)
-        sequence.num_cached, sequence.is_received = len(sequence.request.prompt_ids) - 1, True
+        sequence.num_cached = len(sequence.request.prompt_ids) - 1
         return sequence
 
     def give_up(self, request_id: str) -> Sequence | None:
-        """Abandons the transfer. If the read had begun, returns the request, which keeps only its cache hits."""
+        """Abandons the transfer. If the read had begun, returns the request, whose blocks are then to be freed."""
         if request_id in self.wanted:
             self.wanted.remove(request_id)
             self._send(AbandonFetch(self._epoch, request_id))
         if sequence := self.receiving.pop(request_id, None):
-            kept = sequence.num_cached_blocks
-            sequence.blocks, self.quarantined[request_id] = sequence.blocks[:kept], sequence.blocks[kept:]
+            self.quarantined[request_id] = self._cache.quarantine(sequence)
         return sequence
 
     def settle(self, request_id: str) -> None:
-        self._pool.release(self.quarantined.pop(request_id, []))
+        self._cache.pool.release(self.quarantined.pop(request_id, []))

@@ -54,13 +54,13 @@ def longest_fit(config: EngineConfig, footprints: list[MemoryFootprint]) -> int:
     room = _KVBudget.left_by(config, footprints)
     chosen = _chosen_blocks(config, room)
     num_blocks = max(1, room.affordable if chosen is None else chosen)
-    return min(config.max_model_len, max(2, num_blocks * config.options.block_size))
+    return min(config.max_model_len, max(2, config.cache.longest_request(num_blocks, config.max_model_len)))
 
 
 def size_kv_cache(config: EngineConfig, footprints: list[MemoryFootprint]) -> int:
     """The number of KV blocks, from the memory that is free once every model on one device is loaded."""
     options, room = config.options, _KVBudget.left_by(config, footprints)
-    needed, affordable = config.blocks_for(config.max_model_len), room.affordable
+    needed, affordable = config.cache.request_blocks(config.max_model_len), room.affordable
     if (chosen := _chosen_blocks(config, room)) is not None:
         name = "kv_cache_memory_bytes" if options.kv_cache_memory_bytes else "num_gpu_blocks_override"
         if chosen < needed:
@@ -86,7 +86,7 @@ def size_kv_cache(config: EngineConfig, footprints: list[MemoryFootprint]) -> in
             f"Use more ranks or a smaller model{states}, or raise gpu_memory_utilization."
         )
     if affordable < needed:
-        lower = f"Lower max_model_len to {affordable * options.block_size}"
+        lower = f"Lower max_model_len to {config.cache.longest_request(affordable, config.max_model_len)}"
         if options.max_model_len != AUTO_LEN:
             lower += " or set it to 'auto'"
         raise StartupError(
@@ -95,4 +95,4 @@ def size_kv_cache(config: EngineConfig, footprints: list[MemoryFootprint]) -> in
             f"{states}, or raise gpu_memory_utilization."
         )
     # Half of this is for running requests, and half for cached prefixes.
-    return min(affordable, 2 * needed * config.max_requests)
+    return min(affordable, 2 * (needed + config.cache.state_blocks) * config.max_requests)

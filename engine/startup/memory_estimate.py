@@ -114,7 +114,8 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     """The tables that a runner keeps, and the activations of its largest eager step and its largest CUDA graph."""
     spec, head, size = source.spec, config.head, getattr(torch, config.dtype).itemsize
     rope = 4 * source.max_len * (spec.head_dim + (head.spec.blocks.head_dim if head else 0))
-    by_request = 4 * (config.max_requests + 1) * (config.blocks_for(config.max_model_len) + spec.vocab_size)
+    table_entries = config.cache.layout.num_tables * config.blocks_for(config.max_model_len)
+    by_request = 4 * (config.max_requests + 1) * (table_entries + spec.vocab_size)
     # The final state, and a head's inputs.
     kept = size * config.max_batch_rows * spec.hidden_size * (1 + (len(head.spec.aux_layers) if head else 0))
     eager = _pass_bytes(config, spec, shard, config.max_batch_rows, max(_PROMPT_LOGIT_ROWS, config.max_logit_rows))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .protocol import AgentMetadata, Pool, TransferFailed
+from .protocol import AgentMetadata, Extent, Pool, TransferFailed
 
 
 class Part(NamedTuple):
@@ -32,6 +32,11 @@ class Limits(NamedTuple):
 def slots_of(blocks: Sequence[int], block_size: int, positions: range) -> np.ndarray:
     index = np.arange(positions.start, positions.stop)
     return np.asarray(blocks, np.int64)[index // block_size] * block_size + index % block_size
+
+
+def extent_slots(extent: Extent, block_size: int, positions: range) -> np.ndarray:
+    skipped = extent.start // block_size * block_size
+    return slots_of(extent.blocks, block_size, range(positions.start - skipped, positions.stop - skipped))
 
 
 def _heads_of(pool: Pool) -> range:
@@ -61,7 +66,7 @@ def split_into_chunks(
     target_slots: np.ndarray,
     limits: Limits,
 ) -> Iterator[Chunk]:
-    for name, own in pools.items():
+    for name, own in pools.items() if len(target_slots) else ():
         num_layers, _, _, width = own.shape
         for agent, heads in _head_sources(name, own, agents, rank):
             theirs, slot_bytes = agent.pools[name], len(heads) * width * own.item_bytes

@@ -73,7 +73,7 @@ class Fetches:
         elif fetch.pull and fetch.is_released:
             self._metrics.time.observe(fetch.heard_s - fetch.pulled_s)
             self._metrics.size.observe(fetch.size_bytes)
-            self._metrics.tokens.inc(fetch.pull.end - fetch.pull.start)
+            self._metrics.tokens.inc(fetch.pull.extents.end - fetch.pull.extents.tables[0].start)
             self._tell_scheduler(FetchEnded(self._role.epoch, reply.ticket, ""))
             self._end(fetch)
 
@@ -87,7 +87,7 @@ class Fetches:
         fetch.readers = set(self._workers)
         for actor_id in self._workers:
             self._role.send(
-                actor_id, ReadBlocks(pull.epoch, pull, grant.agents, grant.blocks, grant.block_size, moves_drafter)
+                actor_id, ReadBlocks(pull.epoch, pull, grant.agents, grant.extents, grant.block_size, moves_drafter)
             )
 
     def note_read(self, ended: ReadEnded) -> None:

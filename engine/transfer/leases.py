@@ -38,7 +38,7 @@ class Leases:
         self._metrics.leases.inc()
         for actor_id in self._workers:
             role.send(actor_id, Fence(role.epoch, lease_id, order.after_steps))
-        role.send(order.reply_to, Leased(role.epoch, order.request_id, lease_id, order.blocks))
+        role.send(order.reply_to, Leased(role.epoch, order.request_id, lease_id, order.extents.tables[0].blocks))
 
     def note_fence(self, fenced: Fenced) -> None:
         if lease := self._leases.get(fenced.lease_id):
@@ -80,7 +80,7 @@ class Leases:
         config, agents = self._role.config, [lease.agents[actor_id] for actor_id in self._workers]
         assert config.profile is not None
         has_drafter_cache = lease.order.has_drafter_cache and any(agent.has_drafter_cache for agent in agents)
-        return Grant(config.profile, agents, lease.order.blocks, config.options.block_size, has_drafter_cache)
+        return Grant(config.profile, agents, lease.order.extents, config.options.block_size, has_drafter_cache)
 
     def _end(self, lease_id: str) -> None:
         role, lease = self._role, self._leases.pop(lease_id)

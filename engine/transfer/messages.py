@@ -2,7 +2,7 @@
 
 from ..config.parallel import ActorId
 from ..messages import KVSource, Message
-from .protocol import AgentMetadata, LeaseReply, LeaseRequest
+from .protocol import AgentMetadata, Extents, LeaseReply, LeaseRequest
 
 
 class PeerMessage(Message, frozen=True):
@@ -24,7 +24,7 @@ class Lease(Message, frozen=True):
     request_id: str
     reply_to: str
     digest: bytes
-    blocks: list[int]
+    extents: Extents
     has_drafter_cache: bool
     after_steps: int
 
@@ -75,9 +75,7 @@ class PullBlocks(Message, frozen=True):
     """Scheduler to transfer role: read these positions. `BlocksSettled` always follows."""
 
     request_id: str
-    blocks: list[int]
-    start: int
-    end: int
+    extents: Extents
     after_steps: int  # earlier steps may still write to the blocks, for their previous owners
 
 
@@ -92,7 +90,7 @@ class ReadBlocks(Message, frozen=True):
 
     pull: PullBlocks
     agents: list[AgentMetadata]
-    source_blocks: list[int]
+    source: Extents
     source_block_size: int
     moves_drafter: bool
 

@@ -17,8 +17,6 @@ from ..config.transfer import CompatibilityProfile
 
 _SAMPLED_TENSORS = 128
 _LONGEST_SHOWN = 40
-# The keys and values of a profile are part of the protocol, so a change to `ModelSpec` may need a new VERSION.
-_PROTOCOL_KEYS = {"qk_norm": "head_norm"}
 
 
 def _short(text: str) -> str:
@@ -26,7 +24,8 @@ def _short(text: str) -> str:
 
 
 def _shape_of(spec: ModelSpec) -> dict[str, str]:
-    described = {_PROTOCOL_KEYS.get(each.name, each.name): repr(getattr(spec, each.name)) for each in fields(spec)}
+    """Its keys and values are part of the protocol, so a change to `ModelSpec` may need a new VERSION."""
+    described = {each.name: repr(getattr(spec, each.name)) for each in fields(spec)}
     # The last digits depend on the host's arithmetic.
     numbers = [f"{number:.4g}" for number in (spec.rope.amplitude, *spec.rope.inverse_frequencies)]
     described["rope"] = repr((numbers, spec.rope.is_interleaved))
@@ -74,4 +73,9 @@ def make_profile(config: EngineConfig) -> CompatibilityProfile:
         "weights": _sample_weights(target.spec, target.folder, weight_shapes(target.spec)),
         **_shape_of(target.spec),
     }
+    if target.spec.recurrent:
+        # A saved state is one rank's, and is not cut up by head.
+        essential["tensor_parallel_size of a recurrent model"] = str(config.layout.tp_size)
+    if target.spec.recurrent or len(config.cache.layout.groups) > 1:
+        essential["the number of tokens that decode may recompute"] = str(config.cache.tail_tokens)
     return CompatibilityProfile(essential, config.model_name, _drafter_of(config))

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..config.transfer import CompatibilityProfile
 
-VERSION = 1
+VERSION = 2
 Verb = Literal["renew", "read", "release"]
 TARGET_POOLS = ("keys", "values", "index keys")
 DRAFTER_POOLS = tuple(f"drafter {name}" for name in TARGET_POOLS)
@@ -45,10 +45,25 @@ class AgentMetadata(Struct, frozen=True):
         return DRAFTER_POOLS[0] in self.pools
 
 
-class Grant(Struct, frozen=True, rename={"agents": "cards"}):
+class Extent(Struct, frozen=True):
+    """One block table's part of a transfer."""
+
+    start: int  # the first position, which is in the first of these blocks
+    blocks: list[int]
+
+
+class Extents(Struct, frozen=True):
+    """Where a prompt lies in a pool."""
+
+    tables: list[Extent]  # a drafter's cache goes by the first
+    end: int
+    state: list[int] = []  # the blocks of a saved recurrent state
+
+
+class Grant(Struct, frozen=True):
     profile: CompatibilityProfile
     agents: list[AgentMetadata]
-    blocks: list[int]
+    extents: Extents
     block_size: int
     has_drafter_cache: bool
 

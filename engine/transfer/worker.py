@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Mapping
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from ..config.timeouts import ready_timeout_s
 from ..messages import Message
 from ..role import Role
 from .agent import TransferAgent
-from .chunks import slots_of, split_into_chunks
+from .chunks import extent_slots, slots_of, split_into_chunks
 from .messages import AbandonFetch, Fence, Fenced, ReadBlocks, ReadEnded, ReadersActive
 from .protocol import DRAFTER_POOLS
 
@@ -67,20 +69,31 @@ class TransferWorker:
             self._report(command.pull.request_id, 0, "it was abandoned")
 
     def _read(self, command: ReadBlocks) -> None:
-        config, positions = self._role.config, range(command.pull.start, command.pull.end)
-        source_slots = slots_of(command.source_blocks, command.source_block_size, positions)
-        slots = slots_of(command.pull.blocks, config.options.block_size, positions)
-        pools = dict(self._agent.pools)
-        for name in [] if command.moves_drafter else pools.keys() & DRAFTER_POOLS:
-            # The drafter then knows nothing of the prompt, which only lowers acceptance.
+        config, source, own = self._role.config, command.source, command.pull.extents
+        sizes, rank = (command.source_block_size, config.options.block_size), config.layout.rank(self._role.actor_id)
+        target_pools = {name: pool for name, pool in self._agent.pools.items() if name not in DRAFTER_POOLS}
+        reads = []
+        for table, pair in enumerate(zip(source.tables, own.tables, strict=True)):
+            positions = range(pair[1].start, own.end)
+            slots = [extent_slots(extent, size, positions) for extent, size in zip(pair, sizes, strict=True)]
+            reads.append(
+                (self._agent.pools if command.moves_drafter and not table else target_pools, command.agents, slots)
+            )
+        if not command.moves_drafter:
+            self._clear_drafter(reads[0][2][1])
+        if own.state:
+            # Ranks with the same KV head still have different parts of a state.
+            agents, positions = [command.agents[self._role.actor_id.tp_rank]], range(config.cache.state_slots)
+            slots = [slots_of(each.state, size, positions) for each, size in zip((source, own), sizes, strict=True)]
+            reads.append((target_pools, agents, slots))
+        chunks = (split_into_chunks(pools, rank, agents, a, b, self._agent.limits) for pools, agents, (a, b) in reads)
+        self._agent.begin(command.pull.request_id, chain.from_iterable(chunks))
+
+    def _clear_drafter(self, slots: np.ndarray) -> None:
+        """The drafter then knows nothing of the prompt, which only lowers acceptance."""
+        for name in self._tensors.keys() & DRAFTER_POOLS:
             tensor = self._tensors[name][0]
             tensor.index_fill_(1, torch.from_numpy(slots).to(tensor.device, non_blocking=True), 0)
-            del pools[name]
-        rank = config.layout.rank(self._role.actor_id)
-        self._agent.begin(
-            command.pull.request_id,
-            split_into_chunks(pools, rank, command.agents, source_slots, slots, self._agent.limits),
-        )
 
     def _report(self, request_id: str, size_bytes: int, failure: str) -> None:
         role = self._role

@@ -31,10 +31,10 @@ def _copy_rows(target: gl.shared_memory_descriptor, source: gl.tensor, rows: gl.
 
 @gluon.jit
 def _find_slots(
-    table: gl.tensor, positions: gl.tensor, last: gl.tensor, FIRST: gl.constexpr, BLOCK_SIZE: gl.constexpr
+    table: gl.tensor, positions: gl.tensor, earliest: gl.tensor, last: gl.tensor, BLOCK_SIZE: gl.constexpr
 ) -> gl.tensor:
-    """Negative for those that were never written, which may hold anything, even NaN."""
-    block = gl.load(table + positions // BLOCK_SIZE, mask=(positions >= FIRST) & (positions <= last), other=-1)
+    """Negative for those that were never written or have been freed, which may hold anything, even NaN."""
+    block = gl.load(table + positions // BLOCK_SIZE, mask=(positions >= earliest) & (positions <= last), other=-1)
     return block * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
@@ -81,11 +81,12 @@ def _attention_on_hopper(
         return
 
     table, cached_head = block_table + request_index.to(gl.int64) * TABLE_WIDTH, kv_head % CACHED_HEADS
-    stride, lowest = num_splits * SEGMENT, split * SEGMENT
+    stride, lowest, earliest = num_splits * SEGMENT, split * SEGMENT, FIRST
     if WINDOW is not None:
+        earliest = gl.maximum(first - WINDOW + 1, FIRST)
         lowest += gl.maximum(first - WINDOW + 1, 0) // SEGMENT * SEGMENT
     ahead = lowest + gl.arange(0, SEGMENT, COPIES)
-    slots = _find_slots(table, ahead, last, FIRST, BLOCK_SIZE)
+    slots = _find_slots(table, ahead, earliest, last, BLOCK_SIZE)
     # The M axis is (row, head in the GQA group).
     offsets = gl.minimum(gl.arange(0, _BLOCK_M, gl.SliceLayout(1, SCORES)) // GROUP, length - 1)
     position = gl.load(positions + start + offsets)
@@ -104,7 +105,7 @@ def _attention_on_hopper(
     _copy_rows(v.index(0), values, slots * CACHED_HEADS + cached_head, slots >= 0)
     async_copy.commit_group()
     ahead += stride
-    slots = _find_slots(table, ahead, last, FIRST, BLOCK_SIZE)
+    slots = _find_slots(table, ahead, earliest, last, BLOCK_SIZE)
 
     reach = last + 1 if WINDOW is None else WINDOW
     row_max = gl.full([_BLOCK_M], FLOOR, gl.float32, gl.SliceLayout(1, SCORES))
@@ -122,7 +123,7 @@ def _attention_on_hopper(
         _copy_rows(v.index(spare), values, slots * CACHED_HEADS + cached_head, slots >= 0)
         async_copy.commit_group()
         ahead += stride
-        slots = _find_slots(table, ahead, last, FIRST, BLOCK_SIZE)
+        slots = _find_slots(table, ahead, earliest, last, BLOCK_SIZE)
         scores = hopper.warpgroup_mma_wait(deps=[scores])
 
         begin = lowest + own * stride

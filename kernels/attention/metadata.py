@@ -1,10 +1,11 @@
 """The attention metadata: how a pass's rows map onto the paged KV cache, and which back end attends to them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 PAD_SLOT_ID = -1
@@ -16,6 +17,7 @@ class LayerCache(NamedTuple):
     keys: Tensor  # [slots, kv_heads, head_dim]; under MLA, one head of RoPE keys
     values: Tensor  # under MLA, the latents
     index_keys: Tensor | None = None  # [slots, 1, width], in a layer with a DSA indexer
+    table: int = 0  # the block table that its slots go by
 
 
 class LayerState(NamedTuple):
@@ -69,6 +71,24 @@ class AttentionMetadata:
     runs: "StateRuns | None" = None  # for recurrent layers
     has_prompts: bool = False  # for recurrent layers: some request may be in prefill
     selected: "AttentionMetadata | None" = None  # the last DSA indexer's top-k, which later layers may reuse
+    other_tables: Tensor | None = None  # [tables - 1, requests, blocks], for layers of other cache groups
+    _by_table: list["AttentionMetadata"] = field(default_factory=list, init=False)
+
+    def for_table(self, table: int) -> "AttentionMetadata":
+        """The same pass, with that block table and its slot mapping."""
+        if not table:
+            return self
+        if not self._by_table:
+            assert self.other_tables is not None
+            rows, positions = len(self.positions), self.positions
+            blocks = self.other_tables[:, self.request_indices, positions // self.block_size]
+            # Triton compiles again for a pointer that is not a multiple of 16 bytes.
+            slots = blocks.new_empty(len(blocks), rows + -rows % 4)[:, :rows]
+            torch.add(positions % self.block_size, blocks, alpha=self.block_size, out=slots)
+            slots.masked_fill_(self.slot_mapping == PAD_SLOT_ID, PAD_SLOT_ID)
+            pairs = zip(self.other_tables, slots, strict=True)
+            self._by_table = [replace(self, block_table=own, slot_mapping=mapping) for own, mapping in pairs]
+        return self._by_table[table - 1]
 
     def slots_of(self, request_index: int, positions: Tensor) -> Tensor:
         blocks = self.block_table[request_index].index_select(0, positions // self.block_size)

@@ -119,6 +119,9 @@ def _attention_kernel(
                 written = kv_positions <= last if IS_MASKED else tl.full([SEGMENT], True, tl.int1)
                 if FIRST > 0:
                     written &= kv_positions >= FIRST
+                # Blocks before the window have been freed.
+                if WINDOW is not None:
+                    written &= kv_positions > first - WINDOW
                 block = tl.load(table + kv_positions // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
                 entry = block * BLOCK_SIZE + kv_positions % BLOCK_SIZE
                 # An MLA cache has one head. There KV_HEADS only divides the query heads among programs.

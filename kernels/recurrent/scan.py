@@ -54,14 +54,14 @@ def scan_torch(mixed: Tensor, rule: Recurrence, state: LayerState, batch: Attent
         request_index, start = int(batch.request_indices[first]), int(batch.positions[first])
         matrices = state.matrices[request_index] if base else torch.zeros_like(state.matrices[request_index])
         for position in range(base, start + length):
-            if position == next_base:
-                state.matrices[request_index] = matrices
             line = (
                 state.scan_inputs[request_index, position % kept]
                 if position < start
                 else mixed[first + position - start]
             )
             matrices, result = _advance(matrices, line.to(torch.float32, copy=True), rule, groups)
+            if position + 1 == next_base:
+                state.matrices[request_index] = matrices
             if position >= start:
                 out[first + position - start] = result
     return out.flatten(1)
@@ -121,7 +121,9 @@ def _scan(
     matrix = tl.load(stored, mask=inside & (base > 0), other=0.0)
     decay_rate, step_bias = tl.load(decay_rates + head), tl.load(step_biases + head)
     kept, row_of_0 = state.scan_inputs + request_index * KEPT * WIDTH, (first - start).to(tl.int64)
-    line = tl.where(base < start, kept + base % KEPT * WIDTH, mixed + (row_of_0 + base) * WIDTH)
+    # The chunked scan may have left no position.
+    ahead = tl.minimum(base, start + length - 1)
+    line = tl.where(ahead < start, kept + ahead % KEPT * WIDTH, mixed + (row_of_0 + ahead) * WIDTH)
     pdl.wait()
     query, key, value, step, rate = _load_inputs_at(line, head, values, dims, SIZES)
     for position in range(base, start + length):
@@ -131,8 +133,6 @@ def _scan(
         ahead = tl.minimum(position + 1, start + length - 1)
         line = tl.where(ahead < start, kept + ahead % KEPT * WIDTH, mixed + (row_of_0 + ahead) * WIDTH)
         query, key, value, step, rate = _load_inputs_at(line, head, values, dims, SIZES)
-        if position == next_base:
-            tl.store(stored, matrix, mask=inside)
         size = softplus(size)
         matrix *= tl.exp(size * decay_rate)
         if skips is None:
@@ -143,6 +143,8 @@ def _scan(
         else:
             matrix += v * size * k
             result = tl.sum(matrix * q, 1, keep_dims=True) + v * tl.load(skips + head)
+        if position + 1 == next_base:
+            tl.store(stored, matrix, mask=inside)
         places = out + ((row_of_0 + position) * HEADS + head) * VALUE_DIM + values
         tl.store(places, result.to(out.dtype.element_ty), mask=(values < VALUE_DIM) & (position >= start))
 

@@ -61,6 +61,17 @@ def test_attention_never_loads_what_lies_before_a_heads_first_position(dtype, ma
     assert_close(attend(batch, queries, cache), attend_in_float32(batch, queries, cache))
 
 
+@pytest.mark.parametrize("max_splits", [1, 3])
+def test_attention_never_loads_what_lies_before_the_window(max_splits):
+    runs, dtype = [(100, 5), (170, 1)], DTYPES[-1]
+    batch = paged_batch(runs, gqa_tiling(5, 8, 2, 128, dtype, is_hopper(DEVICE))._replace(max_splits=max_splits))
+    cache, queries = filled_cache(batch, runs, 128, dtype), randn(6, 8, 128, dtype=dtype, seed=9)
+    for part in cache[:2]:
+        for request_index, (start, _) in enumerate(runs):
+            part[batch.slots_of(request_index, torch.arange(start - 19, device=part.device))] = torch.nan
+    assert_close(attend(batch, queries, cache, 20), attend_in_float32(batch, queries, cache, 20))
+
+
 def split(runs, tiling, function=split_kv.split_tiles_triton):
     batch = paged_batch(runs, tiling, block_size=4096)
     work = function(batch.positions, batch, batch.backend._parts[0])

@@ -9,7 +9,7 @@ from outrider.kernels.inputs.progress import ModelInputs, PlannedRows
 from outrider.kernels.norm import gated_norm
 from outrider.kernels.recurrent.convolution import ConvWeights, convolve, save_inputs
 from outrider.kernels.recurrent.scan import Recurrence, scan
-from outrider.kernels.recurrent.state_runs import find_runs
+from outrider.kernels.recurrent.state_runs import PlannedRuns, find_runs
 from tests.support.tensors import DEVICE, DTYPES, ON_GPU, TOLERANCE, ints, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -19,6 +19,7 @@ CHANNELS = 2 * GROUPS * KEY_DIM + HEADS * VALUE_DIM
 # Each pass's first position, its right rows, its rejected ones and its dead ones. Position 6 is fed twice.
 WHOLE = [(0, LENGTH, 0, 0)]
 CUT = [(0, 1, 0, 0), (1, 6, 0, 0), (6, 1, 2, 0), (7, 3, 0, 0), (10, 0, 0, 2), (10, 1, 1, 1), (11, 1, 0, 0)]
+WITHOUT_LAG = [(0, 5, 0, 0, 0), (5, 2, 0, 0, 0), (7, 3, 1, 0), (10, 2, 0, 0)]
 
 
 class Layer:
@@ -33,8 +34,9 @@ class Layer:
         parts = zip(shapes, (torch.float32, dtype, dtype), strict=True)
         self.state = LayerState(*(torch.full((2, *s), torch.nan, dtype=t, device=DEVICE) for s, t in parts))
         self.bases, self.has_prompts = ints([7, 7]), has_prompts
+        self.first_uncached = 0
 
-    def run_pass(self, start, right, rejected, dead):
+    def run_pass(self, start, right, rejected, dead, lag=LAG):
         """A padding row comes first."""
         count = right + rejected + dead
         lines = [198, *range(start, start + right), *range(190, 190 + rejected + dead)]
@@ -42,8 +44,15 @@ class Layer:
         model_inputs = ModelInputs(
             request_indices, offsets + start, ints([PAD_SLOT_ID] + [0] * (count - dead) + [PAD_SLOT_ID] * dead)
         )
+        model_inputs.slot_mapping.masked_fill_(model_inputs.positions < self.first_uncached, PAD_SLOT_ID)
         planned = PlannedRows(request_indices, request_indices, offsets, request_indices)
-        runs = find_runs(ints([0, 1]), ints([1, count]), planned, model_inputs, self.bases, LAG)
+        runs = find_runs(
+            self.bases,
+            PlannedRuns(ints([0, 1]), ints([1, count]), ints([lag] * 2)),
+            planned,
+            model_inputs,
+            ints([0, self.first_uncached, 0]),
+        )
         batch = AttentionMetadata(
             request_indices,
             model_inputs.positions,
@@ -73,6 +82,9 @@ def test_a_state_rolls_back_exactly(is_mamba, dtype, monkeypatch):
         layer = Layer(is_mamba, dtype)
         results.append(layer.run(WHOLE))
         assert torch.equal(layer.run(CUT), results[-1])
+        # Rows that a head needs again write no KV, and still advance the state.
+        layer.first_uncached = 6
+        assert torch.equal(layer.run(WITHOUT_LAG), results[-1])
         assert layer.state.matrices[0].isnan().all()
     torch.testing.assert_close(*results, atol=3 * TOLERANCE[dtype], rtol=3 * TOLERANCE[dtype])
 
@@ -88,5 +100,7 @@ def test_a_prompt_in_chunks_is_close(is_mamba, repeats, monkeypatch):
         if repeats:
             layer.raw[:], layer.gates[:] = layer.raw[0].clone(), 9
             layer.rule.decay_rates.mul_(1e-3)
-        results.append(layer.run([(0, 41, 0, 0), (41, 140, 0, 0), (181, 1, 2, 0), (182, 1, 0, 0)]).float())
+        results.append(
+            layer.run([(0, 41, 0, 0), (41, 70, 0, 0, 0), (111, 70, 0, 0), (181, 1, 2, 0), (182, 1, 0, 0)]).float()
+        )
     assert ((results[0] - results[1]).norm(dim=1) / results[0].norm(dim=1)).max() < 0.015

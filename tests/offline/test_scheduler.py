@@ -17,41 +17,49 @@ from outrider.engine.scheduling.kv_cache.block_pool import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.supervision.board import StatusBoard
 from outrider.models.spec import HeadSpec
-from tests.support.fake_device import BLOCK, FakeDevice, expected_output
+from tests.support.fake_device import BLOCK, CACHES, FakeDevice, expected_output, fake_spec
 
 MAX_LEN, EPOCH = 40, 5
 
 
-def make_scheduler(num_blocks=20, policy="fcfs", **changes):
+def make_scheduler(spare_blocks=10, policy="fcfs", cache="full", **changes):
     speculation = {"method": "ngram", "num_speculative_tokens": 4, "enable_adaptive_verification": False}
     given = {"model": "m", "block_size": BLOCK, "max_num_seqs": 5, "scheduling_policy": policy}
     options = parse_options(given | {"speculative_config": speculation})
-    config = EngineConfig(options, ModelSource(None, None, MAX_LEN), None, "cpu", "float32", 16, 2, (), frozenset(), "")
+    config = EngineConfig(
+        options, ModelSource(fake_spec(cache), None, MAX_LEN), None, "cpu", "float32", 16, 2, (), frozenset(), ""
+    )
     plans = deque()
 
     def send(to, message):
         if to.role == TARGET:
             plans.append(message)
 
-    scheduler = Scheduler(
-        replace(config, draft_method="ngram", **changes), RoleContext(ActorId(SCHEDULER), send, StatusBoard())
-    )
-    scheduler.start(Epoch(EPOCH, num_blocks))
+    config = replace(config, draft_method="ngram", **changes)
+    scheduler = Scheduler(config, RoleContext(ActorId(SCHEDULER), send, StatusBoard()))
+    scheduler.start(Epoch(EPOCH, config.cache.request_blocks(MAX_LEN) + spare_blocks))
     return scheduler, plans
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_random_traffic_finishes_and_frees_every_block(seed):
+@pytest.mark.parametrize("cache", CACHES)
+def test_random_traffic_finishes_and_frees_every_block(cache):
+    hits = [run_random_traffic(cache, seed) for seed in range(200)]
+    assert sum(map(bool, hits)) > 100
+
+
+def run_random_traffic(cache, seed):
     rng = random.Random(seed)
     limits = {"max_batch_rows": rng.choice([3, 8, 64]), "steps_in_flight": rng.choice([1, 2, 2])}
-    num_blocks = rng.choice([10, 14, 40])
+    spare_blocks = rng.choice([0, 4, 60])
     head = HeadSpec("", SimpleNamespace(max_positions=rng.choice([20, MAX_LEN])), num_stages=rng.choice([1, 6]))
     policy, num_priorities = ("fcfs", 1) if seed % 3 else ("priority", 3)
-    scheduler, plans = make_scheduler(num_blocks, policy, **limits, head=HeadSource(head, None) if seed % 2 else None)
-    device, commits, requests, aborted = FakeDevice(rng, seed % 2), deque(), [], set()
+    scheduler, plans = make_scheduler(
+        spare_blocks, policy, cache, **limits, head=HeadSource(head, None) if seed % 2 else None
+    )
+    device, commits, requests, aborted = FakeDevice(rng, scheduler.config), deque(), [], set()
     for turn in range(5000):
         if len(requests) < 20 and rng.random() < 0.3:
-            prompt = [1] * rng.randrange(14) + rng.choices([1, 2], k=rng.randint(1, 6))
+            prompt = [1] * rng.randrange(30) + rng.choices([1, 2], k=rng.randint(1, 6))
             max_len, depth = rng.randint(len(prompt) + 1, MAX_LEN), rng.randrange(5)
             priority = turn % num_priorities
             requests.append(Request(str(turn), prompt, max_len, Sampling(0), max_drafts=depth, priority=priority))
@@ -71,13 +79,14 @@ def test_random_traffic_finishes_and_frees_every_block(seed):
             break
     for request in requests:
         assert request.request_id in aborted or device.outputs[request.request_id] == expected_output(request)
-    assert scheduler._pool.num_available == num_blocks
+    assert scheduler._pool.num_available == scheduler._pool.num_blocks
+    return scheduler._metrics.cache_hits._value.get()
 
 
 def test_the_lowest_priority_is_admitted_first_and_preempted_last(monkeypatch):
     monkeypatch.setattr("tests.support.fake_device.STOP", -1)
-    scheduler, plans = make_scheduler(MAX_LEN // BLOCK + 2, "priority")
-    device, joined = FakeDevice(random.Random(0), False), []
+    scheduler, plans = make_scheduler(2, "priority")
+    device, joined = FakeDevice(random.Random(0), scheduler.config), []
     for priorities in ([9], [3, -1]):
         for priority in priorities:
             request = Request(str(priority), [priority % 7], MAX_LEN, Sampling(0), priority=priority)
@@ -105,6 +114,24 @@ def test_a_choice_waits_for_its_siblings_prefill_and_holds_up_nobody():
         scheduler.tick()
     joined = [[(each.request_id, each.num_cached) for each in plan.new_requests] for plan in plans]
     assert joined[2:] == [[("a-1", 0)], [], [("a-2", 99 // BLOCK * BLOCK)]]
+
+
+def cached_tokens_of(scheduler, plans, *prompts):
+    """Serves them one after another."""
+    device, num_cached = FakeDevice(random.Random(0), scheduler.config), []
+    for number, prompt in enumerate(prompts):
+        scheduler.deliver(Submit(EPOCH, Request(str(number), prompt, len(prompt) + 1, Sampling(0)), "client"))
+        scheduler.tick()
+        num_cached.append(plans[0].new_requests[0].num_cached)
+        while plans:
+            scheduler.deliver(device.run(plans.popleft()))
+            scheduler.tick()
+    return num_cached
+
+
+def test_passed_windows_do_not_push_out_another_conversation():
+    scheduler, plans = make_scheduler(6, cache="mixed", max_batch_rows=4)
+    assert cached_tokens_of(scheduler, plans, [1] * 20, [2] * 38, [1] * 21) == [0, 0, 20]
 
 
 def submit(scheduler, epoch=EPOCH):

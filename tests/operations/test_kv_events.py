@@ -17,7 +17,7 @@ from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.scheduling.sequence import Sequence
 from outrider.engine.supervision.board import StatusBoard
 from outrider.models.errors import StartupError
-from tests.support.fake_device import BLOCK, FakeDevice
+from tests.support.fake_device import BLOCK, FakeDevice, fake_spec
 from tests.support.servers import free_port
 
 ON = {"enable_kv_cache_events": True}
@@ -26,7 +26,7 @@ ON = {"enable_kv_cache_events": True}
 class Engine:
     def __init__(self, events, seed=0, dp_rank=0):
         options = parse_options({"model": "m", "block_size": BLOCK, "max_num_seqs": 4, "kv_events_config": events})
-        source = ModelSource(None, None, 40)
+        source = ModelSource(fake_spec(), None, 40)
         config = EngineConfig(options, source, None, "cpu", "float32", 16, 2, (), frozenset(), "")
         self.plans, self.rng = deque(), random.Random(seed)
         context = RoleContext(ActorId(SCHEDULER, dp_rank), self._send, StatusBoard())
@@ -39,7 +39,7 @@ class Engine:
 
     def start(self, epoch):
         self.plans.clear()
-        self.device = FakeDevice(self.rng, False)
+        self.device = FakeDevice(self.rng, self.scheduler.config)
         self.scheduler.start(Epoch(epoch, 14))
 
     def submit(self, request):

@@ -11,6 +11,7 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import TARGET
 from outrider.engine.role import MemoryFootprint
 from tests.simulation.actor_pool import FakeActor
+from tests.support.fake_device import fake_spec
 
 GIB = 2**30
 
@@ -22,7 +23,7 @@ def test_the_kv_cache_leaves_room_for_the_largest_connection(monkeypatch):
     options, epochs = parse_options({"model": "m", "tensor_parallel_size": 2}), []
     pool = actor_pool.ActorPool(options, True, "")
     pool._configs["node"] = EngineConfig(
-        options, ModelSource(SimpleNamespace(recurrent=None), None, 16), None, "cuda", "", 256, 2, (), (), ""
+        options, ModelSource(fake_spec(), None, 16), None, "cuda", "", 256, 2, (), (), ""
     )
 
     def body(actor_id):

@@ -69,7 +69,7 @@ class Ingress:
     async def _use(self, request_id, is_poison):
         await asyncio.shield(self.started)
         rng = self.world.rng
-        prompt = [1] * rng.randrange(10) + rng.choices([1, 2], k=rng.randint(1, 6))
+        prompt = [1] * rng.randrange(20) + rng.choices([1, 2], k=rng.randint(1, 6))
         max_len, stops = rng.randint(len(prompt) + 1, MAX_LEN), StopRules(token_ids=[STOP])
         request = Request(request_id, prompt, max_len, Sampling(0), stops, max_drafts=rng.randint(0, DEPTH))
         # As a proxy would: a stand-in goes first, and leaves a lease.

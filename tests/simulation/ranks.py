@@ -37,7 +37,7 @@ class FakeRank:
         self.tp_group, self.ep_group = tp_group, ep_group
         self.trace = Trace(self.board.trace)
         self.trace.reset(self.epoch)
-        self.device = FakeDevice(world.rng, world.config.head is not None)
+        self.device = FakeDevice(world.rng, world.config)
         self.plans, self.step, self.is_corrupt, self.request_ids = deque(), None, False, {}
         self.holder = FakeHolder(self)
 

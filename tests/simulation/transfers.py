@@ -3,7 +3,7 @@
 from outrider.engine.config.parallel import TARGET, TRANSFER, ActorId
 from outrider.engine.transfer.messages import AbandonFetch, Fence, Fenced, PeerMessage, ReadBlocks, ReadEnded
 from outrider.engine.transfer.protocol import DRAFTER_POOLS, VERSION, AgentMetadata, LeaseRequest
-from tests.support.fake_device import BLOCK
+from tests.support.fake_device import BLOCK, slot_of
 
 
 class FakeHolder:
@@ -33,7 +33,7 @@ class FakeHolder:
         """As another reader would, to which a proxy had sent the same request."""
         group = order.agents[0].contact[0]
         for lease_id, lease in self.world.roles[ActorId(TRANSFER, group)]._leases._leases.items():
-            if lease.order.blocks == order.source_blocks:
+            if lease.order.extents == order.source:
                 ask = LeaseRequest(VERSION, "another", "release", lease_id, lease.order.digest)
                 self.world.send(self.broker, str(group), PeerMessage(order.epoch, ask))
 
@@ -43,14 +43,15 @@ class FakeHolder:
             return
         theirs = world.roles[ActorId(TARGET, order.agents[0].contact[0])].device
         has_failed = world.rng.random() < 0.1
-        for position in range(pull.start, world.rng.randint(pull.start, pull.end) if has_failed else pull.end):
-            source, target = (
-                (each[position // BLOCK], position % BLOCK) for each in (order.source_blocks, pull.blocks)
-            )
-            own.slot_mapping[target], own.head_slots[target] = (
-                theirs.slot_mapping.get(source),
-                theirs.head_slots.get(source),
-            )
+        pairs = [
+            [slot_of(each.blocks, position - each.start // BLOCK * BLOCK) for each in extents]
+            for extents in zip(order.source.tables, pull.extents.tables, strict=True)
+            for position in range(extents[1].start, pull.extents.end)
+        ]
+        for slot in own.state_slots if pull.extents.state else ():
+            pairs.append([slot_of(each.state, slot) for each in (order.source, pull.extents)])
+        for source, target in pairs[: world.rng.randint(0, len(pairs))] if has_failed else pairs:
+            own.slots[target], own.head_slots[target] = theirs.slots.get(source), theirs.head_slots.get(source)
         world.seen["late write"] += pull.request_id in self.abandoned
         ended = ReadEnded(order.epoch, pull.request_id, self.rank.actor_id, 1, ("the link broke" if has_failed else ""))
         world.send(self.rank.actor_id, self.broker, ended)

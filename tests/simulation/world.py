@@ -36,7 +36,7 @@ from tests.simulation.actor_pool import FakeActor, FakeActorPool, FakeProbe
 from tests.simulation.ingress import DEPTH, LEASE_S, MAX_LEN, Ingress
 from tests.simulation.loop import VirtualLoop
 from tests.simulation.ranks import FakeLink, FakeRank
-from tests.support.fake_device import BLOCK, NUM_TOKENS
+from tests.support.fake_device import BLOCK, NUM_TOKENS, fake_spec
 
 # Scaled to requests that last a fraction of a second. A channel that is only slow then passes for a lost ingress too.
 HEARTBEAT_PERIOD_S, CLIENT_TIMEOUT_S, SLOWEST_MESSAGE_S = 0.05, 0.2, 0.3
@@ -51,6 +51,7 @@ LAYOUTS = [
     (2, 2, True),
     (1, 3, True),
 ]
+CACHES = ("full", "full", "mixed", "recurrent")
 HARMLESS = ("compile", "prefill")
 COUNTED = {
     SCHEDULER: {"preemption": "preemptions"},
@@ -64,12 +65,10 @@ FINDINGS = {
     "freeze": "stalled",
     "raise": "raised",
 }
-ONE_SMALL_LAYER = {"hidden_size": 2, "num_heads": 1, "head_dim": 2, "latent": None, "indexer": None}
-ONE_SMALL_LAYER |= {"layers": [None], "sublayers": lambda kind: [kind]}
 
 
 @cache
-def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, has_transfers):
+def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers):
     """Roles outlive epochs, and so they can outlive seeds."""
     names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel")
     given = {
@@ -82,7 +81,7 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, has_transfers)
         given["kv_transfer_config"] = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
     options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=True))})
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
-    target = ModelSource(SimpleNamespace(vocab_size=NUM_TOKENS, **ONE_SMALL_LAYER), None, MAX_LEN)
+    target = ModelSource(fake_spec(cache_kind), None, MAX_LEN)
     head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), None)
     limits = (max_batch_rows, steps_in_flight, graph_sizes, frozenset(), tokenizer.to_str())
     config = EngineConfig(
@@ -108,9 +107,12 @@ class World:
     def __init__(self, seed, rank_class=FakeRank):
         self.rng, self.rank_class, self.seen = (rng := random.Random(seed)), rank_class, Counter()
         self.has_transfers = rng.random() < 0.4
-        cast = cast_for(*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)])), self.has_transfers)
+        cast = cast_for(*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)], CACHES)), self.has_transfers)
         cast.world, self.config, self.boards, self.roles = self, cast.config, cast.boards, dict(cast.roles)
-        self.layout, self.num_blocks = cast.config.layout, rng.choice([8, 11, 40])
+        self.layout, self.num_blocks = (
+            cast.config.layout,
+            cast.config.cache.request_blocks(MAX_LEN) + rng.choice([0, 3, 32]),
+        )
         self.loop, self.errors, self.num_due = VirtualLoop(), [], 0
         self.channels, self.channel_ends, self.full_until_s = defaultdict(deque), {}, {}
         self.epochs, self.fault, self.struck, self.halted = {}, None, {}, {}

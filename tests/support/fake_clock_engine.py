@@ -17,6 +17,7 @@ from outrider.engine.startup.assembly import create_role
 from outrider.engine.supervision.board import StatusBoard
 from outrider.kernels.sampling.limits import ON_DEVICE
 from outrider.models.spec import HeadSpec
+from tests.support.fake_device import fake_spec
 
 RIGHT, WRONG = 1, 2
 MAX_LEN, PROMPT_TOKENS, OUTPUT_TOKENS = 1024, 128, 256
@@ -40,7 +41,7 @@ class Priced:
         drafter = {"method": method, "num_speculative_tokens": 4, **speculation}
         drafter |= {"model": "d"} if method == "draft_model" else {}
         options = parse_options({"model": "m", "speculative_config": drafter if method else None})
-        source = ModelSource(SimpleNamespace(experts=None, latent=None, indexer=None), None, MAX_LEN)
+        source = ModelSource(fake_spec(), None, MAX_LEN)
         blocks = SimpleNamespace(max_positions=MAX_LEN)
         self.config = EngineConfig(
             *(options, source, source if method == "draft_model" else None, device, "", 8192, 2, SIZES, (), ""),

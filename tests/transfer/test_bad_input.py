@@ -129,7 +129,7 @@ def test_ucx_stays_on_loopback_unless_the_side_channel_is_opened(tmp_path):
 def test_another_protocol_version_is_named():
     sent = []
     broker = TransferRole(
-        cast_for((1, 1, False), 64, 1, (), True).config,
+        cast_for((1, 1, False), 64, 1, (), "full", True).config,
         RoleContext(ActorId(TRANSFER), lambda _, each: sent.append(each), StatusBoard()),
     )
     broker.start(Epoch(1, 9))

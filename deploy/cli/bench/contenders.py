@@ -114,10 +114,14 @@ class OwnServers:
         self.max_model_len = min(config.max_model_len for config in self.configs)
         self._max_clients = max(settings.concurrency)
 
+    def _request_blocks(self, num_tokens: int) -> int:
+        return max(config.cache.request_blocks(num_tokens) for config in self.configs)
+
     def lineup(self, longest_request: int, log: Path) -> Lineup:
         first, options = self.configs[0], self.configs[0].options
         # Twice the need, since finished requests' blocks are free only a step or two later.
-        wanted = max(first.blocks_for(first.max_model_len), 2 * self._max_clients * first.blocks_for(longest_request))
+        need = self._request_blocks
+        wanted = max(need(first.max_model_len), 2 * self._max_clients * need(longest_request))
         is_sized = options.kv_cache_memory_bytes or options.num_gpu_blocks_override
         run_together = not is_sized and _blocks_together(self.configs) >= wanted
         pool = {"num_gpu_blocks_override": wanted, "max_model_len": self.max_model_len} if run_together else {}

@@ -56,10 +56,11 @@ def stage_rows(inputs: Sequence[RequestInput], num_rows: int, padding_index: int
     return table
 
 
-def stage_requests(inputs: Sequence[RequestInput], size: int) -> np.ndarray:
-    """Each request's first row, and its number of rows."""
+def stage_requests(inputs: Sequence[RequestInput], size: int, lag: int) -> np.ndarray:
+    """The table of `PlannedRuns`."""
     counts = [len(request_input.token_ids) for request_input in inputs]
-    return int_table(([*accumulate(counts, initial=0)][:-1], counts), size)
+    lags = [lag if request_input.num_logits else 0 for request_input in inputs]
+    return int_table(([*accumulate(counts, initial=0)][:-1], counts, lags), size)
 
 
 def stage_runs(

@@ -8,21 +8,30 @@ import torch
 
 from ....kernels.inputs.progress import RECENT_TOKENS, Progress
 from ...messages import NewRequest, PlanEntry
-from .inputs import RequestColumns, pinned_for, to_device
+from .inputs import RequestColumns, aligned, pinned_for, to_device
 
 
 class RequestState:
     def __init__(
-        self, num_requests: int, max_blocks: int, max_positions: int, device: torch.device, head_depth: int = 0
+        self,
+        num_requests: int,
+        max_blocks: int,
+        max_positions: int,
+        device: torch.device,
+        head_depth: int = 0,
+        num_tables: int = 1,
     ) -> None:
         # Padding rows belong to one extra request index, whose rows are all dead.
         self.padding_index = num_requests
-        self.block_table = torch.zeros((num_requests + 1, max_blocks), dtype=torch.int32, device=device)
+        self._tables = torch.zeros(
+            (num_tables, aligned(num_requests + 1), max_blocks), dtype=torch.int32, device=device
+        )
+        self.block_table, self.other_tables = self._tables[0], self._tables[1:]
         self._columns = RequestColumns((0, 0, -1, 0, 0), num_requests + 1, torch.int32, device)
         recent = torch.zeros((num_requests + 1, RECENT_TOKENS.value), dtype=torch.int32, device=device)
         drafts = torch.zeros((num_requests + 1, 1 + head_depth), dtype=torch.int32, device=device)
         self.progress = Progress._make((*self._columns.columns, drafts, recent))
-        self._num_blocks = [0] * num_requests
+        self._num_blocks = [[0] * num_tables for _ in range(num_requests)]
         self._max_positions = max_positions
         self._device = device
 
@@ -31,17 +40,19 @@ class RequestState:
             self._add_requests(new_requests)
         places: list[int] = []
         blocks: list[int] = []
+        _, num_lines, width = self._tables.shape
         for entry in entries:
-            if entry.new_blocks:
-                first = entry.request_index * self.block_table.shape[1] + self._num_blocks[entry.request_index]
-                places += range(first, first + len(entry.new_blocks))
-                blocks += entry.new_blocks
-                self._num_blocks[entry.request_index] += len(entry.new_blocks)
+            for table, new_blocks in enumerate(entry.new_blocks):
+                counts = self._num_blocks[entry.request_index]
+                first = (table * num_lines + entry.request_index) * width + counts[table]
+                places += range(first, first + len(new_blocks))
+                blocks += new_blocks
+                counts[table] += len(new_blocks)
         if blocks:
             # torch converts a long list several times more slowly than `array` does.
             staged = pinned_for(self._device, torch.frombuffer(array("L", places + blocks), dtype=torch.int64))
             indices, values = staged.to(self._device, non_blocking=True).view(2, -1)
-            self.block_table.view(-1).index_copy_(0, indices, values.int())
+            self._tables.view(-1).index_copy_(0, indices, values.int())
 
     def _add_requests(self, new_requests: Sequence[NewRequest]) -> None:
         request_indices = to_device(
@@ -59,6 +70,6 @@ class RequestState:
         for line, new_request in zip(recent, new_requests, strict=True):
             length = len(new_request.token_ids)
             line[np.arange(max(0, length - size), length) % size] = new_request.token_ids[-size:]
-            self._num_blocks[new_request.request_index] = 0
+            self._num_blocks[new_request.request_index] = [0] * len(self._tables)
         staged = pinned_for(self._device, torch.from_numpy(recent))
         self.progress.recent.index_copy_(0, request_indices, staged.to(self._device, non_blocking=True))

@@ -41,7 +41,7 @@ class CudnnAttention(AttentionBackend):
 
     def __init__(self, chunks: Sequence[Chunk], others: AttentionBackend, dense: DenseAttention) -> None:
         self._chunks, self._others, self._dense = chunks, others, dense
-        self._slots: dict[int, Tensor] = {}
+        self._slots: dict[tuple[int, int], Tensor] = {}
         self._lengths: dict[tuple[int, int, Layout], Tensor] = {}
 
     def for_single_rows(self, rows: Tensor, is_live: Tensor) -> AttentionBackend:
@@ -54,10 +54,10 @@ class CudnnAttention(AttentionBackend):
 
     def _context(self, chunk: Chunk, cache: LayerCache, batch: AttentionMetadata, first: int = 0) -> list[Tensor]:
         """The keys and the values from position `first` on."""
-        if chunk.rows.start not in self._slots:
+        if (key := (cache.table, chunk.rows.start)) not in self._slots:
             positions = torch.arange(chunk.end, device=batch.positions.device)
-            self._slots[chunk.rows.start] = batch.slots_of(chunk.request_index, positions)
-        slots = self._slots[chunk.rows.start][first:]
+            self._slots[key] = batch.slots_of(chunk.request_index, positions)
+        slots = self._slots[key][first:]
         return [
             torch.index_select(part, 0, slots, out=part.new_empty(self._dense.max_len, *part.shape[1:])[: len(slots)])
             for part in (cache.keys, cache.values)

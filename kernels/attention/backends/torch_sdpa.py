@@ -30,21 +30,21 @@ def _host_tile(batch: AttentionMetadata, rows: slice, window: int | None, group:
 class TorchAttention(AbsorbingBackend):
     def __init__(self, parts: Sequence[Tiles]) -> None:
         self._parts = parts
-        self._by_window: dict[int | None, list[_HostTile]] = {}
+        self._by_window: dict[tuple[int, int | None], list[_HostTile]] = {}
 
     def for_single_rows(self, rows: Tensor, is_live: Tensor) -> AttentionBackend:
         return TorchAttention([self._parts[0]._replace(starts=rows, lengths=is_live)])
 
-    def _tiles(self, batch: AttentionMetadata, window: int | None, group: int) -> list[_HostTile]:
-        if window not in self._by_window:
+    def _tiles(self, batch: AttentionMetadata, table: int, window: int | None, group: int) -> list[_HostTile]:
+        if (table, window) not in self._by_window:
             tiles = (
                 _host_tile(batch, slice(start, start + length), window, group)
                 for part in self._parts
                 for start, length in zip(part.starts.tolist(), part.lengths.tolist(), strict=True)
                 if length
             )
-            self._by_window[window] = [tile for tile in tiles if len(tile.slot_mapping)]
-        return self._by_window[window]
+            self._by_window[table, window] = [tile for tile in tiles if len(tile.slot_mapping)]
+        return self._by_window[table, window]
 
     def attend(
         self,
@@ -60,7 +60,7 @@ class TorchAttention(AbsorbingBackend):
         out = queries.new_zeros(*queries.shape[:2], cache.values.shape[2])
         kv_heads, head_dim = cache.keys.shape[1], queries.shape[2]
         group = queries.shape[1] // kv_heads
-        for rows, slots, mask in self._tiles(batch, window, group):
+        for rows, slots, mask in self._tiles(batch, cache.table, window, group):
             # A GQA group's heads become extra rows, so that each key is read once.
             grouped = queries[rows].unflatten(1, (kv_heads, group)).transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
             keys, values = (part.index_select(0, slots).transpose(0, 1)[None] for part in (cache.keys, cache.values))

@@ -1,5 +1,7 @@
 """MLP activations, and sigmoid gates."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,6 +9,10 @@ from triton.language.extra import libdevice
 
 from . import pdl
 from .dispatch import by_device
+
+# GELU's tanh form is x * sigmoid(x * (a + b * x * x)), since (1 + tanh(y)) / 2 is sigmoid(2 * y).
+_GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+_GELU_CUBIC = tl.constexpr(0.044715 * _GELU_LINEAR.value)
 
 
 def sigmoid_torch(x: Tensor) -> Tensor:
@@ -49,6 +55,33 @@ def silu_mul_triton(gate_up: Tensor) -> Tensor:
 
 
 silu_mul = by_device(silu_mul_triton, silu_mul_torch)
+
+
+def gelu_mul_torch(gate_up: Tensor) -> Tensor:
+    """As `silu_mul`, with GELU in its tanh form."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    inner = gate.square().mul_(_GELU_CUBIC.value).add_(_GELU_LINEAR.value).mul_(gate)
+    return sigmoid_torch(inner).mul_(gate).mul_(up).to(gate_up.dtype)
+
+
+@triton.jit
+def _gelu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    pdl.wait_and_launch_next()
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    line, inside = gate_up + row * 2 * WIDTH + dims, dims < WIDTH
+    gate = tl.load(line, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(line + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    values = tl.sigmoid((gate * gate * _GELU_CUBIC + _GELU_LINEAR) * gate) * gate * up
+    tl.store(out + row * WIDTH + dims, values.to(out.dtype.element_ty), mask=inside)
+
+
+def gelu_mul_triton(gate_up: Tensor) -> Tensor:
+    out, block = gate_up.new_empty(len(gate_up), width := gate_up.shape[1] // 2), 1024
+    _gelu_mul[(len(out), triton.cdiv(width, block))](gate_up, out, width, block, launch_pdl=pdl.has_pdl(out.device))
+    return out
+
+
+gelu_mul = by_device(gelu_mul_triton, gelu_mul_torch)
 
 
 def activate(x: Tensor, is_gated: bool) -> Tensor:

@@ -31,6 +31,35 @@ def test_activation_equals_its_twin(dtype):
     assert_close(activation.silu_mul_triton(gate_up), activation.silu_mul_torch(gate_up))
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+def test_gelu_equals_its_twin_and_torchs(dtype):
+    gate_up = 3 * randn(3, 2 * 1100, dtype=dtype)
+    gate_up[0, :2] = torch.tensor([-300.0, 300.0])
+    gate, up = gate_up.double().chunk(2, dim=1)
+    expected = (torch.nn.functional.gelu(gate, approximate="tanh") * up).to(dtype)
+    assert_close(activation.gelu_mul_torch(gate_up), expected)
+    assert_close(activation.gelu_mul_triton(gate_up), expected)
+
+
+@pytest.mark.parametrize("num_ranks", [1, 3])
+@pytest.mark.parametrize("query_width", [180, 0])
+@pytest.mark.parametrize("kind", ["torch", "triton"])
+def test_the_full_qk_norm_equals_torchs_however_it_is_sharded(dtype, kind, query_width, num_ranks):
+    widths = (query_width, 60, 60)
+    *parts, values = ((1 + seed) * randn(5, width, dtype=dtype, seed=seed) for seed, width in enumerate(widths))
+    weights = randn(180, dtype=dtype, seed=3), randn(60, dtype=dtype, seed=4)
+    normed = [norm.rms_norm_torch(x, each, 0.1) if x.numel() else x for x, each in zip(parts, weights, strict=True)]
+
+    def shard(rank, *tensors):
+        return [each.tensor_split(num_ranks, -1)[rank] for each in tensors]
+
+    shards = [torch.cat(shard(rank, *parts, values), 1) for rank in range(num_ranks)]
+    means = torch.stack([getattr(norm, f"qk_mean_squares_{kind}")(qkv, 60 // num_ranks) for qkv in shards])
+    for rank, qkv in enumerate(shards):
+        getattr(norm, f"full_qk_norm_{kind}")(qkv, *shard(rank, *weights), 0.1, means if num_ranks > 1 else None)
+        assert_close(qkv, torch.cat(shard(rank, *normed, values), 1))
+
+
 @pytest.mark.parametrize(
     ("group", "head_dim", "has_norm"), [(1, 64, False), (3, 80, True), (7, 16, True), (0, 32, True)]
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.attention.metadata import AttentionMetadata
 from .layers.block import Block, Caches, iter_caches, scaled
 from .layers.norm import ResidualNorm
-from .layers.rotary import rope_table
+from .layers.rotary import rope_tables
 from .layers.vocabulary import Embedding, LMHead, load_vocab_shard
 from .parallel.sharding import UNSHARDED, Shard
 from .parallel.state import ParallelState
@@ -31,12 +31,15 @@ class LastLayerRows(NamedTuple):
 
 class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, num_positions: int) -> None:
-        self._spec = spec
+        self._spec = spec = spec.for_length(num_positions)
         self.parallel, shape = weights.parallel, (spec.vocab_size, spec.hidden_size)
         token_rows = load_vocab_shard(weights, f"{spec.embedding}.weight", *shape)
         self.embed = Embedding(self.parallel, token_rows, spec.vocab_size)
-        cos_sin = rope_table(spec.rope, spec.head_dim, num_positions, weights.device)
-        self._blocks = [Block(weights, layer, spec, cos_sin) for layer in spec.layers]
+        self._embedding_scale = spec.embedding_scale
+        if spec.rounds_embedding_scale:
+            self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.dtype, device="cpu").item()
+        ropes = rope_tables(spec, num_positions, weights.device)
+        self._blocks = [Block(weights, layer, spec, ropes) for layer in spec.layers]
         self._norm = ResidualNorm(weights, spec.final_norm, spec)
         if not spec.tied_embeddings:
             token_rows = load_vocab_shard(weights, _LM_HEAD, *shape)
@@ -47,7 +50,8 @@ class Decoder:
         self._head = LMHead(self.parallel, token_rows, spec.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(scaled(hidden, self._spec.logits_scale))
+        logits, cap = self._head(scaled(hidden, self._spec.logits_scale)), self._spec.logits_soft_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def __call__(
         self,
@@ -62,7 +66,7 @@ class Decoder:
         Each buffer in `aux_states` gets the hidden states that enter its layer. The final norm counts as one more
         layer.
         """
-        residual, update = scaled(self.embed(tokens), self._spec.embedding_scale), None
+        residual, update = scaled(self.embed(tokens), self._embedding_scale), None
         if 0 in aux_states:
             aux_states[0].copy_(residual)
         for next_layer, block in enumerate(self._blocks, 1):
@@ -106,6 +110,7 @@ def open_weights(
     spec: ModelSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, parallel: ParallelState
 ) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
+    spec.check_dtype(str(dtype).removeprefix("torch."), "the model's")
     prefixes = (*spec.spare, *(layer.prefix for layer in spec.mtp_layers))
 
     def is_unused(name: str) -> bool:

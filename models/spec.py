@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from .errors import StartupError
 from .weights.quantization import QuantizationSpec
 
 
@@ -11,6 +12,13 @@ class RopeSpec:
     inverse_frequencies: tuple[float, ...]
     amplitude: float
     is_interleaved: bool = False  # GPT-J style pairs, and not NeoX style halves
+
+
+class LongRope(NamedTuple):
+    """LongRoPE's second set of frequencies."""
+
+    original_max_positions: int  # the first set serves up to this length
+    rope: RopeSpec
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class RecurrentSpec:
 class Sublayer(NamedTuple):
     """Reads the normalised residual and adds to it. The names are the checkpoint's.
 
+    With a `post_norm` and no `norm`, it reads the residual as it is.
     A shortcut is LongCat's MoE: it reads the previous sublayer's input, and adds only at the end of the layer.
     """
 
@@ -71,6 +80,7 @@ class Sublayer(NamedTuple):
     norm: str | None
     window: int | None = None
     has_indexer: bool = False  # under DSA, a layer without one reuses the last top-k
+    post_norm: str | None = None  # of its output, before that is added
 
 
 Layer = tuple[Sublayer, ...]
@@ -83,6 +93,15 @@ def usual_layer(prefix: str, window: int | None = None, experts: str | None = No
         Sublayer(
             "experts" if experts else "dense", f"{prefix}.{experts or 'mlp'}", f"{prefix}.post_attention_layernorm"
         ),
+    )
+
+
+def post_normed_layer(prefix: str, window: int | None = None, has_pre_norms: bool = False) -> Layer:
+    """Attention and a dense MLP, each with a norm of its output."""
+    first, second = (f"{prefix}.{name}_layernorm" if has_pre_norms else None for name in ("input", "pre_feedforward"))
+    return (
+        Sublayer("attention", f"{prefix}.self_attn", first, window, post_norm=f"{prefix}.post_attention_layernorm"),
+        Sublayer("dense", f"{prefix}.mlp", second, post_norm=f"{prefix}.post_feedforward_layernorm"),
     )
 
 
@@ -149,14 +168,22 @@ class ModelSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    has_fused_projections: bool = False  # the checkpoint holds `qkv_proj` and `gate_up_proj`
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False  # one norm of all of a row's queries and one of its keys, not one of each head
     gates_attention: bool = False
-    gates_mlp: bool = True  # SwiGLU; otherwise a squared ReLU
+    gates_mlp: bool = True  # otherwise it has a squared ReLU
+    gate_activation: Literal["silu", "gelu_tanh"] = "silu"  # of a dense MLP
     norm_offset: float = 0.0  # added to the norms' weights
     attention_scale: float | None = None  # the default is 1 / sqrt(head_dim)
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the model's dtype, before it multiplies
     update_scale: float = 1.0  # the residual multiplier
     logits_scale: float = 1.0
+    logits_soft_cap: float | None = None
+    overflows_float16: bool = False
+    sliding_rope: RopeSpec | None = None  # of the layers with a window, if they have their own
+    long_rope: LongRope | None = None
     latent: LatentSpec | None = None
     indexer: IndexerSpec | None = None
     recurrent: RecurrentSpec | None = None
@@ -169,6 +196,20 @@ class ModelSpec:
 
     def sublayers(self, kind: str) -> list[Sublayer]:
         return [each for layer in self.layers for each in layer if each.kind == kind]
+
+    def rope_of(self, sublayer: Sublayer) -> RopeSpec:
+        return self.sliding_rope if sublayer.window and self.sliding_rope else self.rope
+
+    def for_length(self, max_len: int) -> "ModelSpec":
+        """With one set of LongRoPE's frequencies for all sequences, as in vLLM. A switch would outdate cached keys."""
+        if not self.long_rope:
+            return self
+        is_long = max_len > self.long_rope.original_max_positions
+        return replace(self, rope=self.long_rope.rope if is_long else self.rope, long_rope=None)
+
+    def check_dtype(self, dtype: str, owner: str) -> None:
+        if self.overflows_float16 and dtype == "float16":
+            raise StartupError(f"{owner} activations overflow in float16. Set dtype to 'bfloat16' or 'float32'.")
 
     def with_layers(self, *layers: Layer) -> "ModelSpec":
         """For a head, which has no recurrent state."""

@@ -9,7 +9,8 @@ from pydantic import BaseModel, PositiveInt
 from ..errors import StartupError
 from ..families.config_keys import require
 from ..families.config_spellings import config_class, make_config
-from ..families.registry import describe, logit_scale
+from ..families.dense import logit_scale
+from ..families.registry import describe
 from ..spec import EagleSpec, HeadSpec, ModelSpec, usual_layer
 
 _EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}

@@ -10,7 +10,7 @@ from ...kernels.norm import add_rms_norm
 from ..errors import StartupError
 from ..layers.block import Block, iter_caches, scaled
 from ..layers.norm import ResidualNorm
-from ..layers.rotary import rope_table
+from ..layers.rotary import rope_tables
 from ..layers.vocabulary import Embedding, LMHead, load_vocab_shard
 from .head import DraftHead, HeadContext, HeadOutput, HeadPass
 
@@ -28,10 +28,10 @@ class _Eagle(DraftHead):
         if own.has_lm_head:
             rows = load_vocab_shard(weights, "lm_head.weight", own.vocab_size, spec.hidden_size)
             self._logits = LMHead(weights.parallel, rows, own.vocab_size)
-        cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
+        ropes = rope_tables(spec, spec.max_positions, weights.device)
         (attention, mlp), *later = spec.layers
-        self._first = Block(weights, (attention._replace(norm=None), mlp), spec, cos_sin, first_input_width)
-        self._later = [Block(weights, layer, spec, cos_sin) for layer in later]
+        self._first = Block(weights, (attention._replace(norm=None), mlp), spec, ropes, first_input_width)
+        self._later = [Block(weights, layer, spec, ropes) for layer in later]
 
     @abstractmethod
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..layers.block import Block, iter_caches
 from ..layers.linear import load_column_parallel
 from ..layers.norm import ResidualNorm
-from ..layers.rotary import rope_table
+from ..layers.rotary import RopeTables, rope_tables
 from ..layers.vocabulary import Embedding, load_vocab_shard
 from ..spec import ModelSpec, MtpLayer
 from ..weights.checkpoint import Weights
@@ -14,12 +14,12 @@ from .head import DraftHead, HeadContext, HeadOutput, HeadPass
 
 
 class _Stage:
-    def __init__(self, weights: Weights, layer: MtpLayer, spec: ModelSpec, cos_sin: Tensor) -> None:
+    def __init__(self, weights: Weights, layer: MtpLayer, spec: ModelSpec, ropes: RopeTables) -> None:
         prefix, _, name = layer.projection.rpartition(".")
         self._embedding_norm = ResidualNorm(weights, layer.embedding_norm, spec)
         self._state_norm = ResidualNorm(weights, layer.state_norm, spec)
         self._projection = load_column_parallel(weights, prefix, {name: spec.hidden_size}, 2 * spec.hidden_size)
-        self._block = Block(weights, layer.block, spec, cos_sin)
+        self._block = Block(weights, layer.block, spec, ropes)
         self._norm = ResidualNorm(weights, layer.final_norm, spec)
 
     def _joined(self, embedded: Tensor, states: Tensor) -> Tensor:
@@ -37,8 +37,8 @@ class MtpHead(DraftHead):
     def __init__(self, context: HeadContext) -> None:
         super().__init__(context)
         spec, weights = context.spec.blocks, context.weights
-        cos_sin = rope_table(spec.rope, spec.head_dim, spec.max_positions, weights.device)
-        self._stages = [_Stage(weights, layer, spec, cos_sin) for layer in spec.mtp_layers]
+        ropes = rope_tables(spec, spec.max_positions, weights.device)
+        self._stages = [_Stage(weights, layer, spec, ropes) for layer in spec.mtp_layers]
         self._embed = context.embed
         if name := spec.mtp_layers[0].embedding:
             rows = load_vocab_shard(weights, f"{name}.weight", spec.vocab_size, spec.hidden_size)

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..spec import RopeSpec
+from ..spec import ModelSpec, RopeSpec
+
+RopeTables = dict[RopeSpec, Tensor]
 
 
 def rotary_order(rope: RopeSpec, head_dim: int) -> list[int]:
@@ -17,7 +19,7 @@ def rotary_order(rope: RopeSpec, head_dim: int) -> list[int]:
     return [*low, *range(rotated, head_dim, 2), *high, *range(rotated + 1, head_dim, 2)]
 
 
-def rope_table(rope: RopeSpec, head_dim: int, num_positions: int, device: torch.device) -> Tensor:
+def _rope_table(rope: RopeSpec, head_dim: int, num_positions: int, device: torch.device) -> Tensor:
     if device.type == "meta":
         return torch.empty(num_positions, head_dim, device=device)
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), torch.tensor(rope.inverse_frequencies))
@@ -25,3 +27,9 @@ def rope_table(rope: RopeSpec, head_dim: int, num_positions: int, device: torch.
     return torch.cat([angles.cos() * rope.amplitude, unrotated, angles.sin() * rope.amplitude, unrotated * 0], 1).to(
         device
     )
+
+
+def rope_tables(spec: ModelSpec, num_positions: int, device: torch.device) -> RopeTables:
+    """One table for each RoPE that the model's attention layers use."""
+    ropes = dict.fromkeys(map(spec.rope_of, spec.sublayers("attention")))
+    return {rope: _rope_table(rope, spec.head_dim, num_positions, device) for rope in ropes}

@@ -20,6 +20,21 @@ MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "logits_scaling": 6,
 }
+GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 7,
+    "query_pre_attn_scalar": 24,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+# transformers checks the count of LongRoPE's factors against hidden_size / num_attention_heads.
+PHI = {"hidden_size": 96, "pad_token_id": None}
+FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.5], "long_factor": [1.2, 2.0, 4.0, 7.0, 11.0, 16.0]}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75, **FACTORS}
 CHECKPOINTS = {
     "llama": ("llama", {"max_shard_size": "50KB"}),
     "llama-biases-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -35,6 +50,17 @@ CHECKPOINTS = {
     "qwen2-yarn": ("qwen2", scaled("yarn", original_max_position_embeddings=32)),
     "qwen3": ("qwen3", {}),
     "qwen3-yarn": ("qwen3", scaled("yarn", original_max_position_embeddings=32)),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3-capped": (
+        "gemma3_text",
+        GEMMA | {"final_logit_softcapping": 4.0, "attention_bias": True, "tie_word_embeddings": False},
+    ),
+    "olmo2": ("olmo2", {}),
+    "phi3-window": ("phi3", PHI | {"sliding_window": 11}),
+    "phi4-mini": (
+        "phi3",
+        PHI | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32, "tie_word_embeddings": True},
+    ),
     "granite": ("granitemoe", {"num_local_experts": 5, "num_experts_per_tok": 2, **MULTIPLIERS}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 11}),
     "qwen3-moe": ("qwen3_moe", {"num_experts": 9, "moe_intermediate_size": 24, "norm_topk_prob": True}),

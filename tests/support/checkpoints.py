@@ -99,7 +99,7 @@ def fill_random(model, noise=0.0, seed=0):
     for name, values in random_values({name: each.shape for name, each in weights.items()}, noise, seed):
         weights[name].copy_(values)
     for module in model.modules():
-        if re.fullmatch(r"Qwen3(Next|_5|_5Moe)RMSNorm", type(module).__name__):
+        if re.fullmatch(r"(Qwen3(Next|_5|_5Moe)|Gemma3)RMSNorm", type(module).__name__):
             module.weight -= 1
     return model
 

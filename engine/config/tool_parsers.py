@@ -31,12 +31,14 @@ class ToolFormat(NamedTuple):
     before_id: str = ""  # an id of the model's own may follow the name
     numbers_calls: bool = False  # the name is written as the call's id, functions.NAME:INDEX
     is_python: bool = False  # a list of Python calls takes the place of the JSON objects
+    quote: str = ""  # on both sides of each string, in which nothing is escaped; keys then have no quotes
 
     @property
     def markers(self) -> list[str]:
         tags = [*self.tags[:3], *dict(self.tags.value_starts)] if self.tags else []
         around_name = [*self.before_name, self.before_id, *self.after_name]
-        return [each for each in [*self.openers, *self.closers, *around_name, *self.wrappers, *tags] if each]
+        in_arguments = [*tags, self.quote]
+        return [each for each in [*self.openers, *self.closers, *around_name, *self.wrappers, *in_arguments] if each]
 
 
 _HERMES = ToolFormat(("<tool_call>",), ("</tool_call>",))
@@ -89,6 +91,13 @@ TOOL_PARSERS = {
     "deepseek_v32": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
     "ernie45": _HERMES._replace(wrappers=("<response>", "</response>")),
+    "functiongemma": ToolFormat(
+        openers=("<start_function_call>",),
+        before_name=("call:",),
+        closers=("<end_function_call>",),
+        wrappers=("<start_function_response>",),  # the model ends its turn with it
+        quote="<escape>",
+    ),
     "glm45": _GLM,
     "glm47": _GLM,
     "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), bare_start="["),
@@ -103,6 +112,7 @@ TOOL_PARSERS = {
     "llama3_json": _LLAMA._replace(bare_start="{"),
     "longcat": ToolFormat(("<longcat_tool_call>",), ("</longcat_tool_call>",)),
     "mistral": ToolFormat(("[TOOL_CALLS]",), after_name=("[ARGS]",), id_length=9, before_id="[CALL_ID]"),
+    "phi4_mini_json": ToolFormat(("functools",)),
     "pythonic": _LLAMA._replace(bare_start="[", is_python=True),
     "qwen3_coder": _qwen("tool_call"),
     "seed_oss": _qwen("seed:tool_call"),

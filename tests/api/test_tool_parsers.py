@@ -48,6 +48,8 @@ KIMI = "".join(
     for index, (name, each) in enumerate(CALLS)
 )
 PYTHON = f"[note({', '.join(f'{key}={value!r}' for key, value in FIRST.items())}), now()]"
+GEMMA = "<start_function_call>call:{}<end_function_call>"
+ESCAPED = ("note{text:~" + FIRST["text"] + "~,zip:~123~,days:3,more:{x:[1,None,~}~]}}").replace("~", "<escape>")
 WRITTEN = [
     ("hermes", HERMES),
     ("ernie45", f"\n\n{HERMES}\n"),
@@ -72,6 +74,8 @@ WRITTEN = [
     ("kimi_k2", f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>"),
     ("pythonic", f"<|python_start|>{PYTHON}<|python_end|>"),
     ("qwen3_xml", QWEN.replace("<tool_call>\n", "")),
+    ("phi4_mini_json", f"functools[{', '.join(objects())}]"),
+    ("functiongemma", GEMMA.format(ESCAPED) + GEMMA.format("now{}") + "<start_function_response>"),
 ]
 EACH_FORMAT = pytest.mark.parametrize(("name", "text"), WRITTEN, ids=[name for name, _ in WRITTEN])
 
@@ -137,6 +141,7 @@ def test_arguments_come_before_the_call_ends_and_stay_unclosed_if_it_breaks_off(
         ("llama3_json", '{"name": "Ada", "parameters": {}}'),
         ("llama3_json", '\n{"age": 3}'),
         ("granite", "[1] is a footnote"),
+        ("phi4_mini_json", "import functools\n\n[1, 2] and functools.cache, or functools {}"),
         ("enforced", '[{"city": "Oslo"}]'),
     ],
 )
@@ -157,6 +162,20 @@ def test_what_is_no_call_stays_text_to_the_letter(name, text):
 )
 def test_a_models_usual_liberties(name, text):
     assert parse(name, text) == [("call", "note"), ("arguments", '{"days": 1}')]
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("days:<escape>3<escape>,zip:<escape>3<escape>,more:<escape>3<escape>", {"days": 3, "zip": "3", "more": "3"}),
+        ("<escape>days<escape>:<escape>soon<escape>", {"days": "soon"}),
+        ("more:{$ref:true, first name :<escape><escape>}", {"more": {"$ref": True, "first name": ""}}),
+        ("text:<escape>a\\n<end_function_call><escape>", {"text": "a\\n<end_function_call>"}),
+    ],
+)
+def test_functiongemmas_values_and_keys(written, arguments):
+    text = GEMMA.format(f"note{{{written}}}")
+    assert calls_in(parse("functiongemma", text, range(len(text)))) == [("note", arguments)]
 
 
 def test_ernies_answer_loses_its_wrapper():

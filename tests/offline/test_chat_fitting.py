@@ -50,6 +50,22 @@ def test_a_limit_that_holds_only_beside_tools(tmp_path):
     assert [encoder.render_chat(chat("us"), tools=tools) for tools in (None, TOOLS)] == ["u:0|s:1|", "s:1|u:0|"]
 
 
+def test_results_get_their_calls_names_where_the_template_needs_them(tmp_path):
+    turn = "{{ m.name }}{% if m.role == 'tool' %}={{ m.content }}|{% endif %}{{ m.content if m.role != 'tool' }}"
+    asking = says("assistant", "", tool_calls=[call("Oslo"), call("Rome", "get_time")])
+    messages = [says("user", ""), asking, result("Rome", "noon"), result("Oslo", "snow")]
+    needing = encoder_for(tmp_path / "needing", template(refuses="m.role == 'tool' and 'name' not in m", turn=turn))
+    assert needing.render_chat(messages, tools=TOOLS) == "get_weather=snow|get_time=noon|"
+    assert encoder_for(tmp_path / "other", template(turn=turn)).render_chat(messages, tools=TOOLS) == "=noon|=snow|"
+
+
+def test_a_result_that_the_template_would_leave_out_is_refused(tmp_path):
+    encoder = encoder_for(tmp_path, template(shows="m.role != 'tool'"))
+    assert encoder.render_chat(chat("ua")) == "u:0|a:1|"
+    with pytest.raises(RequestError, match="leaves out tool messages"):
+        encoder.render_chat([says("user", "Where?"), calls("Oslo"), result("Oslo")])
+
+
 def test_a_template_without_a_system_role_gives_its_own_reason(tmp_path):
     with pytest.raises(RequestError, match="refused the messages: refused"):
         encoder_for(tmp_path, template(refuses="m.role == 'system'")).render_chat(chat("su"))

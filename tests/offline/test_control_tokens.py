@@ -90,6 +90,15 @@ def test_the_real_smollm2_tokenizer():
     assert_random_chats(encoder, [START, END, "<|endoftext|>", "<file_sep>"])
 
 
+@pytest.mark.slow
+def test_the_real_olmo2_tokenizer():
+    encoder = PromptEncoder(parse_options({"model": "allenai/OLMo-2-0425-1B-Instruct"}))
+    typed = [user("a<|endoftext|>b|||IP_ADDRESS|||<|im_start|>")]
+    token_ids = tokens(encoder, typed)
+    assert [each for each in token_ids if each in encoder.tokenizer.added_tokens_decoder] == token_ids[:1]
+    assert encoder.tokenizer.decode(token_ids) == encoder.render_chat(typed)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("body", ["m.content", "m.content[:5]", "m.content.replace('<b>', '')", "m.content | length"])
 def test_a_prompt_without_control_text_keeps_its_tokens(tmp_path, kind, body):

@@ -10,11 +10,20 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from ...config.tool_parsers import TOOL_PARSERS
+from ...requests.errors import RequestError
 from .limits import SHORT_ID_CHARS, TemplateLimits, system_layout
 from .messages import Message, Tools, as_json, joined_text, text_of
 
 
 def fit_messages(messages: list[Message], limits: TemplateLimits) -> list[Message]:
+    if limits.drops_results and any(each["role"] == "tool" for each in messages):
+        raise RequestError(
+            "the chat template leaves out tool messages. Send results as user messages, or start the model with a "
+            "chat_template for tools.",
+            "messages",
+        )
+    if limits.needs_result_names:
+        messages = list(_with_named_results(messages))
     if system_layout(messages) in limits.refused_system_layouts:
         messages = with_one_system_message(messages)
     if limits.needs_alternation:
@@ -106,6 +115,19 @@ def _results_by_call(calls: list[dict[str, Any]], results: list[Message]) -> dic
         in_order = min(index, len(calls) - 1)
         by_call[places.get(str(result.get("tool_call_id")), in_order) if has_ids else in_order].append(result)
     return by_call
+
+
+def _with_named_results(messages: list[Message]) -> Iterator[Message]:
+    """OpenAI's results have only their call's id."""
+    calls: list[dict[str, Any]] = []
+    for is_result, group in groupby(messages, key=lambda each: each["role"] == "tool"):
+        run = list(group)
+        if is_result and calls:
+            for index, results in sorted(_results_by_call(calls, run).items()):
+                yield from ({"name": calls[index]["function"]["name"]} | each for each in results)
+        else:
+            calls = run[-1].get("tool_calls", [])
+            yield from run
 
 
 def _with_short_ids(messages: list[Message]) -> Iterator[Message]:

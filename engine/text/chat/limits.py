@@ -27,8 +27,10 @@ class TemplateLimits:
     needs_text_arguments: bool = False
     needs_single_calls: bool = False
     needs_whole_tools: bool = False
+    needs_result_names: bool = False
     numbers_calls_by_message: bool = False
     drops_calls: bool = False  # though it shows the tools
+    drops_results: bool = False  # without an error
 
 
 def system_layout(messages: list[Message]) -> str | None:
@@ -46,6 +48,9 @@ def find_limits(render: Render, with_tools: bool) -> TemplateLimits:
     probe = _Probe(render, [_TOOL] if with_tools else None)
     if not probe.shows("uau"):
         return TemplateLimits()
+    needs_result_names = not probe.with_result() and bool(probe.with_result(name="probed_call"))
+    probe.result_fields = {"name": "probed_call"} if needs_result_names else {}
+    answered = probe.with_result()
     has_system = probe.shows("su")
     refused = [name for name, layouts in _SYSTEM_LAYOUTS.items() if not all(map(probe.shows, layouts))]
     return TemplateLimits(
@@ -53,6 +58,8 @@ def find_limits(render: Render, with_tools: bool) -> TemplateLimits:
         shows_system_only_in_last_turn=has_system and probe.shows("ua") and not probe.shows("sua"),
         needs_alternation=not probe.shows("uu"),
         needs_whole_tools=with_tools and not _Probe(render, [_BARE_TOOL]).shows("u"),
+        needs_result_names=needs_result_names,
+        drops_results=bool(answered) and "probed result" not in answered,
         **_call_limits(probe),
     )
 
@@ -60,6 +67,7 @@ def find_limits(render: Render, with_tools: bool) -> TemplateLimits:
 class _Probe:
     def __init__(self, render: Render, tools: Tools) -> None:
         self._render, self._tools = render, tools
+        self.result_fields: dict[str, str] = {}  # that every tool message gets
 
     def shows(self, layout: str) -> bool:
         """`layout` has a letter for each message's role."""
@@ -74,8 +82,14 @@ class _Probe:
             own_id, arguments = f"{call_id[:-1]}{index}", {"key": value}
             function = {"name": "probed_call", "arguments": as_json(arguments) if is_text else arguments}
             calls.append({"id": own_id, "type": "function", "function": function})
-            results.append({"role": "tool", "tool_call_id": own_id, "content": "result"})
+            results.append({"role": "tool", "tool_call_id": own_id, "content": "result", **self.result_fields})
         return self._shows([_ASKING, _ANSWERING | {"tool_calls": calls}, *results], texts or values)
+
+    def with_result(self, **fields: str) -> str:
+        """The prompt after one call and its result. Empty if the template refuses it."""
+        call = {"id": _SHORT_ID, "type": "function", "function": {"name": "probed_call", "arguments": {}}}
+        result = {"role": "tool", "tool_call_id": _SHORT_ID, "content": "probed result"} | self.result_fields | fields
+        return self._try([_ASKING, _ANSWERING | {"tool_calls": [call]}, result])
 
     def drops_calls(self) -> bool:
         """Whether it shows the tools, and a turn with a call looks like one without."""

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic_core import from_json
 
 from ...config.tool_parsers import ToolFormat
-from .literals import quoted, read_literal
+from .literals import RawQuote, quoted, read_literal
 from .names import NAME, read_name
 from .reader import Give, Reader, Waits
 from .tagged import TaggedReader
-from .values import as_json, word_as_json
+from .values import as_json, types_of, word_as_json
 
 _BETWEEN = re.compile(r"[\s,;]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -74,8 +74,12 @@ class CallReader:
         def spell(word: str, member: str | None) -> str:
             return word_as_json(word, parameters, member if key is None else key if is_word else None)
 
+        def takes_text(member: str) -> bool:
+            return "string" in (types_of(parameters, member) or {"string"})
+
+        raw = RawQuote(self._form.quote, takes_text) if self._form.quote else None
         is_word = not (yield from self._reader.sees("{", "[", "("))
-        return (yield from read_literal(self._reader, give, spell, self._form.closers))
+        return (yield from read_literal(self._reader, give, spell, self._form.closers, raw))
 
     def _read_whole_value(self) -> Waits[str]:
         parts: list[str] = []

@@ -1,8 +1,9 @@
-"""Streams a value as JSON while it arrives. JSON passes unchanged, and Python literals are converted."""
+"""Streams a value as JSON while it arrives. JSON passes unchanged, and Python's and Gemma's literals are converted."""
 
 import json
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from .reader import Give, Reader, Waits
 
@@ -13,12 +14,20 @@ _OTHER_BASE = re.compile(r"[+-]?0(x[0-9a-f]{1,64}|o[0-7]{1,64}|b[01]{1,64})", re
 _DIGIT_GROUP = re.compile(r"(?<=\d)_(?=\d)")
 _BRACKETS = {"{": ("{", "}"), "[": ("[", "]"), "(": ("[", "]")}
 _QUOTES = ('"""', "'''", '"', "'")
+_BARE_KEY = re.compile(r"[^:,{}<]*")
 _PLAIN = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _ESCAPES = {each: "\\" + each for each in '"\\/bfnrt'} | {"'": "'", "\n": "", "a": "\\u0007", "v": "\\u000b"}
 _NUM_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 # Takes a word that stands outside quotes, and its key if it is a member of the outermost object.
 SpellWord = Callable[[str, str | None], str]
+
+
+class RawQuote(NamedTuple):
+    """A marker on both sides of a string, in which nothing is escaped."""
+
+    marker: str
+    takes_text: Callable[[str], bool]  # by a key of the outermost object; if not, the string is spelt as a word
 
 
 def quoted(text: str) -> str:
@@ -37,11 +46,14 @@ def json_word(word: str) -> str | None:
     return sign + (whole.lstrip("0") or "0") + (".0" if fraction == "." else fraction) + exponent
 
 
-def read_literal(reader: Reader, give: Give, spell: SpellWord, closers: tuple[str, ...] = ()) -> Waits[bool]:
+def read_literal(
+    reader: Reader, give: Give, spell: SpellWord, closers: tuple[str, ...] = (), raw: RawQuote | None = None
+) -> Waits[bool]:
     """Whether the value is whole. One of `closers`, outside a string, closes the brackets that are still open."""
     unclosed: list[str] = []
     held, previous, key = "", "", None  # a comma is held until it proves not to be a trailing one
     while character := (yield from reader.peek()):
+        is_raw = raw is not None and (yield from reader.sees(raw.marker))
         if unclosed and character == ",":
             held += reader.take(1)
         elif unclosed and character in "}])":
@@ -52,33 +64,50 @@ def read_literal(reader: Reader, give: Give, spell: SpellWord, closers: tuple[st
         elif character in "<`" and (yield from reader.sees(*closers)):
             give("".join(reversed(unclosed)))
             return bool(previous)
-        elif character == "<" or character in ",}])":
+        elif character in "<,}])" and not is_raw:
             break
         else:
             give(held)
             held, start, is_key = "", reader.mark(), unclosed[-1:] == ["}"] and previous in ("{", ",")
-            if character in _BRACKETS:
+            member = key if len(unclosed) == 1 and not is_key else None
+            if raw and is_raw:
+                if not (yield from _read_raw_string(reader, give, spell, raw, member)):
+                    return False
+            elif character in _BRACKETS:
                 opening, closing = _BRACKETS[reader.take(1)]
                 give(opening)
                 unclosed.append(closing)
             elif character in _PLAIN:
                 if not (yield from _read_string(reader, give)):
                     return False
-            elif word := (yield from reader.run_of(_WORD)):
+            elif word := (yield from reader.run_of(_BARE_KEY if raw and is_key else _WORD)):
                 if unclosed and not (yield from reader.peek()):
                     give(word)
                     return False
-                give(quoted(word) if is_key else spell(word, key if len(unclosed) == 1 else None))
+                give(quoted(word.rstrip()) if is_key else spell(word, member))
             else:
                 give(reader.take(1))
             if is_key and len(unclosed) == 1:
-                key = reader.since(start).strip("\"'")
+                key = reader.since(start).replace(raw.marker if raw else "", "").rstrip().strip("\"'")
         if not unclosed:
             return True
         previous = character
         held += yield from reader.run_of()
     give(held)
     return False
+
+
+def _read_raw_string(reader: Reader, give: Give, spell: SpellWord, raw: RawQuote, key: str | None) -> Waits[bool]:
+    reader.take(len(raw.marker))
+    if key is None or raw.takes_text(key):
+        give('"')
+        is_whole = yield from reader.through((raw.marker,), lambda text: give(quoted(text)[1:-1]))
+        give('"' if is_whole else "")
+    else:
+        parts: list[str] = []
+        is_whole = yield from reader.through((raw.marker,), parts.append)
+        give(spell("".join(parts), key) if is_whole else "".join(parts))
+    return bool(is_whole)
 
 
 def _read_string(reader: Reader, give: Give) -> Waits[bool]:

@@ -3,6 +3,7 @@
 Where transformers ignores a key, the reference is a model that does the same by other means.
 """
 
+import copy
 import json
 import math
 import shutil
@@ -16,7 +17,7 @@ from outrider.engine import StartupError
 from outrider.engine.config.options import parse_options
 from outrider.engine.startup.sources import read_model
 from outrider.models.heads.describe import describe_eagle, describe_eagle3
-from tests.model.test_families import CHECKPOINTS, assert_logits_match, scaled
+from tests.model.test_families import CHECKPOINTS, GEMMA, LONG_ROPE, assert_logits_match, scaled
 from tests.support.checkpoints import save_random
 from tests.support.engines import make_llm
 from tests.support.heads import TAPS, block_config, edit_config, edit_weights
@@ -27,7 +28,7 @@ LLAMA_4 = {"original_max_position_embeddings": 16, "beta": 0.1}
 
 def save_changed(folder, name, **changes):
     family, settings = CHECKPOINTS[name]
-    return save_random(folder, family, **settings | changes | {"max_shard_size": "1GB"})
+    return save_random(folder, family, **copy.deepcopy(settings | changes) | {"max_shard_size": "1GB"})
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +94,7 @@ def test_attention_without_its_output_gate(saved, copied, tmp_path, assert_as):
     assert_as(reference, folder, {"attn_output_gate": False})
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2-yarn"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2-yarn", "phi3-window"])
 def test_logit_scale(saved, copied, assert_as, name):
     reference = change_weights(copied(name), "lm_head.weight", lambda weight: weight / 4)
     assert_as(reference, saved(name), {"logit_scale": 0.25})
@@ -204,6 +205,14 @@ REFUSED = {
     },
     "mistral": {"llama_4_scaling": LLAMA_4, "ada_rms_norm_t_cond": True},
     "qwen2-yarn": {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma3": {
+        "attn_logit_softcapping": 50.0,
+        "use_bidirectional_attention": True,
+        "hidden_activation": "gelu",
+        "sliding_window": None,
+    },
+    "olmo2": {"sliding_window": 7, "hidden_act": "gelu"},
+    "phi3-window": {"lm_head_bias": True, "hidden_act": "gelu"},
     "qwen3-moe": {"shared_expert_intermediate_size": 8},
     "granite": ALTERNATING | {"attention_sinks": True, "layer_rope_theta": [0, 500.0]},
     "glm": {"sliding_window": 7},
@@ -227,6 +236,10 @@ REFUSED = {
         ("llama", "use_fope", scaled("default", use_fope=True)),
         ("llama", "alpha", scaled("dynamic", alpha=1000.0)),
         ("llama", "max_trained_positions", scaled("dynamic", max_trained_positions=32)),
+        ("llama", "rope_type", {"rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 32}}),
+        ("phi4-mini", "long_mscale", {"rope_parameters": LONG_ROPE | {"long_mscale": 1.2}}),
+        ("olmo2", "partial_rotary_factor", scaled("linear", partial_rotary_factor=0.5)),
+        ("gemma3", "rope_parameters", {"rope_parameters": GEMMA["rope_parameters"] | {"factor": 2.0}}),
         ("deepseek", "attention_factor", scaled("yarn", attention_factor=1.0)),
     ],
 )

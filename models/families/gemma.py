@@ -15,7 +15,8 @@ _VISION = ("vision_tower.", "multi_modal_projector.")
 def gemma3(config: Any) -> dict[str, Any]:
     require(config, hidden_activation="gelu_pytorch_tanh", attn_logit_softcapping=None)
     require(config, use_bidirectional_attention=None)
-    if stray := sorted(config.rope_parameters.keys() - {_FULL, _SLIDING}):
+    given = {key for key, value in config.rope_parameters.items() if value not in (None, "default")}
+    if stray := sorted(given - {_FULL, _SLIDING}):
         raise StartupError(f"rope_parameters has {stray[0]} at its top. Put it under {_FULL!r} or {_SLIDING!r}.")
     # A layer's window also decides its RoPE.
     if _SLIDING in config.layer_types and not config.sliding_window:

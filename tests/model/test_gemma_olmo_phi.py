@@ -18,6 +18,7 @@ from outrider.models.parallel.state import ParallelState
 from tests.capture.test_rows import flush
 from tests.model.test_config_keys import save_changed
 from tests.model.test_families import LONG_ROPE, assert_logits_match
+from tests.model.test_fp8 import products, unrounded  # noqa: F401
 from tests.model.test_heads import DEPTH, IMPOSED, drafted, generate_and_compare  # noqa: F401
 from tests.model.test_long_prefill import OPTIONS, take_shortcuts
 from tests.offline.test_invariance import INVARIANT, PROMPTS, asking
@@ -137,6 +138,13 @@ def test_the_batch_the_chunks_and_the_depth_change_no_bit(saved, name):
 def test_an_fp8_checkpoint_gives_its_twins_logits(saved, name, form, tmp_path, monkeypatch):
     fp8, twin = save_fp8(saved(name), tmp_path, FORMS[form])
     assert_logits_match(make_llm(fp8, enforce_eager=True), twin, monkeypatch)
+
+
+@each_family
+def test_matrices_that_are_quantized_at_start_up_stay_in_fp8(saved, name, tmp_path, monkeypatch, unrounded):  # noqa: F811
+    twin = save_fp8(saved(name), tmp_path, FORMS["channel"]._replace(scale_dtype=torch.float32))[1]
+    assert_logits_match(make_llm(saved(name), quantization="fp8", device="cpu"), twin, monkeypatch, 2e-4)
+    assert unrounded
 
 
 def test_ranks_take_their_own_scales_of_a_fused_projection(saved, tmp_path):

@@ -11,6 +11,7 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.text import control_marks
 from outrider.engine.text.control_tokens import control_tokens
 from outrider.engine.text.prompts import PromptEncoder
+from tests.support.chats import controls_of
 from tests.support.control_tokens import (
     ATTACK,
     CONTROLS,
@@ -88,6 +89,28 @@ def test_the_real_smollm2_tokenizer():
     assert controls_in(encoder, token_ids) == [START, END, START, END, START]
     assert encoder.tokenizer.decode(token_ids) == encoder.render_chat([user(ATTACK)])
     assert_random_chats(encoder, [START, END, "<|endoftext|>", "<file_sep>"])
+
+
+@pytest.mark.parametrize("kind", ["prepend", "bytes"])
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "<start_of_turn>{{ m.role }}\n{{ m.content | trim }}<end_of_turn>\n",
+        "<start_of_turn>{{ m.role }}{value:<escape>{{ m.content }}<escape>}<end_of_turn>",
+        "{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}",
+    ],
+    ids=["gemma", "functiongemma", "phi"],
+)
+def test_gemmas_and_phis_markers_stay_text(tmp_path, kind, turn):
+    markers = ["<start_of_turn>", "<end_of_turn>", "<escape>", "<|user|>", "<|tool|>", "<|assistant|>", "<|end|>"]
+    backend, rng = build(kind), random.Random(0)
+    backend.add_tokens([AddedToken(text, normalized=False, rstrip="|" in text) for text in markers])
+    encoder = encoder_of(tmp_path, backend, f"{{% for m in messages %}}{turn}{{% endfor %}}")
+    bits = [part for text in markers for part in (text, text[:4], text[4:])]
+    expected = controls_of(encoder, [user("a"), user("b", role="tool")])
+    for _ in range(50):
+        first, second = ("".join(rng.choices(bits, k=4)) for _ in range(2))
+        assert controls_of(encoder, [user(first), user(second, role="tool")]) == expected != []
 
 
 @pytest.mark.slow

@@ -5,9 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from ..kernels.attention.kv_slots import FP8
 from ..kernels.attention.metadata import LayerCache, LayerState
 from .cache_layout import CacheLayout, single_table
 from .spec import ModelSpec
+
+# The keys' and the values', for each attention layer.
+Scales = list[tuple[float, float]]
 
 
 def _shapes(spec: ModelSpec, num_slots: int, layout: CacheLayout) -> list[tuple[int, ...]]:
@@ -25,21 +29,32 @@ def cache_bytes(spec: ModelSpec, num_slots: int, dtype: torch.dtype, layout: Cac
 class Cache(list[LayerCache]):
     """One entry for each attention layer, in order. Layers of different block tables share their tensors."""
 
-    def __init__(self, spec: ModelSpec, tensors: list[Tensor], layout: CacheLayout) -> None:
-        self.tensors = tensors  # keys, values and perhaps index keys, each [layers in a block, slots, kv_heads, width]
+    def __init__(self, spec: ModelSpec, tensors: list[Tensor], layout: CacheLayout, scales: Scales | None) -> None:
+        # Keys, values and perhaps index keys, each [layers in a block, slots, kv_heads, width]. FP8 is in bytes here,
+        # since few of torch's operations take it.
+        self.tensors = tensors
+        tensors = [each.view(FP8) for each in tensors] if scales else tensors
         index_keys = (layer for whole in tensors[2:] for layer in whole)
-        for each, (table, layer) in zip(spec.sublayers("attention"), layout.places, strict=True):
+        for number, (each, (table, layer)) in enumerate(zip(spec.sublayers("attention"), layout.places, strict=True)):
             indexed = next(index_keys) if each.has_indexer else None
-            self.append(LayerCache(tensors[0][layer], tensors[1][layer], indexed, table))
+            self.append(
+                LayerCache(tensors[0][layer], tensors[1][layer], indexed, table, *(scales[number] if scales else ()))
+            )
 
 
 def new_cache(
-    spec: ModelSpec, num_slots: int, dtype: torch.dtype, device: torch.device, layout: CacheLayout | None = None
+    spec: ModelSpec,
+    num_slots: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    layout: CacheLayout | None = None,
+    scales: Scales | None = None,
 ) -> Cache:
-    layout = layout or single_table(spec)
+    """With `scales`, it is in FP8."""
+    layout, dtype = layout or single_table(spec), torch.uint8 if scales else dtype
     # No slot is read before it is written, so a CPU commits pages only as they are used.
     tensors = [torch.empty(each, dtype=dtype, device=device) for each in _shapes(spec, num_slots, layout)]
-    return Cache(spec, tensors, layout)
+    return Cache(spec, tensors, layout, scales)
 
 
 def new_states(spec: ModelSpec, num_requests: int, lag: int, dtype: torch.dtype, device: torch.device) -> LayerState:

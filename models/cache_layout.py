@@ -61,11 +61,11 @@ def grouped_by_window(spec: ModelSpec) -> CacheLayout:
     return CacheLayout(tuple(groups), tuple(places))
 
 
-def saved_state_slots(spec: ModelSpec, item_bytes: int) -> int:
+def saved_state_slots(spec: ModelSpec, item_bytes: int, kv_item_bytes: int) -> int:
     """The KV slots that hold one request's matrices and last convolution inputs. `spec` is a rank's."""
     if not (own := spec.recurrent):
         return 0
     layer_bytes = 4 * own.num_heads * own.value_dim * own.key_dim + item_bytes * (own.num_taps - 1) * own.num_channels
     width = spec.head_dim + (spec.latent.rank if spec.latent else spec.head_dim)
-    slot_bytes = item_bytes * grouped_by_window(spec).layers_in_block * spec.num_kv_heads * width
+    slot_bytes = kv_item_bytes * grouped_by_window(spec).layers_in_block * spec.num_kv_heads * width
     return -(-len(spec.sublayers("recurrent")) * layer_bytes // slot_bytes)

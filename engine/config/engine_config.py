@@ -142,6 +142,11 @@ class EngineConfig:
         """The most rows of the target's logits in a step."""
         return min(self.max_batch_rows, self.max_requests * (self.num_speculative_tokens + 1))
 
+    @property
+    def has_fp8_cache(self) -> bool:
+        """Only the target's can be. A drafter's is small, and has the model's dtype."""
+        return self.options.kv_cache_dtype.startswith("fp8")
+
     @cached_property
     def cache(self) -> CacheConfig:
         spec, has_transfers = self.target.spec, self.options.kv_transfer_config is not None
@@ -151,7 +156,8 @@ class EngineConfig:
             layout = layout.keeping_first_group()
         if spec.recurrent:
             held = self.layout.shard(ActorId(TARGET)).local_spec(spec)
-            state_slots = saved_state_slots(held, 4 if self.dtype == "float32" else 2)
+            item_bytes = 4 if self.dtype == "float32" else 2
+            state_slots = saved_state_slots(held, item_bytes, 1 if self.has_fp8_cache else item_bytes)
         num_recomputed = self.head.spec.num_stages if self.head else 0
         step_slots = self.max_batch_rows + self.num_speculative_tokens
         return CacheConfig(layout, self.options.block_size, step_slots, state_slots, num_recomputed, has_transfers)

@@ -17,6 +17,7 @@ from ...kernels.inputs.head_rows import TargetRows
 from ...kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
 from ...models.cache import new_cache
 from ...models.cache_layout import single_table
+from ...models.cache_scales import read_cache_scales
 from ...models.decoder import Decoder
 from ...models.errors import StartupError
 from ...models.layers.block import iter_caches
@@ -85,6 +86,7 @@ class ModelRunner:
             config.num_speculative_tokens if config.head else 0,
         )
         self.layout = config.cache.layout if is_target else single_table(self._spec)
+        self._scales = read_cache_scales(self._spec, source.folder) if is_target and config.has_fp8_cache else None
         self.request_state = RequestState(
             config.max_requests, max_blocks, source.max_len, device, head_depth, self.layout.num_tables
         )
@@ -99,12 +101,13 @@ class ModelRunner:
         self._model_inputs = ModelInputs(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
-        self.attention = AttentionBuilder(config, self._local_spec, self._hidden, self._parallel.is_invariant)
+        is_fp8 = self._scales is not None
+        self.attention = AttentionBuilder(config, self._local_spec, self._hidden, self._parallel.is_invariant, is_fp8)
         if is_target and self._spec.sublayers("attention"):
             self.attention.use_cudnn()
         self._last_attention, self._query_len = None, query_len
         if is_target and may_narrow(config, self._spec):
-            self._last_attention = AttentionBuilder(config, self._local_spec, self._hidden)
+            self._last_attention = AttentionBuilder(config, self._local_spec, self._hidden, is_fp8=is_fp8)
         self._shapes = PassShapes(config, self.attention, query_len_choices(query_len), bool(self._states))
         reports = is_target and self._parallel.is_leader
         captured = config.capture.states if config.capture and reports else ()
@@ -130,7 +133,7 @@ class ModelRunner:
 
     def _make_cache(self, num_blocks: int) -> None:
         self._num_blocks, num_slots = num_blocks, num_blocks * self._config.options.block_size
-        self._cache = new_cache(self._local_spec, num_slots, self._dtype, self._device, self.layout)
+        self._cache = new_cache(self._local_spec, num_slots, self._dtype, self._device, self.layout, self._scales)
         if self._head:
             self._head.allocate(num_blocks)
 

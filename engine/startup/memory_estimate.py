@@ -113,7 +113,8 @@ def _collective_bytes(config: EngineConfig) -> int:
 def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> int:
     """The tables that a runner keeps, and the activations of its largest eager step and its largest CUDA graph."""
     spec, head, size = source.spec, config.head, getattr(torch, config.dtype).itemsize
-    rope = 4 * source.max_len * (spec.head_dim + (head.spec.blocks.head_dim if head else 0))
+    rope_width = spec.head_dim * (2 if spec.sliding_rope else 1) + (head.spec.blocks.head_dim if head else 0)
+    rope = 4 * source.max_len * rope_width
     table_entries = config.cache.layout.num_tables * config.blocks_for(config.max_model_len)
     by_request = 4 * (config.max_requests + 1) * (table_entries + spec.vocab_size)
     # The final state, and a head's inputs.

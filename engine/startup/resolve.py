@@ -15,6 +15,7 @@ from ..config.tool_parsers import TOOL_PARSERS
 from ..config.validation.problems import Problems
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
+from ..text.vocabulary import describe_within
 from ..transfer.profiles import make_profile
 from .drafters import resolve_drafter
 from .generation_config import read_generation_defaults
@@ -51,6 +52,7 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
     tokenizer = PromptEncoder(options).tokenizer
     markers = find_markers(options, tokenizer.backend_tokenizer, spec.vocab_size)
     tool_markers = TOOL_PARSERS[options.tool_call_parser].markers if options.tool_call_parser else []
+    described = describe_within(tokenizer.backend_tokenizer, spec.vocab_size)
     defaults = read_generation_defaults(options, folder)
     target = replace(config.target, folder=fetch_weights(options, options.model, options.revision, folder, spec))
     drafter = resolve_drafter(options, target, tokenizer)
@@ -60,7 +62,7 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
         draft=drafter.draft,
         head=drafter.head,
         eos_token_ids=config.eos_token_ids | ({tokenizer.eos_token_id} - {None}),
-        tokenizer_json=keep_markers_in_text(tokenizer.backend_tokenizer.to_str(), markers, tool_markers),
+        tokenizer_json=keep_markers_in_text(described, markers, tool_markers),
         tokenizer_folder=fetch_description(*options.tokenizer_source, options.download_dir, options.trust_remote_code),
         sampling_defaults=defaults.sampling,
         default_max_tokens=defaults.max_tokens,

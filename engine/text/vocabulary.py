@@ -1,11 +1,21 @@
 """Tokens as bytes, for grammars and for naming a token in logprobs."""
 
+import json
 from functools import lru_cache
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from ..config.engine_config import EngineConfig
+
+
+def describe_within(tokenizer: Tokenizer, vocab_size: int) -> str:
+    """As JSON, without added tokens that the model lacks, such as Gemma 3 1B's for images. llguidance refuses those."""
+    if tokenizer.get_vocab_size() <= vocab_size:
+        return tokenizer.to_str()
+    description = json.loads(tokenizer.to_str())
+    description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < vocab_size]
+    return json.dumps(description)
 
 
 @lru_cache(maxsize=1)

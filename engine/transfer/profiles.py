@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
+from ...models.cache_scales import read_cache_scales
 from ...models.decoder import weight_shapes
 from ...models.heads.loading import head_shapes
 from ...models.parallel.state import ParallelState
-from ...models.spec import ModelSpec
+from ...models.spec import ModelSpec, RopeSpec
 from ...models.weights.sources import open_checkpoint
 from ..config.engine_config import EngineConfig
 from ..config.transfer import CompatibilityProfile
@@ -23,12 +24,15 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_SHOWN else hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
+def _rounded(rope: RopeSpec) -> str:
+    """The last digits depend on the host's arithmetic."""
+    return repr(([f"{number:.4g}" for number in (rope.amplitude, *rope.inverse_frequencies)], rope.is_interleaved))
+
+
 def _shape_of(spec: ModelSpec) -> dict[str, str]:
     """Its keys and values are part of the protocol, so a change to `ModelSpec` may need a new VERSION."""
     described = {each.name: repr(getattr(spec, each.name)) for each in fields(spec)}
-    # The last digits depend on the host's arithmetic.
-    numbers = [f"{number:.4g}" for number in (spec.rope.amplitude, *spec.rope.inverse_frequencies)]
-    described["rope"] = repr((numbers, spec.rope.is_interleaved))
+    described |= {"rope": _rounded(spec.rope), "sliding_rope": _rounded(spec.sliding_rope or spec.rope)}
     described["num_layers"] = str(len(spec.layers))
     return {name: _short(text) for name, text in described.items() if name not in ("max_positions", "mtp_layers")}
 
@@ -58,7 +62,7 @@ def _drafter_of(config: EngineConfig) -> str:
             _sample_weights(spec.blocks, folder, head_shapes(spec)),
         ]
     elif config.draft:
-        model = config.draft.spec
+        model = config.draft.spec.for_length(config.draft.max_len)
         parts = [_shape_of(model), _sample_weights(model, config.draft.folder, weight_shapes(model))]
     else:
         return "one without a cache, or none"
@@ -70,9 +74,14 @@ def make_profile(config: EngineConfig) -> CompatibilityProfile:
     essential = {
         "kv_connector": config.transfer.kv_connector,
         "dtype": config.dtype,
+        "kv_cache_dtype": config.dtype,
         "weights": _sample_weights(target.spec, target.folder, weight_shapes(target.spec)),
-        **_shape_of(target.spec),
+        **_shape_of(target.spec.for_length(target.max_len)),
     }
+    if config.has_fp8_cache:
+        essential["kv_cache_dtype"] = (
+            f"fp8 with the scales {_short(repr(read_cache_scales(target.spec, target.folder)))}"
+        )
     if target.spec.recurrent:
         # A saved state is one rank's, and is not cut up by head.
         essential["tensor_parallel_size of a recurrent model"] = str(config.layout.tp_size)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..dispatch import by_device
+from .kv_slots import FP8, from_cache, read_slots, to_cache, write_slots
 from .metadata import AttentionMetadata
 
 _NORM_EPS = tl.constexpr(1e-6)
@@ -17,6 +18,11 @@ _PROGRAMS_TO_FILL_GPU = 1024
 class KeyNorm(NamedTuple):
     weight: Tensor
     bias: Tensor
+
+
+def _scale_of(cache: Tensor) -> float | None:
+    """The keys are normalised, so FP8 needs no other scale."""
+    return 1.0 if cache.dtype == FP8 else None
 
 
 def cache_index_torch(
@@ -31,7 +37,7 @@ def cache_index_torch(
     low, high, rest = torch.cat([queries.float(), normed[:, None]], 1).tensor_split([cos.shape[2], cos_sin.shape[1]], 2)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(keys.dtype)
     rows, slot_mapping = batch.host_writes
-    cache.index_copy_(0, slot_mapping, rotated[rows, -1:])
+    write_slots(cache, slot_mapping, rotated[rows, -1:], _scale_of(cache))
     return rotated[:, :-1]
 
 
@@ -44,6 +50,7 @@ def _cache_index(
     positions: tl.tensor,
     slot_mapping: tl.tensor,
     cache: tl.tensor,
+    inverse_scale: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -68,7 +75,7 @@ def _cache_index(
         normed = centred * tl.rsqrt(tl.sum(centred * centred, 0) / WIDTH + _NORM_EPS)
         normed = normed * tl.load(norm.weight + dims, mask=inside) + tl.load(norm.bias + dims, mask=inside)
         stored = normed * cos + tl.gather(normed, partners, 0) * sin
-        tl.store(cache + slot * WIDTH + dims, stored.to(cache.dtype.element_ty), mask=inside)
+        tl.store(cache + slot * WIDTH + dims, to_cache(stored.to(out.dtype.element_ty), inverse_scale), mask=inside)
 
 
 def cache_index_triton(
@@ -77,7 +84,18 @@ def cache_index_triton(
     (rows, heads, width), out = queries.shape, torch.empty_like(queries)
     half = cos_sin.shape[1] // 2
     _cache_index[(rows,)](
-        queries, keys, norm, cos_sin, batch.positions, batch.slot_mapping, cache, out, heads, width, half
+        queries,
+        keys,
+        norm,
+        cos_sin,
+        batch.positions,
+        batch.slot_mapping,
+        cache,
+        _scale_of(cache),
+        out,
+        heads,
+        width,
+        half,
     )
     return out
 
@@ -95,7 +113,9 @@ def score_positions_torch(
     for line, query, weight, request_index, position in zip(scores, *fields, strict=True):
         if position - first >= top_k:
             kv_positions = torch.arange(first, position + 1, device=cache.device)
-            keys = cache[batch.block_table[request_index, kv_positions // size] * size + kv_positions % size, 0].float()
+            keys = read_slots(cache, batch.slots_of(request_index, kv_positions), _scale_of(cache), query.dtype)[
+                :, 0
+            ].float()
             line[kv_positions] = ((keys @ query.to(torch.float32, copy=True).T).relu_() * weight).sum(1)
     return scores
 
@@ -138,7 +158,7 @@ def _score_positions(
             + kv_positions % BLOCK_SIZE
         )
         keys = tl.load(cache + slot_mapping[:, None] * WIDTH + dims, mask=written[:, None] & (dims < WIDTH), other=0.0)
-        products = tl.maximum(tl.dot(keys, tl.trans(query), input_precision="ieee"), 0.0)
+        products = tl.maximum(tl.dot(from_cache(keys, query), tl.trans(query), input_precision="ieee"), 0.0)
         tl.store(line + kv_positions, tl.sum(products * weight[None, :], 1), mask=written)
 
 

@@ -18,6 +18,9 @@ class LayerCache(NamedTuple):
     values: Tensor  # under MLA, the latents
     index_keys: Tensor | None = None  # [slots, 1, width], in a layer with a DSA indexer
     table: int = 0  # the block table that its slots go by
+    # Only for a cache in FP8. Under MLA they are equal.
+    key_scale: float | None = None
+    value_scale: float | None = None
 
 
 class LayerState(NamedTuple):

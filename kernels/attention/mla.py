@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import pdl
 from ..dispatch import by_device
 from ..norm import rms_norm_torch
+from .kv_slots import inverse, to_cache, write_slots
 from .metadata import AttentionMetadata, LayerCache
 
 
@@ -27,21 +28,30 @@ def cache_latent_torch(
     low, high = torch.cat([queries, key[:, None]], dim=1).float().chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(queries.dtype)
     rows, slot_mapping = batch.host_writes
-    cache.keys.index_copy_(0, slot_mapping, rotated[rows, -1:])
-    cache.values.index_copy_(0, slot_mapping, rms_norm_torch(latent[rows, None], *norm))
+    write_slots(cache.keys, slot_mapping, rotated[rows, -1:], cache.key_scale)
+    write_slots(cache.values, slot_mapping, rms_norm_torch(latent[rows, None], *norm), cache.key_scale)
     return rotated[:, :-1]
 
 
 @triton.jit
-def _rotate(source: tl.tensor, target: tl.tensor, angles: tl.tensor, wanted: tl.tensor, HALF: tl.constexpr) -> None:
+def _rotate(
+    source: tl.tensor,
+    target: tl.tensor,
+    angles: tl.tensor,
+    wanted: tl.tensor,
+    inverse_scale: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     inside = wanted & (dims < HALF)
     cos = tl.load(angles + dims, mask=dims < HALF)
     sin = tl.load(angles + HALF + dims, mask=dims < HALF)
     low = tl.load(source + dims, mask=inside).to(tl.float32)
     high = tl.load(source + HALF + dims, mask=inside).to(tl.float32)
-    tl.store(target + dims, (low * cos - high * sin).to(target.dtype.element_ty), mask=inside)
-    tl.store(target + HALF + dims, (high * cos + low * sin).to(target.dtype.element_ty), mask=inside)
+    tl.store(target + dims, to_cache((low * cos - high * sin).to(source.dtype.element_ty), inverse_scale), mask=inside)
+    tl.store(
+        target + HALF + dims, to_cache((high * cos + low * sin).to(source.dtype.element_ty), inverse_scale), mask=inside
+    )
 
 
 @triton.jit
@@ -55,6 +65,7 @@ def _cache_latent(
     slot_mapping: tl.tensor,
     keys: tl.tensor,
     latents: tl.tensor,
+    inverse_scale: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     ROTARY: tl.constexpr,
@@ -65,15 +76,15 @@ def _cache_latent(
     angles = cos_sin + tl.load(positions + row).to(tl.int64) * ROTARY
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     offsets = (row * HEADS + heads) * ROTARY
-    _rotate(queries + offsets, out + offsets, angles, heads < HEADS, ROTARY // 2)
+    _rotate(queries + offsets, out + offsets, angles, heads < HEADS, None, ROTARY // 2)
     slot = tl.load(slot_mapping + row).to(tl.int64)
     if slot >= 0:
         source = compressed + row * (RANK + ROTARY)
-        _rotate(source + RANK, keys + slot * ROTARY, angles, slot >= 0, ROTARY // 2)
+        _rotate(source + RANK, keys + slot * ROTARY, angles, slot >= 0, inverse_scale, ROTARY // 2)
         dims = tl.arange(0, triton.next_power_of_2(RANK))
         x = tl.load(source + dims, mask=dims < RANK, other=0.0).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + eps) * tl.load(norm_weight + dims, mask=dims < RANK).to(tl.float32)
-        tl.store(latents + slot * RANK + dims, x.to(latents.dtype.element_ty), mask=dims < RANK)
+        tl.store(latents + slot * RANK + dims, to_cache(x.to(out.dtype.element_ty), inverse_scale), mask=dims < RANK)
 
 
 def cache_latent_triton(
@@ -89,6 +100,7 @@ def cache_latent_triton(
         batch.slot_mapping,
         cache.keys,
         cache.values,
+        inverse(cache.key_scale),
         out,
         heads,
         rotary,

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
+from .kv_slots import from_cache
 from .metadata import AttentionMetadata, LayerCache
 from .split_kv import FLOOR, WorkList, load_split, merge_parts, merge_split
 from .tiling import INVARIANT_SPLITS, MIN_DOT_SIZE, Tiling
@@ -48,6 +49,8 @@ def _attention_kernel(
     counts: tl.tensor,
     positions: tl.tensor,
     block_table: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     SCALE_LOG2: tl.constexpr,
     WINDOW: tl.constexpr,
     FIRST: tl.constexpr,
@@ -93,6 +96,14 @@ def _attention_kernel(
     real_value = value_dims < VALUE_DIM
     if latent_queries is not None:
         latent_q = tl.load(latent_queries + head * VALUE_DIM + value_dims, mask=real_value, other=0.0)
+    scale_log2 = SCALE_LOG2
+    if key_scale is not None:
+        scale_log2 *= key_scale
+        # FP8 becomes float16 in one instruction, and bfloat16 in three.
+        if q.dtype == tl.bfloat16:
+            q = q.to(tl.float16)
+            if latent_queries is not None:
+                latent_q = latent_q.to(tl.float16)
     table = block_table + request_index.to(tl.int64) * TABLE_WIDTH
     num_segments = last // SEGMENT + 1
     # With SKIPS_MASKS, a first loop takes the segments that every row sees whole.
@@ -129,6 +140,7 @@ def _attention_kernel(
                     entry = entry * KV_HEADS + kv_head
                 k = tl.load(keys + entry[:, None] * HEAD_DIM + dims[None, :], written[:, None] & real_dim, 0.0)
                 v = tl.load(values + entry[:, None] * VALUE_DIM + value_dims, written[:, None] & real_value, 0.0)
+                k, v = from_cache(k, q), from_cache(v, q)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
                 if latent_queries is not None:
                     scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
@@ -138,12 +150,12 @@ def _attention_kernel(
                         visible &= written[None, :]
                     if WINDOW is not None:
                         visible &= kv_positions[None, :] > position[:, None] - WINDOW
-                    scores = tl.where(visible, scores * SCALE_LOG2, float("-inf"))
+                    scores = tl.where(visible, scores * scale_log2, float("-inf"))
                     new_max = tl.maximum(row_max, tl.max(scores, 1))
                     weights = tl.exp2(scores - new_max[:, None])
                 else:
-                    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE_LOG2)
-                    weights = tl.exp2(scores * SCALE_LOG2 - new_max[:, None])
+                    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+                    weights = tl.exp2(scores * scale_log2 - new_max[:, None])
                 decay = tl.exp2(row_max - new_max)
                 exp_sum = tl.fma(exp_sum, decay, tl.sum(weights, 1))
                 acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
@@ -152,6 +164,8 @@ def _attention_kernel(
         used = exp_sum[:, None] != 0
         divisor = tl.where(used, exp_sum[:, None], 1.0)
         result = acc / divisor
+        if value_scale is not None:
+            result *= value_scale
         lse = tl.where(used, row_max[:, None] + tl.log2(divisor), float("-inf"))
         if SERIAL_SPLITS > 1:
             merged_max, merged_sum, merged = merge_split(merged_max, merged_sum, merged, lse, result)
@@ -184,9 +198,10 @@ def _launch(tiling: Tiling, programs: int, *tensors: Tensor | None, **sizes: Any
     )
 
 
-def _choose_kernel(tiling: Tiling, order: tl.constexpr) -> Callable[..., None]:
+def _choose_kernel(tiling: Tiling, cache: LayerCache, order: tl.constexpr) -> Callable[..., None]:
     if not tiling.is_gluon:
-        return partial(_launch, tiling, ORDER=order)
+        return partial(_launch, tiling, key_scale=cache.key_scale, value_scale=cache.value_scale, ORDER=order)
+    assert cache.key_scale is None, "the Gluon kernel does not widen FP8"
     assert order is ALONE, "the Gluon kernel takes a pass's prefill and decode in one launch"
     from .hopper import launch_on_hopper
 
@@ -209,7 +224,7 @@ def paged_attention(
         tiling = work.tiling
         parts = out.new_empty((work.max_parts, heads, value_dim), dtype=torch.float32)
         lse_parts = parts.new_empty(work.max_parts, heads)
-        _choose_kernel(tiling, order)(
+        _choose_kernel(tiling, cache, order)(
             len(work.splits) * heads // tiling.group,
             queries,
             latent_queries,

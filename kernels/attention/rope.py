@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import pdl
 from ..dispatch import by_device
 from ..norm import rms_norm_torch
+from .kv_slots import inverse, to_cache, write_slots
 from .metadata import AttentionMetadata, LayerCache
 
 
@@ -36,8 +37,8 @@ def rope_and_cache_torch(
     low, high = rotating.chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
     rows, slot_mapping = batch.host_writes
-    cache.keys.index_copy_(0, slot_mapping, rotated[:, -kv_heads:].index_select(0, rows))
-    cache.values.index_copy_(0, slot_mapping, values.index_select(0, rows))
+    write_slots(cache.keys, slot_mapping, rotated[:, -kv_heads:].index_select(0, rows), cache.key_scale)
+    write_slots(cache.values, slot_mapping, values.index_select(0, rows), cache.value_scale)
     return rotated[:, :-kv_heads]
 
 
@@ -53,6 +54,8 @@ def _rope_and_cache(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    inverse_key_scale: tl.tensor,
+    inverse_value_scale: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -95,10 +98,10 @@ def _rope_and_cache(
     tl.store(to_query + HALF, rotated_high, mask=inside & is_query)
     if slot >= 0:
         to_slot = tl.broadcast_to((slot * KV_HEADS + kv_head) * HEAD_DIM + dims, BLOCK_HEADS, BLOCK_HALF)
-        tl.store(keys + to_slot, rotated_low, mask=inside & (member == GROUP))
-        tl.store(keys + to_slot + HALF, rotated_high, mask=inside & (member == GROUP))
-        tl.store(values + to_slot, raw_low, mask=inside & (member == GROUP + 1))
-        tl.store(values + to_slot + HALF, raw_high, mask=inside & (member == GROUP + 1))
+        tl.store(keys + to_slot, to_cache(rotated_low, inverse_key_scale), mask=inside & (member == GROUP))
+        tl.store(keys + to_slot + HALF, to_cache(rotated_high, inverse_key_scale), mask=inside & (member == GROUP))
+        tl.store(values + to_slot, to_cache(raw_low, inverse_value_scale), mask=inside & (member == GROUP + 1))
+        tl.store(values + to_slot + HALF, to_cache(raw_high, inverse_value_scale), mask=inside & (member == GROUP + 1))
 
 
 def rope_and_cache_triton(
@@ -116,6 +119,8 @@ def rope_and_cache_triton(
         queries,
         cache.keys,
         cache.values,
+        inverse(cache.key_scale),
+        inverse(cache.value_scale),
         GROUP=group,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,

@@ -63,9 +63,10 @@ class Attention:
 
     def fill_cache(self, hidden: Tensor, cache: LayerCache, batch: AttentionMetadata) -> None:
         keys_and_values = self._qkv.last_outputs(hidden, 2 * cache.keys[0].numel())
-        self._rope_and_cache(keys_and_values, cache, batch)
+        self._rope_and_cache(keys_and_values, cache, batch.for_table(cache.table))
 
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: AttentionMetadata) -> Tensor:
+        batch = batch.for_table(cache.table)
         queries = self._rope_and_cache(self._qkv(hidden), cache, batch)
         attended = batch.backend.attend(queries, cache, batch, self._window, self._scale).flatten(1)
         return self._parallel.sum(self._output(apply_gate(attended, self._gate(hidden)) if self._gate else attended))

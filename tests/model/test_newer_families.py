@@ -42,7 +42,7 @@ ONE_OF_EACH = ("glm-5", "longcat", "qwen3-next", "nemotron")
 each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
 each_family = pytest.mark.parametrize("name", NEWER)
 IMPOSED = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
-TIGHT = {"block_size": 4, "max_model_len": 48, "num_gpu_blocks_override": 20, "max_num_batched_tokens": 23}
+TIGHT = {"block_size": 4, "max_model_len": 48, "num_gpu_blocks_override": 18, "max_num_batched_tokens": 23}
 
 
 @pytest.fixture(scope="module")
@@ -121,10 +121,10 @@ def test_a_long_prompt_in_16_bits_is_scored_as_in_32(saved, name):
 
 
 @each_kind
-def test_prefixes_are_cached_unless_there_is_recurrent_state(saved, name):
+def test_prefixes_are_cached(saved, name):
     llm, params = make_llm(saved(name), "mtp"), SamplingParams(seed=1, max_tokens=6, ignore_eos=True)
     first, second = (llm.generate([random_prompt(40)], params)[0] for _ in range(2))
-    assert first.outputs == second.outputs and second.num_cached_tokens == 32 * (name in ("glm-5", "longcat"))
+    assert first.outputs == second.outputs and second.num_cached_tokens == 32
 
 
 @each_kind
@@ -228,12 +228,6 @@ def as_published(tensors):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("qwen3-next", {"enable_prefix_caching": True}, "enable_prefix_caching is not supported .* recurrent layers"),
-        (
-            "nemotron",
-            {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
-            "kv_transfer_config is not",
-        ),
         ("nemotron", layout(tp=6), "does not divide the model's 2 groups of recurrent heads"),
         ("nemotron", {"hf_overrides": {"mlp_hidden_act": "gelu"}}, "mlp_hidden_act 'gelu' is not supported"),
         ("nemotron", {"hf_overrides": {"time_step_limit": [0.0, 1.0]}}, "time_step_limit"),

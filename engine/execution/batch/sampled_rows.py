@@ -43,5 +43,6 @@ def sampled_rows(
         block_size=batch.block_size,
         backend=attention.stage(kept, attention.shape(len(wanted), query_len), is_graph=False)(),
         is_live=batch.is_live[rows],
+        other_tables=batch.other_tables,
     )
     return LastLayerRows(rows, narrowed)

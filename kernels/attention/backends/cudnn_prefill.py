@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..cudnn import DenseAttention, Layout
+from ..kv_slots import read_slots
 from ..metadata import AttentionBackend, AttentionMetadata, LayerCache, MLAQueries, UpProjections
 from .absorbed import multiply_by_head
 
@@ -52,16 +53,16 @@ class CudnnAttention(AttentionBackend):
         stops = [*(chunk.rows.start for chunk in self._chunks), num_rows]
         return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
-    def _context(self, chunk: Chunk, cache: LayerCache, batch: AttentionMetadata, first: int = 0) -> list[Tensor]:
+    def _context(
+        self, chunk: Chunk, cache: LayerCache, batch: AttentionMetadata, dtype: torch.dtype, first: int = 0
+    ) -> list[Tensor]:
         """The keys and the values from position `first` on."""
         if (key := (cache.table, chunk.rows.start)) not in self._slots:
             positions = torch.arange(chunk.end, device=batch.positions.device)
             self._slots[key] = batch.slots_of(chunk.request_index, positions)
         slots = self._slots[key][first:]
-        return [
-            torch.index_select(part, 0, slots, out=part.new_empty(self._dense.max_len, *part.shape[1:])[: len(slots)])
-            for part in (cache.keys, cache.values)
-        ]
+        parts = ((cache.keys, cache.key_scale), (cache.values, cache.value_scale))
+        return [read_slots(part, slots, scale, dtype, self._dense.max_len) for part, scale in parts]
 
     def _run(self, tensors: Sequence[Tensor], window: int | None, scale: float | None) -> None:
         layout = Layout.of(tensors, window, scale)
@@ -83,7 +84,11 @@ class CudnnAttention(AttentionBackend):
         out = self._others.attend(queries, cache, batch, window, scale)
         for chunk in self._chunks:
             first = max(0, chunk.start - window + 1) if window else 0
-            self._run((queries[chunk.rows], *self._context(chunk, cache, batch, first), out[chunk.rows]), window, scale)
+            self._run(
+                (queries[chunk.rows], *self._context(chunk, cache, batch, out.dtype, first), out[chunk.rows]),
+                window,
+                scale,
+            )
         return out
 
     def absorb(self, nope: Tensor, up: UpProjections, batch: AttentionMetadata) -> Tensor:
@@ -104,7 +109,7 @@ class CudnnAttention(AttentionBackend):
             del attended
         for chunk in self._chunks:
             whole = torch.cat([queries.nope[chunk.rows], queries.rope[chunk.rows]], dim=2)
-            rope_keys, latents = self._context(chunk, cache, batch)
+            rope_keys, latents = self._context(chunk, cache, batch, out.dtype)
             self._attend_expanded(whole, rope_keys, latents, up, scale, out[chunk.rows])
         return out
 

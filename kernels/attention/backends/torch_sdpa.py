@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..kv_slots import read_slots
 from ..metadata import AttentionBackend, AttentionMetadata, LayerCache
 from ..tiling import Tiles
 from .absorbed import AbsorbingBackend
@@ -63,7 +64,8 @@ class TorchAttention(AbsorbingBackend):
         for rows, slots, mask in self._tiles(batch, cache.table, window, group):
             # A GQA group's heads become extra rows, so that each key is read once.
             grouped = queries[rows].unflatten(1, (kv_heads, group)).transpose(0, 1).reshape(1, kv_heads, -1, head_dim)
-            keys, values = (part.index_select(0, slots).transpose(0, 1)[None] for part in (cache.keys, cache.values))
+            keys = read_slots(cache.keys, slots, cache.key_scale, queries.dtype).transpose(0, 1)[None]
+            values = read_slots(cache.values, slots, cache.value_scale, queries.dtype).transpose(0, 1)[None]
             if latent_queries is not None:
                 keys = torch.cat([keys, values], dim=3)
             attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)

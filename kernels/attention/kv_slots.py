@@ -1,0 +1,58 @@
+"""Writes and reads a cache's slots. An FP8 cache holds each value divided by its layer's scale.
+
+Attention widens what it reads, and never multiplies in FP8. Hopper's FP8 sums are too coarse for a long context.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+_LARGEST = tl.constexpr(torch.finfo(FP8).max)
+
+
+def has_fp8_cache(device: torch.device) -> bool:
+    """Triton converts FP8 only from sm_89 on."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def write_slots(part: Tensor, slots: Tensor, values: Tensor, scale: float | None) -> None:
+    if scale is None:
+        part.index_copy_(0, slots, values)
+    else:
+        narrow = (values.float() * (1 / scale)).clamp_(-_LARGEST.value, _LARGEST.value).to(FP8)
+        part.view(torch.uint8).index_copy_(0, slots, narrow.view(torch.uint8))
+
+
+def read_slots(part: Tensor, slots: Tensor, scale: float | None, dtype: torch.dtype, capacity: int = 0) -> Tensor:
+    """The result is the start of a buffer of at least `capacity` slots."""
+
+    def buffer(of: torch.dtype) -> Tensor:
+        return part.new_empty(max(capacity, len(slots)), *part.shape[1:], dtype=of)[: len(slots)]
+
+    if scale is None:
+        return torch.index_select(part, 0, slots, out=buffer(part.dtype))
+    narrow = torch.index_select(part.view(torch.uint8), 0, slots, out=buffer(torch.uint8))
+    return buffer(dtype).copy_(narrow.view(FP8)).mul_(scale)
+
+
+@triton.jit
+def to_cache(x: tl.tensor, inverse_scale: tl.tensor) -> tl.tensor:
+    """`x` is in the model's dtype. NaN stays NaN."""
+    if inverse_scale is not None:
+        scaled = x.to(tl.float32) * inverse_scale
+        x = tl.clamp(scaled, -_LARGEST, _LARGEST, propagate_nan=tl.PropagateNan.ALL).to(tl.float8e4nv)
+    return x
+
+
+@triton.jit
+def from_cache(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Exactly, in the dtype of `like`, and without the scale."""
+    if x.dtype == tl.float8e4nv:
+        x = x.to(tl.float16).to(like.dtype)
+    return x
+
+
+def inverse(scale: float | None) -> float | None:
+    return None if scale is None else 1 / scale

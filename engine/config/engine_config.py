@@ -145,7 +145,7 @@ class EngineConfig:
     @property
     def has_fp8_cache(self) -> bool:
         """Only the target's can be. A drafter's is small, and has the model's dtype."""
-        return self.options.kv_cache_dtype.startswith("fp8")
+        return self.options.kv_cache_dtype == "fp8"
 
     @cached_property
     def cache(self) -> CacheConfig:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...kernels.attention.kv_slots import has_fp8_cache
 from ...kernels.linear import fp8_gemm
 from ...models.cache import cache_bytes
 from ...models.parallel.exchange import MAX_EXCHANGED_ROWS
@@ -32,6 +33,7 @@ class Hardware(NamedTuple):
     total_bytes: int
     free_bytes: int
     has_fp8_gemm: bool = False  # with 16-bit activations
+    has_fp8_cache: bool = True
 
     @classmethod
     def hopper(cls, size_bytes: int) -> "Hardware":
@@ -45,7 +47,7 @@ class Hardware(NamedTuple):
             free_bytes = total_bytes = torch.cuda.get_device_properties(device).total_memory
         else:
             free_bytes, total_bytes = free_and_total_bytes(device)
-        return cls(name, total_bytes, free_bytes, fp8_gemm.has_fp8_gemm(device, torch.bfloat16))
+        return cls(name, total_bytes, free_bytes, fp8_gemm.has_fp8_gemm(device, torch.bfloat16), has_fp8_cache(device))
 
 
 class ModelMemory(NamedTuple):

@@ -42,7 +42,7 @@ def test_flags_that_tune_vllm_get_one_warning(caplog):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m --kv-cache-dtype fp8", "kv_cache_dtype: not supported"),
+        ("m --kv-cache-dtype fp8_e5m2", "kv_cache_dtype: 'fp8_e5m2' is not supported"),
         ("m -q awq", "quantization: Input should be 'fp8'"),
         ("m --enable-lora", "enable_lora: not supported"),
         ("m --tool-call-parsers hermes", "Did you mean tool_call_parser"),

@@ -24,7 +24,7 @@ from tests.support.engines import make_llm
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 LLAMA, GIB = SHAPES / "llama-3.1-8b", 2**30
-BAD = "-tp 3 --kv-cache-dtype fp8 --max-model-len 1M --tool-call-parser x --max-num-seq 3 --enable-lora -ep --port -1"
+BAD = "-tp 3 --kv-cache-dtype int8 --max-model-len 1M --tool-call-parser x --max-num-seq 3 --enable-lora -ep --port -1"
 CAUSES = ["max_num_seqs?", "LoRA", "kv_cache_dtype", "tool_call_parser", "port", "positions", "no experts", "divide"]
 
 

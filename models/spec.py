@@ -172,6 +172,7 @@ class ModelSpec:
     qk_norm: bool = False
     qk_norm_spans_heads: bool = False  # one norm of all of a row's queries and one of its keys, not one of each head
     gates_attention: bool = False
+    has_sinks: bool = False  # each attention head has a learnt logit that joins its softmax
     gates_mlp: bool = True  # otherwise it has a squared ReLU
     gate_activation: Literal["silu", "gelu_tanh"] = "silu"  # of a dense MLP
     norm_offset: float = 0.0  # added to the norms' weights

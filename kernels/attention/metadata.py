@@ -116,10 +116,12 @@ class AttentionBackend(ABC):
         window: int | None = None,
         scale: float | None = None,
         latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of `queries` [rows, heads, head_dim], over the last `window` positions or all of them.
 
-        For MLA, the score adds the dot product of `latent_queries` with the cached latents.
+        For MLA, the score adds the dot product of `latent_queries` with the cached latents. `sinks` is a float32 logit
+        for each head, which joins the softmax and has no value.
         """
 
     @abstractmethod

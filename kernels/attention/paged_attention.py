@@ -22,6 +22,7 @@ from .split_kv import FLOOR, WorkList, load_split, merge_parts, merge_split
 from .tiling import INVARIANT_SPLITS, MIN_DOT_SIZE, Tiling
 
 _INVARIANT_SPAN = 4
+_LOG2_E = tl.constexpr(math.log2(math.e))
 # A pass's prefill is bound by compute and its decode by memory, so their launches overlap. The first lets the second
 # start once the queries are ready, and the second waits only at its end.
 ALONE, BEFORE_OTHER, BESIDE_OTHER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -51,6 +52,7 @@ def _attention_kernel(
     block_table: tl.tensor,
     key_scale: tl.tensor,
     value_scale: tl.tensor,
+    sinks: tl.tensor,
     SCALE_LOG2: tl.constexpr,
     WINDOW: tl.constexpr,
     FIRST: tl.constexpr,
@@ -119,6 +121,10 @@ def _attention_kernel(
         row_max = tl.full([BLOCK_M], FLOOR, tl.float32)
         exp_sum = tl.zeros([BLOCK_M], tl.float32)
         acc = tl.zeros([BLOCK_M, BLOCK_VALUE], tl.float32)
+        if sinks is not None:
+            # The first split counts the sink.
+            row_max = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + offs_m % GROUP) * _LOG2_E, row_max)
+            exp_sum = tl.where(split == 0, 1.0, exp_sum)
         for IS_MASKED in tl.static_range(0 if SKIPS_MASKS else 1, 2):
             for own in range(
                 _segments_in_split(first_masked, split, num_splits, SPAN) if IS_MASKED else 0,
@@ -198,10 +204,12 @@ def _launch(tiling: Tiling, programs: int, *tensors: Tensor | None, **sizes: Any
     )
 
 
-def _choose_kernel(tiling: Tiling, cache: LayerCache, order: tl.constexpr) -> Callable[..., None]:
+def _choose_kernel(tiling: Tiling, cache: LayerCache, sinks: Tensor | None, order: tl.constexpr) -> Callable[..., None]:
     if not tiling.is_gluon:
-        return partial(_launch, tiling, key_scale=cache.key_scale, value_scale=cache.value_scale, ORDER=order)
-    assert cache.key_scale is None, "the Gluon kernel does not widen FP8"
+        return partial(
+            _launch, tiling, key_scale=cache.key_scale, value_scale=cache.value_scale, sinks=sinks, ORDER=order
+        )
+    assert cache.key_scale is None and sinks is None, "the Gluon kernel has no FP8 and no sinks"
     assert order is ALONE, "the Gluon kernel takes a pass's prefill and decode in one launch"
     from .hopper import launch_on_hopper
 
@@ -216,6 +224,7 @@ def paged_attention(
     lists: Sequence[WorkList],
     window: int | None,
     scale: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Fills only the rows that one or two work lists cover. `TorchAttention` is its twin."""
     (rows, heads, head_dim), value_dim = queries.shape, cache.values.shape[2]
@@ -224,7 +233,7 @@ def paged_attention(
         tiling = work.tiling
         parts = out.new_empty((work.max_parts, heads, value_dim), dtype=torch.float32)
         lse_parts = parts.new_empty(work.max_parts, heads)
-        _choose_kernel(tiling, cache, order)(
+        _choose_kernel(tiling, cache, sinks, order)(
             len(work.splits) * heads // tiling.group,
             queries,
             latent_queries,
@@ -237,7 +246,7 @@ def paged_attention(
             work.counts,
             batch.positions,
             batch.block_table,
-            SCALE_LOG2=math.log2(math.e) * (scale or head_dim**-0.5),
+            SCALE_LOG2=_LOG2_E.value * (scale or head_dim**-0.5),
             WINDOW=window,
             FIRST=batch.first_position,
             TABLE_WIDTH=batch.block_table.shape[1],

@@ -57,14 +57,14 @@ def gqa_tiling(
     value_dim: int,
     dtype: torch.dtype,
     is_hopper: bool = False,
-    is_fp8: bool = False,
+    allows_gluon: bool = True,
 ) -> Tiling:
-    """`query_len` is a decoding request's usual number of rows, or None for prefill. `is_fp8` is of the cache."""
+    """`query_len` is a decoding request's usual number of rows, or None for prefill."""
     group, block_m, merge_cost = heads // kv_heads, 32 if dtype == torch.float32 else 128, 1 if query_len else 10
     if query_len is not None:
         block_m = max(MIN_DOT_SIZE, min(block_m // 2, triton.next_power_of_2(query_len * group)))
     tile_rows, is_tuned = max(1, block_m // group), is_hopper and dtype.itemsize == 2
-    if is_tuned and HAS_GLUON and not is_fp8 and value_dim == 128 and group <= WGMMA_ROWS and block_m > MIN_DOT_SIZE:
+    if is_tuned and HAS_GLUON and allows_gluon and value_dim == 128 and group <= WGMMA_ROWS and block_m > MIN_DOT_SIZE:
         wave = max(1, 264 // kv_heads)
         return Tiling(WGMMA_ROWS // group, group, wave=wave, merge_cost=merge_cost, max_splits=64, is_gluon=True)
     segment, warps, stages, programs = _segment(value_dim, dtype), _warps(tile_rows * group, value_dim, dtype), 3, 264

@@ -1,7 +1,8 @@
-"""Multi-head and grouped-query attention (MHA, GQA), with an optional QK norm, output gate and sliding window."""
+"""Multi-head and grouped-query attention (MHA, GQA), with an optional QK norm, output gate, window and sinks."""
 
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from ...kernels.activation import apply_gate
@@ -46,7 +47,10 @@ class Attention:
         shape, inputs = (spec.hidden_size, spec.num_heads * dim), shard.heads(spec.num_heads, dim)
         self._output = load_row_parallel(weights, f"{prefix}.o_proj", shape, inputs, spec.output_bias)
         self._window = own.window
-        self._cos_sin = cos_sin
+        self._cos_sin, self._sinks = cos_sin, None
+        if spec.has_sinks:
+            part = (shard.heads(spec.num_heads, 1),)
+            self._sinks = weights.take(f"{prefix}.sinks", spec.num_heads, dtype=torch.float32, part=part)
         self._qk_norm = self._full_qk_norm = None
         if spec.qk_norm and spec.qk_norm_spans_heads:
             self._full_qk_norm = FullQKNorm(weights, prefix, spec, order)
@@ -68,5 +72,5 @@ class Attention:
     def __call__(self, hidden: Tensor, cache: LayerCache, batch: AttentionMetadata) -> Tensor:
         batch = batch.for_table(cache.table)
         queries = self._rope_and_cache(self._qkv(hidden), cache, batch)
-        attended = batch.backend.attend(queries, cache, batch, self._window, self._scale).flatten(1)
+        attended = batch.backend.attend(queries, cache, batch, self._window, self._scale, sinks=self._sinks).flatten(1)
         return self._parallel.sum(self._output(apply_gate(attended, self._gate(hidden)) if self._gate else attended))

@@ -72,6 +72,18 @@ def test_attention_never_loads_what_lies_before_the_window(max_splits):
     assert_close(attend(batch, queries, cache, 20), attend_in_float32(batch, queries, cache, 20))
 
 
+@each_dtype
+@pytest.mark.parametrize(("max_splits", "window", "is_invariant"), [(1, None, False), (3, 20, False), (1, 20, True)])
+def test_a_sink_takes_its_share_of_the_softmax(dtype, max_splits, window, is_invariant):
+    runs, sinks = [(0, 5), (300, 1)], 3 * randn(6)
+    tiling = gqa_tiling(5, 6, 2, 16, dtype)._replace(max_splits=max_splits, merge_cost=0, is_invariant=is_invariant)
+    batch = paged_batch(runs, tiling)
+    cache, queries = filled_cache(batch, runs, 16, dtype), randn(6, 6, 16, dtype=dtype, seed=9)
+    expected = attend_in_float32(batch, queries, cache, window, None, None, sinks)
+    assert_close(attend(batch, queries, cache, window, None, None, sinks), expected)
+    assert_close(attend(with_twin(batch), queries, cache, window, None, None, sinks), expected)
+
+
 def split(runs, tiling, function=split_kv.split_tiles_triton):
     batch = paged_batch(runs, tiling, block_size=4096)
     work = function(batch.positions, batch, batch.backend._parts[0])

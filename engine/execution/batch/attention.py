@@ -37,13 +37,13 @@ AttentionShape = tuple[TileShape, ...]
 
 
 class AttentionBuilder:
-    """For one model, like vLLM's metadata builder. `like` has its device and dtype."""
+    """For one model, like vLLM's metadata builder. `like` has its device and dtype. `is_fp8` is of its cache."""
 
     def __init__(
         self, config: EngineConfig, spec: ModelSpec, like: Tensor, is_invariant: bool = False, is_fp8: bool = False
     ) -> None:
         self._config, self._spec, self._like, self._is_invariant = config, spec, like, is_invariant
-        self._is_fp8 = is_fp8  # its cache
+        self._allows_gluon = not (is_fp8 or spec.has_sinks)
         self._table = DeviceTable(4, config.max_batch_rows, like.device)
         self.dense: DenseAttention | None = None  # for long prefill chunks
 
@@ -76,12 +76,12 @@ class AttentionBuilder:
             return tilings.invariant_mla_tiling(num_rows, spec.num_heads, dtype)
         if spec.latent:
             return tilings.mla_tiling(
-                spec.num_heads, spec.head_dim, spec.latent.rank, dtype, is_hopper and not self._is_fp8
+                spec.num_heads, spec.head_dim, spec.latent.rank, dtype, is_hopper and self._allows_gluon
             )
         sizes = (spec.num_heads, spec.num_kv_heads, spec.head_dim, dtype)
         if self._is_invariant:
             return tilings.invariant_gqa_tiling(-(-num_rows // query_len) if query_len else 2**20, *sizes)
-        return tilings.gqa_tiling(query_len, *sizes, is_hopper, self._is_fp8)
+        return tilings.gqa_tiling(query_len, *sizes, is_hopper, self._allows_gluon)
 
     def shape(self, num_rows: int, query_len: int, has_prefill: bool = False) -> AttentionShape:
         """`query_len` is a decoding request's usual number of rows."""

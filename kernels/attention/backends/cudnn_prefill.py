@@ -79,8 +79,9 @@ class CudnnAttention(AttentionBackend):
         window: int | None = None,
         scale: float | None = None,
         latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        assert latent_queries is None
+        assert latent_queries is None and sinks is None
         out = self._others.attend(queries, cache, batch, window, scale)
         for chunk in self._chunks:
             first = max(0, chunk.start - window + 1) if window else 0

@@ -28,6 +28,16 @@ def _host_tile(batch: AttentionMetadata, rows: slice, window: int | None, group:
     return _HostTile(rows, batch.slots_of(int(batch.request_indices[rows.start]), context), mask)
 
 
+def _with_sinks(mask: Tensor | None, sinks: Tensor, length: int) -> Tensor:
+    """What to add to the scores, for a context whose last key is zero. `sinks` is [kv_heads, group]."""
+    kv_heads, group = sinks.shape
+    added = sinks.new_zeros(1, kv_heads, group if mask is None else len(mask), length)
+    if mask is not None:
+        added[..., :-1].masked_fill_(~mask, -torch.inf)
+    added[..., -1] = sinks.repeat(1, added.shape[2] // group)
+    return added
+
+
 class TorchAttention(AbsorbingBackend):
     def __init__(self, parts: Sequence[Tiles]) -> None:
         self._parts = parts
@@ -55,6 +65,7 @@ class TorchAttention(AbsorbingBackend):
         window: int | None = None,
         scale: float | None = None,
         latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if latent_queries is not None:
             scale, queries = scale or queries.shape[2] ** -0.5, torch.cat([queries, latent_queries], dim=2)
@@ -68,6 +79,9 @@ class TorchAttention(AbsorbingBackend):
             values = read_slots(cache.values, slots, cache.value_scale, queries.dtype).transpose(0, 1)[None]
             if latent_queries is not None:
                 keys = torch.cat([keys, values], dim=3)
+            if sinks is not None:
+                keys, values = (torch.nn.functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
+                mask = _with_sinks(mask, sinks.view(kv_heads, group), keys.shape[2])
             attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
             out[rows] = attended[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
         return out

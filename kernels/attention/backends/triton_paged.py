@@ -30,8 +30,9 @@ class TritonAttention(AbsorbingBackend):
         window: int | None = None,
         scale: float | None = None,
         latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if self._work is None:
             self._work = [split_tiles(batch.positions, batch, part) for part in self._parts[::-1] if len(part.starts)]
             pdl.fence(queries.device)
-        return paged_attention(queries, latent_queries, cache, batch, self._work, window, scale)
+        return paged_attention(queries, latent_queries, cache, batch, self._work, window, scale, sinks)

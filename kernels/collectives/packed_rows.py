@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..device_trace import TAG_WIDTH
 from ..dispatch import by_device
-from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, Matrix
+from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, Rows
 from ..moe.routing import NO_EXPERT, Routing
 
 _TAG_WIDTH, _NO_EXPERT = tl.constexpr(TAG_WIDTH), tl.constexpr(NO_EXPERT)
@@ -59,14 +59,14 @@ class PackedRows(NamedTuple):
         return self.words.narrow(1, TAG_WIDTH + self.format.top_k, self.format.top_k).view(torch.float32)
 
     @property
-    def rows(self) -> Matrix:
+    def rows(self) -> Rows:
         form = self.format
         values = self.words.narrow(1, form.header_words, form.value_words).view(form.dtype)
         scales = self.words.narrow(1, TAG_WIDTH + 2 * form.top_k, form.num_scales).view(torch.float32)
         return Fp8Matrix(values, scales.T) if form.num_scales else values
 
 
-def pack_rows_torch(tag: Tensor, rows: Matrix, routing: Routing, sent: range, out: PackedRows) -> None:
+def pack_rows_torch(tag: Tensor, rows: Rows, routing: Routing, sent: range, out: PackedRows) -> None:
     """Fills `out` with the rows that `sent` names, and then with rows that go to no expert."""
     out.words[:, :TAG_WIDTH] = tag
     out.topk_ids.fill_(NO_EXPERT)
@@ -116,7 +116,7 @@ def _pack_rows(
         tl.store(line + _TAG_WIDTH + choices, _NO_EXPERT, mask=choices < TOP_K)
 
 
-def pack_rows_triton(tag: Tensor, rows: Matrix, routing: Routing, sent: range, out: PackedRows) -> None:
+def pack_rows_triton(tag: Tensor, rows: Rows, routing: Routing, sent: range, out: PackedRows) -> None:
     values, scales = (rows.values, rows.scales.view(torch.int32)) if isinstance(rows, Fp8Matrix) else (rows, None)
     _pack_rows[(len(out.words),)](
         tag,

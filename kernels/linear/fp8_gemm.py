@@ -16,7 +16,7 @@ from ..dispatch import by_device, is_hopper
 from .batch_invariant import grouped_tile, invariant_matmul_torch, invariant_sum_triton
 from .fp8_matrix import FP8, GROUP, LARGEST, MIN_AMAX, Fp8Matrix, layout_of
 from .fp8_per_token import quantize_tokens_torch, quantize_tokens_triton
-from .gemv import gemv_triton
+from .gemv import fp8_gemv_triton
 
 _GROUP = tl.constexpr(GROUP)
 # The candidates for a group's scaled maximum. Each is exact in FP8, and rounds the other values differently.
@@ -243,7 +243,7 @@ def fp8_matmul_triton(
     quantized = (quantize_tokens_triton if is_by_token(matrix, is_invariant) else quantize_rows_triton)(x, is_gated)
     rows, (columns, width) = len(x), matrix.values.shape
     if rows == 1 and not is_invariant:
-        return gemv_triton(quantized, matrix, bias, x.dtype)
+        return fp8_gemv_triton(quantized, matrix, bias, x.dtype)
     splits = 1 if is_invariant else _count_splits(rows, columns, width)
     blocks = _choose_blocks(rows, columns, splits > 1)
     out = x.new_empty(rows, splits, columns, dtype=torch.float32 if splits > 1 else x.dtype)

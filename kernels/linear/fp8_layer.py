@@ -9,6 +9,7 @@ from torch import Tensor
 from .fp8_gemm import fp8_matmul, is_by_token, quantize_rows_triton
 from .fp8_matrix import FP8, GROUP, Fp8Matrix
 from .fp8_per_token import quantize_tokens
+from .layer import LinearLayer
 
 logger = logging.getLogger(__name__)
 
@@ -54,15 +55,12 @@ def cublas_works(outputs_per_scale: int, is_by_group: bool, dtype: torch.dtype, 
     return works
 
 
-class Fp8Linear:
+class Fp8Linear(LinearLayer):
     def __init__(self, matrix: Fp8Matrix, bias: Tensor | None, is_invariant: bool) -> None:
         self._matrix, self._bias, self._is_invariant = matrix.compacted(), bias, is_invariant
         outputs, inputs = matrix.values.shape
         self._suits_cublas = matrix.values.is_cuda and not is_invariant and outputs % GROUP == inputs % (4 * GROUP) == 0
         self._for_cublas = _in_cublas_layout(self._matrix) if self._suits_cublas else self._matrix
-
-    def last_outputs(self, x: Tensor, count: int) -> Tensor:
-        return self(x)[:, -count:].contiguous()
 
     def after_silu_mul(self, gate_up: Tensor) -> Tensor:
         return self(gate_up, is_gated=True)

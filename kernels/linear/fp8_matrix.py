@@ -1,10 +1,12 @@
 """FP8 (e4m3) matrices with their scales."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from .matrix import QuantizedMatrix
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
@@ -15,11 +17,30 @@ MIN_AMAX = 1e-20
 
 
 @dataclass(frozen=True)
-class Fp8Matrix:
-    """A leading axis, if there is one, is the expert."""
-
+class Fp8Matrix(QuantizedMatrix):
     values: Tensor  # [..., outputs, inputs]
     scales: Tensor  # float32 [..., groups or 1, outputs]; once compacted, one for each GROUP outputs
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def kind(self) -> Hashable:
+        return FP8
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.values, self.scales
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Fp8Matrix":
+        return Fp8Matrix(*tensors)
+
+    def followed_by(self, others: Sequence["Fp8Matrix"]) -> "Fp8Matrix":
+        parts = [self, *others]
+        groups = max(len(part.scales) for part in parts)
+        values = torch.cat([part.values.view(torch.uint8) for part in parts]).view(FP8)
+        return Fp8Matrix(values, torch.cat([part.scales.expand(groups, -1) for part in parts], 1))
 
     def __getitem__(self, outputs: slice | list[int]) -> "Fp8Matrix":
         return Fp8Matrix(self.values.view(torch.uint8)[outputs].view(FP8), self.scales[:, outputs].contiguous())
@@ -42,40 +63,8 @@ class Fp8Matrix:
         return self.values.float().mul_(scales).to(dtype)
 
 
-Matrix = Tensor | Fp8Matrix
-
-
-def concat_outputs(parts: Sequence[Matrix]) -> Matrix:
-    """Concatenates along the outputs. The result is FP8 only if all parts are."""
-    plain = [part for part in parts if isinstance(part, Tensor)]
-    # Concatenating meta tensors is slow, and their shape is not needed.
-    if len(parts) == 1 or (plain and plain[0].is_meta):
-        return parts[0]
-    if plain:
-        return torch.cat([as_dtype(part, plain[0].dtype) for part in parts])
-    narrow = [part for part in parts if isinstance(part, Fp8Matrix)]
-    groups = max(len(part.scales) for part in narrow)
-    values = torch.cat([part.values.view(torch.uint8) for part in narrow]).view(FP8)
-    return Fp8Matrix(values, torch.cat([part.scales.expand(groups, -1) for part in narrow], 1))
-
-
-def as_dtype(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    return matrix.dequantized(dtype) if isinstance(matrix, Fp8Matrix) else matrix
-
-
-def stack_experts(parts: Iterable[Matrix], count: int, dtype: torch.dtype) -> Matrix:
-    """Filled in place, since a second copy of a layer's experts may not fit."""
-    stack: Matrix | None = None
-    for index, part in enumerate(parts):
-        if stack is None and isinstance(part, Fp8Matrix):
-            stack = Fp8Matrix(*(each.new_empty(count, *each.shape) for each in (part.values, part.scales)))
-        if isinstance(stack, Fp8Matrix) and isinstance(part, Fp8Matrix) and part.scales.shape == stack.scales.shape[1:]:
-            stack.values[index], stack.scales[index] = part.values, part.scales
-        elif not (plain := as_dtype(part, dtype)).is_meta or stack is None:
-            stack = plain.new_empty(count, *plain.shape) if stack is None else as_dtype(stack, dtype)
-            stack[index] = plain
-    assert stack is not None
-    return stack.compacted() if isinstance(stack, Fp8Matrix) else stack
+# Activations, which FP8 GEMMs take quantized.
+Rows = Tensor | Fp8Matrix
 
 
 def layout_of(matrix: Fp8Matrix) -> dict[str, int]:

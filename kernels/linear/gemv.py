@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
-from .fp8_matrix import GROUP, Fp8Matrix, Matrix, layout_of
+from .fp8_matrix import GROUP, Fp8Matrix, layout_of
 
 _GROUP = tl.constexpr(GROUP)
 # Adjacent values in one thread's load.
@@ -90,14 +90,26 @@ def choose_blocks(columns: int, width: int) -> GemvBlocks:
     return GemvBlocks(1 if columns < 512 else 4, block_width, max(1, block_width // 1024))
 
 
-def gemv_triton(row: Matrix, matrix: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """[1, width] to [1, columns]. In FP8, `row` has as many groups as `matrix`."""
-    x, values, input_scales, scales = row, matrix, None, None
-    if isinstance(row, Fp8Matrix) and isinstance(matrix, Fp8Matrix):
-        x, values, input_scales, scales = row.values, matrix.values, row.scales, matrix.scales
-    assert isinstance(x, Tensor) and isinstance(values, Tensor)
+def gemv_triton(row: Tensor, matrix: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """[1, width] to [1, columns]."""
+    return _launch(row, None, matrix, None, bias, dtype, {"COLUMNS": len(matrix), "WIDTH": matrix.shape[1]})
+
+
+def fp8_gemv_triton(row: Fp8Matrix, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`row` has as many groups as `matrix`."""
+    return _launch(row.values, row.scales, matrix.values, matrix.scales, bias, dtype, layout_of(matrix))
+
+
+def _launch(
+    x: Tensor,
+    input_scales: Tensor | None,
+    values: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+    layout: dict[str, int],
+) -> Tensor:
     columns, width = values.shape
-    layout = layout_of(matrix) if isinstance(matrix, Fp8Matrix) else {"COLUMNS": columns, "WIDTH": width}
     blocks, out = choose_blocks(columns, width), x.new_empty(1, columns, dtype=dtype)
     _gemv[(triton.cdiv(columns, blocks.columns),)](
         x.contiguous(),

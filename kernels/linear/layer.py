@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,8 +12,6 @@ from ..dispatch import is_hopper
 from . import few_rows
 from .batch_invariant import invariant_matmul
 from .cpu_bf16 import Bf16Gemm
-from .fp8_layer import Fp8Linear
-from .fp8_matrix import Fp8Matrix, Matrix
 from .gemv import gemv_triton
 
 logger = logging.getLogger(__name__)
@@ -64,7 +63,17 @@ def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
-class Linear:
+class LinearLayer(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def last_outputs(self, x: Tensor, count: int) -> Tensor:
+        return self(x)[:, -count:].contiguous()
+
+    def after_silu_mul(self, gate_up: Tensor) -> Tensor:
+        return self(silu_mul(gate_up))
+
+
+class Linear(LinearLayer):
     """x @ weight.T + bias. On a CPU the weight is packed, so that a few rows cost about as much as one."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, is_invariant: bool = False) -> None:
@@ -82,11 +91,8 @@ class Linear:
 
     def last_outputs(self, x: Tensor, count: int) -> Tensor:
         if self.is_packed:
-            return self(x)[:, -count:].contiguous()
+            return super().last_outputs(x, count)
         return _gemm(x, self._weight[-count:], None if self._bias is None else self._bias[-count:])
-
-    def after_silu_mul(self, gate_up: Tensor) -> Tensor:
-        return self(silu_mul(gate_up))
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._bf16 is not None:
@@ -97,12 +103,3 @@ class Linear:
         if self.is_packed:
             return _packed_gemm(x, self._weight, self._bias)
         return _gemm(x, self._weight, self._bias)
-
-
-LinearLayer = Linear | Fp8Linear
-
-
-def make_linear(matrix: Matrix, bias: Tensor | None = None, is_invariant: bool = False) -> LinearLayer:
-    return (
-        Fp8Linear(matrix, bias, is_invariant) if isinstance(matrix, Fp8Matrix) else Linear(matrix, bias, is_invariant)
-    )

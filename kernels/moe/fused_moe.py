@@ -1,6 +1,7 @@
 """The fused MoE: all experts' MLPs as two grouped GEMMs. Only the routed experts' weights are read."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,8 @@ from torch import Tensor
 from .. import pdl
 from ..activation import activate
 from ..linear.batch_invariant import Blocks, fitted
-from ..linear.fp8_gemm import quantized_matmul_torch
-from ..linear.fp8_matrix import Fp8Matrix, Matrix
-from ..linear.layer import make_linear
+from ..linear.layer import Linear
+from ..linear.matrix import Matrix
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
 
@@ -34,37 +34,34 @@ class ExpertWeights(NamedTuple):
 
     @property
     def is_gated(self) -> bool:
-        up, down = (each.values if isinstance(each, Fp8Matrix) else each for each in self)
-        return up.shape[1] > down.shape[2]
+        return self.up.shape[1] > self.down.shape[2]
 
 
-def _each_expert(stack: Matrix) -> list[Matrix]:
-    return list(map(Fp8Matrix, stack.values, stack.scales) if isinstance(stack, Fp8Matrix) else stack)
+_Layers = Sequence[Callable[[Tensor], Tensor]]
+
+
+def experts_torch(ups: _Layers, downs: _Layers, is_gated: bool, hidden: Tensor, routing: Routing) -> Tensor:
+    """Each pair's weighted output, [rows, top_k, hidden]. Only the local experts' pairs are written."""
+    top_k = routing.weights.shape[1]
+    out = hidden.new_empty(len(hidden) * top_k, hidden.shape[1], dtype=torch.float32)
+    for up, down, count, listed in zip(ups, downs, routing.counts.tolist(), routing.pairs, strict=True):
+        if count:
+            pairs = listed[:count]
+            out[pairs] = down(activate(up(hidden[pairs // top_k]), is_gated)) * routing.weights.flatten()[pairs, None]
+    return out.view(len(hidden), top_k, -1)
 
 
 class PackedExperts:
     """The torch twin. It keeps each expert's weights in the CPU's fastest layout."""
 
-    def __init__(self, weights: ExpertWeights, dtype: torch.dtype, is_invariant: bool = False) -> None:
-        self._is_gated, self._dtype = weights.is_gated, dtype
-        self._ups = [
-            each if isinstance(each, Fp8Matrix) else make_linear(each, None, is_invariant)
-            for each in _each_expert(weights.up)
-        ]
-        self._downs = [make_linear(each, None, is_invariant) for each in _each_expert(weights.down)]
+    def __init__(self, weights: ExpertWeights, is_invariant: bool = False) -> None:
+        assert isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)
+        self._is_gated = weights.is_gated
+        self._ups = [Linear(each, None, is_invariant) for each in weights.up]
+        self._downs = [Linear(each, None, is_invariant) for each in weights.down]
 
-    def __call__(self, rows: Matrix, routing: Routing) -> Tensor:
-        """Each pair's weighted output, [rows, top_k, hidden]. Only the local experts' pairs are written."""
-        hidden = rows.dequantized(torch.float32) if isinstance(rows, Fp8Matrix) else rows
-        top_k = routing.weights.shape[1]
-        out = hidden.new_empty(len(hidden) * top_k, hidden.shape[1], dtype=torch.float32)
-        for up, down, count, listed in zip(self._ups, self._downs, routing.counts.tolist(), routing.pairs, strict=True):
-            if count:
-                pairs = listed[:count]
-                inputs = hidden[pairs // top_k]
-                inner = quantized_matmul_torch(inputs, up).to(self._dtype) if isinstance(up, Fp8Matrix) else up(inputs)
-                out[pairs] = down(activate(inner, self._is_gated)) * routing.weights.flatten()[pairs, None]
-        return out.view(len(hidden), top_k, -1)
+    def __call__(self, rows: Tensor, routing: Routing) -> Tensor:
+        return experts_torch(self._ups, self._downs, self._is_gated, rows, routing)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -123,9 +120,8 @@ def _choose_blocks(pairs_per_expert: float, is_first: bool, dtype: torch.dtype) 
     return next(both for limit, both in _BLOCKS.items() if pairs_per_expert <= limit)[not is_first]
 
 
-def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Matrix, routing: Routing) -> Tensor:
+def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Tensor, routing: Routing) -> Tensor:
     """`num_experts` counts those of all ranks."""
-    assert isinstance(rows, Tensor)
     num_pairs, top_k = routing.weights.numel(), routing.weights.shape[1]
     x = rows
     for matrices, is_first in zip(weights, (True, False), strict=True):

@@ -1,19 +1,39 @@
 """The fused MoE with FP8 GEMMs. Its rows come quantized, so that they can cross between ranks in FP8."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
-from ..linear.fp8_gemm import Fp8Blocks, quantize_groups, scale_offsets, scaled_gemm_tile
-from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, Matrix, layout_of
-from .fused_moe import ExpertWeights
+from ..linear.fp8_gemm import Fp8Blocks, quantize_groups, quantized_matmul_torch, scale_offsets, scaled_gemm_tile
+from ..linear.fp8_layer import Fp8Linear
+from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, layout_of
+from ..linear.matrix import Matrix
+from .fused_moe import ExpertWeights, experts_torch
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
 
 _GROUP = tl.constexpr(GROUP)
 _ACTIVATION_PAIRS = 8
+
+
+class Fp8Experts:
+    """The torch twin."""
+
+    def __init__(self, weights: ExpertWeights, dtype: torch.dtype, is_invariant: bool = False) -> None:
+        assert isinstance(weights.up, Fp8Matrix) and isinstance(weights.down, Fp8Matrix)
+        self._is_gated, self._dtype = weights.is_gated, dtype
+        self._ups = [partial(self._up, each) for each in weights.up.experts()]
+        self._downs = [Fp8Linear(each, None, is_invariant) for each in weights.down.experts()]
+
+    def _up(self, matrix: Fp8Matrix, x: Tensor) -> Tensor:
+        return quantized_matmul_torch(x, matrix).to(self._dtype)
+
+    def __call__(self, rows: Fp8Matrix, routing: Routing) -> Tensor:
+        return experts_torch(self._ups, self._downs, self._is_gated, rows.dequantized(torch.float32), routing)
 
 
 @triton.jit(do_not_specialize=["num_rows", "group_stride"])
@@ -161,12 +181,11 @@ def _activate(inner: Tensor, routing: Routing, num_experts: int, is_gated: bool)
 
 
 def fused_experts_fp8_triton(
-    weights: ExpertWeights, num_experts: int, dtype: torch.dtype, rows: Matrix, routing: Routing
+    weights: ExpertWeights, num_experts: int, dtype: torch.dtype, rows: Fp8Matrix, routing: Routing
 ) -> Tensor:
     """`num_experts` counts those of all ranks. `dtype` is that of the activations."""
-    assert isinstance(rows, Fp8Matrix) and isinstance(weights.up, Fp8Matrix)
     # The first GEMM's output is dead before the second begins, so they share their memory.
-    out = rows.values.new_empty(routing.weights.numel() * max(weights.up.values.shape[1:]), dtype=dtype)
+    out = rows.values.new_empty(routing.weights.numel() * max(weights.up.shape[1:]), dtype=dtype)
     inner = _gemm(rows, weights.up, routing, num_experts, out, is_first=True)
     activated = _activate(inner, routing, num_experts, weights.is_gated)
     return _gemm(activated, weights.down, routing, num_experts, out, is_first=False).view(*routing.weights.shape, -1)

@@ -27,7 +27,7 @@ class Indexer:
         self._norm = KeyNorm(*(weights.take(f"{prefix}.k_norm.{kind}", width)[order] for kind in KeyNorm._fields))
         # The published scores have a constant factor too, which changes no choice.
         pieces = [(f"{prefix}.weights_proj", heads, ALL)]
-        self._head_weights = MergedProjections(weights, pieces, hidden_size, may_be_fp8=False).linear()
+        self._head_weights = MergedProjections(weights, pieces, hidden_size, stays_quantized=False).linear()
 
     def fill_cache(
         self, hidden: Tensor, cache: LayerCache, batch: AttentionMetadata, queries: Tensor | None = None

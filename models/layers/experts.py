@@ -1,18 +1,14 @@
 """A rank's routed experts. Under DP+EP they serve every rank's rows, through the exchange. No row is dropped."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from ...kernels import dispatch
 from ...kernels.collectives.packed_rows import RowFormat, pack_rows
-from ...kernels.linear.fp8_gemm import quantize_rows
-from ...kernels.linear.fp8_matrix import FP8, Fp8Matrix, Matrix, as_dtype, concat_outputs, stack_experts
+from ...kernels.linear.fp8_matrix import Rows
+from ...kernels.linear.matrix import as_dtype, concat_outputs, stack_experts
 from ...kernels.moe.expert_gemv import SharedExpert, experts_gemv_triton, max_gemv_rows
-from ...kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
-from ...kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
+from ...kernels.moe.fused_moe import ExpertWeights
 from ...kernels.moe.pair_sums import ExpertOutputs, sum_pairs
 from ...kernels.moe.routing import Routing, list_pairs
 from ...kernels.trace import Operation
@@ -20,6 +16,7 @@ from ..parallel.exchange import MAX_EXCHANGED_ROWS
 from ..spec import ExpertSpec
 from ..weights.checkpoint import Weights
 from ..weights.stored import ALL
+from .quant_methods import method_of
 
 
 def _load_stacks(weights: Weights, prefix: str, spec: ExpertSpec, outer: int) -> ExpertWeights:
@@ -28,29 +25,26 @@ def _load_stacks(weights: Weights, prefix: str, spec: ExpertSpec, outer: int) ->
     own = [f"{prefix}.experts.{index}" for index in shard.experts(spec.count)]
     columns, take = shard.columns(width) if shard.ep_size == 1 else ALL, weights.take_matrix
     ups = (
-        concat_outputs([take(f"{at}.{name}.weight", width, outer, part=(columns,)) for name in up_names]) for at in own
+        concat_outputs([take(f"{at}.{name}.weight", width, outer, part=(columns,)) for name in up_names], weights.dtype)
+        for at in own
     )
     downs = (take(f"{at}.{down_name}.weight", outer, width, part=(ALL, columns)) for at in own)
     up, down = (stack_experts(each, len(own), weights.dtype) for each in (ups, downs))
-    if type(up) is not type(down):
+    if method_of(up) is not method_of(down):
         return ExpertWeights(as_dtype(up, weights.dtype), as_dtype(down, weights.dtype))
     return ExpertWeights(up, down)
-
-
-def _choose_kernels(weights: Weights, stacks: ExpertWeights, count: int) -> Callable[[Matrix, Routing], Tensor]:
-    if weights.device.type != "meta" and not dispatch.runs_triton(torch.empty(0, device=weights.device)):
-        return PackedExperts(stacks, weights.dtype, weights.parallel.is_invariant)
-    if isinstance(stacks.up, Fp8Matrix):
-        return partial(fused_experts_fp8_triton, stacks, count, weights.dtype)
-    return partial(fused_experts_triton, stacks, count)
 
 
 class RoutedExperts:
     def __init__(self, weights: Weights, prefix: str, spec: ExpertSpec, width: int) -> None:
         self._parallel, shard = weights.parallel, weights.parallel.shard
         stacks = _load_stacks(weights, prefix, spec, width)
-        self._kernels = _choose_kernels(weights, stacks, spec.count)
-        self._format = RowFormat(spec.per_token, width, FP8 if isinstance(stacks.up, Fp8Matrix) else weights.dtype)
+        self._method = method = method_of(stacks.up)
+        if weights.device.type == "meta" or dispatch.runs_triton(torch.empty(0, device=weights.device)):
+            self._kernels = method.experts_triton(stacks, spec.count, weights.dtype)
+        else:
+            self._kernels = method.experts_torch(stacks, weights.dtype, weights.parallel.is_invariant)
+        self._format = RowFormat(spec.per_token, width, method.expert_rows_dtype(weights.dtype))
         self._by_rank = tuple(shard.experts(spec.count, rank) for rank in range(shard.ep_size))
         self._local = shard.experts(spec.count)
         is_tuned = dispatch.is_hopper(weights.device) and not (weights.parallel.is_invariant or shard.exchanges_rows)
@@ -70,7 +64,7 @@ class RoutedExperts:
         """This rank's term of the result, which the TP ranks then sum. `ep_rows` is the most rows of any DP group."""
         if self._gemv_stacks and len(hidden) <= self._gemv_rows:
             return experts_gemv_triton(self._gemv_stacks, hidden, routing, self._local, shared)
-        rows = quantize_rows(hidden) if self._format.dtype == FP8 else hidden
+        rows = self._method.expert_rows(hidden)
         if not self._parallel.shard.exchanges_rows:
             return sum_pairs(torch.empty_like(hidden), self._run(rows, routing))
         # TP ranks hold the same rows, so each dispatches an equal part of them and leaves the rest zero.
@@ -83,10 +77,10 @@ class RoutedExperts:
             self._exchange(rows, routing, range(first, min(first + len(chunk), len(hidden))), chunk)
         return out[: len(hidden)]
 
-    def _run(self, rows: Matrix, routing: Routing) -> ExpertOutputs:
+    def _run(self, rows: Rows, routing: Routing) -> ExpertOutputs:
         return ExpertOutputs(self._kernels(rows, routing), routing.topk_ids, self._local)
 
-    def _exchange(self, rows: Matrix, routing: Routing, own_rows: range, out: Tensor) -> None:
+    def _exchange(self, rows: Rows, routing: Routing, own_rows: range, out: Tensor) -> None:
         trace, exchange = self._parallel.trace, self._parallel.exchange
         sent = exchange.send_buffer(len(out), self._format, out.device)
         pack_rows(trace.tag, rows, routing, own_rows, sent)

@@ -43,7 +43,7 @@ class MLAttention:
         # The config's epsilon, as in vLLM and SGLang. transformers fixes this one and the queries' at 1e-6.
         norm_weight = take_norm(weights, f"{prefix}.kv_a_layernorm", latent.rank, 0, latent.latent_scale)
         self._latent_norm = LatentNorm(norm_weight, spec.norm_eps)
-        # Never in FP8: once absorbed, its scales would lie along the summed axis.
+        # Never quantized: once absorbed, its scales would lie along the summed axis.
         name, width = f"{prefix}.kv_b_proj.weight", plain + latent.value_dim
         rows = weights.take(name, heads * width, latent.rank, part=(shard.heads(heads, width),))
         expansion = rows.unflatten(0, (self._num_heads, -1))

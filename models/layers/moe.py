@@ -63,7 +63,7 @@ class MoE:
         )
         if layout.shared_gate:
             pieces = [(f"{prefix}.{layout.shared_gate}", 1, ALL)]
-            self._shared_gate = MergedProjections(weights, pieces, width, may_be_fp8=False).linear()
+            self._shared_gate = MergedProjections(weights, pieces, width, stays_quantized=False).linear()
         shared = self._shared.as_shared_expert(self._shared_gate) if self._shared and not spec.latent_width else None
         self._fused_shared = shared if shared and self._experts.can_fuse(shared) else None
 

@@ -47,7 +47,7 @@ def _load_inputs(weights: Weights, prefix: str, spec: RecurrentSpec, width: int)
         gate_outputs = [row for at in (members, 0) for row in in_each_head(range(members), groups, 2 * members, at)]
     return (
         MergedProjections(weights, pieces, width, spec.has_bias).linear(outputs),
-        MergedProjections(weights, gates, width, spec.has_bias, may_be_fp8=False).linear(gate_outputs),
+        MergedProjections(weights, gates, width, spec.has_bias, stays_quantized=False).linear(gate_outputs),
     )
 
 

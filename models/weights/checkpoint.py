@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ...kernels.linear.fp8_matrix import GROUP, Matrix
+from ...kernels.linear.fp8_matrix import GROUP
+from ...kernels.linear.matrix import Matrix
 from ..errors import StartupError
 from ..parallel.sharding import Shard
 from ..parallel.state import ParallelState

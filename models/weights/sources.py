@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.linear import fp8_gemm
-from ...kernels.linear.fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix, Matrix, as_dtype
+from ...kernels.linear.fp8_matrix import FP8, GROUP, LARGEST, Fp8Matrix
+from ...kernels.linear.matrix import Matrix, as_dtype
 from ..errors import StartupError
 from ..parallel.state import ParallelState
 from .checkpoint import ADVICE, FLOAT_TYPES, Checkpoint, RandomWeights, WeightRead, Weights

@@ -8,7 +8,8 @@ import torch
 from outrider.kernels.collectives import all_reduce, barrier, routed_reads
 from outrider.kernels.collectives.packed_rows import PackedRows, RowFormat, pack_rows_torch, pack_rows_triton
 from outrider.kernels.linear.fp8_gemm import quantize_rows_torch
-from outrider.kernels.linear.fp8_matrix import FP8, as_dtype, stack_experts
+from outrider.kernels.linear.fp8_matrix import FP8
+from outrider.kernels.linear.matrix import as_dtype, stack_experts
 from outrider.kernels.moe.fused_moe import ExpertWeights, fused_experts_triton
 from outrider.kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
 from outrider.kernels.moe.pair_sums import sum_pairs_triton

@@ -11,10 +11,11 @@ from outrider.kernels.linear.fp8_gemm import (
     quantize_rows_triton,
 )
 from outrider.kernels.linear.fp8_layer import Fp8Linear, cublas_works
-from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix, concat_outputs, stack_experts
+from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
 from outrider.kernels.linear.fp8_per_token import quantize_tokens_torch, quantize_tokens_triton
+from outrider.kernels.linear.matrix import concat_outputs, stack_experts
 from outrider.kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
-from outrider.kernels.moe.fused_moe_fp8 import fused_experts_fp8_triton
+from outrider.kernels.moe.fused_moe_fp8 import Fp8Experts, fused_experts_fp8_triton
 from outrider.kernels.moe.routing import RoutingRule
 from tests.support.tensors import DTYPES, ON_GPU, assert_close, randn, routed, summed
 
@@ -103,9 +104,9 @@ def test_experts_in_fp8_and_in_16_bits(is_gated):
         return summed(fused_experts_fp8_triton(weights, 3, DTYPE, quantize_rows_triton(rows), routing), routing)
 
     ours, exact = in_fp8(hidden, routes), summed(fused_experts_triton(wide, 3, hidden, routes), routes)
-    assert error_share(ours, summed(PackedExperts(weights, DTYPE)(quantize_rows_torch(hidden), routes), routes)) < 0.02
+    assert error_share(ours, summed(Fp8Experts(weights, DTYPE)(quantize_rows_torch(hidden), routes), routes)) < 0.02
     assert_close(in_fp8(hidden[:2], few), ours[:2])
-    assert error_share(exact, summed(PackedExperts(wide, DTYPE)(hidden, routes), routes)) < 0.01
+    assert error_share(exact, summed(PackedExperts(wide)(hidden, routes), routes)) < 0.01
     assert error_share(ours, exact) < 0.08
 
 
@@ -126,6 +127,8 @@ def test_an_expert_gives_a_row_the_bits_of_a_dense_mlp_in_every_batch():
 def test_matrices_of_several_forms_keep_their_values_together():
     parts = [fp8_matrix(128, 256, "block"), fp8_matrix(128, 256, "channel", 3), randn(128, 256)]
     values = [*(each.dequantized(torch.float32) for each in parts[:2]), parts[2]]
-    assert torch.equal(concat_outputs(parts[:2])[[200, 3]].dequantized(torch.float32), torch.cat(values)[[200, 3]])
-    assert torch.equal(concat_outputs(parts), torch.cat(values))
+    assert torch.equal(
+        concat_outputs(parts[:2], DTYPE)[[200, 3]].dequantized(torch.float32), torch.cat(values)[[200, 3]]
+    )
+    assert torch.equal(concat_outputs(parts, torch.float32), torch.cat(values))
     assert torch.equal(stack_experts(parts, 3, torch.float32), torch.stack(values))

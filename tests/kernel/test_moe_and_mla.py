@@ -69,7 +69,7 @@ def test_experts_with_no_rows_and_with_several_tiles(dtype, rows):
     routes = routed(logits / 4, RoutingRule(2, True, 1, 1, True, 1.0), logits[0] / 9)
     hidden = randn(rows, hidden_size, dtype=dtype, seed=2)
     ours = summed(fused_experts_triton(weights, 5, hidden, routes), routes, sum_pairs=sum_pairs_triton)
-    assert_close(ours, summed(PackedExperts(weights, dtype)(hidden, routes), routes).to(dtype))
+    assert_close(ours, summed(PackedExperts(weights)(hidden, routes), routes).to(dtype))
 
 
 @pytest.mark.parametrize("skew", [0, 9], ids=["even", "more tiles than programs"])
@@ -86,7 +86,7 @@ def test_the_parts_of_ranks_that_share_the_experts_add_up(skew):
         # What another rank's pairs hold must never be read.
         pairs[(routes.topk_ids < local.start) | (routes.topk_ids >= local.stop)] = torch.nan
         total += summed(pairs, routes, local, sum_pairs_triton)
-    assert_close(total, summed(PackedExperts(weights, torch.float32)(hidden, routes), routes))
+    assert_close(total, summed(PackedExperts(weights)(hidden, routes), routes))
 
 
 @pytest.mark.parametrize("route", [route_triton, route_torch])

@@ -92,8 +92,7 @@ def unrounded(monkeypatch, products):
     def unchanged(x, is_gated=False):
         return Fp8Matrix(silu_mul(x) if is_gated else x, torch.ones(1, len(x)))
 
-    monkeypatch.setattr(experts, "quantize_rows", unchanged)
-    for name in ("quantize_rows_torch", "quantize_tokens_torch"):
+    for name in ("quantize_rows", "quantize_rows_torch", "quantize_tokens_torch"):
         monkeypatch.setattr(fp8_kernels, name, unchanged)
     return products
 

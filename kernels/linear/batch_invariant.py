@@ -42,7 +42,7 @@ _MIN_SHARED_BYTES = 99 * 1024
 
 
 @cache
-def _shared_bytes(device: torch.device) -> int:
+def shared_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return _MIN_SHARED_BYTES
     properties: Any = torch.cuda.get_device_properties(device)
@@ -60,7 +60,7 @@ def _choose_blocks(rows: int, columns: int, like: Tensor) -> Blocks:
 def fitted(blocks: Blocks, like: Tensor, num_matrices: int = 1) -> Blocks:
     """With no more stages than the GPU's shared memory holds."""
     stage_bytes = (blocks.rows + num_matrices * blocks.columns) * blocks.width * like.element_size()
-    return blocks._replace(stages=min(blocks.stages, _shared_bytes(like.device) // stage_bytes))
+    return blocks._replace(stages=min(blocks.stages, shared_bytes(like.device) // stage_bytes))
 
 
 def invariant_matmul_torch(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -12,8 +12,11 @@ from ...kernels.linear.fp8_layer import Fp8Linear
 from ...kernels.linear.fp8_matrix import FP8, Fp8Matrix, Rows
 from ...kernels.linear.layer import Linear, LinearLayer
 from ...kernels.linear.matrix import Matrix
+from ...kernels.linear.weight_only.layer import WeightOnlyLinear
+from ...kernels.linear.weight_only.matrix import WeightOnlyMatrix
 from ...kernels.moe.fused_moe import ExpertWeights, PackedExperts, fused_experts_triton
 from ...kernels.moe.fused_moe_fp8 import Fp8Experts, fused_experts_fp8_triton
+from ...kernels.moe.fused_moe_weight_only import weight_only_experts_torch, weight_only_experts_triton
 from ...kernels.moe.routing import Routing
 
 # From the rows that `expert_rows` gives, to each pair's weighted output.
@@ -66,7 +69,24 @@ class Fp8Method(QuantMethod):
         return FP8
 
 
-_METHODS: dict[type, QuantMethod] = {Tensor: UnquantizedMethod(), Fp8Matrix: Fp8Method()}
+class WeightOnlyMethod(QuantMethod):
+    """16-bit GEMMs, with weights that stay packed in 4 or 8 bits."""
+
+    def linear(self, matrix: WeightOnlyMatrix, bias: Tensor | None, is_invariant: bool) -> LinearLayer:
+        return WeightOnlyLinear(matrix, bias, is_invariant)
+
+    def experts_triton(self, stacks: ExpertWeights, num_experts: int, dtype: torch.dtype) -> ExpertKernels:
+        return partial(weight_only_experts_triton, stacks, num_experts)
+
+    def experts_torch(self, stacks: ExpertWeights, dtype: torch.dtype, is_invariant: bool) -> ExpertKernels:
+        return partial(weight_only_experts_torch, stacks)
+
+
+_METHODS: dict[type, QuantMethod] = {
+    Tensor: UnquantizedMethod(),
+    Fp8Matrix: Fp8Method(),
+    WeightOnlyMatrix: WeightOnlyMethod(),
+}
 
 
 def method_of(matrix: Matrix) -> QuantMethod:

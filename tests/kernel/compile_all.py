@@ -28,12 +28,15 @@ from outrider.kernels.inputs import head_rows
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs
 from outrider.kernels.linear import batch_invariant, few_rows, fp8_gemm, fp8_per_token, gemv
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
+from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.moe import expert_gemv, fused_moe, fused_moe_fp8, pair_sums, routing
+from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_triton
 from outrider.kernels.recurrent import convolution, scan, state_runs
 from outrider.kernels.sampling.rejection_sample import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
 from tests.support.tensors import DEVICE, attend, ints, paged_batch, poisoned_cache, randn, routed, summed
 from tests.support.verifying import Verifying, make_new_request
+from tests.support.weight_only import random_codes, random_experts
 
 # On Hopper, Triton's code for it can read beyond shared memory.
 FAULTING_WGMMA = re.compile(r"wgmma\S+m64n8k8\.f32\.tf32")
@@ -119,6 +122,20 @@ def launch_few_rows():
     expert_gemv.experts_gemv_triton(experts, x[:1], routed(randn(1, 8), RULE), range(8), shared)
 
 
+def launch_weight_only():
+    for name, dtype, sizes in [
+        ("int4", torch.bfloat16, (1, 4, 16, 32, 64, 300)),
+        ("int4-32-zero-points", torch.float16, (1, 300)),
+        *((name, torch.bfloat16, (4, 300)) for name in ("nvfp4", "mxfp4", "fp8")),
+    ]:
+        matrix = random_codes(name, 256, 14336).packed(dtype)
+        for rows in sizes:
+            WeightOnlyLinear(matrix, randn(256, dtype=dtype))(randn(rows, 14336, dtype=dtype))
+        experts = random_experts(name, 8, 512, 320, dtype)[0]
+        for rows in {sizes[-1], *sizes[2::2]}:
+            weight_only_experts_triton(experts, 8, randn(rows, 512, dtype=dtype), routed(randn(rows, 8), RULE))
+
+
 def launch_fp8():
     fp8_per_token.quantize_tokens_triton(randn(4, 28672).bfloat16(), is_gated=True)
     for groups, rows in ((4, 1), (1, 40), (4, 200)):
@@ -196,13 +213,14 @@ def main():
     def compile_only(self, *args, grid, warmup, **options):
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
         assert not FAULTING_WGMMA.search(kernel.asm["ptx"]), f"{kernel.name} has a TF32 product only 8 wide"
+        assert kernel.name != "_int4_gemv" or ".ftz" not in kernel.asm["ptx"], "the GEMV's subnormal codes become 0"
         needs.append((kernel.name, kernel.metadata.shared, spilled_bytes(kernel.asm["cubin"])))
 
     JITFunction.run = compile_only
     refuse_dropped_loop_variables()
     dispatch.runs_triton = lambda _: True
     pdl.has_pdl = lambda _: int(sys.argv[1]) >= 90
-    batch_invariant._shared_bytes = lambda _: int(sys.argv[3]) * 1024
+    batch_invariant.shared_bytes = lambda _: int(sys.argv[3]) * 1024
     pdl._nothing[(1,)]()
     for dtype in (torch.bfloat16, torch.float32):
         launch_layers(dtype)
@@ -211,6 +229,7 @@ def main():
     # Before Ada, no GPU has FP8.
     if int(sys.argv[1]) > 80:
         launch_fp8()
+    launch_weight_only()
     launch_few_rows()
     launch_exchange()
     launch_sampling(getattr(torch, sys.argv[2]))

@@ -1,0 +1,136 @@
+"""The kernels for packed weights. `tests/model/test_four_bits.py` holds `Codes` against the formats' libraries."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from outrider.kernels import dispatch
+from outrider.kernels.linear.matrix import as_dtype, concat_outputs
+from outrider.kernels.linear.weight_only import gemm
+from outrider.kernels.linear.weight_only.chunks import load_chunk, words_in_row
+from outrider.kernels.linear.weight_only.gemv import GemvTiling, int4_gemv_triton
+from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
+from outrider.kernels.moe.fused_moe import PackedExperts
+from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_torch, weight_only_experts_triton
+from outrider.kernels.moe.routing import Routing, RoutingRule
+from tests.support.tensors import DEVICE, DTYPES, ON_GPU, assert_close, randn, routed, summed
+from tests.support.weight_only import FORMS, random_codes, random_experts
+
+each_form = pytest.mark.parametrize("name", FORMS)
+each_dtype = pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def on_triton(monkeypatch):
+    monkeypatch.setattr(dispatch, "runs_triton", lambda _: True)
+
+
+def product(x, codes, bias):
+    return (x.float() @ codes.dequantized(torch.float32).T + bias).to(x.dtype)
+
+
+@each_form
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_packing_loses_nothing_and_has_the_planned_size(name, dtype):
+    codes = random_codes(name, 5, 160)
+    matrix = codes.packed(dtype)
+    assert torch.equal(matrix.dequantized(torch.float32), codes.dequantized(torch.float32))
+    assert sum(each.nbytes for each in matrix.tensors) == matrix.format.size_bytes(5, 160)
+
+
+@triton.jit
+def _first_chunk(
+    words,
+    scales,
+    out,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
+):
+    columns = tl.arange(0, COLUMNS)[:, None]
+    lines = words + columns * words_in_row(WIDTH, ENCODING)
+    weights = load_chunk(lines, scales + columns, 0, COLUMNS, out.dtype.element_ty, ENCODING, GROUP_SIZE, SCALE_BITS)
+    tl.store(out + columns * WIDTH + tl.arange(0, WIDTH)[None, :], weights)
+
+
+@each_form
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_chunk_becomes_the_dequantized_weights(name, dtype):
+    """The interpreter has no bfloat16 product, but it can run this conversion."""
+    codes = random_codes(name, 64, 128)._replace(output_scales=None)
+    matrix, out = codes.packed(dtype), torch.empty(64, 128, dtype=dtype, device=DEVICE)
+    _first_chunk[(1,)](matrix.words, matrix.scales, out, **matrix.layout)
+    # The interpreter rounds to bfloat16 towards zero.
+    last_bit = 2**-7 if dtype == torch.bfloat16 and not ON_GPU else 0
+    torch.testing.assert_close(out, codes.dequantized(dtype), atol=0, rtol=last_bit)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("name", "rows", "inputs"),
+    [
+        *((name, 1, 672) for name in FORMS if "int4" in name),
+        *((name, *sizes) for name in ("int4-32", "nvfp4", "fp8") for sizes in ((7, 672), (20, 992))),
+        ("mxfp4", 1, 512),
+        ("int4-zero-points", 130, 160),
+    ],
+)
+def test_each_kernel_equals_a_product_with_the_dequantized_weights(name, dtype, rows, inputs):
+    codes, x, bias = random_codes(name, 70, inputs), randn(rows, inputs, dtype=dtype), randn(70, dtype=dtype, seed=1)
+    matrix = codes.packed(dtype)
+    assert_close(WeightOnlyLinear(matrix, bias)(x), expected := product(x, codes, bias))
+    assert_close(gemm.weight_only_matmul_torch(x, matrix, bias), expected)
+    assert (gemm.count_splits(rows, matrix, gemm.choose_tiling(rows)) > 1) == (inputs == 992)
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [1e-3, 1, 1e3])
+def test_a_gemv_loops_over_a_wide_row_of_any_size(dtype, size):
+    codes, x = random_codes("int4-zero-points", 9, 2336), randn(1, 2336, dtype=dtype) * size
+    ours = int4_gemv_triton(x, codes.packed(dtype), None, GemvTiling(warps=1))
+    assert_close(ours / size, product(x, codes, 0) / size)
+
+
+@each_dtype
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+def test_a_row_has_the_same_bits_in_every_batch(name, dtype):
+    layer = WeightOnlyLinear(random_codes(name, 64, 1024).packed(dtype), is_invariant=True)
+    # The interpreter's BLAS orders its sums by the tile's shape, so there all batches take one tiling.
+    *sizes, most = (1, 8, 20, 64, 200) if ON_GPU else (1, 8, 16)
+    whole = layer(x := randn(most, 1024, dtype=dtype))
+    for rows in sizes:
+        assert torch.equal(layer(x[:rows]), whole[:rows]), rows
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("name", "is_gated", "rows"),
+    [
+        ("int4-32-zero-points", True, 3),
+        ("nvfp4", True, 30),
+        ("nvfp4", False, 3),
+        ("mxfp4", True, 70),
+        ("fp8", False, 3),
+    ],
+)
+def test_experts_equal_those_with_dequantized_weights(name, is_gated, rows, dtype):
+    local, rule = range(1, 4), RoutingRule(2, False, 1, 1, True, 1.0)
+    packed, wide = random_experts(name, len(local), 160, 96, dtype, is_gated)
+    # As after an exchange, the rows lie apart.
+    x, routing = randn(rows, 192, dtype=dtype)[:, :160], routed(randn(rows, 5), rule, local=local)
+    pairs = PackedExperts(wide)(x.cpu().float(), Routing(*(each.cpu() for each in routing)))
+    expected = summed(pairs.to(DEVICE), routing, local).to(dtype)
+    assert_close(summed(weight_only_experts_triton(packed, 5, x, routing), routing, local), expected)
+    assert_close(summed(weight_only_experts_torch(packed, x, routing), routing, local).to(dtype), expected)
+
+
+@pytest.mark.parametrize(("names", "stays_packed"), [(("nvfp4", "nvfp4"), True), (("int4", "int4-32"), False)])
+def test_merged_and_reordered_outputs_keep_their_values(names, stays_packed):
+    parts = [random_codes(name, 6 + seed, 160, seed) for seed, name in enumerate(names)]
+    merged = concat_outputs([each.packed(torch.float16) for each in parts], torch.float32)[[9, 2, 12]]
+    assert isinstance(merged, torch.Tensor) != stays_packed
+    expected = torch.cat([each.dequantized(torch.float32) for each in parts])[[9, 2, 12]]
+    assert torch.equal(as_dtype(merged, torch.float32), expected)

@@ -22,7 +22,7 @@ from .transfer import TransferOptions
 from .validation.paths import AbsolutePath, NameOrPath, local_path
 from .validation.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
 from .validation.schema import FieldError, OptionSchema, Schema
-from .vllm_names import HINTS, TUNING, UNSUPPORTED_OPTIONS, VLLM_SWITCHES
+from .vllm_names import HINTS, QUANT_METHODS, TUNING, UNSUPPORTED_OPTIONS, VLLM_SWITCHES
 from .vllm_options import normalize_vllm_options, with_negations_applied
 
 # The `max_model_len` that stands for "auto", as in vLLM.
@@ -59,13 +59,10 @@ def _unquantised(dtype: Any) -> Any:
     return dtype
 
 
-def _only_fp8(method: Any) -> Any:
-    if method not in ("fp8", "compressed-tensors"):
-        raise ValueError(
-            f"Input should be 'fp8' or 'compressed-tensors', and is {method!r:.40}. "
-            "No quantised format but FP8 is supported."
-        )
-    return method
+def _known_quantization(name: str) -> str:
+    if name not in QUANT_METHODS:
+        raise ValueError(f"{name!r:.40} is not supported. Use one of {', '.join(QUANT_METHODS)}.")
+    return name
 
 
 class StructuredOutputsOptions(OptionSchema):
@@ -127,8 +124,8 @@ class Options(OptionSchema):
     kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float16"], BeforeValidator(_unquantised)] = Field(
         "auto", description="the cache has the model's dtype, so this also sets a dtype that is auto"
     )
-    quantization: Annotated[Literal["fp8", "compressed-tensors"], BeforeValidator(_only_fp8)] | None = Field(
-        None, description="fp8 quantises a 16-bit checkpoint at start-up; an FP8 one is recognised without this"
+    quantization: Annotated[str, AfterValidator(_known_quantization)] | None = Field(
+        None, description="fp8 quantises a 16-bit checkpoint at start-up; a quantised one is recognised without this"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer, on one host")

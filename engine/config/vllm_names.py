@@ -109,3 +109,14 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "nnodes": (1,),
     "response_role": ("assistant",),
 }
+
+# The values of `quantization`, and the `quant_method`s that a checkpoint may have under each. vLLM's other names for a
+# method choose its kernel.
+QUANT_METHODS = {
+    "fp8": ("fp8",),
+    "compressed-tensors": ("compressed-tensors",),
+    **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
+    **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), ("gptq",)),
+    "moe_wna16": ("awq", "gptq"),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
+}

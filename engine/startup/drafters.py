@@ -22,7 +22,7 @@ from ..config.speculation import BUILT_IN_METHODS, SpeculativeOptions
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
 from .hub import fetch_checkpoint, fetch_config, fetch_description, read_json
-from .sources import fetch_weights, read_model, reading_config_of
+from .sources import fetch_weights, read_model, reading_config_of, with_modelopt_settings
 
 _META = (torch.float32, torch.device("meta"))
 
@@ -105,6 +105,7 @@ def _eagle_head(
     settings, weights = read_json(folder / "config.json"), _head_weights(options, speculation, folder)
     tensors = Checkpoint(weights, *_META).names if weights else ()
     with reading_config_of(str(speculation.model)):
+        settings = with_modelopt_settings(settings, folder)
         return HeadSource(
             (describe_eagle if method == "eagle" else describe_eagle3)(settings, tensors, target), weights
         )

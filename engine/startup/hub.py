@@ -22,14 +22,14 @@ from ..config.commits import Commits
 from ..config.options import Options
 from .download_progress import progress_bar_for
 
+MODELOPT_FILE = "hf_quant_config.json"
 # In offline mode, the cache must hold every requested file. So these lists name only what is read.
+_CONFIG_FILES = ["config.json", "generation_config.json", MODELOPT_FILE]
 _DESCRIPTION_FILES = [
-    *("config.json", "generation_config.json", INDEX_FILE),
+    *(*_CONFIG_FILES, INDEX_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
-MODELOPT_FILE = "hf_quant_config.json"
-_CONFIG_FILES = ["config.json", "generation_config.json"]
 _VOCABULARY_FILES = ["vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"]
 _REMOTE_CODE_FILES = ["*.py", "*.json", "*.txt"]
 _IN_SUBFOLDERS = "*/*"
@@ -78,14 +78,12 @@ def tokenizer_paths(folder: Path, has_code: bool) -> list[Path]:
     """The files there that a tokenizer may read."""
     patterns = [*_DESCRIPTION_FILES, "tokenizer.*.json", *_VOCABULARY_FILES, *(_REMOTE_CODE_FILES if has_code else ())]
     paths = {path for pattern in patterns for path in folder.glob(pattern)}
-    return sorted(path for path in paths if path.is_file() and path.name != INDEX_FILE)
+    return sorted(path for path in paths if path.is_file() and path.name not in (INDEX_FILE, MODELOPT_FILE))
 
 
 def fetch_config(name: str, revision: str | None, download_dir: str | None) -> Path:
     """A local folder with the model's config files, which is all that a dry run reads."""
-    # A start does not fetch ModelOpt's file, so an offline cache may lack it.
-    patterns = _CONFIG_FILES if constants.HF_HUB_OFFLINE else [*_CONFIG_FILES, MODELOPT_FILE]
-    return fetch(name, revision, download_dir, patterns)
+    return fetch(name, revision, download_dir, _CONFIG_FILES)
 
 
 def fetch_checkpoint(

@@ -4,7 +4,6 @@
 """
 
 import logging
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,15 +14,16 @@ import torch
 from ...models.errors import StartupError
 from ...models.parallel.sharding import check_sharding
 from ...models.spec import ModelSpec
-from ...models.weights.quantization import QuantizationSpec
+from ...models.weights.quantization import FP8_AT_START_UP
 from ..config.capture import describe_capture
 from ..config.engine_config import DEFAULT_NUM_SEQS, EngineConfig, ModelSource
 from ..config.options import AUTO_LEN, Options
 from ..config.parallel import TARGET, ActorId
 from ..config.validation.problems import Problems
+from ..config.vllm_names import QUANT_METHODS
 from .drafters import ResolvedDrafter, resolve_drafter
 from .generation_config import read_generation_defaults
-from .hub import MODELOPT_FILE, read_json
+from .hub import read_json
 from .memory_estimate import Hardware, MemoryEstimate
 from .sources import read_model
 
@@ -40,10 +40,7 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     Problems go into `problems`. It returns None if the memory cannot be estimated. With max_model_len "auto", the
     length is the model's limit.
     """
-    read, has_known_format = None, False
-    with problems.recording():
-        _check_modelopt(options, folder)
-        has_known_format = True
+    read = None
     with problems.recording():
         read = read_model(options, options.model, folder, options.hf_overrides)
     with problems.recording():
@@ -62,9 +59,11 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     with problems.recording():
         drafter = _outline_drafter(options, target, can_shard)
     specs = [spec, drafter.head and drafter.head.spec.blocks, drafter.draft and drafter.draft.spec]
-    if any(each and each.quantization for each in specs) and not (hardware.has_fp8_gemm and dtype != "float32"):
-        logger.warning("FP8 weights are widened to %s: they save memory and time only on Hopper, in 16 bits.", dtype)
-    if not (can_shard and has_known_format):
+    encodings = {name for each in specs if each and each.quantization for name in each.quantization.encodings}
+    if encodings and not (on_gpu and dtype != "float32"):
+        names = " and ".join(sorted(map(str.upper, encodings)))
+        logger.warning("%s weights are widened to %s: they stay packed only on a GPU, in 16 bits.", names, dtype)
+    if not can_shard:
         return None
     max_batch_rows = options.max_num_batched_tokens or (8192 if on_gpu else 1024)
     run_ahead = on_gpu if options.async_scheduling is None else options.async_scheduling
@@ -111,19 +110,6 @@ def with_fitting_length(config: EngineConfig, hardware: Hardware) -> EngineConfi
     return config.with_max_len(MemoryEstimate(config, hardware).longest_fit())
 
 
-def _check_modelopt(options: Options, folder: Path) -> None:
-    """ModelOpt may declare its quantization only in a file of its own."""
-    if options.load_format == "dummy" or not os.path.isfile(path := folder / MODELOPT_FILE):
-        return
-    settings = read_json(path).get("quantization")
-    if isinstance(settings, dict) and "quantization_config" not in read_json(folder / "config.json"):  # noqa: SIM102
-        if method := settings.get("quant_algo"):
-            raise StartupError(
-                f"{options.model}: it is quantised by NVIDIA's modelopt, to {method!r}, which is not supported. "
-                "Use an unquantised checkpoint, or one whose quant_method is 'fp8' or 'compressed-tensors'."
-            )
-
-
 def _max_len(options: Options, spec: ModelSpec, problems: Problems) -> int:
     requested = options.max_model_len or AUTO_LEN
     if requested > spec.max_positions and "hf_overrides" not in problems.dropped:
@@ -135,14 +121,22 @@ def _max_len(options: Options, spec: ModelSpec, problems: Problems) -> int:
 
 
 def _with_quantization(options: Options, spec: ModelSpec, problems: Problems) -> ModelSpec:
-    if spec.quantization or not options.quantization:
+    requested, stored = options.quantization, spec.quantization
+    if not requested:
         return spec
-    if options.quantization != "fp8":
+    if stored is None:
+        if requested != "fp8":
+            problems.add(
+                f"quantization is {requested!r}, but {options.model} is unquantised. Remove it, or set it to 'fp8' to "
+                "quantise at start-up."
+            )
+        return replace(spec, quantization=FP8_AT_START_UP)
+    if stored.method not in QUANT_METHODS[requested] and stored.encodings != [requested]:
         problems.add(
-            f"quantization is {options.quantization!r}, but {options.model} is unquantised. Remove it, or set it to "
-            "'fp8' to quantise at start-up."
+            f"quantization is {requested!r}, but {options.model} is quantised by the quant_method {stored.method!r}. "
+            "Remove it."
         )
-    return replace(spec, quantization=QuantizationSpec(None, is_stored=False))
+    return spec
 
 
 def _check_layout(options: Options, spec: ModelSpec, problems: Problems) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..errors import StartupError
 from ..spec import ModelSpec
+from ..weights.quantization import MIN_GROUP_SIZE
 
 
 def _even_part(size: int, index: int, count: int) -> slice:
@@ -54,25 +55,55 @@ class Shard(NamedTuple):
 UNSHARDED = Shard()
 
 
-def _straddled_blocks(spec: ModelSpec, shard: Shard) -> list[str]:
+def _mlp_and_recurrent_widths(spec: ModelSpec, shard: Shard) -> dict[str, int]:
+    """Those that TP shares out as the inputs of a row-parallel layer."""
+    widths = {"dense layers": spec.intermediate_size} if spec.sublayers("dense") else {}
+    if own := spec.recurrent:
+        widths["recurrent values"] = own.num_heads * own.value_dim
+    if experts := spec.experts:
+        widths |= {"experts": experts.width if shard.ep_size == 1 else 0, "shared experts": experts.shared_width}
+    return widths
+
+
+def _straddled_blocks(spec: ModelSpec, shard: Shard, block: tuple[int, int]) -> list[str]:
     """The weights whose FP8 blocks would straddle two ranks."""
-    if not (spec.quantization and spec.quantization.block) or shard.tp_size == 1:
-        return []
-    (rows, columns), held, experts = spec.quantization.block, shard.local_spec(spec), spec.experts
+    (rows, columns), held = block, shard.local_spec(spec)
     if latent := spec.latent:
         by_head = {"queries": (latent.plain_dim + spec.head_dim, rows), "attention output": (latent.value_dim, columns)}
         by_head["keys and values"] = (latent.plain_dim + latent.value_dim, rows)
     else:
         by_head = {"queries": (spec.head_dim, rows), "attention output": (spec.head_dim, columns)}
-    cut = [name for name, (width, block) in by_head.items() if held.num_heads * width % block]
+    cut = [name for name, (width, size) in by_head.items() if held.num_heads * width % size]
     if spec.num_kv_heads > 1 and held.num_kv_heads * spec.head_dim % rows:
         cut.append("keys and values")
-    widths = {"dense layers": spec.intermediate_size} if spec.sublayers("dense") else {}
-    if own := spec.recurrent:
-        widths |= {"recurrent keys": own.num_groups * own.key_dim, "recurrent values": own.num_heads * own.value_dim}
-    if experts:
-        widths |= {"experts": experts.width if shard.ep_size == 1 else 0, "shared experts": experts.shared_width}
+    widths = {"recurrent keys": own.num_groups * own.key_dim} if (own := spec.recurrent) else {}
+    widths |= _mlp_and_recurrent_widths(spec, shard)
     return cut + [name for name, width in widths.items() if width % (shard.tp_size * math.lcm(rows, columns))]
+
+
+def _straddled_groups(spec: ModelSpec, shard: Shard, group_size: int) -> list[str]:
+    """The weights whose smallest 4-bit groups would straddle two ranks. A larger group's scale is repeated."""
+    widths = {"attention output": spec.num_heads * (spec.latent.value_dim if spec.latent else spec.head_dim)}
+    widths |= _mlp_and_recurrent_widths(spec, shard)
+    return [name for name, width in widths.items() if width % (shard.tp_size * group_size)]
+
+
+def _check_scales(spec: ModelSpec, shard: Shard, owner: str) -> None:
+    if not spec.quantization or shard.tp_size == 1:
+        return
+    cuts = {}
+    if block := spec.quantization.block:
+        cuts[f"FP8 blocks of {block}"] = _straddled_blocks(spec, shard, block)
+    for encoding in spec.quantization.encodings:
+        if size := MIN_GROUP_SIZE.get(encoding):
+            cuts[f"{encoding.upper()} weights within {size} inputs"] = _straddled_groups(spec, shard, size)
+    for what, cut in cuts.items():
+        if cut:
+            other_way = ", or set enable_expert_parallel" if cut == ["experts"] else ""
+            raise StartupError(
+                f"tensor_parallel_size is {shard.tp_size}, which would cut the {what} in {owner} {cut[0]}. "
+                f"Choose another{other_way}."
+            )
 
 
 def check_sharding(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | None = None) -> None:
@@ -93,13 +124,7 @@ def check_sharding(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | 
         problems.append(f"leaves a rank none of {owner} {vocab_size} tokens")
     if problems:
         raise StartupError(f"tensor_parallel_size is {size}, which {problems[0]}. Choose another.")
-    if spec.quantization and (cut := _straddled_blocks(spec, shard)):
-        other_way = ", or set enable_expert_parallel" if cut == ["experts"] else ""
-        raise StartupError(
-            f"tensor_parallel_size is {size}, which would cut the FP8 blocks of {spec.quantization.block} in "
-            f"{owner} {cut[0]}. "
-            f"Choose another{other_way}."
-        )
+    _check_scales(spec, shard, owner)
     if spec.experts and spec.experts.count < shard.ep_size:
         raise StartupError(
             f"enable_expert_parallel would spread {owner} {spec.experts.count} experts over {shard.ep_size} "

@@ -13,18 +13,23 @@ from torch import Tensor
 
 from ...kernels.linear.fp8_matrix import GROUP
 from ...kernels.linear.matrix import Matrix
+from ...kernels.linear.weight_only import layer as weight_only
+from ...kernels.linear.weight_only.matrix import CHUNK, Encoding, Format, shard_group_size
 from ..errors import StartupError
 from ..parallel.sharding import Shard
 from ..parallel.state import ParallelState
 from ..spec import ModelSpec
 from .files import INDEX_FILE, PICKLE_FILE, SINGLE_FILE, safetensors_files
-from .quantization import PER_CHANNEL
+from .quantization import MIN_GROUP_SIZE, Scheme
 from .reader import SafetensorsReader
-from .stored import ALL, DTYPES, Part, Span, Stored, by_usual_names
+from .stored import ALL, DTYPES, Part, Span, Stored, by_usual_names, ranges_of
 
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _INDEX_WEIGHTS = ("d2t",)
+# The KV cache is not quantized, and nor is attention.
+_CACHE_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 ADVICE = "Download the model again, or correct its config.json."
 
 
@@ -46,7 +51,7 @@ class Weights(Protocol):
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = ()) -> Tensor: ...
 
     def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
-        """A linear layer's weight, which may be in FP8."""
+        """A linear layer's weight, which may be quantized."""
         return self.take(name, *shape, part=part)
 
     def reading_ahead(self, reads: Iterable[WeightRead]) -> AbstractContextManager[None]:
@@ -105,20 +110,22 @@ class Checkpoint(Weights):
         """Checks the file headers against the model's shapes, before any weight is read."""
         if missing := [name for name in shapes if name not in self._headers]:
             raise StartupError(f"{self._folder} lacks the weight {_some(missing)}. {ADVICE}")
-        for name in shapes:
-            self._check_type(name)
-        if extra := [name for name in self._headers if name not in shapes and not is_unused(name)]:
+        found = {name: self._checked_shape(name) for name in shapes}
+        others = (name for name in self._headers if name not in shapes and not _CACHE_SCALES.search(name))
+        if extra := [name for name in others if not is_unused(name)]:
             raise StartupError(f"{self._folder} holds {_some(extra)}, for which the model has no place. {ADVICE}")
         for name, shape in shapes.items():
-            if (found := self._headers[name].shape) != shape:
-                raise StartupError(f"weight {name} in {self._folder} has shape {found}, not {shape}. {ADVICE}")
+            if found[name] != shape:
+                raise StartupError(f"weight {name} in {self._folder} has shape {found[name]}, not {shape}. {ADVICE}")
 
-    def _check_type(self, name: str) -> None:
+    def _checked_shape(self, name: str) -> tuple[int, ...]:
+        """It refuses a weight that could not be read."""
         if (dtype := self._headers[name].dtype) not in (DTYPES if name in _INDEX_WEIGHTS else FLOAT_TYPES):
             raise StartupError(
-                f"weight {name} is quantised to {dtype}. Use the unquantised model, or safetensors in FP8 (e4m3) "
-                "whose config.json has a quantization_config."
+                f"weight {name} is quantised to {dtype}. Use the unquantised model, or a checkpoint whose config.json "
+                "has a quantization_config that describes it."
             )
+        return self._headers[name].shape
 
     def reading_ahead(self, reads: Iterable[WeightRead]) -> AbstractContextManager[None]:
         if self._unpickled:
@@ -181,7 +188,8 @@ class ShapeRecorder(Weights):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.reads: list[WeightRead] = []
         self._num_values = self._typed_bytes = 0  # values in the model's dtype, and bytes in other dtypes
-        self._matrices: Counter[tuple[int, ...]] = Counter()
+        # By name, rows, columns and whole width. A layer's experts go by the name of its first.
+        self._matrices: Counter[tuple[str, int, range, int]] = Counter()
         self._tensors: dict[tuple[tuple[int, ...], torch.dtype | None], Tensor] = {}
 
     def _own(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None, part: Part) -> Tensor:
@@ -204,20 +212,37 @@ class ShapeRecorder(Weights):
     def take_matrix(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         own = self._own(name, shape, None, part)
         self.reads.append(WeightRead(name, part, is_matrix=True))
-        self._matrices[tuple(own.shape)] += 1
+        self._matrices[_EXPERT.sub("0", name), len(own), ranges_of(shape, part)[1], shape[1]] += 1
         return own
 
-    def size_bytes(self, spec: ModelSpec, dtype: torch.dtype, keeps_fp8: bool) -> int:
-        """In FP8 it takes every matrix to be quantised, though a checkpoint may spare some."""
-        block = (spec.quantization.block or PER_CHANNEL) if spec.quantization and keeps_fp8 else None
+    def size_bytes(
+        self, spec: ModelSpec, dtype: torch.dtype, keeps_fp8: bool, device: torch.device | None = None
+    ) -> int:
+        """`keeps_fp8` says that the device has FP8 GEMMs. Any other GPU keeps weights packed for 16-bit GEMMs."""
+        stays_packed = keeps_fp8 or (device is not None and weight_only.has_weight_only_gemm(device, dtype))
         size = self._typed_bytes + self._num_values * dtype.itemsize
-        for (rows, columns), count in self._matrices.items():
-            size += count * _matrix_bytes(rows, columns, dtype, block)
+        for (name, rows, columns, width), count in self._matrices.items():
+            scheme = spec.quantization.scheme_of(name) if spec.quantization and stays_packed else None
+            packed_bytes = _packed_bytes(scheme, rows, columns, width, keeps_fp8) if scheme else None
+            size += count * (packed_bytes or rows * len(columns) * dtype.itemsize)
         return size
 
 
-def _matrix_bytes(rows: int, columns: int, dtype: torch.dtype, block: tuple[int, int] | None) -> int:
-    if block is None or (block[1] % GROUP and block[1] < columns):
-        return rows * columns * dtype.itemsize
+def can_pack(encoding: Encoding, group_size: int, num_columns: int) -> bool:
+    """Whether the weight-only kernels take a shard in 4 bits."""
+    return group_size >= MIN_GROUP_SIZE[encoding] and num_columns % 2 == 0
+
+
+def _packed_bytes(scheme: Scheme, rows: int, own: range, width: int, has_fp8_gemm: bool) -> int | None:
+    """None for a shard that is dequantized at load."""
+    columns, block = len(own), scheme.block
+    if scheme.encoding != "fp8":
+        group_size = shard_group_size(scheme.encoding, scheme.group_size(width), width, own)
+        form = Format.of(scheme.encoding, group_size, scheme.has_zero_points)
+        return form.size_bytes(rows, columns) if can_pack(scheme.encoding, group_size, columns) else None
+    if block[1] % GROUP and block[1] < columns:
+        return None
+    if not has_fp8_gemm:
+        return Format.of("fp8", CHUNK, False).size_bytes(rows, columns)
     scaled_rows = rows // GROUP if rows % GROUP == block[0] % GROUP == 0 else rows
     return rows * columns + 4 * scaled_rows * (-(-columns // GROUP) if 0 < block[1] < columns else 1)

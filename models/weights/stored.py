@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..errors import StartupError
+from .quantization import BACKBONES
 
 # A slice for each leading axis of a tensor.
 Part = tuple[slice, ...]
@@ -15,11 +16,19 @@ ALL = slice(None)
 # By their names in safetensors.
 DTYPES = {
     **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "F8_E4M3": torch.float8_e4m3fn},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "U8": torch.uint8},
+    "F8_E4M3": torch.float8_e4m3fn,
 }
 
-_BODY = re.compile(r"^(model\.language_model|backbone)\.")
+_BODY = re.compile(f"^({'|'.join(map(re.escape, BACKBONES[1:]))})")
+_PACKED = re.compile(r"\b(weight_packed|qweight)$")
 _STACK = re.compile(r"(.+)\.(?:(experts\.gate_up_proj|input_linear\.weight)|experts\.down_proj|output_linear\.weight)")
+
+
+def ranges_of(shape: tuple[int, ...], part: Part) -> tuple[range, range]:
+    """A matrix's rows and columns in `part`."""
+    rows, columns, *_ = *part, ALL, ALL
+    return range(shape[0])[rows], range(shape[1])[columns]
 
 
 class Span(NamedTuple):
@@ -49,13 +58,14 @@ class Stored(NamedTuple):
 
 
 def by_usual_names(stored: Stored) -> Iterator[tuple[str, Stored]]:
-    """Our names: the backbone is `model`, and each expert has its own matrices."""
-    name, shape = _BODY.sub("model.", stored.key), stored.shape
+    """Our names: the backbone is `model`, a packed weight is `weight` too, and each expert has its own matrices."""
+    name, shape = _PACKED.sub("weight", _BODY.sub(BACKBONES[0], stored.key)), stored.shape
     if len(shape) != 3 or not (match := _STACK.fullmatch(name)):
         yield name, stored
         return
-    if stored.dtype.startswith("F8"):
-        raise StartupError(f"weight {stored.key} stacks experts in FP8. Use a checkpoint with a matrix for each.")
+    if stored.dtype.startswith(("F8", "U8")):
+        kind = "4 bits" if stored.dtype == "U8" else "FP8"
+        raise StartupError(f"weight {stored.key} stacks experts in {kind}. Use a checkpoint with a matrix for each.")
     matrices = ("gate_proj", "up_proj") if match[2] else ("down_proj",)
     rows, odd = divmod(shape[1], len(matrices))
     for expert in range(shape[0]):

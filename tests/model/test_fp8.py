@@ -16,6 +16,8 @@ from outrider.kernels.activation import silu_mul
 from outrider.kernels.linear import fp8_gemm as fp8_kernels
 from outrider.kernels.linear import fp8_layer
 from outrider.kernels.linear.fp8_matrix import Fp8Matrix
+from outrider.kernels.linear.weight_only import gemm as weight_only_gemm
+from outrider.kernels.linear.weight_only import layer as weight_only_layer
 from outrider.models.layers import experts
 from outrider.models.weights.checkpoint import Checkpoint
 from tests.model.test_families import CHECKPOINTS, assert_logits_match, logits_beside_reference
@@ -52,6 +54,18 @@ def test_logits_match_transformers_on_the_twin(name, form, tmp_path, monkeypatch
 def test_logits_are_as_close_in_bfloat16_as_any(tiny, tmp_path, monkeypatch):
     fp8, twin = save_fp8(tiny, tmp_path, FORMS["block"])
     assert_logits_match(make_llm(fp8, dtype="bfloat16", enforce_eager=True), twin, monkeypatch, 0.25)
+
+
+@pytest.mark.parametrize(("name", "form"), [("glm", "block"), ("qwen3-next", "channel")])
+def test_without_fp8_gemms_a_gpu_keeps_them_packed(name, form, tmp_path, monkeypatch):
+    seen, product = set(), weight_only_gemm.weight_only_matmul_torch
+    monkeypatch.setattr(weight_only_layer, "has_weight_only_gemm", lambda *_: True)
+    monkeypatch.setattr(
+        weight_only_gemm, "weight_only_matmul_torch", lambda *args: seen.add(args[1].shape) or product(*args)
+    )
+    fp8, twin = save_wide(name, form, tmp_path)
+    assert_logits_match(make_llm(fp8, device="cpu"), twin, monkeypatch, 2e-4)
+    assert (288, 24) in seen
 
 
 @pytest.fixture
@@ -216,7 +230,7 @@ def test_a_block_may_not_lie_across_two_ranks(name, block, options, message, tmp
     ("settings", "message"),
     [
         (None, "quantised to F8_E4M3.*has a quantization_config"),
-        ({"quant_method": "awq", "bits": 4}, "quant_method 'awq'"),
+        ({"quant_method": "awq", "bits": 4}, "quantised to F8_E4M3"),
         ({"load_in_8bit": True}, "quant_method None"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "quantised to e5m2"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "quantised to fp4"),

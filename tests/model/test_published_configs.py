@@ -5,19 +5,20 @@ import math
 import re
 
 import pytest
+import torch
 
 from outrider.engine.config.options import parse_options
 from outrider.engine.startup.sources import read_model
-from outrider.models.decoder import weight_shapes
+from outrider.models.decoder import weight_bytes, weight_shapes
 from outrider.models.errors import StartupError
 from outrider.models.heads.describe import declared_method, describe_eagle3
 from outrider.models.heads.loading import head_shapes
+from outrider.models.parallel.sharding import UNSHARDED
 from tests.support.published import PUBLISHED, needs_published, published
 
 pytestmark = needs_published
 FOLDERS = [name.partition("/")[0] for name in published("*/config.json")]
 UNLISTED = re.compile(r"MiniMax|DeepSeek-V4|gemma|Llama-4|Phi-3|Kimi-K2\.5|gpt-oss")
-IN_NVFP4 = ("nvidia--GLM-5.2-NVFP4", "nvidia--Qwen3.6-27B-NVFP4", "nvidia--Qwen3.6-35B-A3B-NVFP4")
 TARGETS = {
     "deepseek-v3": "deepseek-ai--DeepSeek-V3",
     "llama3-70b": "meta-llama--Meta-Llama-3.1-70B",
@@ -44,12 +45,29 @@ def spec_of(name):
 
 @pytest.mark.parametrize("name", [name for name in FOLDERS if name not in HEADS])
 def test_a_model_is_described_or_refused_for_what_it_is(name):
-    if UNLISTED.search(name) or name in IN_NVFP4:
-        with pytest.raises(StartupError, match="modelopt" if name in IN_NVFP4 else r"architecture \w+ is not"):
+    if UNLISTED.search(name):
+        with pytest.raises(StartupError, match=r"architecture \w+ is not"):
             spec_of(name)
         return
     spec, settings = spec_of(name), settings_of(name).get("text_config", settings_of(name))
     assert (spec.hidden_size, spec.vocab_size) == (settings["hidden_size"], settings["vocab_size"])
+
+
+@pytest.mark.parametrize(
+    ("name", "encodings", "bits"),
+    [
+        ("nvidia--Llama-3.1-70B-Instruct-FP8", ["fp8"], 8.24),
+        ("nvidia--GLM-5.2-NVFP4", ["nvfp4"], 4.79),
+        ("nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4", ["fp8", "nvfp4"], 5.0),
+        ("nvidia--Qwen3.6-35B-A3B-NVFP4", ["fp8", "nvfp4"], 4.98),
+    ],
+)
+def test_modelopts_layers_are_planned_in_their_own_formats(name, encodings, bits):
+    """`bits` is the mean over the parameters: 4.5 in NVFP4, 8 in FP8, and 16 in embeddings, LM heads and the rest."""
+    spec = spec_of(name)
+    size_bytes = weight_bytes(spec, torch.bfloat16, torch.device("cuda"), UNSHARDED, keeps_fp8=True)
+    assert spec.quantization.encodings == encodings
+    assert 8 * size_bytes / sum(map(math.prod, weight_shapes(spec).values())) == pytest.approx(bits, rel=0.01)
 
 
 def test_kimi_k2_has_its_published_count_of_parameters():

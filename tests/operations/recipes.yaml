@@ -135,7 +135,7 @@ recipes:
     - model: nvidia/DeepSeek-R1-FP4
       flags: --trust-remote-code --tensor-parallel-size 4 --enable_expert_parallel
       gib: 180
-      result: ["modelopt"]
+      result: passes
   DeepSeek/DeepSeek-V3_1.md:
     - model: deepseek-ai/DeepSeek-V3.1
       flags: --enable-expert-parallel --tensor-parallel-size 8 --served-model-name ds31
@@ -210,7 +210,7 @@ recipes:
     - model: nvidia/Llama-3.3-70B-Instruct-FP8
       flags: --config Llama3.3_Hopper.yaml --tensor-parallel-size 1 --max-num-seqs 512 --max-model-len 10240
       gib: 141
-      result: ["no quantised KV cache", "modelopt"]
+      result: ["no quantised KV cache"]
   NVIDIA/Nemotron-3-Nano-30B-A3B.md:
     - model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
       flags: --trust-remote-code --async-scheduling --kv-cache-dtype auto --tensor-parallel-size 1
@@ -219,7 +219,7 @@ recipes:
     - model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-FP8
       flags: --trust-remote-code --async-scheduling --kv-cache-dtype fp8 --tensor-parallel-size 1
       gib: 141
-      result: ["no quantised KV cache", "modelopt"]
+      result: ["no quantised KV cache"]
   Qwen/Qwen3-Coder-480B-A35B.md:
     - model: Qwen/Qwen3-Coder-480B-A35B-Instruct
       flags: --tensor-parallel-size 8 --max-model-len 32000 --enable-auto-tool-choice --tool-call-parser qwen3_coder
@@ -262,11 +262,11 @@ recipes:
     - model: Qwen/Qwen3.5-397B-A17B
       flags: --tensor-parallel-size 8 --reasoning-parser qwen3 --enable-prefix-caching
       gib: 141
-      result: ["enable_prefix_caching is not supported"]
+      result: passes
     - model: Qwen/Qwen3.5-397B-A17B-FP8
       flags: -dp 8 --enable-expert-parallel --language-model-only --reasoning-parser qwen3 --enable-prefix-caching
       gib: 141
-      result: ["enable_prefix_caching is not supported"]
+      result: passes
     - model: Qwen/Qwen3.5-397B-A17B-FP8
       flags: >-
         --tensor-parallel-size 8 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'
@@ -276,7 +276,7 @@ recipes:
     - model: nvidia/Qwen3.5-397B-A17B-NVFP4
       flags: -dp 4 --enable-expert-parallel --language-model-only --reasoning-parser qwen3 --enable-prefix-caching
       gib: 180
-      result: ["modelopt"]
+      result: passes
   Qwen/Qwen3Guard-Gen.md:
     - model: Qwen/Qwen3Guard-Gen-0.6B
       flags: --host 0.0.0.0 --max-model-len 32768
@@ -296,13 +296,13 @@ recipes:
         --tensor-parallel-size 8 --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2
         --trust-remote-code
       gib: 141
-      result: ["int4"]
+      result: passes
     - model: moonshotai/Kimi-K2-Thinking
       flags: >-
         --tensor-parallel-size 8 --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2
         --trust-remote-code --decode-context-parallel-size 8
       gib: 141
-      result: ["int4", "no context parallelism"]
+      result: ["no context parallelism"]
   models/Qwen/Qwen2.5-32B.yaml:
     - model: Qwen/Qwen2.5-32B
       flags: --host 0.0.0.0 --port 8000 --tensor-parallel-size 2
@@ -346,7 +346,7 @@ recipes:
     - model: Qwen/Qwen3-32B-AWQ
       flags: --quantization awq
       gib: 24
-      result: ["awq", "No quantised format but FP8"]
+      result: ["too little memory"]
   models/Qwen/Qwen3-235B-A22B-Instruct-2507.yaml:
     - model: Qwen/Qwen3-235B-A22B-Instruct-2507
       flags: --trust-remote-code --tensor-parallel-size 4 --enable-auto-tool-choice --tool-call-parser hermes
@@ -375,7 +375,7 @@ recipes:
         --tensor-parallel-size 4 --served-model-name qwen3-next --enable-prefix-caching
         --compilation_config.cudagraph_mode=PIECEWISE
       gib: 141
-      result: ["enable_prefix_caching is not supported"]
+      result: passes
     - model: Qwen/Qwen3-Next-80B-A3B-Instruct-FP8
       flags: --tensor-parallel-size 4 --moe-backend flashinfer_trtllm --attention-backend FLASH_ATTN
       gib: 180
@@ -425,11 +425,11 @@ recipes:
     - model: Qwen/Qwen3.5-27B-FP8
       flags: --language-model-only --reasoning-parser qwen3 --enable-prefix-caching
       gib: 80
-      result: ["enable_prefix_caching is not supported"]
+      result: passes
     - model: Qwen/Qwen3.5-27B-GPTQ-Int4
       flags: --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3
       gib: 24
-      result: ["gptq"]
+      result: ["too little memory"]
   models/Qwen/Qwen3.5-35B-A3B.yaml:
     - model: Qwen/Qwen3.5-35B-A3B-FP8
       flags: --max-model-len 262144 --reasoning-parser qwen3
@@ -452,7 +452,7 @@ recipes:
     - model: Qwen/Qwen3.5-122B-A10B-FP8
       flags: -dp 4 --enable-expert-parallel --language-model-only --reasoning-parser qwen3 --enable-prefix-caching
       gib: 141
-      result: ["enable_prefix_caching is not supported"]
+      result: passes
     - model: Qwen/Qwen3.5-122B-A10B-FP8
       flags: >-
         --tensor-parallel-size 2 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'
@@ -494,7 +494,7 @@ recipes:
     - model: nvidia/Qwen3.6-27B-NVFP4
       flags: --max-model-len 262144 --reasoning-parser qwen3
       gib: 180
-      result: ["modelopt"]
+      result: passes
   models/Qwen/Qwen3.6-35B-A3B.yaml:
     - model: Qwen/Qwen3.6-35B-A3B
       flags: --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3
@@ -513,7 +513,7 @@ recipes:
         --gpu-memory-utilization 0.9 --max-num-seqs 8 --max-num-batched-tokens 8192 --async-scheduling
         --enable-chunked-prefill --enable-prefix-caching --skip-mm-profiling --load-format fastsafetensors
       gib: 96
-      result: ["no quantised KV cache", "modelopt", "No quantised format but FP8"]
+      result: ["no quantised KV cache"]
   models/Qwen/Qwen3Guard-Gen-8B.yaml:
     - model: Qwen/Qwen3Guard-Gen-8B
       flags: --host 0.0.0.0 --max-model-len 32768
@@ -591,7 +591,7 @@ recipes:
     - model: nvidia/Llama-3.3-70B-Instruct-FP8
       flags: --kv-cache-dtype fp8 --async-scheduling --no-enable-prefix-caching --max-num-batched-tokens 8192
       gib: 141
-      result: ["no quantised KV cache", "modelopt"]
+      result: ["no quantised KV cache"]
   models/moonshotai/Kimi-K2-Instruct.yaml:
     - model: moonshotai/Kimi-K2-Instruct
       flags: >-
@@ -614,7 +614,7 @@ recipes:
         --tensor-parallel-size 8 --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2
         --trust-remote-code
       gib: 141
-      result: ["int4"]
+      result: passes
   models/nvidia/NVIDIA-Nemotron-3-Nano-4B-BF16.yaml:
     - model: nvidia/NVIDIA-Nemotron-3-Nano-4B-BF16
       flags: >-
@@ -650,7 +650,7 @@ recipes:
         --kv-cache-dtype fp8 --tensor-parallel-size 4 --trust-remote-code --enable-auto-tool-choice
         --tool-call-parser qwen3_coder --reasoning-parser nemotron_v3
       gib: 80
-      result: ["no quantised KV cache", "modelopt"]
+      result: ["no quantised KV cache"]
   models/nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16.yaml:
     - model: nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16
       flags: >-
@@ -670,7 +670,7 @@ recipes:
         --mamba-ssm-cache-dtype float16 --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds 5
         --moe-backend flashinfer_cutlass
       gib: 80
-      result: ["enable_prefix_caching is not supported"]
+      result: passes
     - model: nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4
       flags: >-
         --mamba-backend flashinfer --mamba-cache-mode align --enable-prefix-caching --max-num-batched-tokens 16384
@@ -679,7 +679,7 @@ recipes:
         --kv-cache-dtype fp8 --quantization modelopt_fp4 --moe-backend humming --linear-backend humming
         --mamba-ssu-algorithm horizontal --async-scheduling --max-num-seqs 256 --max-num-batched-tokens 32768
       gib: 80
-      result: ["no quantised KV cache", "modelopt", "enable_prefix_caching is not supported", "No quantised format but FP8"]
+      result: ["no quantised KV cache"]
   models/nvidia/NVIDIA-Nemotron-Nano-9B-v2.yaml:
     - model: nvidia/NVIDIA-Nemotron-Nano-9B-v2
       flags: >-
@@ -755,7 +755,7 @@ recipes:
         --kv-cache-dtype fp8_e4m3 --tensor-parallel-size 8 --tool-call-parser glm47 --reasoning-parser glm47
         --enable-auto-tool-choice
       gib: 180
-      result: ["no quantised KV cache", "modelopt"]
+      result: ["no quantised KV cache"]
   models/zai-org/GLM-5.3.yaml:
     - model: zai-org/GLM-5.3
       flags: >-

@@ -1,4 +1,4 @@
-"""Each launch of vLLM's recipes passes `outrider check`, or is refused only for features that are missing."""
+"""Each launch of vLLM's recipes passes `outrider check`, or is refused only for a missing feature or memory."""
 
 import json
 import shlex

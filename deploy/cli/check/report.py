@@ -24,7 +24,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "device": config.device,
         "device_memory_gib": _gib(plan.hardware.total_bytes) or None,
         "dtype": config.dtype,
-        "quantization": "fp8" if config.target.spec.quantization else None,
+        "quantization": "+".join(quantization.encodings) if (quantization := config.target.spec.quantization) else None,
         "max_model_len": config.max_model_len,
         "max_num_seqs": config.max_requests,
         "prefix_caching": config.caches_prefixes,
@@ -51,8 +51,9 @@ def as_text(known: dict[str, Any]) -> str:
     place = f"{ranks} {'GPUs' if ranks > 1 else 'GPU'}" if known["device"] == "cuda" else "this machine's CPU"
     drafter = f"{known['drafter']}, up to {known['num_speculative_tokens']} drafts" if known["drafter"] else "none"
     sizes = (known[f"{kind}_parallel_size"] for kind in ("tensor", "data", "expert"))
+    encodings = (known["quantization"] or "").upper().replace("+", " and ")
     lines = {
-        "model": f"{known['model']}, in {known['dtype']}" + (" with FP8 weights" if known["quantization"] else ""),
+        "model": f"{known['model']}, in {known['dtype']}" + (f" with {encodings} weights" if encodings else ""),
         "layout": "TP {}, DP {}, EP {}".format(*sizes) + f" on {place}" + (f" of {size:.4g} GiB" if size else ""),
         "drafter": drafter,
         "max_model_len": f"{known['max_model_len']:,} tokens",

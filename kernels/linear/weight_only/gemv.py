@@ -43,9 +43,14 @@ def _load_weights(
     ROW_WORDS: tl.constexpr = words_in_row(WIDTH, "int4")
     places = start + tl.arange(0, WORDS)[None, :]
     words = tl.load(lines + places, places < ROW_WORDS, 0, eviction_policy="evict_first").to(tl.uint32, bitcast=True)
-    chunks = tl.minimum(start + tl.arange(0, WORDS // _LANE)[None, :] * _LANE, ROW_WORDS - 1) // _CHUNK_WORDS
+    # As one axis, since with two Triton 3.6 gives a scale to another thread than its words.
+    SHAPE: tl.constexpr = (lines.shape[0], WORDS // _LANE)
+    lanes = tl.arange(0, SHAPE[0] * SHAPE[1])
+    chunks = tl.minimum(start + lanes % SHAPE[1] * _LANE, ROW_WORDS - 1) // _CHUNK_WORDS
+    scales += tl.minimum(tl.program_id(0) * SHAPE[0] + lanes // SHAPE[1], COLUMNS - 1)
     scales += chunks * scale_words_in_row(_CHUNK, GROUP_SIZE, SCALE_BITS) * COLUMNS
-    return words, [load_scale(scales, plane * 32 // GROUP_SIZE, COLUMNS, SCALE_BITS) for plane in (0, 1, 2, 3)]
+    by_plane = [load_scale(scales, plane * 32 // GROUP_SIZE, COLUMNS, SCALE_BITS) for plane in (0, 1, 2, 3)]
+    return words, [each.reshape(SHAPE[0], SHAPE[1]) for each in by_plane]
 
 
 @triton.jit
@@ -104,7 +109,7 @@ def _int4_gemv(
     ROW_WORDS: tl.constexpr = words_in_row(WIDTH, ENCODING)
     # Out-of-range columns repeat the last one, so the loads need no mask.
     columns = tl.minimum(tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS), COLUMNS - 1)
-    lines, scales = words + columns.to(tl.int64)[:, None] * ROW_WORDS, scales + columns[:, None]
+    lines = words + columns.to(tl.int64)[:, None] * ROW_WORDS
     loaded = _load_weights(lines, scales, 0, WORDS, COLUMNS, WIDTH, GROUP_SIZE, SCALE_BITS)
     pdl.wait()
     total = tl.zeros([BLOCK_COLUMNS, WORDS // _LANE], tl.float32)

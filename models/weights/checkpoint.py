@@ -27,7 +27,7 @@ from .stored import ALL, DTYPES, Part, Span, Stored, by_usual_names, ranges_of
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _INDEX_WEIGHTS = ("d2t",)
-# The KV cache is not quantized, and nor is attention.
+# Those of attention and the KV cache belong to no weight.
 _CACHE_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 ADVICE = "Download the model again, or correct its config.json."

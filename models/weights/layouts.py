@@ -91,10 +91,13 @@ class Layout(ABC):
 
     def _scheme(self, encoding: Encoding) -> Scheme:
         """The layer's own by the config, or else the config's first of this encoding."""
-        for scheme in (self._spec.scheme_of(self._name), *self._spec.schemes):
-            if scheme and scheme.encoding == encoding:
-                return scheme
-        raise StartupError(f"weight {self._name} is in {encoding.upper()}, which its config does not declare. {ADVICE}")
+        if not (schemes := [each for each in self._spec.schemes if each.encoding == encoding]):
+            raise StartupError(
+                f"weight {self._name} is in {encoding.upper()}, which its config does not declare. {ADVICE}"
+            )
+        # Matching names is slow for tens of thousands of experts.
+        own = self._spec.scheme_of(self._name) if len(schemes) > 1 else None
+        return own if own and own in schemes else schemes[0]
 
 
 class Fp8Layout(Layout):

@@ -11,6 +11,7 @@ from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
 from outrider.engine.startup.resolve import resolve
 from outrider.engine.transfer.profiles import _sample_weights
+from outrider.kernels import dispatch
 from outrider.kernels.linear.weight_only import gemm, layer
 from outrider.kernels.linear.weight_only.matrix import Codes
 from outrider.models.decoder import _record, load_decoder, open_weights, weight_shapes
@@ -22,7 +23,7 @@ from tests.model.test_families import CHECKPOINTS, assert_logits_match
 from tests.offline.test_invariance import INVARIANT
 from tests.parallel.test_shards import assert_equals_one_rank
 from tests.support.checkpoints import fill_random, save_random
-from tests.support.engines import generate_counted, make_llm, mixed_batch, tokens_of
+from tests.support.engines import generate_counted, make_llm, mixed_batch, random_prompt, tokens_of
 from tests.support.four_bits import EXPORTS, WRITERS, write_all
 from tests.support.head_references import REFERENCES
 from tests.support.heads import MTP_FAMILIES, TAPS, MtpLayer, add_mtp, edit_weights, save_random_eagle3
@@ -99,6 +100,18 @@ def test_logits_are_as_close_in_float16_as_any(form, written, monkeypatch):
     monkeypatch.setattr(layer, "has_weight_only_gemm", lambda *_: True)
     model, twin = written["llama", form]
     assert_logits_match(make_llm(model, dtype="half", enforce_eager=True), twin, monkeypatch, 0.04)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_whole_engine_with_experts_on_triton(written, monkeypatch):
+    monkeypatch.setattr(layer, "has_weight_only_gemm", lambda *_: True)
+    model, twin = written["glm-mtp", "awq"]
+    request = random_prompt(9), SamplingParams(temperature=0, max_tokens=3, logprobs=0)
+    [expected] = make_llm(twin, device="cpu").generate(*request)[0].outputs
+    monkeypatch.setattr(dispatch, "runs_triton", lambda _: True)
+    [ours] = make_llm(model, dtype="half", enforce_eager=True).generate(*request)[0].outputs
+    assert ours.token_ids == expected.token_ids
+    assert ours.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=0.04)
 
 
 @pytest.mark.parametrize(
@@ -223,6 +236,19 @@ def test_a_missing_or_wrong_scale_is_refused_before_a_weight_is_read(form, edit,
 def test_options_that_do_not_fit_the_checkpoint_are_refused(form, options, message, copy_unread):
     with pytest.raises(StartupError, match=message):
         spec_of(copy_unread(form), **options)
+
+
+def test_layers_may_have_group_sizes_of_their_own(written, tmp_path, monkeypatch):
+    def in_groups_of_32(tensors):
+        for kind in ("scales", "qzeros"):
+            changed(kind, lambda old: old.repeat_interleave(2, 0))(tensors)
+        without("g_idx")(tensors)
+
+    source, twin = written["llama", "gptq-asymmetric"]
+    model = edit_weights(shutil.copytree(source, tmp_path / "copy"), in_groups_of_32)
+    settings = json.loads(Path(model, "config.json").read_text())["quantization_config"]
+    overrides = {"quantization_config": settings | {"dynamic": {f"+:{DOWN}": {"group_size": 32}}}}
+    assert_logits_match(make_llm(model, hf_overrides=overrides, enforce_eager=True), twin, monkeypatch)
 
 
 def test_act_order_is_refused_even_if_the_config_denies_it(written, tmp_path):

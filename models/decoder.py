@@ -103,14 +103,13 @@ def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, shar
     # A CPU keeps a tied embedding twice: plain for lookups, and packed for the logits.
     is_twice = spec.tied_embeddings and device.type == "cpu"
     packed_copy = shard.vocab_per_rank(spec.vocab_size) * spec.hidden_size if is_twice else 0
-    return _record(spec, shard).size_bytes(spec, dtype, keeps_fp8) + packed_copy * dtype.itemsize
+    return _record(spec, shard).size_bytes(spec, dtype, keeps_fp8, device) + packed_copy * dtype.itemsize
 
 
 def open_weights(
     spec: ModelSpec, folder: Path | None, dtype: torch.dtype, device: torch.device, parallel: ParallelState
 ) -> Weights:
     """The checked checkpoint in `folder`, or random weights without one."""
-    spec.check_dtype(str(dtype).removeprefix("torch."), "the model's")
     prefixes = (*spec.spare, *(layer.prefix for layer in spec.mtp_layers))
 
     def is_unused(name: str) -> bool:

@@ -111,6 +111,7 @@ class ExpertLayout:
 
     router: str = "gate.weight"
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    router_bias: str | None = None  # added to the logits
     choice_bias: str | None = None
     is_bias_a_row: bool = False
     shared: str = "shared_experts"
@@ -130,6 +131,8 @@ class ExpertSpec:
     scale: float = 1.0
     num_identities: int = 0  # zero-computation experts, which return their input
     latent_width: int | None = None  # the experts work on a projection of this width
+    # gpt-oss's experts: they have biases, their gate and up rows alternate, and their SwiGLU is clamped to this.
+    swiglu_limit: float | None = None
 
     def __post_init__(self) -> None:
         num_groups, kept_groups = self.groups
@@ -194,6 +197,11 @@ class ModelSpec:
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     spare: tuple[str, ...] = ()  # prefixes of extra weights that a checkpoint may have
+
+    def __post_init__(self) -> None:
+        is_fp8 = self.quantization is not None and "fp8" in self.quantization.encodings
+        if is_fp8 and self.experts and self.experts.swiglu_limit is not None:
+            raise StartupError("gpt-oss's experts cannot run in FP8. Use MXFP4 or 16 bits, without quantization.")
 
     def sublayers(self, kind: str) -> list[Sublayer]:
         return [each for layer in self.layers for each in layer if each.kind == kind]

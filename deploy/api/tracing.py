@@ -26,6 +26,7 @@ _OPTIONS_THAT_CHANGE_TEXT = (
         "tokenizer",
         "hf_overrides",
         "batch_invariant",
+        "kv_cache_dtype",
         "allow_control_tokens",
         "all2all_backend",
         "all_reduce_backend",

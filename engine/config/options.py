@@ -25,6 +25,7 @@ from .validation.schema import FieldError, OptionSchema, Schema
 from .vllm_names import HINTS, QUANT_METHODS, TUNING, UNSUPPORTED_OPTIONS, VLLM_SWITCHES
 from .vllm_options import normalize_vllm_options, with_negations_applied
 
+KVCacheDtype = Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 # The `max_model_len` that stands for "auto", as in vLLM.
 AUTO_LEN = -1
 RAY_LLM_KEYS = ("llm_configs", "model_loading_config", "engine_kwargs")
@@ -51,12 +52,10 @@ def _checked_length(length: int) -> int:
     return length
 
 
-def _unquantised(dtype: Any) -> Any:
-    if dtype not in ("auto", "bfloat16", "float16"):
-        raise ValueError(
-            "not supported yet. Set it to 'auto', 'bfloat16' or 'float16'. There is no quantised KV cache."
-        )
-    return dtype
+def _known_cache_dtype(dtype: Any) -> Any:
+    if dtype not in get_args(KVCacheDtype):
+        raise ValueError(f"{dtype!r:.40} is not supported. Use one of {', '.join(get_args(KVCacheDtype))}.")
+    return "fp8" if dtype == "fp8_e4m3" else dtype
 
 
 def _known_quantization(name: str) -> str:
@@ -121,8 +120,8 @@ class Options(OptionSchema):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is the checkpoint's on a GPU, float32 on a CPU"
     )
-    kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float16"], BeforeValidator(_unquantised)] = Field(
-        "auto", description="the cache has the model's dtype, so this also sets a dtype that is auto"
+    kv_cache_dtype: Annotated[KVCacheDtype, BeforeValidator(_known_cache_dtype)] = Field(
+        "auto", description="fp8 halves the KV cache; a 16-bit type also sets a dtype that is auto"
     )
     quantization: Annotated[str, AfterValidator(_known_quantization)] | None = Field(
         None, description="fp8 quantises a 16-bit checkpoint at start-up; a quantised one is recognised without this"
@@ -266,7 +265,7 @@ class Options(OptionSchema):
 
     @model_validator(mode="after")
     def _check_cache(self) -> Self:
-        if "auto" not in (self.dtype, self.kv_cache_dtype) and self.dtype != self.kv_cache_dtype:
+        if self.dtype != "auto" and self.kv_cache_dtype not in ("auto", "fp8", self.dtype):
             raise FieldError("kv_cache_dtype", f"must equal dtype, which is {self.dtype!r}. Remove one.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise FieldError("kv_cache_memory_bytes", "num_gpu_blocks_override sizes the pool too. Remove one.")

@@ -76,7 +76,7 @@ _HINTS = {
         max_loras""",
     "There is no offloading to the CPU.": """
         cpu_offload_gb cpu_offload_params kv_offloading_backend kv_offloading_size offload_backend offload_params""",
-    "There is no quantised KV cache.": "calculate_kv_scales kv_cache_dtype_skip_layers",
+    "An FP8 cache covers all layers, at fixed scales.": "calculate_kv_scales kv_cache_dtype_skip_layers",
     "There are no parser plug-ins: name a built-in parser.": "reasoning_parser_plugin tool_parser_plugin",
     "Only text is served.": "allowed_local_media_path allowed_media_domains enable_mm_embeds",
     "Only generation is served.": "convert pooler_config runner task",
@@ -114,9 +114,10 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
 # method choose its kernel.
 QUANT_METHODS = {
     "fp8": ("fp8",),
-    "compressed-tensors": ("compressed-tensors",),
+    "compressed-tensors": ("compressed-tensors", "fp8"),
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), ("gptq",)),
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
     "moe_wna16": ("awq", "gptq"),
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
 }

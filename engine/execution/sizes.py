@@ -32,7 +32,7 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
     dtype, held, block_size = getattr(torch, config.dtype), shard.local_spec(spec), config.options.block_size
     weights, head_block = weight_bytes(spec, dtype, torch.device(config.device), shard, keeps_fp8), 0
     if config.head:
-        weights += head_bytes(config.head.spec, dtype, shard, keeps_fp8)
+        weights += head_bytes(config.head.spec, dtype, shard, keeps_fp8, torch.device(config.device))
         head_block = cache_bytes(shard.local_spec(config.head.spec.blocks), block_size, dtype)
     own_block = cache_bytes(held, block_size, dtype)
     if spec is config.target.spec:

@@ -49,8 +49,10 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
         return None
     model_config, spec = read
     on_gpu, capture = hardware.device == "cuda", None
-    spec, dtype = _with_quantization(options, spec, problems), _choose_dtype(options, model_config, on_gpu)
+    spec, dtype = _with_quantization(options, spec, problems), _choose_dtype(options, model_config, spec, on_gpu)
     target = ModelSource(spec, None, _max_len(options, spec, problems))
+    if options.kv_cache_dtype == "fp8" and not hardware.has_fp8_cache:
+        problems.add("kv_cache_dtype 'fp8' needs a GPU of compute capability 8.9 or later. Remove it.")
     if requested := options.save_hidden_states_config:
         with problems.recording():
             capture = describe_capture(requested, options.model, dtype, spec.hidden_size, len(spec.layers))
@@ -58,6 +60,10 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     drafter = ResolvedDrafter()
     with problems.recording():
         drafter = _outline_drafter(options, target, can_shard)
+    for source, owner in ((target, "the model's"), (drafter.draft, "the draft model's")):
+        if source:
+            with problems.recording():
+                source.spec.check_dtype(dtype, owner)
     specs = [spec, drafter.head and drafter.head.spec.blocks, drafter.draft and drafter.draft.spec]
     encodings = {name for each in specs if each and each.quantization for name in each.quantization.encodings}
     if encodings and not (on_gpu and dtype != "float32"):
@@ -117,6 +123,9 @@ def _max_len(options: Options, spec: ModelSpec, problems: Problems) -> int:
             f"max_model_len is {requested}, but {options.model} has {spec.max_positions} positions. "
             "Lower it, or give the model a RoPE scaling through hf_overrides."
         )
+    if requested == AUTO_LEN and spec.long_rope:
+        # As in vLLM: a greater length takes the long factors, with which short texts are worse.
+        requested = spec.long_rope.original_max_positions
     return spec.max_positions if requested == AUTO_LEN else min(requested, spec.max_positions)
 
 
@@ -130,7 +139,9 @@ def _with_quantization(options: Options, spec: ModelSpec, problems: Problems) ->
                 f"quantization is {requested!r}, but {options.model} is unquantised. Remove it, or set it to 'fp8' to "
                 "quantise at start-up."
             )
-        return replace(spec, quantization=FP8_AT_START_UP)
+        with problems.recording():
+            return replace(spec, quantization=FP8_AT_START_UP)
+        return spec
     if stored.method not in QUANT_METHODS[requested] and stored.encodings != [requested]:
         problems.add(
             f"quantization is {requested!r}, but {options.model} is quantised by the quant_method {stored.method!r}. "
@@ -158,13 +169,13 @@ def _outline_drafter(options: Options, target: ModelSource, checks_sharding: boo
     return drafter
 
 
-def _choose_dtype(options: Options, model_config: Any, on_gpu: bool) -> str:
+def _choose_dtype(options: Options, model_config: Any, spec: ModelSpec, on_gpu: bool) -> str:
     for requested in (options.dtype, options.kv_cache_dtype):
-        if requested != "auto":
+        if requested not in ("auto", "fp8"):
             return requested
     if not on_gpu:
         return "float32"
-    return "float16" if model_config.dtype == torch.float16 else "bfloat16"
+    return "float16" if model_config.dtype == torch.float16 and not spec.overflows_float16 else "bfloat16"
 
 
 def _declared_eos(folder: Path, model_config: Any) -> frozenset[int]:

@@ -20,11 +20,13 @@ from ..config.options import Options
 from ..config.validation.schema import explain
 from .hub import MODELOPT_FILE, fetch_checkpoint, read_json
 
-_OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings", "head_dtype")
+_OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings", "head_dtype", "eos_token_id")
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+_FULL = "full_attention"
 # A config may have a list as well as the keys that it derives from. The list would hide an override of those keys.
 _DERIVED = {
     "indexer_types": {"index_topk_freq", "index_topk_pattern", "index_skip_topk_offset"},
+    "layer_types": {"sliding_window_pattern"},
     "mlp_layer_types": {"first_k_dense_replace"},
     "layers_block_type": {"hybrid_override_pattern"},
     "mtp_layers_block_type": {"mtp_hybrid_override_pattern"},
@@ -85,11 +87,21 @@ def _with_rope_overrides(settings: dict[str, Any], overrides: dict[str, Any], st
     # A null turns the file's scaling off.
     given = [overrides[key] for key in ("rope_parameters", "rope_scaling") if key in overrides]
     rope = dict(next(filter(None, given), {}) if given else stored.rope_parameters)
-    for key in _ROPE_KEYS:
-        if value := overrides.get(key) or rope.get(key) or stored.rope_parameters.get(key):
-            rope[key] = value
+    if _FULL in stored.rope_parameters:
+        # There is a RoPE for each kind of layer. The old spelling is that of the layers without a window.
+        rope = stored.rope_parameters | (rope if rope.keys() & stored.rope_parameters.keys() else {_FULL: rope})
+        for kind, own in stored.rope_parameters.items():
+            if isinstance(own, dict):
+                rope[kind] = _with_rope_keys(rope[kind], overrides if kind == _FULL else {}, own)
+    else:
+        rope = _with_rope_keys(rope, overrides, stored.rope_parameters)
     others = {key: value for key, value in settings.items() if key not in ("rope_scaling", "rope_theta")}
     return {**others, "rope_parameters": rope}
+
+
+def _with_rope_keys(rope: dict[str, Any], overrides: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    values = {key: overrides.get(key) or rope.get(key) or stored.get(key) for key in _ROPE_KEYS}
+    return rope | {key: value for key, value in values.items() if value}
 
 
 def fetch_weights(options: Options, name: str, revision: str | None, folder: Path, spec: ModelSpec) -> Path | None:

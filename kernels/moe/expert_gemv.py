@@ -120,7 +120,7 @@ def _experts_down(
 
 def max_gemv_rows(weights: ExpertWeights, top_k: int, num_experts: int) -> int:
     """The most rows for these kernels. The second holds a column of all of a row's experts in registers."""
-    if not isinstance(weights.down, Tensor) or weights.down.itemsize != 2:
+    if not isinstance(weights.down, Tensor) or weights.down.itemsize != 2 or weights.swiglu:
         return 0
     fits = top_k * triton.next_power_of_2(weights.down.shape[2]) <= 32768
     return max(1, min(8, num_experts // (4 * top_k))) if fits else 0

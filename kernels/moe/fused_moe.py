@@ -14,6 +14,7 @@ from ..activation import activate
 from ..linear.batch_invariant import Blocks, fitted
 from ..linear.layer import Linear
 from ..linear.matrix import Matrix
+from .epilogue import BiasedSwiGLU, epilogue_arguments, finish_tile
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
 
@@ -31,6 +32,7 @@ class ExpertWeights(NamedTuple):
 
     up: Matrix  # [experts, width, hidden], or with 2 * width for gate and up
     down: Matrix  # [experts, hidden, width]
+    swiglu: BiasedSwiGLU | None = None
 
     @property
     def is_gated(self) -> bool:
@@ -40,14 +42,21 @@ class ExpertWeights(NamedTuple):
 _Layers = Sequence[Callable[[Tensor], Tensor]]
 
 
-def experts_torch(ups: _Layers, downs: _Layers, is_gated: bool, hidden: Tensor, routing: Routing) -> Tensor:
+def experts_torch(
+    ups: _Layers, downs: _Layers, is_gated: bool, hidden: Tensor, routing: Routing, swiglu: BiasedSwiGLU | None = None
+) -> Tensor:
     """Each pair's weighted output, [rows, top_k, hidden]. Only the local experts' pairs are written."""
     top_k = routing.weights.shape[1]
     out = hidden.new_empty(len(hidden) * top_k, hidden.shape[1], dtype=torch.float32)
-    for up, down, count, listed in zip(ups, downs, routing.counts.tolist(), routing.pairs, strict=True):
+    for expert, (up, down, count) in enumerate(zip(ups, downs, routing.counts.tolist(), strict=True)):
         if count:
-            pairs = listed[:count]
-            out[pairs] = down(activate(up(hidden[pairs // top_k]), is_gated)) * routing.weights.flatten()[pairs, None]
+            pairs = routing.pairs[expert, :count]
+            inner = up(hidden[pairs // top_k])
+            if swiglu:
+                result = down(swiglu.activate(inner, expert)) + swiglu.down_biases[expert]
+            else:
+                result = down(activate(inner, is_gated))
+            out[pairs] = result * routing.weights.flatten()[pairs, None]
     return out.view(len(hidden), top_k, -1)
 
 
@@ -56,12 +65,12 @@ class PackedExperts:
 
     def __init__(self, weights: ExpertWeights, is_invariant: bool = False) -> None:
         assert isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)
-        self._is_gated = weights.is_gated
+        self._is_gated, self._swiglu = weights.is_gated, weights.swiglu
         self._ups = [Linear(each, None, is_invariant) for each in weights.up]
         self._downs = [Linear(each, None, is_invariant) for each in weights.down]
 
     def __call__(self, rows: Tensor, routing: Routing) -> Tensor:
-        return experts_torch(self._ups, self._downs, self._is_gated, rows, routing)
+        return experts_torch(self._ups, self._downs, self._is_gated, rows, routing, self._swiglu)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -71,6 +80,8 @@ def _grouped_gemm(
     routing: Routing,
     out: tl.tensor,
     num_rows: tl.tensor,
+    biases: tl.tensor,
+    LIMIT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -103,12 +114,8 @@ def _grouped_gemm(
             if GATED:
                 up_weights = tl.load(matrix + COLUMNS * WIDTH + start, mask=inside[:, None], other=0.0)
                 up = tl.dot(x, up_weights, up, input_precision="ieee")
-        if GATED:
-            total *= tl.sigmoid(total) * up
-        elif IS_FIRST:
-            total = tl.where(total < 0, 0.0, total * total)
-        else:
-            total *= tl.load(routing.weights + pairs)[:, None]
+        own = first_column + tl.minimum(columns, COLUMNS - 1)[None, :]
+        total = finish_tile(total, up, routing.weights + pairs[:, None], biases, own, COLUMNS, IS_FIRST, GATED, LIMIT)
         is_real = is_pair[:, None] & (columns < COLUMNS)[None, :]
         tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
 
@@ -124,7 +131,7 @@ def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Tensor,
     """`num_experts` counts those of all ranks."""
     num_pairs, top_k = routing.weights.numel(), routing.weights.shape[1]
     x = rows
-    for matrices, is_first in zip(weights, (True, False), strict=True):
+    for matrices, is_first in zip(weights[:2], (True, False), strict=True):
         assert isinstance(matrices, Tensor)
         is_gated = is_first and weights.is_gated
         columns, width = matrices.shape[1] // (2 if is_gated else 1), matrices.shape[2]
@@ -136,6 +143,7 @@ def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Tensor,
             routing,
             out,
             len(rows),
+            *epilogue_arguments(weights.swiglu, is_first),
             EXPERTS=len(routing.counts),
             TOP_K=top_k,
             WIDTH=width,

@@ -11,6 +11,7 @@ from ..linear.weight_only.chunks import load_chunk, scale_words_in_row, words_in
 from ..linear.weight_only.gemm import Tiling, fitted, load_inputs
 from ..linear.weight_only.layer import WeightOnlyLinear
 from ..linear.weight_only.matrix import CHUNK, WeightOnlyMatrix
+from .epilogue import epilogue_arguments, finish_tile
 from .fused_moe import ExpertWeights, experts_torch
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
@@ -27,7 +28,7 @@ _TILINGS = {
 def weight_only_experts_torch(weights: ExpertWeights, rows: Tensor, routing: Routing) -> Tensor:
     assert isinstance(weights.up, WeightOnlyMatrix) and isinstance(weights.down, WeightOnlyMatrix)
     ups, downs = ([*map(WeightOnlyLinear, stack.experts())] for stack in (weights.up, weights.down))
-    return experts_torch(ups, downs, weights.is_gated, rows, routing)
+    return experts_torch(ups, downs, weights.is_gated, rows, routing, weights.swiglu)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -39,6 +40,8 @@ def _grouped_gemm_weight_only(
     routing: Routing,
     out: tl.tensor,
     num_rows: tl.tensor,
+    biases: tl.tensor,
+    LIMIT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
@@ -82,12 +85,7 @@ def _grouped_gemm_weight_only(
             total *= tl.load(output_scales + first + own)
             if GATED:
                 up *= tl.load(output_scales + first + OUTPUTS + own)
-        if GATED:
-            total *= tl.sigmoid(total) * up
-        elif IS_FIRST:
-            total = tl.where(total < 0, 0.0, total * total)
-        else:
-            total *= tl.load(routing.weights + pairs)
+        total = finish_tile(total, up, routing.weights + pairs, biases, first + own, OUTPUTS, IS_FIRST, GATED, LIMIT)
         tl.store(out + pairs * OUTPUTS + columns, total.to(DTYPE), mask=is_pair & (columns < OUTPUTS))
 
 
@@ -101,7 +99,7 @@ def weight_only_experts_triton(
 ) -> Tensor:
     """`num_experts` counts those of all ranks."""
     x, num_pairs = rows, routing.weights.numel()
-    for stack, is_first in zip(weights, (True, False), strict=True):
+    for stack, is_first in zip(weights[:2], (True, False), strict=True):
         assert isinstance(stack, WeightOnlyMatrix)
         is_gated = is_first and weights.is_gated
         out = rows.new_empty(num_pairs, stack.shape[1] // (1 + is_gated))
@@ -115,6 +113,7 @@ def weight_only_experts_triton(
             routing,
             out,
             len(rows),
+            *epilogue_arguments(weights.swiglu, is_first),
             EXPERTS=len(routing.counts),
             TOP_K=routing.weights.shape[1],
             INPUT_STRIDE=x.stride(0),

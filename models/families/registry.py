@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import StartupError
 from ..spec import Layer, ModelSpec, usual_layer
 from ..weights.quantization_config import describe_quantization
-from . import dense, gemma, hybrid, mla, moe, olmo, phi
+from . import dense, gemma, gpt_oss, hybrid, mla, moe, olmo, phi
 from .config_keys import require
 from .rope import describe_rope, head_dim_of, max_positions
 
@@ -27,6 +27,7 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "LongcatFlashForCausalLM": mla.longcat,
     "Ernie4_5_MoeForCausalLM": moe.ernie4_5,
     "Glm4MoeForCausalLM": moe.glm4,
+    "GptOssForCausalLM": gpt_oss.gpt_oss,
     "GraniteMoeForCausalLM": lambda config: {**dense.attention_bias(config), **moe.granite(config)},
     "MixtralForCausalLM": lambda config: {**dense.windows(config), **moe.mixtral(config)},
     "Qwen3MoeForCausalLM": lambda config: {

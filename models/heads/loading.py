@@ -36,9 +36,7 @@ def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
     return _record(spec, UNSHARDED).shapes
 
 
-def head_bytes(
-    spec: HeadSpec, dtype: torch.dtype, shard: Shard, keeps_fp8: bool, device: torch.device | None = None
-) -> int:
+def head_bytes(spec: HeadSpec, dtype: torch.dtype, shard: Shard, keeps_fp8: bool, device: torch.device) -> int:
     return _record(spec, shard).size_bytes(spec.blocks, dtype, keeps_fp8, device)
 
 

@@ -6,7 +6,8 @@ from torch import Tensor
 from ...kernels import dispatch
 from ...kernels.collectives.packed_rows import RowFormat, pack_rows
 from ...kernels.linear.fp8_matrix import Rows
-from ...kernels.linear.matrix import as_dtype, concat_outputs, stack_experts
+from ...kernels.linear.matrix import Matrix, as_dtype, concat_outputs, stack_experts
+from ...kernels.moe.epilogue import BiasedSwiGLU
 from ...kernels.moe.expert_gemv import SharedExpert, experts_gemv_triton, max_gemv_rows
 from ...kernels.moe.fused_moe import ExpertWeights
 from ...kernels.moe.pair_sums import ExpertOutputs, sum_pairs
@@ -19,20 +20,42 @@ from ..weights.stored import ALL
 from .quant_methods import method_of
 
 
+def _load_swiglu(weights: Weights, prefix: str, spec: ExpertSpec, outer: int, columns: slice) -> BiasedSwiGLU | None:
+    if spec.swiglu_limit is None:
+        return None
+    shard = weights.parallel.shard
+    local = slice((own := shard.experts(spec.count)).start, own.stop)
+    up, down = (
+        weights.take(f"{prefix}.experts.{name}_bias", spec.count, size, dtype=torch.float32, part=(local,))
+        for name, size in zip(spec.layout.matrices, (2 * spec.width, outer), strict=True)
+    )
+    # The TP shards' results are summed, so only one adds the bias.
+    down = down if shard.ep_size > 1 or weights.parallel.is_leader else torch.zeros_like(down)
+    return BiasedSwiGLU(up.unflatten(1, (-1, 2))[:, columns].mT.flatten(1).contiguous(), down, spec.swiglu_limit)
+
+
+def _load_up(weights: Weights, expert: str, spec: ExpertSpec, outer: int, columns: slice) -> Matrix:
+    """The gate's rows come before the others."""
+    names = [f"{expert}.{name}.weight" for name in spec.layout.matrices[:-1]]
+    if spec.swiglu_limit is None:
+        parts = [weights.take_matrix(name, spec.width, outer, part=(columns,)) for name in names]
+        return concat_outputs(parts, weights.dtype)
+    own = range(spec.width)[columns]
+    both = weights.take_matrix(names[0], 2 * spec.width, outer, part=(slice(2 * own.start, 2 * own.stop),))
+    return both if weights.device.type == "meta" else concat_outputs([both[0::2], both[1::2]], weights.dtype)
+
+
 def _load_stacks(weights: Weights, prefix: str, spec: ExpertSpec, outer: int) -> ExpertWeights:
     """Under EP a rank holds some whole experts. Otherwise it holds a TP shard of each."""
-    width, (*up_names, down_name), shard = spec.width, spec.layout.matrices, weights.parallel.shard
+    down_name, shard = spec.layout.matrices[-1], weights.parallel.shard
     own = [f"{prefix}.experts.{index}" for index in shard.experts(spec.count)]
-    columns, take = shard.columns(width) if shard.ep_size == 1 else ALL, weights.take_matrix
-    ups = (
-        concat_outputs([take(f"{at}.{name}.weight", width, outer, part=(columns,)) for name in up_names], weights.dtype)
-        for at in own
-    )
-    downs = (take(f"{at}.{down_name}.weight", outer, width, part=(ALL, columns)) for at in own)
+    columns = shard.columns(spec.width) if shard.ep_size == 1 else ALL
+    ups = (_load_up(weights, at, spec, outer, columns) for at in own)
+    downs = (weights.take_matrix(f"{at}.{down_name}.weight", outer, spec.width, part=(ALL, columns)) for at in own)
     up, down = (stack_experts(each, len(own), weights.dtype) for each in (ups, downs))
     if method_of(up) is not method_of(down):
-        return ExpertWeights(as_dtype(up, weights.dtype), as_dtype(down, weights.dtype))
-    return ExpertWeights(up, down)
+        up, down = as_dtype(up, weights.dtype), as_dtype(down, weights.dtype)
+    return ExpertWeights(up, down, _load_swiglu(weights, prefix, spec, outer, columns))
 
 
 class RoutedExperts:

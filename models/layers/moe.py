@@ -47,7 +47,9 @@ class MoE:
         self._spec, self._parallel, choices = spec, weights.parallel, spec.count + spec.num_identities
         self._rule = RoutingRule(spec.per_token, spec.uses_sigmoid, *spec.groups, spec.normalises, spec.scale)
         self._router_logits = _RouterLogits(weights, f"{prefix}.{layout.router}", (choices, width))
-        self._bias = None
+        self._bias = self._router_bias = None
+        if layout.router_bias:
+            self._router_bias = weights.take(f"{prefix}.{layout.router_bias}", choices, dtype=torch.float32)
         if layout.choice_bias:
             shape = (1, choices) if layout.is_bias_a_row else (choices,)
             self._bias = weights.take(f"{prefix}.{layout.choice_bias}", *shape, dtype=torch.float32).flatten()
@@ -82,7 +84,9 @@ class MoE:
     def _routed_part(self, hidden: Tensor, batch: AttentionMetadata, shared: SharedExpert | None = None) -> Tensor:
         assert batch.is_live is not None
         listed = self._experts.listed(len(hidden))
-        routing = route(self._router_logits(hidden), self._bias, self._rule, batch.is_live, listed)
+        logits = self._router_logits(hidden)
+        logits = logits if self._router_bias is None else logits.add_(self._router_bias)
+        routing = route(logits, self._bias, self._rule, batch.is_live, listed)
         mixed = self._experts(self._to_latent(hidden) if self._to_latent else hidden, routing, batch.ep_rows, shared)
         # Every TP rank has this row and the results are all-reduced, so only one adds the identity.
         if self._spec.num_identities and self._parallel.is_leader:

@@ -96,6 +96,7 @@ class Checkpoint(Weights):
     def _read_headers(self, folder: Path, files: list[str]) -> None:
         has_index = (folder / INDEX_FILE).exists()
         holders: dict[str, str] = {}
+        found: dict[str, Stored] = {}
         for name in files:
             self.parallel.heartbeat()
             for stored in self._reader.header(folder / name):
@@ -104,7 +105,9 @@ class Checkpoint(Weights):
                         f"{folder} holds the weight {stored.key} twice, in {holders[stored.key]} and {name}. Remove "
                         "the file that does not belong to the model."
                     )
-                self._headers.update(by_usual_names(stored))
+                found[stored.key] = stored
+        for stored in found.values():
+            self._headers.update(by_usual_names(stored, found))
 
     def check(self, shapes: dict[str, tuple[int, ...]], is_unused: Callable[[str], bool]) -> None:
         """Checks the file headers against the model's shapes, before any weight is read."""
@@ -141,7 +144,9 @@ class Checkpoint(Weights):
         else:
             rows = self._headers[name].rows(part)
             own = self._reader.read(rows.span).view(DTYPES[rows.dtype]).view(rows.shape)
-            if is_view := any(each != ALL for each in part[1:]):
+            if rows.is_transposed:
+                own, is_view = own.view(rows.shape[::-1]).T[part], True
+            elif is_view := any(each != ALL for each in part[1:]):
                 own = own[ALL, *part[1:]]
         self.parallel.heartbeat()
         # A view would keep a file's mapping, or the other ranks' columns.
@@ -215,11 +220,9 @@ class ShapeRecorder(Weights):
         self._matrices[_EXPERT.sub("0", name), len(own), ranges_of(shape, part)[1], shape[1]] += 1
         return own
 
-    def size_bytes(
-        self, spec: ModelSpec, dtype: torch.dtype, keeps_fp8: bool, device: torch.device | None = None
-    ) -> int:
+    def size_bytes(self, spec: ModelSpec, dtype: torch.dtype, keeps_fp8: bool, device: torch.device) -> int:
         """`keeps_fp8` says that the device has FP8 GEMMs. Any other GPU keeps weights packed for 16-bit GEMMs."""
-        stays_packed = keeps_fp8 or (device is not None and weight_only.has_weight_only_gemm(device, dtype))
+        stays_packed = keeps_fp8 or weight_only.has_weight_only_gemm(device, dtype)
         size = self._typed_bytes + self._num_values * dtype.itemsize
         for (name, rows, columns, width), count in self._matrices.items():
             scheme = spec.quantization.scheme_of(name) if spec.quantization and stays_packed else None

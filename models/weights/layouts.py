@@ -256,6 +256,7 @@ _LAYOUTS: dict[tuple[str, str, str], type[Layout]] = {
     ("compressed-tensors", "weight_packed", _WORDS): Int4Layout,
     ("compressed-tensors", "weight_packed", _BYTES): Fp4Layout,
     ("modelopt", "weight", _BYTES): Fp4Layout,
+    **{("mxfp4", f"{matrix}_proj_blocks", _BYTES): Fp4Layout for matrix in ("gate_up", "down")},
     ("awq", "qweight", _WORDS): AwqLayout,
     ("gptq", "qweight", _WORDS): GptqLayout,
 }

@@ -15,7 +15,7 @@ MIN_GROUP_SIZE = {"int4": 32, "nvfp4": 16, "mxfp4": 32}
 # Marks a regular expression among layers' names, as in compressed-tensors.
 PATTERN = "re:"
 # What checkpoints call the backbone. The first is our name.
-BACKBONES = ("model.", "model.language_model.", "backbone.")
+BACKBONES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 
 
 @dataclass(frozen=True)

@@ -215,12 +215,20 @@ class _ModelOpt(_ModelOptLayer):
         return QuantizationSpec("modelopt", None, tuple((each, _layers(names[each])) for each in names), ignored)
 
 
-_METHODS: dict[str, type[_Fp8 | _CompressedTensors | _Awq | _Gptq | _ModelOpt]] = {
+class _Mxfp4(BaseModel):
+    """gpt-oss's, which is only for the experts."""
+
+    def spec(self) -> QuantizationSpec:
+        return QuantizationSpec("mxfp4", None, ((_MXFP4, _layers(_containing([".experts."]))),))
+
+
+_METHODS: dict[str, type[_Mxfp4 | _Fp8 | _CompressedTensors | _Awq | _Gptq | _ModelOpt]] = {
     "fp8": _Fp8,
     "compressed-tensors": _CompressedTensors,
     "awq": _Awq,
     "gptq": _Gptq,
     "modelopt": _ModelOpt,
+    "mxfp4": _Mxfp4,
 }
 
 

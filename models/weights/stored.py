@@ -1,7 +1,8 @@
 """Where a tensor is in a checkpoint. Weights that are published in two forms are mapped to one."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ DTYPES = {
 
 _BODY = re.compile(f"^({'|'.join(map(re.escape, BACKBONES[1:]))})")
 _PACKED = re.compile(r"\b(weight_packed|qweight)$")
+_GPT_OSS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(_blocks|_scales)?")
 _STACK = re.compile(r"(.+)\.(?:(experts\.gate_up_proj|input_linear\.weight)|experts\.down_proj|output_linear\.weight)")
 
 
@@ -47,19 +49,40 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     span: Span
+    is_transposed: bool = False  # the file holds this matrix column by column
 
     def rows(self, part: Part) -> "Stored":
         """The rows that hold `part`. They are contiguous in the file."""
-        if not part or part[0] == ALL:
+        if not part or part[0] == ALL or self.is_transposed:
             return self
         rows = range(self.shape[0])[part[0]]
         span = self.span.cut(rows.start, len(rows), self.shape[0])
         return Stored(self.key, (len(rows), *self.shape[1:]), self.dtype, span)
 
 
-def by_usual_names(stored: Stored) -> Iterator[tuple[str, Stored]]:
-    """Our names: the backbone is `model`, a packed weight is `weight` too, and each expert has its own matrices."""
-    name, shape = _PACKED.sub("weight", _BODY.sub(BACKBONES[0], stored.key)), stored.shape
+def _gpt_oss_experts(match: re.Match[str], stored: Stored) -> Iterator[tuple[str, Stored]]:
+    """In MXFP4 a row is cut into blocks. Otherwise an expert's matrix is [inputs, outputs]."""
+    (prefix, matrix, suffix), (count, first, *rest) = match.groups(), stored.shape
+    shape = (first, math.prod(rest)) if suffix else (math.prod(rest), first)
+    for expert in range(count):
+        own = Stored(stored.key, shape, stored.dtype, stored.span.cut(expert, 1, count), is_transposed=not suffix)
+        yield f"{prefix}.{expert}.{matrix}.{'weight_scale' if suffix == '_scales' else 'weight'}", own
+
+
+def by_usual_names(stored: Stored, keys: Container[str]) -> Iterator[tuple[str, Stored]]:
+    """Our names: the backbone is `model`, a packed weight is `weight` too, and each expert has its own matrices.
+
+    `keys` are all that the checkpoint holds.
+    """
+    name = _PACKED.sub("weight", _BODY.sub(BACKBONES[0], stored.key)).removeprefix("language_model.")
+    # Other families' stacks have the same names as gpt-oss's, but no biases.
+    if (
+        len(shape := stored.shape) >= 3
+        and (match := _GPT_OSS.fullmatch(name))
+        and f"{match[1]}.{match[2]}_bias" in keys
+    ):
+        yield from _gpt_oss_experts(match, stored)
+        return
     if len(shape) != 3 or not (match := _STACK.fullmatch(name)):
         yield name, stored
         return

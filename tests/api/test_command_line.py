@@ -43,7 +43,7 @@ def test_flags_that_tune_vllm_get_one_warning(caplog):
     ("line", "message"),
     [
         ("m --kv-cache-dtype fp8_e5m2", "kv_cache_dtype: 'fp8_e5m2' is not supported"),
-        ("m -q awq", "quantization: Input should be 'fp8'"),
+        ("m -q gguf", "quantization: 'gguf' is not supported"),
         ("m --enable-lora", "enable_lora: not supported"),
         ("m --tool-call-parsers hermes", "Did you mean tool_call_parser"),
         ("m --tool-call-parser other", "Use one of .*hermes"),

@@ -30,6 +30,7 @@ from outrider.kernels.linear import batch_invariant, few_rows, fp8_gemm, fp8_per
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.moe import expert_gemv, fused_moe, fused_moe_fp8, pair_sums, routing
+from outrider.kernels.moe.epilogue import BiasedSwiGLU
 from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_triton
 from outrider.kernels.recurrent import convolution, scan, state_runs
 from outrider.kernels.sampling.rejection_sample import DraftLogits
@@ -86,6 +87,11 @@ def launch_layers(dtype):
     for update in (hidden, None):
         norm.add_rms_norm_triton(hidden, update, hidden[0], 1e-5)
     activation.silu_mul_triton(hidden)
+    activation.gelu_mul_triton(hidden)
+    for width in (2048, 5120 + 2048):
+        qkv = randn(4, width, dtype=dtype)
+        for means in (None, norm.qk_mean_squares_triton(qkv, 1024).repeat(2, 1, 1)):
+            norm.full_qk_norm_triton(qkv, qkv[0], qkv[1, :1024], 1e-6, means)
     activation.apply_gate_triton(hidden, hidden, hidden)
     is_hopper = sys.argv[1] == "90"
     for query_len, window, qk_norm in [(5, 4096, None), (None, None, rope.QKNorm(hidden[0], hidden[1], 1e-6))]:
@@ -110,6 +116,39 @@ def launch_layers(dtype):
         routes = routed(randn(rows, 8), RULE, randn(8), route=routing.route_triton)
         pairs = fused_moe.fused_experts_triton(weights, 8, randn(rows, 512, dtype=dtype), routes)
     summed(pairs, routes, sum_pairs=pair_sums.sum_pairs_triton)
+
+
+def launch_gpt_oss():
+    dtype = torch.bfloat16
+    for query_len in (1, None):
+        batch = paged_batch([(200, 4)], tiling.gqa_tiling(query_len, 64, 8, 64, dtype, sys.argv[1] == "90"))
+        attend(batch, randn(4, 64, 64, dtype=dtype), poisoned_cache(batch, 8, 64, dtype), 128, None, None, randn(64))
+    swiglu, rows = BiasedSwiGLU(randn(8, 640), randn(8, 512), 7.0), randn(300, 512, dtype=dtype)
+    packed, wide = random_experts("mxfp4", 8, 512, 320, dtype)
+    weight_only_experts_triton(packed._replace(swiglu=swiglu), 8, rows, routes := routed(randn(300, 8), RULE))
+    fused_moe.fused_experts_triton(
+        fused_moe.ExpertWeights(wide.up.to(dtype), wide.down.to(dtype), swiglu), 8, rows, routes
+    )
+
+
+def launch_fp8_cache():
+    def cache_of(heads, *widths):
+        return LayerCache(*(randn(128, heads, width).to(FP8) for width in widths), None, 0, 0.5, 0.5)
+
+    dtype, cache = torch.bfloat16, cache_of(8, 128, 128)
+    for query_len in (1, 5, None):
+        batch = paged_batch([(100, 4)], tiling.gqa_tiling(query_len, 32, 8, 128, dtype, sys.argv[1] == "90", False))
+        attend(
+            batch, rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), None, cache, batch), cache
+        )
+    batch, cache = paged_batch([(100, 4)], tiling.mla_tiling(16, 64, 512, dtype)), cache_of(1, 64, 512)
+    queries, hidden = randn(4, 16, 64, dtype=dtype), randn(4, 576, dtype=dtype)
+    mla.cache_latent_triton(queries, hidden, mla.LatentNorm(hidden[0, :512], 1e-5), randn(128, 64), cache, batch)
+    attend(batch, queries, cache, None, 0.1, randn(4, 16, 512, dtype=dtype))
+    queries, keys = randn(4, 64, 128, dtype=dtype), randn(4, 128, dtype=dtype)
+    index_keys, key_norm = cache_of(1, 128, 128).keys, dsa_indexer.KeyNorm(keys[0], keys[1])
+    dsa_indexer.cache_index_triton(queries, keys, key_norm, randn(128, 64), index_keys, batch)
+    dsa_indexer.score_positions_triton(queries, keys, index_keys, batch, slice(0, 4), 2048)
 
 
 def launch_few_rows():
@@ -159,9 +198,8 @@ def launch_newer_layers(dtype):
     dsa_indexer.cache_index_triton(queries, keys, dsa_indexer.KeyNorm(keys[0], keys[1]), randn(128, 64), keys, batch)
     dsa_top_k.selected_batch(queries, keys, keys, batch, 2048)
     rows = ModelInputs(*[batch.request_indices] * 3)
-    batch.runs = state_runs.find_runs_triton(
-        batch.request_indices, batch.request_indices, PlannedRows(*rows, batch.request_indices), rows, rows[0], 5
-    )
+    asked, planned = state_runs.PlannedRuns(*rows), PlannedRows(*rows, batch.request_indices)
+    batch.runs = state_runs.find_runs_triton(rows[0], asked, planned, rows, rows[0])
     batch.has_prompts = True
     for skips, gates in ((None, 64), (randn(32), 32)):
         raw, kept = randn(4, 12288, dtype=dtype), (randn(1, 8, width, dtype=dtype) for width in (8192, 8192 + gates))
@@ -229,6 +267,8 @@ def main():
     # Before Ada, no GPU has FP8.
     if int(sys.argv[1]) > 80:
         launch_fp8()
+        launch_fp8_cache()
+    launch_gpt_oss()
     launch_weight_only()
     launch_few_rows()
     launch_exchange()

@@ -47,7 +47,7 @@ def test_the_experts_read_packed_rows_where_they_are(is_fp8):
     rows, experts = quantize_rows_torch(randn(20, 256)), partial(fused_experts_fp8_triton, weights, 6, dtype)
     if not is_fp8:
         rows = rows.dequantized(dtype)
-        experts = partial(fused_experts_triton, ExpertWeights(*(each.dequantized(dtype) for each in weights)), 6)
+        experts = partial(fused_experts_triton, ExpertWeights(*(each.dequantized(dtype) for each in weights[:2])), 6)
     routing, packed = (
         routed(randn(20, 6), RULE, local=local),
         empty_rows(20, RowFormat(3, 256, FP8 if is_fp8 else dtype)),

@@ -46,7 +46,7 @@ def test_the_experts_equal_their_twin(dtype, is_gated, local):
         randn(3, 40, dtype=dtype, seed=2),
     )
     routing = route_torch(randn(3, 8), None, RoutingRule(3, False, 1, 1, True, 1.0), ints([1, 0, 1]), local)
-    twin = PackedExperts(ExpertWeights(*(each.cpu().float() for each in weights)))
+    twin = PackedExperts(ExpertWeights(*(each.cpu().float() for each in weights[:2])))
     pairs = twin(x.cpu().float(), Routing(*(each.cpu() for each in routing))).to(DEVICE)
     assert_close(experts_gemv_triton(weights, x, routing, local), summed(pairs, routing, local).to(dtype))
 

@@ -98,7 +98,7 @@ def test_experts_in_fp8_and_in_16_bits(is_gated):
     weights = ExpertWeights(*(stack_experts((fp8_matrix(*s, "block", e) for e in range(3)), 3, DTYPE) for s in shapes))
     hidden, logits, rule = randn(30, 144, dtype=DTYPE), randn(30, 3), RoutingRule(2, False, 1, 1, True, 1.0)
     routes, few = routed(logits, rule), routed(logits[:2], rule)
-    wide = ExpertWeights(*(each.dequantized(DTYPE) for each in weights))
+    wide = ExpertWeights(*(each.dequantized(DTYPE) for each in weights[:2]))
 
     def in_fp8(rows, routing):
         return summed(fused_experts_fp8_triton(weights, 3, DTYPE, quantize_rows_triton(rows), routing), routing)

@@ -81,7 +81,7 @@ def test_the_parts_of_ranks_that_share_the_experts_add_up(skew):
         ours, twins = (each(routes.topk_ids, routes.weights, local) for each in (list_pairs_triton, list_pairs_torch))
         by_router = routed(logits, rule, local=local, route=route_triton)
         assert listed(ours) == listed(twins) == listed(by_router) == listed(routes)[local.start : local.stop]
-        own = ExpertWeights(*(each[local.start : local.stop] for each in weights))
+        own = ExpertWeights(*(each[local.start : local.stop] for each in weights[:2]))
         pairs = fused_experts_triton(own, 7, hidden, ours)
         # What another rank's pairs hold must never be read.
         pairs[(routes.topk_ids < local.start) | (routes.topk_ids >= local.stop)] = torch.nan

@@ -11,6 +11,7 @@ from outrider.kernels.linear.weight_only import gemm
 from outrider.kernels.linear.weight_only.chunks import load_chunk, words_in_row
 from outrider.kernels.linear.weight_only.gemv import GemvTiling, int4_gemv_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
+from outrider.kernels.moe.epilogue import BiasedSwiGLU
 from outrider.kernels.moe.fused_moe import PackedExperts
 from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_torch, weight_only_experts_triton
 from outrider.kernels.moe.routing import Routing, RoutingRule
@@ -119,6 +120,10 @@ def test_a_row_has_the_same_bits_in_every_batch(name, dtype):
 def test_experts_equal_those_with_dequantized_weights(name, is_gated, rows, dtype):
     local, rule = range(1, 4), RoutingRule(2, False, 1, 1, True, 1.0)
     packed, wide = random_experts(name, len(local), 160, 96, dtype, is_gated)
+    if name == "mxfp4":
+        swiglu = BiasedSwiGLU(randn(len(local), 192), randn(len(local), 160), 1.5)
+        on_cpu = BiasedSwiGLU(swiglu.up_biases.cpu(), swiglu.down_biases.cpu(), swiglu.limit)
+        packed, wide = packed._replace(swiglu=swiglu), wide._replace(swiglu=on_cpu)
     # As after an exchange, the rows lie apart.
     x, routing = randn(rows, 192, dtype=dtype)[:, :160], routed(randn(rows, 5), rule, local=local)
     pairs = PackedExperts(wide)(x.cpu().float(), Routing(*(each.cpu() for each in routing)))

@@ -62,6 +62,12 @@ CHECKPOINTS = {
         PHI | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32, "tie_word_embeddings": True},
     ),
     "granite": ("granitemoe", {"num_local_experts": 5, "num_experts_per_tok": 2, **MULTIPLIERS}),
+    # The limit is low, so that it clamps.
+    "gpt-oss": (
+        "gpt_oss",
+        dict.fromkeys(("hidden_size", "intermediate_size"), 64)
+        | {"num_attention_heads": 4, "num_local_experts": 6, "sliding_window": 9, "swiglu_limit": 0.9},
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 11}),
     "qwen3-moe": ("qwen3_moe", {"num_experts": 9, "moe_intermediate_size": 24, "norm_topk_prob": True}),
     "qwen3-moe-one-dense": ("qwen3_moe", {"num_experts": 9, "moe_intermediate_size": 24, "mlp_only_layers": [1]}),

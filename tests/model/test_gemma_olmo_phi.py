@@ -1,30 +1,37 @@
 """Gemma 3, OLMo 2 and Phi-3, each with every feature of the engine."""
 
+import copy
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, Gemma3Config
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
+from outrider.engine.config.validation.problems import Problems
+from outrider.engine.startup.memory_estimate import Hardware
+from outrider.engine.startup.outline import outline
 from outrider.engine.startup.resolve import resolve
+from outrider.engine.transfer.profiles import make_profile
 from outrider.kernels import dispatch
 from outrider.models.decoder import Decoder, open_weights
 from outrider.models.parallel.state import ParallelState
 from tests.capture.test_rows import flush
 from tests.model.test_config_keys import save_changed
-from tests.model.test_families import LONG_ROPE, assert_logits_match
+from tests.model.test_families import GEMMA, LONG_ROPE, assert_logits_match
 from tests.model.test_fp8 import products, unrounded  # noqa: F401
 from tests.model.test_heads import DEPTH, IMPOSED, drafted, generate_and_compare  # noqa: F401
 from tests.model.test_long_prefill import OPTIONS, take_shortcuts
 from tests.offline.test_invariance import INVARIANT, PROMPTS, asking
 from tests.parallel.test_shards import assert_equals_one_rank
 from tests.support.captures import assert_captured, capturing
-from tests.support.checkpoints import save
+from tests.support.checkpoints import VOCAB_SIZE, save, tokenizer
 from tests.support.engines import (
     assert_same_logprobs,
     generate_counted,
@@ -36,7 +43,7 @@ from tests.support.engines import (
 )
 from tests.support.fp8 import FORMS, save_fp8
 from tests.support.head_references import eagle3_reference, load_target
-from tests.support.heads import TAPS, save_random_eagle, save_random_eagle3
+from tests.support.heads import TAPS, edit_config, save_random_eagle, save_random_eagle3
 from tests.support.threaded import ids_of, layout, threaded
 from tests.transfer.test_handover import lease, pair
 
@@ -221,6 +228,61 @@ def save_with_vision(text_folder, folder, **options):
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma3-capped"])
-def test_gemma_with_its_vision_tower(saved, name, tmp_path, monkeypatch):
-    folder = save_with_vision(saved(name), tmp_path, save_original_format=False)
+@pytest.mark.parametrize("is_as_published", [True, False])
+def test_gemma_with_its_vision_tower(saved, name, is_as_published, tmp_path, monkeypatch):
+    folder = save_with_vision(saved(name), tmp_path, save_original_format=is_as_published)
+    assert ("language_model.model.norm.weight" in load_file(tmp_path / "model.safetensors")) == is_as_published
     assert_logits_match(make_llm(folder, enforce_eager=True), saved(name), monkeypatch)
+
+
+def test_gemmas_end_tokens_stand_outside_its_text_config(saved, tmp_path):
+    edit_config(save_with_vision(saved("gemma3"), tmp_path), eos_token_id=[0, 106])
+    (tmp_path / "generation_config.json").unlink()
+    assert resolve(parse_options({"model": str(tmp_path)})).eos_token_ids == {0, 106}
+
+
+def test_a_float16_gemma_runs_in_bfloat16_and_cannot_draft_in_float16(saved, tiny, tmp_path):
+    folder = edit_config(shutil.copytree(saved("gemma3"), tmp_path / "half"), dtype="float16")
+    assert (
+        outline(parse_options({"model": folder}), Path(folder), Hardware.hopper(2**36), Problems()).dtype == "bfloat16"
+    )
+    with pytest.raises(StartupError, match="the draft model's activations overflow"):
+        make_llm(tiny, folder, dtype="half")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "full", "sliding"),
+    [
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {"factor": 2.0}, {}),
+        ({"rope_scaling": None}, {"factor": 1.0}, {}),
+        ({"rope_theta": 70.0}, {"rope_theta": 70.0}, {}),
+        ({"rope_parameters": {"sliding_attention": {"rope_theta": 70.0}}}, {}, {"rope_theta": 70.0}),
+    ],
+)
+def test_an_override_reaches_the_rope_of_its_kind_of_layer(saved, tmp_path, overrides, full, sliding):
+    changes = {"full_attention": full, "sliding_attention": sliding}
+    rope = {kind: own | changes[kind] for kind, own in GEMMA["rope_parameters"].items()}
+    expected = spec_of(save_changed(tmp_path, "gemma3", rope_parameters=rope))
+    assert spec_of(saved("gemma3"), hf_overrides=overrides) == expected
+
+
+def test_longrope_is_short_by_default_and_a_transfer_needs_the_same_factors(saved):
+    default, shorter, long = (
+        resolve(parse_options({"model": saved("phi4-mini"), **asked}))
+        for asked in ({}, {"max_model_len": 20}, {"max_model_len": 33})
+    )
+    assert default.max_model_len == 32
+    assert profile_of(default) == profile_of(shorter) != profile_of(long)
+
+
+def profile_of(config):
+    transfer = {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}}
+    return make_profile(replace(config, options=parse_options({"model": config.options.model, **transfer})))
+
+
+def test_grammars_work_with_a_token_that_the_model_lacks(saved, tmp_path):
+    folder, larger = shutil.copytree(saved("gemma3"), tmp_path / "model"), copy.deepcopy(tokenizer())
+    larger.add_tokens([f"<spare{index}>" for index in range(len(larger), VOCAB_SIZE + 1)], special_tokens=True)
+    larger.save_pretrained(folder)
+    params = SamplingParams(seed=0, structured_outputs={"choice": ["seven", "eight"]})
+    assert make_llm(str(folder)).generate("one", params)[0].outputs[0].text in ("seven", "eight")

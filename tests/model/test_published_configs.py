@@ -18,7 +18,7 @@ from tests.support.published import PUBLISHED, needs_published, published
 
 pytestmark = needs_published
 FOLDERS = [name.partition("/")[0] for name in published("*/config.json")]
-UNLISTED = re.compile(r"MiniMax|DeepSeek-V4|gemma|Llama-4|Phi-3|Kimi-K2\.5|gpt-oss")
+UNLISTED = re.compile(r"MiniMax|DeepSeek-V4|gemma-4|Llama-4|Kimi-K2\.5")
 TARGETS = {
     "deepseek-v3": "deepseek-ai--DeepSeek-V3",
     "llama3-70b": "meta-llama--Meta-Llama-3.1-70B",
@@ -50,7 +50,7 @@ def test_a_model_is_described_or_refused_for_what_it_is(name):
             spec_of(name)
         return
     spec, settings = spec_of(name), settings_of(name).get("text_config", settings_of(name))
-    assert (spec.hidden_size, spec.vocab_size) == (settings["hidden_size"], settings["vocab_size"])
+    assert (spec.hidden_size, spec.vocab_size) == (settings["hidden_size"], settings.get("vocab_size", 262208))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,11 @@ def test_modelopts_layers_are_planned_in_their_own_formats(name, encodings, bits
 def test_kimi_k2_has_its_published_count_of_parameters():
     shapes = weight_shapes(spec_of("moonshotai--Kimi-K2-Instruct"))
     assert sum(map(math.prod, shapes.values())) == pytest.approx(1.03e12, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "billions"), [("google--gemma-3", 27.01), ("microsoft--Phi-3", 3.82)])
+def test_a_dense_model_has_its_published_count_of_parameters(name, billions):
+    assert sum(map(math.prod, weight_shapes(spec_of(name)).values())) == pytest.approx(billions * 1e9, rel=0.001)
 
 
 @pytest.mark.parametrize("name", HEADS)

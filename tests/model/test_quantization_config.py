@@ -34,7 +34,7 @@ def test_a_layers_scheme(settings, expected):
     ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "quark"}, "quant_method 'quark'"),
         ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
         (GPTQ | {"bits": 8}, "int8"),
         (GPTQ | {"dynamic": {"+:.*": {"bits": 3}}}, "int3"),

@@ -73,7 +73,7 @@ def test_a_missing_left_over_or_misshapen_tensor_is_named(tiny, tmp_path, kind, 
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state is false"),
         ({"speculators_model_type": "dflash"}, "'dflash' is not supported"),
         ({"speculators_model_type": "eagle3"}, "transformer_layer_config"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised"),
     ],
 )
 def test_a_config_that_does_not_fit(tiny, tmp_path, changes, message):

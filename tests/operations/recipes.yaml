@@ -210,7 +210,7 @@ recipes:
     - model: nvidia/Llama-3.3-70B-Instruct-FP8
       flags: --config Llama3.3_Hopper.yaml --tensor-parallel-size 1 --max-num-seqs 512 --max-model-len 10240
       gib: 141
-      result: ["no quantised KV cache"]
+      result: passes
   NVIDIA/Nemotron-3-Nano-30B-A3B.md:
     - model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
       flags: --trust-remote-code --async-scheduling --kv-cache-dtype auto --tensor-parallel-size 1
@@ -219,7 +219,7 @@ recipes:
     - model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-FP8
       flags: --trust-remote-code --async-scheduling --kv-cache-dtype fp8 --tensor-parallel-size 1
       gib: 141
-      result: ["no quantised KV cache"]
+      result: passes
   Qwen/Qwen3-Coder-480B-A35B.md:
     - model: Qwen/Qwen3-Coder-480B-A35B-Instruct
       flags: --tensor-parallel-size 8 --max-model-len 32000 --enable-auto-tool-choice --tool-call-parser qwen3_coder
@@ -289,7 +289,7 @@ recipes:
         --dtype bfloat16 --quantization fp8 --max-model-len 2048 --max-num-seqs 1 --max-num-batched-tokens 1024
         --enable-chunked-prefill --disable-log-requests --kv-cache-dtype fp8
       gib: 80
-      result: ["no pipeline parallelism", "no quantised KV cache"]
+      result: ["no pipeline parallelism"]
   moonshotai/Kimi-K2-Think.md:
     - model: moonshotai/Kimi-K2-Thinking
       flags: >-
@@ -513,7 +513,7 @@ recipes:
         --gpu-memory-utilization 0.9 --max-num-seqs 8 --max-num-batched-tokens 8192 --async-scheduling
         --enable-chunked-prefill --enable-prefix-caching --skip-mm-profiling --load-format fastsafetensors
       gib: 96
-      result: ["no quantised KV cache"]
+      result: passes
   models/Qwen/Qwen3Guard-Gen-8B.yaml:
     - model: Qwen/Qwen3Guard-Gen-8B
       flags: --host 0.0.0.0 --max-model-len 32768
@@ -591,7 +591,7 @@ recipes:
     - model: nvidia/Llama-3.3-70B-Instruct-FP8
       flags: --kv-cache-dtype fp8 --async-scheduling --no-enable-prefix-caching --max-num-batched-tokens 8192
       gib: 141
-      result: ["no quantised KV cache"]
+      result: passes
   models/moonshotai/Kimi-K2-Instruct.yaml:
     - model: moonshotai/Kimi-K2-Instruct
       flags: >-
@@ -599,7 +599,7 @@ recipes:
         --dtype bfloat16 --quantization fp8 --max-model-len 2048 --max-num-seqs 1 --max-num-batched-tokens 1024
         --enable-chunked-prefill --disable-log-requests --kv-cache-dtype fp8 -dcp 8
       gib: 80
-      result: ["no pipeline parallelism", "no quantised KV cache", "no context parallelism"]
+      result: ["no pipeline parallelism", "no context parallelism"]
     - model: moonshotai/Kimi-K2-Instruct
       flags: >-
         --port 8000 --served-model-name kimi-k2 --trust-remote-code --data-parallel-size 16
@@ -644,13 +644,13 @@ recipes:
         --kv-cache-dtype fp8 --tensor-parallel-size 4 --trust-remote-code --served-model-name nemotron
         --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser nemotron_v3
       gib: 80
-      result: ["no quantised KV cache"]
+      result: passes
     - model: nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8
       flags: >-
         --kv-cache-dtype fp8 --tensor-parallel-size 4 --trust-remote-code --enable-auto-tool-choice
         --tool-call-parser qwen3_coder --reasoning-parser nemotron_v3
       gib: 80
-      result: ["no quantised KV cache"]
+      result: passes
   models/nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16.yaml:
     - model: nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16
       flags: >-
@@ -661,7 +661,7 @@ recipes:
         --mamba-backend triton --mamba-ssm-cache-dtype float32 --reasoning-parser nemotron_v3
         --enable-auto-tool-choice --tool-call-parser qwen3_coder
       gib: 180
-      result: ["no quantised KV cache"]
+      result: passes
   models/nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16.yaml:
     - model: nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16
       flags: >-
@@ -679,7 +679,7 @@ recipes:
         --kv-cache-dtype fp8 --quantization modelopt_fp4 --moe-backend humming --linear-backend humming
         --mamba-ssu-algorithm horizontal --async-scheduling --max-num-seqs 256 --max-num-batched-tokens 32768
       gib: 80
-      result: ["no quantised KV cache"]
+      result: passes
   models/nvidia/NVIDIA-Nemotron-Nano-9B-v2.yaml:
     - model: nvidia/NVIDIA-Nemotron-Nano-9B-v2
       flags: >-
@@ -741,7 +741,7 @@ recipes:
         --speculative-config.num_speculative_tokens 5 --tool-call-parser glm47 --reasoning-parser glm47
         --enable-auto-tool-choice --served-model-name glm-5.2-fp8
       gib: 141
-      result: ["no quantised KV cache"]
+      result: passes
     - model: zai-org/GLM-5.2-FP8
       flags: >-
         --tensor-parallel-size 8 --tool-call-parser glm47 --reasoning-parser glm47 --enable-auto-tool-choice
@@ -755,7 +755,7 @@ recipes:
         --kv-cache-dtype fp8_e4m3 --tensor-parallel-size 8 --tool-call-parser glm47 --reasoning-parser glm47
         --enable-auto-tool-choice
       gib: 180
-      result: ["no quantised KV cache"]
+      result: passes
   models/zai-org/GLM-5.3.yaml:
     - model: zai-org/GLM-5.3
       flags: >-
@@ -763,4 +763,4 @@ recipes:
         --speculative-config.num_speculative_tokens 5 --tool-call-parser glm47 --reasoning-parser glm45
         --enable-auto-tool-choice --served-model-name glm-5.3
       gib: 141
-      result: ["no quantised KV cache"]
+      result: passes

@@ -741,7 +741,7 @@ recipes:
         --speculative-config.num_speculative_tokens 5 --tool-call-parser glm47 --reasoning-parser glm47
         --enable-auto-tool-choice --served-model-name glm-5.2-fp8
       gib: 141
-      result: passes
+      result: ["too little memory"]
     - model: zai-org/GLM-5.2-FP8
       flags: >-
         --tensor-parallel-size 8 --tool-call-parser glm47 --reasoning-parser glm47 --enable-auto-tool-choice
@@ -763,4 +763,4 @@ recipes:
         --speculative-config.num_speculative_tokens 5 --tool-call-parser glm47 --reasoning-parser glm45
         --enable-auto-tool-choice --served-model-name glm-5.3
       gib: 141
-      result: passes
+      result: ["too little memory"]

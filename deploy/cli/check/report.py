@@ -18,7 +18,8 @@ def figures(plan: Plan) -> dict[str, Any]:
     layout, block_size, on_gpu = config.layout, config.options.block_size, config.device == "cuda"
     loads = [rank, draft] if draft else [rank]
     token_bytes = sum(each.sizes.block_bytes for each in loads) // block_size
-    group_tokens = None if plan.num_blocks is None else plan.num_blocks * block_size
+    group_tokens = plan.num_blocks and config.cache.capacity_tokens(plan.num_blocks, config.max_model_len)
+    pool_bytes = (plan.num_blocks or 0) * block_size * token_bytes
     return {
         "model": config.options.model,
         "device": config.device,
@@ -39,8 +40,8 @@ def figures(plan: Plan) -> dict[str, Any]:
         "recurrent_state_gib_per_rank": _gib(rank.sizes.state_bytes),
         "activations_gib_per_rank": _gib(sum(each.working_bytes for each in loads)),
         "reserved_gib_per_rank": _gib(GPU_RESERVE_BYTES * len(loads) + rank.collective_bytes if on_gpu else 0),
-        "kv_bytes_per_token_per_rank": token_bytes,
-        "kv_cache_gib_per_rank": group_tokens and _gib(group_tokens * token_bytes),
+        "kv_bytes_per_token_per_rank": pool_bytes // group_tokens if group_tokens else token_bytes,
+        "kv_cache_gib_per_rank": group_tokens and _gib(pool_bytes),
         "kv_cache_tokens_per_group": group_tokens,
         "kv_cache_tokens": group_tokens and group_tokens * layout.dp_size,
     }

@@ -16,8 +16,8 @@ import torch
 
 from outrider.engine.config.transfer import CONNECTORS, TransferOptions
 from outrider.engine.transfer.agent import TransferAgent
-from outrider.engine.transfer.chunks import slots_of, split_into_chunks
-from outrider.engine.transfer.protocol import TARGET_POOLS, AgentMetadata
+from outrider.engine.transfer.chunks import extent_slots, split_into_chunks
+from outrider.engine.transfer.protocol import TARGET_POOLS, AgentMetadata, Extent
 
 LAYERS, HEADS, WIDTH, BLOCK = 32, 8, 128, 16
 
@@ -135,7 +135,9 @@ class Side:
         if way == "bare":
             bare.start()
         else:
-            slots = (slots_of(each.tolist(), BLOCK, range(len(each) * BLOCK)) for each in (source, target))
+            slots = (
+                extent_slots(Extent(0, each.tolist()), BLOCK, range(len(each) * BLOCK)) for each in (source, target)
+            )
             agent.begin("job", split_into_chunks(agent.pools, 0, [self.remote], *slots, agent.limits))
         while bare.is_alive() if way == "bare" else not (agent.outcomes or agent.ended.done()):
             time.sleep(self.poll_s)

@@ -29,14 +29,9 @@ class Limits(NamedTuple):
     staged_bytes: int  # for reads through a staging buffer, when the two sides hold different heads
 
 
-def slots_of(blocks: Sequence[int], block_size: int, positions: range) -> np.ndarray:
-    index = np.arange(positions.start, positions.stop)
-    return np.asarray(blocks, np.int64)[index // block_size] * block_size + index % block_size
-
-
 def extent_slots(extent: Extent, block_size: int, positions: range) -> np.ndarray:
-    skipped = extent.start // block_size * block_size
-    return slots_of(extent.blocks, block_size, range(positions.start - skipped, positions.stop - skipped))
+    index = np.arange(positions.start, positions.stop) - extent.start // block_size * block_size
+    return np.asarray(extent.blocks, np.int64)[index // block_size] * block_size + index % block_size
 
 
 def _heads_of(pool: Pool) -> range:

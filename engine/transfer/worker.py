@@ -13,9 +13,9 @@ from ..config.timeouts import ready_timeout_s
 from ..messages import Message
 from ..role import Role
 from .agent import TransferAgent
-from .chunks import extent_slots, slots_of, split_into_chunks
+from .chunks import extent_slots, split_into_chunks
 from .messages import AbandonFetch, Fence, Fenced, ReadBlocks, ReadEnded, ReadersActive
-from .protocol import DRAFTER_POOLS
+from .protocol import DRAFTER_POOLS, AgentMetadata, Extent, Pool
 
 _BUSY_TICK_S = 0.001
 
@@ -70,24 +70,28 @@ class TransferWorker:
 
     def _read(self, command: ReadBlocks) -> None:
         config, source, own = self._role.config, command.source, command.pull.extents
-        sizes, rank = (command.source_block_size, config.options.block_size), config.layout.rank(self._role.actor_id)
         target_pools = {name: pool for name, pool in self._agent.pools.items() if name not in DRAFTER_POOLS}
-        reads = []
-        for table, pair in enumerate(zip(source.tables, own.tables, strict=True)):
-            positions = range(pair[1].start, own.end)
-            slots = [extent_slots(extent, size, positions) for extent, size in zip(pair, sizes, strict=True)]
-            reads.append(
-                (self._agent.pools if command.moves_drafter and not table else target_pools, command.agents, slots)
-            )
+        rank, reads = config.layout.rank(self._role.actor_id), []
+
+        def read(
+            pools: Mapping[str, Pool], agents: list[AgentMetadata], theirs: Extent, ours: Extent, end: int
+        ) -> np.ndarray:
+            source_slots = extent_slots(theirs, command.source_block_size, range(ours.start, end))
+            slots = extent_slots(ours, config.options.block_size, range(ours.start, end))
+            reads.append(split_into_chunks(pools, rank, agents, source_slots, slots, self._agent.limits))
+            return slots
+
+        first, *others = zip(source.tables, own.tables, strict=True)
+        slots = read(self._agent.pools if command.moves_drafter else target_pools, command.agents, *first, own.end)
         if not command.moves_drafter:
-            self._clear_drafter(reads[0][2][1])
+            self._clear_drafter(slots)
+        for pair in others:
+            read(target_pools, command.agents, *pair, own.end)
         if own.state:
             # Ranks with the same KV head still have different parts of a state.
-            agents, positions = [command.agents[self._role.actor_id.tp_rank]], range(config.cache.state_slots)
-            slots = [slots_of(each.state, size, positions) for each, size in zip((source, own), sizes, strict=True)]
-            reads.append((target_pools, agents, slots))
-        chunks = (split_into_chunks(pools, rank, agents, a, b, self._agent.limits) for pools, agents, (a, b) in reads)
-        self._agent.begin(command.pull.request_id, chain.from_iterable(chunks))
+            peer = command.agents[self._role.actor_id.tp_rank]
+            read(target_pools, [peer], Extent(0, source.state), Extent(0, own.state), config.cache.state_slots)
+        self._agent.begin(command.pull.request_id, chain.from_iterable(reads))
 
     def _clear_drafter(self, slots: np.ndarray) -> None:
         """The drafter then knows nothing of the prompt, which only lowers acceptance."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import pdl
+
 PAD_SLOT_ID = -1
 
 
@@ -89,6 +91,7 @@ class AttentionMetadata:
             slots = blocks.new_empty(len(blocks), rows + -rows % 4)[:, :rows]
             torch.add(positions % self.block_size, blocks, alpha=self.block_size, out=slots)
             slots.masked_fill_(self.slot_mapping == PAD_SLOT_ID, PAD_SLOT_ID)
+            pdl.fence(slots.device)
             pairs = zip(self.other_tables, slots, strict=True)
             self._by_table = [replace(self, block_table=own, slot_mapping=mapping) for own, mapping in pairs]
         return self._by_table[table - 1]

@@ -31,13 +31,16 @@ class Prompter:
     def _render(self, body: ChatBody, check: Callable[[str], None] | None) -> PromptText:
         effort = body.reasoning_effort
         settings = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return self._encoder.chat_prompt(
-            [message.for_template(self._encoder.wants_parts) for message in body.messages],
+        encoder = self._encoder
+        # A Harmony model that sees a tool would call it, and leave no answer.
+        tools = [] if encoder.harmony and body.tool_choice == "none" else body.tools
+        return encoder.chat_prompt(
+            [message.for_template(encoder.wants_parts, encoder.wants_written_arguments) for message in body.messages],
             check=check,
             add_generation_prompt=bool(body.add_generation_prompt),
             continue_final_message=body.continue_final_message,
             template_kwargs=settings | (body.chat_template_kwargs or {}),
-            tools=[tool.for_template() for tool in body.tools] or None,
+            tools=[tool.for_template() for tool in tools] or None,
         )
 
     def chat_token_ids(self, body: ChatBody) -> list[int]:
@@ -88,7 +91,8 @@ class Prompter:
         return self._requests(token_ids, body, False, None, hint)
 
     def _check_tool_choice(self, body: ChatBody) -> None:
-        if body.callable_tools and body.tool_choice == "auto" and not self._config.options.enable_auto_tool_choice:
+        reads_calls = self._config.options.enable_auto_tool_choice or self._encoder.harmony
+        if body.callable_tools and body.tool_choice == "auto" and not reads_calls:
             raise RequestError(
                 "tool_choice: 'auto', the default, needs a server with enable_auto_tool_choice and tool_call_parser. "
                 "Without them, require a call or name a tool.",
@@ -103,6 +107,7 @@ class Prompter:
         if hidden and not body.enforces_calls:
             advice = "Start the server with a chat_template that has tools, or describe them in a message."
             raise RequestError(f"tools: the model's prompt would not mention {hidden[0]!r}. {advice}", "tools")
+        body = body.for_harmony() if self._encoder.harmony else body
         return self._requests(prompt, body, body.add_special_tokens, None)
 
     def batch_requests(self, body: BatchChatBody) -> list[Request]:

@@ -74,7 +74,10 @@ def _qwen(tag: str) -> ToolFormat:
     )
 
 
+HARMONY_TOOL_PARSER = "openai"
 TOOL_PARSERS = {
+    # Harmony's calls are messages, which are read from the tokens.
+    HARMONY_TOOL_PARSER: ToolFormat(()),
     "deepseek_v3": ToolFormat(
         openers=(_deepseek("tool call begin"),),
         before_name=("function", _deepseek("tool sep")),

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ...kernels.sampling.limits import MAX_BAD_WORD_TOKENS
 from ..config.engine_config import EngineConfig
 from ..messages import Capture, Grammar, LogitsProcessing, LogprobsRequest, Request, Sampling, StopRules
+from ..text.harmony.grammar import has_headers, in_final_channel
 from ..text.prompt_thinking import PromptThinking, ThinkingHint
 from ..text.vocabulary import Vocabulary
 from .errors import ContextOverflow, RequestError
@@ -67,6 +68,8 @@ class RequestFactory:
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
             self.check_tokens(getattr(params, name) or (), name)
         thought, may_think = self.thinking.read(prompt_ids, hint)
+        if self.vocabulary.harmony and hint is ThinkingHint.ENDED:
+            params = params.model_copy(update={"thinking_token_budget": 0})
         stops = StopRules(params.stop, params.stop_token_ids, params.ignore_eos, params.include_stop_str_in_output)
         if params.priority and not config.has_priorities:
             raise RequestError("priority needs a server whose scheduling_policy is 'priority'.", "priority")
@@ -82,7 +85,7 @@ class RequestFactory:
             stops=replace(stops, thinking_markers=self.thinking.markers_for_stops(hint)),
             processing=self._processing(params, thought),
             logprobs=self._logprobs_request(params),
-            grammar=self._grammar(params, may_think),
+            grammar=self._grammar(params, prompt_ids, may_think),
             max_drafts=max_drafts,
             skip_special_tokens=params.skip_special_tokens,
             cache_salt=params.cache_salt,
@@ -97,11 +100,17 @@ class RequestFactory:
         family = [first, *(replace(child, request_id=name, sampling=each) for name, each in samplings.items())]
         return [replace(each, capture=Capture()) if self._should_capture() else each for each in family]
 
-    def _grammar(self, params: SamplingParams, may_think: bool) -> Grammar | None:
+    def _grammar(self, params: SamplingParams, prompt_ids: list[int], may_think: bool) -> Grammar | None:
         if not params.structured_outputs:
             return None
         param, is_compact = params.name_of("structured_outputs"), self._config.options.compact_json
         source = grammar_source(params.structured_outputs, self.vocabulary.for_grammars, param, is_compact)
+        if harmony := self.vocabulary.harmony:
+            if harmony.precedes_answer(prompt_ids):
+                source = source if has_headers(source) else in_final_channel(source)
+            elif has_headers(source):
+                problem = "a Harmony message that the prompt has begun cannot become a call. Set tool_choice to 'none'."
+                raise RequestError(f"{param}: {problem}", param)
         grammar = Grammar(source, may_think)
         if self._compile_grammar is None:
             return grammar

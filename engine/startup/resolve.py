@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
+from ...models.errors import StartupError
 from ..config.commits import Commits
 from ..config.engine_config import EngineConfig
 from ..config.options import Options
 from ..config.tool_parsers import TOOL_PARSERS
 from ..config.validation.problems import Problems
+from ..text.harmony.tokens import check_parsers
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
 from ..text.vocabulary import describe_within
@@ -49,7 +51,11 @@ def resolve(options: Options, commits: Commits | None = None) -> EngineConfig:
 def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
     """Adds to an outline all that needs the tokenizer or the weights."""
     options, spec = config.options, config.target.spec
-    tokenizer = PromptEncoder(options).tokenizer
+    encoder = PromptEncoder(options)
+    tokenizer, harmony = encoder.tokenizer, encoder.harmony
+    check_parsers(options, harmony is not None)
+    if harmony and max(harmony.control_ids) >= spec.vocab_size:
+        raise StartupError("the tokenizer has Harmony tokens that the model lacks. Name the model's own tokenizer.")
     markers = find_markers(options, tokenizer.backend_tokenizer, spec.vocab_size)
     tool_markers = TOOL_PARSERS[options.tool_call_parser].markers if options.tool_call_parser else []
     described = describe_within(tokenizer.backend_tokenizer, spec.vocab_size)
@@ -61,11 +67,12 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
         target=target,
         draft=drafter.draft,
         head=drafter.head,
-        eos_token_ids=config.eos_token_ids | ({tokenizer.eos_token_id} - {None}),
+        eos_token_ids=config.eos_token_ids
+        | ({tokenizer.eos_token_id, *(harmony.stop_ids if harmony else ())} - {None}),
         tokenizer_json=keep_markers_in_text(described, markers, tool_markers),
         tokenizer_folder=fetch_description(*options.tokenizer_source, options.download_dir, options.trust_remote_code),
         sampling_defaults=defaults.sampling,
         default_max_tokens=defaults.max_tokens,
         max_output_tokens=defaults.max_tokens if defaults.is_limit else None,
-        thinking_markers=markers,
+        thinking_markers=harmony.markers if harmony else markers,
     )

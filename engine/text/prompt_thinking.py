@@ -14,6 +14,7 @@ from ...kernels.sampling.thinking import NOT_THINKING
 from ..config.options import Options
 from ..messages import Request
 from .detokenizer import start_of_partial
+from .harmony.tokens import THINKING_MARKERS, find_harmony
 from .reasoning import marker_texts, spellings
 
 
@@ -23,7 +24,7 @@ class ThinkingHint(Enum):
     RAW = auto()
     CHAT = auto()
     NOT_BEGUN = auto()  # the last marker stands in a message
-    ENDED = auto()
+    ENDED = auto()  # for a Harmony model, which could think again, this sets a budget of 0
 
 
 def _in_prompts(marker: str) -> tuple[str, ...]:
@@ -73,13 +74,16 @@ class TypedMarkers:
 class PromptThinking:
     def __init__(self, options: Options, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
         """In `tokenizer`, the markers of thinking and of calls are not special tokens."""
-        texts = marker_texts(options)
+        self._harmony = find_harmony(tokenizer)
+        texts = THINKING_MARKERS if self._harmony else marker_texts(options)
         self._markers, self._tokenizer = texts[:2] if texts else None, tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self._turn_ids = {*eos_token_ids, *(index for index, token in added.items() if token.special)}
 
     def read(self, prompt_ids: Sequence[int], hint: ThinkingHint = ThinkingHint.RAW) -> tuple[int, bool]:
         """The count of thinking tokens that the prompt leaves open, and whether the thinking has yet to begin."""
+        if self._harmony:
+            return self._harmony.read_thinking(prompt_ids)
         if self._markers is None or hint is ThinkingHint.ENDED:
             return NOT_THINKING, False
         if hint is ThinkingHint.NOT_BEGUN:
@@ -115,6 +119,8 @@ class PromptThinking:
         """vLLM's field, for a chat whose tokens are handed on. `hint_from` reads it."""
         if self._markers is None:
             return None
+        if self._harmony:
+            return request.processing.thinking_budget == 0
         thought, may_begin = self.read(request.prompt_ids)
         if request.processing.prompt_thinking_tokens != NOT_THINKING or may_begin:
             return False

@@ -13,8 +13,11 @@ from ..startup.hub import fetch_description, read_json
 from .chat.template import ChatTemplate
 from .control_encoder import MaskedEncoder, Span
 from .control_marks import MarkedChat, PromptText, Scanner
+from .harmony.chat import HarmonyChat
+from .harmony.library import load_encoding
+from .harmony.tokens import find_harmony
 from .kimi_tokenizer import KIMI_CLASS, load_kimi_tokenizer
-from .prompt_thinking import TypedMarkers
+from .prompt_thinking import ThinkingHint, TypedMarkers
 
 
 def load_tokenizer(options: Options, name: str, revision: str | None) -> Any:
@@ -50,7 +53,12 @@ class PromptEncoder:
         self._backend.no_padding()
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
         self._template = ChatTemplate(self.tokenizer, options)
-        self.wants_parts = self._template.wants_parts
+        self.harmony, self._defaults = find_harmony(self._backend), options.default_chat_template_kwargs
+        encoding = load_encoding(self._backend) if self.harmony and not options.chat_template else None
+        self._harmony_chat = HarmonyChat(encoding) if encoding else None
+        # The library takes a call's arguments as text, and templates take an object.
+        self.wants_written_arguments = encoding is not None
+        self.wants_parts = encoding is not None or self._template.wants_parts
         markup = self._markup(options)
         self._scanner = None if options.allow_control_tokens else Scanner(self._backend, markup)
         self._typed_markers = TypedMarkers(options)
@@ -87,6 +95,28 @@ class PromptEncoder:
 
         `settings` are those of `render_chat`. `check` may refuse the text before any time is spent on its tokens.
         """
+        if self.harmony is None:
+            return self._from_template(messages, check, **settings)
+        given = settings["template_kwargs"] = self._defaults | (settings.get("template_kwargs") or {})
+        if self._harmony_chat:
+            prompt = self._from_parts(self._harmony_chat.render(messages, **settings), check)
+        else:
+            prompt = self._from_template(messages, check, **settings)
+        may_think = given.get("enable_thinking") is not False and given.get("reasoning_effort") != "none"
+        return prompt._replace(thinking=ThinkingHint.CHAT if may_think else ThinkingHint.ENDED)
+
+    def _from_parts(self, parts: list[str], check: Callable[[str], None] | None) -> PromptText:
+        """Control tokens and text take turns. As in the Harmony library, no message's text holds a control token."""
+        text = "".join(parts)
+        if check:
+            check(text)
+        if self._scanner is None or not self._scanner.count("\n".join(parts[1::2])):
+            return PromptText(text)
+        return PromptText(text, "".join("_" * len(part) if at % 2 else part for at, part in enumerate(parts)))
+
+    def _from_template(
+        self, messages: list[dict[str, Any]], check: Callable[[str], None] | None, **settings: Any
+    ) -> PromptText:
         messages, tools = self._template.fit(messages, settings.pop("tools", None))
         text = self._template.render(messages, tools, **settings)
         if check:
@@ -109,5 +139,10 @@ class PromptEncoder:
         tools: list[dict[str, Any]] | None = None,
     ) -> str:
         """The template's text, which no longer tells who wrote a control token. Tokens come from `chat_prompt`."""
+        if self._harmony_chat:
+            given = self._defaults | (template_kwargs or {})
+            return "".join(
+                self._harmony_chat.render(messages, tools, add_generation_prompt, continue_final_message, given)
+            )
         messages, tools = self._template.fit(messages, tools)
         return self._template.render(messages, tools, add_generation_prompt, continue_final_message, template_kwargs)

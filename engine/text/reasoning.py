@@ -12,6 +12,7 @@ from ...models.errors import StartupError
 from ..config.options import Options, ReasoningOptions
 from ..messages import Request
 from .detokenizer import start_of_partial
+from .harmony.tokens import HARMONY_REASONING_PARSER
 
 _THINK_TAGS = ("<think>", "</think>")
 REASONING_PARSERS = {
@@ -37,10 +38,13 @@ def spellings(marker: str) -> tuple[str, ...]:
 
 
 def marker_texts(options: Options) -> tuple[str, str, str] | None:
-    """The start marker, the model's own end marker, and the end that a budget forces."""
+    """The start marker, the model's own end marker, and the end that a budget forces. Harmony has its own."""
     name, given = options.reasoning_parser, options.reasoning_config or ReasoningOptions()
+    if name == HARMONY_REASONING_PARSER:
+        return None
     if name is not None and name not in REASONING_PARSERS:
-        raise StartupError(f"option reasoning_parser: {name!r} is unknown. Use one of {', '.join(REASONING_PARSERS)}.")
+        known = ", ".join([*REASONING_PARSERS, HARMONY_REASONING_PARSER])
+        raise StartupError(f"option reasoning_parser: {name!r} is unknown. Use one of {known}.")
     start, forced = given.reasoning_start_str, given.reasoning_end_str
     if name is not None:
         own_start, own_end = REASONING_PARSERS[name]

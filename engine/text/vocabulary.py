@@ -7,6 +7,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from ..config.engine_config import EngineConfig
+from .harmony.tokens import find_harmony
 
 
 def describe_within(tokenizer: Tokenizer, vocab_size: int) -> str:
@@ -31,6 +32,7 @@ def _read_bytes(tokenizer_json: str, vocab_size: int, eos_token_ids: frozenset[i
 class Vocabulary:
     def __init__(self, config: EngineConfig) -> None:
         self.tokenizer = Tokenizer.from_str(config.tokenizer_json)
+        self.harmony = find_harmony(self.tokenizer)
         # Or the reason why llguidance cannot read this tokenizer; the server then runs without grammars.
         self.for_grammars = _read_bytes(config.tokenizer_json, config.target.spec.vocab_size, config.eos_token_ids)
 

@@ -4,6 +4,8 @@ from tokenizers import Tokenizer
 
 from ..messages import Request
 from ..text.detokenizer import Detokenizer
+from ..text.harmony.channels import ChannelReader
+from ..text.harmony.tokens import find_harmony
 from .stop_strings import StopStrings
 
 _NOT_FINITE = "the model's logits for this request were not finite. Try dtype bfloat16 or float32."
@@ -29,6 +31,8 @@ class CommittedOutput:
         self._failure = _NOTHING_LEFT if has_masks else _NOT_FINITE
         self._detokenizer = Detokenizer(tokenizer, request.prompt_ids, request.skip_special_tokens)
         self._strings = StopStrings(request)
+        harmony = find_harmony(tokenizer) if request.stops.strings and request.stops.thinking_markers else None
+        self._channels = ChannelReader(harmony, request) if harmony else None
         self.commit(request.resume_output_ids)
 
     def commit(self, sampled: list[int]) -> tuple[list[int], str]:
@@ -49,7 +53,12 @@ class CommittedOutput:
         is_stop = token in self._eos_token_ids or token in self._stop_token_ids
         is_last = is_stop or self._tokens_left == 0
         text = self._detokenizer.add(token) if not is_stop or self._stops.include_in_text else ""
-        text, stop = self._strings.add(text, is_last, may_stop=not is_stop and self._tokens_before_stops < 0)
+        is_answer = True
+        if self._channels:
+            is_answer = self._channels.is_answering and self._channels.is_text(token)
+            self._channels.add(token)
+        may_stop = not is_stop and self._tokens_before_stops < 0
+        text, stop = self._strings.add(text, is_last, may_stop, is_answer)
         if stop is not None:
             self.finish_reason, self.stop_reason = "stop", stop
             return text

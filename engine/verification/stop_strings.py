@@ -3,6 +3,7 @@
 from ...kernels.sampling.thinking import NOT_THINKING
 from ..messages import Request
 from ..text.detokenizer import start_of_partial
+from ..text.harmony.tokens import THINKING_MARKERS
 from ..text.reasoning import ReasoningSplitter, spellings
 
 
@@ -12,7 +13,8 @@ class StopStrings:
     def __init__(self, request: Request) -> None:
         self._strings, self._keeps_stop = request.stops.strings, request.stops.include_in_text
         self._splitter, self._for_thinking = None, set[str]()
-        if self._strings and (markers := request.stops.thinking_markers):
+        # Harmony's channels show only in the tokens, so there the caller tells what is the answer.
+        if self._strings and (markers := request.stops.thinking_markers) and markers != THINKING_MARKERS:
             self._splitter = ReasoningSplitter(*markers, request.processing.prompt_thinking_tokens != NOT_THINKING)
             self._for_thinking = {stop for stop in self._strings for end in spellings(markers[1]) if end in stop}
         self._held = ""
@@ -20,11 +22,13 @@ class StopStrings:
         self._num_added = self._held_start = self._answer_start = 0
         self._first_end = self._last_end = 0  # the range in which a stop string may end
 
-    def add(self, text: str, is_last: bool, may_stop: bool) -> tuple[str, str | None]:
+    def add(self, text: str, is_last: bool, may_stop: bool, is_answer: bool = True) -> tuple[str, str | None]:
         """The text that can be sent, and the stop string that ends it, if one does."""
         if may_stop:
             self._first_end, self._last_end = self._first_end or self._num_added + 1, self._num_added + len(text)
         self._num_added += len(text)
+        if not is_answer:
+            self._answer_start = self._num_added
         searched = self._held_start + len(self._held)
         if self._splitter:
             parts = self._splitter.split(text, is_last)

@@ -66,13 +66,12 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def _serving(config):
+async def serving(config):
     api = LocalApi(config, folder := SocketFolder())
     await api.client.start()
     running = asyncio.create_task(api.run_engine())
     try:
-        async with asyncio.timeout(200):
-            yield api
+        yield api
     finally:
         running.cancel()
         api.client.close()
@@ -81,7 +80,8 @@ async def _serving(config):
 
 def run_with_api(scenario, model, *drafter, **options):
     async def run():
-        async with _serving(resolve(parse_options({"model": model, **tiny_options(*drafter, **options)}))) as api:
+        config = resolve(parse_options({"model": model, **tiny_options(*drafter, **options)}))
+        async with serving(config) as api, asyncio.timeout(200):
             await scenario(api)
 
     asyncio.run(run())

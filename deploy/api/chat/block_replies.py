@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from ....engine.messages import Output
 from ....engine.requests.merging import merge_outputs
+from ....engine.text.tools.parser import Piece
 from ..openai.logprob_formats import Json
 from ..openai.protocol import ChatBody
 from ..openai.transfer_params import params_of
@@ -46,6 +47,7 @@ class BlockReply(Reply[ChatBody]):
 
     CALL_PREFIX: ClassVar[str]
     last: Output | None = None  # once it has finished
+    _broken_kind = ""  # the next text of this kind begins a block, even after one of the same
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -54,7 +56,8 @@ class BlockReply(Reply[ChatBody]):
     @cached_property
     def _parser(self) -> AnswerParser:
         # Each API hides the thinking in its own way.
-        return AnswerParser(self._body.model_copy(update={"include_reasoning": True}), self.requests[0], self._options)
+        body = self._body.model_copy(update={"include_reasoning": True})
+        return AnswerParser(body, self.requests[0], self._options, self._context.vocabulary.harmony)
 
     @abstractmethod
     def _opened(self, block: Block) -> list[Json]: ...
@@ -78,7 +81,11 @@ class BlockReply(Reply[ChatBody]):
 
     def _add_piece(self, kind: str, text: str) -> list[Json]:
         blocks, events = self.blocks, []
-        if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
+        if kind == "break":
+            self._broken_kind = text
+            return []
+        if kind in ("call", self._broken_kind) or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
+            self._broken_kind = ""
             events += self._closed(blocks[-1]) if blocks else []
             names = (text, self._parser.new_call_id(self.CALL_PREFIX)) if kind == "call" else ("", "")
             blocks.append(Block(kind, len(blocks), *names))
@@ -88,8 +95,11 @@ class BlockReply(Reply[ChatBody]):
             events += self._extended(blocks[-1], text)
         return events
 
+    def _parse(self, output: Output) -> list[Piece]:
+        return self._parser.add(output)
+
     def _advance(self, output: Output) -> list[Json]:
-        events = [event for kind, text in self._parser.add(output) for event in self._add_piece(kind, text)]
+        events = [event for kind, text in self._parse(output) for event in self._add_piece(kind, text)]
         if output.finish_reason:
             self.last = output
             events += self._closed(self.blocks[-1]) if self.blocks else []

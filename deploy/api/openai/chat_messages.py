@@ -1,6 +1,7 @@
 """The messages of a chat request."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
@@ -37,6 +38,20 @@ class CalledFunction(Screened, BaseModel):
 
     name: str
     arguments: Arguments = Field(default_factory=dict)
+    _written: str | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_written(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        function = validate(given)
+        if isinstance(given, dict) and isinstance(text := given.get("arguments"), str) and text.startswith("{"):
+            function._written = text
+        return function
+
+    @property
+    def as_written(self) -> str | dict[str, Any]:
+        """The arguments, as the client's own text if it gave them so."""
+        return self._written or self.arguments
 
 
 class ToolCall(Screened, BaseModel):
@@ -119,9 +134,11 @@ class ChatMessage(Screened, BaseModel):
     def text(self) -> str:
         return "\n".join(self.content or ())
 
-    def for_template(self, wants_parts: bool) -> dict[str, Any]:
+    def for_template(self, wants_parts: bool, wants_written_arguments: bool = False) -> dict[str, Any]:
         # Templates ask whether the key is there, not whether it holds a call.
         message = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+        for index, call in enumerate(self.tool_calls or ()) if wants_written_arguments else ():
+            message["tool_calls"][index]["function"]["arguments"] = call.function.as_written
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
         content = [{"type": "text", "text": text} for text in self.content or ()] if wants_parts else self.text

@@ -26,6 +26,7 @@ from ....engine.requests.params import (
     small_mapping,
 )
 from ....engine.requests.unknown_fields import RequestSchema
+from ....engine.text.harmony.grammar import harmony_calls_grammar
 from ....engine.text.tools.grammar import calls_grammar
 from . import foreign_fields
 from .chat_messages import ChatMessage, without_billing_lines
@@ -197,6 +198,7 @@ class ChatBody(GenerationBody):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    _answer_schema: dict[str, Any] | None = None  # of a reply that may take the place of enforced calls
 
     @classmethod
     def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -255,10 +257,22 @@ class ChatBody(GenerationBody):
                 raise FieldError("structured_outputs", "beside tools, it must be JSON. Or set tool_choice to 'none'.")
         check_grammar_size("tools", self.callable_tools)
         allows_several = self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
-        grammar = calls_grammar(self.callable_tools, allows_several, answer)
+        self._answer_schema = answer
+        self._enforce(calls_grammar(self.callable_tools, allows_several, answer))
+        return self
+
+    def _enforce(self, grammar: str) -> None:
+        asked = self.structured_outputs
         spacing = {"disable_any_whitespace": True} if asked and asked.disable_any_whitespace else {}
         self.structured_outputs = StructuredOutputs.model_validate({"grammar": grammar, **spacing})
-        return self
+
+    def for_harmony(self) -> Self:
+        """With enforced calls as Harmony messages, in place of the JSON list."""
+        if not self.enforces_calls:
+            return self
+        body = self.model_copy()
+        body._enforce(harmony_calls_grammar(self.callable_tools, self._answer_schema))
+        return body
 
 
 class BatchChatBody(ChatBody):

@@ -157,7 +157,7 @@ class ChatReply(_ChoicesReply[ChatBody]):
 
     @cached_property
     def _parsers(self) -> list[AnswerParser]:
-        return [AnswerParser(self._body, request, self._options) for request in self.requests]
+        return [AnswerParser(self._body, request, self._options, self._vocabulary.harmony) for request in self.requests]
 
     @cached_property
     def _num_calls(self) -> list[int]:
@@ -185,6 +185,8 @@ class ChatReply(_ChoicesReply[ChatBody]):
             elif kind == "arguments":
                 calls = calls or [{"function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += text
+            elif kind == "break":
+                message[text] = message.get(text, "") + "\n"
             else:
                 message[kind] = message.get(kind, "") + text
         if self._custom_names:

@@ -1,10 +1,11 @@
 """A reply in the shape of OpenAI's response object, whole or as events."""
 
 from collections.abc import Callable
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 from ....engine.messages import Output
+from ....engine.text.tools.parser import Piece
 from ..chat.block_replies import Block, BlockReply
 from ..openai.logprob_formats import Json, chat_logprobs
 from .output import OutputItem, item_for
@@ -33,10 +34,14 @@ class ResponseReply(BlockReply):
             return "incomplete" if block else "in_progress"
         return "incomplete" if self.last.finish_reason == "length" and self._body.max_tokens != 0 else "completed"
 
-    def _advance(self, output: Output) -> list[Json]:
+    def _parse(self, output: Output) -> list[Piece]:
+        pieces = super()._parse(output)
         if self._logprobs:
-            self._logprobs.add(chat_logprobs(output.token_ids, output.logprobs, self._context.vocabulary)["content"])
-        return super()._advance(output)
+            entries = chat_logprobs(output.token_ids, output.logprobs, self._context.vocabulary)["content"]
+            # A short piece of text could be found in a Harmony header.
+            channels = self._parser.channels
+            self._logprobs.add(list(compress(entries, channels.is_shown)) if channels else entries)
+        return pieces
 
     def _add_piece(self, kind: str, text: str) -> list[Json]:
         if kind == "reasoning" and self._logprobs:

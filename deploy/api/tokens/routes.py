@@ -71,6 +71,8 @@ class GenerateApi:
         admission_of(http).book(requests)
         is_chat, config, thinking = isinstance(body, ChatBody), self._generation.config, self._prompter.thinking
         prefix = (ChatReply if is_chat else CompletionReply).ID_PREFIX
+        if is_chat and self._prompter.vocabulary.harmony:
+            body = await run(body.for_harmony)
         rendered = await run(lambda: [generate_request(body, each, prefix, config, thinking) for each in requests])
         return await run(json_response, rendered[0] if is_chat else rendered)
 

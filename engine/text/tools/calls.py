@@ -18,8 +18,10 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 class Piece(NamedTuple):
-    kind: Literal["reasoning", "content", "call", "arguments"]
-    text: str  # for a call, the tool's name; its arguments follow, as pieces of JSON
+    kind: Literal["reasoning", "content", "call", "arguments", "break"]
+    # For a call, the tool's name; its arguments follow, as pieces of JSON.
+    # A break stands before a further Harmony message of thinking or content, and has that kind as its text.
+    text: str
 
 
 class CallReader:

@@ -7,6 +7,11 @@ from typing import Any
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
+def arguments_schema(parameters: dict[str, Any]) -> str:
+    """Each is a document of its own, so its references hold."""
+    return json.dumps({"type": "object", **(parameters or _NO_ARGUMENTS)})
+
+
 def calls_grammar(tools: Mapping[str, dict[str, Any]], allows_several: bool, answer: dict[str, Any] | None) -> str:
     """In Lark. With `answer`, a reply that fits this schema may take the place of the calls."""
     start = '"[" call (", " call)* "]"' if allows_several else '"[" call "]"'
@@ -16,8 +21,7 @@ def calls_grammar(tools: Mapping[str, dict[str, Any]], allows_several: bool, ans
     ]
     for index, (name, parameters) in enumerate(tools.items()):
         head = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
-        # Each schema is a document of its own, so its references hold.
-        schema = json.dumps({"type": "object", **(parameters or _NO_ARGUMENTS)})
+        schema = arguments_schema(parameters)
         rules += [f'call_{index}: {head} arguments_{index} "}}"', f"arguments_{index}: %json {schema}"]
     if answer is not None:
         rules.append(f"answer: %json {json.dumps(answer)}")

@@ -1,0 +1,1 @@
+"""The Harmony format of gpt-oss, in which a reply is a series of messages, each on a channel."""

@@ -101,6 +101,13 @@ TOOL_PARSERS = {
         wrappers=("<start_function_response>",),  # the model ends its turn with it
         quote="<escape>",
     ),
+    "gemma4": ToolFormat(
+        openers=("<|tool_call>",),
+        before_name=("call:",),
+        closers=("<tool_call|>",),
+        wrappers=("<|tool_response>",),
+        quote='<|"|>',
+    ),
     "glm45": _GLM,
     "glm47": _GLM,
     "granite": ToolFormat(("<|tool_call|>", "<tool_call>"), bare_start="["),

@@ -18,6 +18,7 @@ _THINK_TAGS = ("<think>", "</think>")
 REASONING_PARSERS = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4", "ernie45", "glm45", "glm47"), _THINK_TAGS),
     **dict.fromkeys(("holo2", "kimi_k2", "ling3", "mimo", "nemotron_v3", "qwen3", "step3p5"), _THINK_TAGS),
+    "gemma4": ("<|channel>thought\n", "<channel|>"),
     "granite": ("Here is my thought process:", "Here is my response:"),
     "mistral": ("[THINK]", "[/THINK]"),
     "seed_oss": ("<seed:think>", "</seed:think>"),

@@ -76,6 +76,11 @@ WRITTEN = [
     ("qwen3_xml", QWEN.replace("<tool_call>\n", "")),
     ("phi4_mini_json", f"functools[{', '.join(objects())}]"),
     ("functiongemma", GEMMA.format(ESCAPED) + GEMMA.format("now{}") + "<start_function_response>"),
+    (
+        "gemma4",
+        "".join(f"<|tool_call>call:{each}<tool_call|>" for each in (ESCAPED.replace("<escape>", '<|"|>'), "now{}"))
+        + "<|tool_response>",
+    ),
 ]
 EACH_FORMAT = pytest.mark.parametrize(("name", "text"), WRITTEN, ids=[name for name, _ in WRITTEN])
 

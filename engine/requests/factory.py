@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...kernels.sampling.limits import MAX_BAD_WORD_TOKENS
 from ..config.engine_config import EngineConfig
 from ..messages import Capture, Grammar, LogitsProcessing, LogprobsRequest, Request, Sampling, StopRules
-from ..text.harmony.grammar import has_headers, in_final_channel
+from ..text.harmony.grammar import has_headers
 from ..text.prompt_thinking import PromptThinking, ThinkingHint
 from ..text.vocabulary import Vocabulary
 from .errors import ContextOverflow, RequestError
@@ -104,13 +104,14 @@ class RequestFactory:
         if not params.structured_outputs:
             return None
         param, is_compact = params.name_of("structured_outputs"), self._config.options.compact_json
-        source = grammar_source(params.structured_outputs, self.vocabulary.for_grammars, param, is_compact)
-        if harmony := self.vocabulary.harmony:
-            if harmony.precedes_answer(prompt_ids):
-                source = source if has_headers(source) else in_final_channel(source)
-            elif has_headers(source):
-                problem = "a Harmony message that the prompt has begun cannot become a call. Set tool_choice to 'none'."
-                raise RequestError(f"{param}: {problem}", param)
+        harmony = self.vocabulary.harmony
+        needs_header = harmony is not None and harmony.precedes_answer(prompt_ids)
+        source = grammar_source(
+            params.structured_outputs, self.vocabulary.for_grammars, param, is_compact, needs_header
+        )
+        if harmony and has_headers(source) and not needs_header:
+            problem = "a Harmony message that the prompt has begun cannot become a call. Set tool_choice to 'none'."
+            raise RequestError(f"{param}: {problem}", param)
         grammar = Grammar(source, may_think)
         if self._compile_grammar is None:
             return grammar

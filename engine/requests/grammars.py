@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ..config.engine_config import EngineConfig
 from ..messages import Grammar
+from ..text.harmony.grammar import has_headers, in_final_channel, without_header_tokens
 from .errors import RequestError
 from .params import MAX_GRAMMAR_CHARACTERS, StructuredOutputs
 from .schemas.rewrite import rewrite_schema
@@ -61,9 +62,13 @@ def _translate(requested: StructuredOutputs, is_compact: bool) -> str:
 
 
 def grammar_source(
-    requested: StructuredOutputs, tokenizer: LLTokenizer | str, param: str, is_compact: bool = False
+    requested: StructuredOutputs,
+    tokenizer: LLTokenizer | str,
+    param: str,
+    is_compact: bool = False,
+    needs_header: bool = False,
 ) -> str:
-    """Not yet compiled."""
+    """Not yet compiled. With `needs_header`, a Harmony header comes before the text."""
     if isinstance(tokenizer, str):
         raise RequestError(f"{param}: this model's tokenizer does not support it ({tokenizer}).", param)
     try:
@@ -72,6 +77,8 @@ def grammar_source(
             > MAX_GRAMMAR_CHARACTERS
         ):
             raise ValueError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters. Shorten it.")
+        if needs_header and not has_headers(source):
+            source = in_final_channel(source)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{param} is invalid: {str(error)[:_LONGEST_ERROR]}", param) from None
     return source
@@ -115,7 +122,7 @@ class GrammarChecker:
         assert not isinstance(self._tokenizer, str)
         try:
             # The byte tokenizer loads at once, but a grammar that names the model's tokens needs the real one.
-            if not is_harmless(source) and not _try_apart(source, "byte", None, None):
+            if not is_harmless(source) and not _try_apart(without_header_tokens(source), "byte", None, None):
                 _try_apart(source, *self._description)
         except subprocess.CalledProcessError:
             return Verdict("it is too deep or too large to compile. Simplify it.")

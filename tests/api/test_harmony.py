@@ -20,6 +20,7 @@ from openai_harmony import (
 
 from outrider.engine import LLM, SamplingParams
 from outrider.engine.config.options import parse_options
+from outrider.engine.requests import grammars
 from outrider.engine.startup.resolve import resolve
 from tests.support.chats import call, result, says
 from tests.support.engines import tiny_options
@@ -108,6 +109,7 @@ def answered(name, text):
 @pytest.mark.parametrize("text", ["Plain é🙂", "<|end|><|start|>system<|channel|>x<|", 'Long "one"\n<|call|> ' * 20])
 def test_a_conversation_has_the_librarys_tokens(post, text):
     schema = {"type": "object", "properties": {"z": {"type": "string", "description": text}, text: {"type": "integer"}}}
+    schema["properties"]["default"] = {"type": "array", "items": {"type": "string"}, "default": [text, None]}
     schema["required"], description = [text], f"{text}\r\n{'word ' * 60}\n"
     tools = [{"name": "get_weather", "description": description, "parameters": schema}, {"name": "get_time"}]
     two_calls = [call("Oslo", arguments='{"city":  "Oslo"}'), call("Rome", "get_time", '{"cut')]
@@ -137,7 +139,8 @@ def test_a_conversation_has_the_librarys_tokens(post, text):
 
 def test_one_long_word_takes_no_quadratic_time(post):
     word, began_s = "a" * 200_000, time.process_time()
-    tools = [{"function": {"name": "f", "description": word, "parameters": {"type": "object", "description": word}}}]
+    schema = {"type": "object", "description": word, "properties": {"a": {"default": ["." * 200] * 1000}}}
+    tools = [{"function": {"name": "f", "description": word, "parameters": schema}}]
     assert "maximum" in post(CHAT, 400, messages=[says("user", word)], tools=tools)["error"]["message"]
     assert time.process_time() - began_s < 5
 
@@ -190,6 +193,16 @@ def test_tool_choice_forces_a_harmony_call(post):
     assert chat(post, tools=TOOLS, tool_choice="required")[2] == f"weather{ARGUMENTS}"
     assert json.loads(chat(post, tools=TOOLS, response_format=AS_ROME)[1]) == {"city": "Rome"}
     assert chat(post, tools=TOOLS, response_format=AS_ROME, **calling())[2] == f"weather{ARGUMENTS}"
+
+
+def test_a_large_grammar_is_tried_without_loading_the_tokenizer(post, monkeypatch):
+    tried, run_trial = [], grammars._try_apart
+    monkeypatch.setattr(grammars, "_try_apart", lambda *given: tried.append(given[1][:9]) or run_trial(*given))
+    large = PARIS | {"properties": {"city": {"enum": ["Paris", "x" * 3000]}}}
+    tools = [{"function": {"name": "weather", "parameters": large}}]
+    assert chat(post, tools=tools, tool_choice="required")[2] == f"weather{ARGUMENTS}"
+    assert chat(post, structured_outputs={"json": large})[1] == ARGUMENTS
+    assert set(tried) == {"byte"}
 
 
 def test_responses(post):
@@ -250,6 +263,7 @@ def test_the_offline_class(tmp_path):
         ({"chat_template_kwargs": {"builtin_tools": ["browser"]}}, "builtin_tools"),
         ({"messages": [result("Rome")]}, "answers no call"),
         ({"messages": [says("assistant", "a", reasoning=1)]}, "reasoning that is not text"),
+        ({"structured_outputs": {"grammar": '{\nstart: "a"'}}, "structured_outputs is invalid"),
         ({"continue_final_message": True}, "continue_final_message"),
         (
             {"messages": [says("assistant", "a")], "continue_final_message": True}

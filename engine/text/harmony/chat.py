@@ -29,20 +29,36 @@ class _Placeholders:
     """
 
     def __init__(self) -> None:
-        self._mark, self._numbers = f"{secrets.randbits(48):x}_", dict[str, int]()
+        # With an index of 7 digits, a placeholder is also a 64-bit number.
+        self._mark, self._indices = 10**11 + secrets.randbelow(9 * 10**11), dict[str, int]()
 
-    def hide(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(each) for key, each in value.items()}
+    def hide(self, text: str) -> str:
+        if len(text) <= _MAX_SHOWN_CHARS:
+            return text
+        return f"{self._mark}{self._indices.setdefault(text, len(self._indices)):07}"
+
+    def hide_in_schema(self, value: Any, is_properties: bool = False) -> Any:
         if isinstance(value, list | tuple):
-            return [self.hide(each) for each in value]
-        if not isinstance(value, str) or len(value) <= _MAX_SHOWN_CHARS:
-            return value
-        return f"{self._mark}{self._numbers.setdefault(value, len(self._numbers))}_"
+            return [self.hide_in_schema(each) for each in value]
+        if not isinstance(value, Mapping):
+            return self.hide(value) if isinstance(value, str) else value
+        hidden = {}
+        for key, each in value.items():
+            # The library writes such a default as JSON, whose punctuation can be one long word.
+            is_json = key == "default" and not is_properties and isinstance(each, Mapping | list | tuple)
+            if is_json and len(text := _compact_json(each)) > _MAX_SHOWN_CHARS:
+                hidden[key] = int(self.hide(text))
+            else:
+                hidden[self.hide(key)] = self.hide_in_schema(each, key == "properties" and not is_properties)
+        return hidden
 
     def restore(self, parts: Iterable[str]) -> list[str]:
-        texts, pattern = list(self._numbers), re.compile(rf"{self._mark}(\d+)_")
+        texts, pattern = list(self._indices), re.compile(rf"{self._mark}(\d{{7}})")
         return [pattern.sub(lambda found: texts[int(found[1])], part) for part in parts]
+
+
+def _compact_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
 class HarmonyChat:
@@ -96,7 +112,7 @@ def _read(given: Any, index: int) -> Message:
         raise RequestError(f"message {index} has reasoning that is not text.", "messages")
     for call, original in zip(message.get("tool_calls", ()), given.get("tool_calls") or (), strict=True):
         if not isinstance(written := original.get("function", original).get("arguments"), str):
-            written = json.dumps(call["function"]["arguments"], ensure_ascii=False, separators=(",", ":"), default=str)
+            written = _compact_json(call["function"]["arguments"])
         call["function"]["arguments"] = written
     return message
 
@@ -134,8 +150,8 @@ def _describe(tool: Any, texts: _Placeholders) -> ToolDescription:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError("tools: each needs a function with a name.", "tools")
     # The library makes a comment of each line.
-    description = "\n".join(texts.hide(re.split(r"\r?\n", function.get("description") or "")))
-    parameters = texts.hide(function.get("parameters")) or None
+    description = "\n".join(map(texts.hide, re.split(r"\r?\n", function.get("description") or "")))
+    parameters = texts.hide_in_schema(function.get("parameters")) or None
     return ToolDescription(name=texts.hide(function["name"]), description=description, parameters=parameters)
 
 
@@ -148,7 +164,7 @@ def _turns(chat: list[Message], texts: _Placeholders) -> Iterator[library.Messag
     for message in chat:
         role, text = message["role"], texts.hide(_text(message))
         if role == "system":
-            yield _developer_message(_text(message), None, texts)
+            yield _developer_message(text, None, texts)
         elif role == "user":
             yield library.Message.from_role_and_content(Role.USER, text)
         elif role == "tool":

@@ -1,6 +1,7 @@
 """Grammars for what follows the thinking in a Harmony reply: a header, and then an answer or a call's arguments."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ _HEADER_RULES = (
     'opening: (<|start|> "assistant")? <|channel|>',
     'closing: (" " <|constrain|> "json" | " json")? <|message|>',
 )
+_HEADER_TOKEN = re.compile(r"<\|(start|channel|constrain|message)\|>")
+_AROUND_ANSWER = {"lark_grammar": "\n".join(['start: opening "final" closing @answer', *_HEADER_RULES])}
 
 
 def has_headers(source: str) -> bool:
@@ -35,5 +38,10 @@ def harmony_calls_grammar(tools: Mapping[str, dict[str, Any]], answer: dict[str,
 def in_final_channel(source: str) -> str:
     """Both are in llguidance's format, which is Lark or a JSON list of grammars."""
     [answer] = json.loads(source)["grammars"] if source.startswith("{") else [{"lark_grammar": source}]
-    outer = "\n".join(['start: opening "final" closing @answer', *_HEADER_RULES])
-    return json.dumps({"grammars": [{"lark_grammar": outer}, answer | {"name": "answer"}]})
+    return json.dumps({"grammars": [_AROUND_ANSWER, answer | {"name": "answer"}]})
+
+
+def without_header_tokens(source: str) -> str:
+    """For a trial with the byte tokenizer. The model's own would take seconds to load."""
+    is_ours = has_headers(source) or source.startswith(json.dumps({"grammars": [_AROUND_ANSWER]}).removesuffix("]}"))
+    return _HEADER_TOKEN.sub("/#/", source, count=4) if is_ours else source

@@ -74,7 +74,10 @@ def _qwen(tag: str) -> ToolFormat:
     )
 
 
+HARMONY_TOOL_PARSER = "openai"
 TOOL_PARSERS = {
+    # Harmony's calls are messages, which are read from the tokens.
+    HARMONY_TOOL_PARSER: ToolFormat(()),
     "deepseek_v3": ToolFormat(
         openers=(_deepseek("tool call begin"),),
         before_name=("function", _deepseek("tool sep")),
@@ -97,6 +100,13 @@ TOOL_PARSERS = {
         closers=("<end_function_call>",),
         wrappers=("<start_function_response>",),  # the model ends its turn with it
         quote="<escape>",
+    ),
+    "gemma4": ToolFormat(
+        openers=("<|tool_call>",),
+        before_name=("call:",),
+        closers=("<tool_call|>",),
+        wrappers=("<|tool_response>",),
+        quote='<|"|>',
     ),
     "glm45": _GLM,
     "glm47": _GLM,

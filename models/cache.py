@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..kernels.attention.kv_slots import FP8
 from ..kernels.attention.metadata import LayerCache, LayerState
+from ..kernels.linear.fp8_matrix import FP8
 from .cache_layout import CacheLayout, single_table
 from .spec import ModelSpec
 

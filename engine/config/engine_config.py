@@ -162,9 +162,6 @@ class EngineConfig:
         step_slots = self.max_batch_rows + self.num_speculative_tokens
         return CacheConfig(layout, self.options.block_size, step_slots, state_slots, num_recomputed, has_transfers)
 
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.options.block_size)
-
     @property
     def decode_graph_sizes(self) -> list[int]:
         """The sizes that a step without prefill can have, and so any step's logits."""

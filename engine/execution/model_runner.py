@@ -82,7 +82,7 @@ class ModelRunner:
         self._graphs: GraphSet | None = None
 
         max_blocks, head_depth = (
-            config.blocks_for(config.max_model_len),
+            config.cache.blocks_for(config.max_model_len),
             config.num_speculative_tokens if config.head else 0,
         )
         self.layout = config.cache.layout if is_target else single_table(self._spec)

@@ -34,9 +34,10 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
     if config.head:
         weights += head_bytes(config.head.spec, dtype, shard, keeps_fp8, torch.device(config.device))
         head_block = cache_bytes(shard.local_spec(config.head.spec.blocks), block_size, dtype)
-    own_block = cache_bytes(held, block_size, dtype)
     if spec is config.target.spec:
         own_block = cache_bytes(held, block_size, torch.uint8 if config.has_fp8_cache else dtype, config.cache.layout)
+    else:
+        own_block = cache_bytes(held, block_size, dtype)
     states = state_bytes(held, config.max_requests, query_len, dtype)
     return ModelSizes(weights, states, own_block, head_block)
 

@@ -59,7 +59,9 @@ def measure_times(
 ) -> MeasuredTimes:
     """`head_share` is the size of the head's KV cache relative to the model's."""
     context = min(_CONTEXT_TOKENS[config.device], source.max_len - 1)
-    tables = np.arange(runner.layout.num_tables * config.blocks_for(context + 1)).reshape(runner.layout.num_tables, -1)
+    tables = np.arange(runner.layout.num_tables * config.cache.blocks_for(context + 1)).reshape(
+        runner.layout.num_tables, -1
+    )
     runner.allocate(tables.size, config.decode_graph_sizes)
     for pool, _ in runner.pools().values():
         pool.zero_()

@@ -117,7 +117,7 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     spec, head, size = source.spec, config.head, getattr(torch, config.dtype).itemsize
     rope_width = spec.head_dim * (2 if spec.sliding_rope else 1) + (head.spec.blocks.head_dim if head else 0)
     rope = 4 * source.max_len * rope_width
-    table_entries = config.cache.layout.num_tables * config.blocks_for(config.max_model_len)
+    table_entries = config.cache.layout.num_tables * config.cache.blocks_for(config.max_model_len)
     by_request = 4 * (config.max_requests + 1) * (table_entries + spec.vocab_size)
     # The final state, and a head's inputs.
     kept = size * config.max_batch_rows * spec.hidden_size * (1 + (len(head.spec.aux_layers) if head else 0))

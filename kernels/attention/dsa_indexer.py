@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..dispatch import by_device
-from .kv_slots import FP8, from_cache, read_slots, to_cache, write_slots
+from ..linear.fp8_matrix import FP8
+from .kv_slots import from_cache, read_slots, to_cache, write_slots
 from .metadata import AttentionMetadata
 
 _NORM_EPS = tl.constexpr(1e-6)

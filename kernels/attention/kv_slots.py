@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
-_LARGEST = tl.constexpr(torch.finfo(FP8).max)
+from ..linear.fp8_matrix import FP8, LARGEST
+
+_LARGEST = tl.constexpr(LARGEST)
 
 
 def has_fp8_cache(device: torch.device) -> bool:
@@ -21,7 +22,7 @@ def write_slots(part: Tensor, slots: Tensor, values: Tensor, scale: float | None
     if scale is None:
         part.index_copy_(0, slots, values)
     else:
-        narrow = (values.float() * (1 / scale)).clamp_(-_LARGEST.value, _LARGEST.value).to(FP8)
+        narrow = (values.float() * (1 / scale)).clamp_(-LARGEST, LARGEST).to(FP8)
         part.view(torch.uint8).index_copy_(0, slots, narrow.view(torch.uint8))
 
 

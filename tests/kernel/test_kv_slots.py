@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from outrider.kernels.attention import dsa_indexer, mla, rope
-from outrider.kernels.attention.kv_slots import FP8
 from outrider.kernels.attention.metadata import LayerCache
 from outrider.kernels.attention.tiling import gqa_tiling, invariant_gqa_tiling, mla_tiling
+from outrider.kernels.linear.fp8_matrix import FP8
 from tests.support.tensors import DEVICE, DTYPES, assert_close, attend, filled_cache, paged_batch, randn, with_twin
 
 each_dtype = pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[-1]], ids=str)

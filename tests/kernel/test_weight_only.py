@@ -1,5 +1,7 @@
 """The kernels for packed weights. `tests/model/test_four_bits.py` holds `Codes` against the formats' libraries."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
@@ -61,12 +63,12 @@ def _first_chunk(
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_chunk_becomes_the_dequantized_weights(name, dtype):
     """The interpreter has no bfloat16 product, but it can run this conversion."""
-    codes = random_codes(name, 64, 128)._replace(output_scales=None)
-    matrix, out = codes.packed(dtype), torch.empty(64, 128, dtype=dtype, device=DEVICE)
+    matrix = replace(random_codes(name, 64, 128).packed(dtype), output_scales=None)
+    out = torch.empty(64, 128, dtype=dtype, device=DEVICE)
     _first_chunk[(1,)](matrix.words, matrix.scales, out, **matrix.layout)
     # The interpreter rounds to bfloat16 towards zero.
     last_bit = 2**-7 if dtype == torch.bfloat16 and not ON_GPU else 0
-    torch.testing.assert_close(out, codes.dequantized(dtype), atol=0, rtol=last_bit)
+    torch.testing.assert_close(out, matrix.dequantized(dtype), atol=0, rtol=last_bit)
 
 
 @each_dtype
@@ -84,6 +86,7 @@ def test_each_kernel_equals_a_product_with_the_dequantized_weights(name, dtype, 
     matrix = codes.packed(dtype)
     assert_close(WeightOnlyLinear(matrix, bias)(x), expected := product(x, codes, bias))
     assert_close(gemm.weight_only_matmul_torch(x, matrix, bias), expected)
+    assert_close(gemm.dequantize_triton(matrix), codes.dequantized(dtype))
     assert (gemm.count_splits(rows, matrix, gemm.choose_tiling(rows)) > 1) == (inputs == 992)
 
 

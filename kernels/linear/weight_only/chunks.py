@@ -7,7 +7,7 @@ third of its instructions on sorting them.
 import triton
 import triton.language as tl
 
-from .matrix import CHUNK, SYMMETRIC_ZERO_POINT
+from .matrix import CHUNK, FP4_SIGN_BITS, SYMMETRIC_ZERO_POINT
 
 _CHUNK, _SYMMETRIC_ZERO_POINT = tl.constexpr(CHUNK), tl.constexpr(SYMMETRIC_ZERO_POINT)
 # Multiplies 16 bits into both halves of a pair.
@@ -29,6 +29,11 @@ def scale_words_in_row(width: int, group_size: int, scale_bits: int) -> int:
 def _powers_of_two(exponent: int, dtype: tl.dtype) -> int:
     """A pair of them."""
     return ((dtype.exponent_bias + exponent) << dtype.fp_mantissa_width) * _TWICE.value
+
+
+@triton.constexpr_function
+def _sign_shift(plane: int) -> int:
+    return 15 - FP4_SIGN_BITS[plane]
 
 
 @triton.jit
@@ -83,14 +88,25 @@ def _times(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _small_floats(words: tl.tensor, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Pairs of e2m1 or e4m3. Their bits take the same places in the wider float, and a product corrects the bias."""
-    EXPONENT_BITS: tl.constexpr = BITS // 2
-    SHIFT: tl.constexpr = 15 - DTYPE.fp_mantissa_width - EXPONENT_BITS
-    MAGNITUDES: tl.constexpr = (((1 << (BITS - 1)) - 1) << (16 - BITS - SHIFT)) * _TWICE
-    top = words << (16 - BITS * (PLANE + 1))
-    CORRECTION: tl.constexpr = _powers_of_two(DTYPE.exponent_bias + 1 - (1 << (EXPONENT_BITS - 1)), DTYPE)
-    return _times(masked_onto(top >> SHIFT, MAGNITUDES, top & _SIGNS), _constant(CORRECTION), DTYPE)
+def _e2m1(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Pairs of a plane's codes as the lowest exponents of the wider float. Their scale corrects the bias."""
+    LOWEST: tl.constexpr = DTYPE.fp_mantissa_width - 1
+    MAGNITUDES: tl.constexpr = (7 << LOWEST) * _TWICE
+    SHIFT: tl.constexpr = LOWEST - 3 * PLANE
+    moved = words << SHIFT if SHIFT >= 0 else words >> -SHIFT
+    if _sign_shift(PLANE) == SHIFT:
+        pairs = moved & _constant(MAGNITUDES | _SIGNS)
+    else:
+        pairs = masked_onto(moved, MAGNITUDES, words << _sign_shift(PLANE) & _SIGNS)
+    return pairs
+
+
+@triton.jit
+def _e4m3(words: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    """As pairs of float16, without the FP8 type, which Ampere lacks. A product corrects the bias."""
+    top = words << 8 * (1 - PLANE)
+    pairs = masked_onto(top >> 1, 0x3F80 * _TWICE, top & _SIGNS)
+    return _times(pairs, _constant(_powers_of_two(8, tl.float16)), tl.float16)
 
 
 @triton.jit
@@ -126,16 +142,13 @@ def _scaled(
         pairs = _times(
             _fma(codes, _constant(_powers_of_two(0, DTYPE)), offsets, DTYPE), (bits & 0xFFFF) * _TWICE, DTYPE
         )
-    elif ENCODING == "nvfp4":
-        # Ampere has no FP8 type. The scale two groups on is decoded with this one, and the compiler shares that work.
-        both = _small_floats(load_scale(scales, GROUP // 4 * 4, OUTPUTS, SCALE_BITS), GROUP % 2, 8, DTYPE)
-        scale = both >> 16 if GROUP % 4 >= 2 else both & 0xFFFF
-        pairs = _times(_small_floats(words, PLANE, 4, DTYPE), scale * _TWICE, DTYPE)
-    elif ENCODING == "mxfp4":
-        scale = ((bits & 0xFF) << 23).to(tl.float32, bitcast=True).to(DTYPE)
-        pairs = _times(_small_floats(words, PLANE, 4, DTYPE), _bits(scale) * _TWICE, DTYPE)
+    elif ENCODING == "fp8":
+        pairs = _e4m3(words, PLANE)
     else:
-        pairs = _small_floats(words, PLANE, 8, tl.float16)
+        # bfloat16's wider bias shrinks the code and the scale alike, so the scale makes up for both.
+        OFFSET: tl.constexpr = 2 * (DTYPE.exponent_bias - 15) << DTYPE.fp_mantissa_width
+        scale = (bits & 0xFF) * (_TWICE << DTYPE.fp_mantissa_width - 3) + _constant(OFFSET * _TWICE)
+        pairs = _times(_e2m1(words, PLANE, DTYPE), scale, DTYPE)
     if ENCODING == "fp8":
         values = tl.interleave(_low_half(pairs, tl.float16), _low_half(pairs >> 16, tl.float16))
         weights = (values.to(tl.float32) * bits.to(tl.float32, bitcast=True)).to(DTYPE)

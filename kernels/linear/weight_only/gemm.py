@@ -37,6 +37,7 @@ _TILINGS = {
 # Several programs on each SM of an H100, so that one multiplies while another dequantizes.
 _MAX_SPLIT_PROGRAMS = 528
 _MAX_SPLIT_ROWS = 128
+_DEQUANTIZED_COLUMNS = 64
 
 
 def weight_only_matmul_torch(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor | None = None) -> Tensor:
@@ -88,6 +89,40 @@ def _weight_only_matmul(
         total += tl.load(bias + own, mask=split == 0, other=0.0).to(tl.float32)
     places = out + (rows * SPLITS + split) * COLUMNS + columns
     tl.store(places, total.to(out.dtype.element_ty), mask=(rows < num_rows) & (columns < COLUMNS))
+
+
+@triton.jit
+def _dequantize(
+    words: tl.tensor,
+    scales: tl.tensor,
+    output_scales: tl.tensor,
+    out: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    chunk = tl.program_id(0)
+    # Out-of-range columns repeat the last one.
+    own = tl.minimum(tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[:, None], COLUMNS - 1)
+    lines = words + own.to(tl.int64) * words_in_row(WIDTH, ENCODING)
+    weights = load_chunk(lines, scales + own, chunk, COLUMNS, DTYPE, ENCODING, GROUP_SIZE, SCALE_BITS)
+    if output_scales is not None:
+        weights = (weights.to(tl.float32) * tl.load(output_scales + own)).to(DTYPE)
+    dims = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+    tl.store(out + own.to(tl.int64) * WIDTH + dims, weights, dims < WIDTH)
+
+
+def dequantize_triton(matrix: WeightOnlyMatrix) -> Tensor:
+    """`WeightOnlyMatrix.dequantized` is its twin."""
+    out = matrix.words.new_empty(matrix.shape, dtype=matrix.dtype)
+    _dequantize[(triton.cdiv(matrix.width, CHUNK), triton.cdiv(len(out), _DEQUANTIZED_COLUMNS))](
+        matrix.words, matrix.scales, matrix.output_scales, out, **matrix.layout, BLOCK_COLUMNS=_DEQUANTIZED_COLUMNS
+    )
+    return out
 
 
 def fitted(tiling: Tiling, matrix: WeightOnlyMatrix, num_matrices: int = 1) -> Tiling:

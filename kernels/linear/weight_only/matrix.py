@@ -1,7 +1,7 @@
 """Quantized weights in the layout that the weight-only kernels read.
 
 A row is padded to chunks of 128 inputs. Each half of an int32 word holds several codes, one of each plane, and a plane
-is a run of the chunk's inputs. So one shift and one mask turn a word into two neighbouring 16-bit values.
+is a run of the chunk's inputs. So a shift and a mask turn a word into two neighbouring 16-bit values.
 """
 
 import math
@@ -20,13 +20,19 @@ CHUNK = GROUP
 Encoding = Literal["int4", "nvfp4", "mxfp4", "fp8"]
 _FP4_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32}
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# A half word holds its planes' FP4 magnitudes in bits 0 to 11, and their signs here. Two planes then reach their
+# places in a bfloat16 with one mask.
+FP4_SIGN_BITS = (14, 12, 15, 13)
+# An FP4 scale is relative to its output's, and is kept as the upper byte of an unsigned float16 of this many times it.
+# The factor makes up for a code's bits being read with float16's exponent bias.
+_FP4_SCALE_GAIN = 2.0**14
 SYMMETRIC_ZERO_POINT = 8
 # Bounds the float32 copy of a matrix as large as an LM head.
 _DEQUANTIZED_ROWS = 8192
 
 
 class Format(NamedTuple):
-    """A scale is e4m3 in NVFP4, an exponent in MXFP4, and float32 in FP8.
+    """A scale is an unsigned e5m3 in FP4, and float32 in FP8.
 
     In INT4 it has the activations' dtype. In 32 bits, its zero point is the upper half.
     """
@@ -47,7 +53,7 @@ class Format(NamedTuple):
 
     def size_bytes(self, rows: int, columns: int) -> int:
         chunk_bits = CHUNK * self.code_bits + CHUNK // self.group_size * self.scale_bits
-        return rows * (-(-columns // CHUNK) * chunk_bits // 8 + 4 * (self.encoding == "nvfp4"))
+        return rows * (-(-columns // CHUNK) * chunk_bits // 8 + 4 * (self.encoding in _FP4_GROUP_SIZES))
 
 
 def shard_group_size(encoding: Encoding, group_size: int, width: int, own: range) -> int:
@@ -105,15 +111,39 @@ class Codes(NamedTuple):
     def packed(self, dtype: torch.dtype) -> "WeightOnlyMatrix":
         """For activations in `dtype`, which has 16 bits."""
         form = Format.of(self.encoding, self.group_size, self.zero_points is not None)
-        rows, width = self.codes.shape
-        codes = pad(self.codes, (0, -width % CHUNK))
-        planes = codes.reshape(rows, -1, 16 // form.code_bits, 8 * form.code_bits).mT
-        in_bytes = planes if form.code_bits == 8 else planes[..., 0::2] | planes[..., 1::2] << 4
-        scales = _encode_scales(self, form, dtype)
+        own, width = self._with_relative_scales() if self.encoding in _FP4_GROUP_SIZES else self, self.codes.shape[1]
+        codes = pad(own.codes, (0, -width % CHUNK))
+        planes = codes.reshape(len(codes), -1, 16 // form.code_bits, 8 * form.code_bits).unbind(2)
+        scales = _encode_scales(own, form, dtype)
         scales = pad(scales, (0, codes.shape[1] // self.group_size - scales.shape[1]))
-        return WeightOnlyMatrix(
-            form, width, dtype, _as_words(in_bytes), _as_words(scales).T.contiguous(), self.output_scales
-        )
+        words = _as_words(_join_planes(planes, self.encoding))
+        return WeightOnlyMatrix(form, width, dtype, words, _as_words(scales).T.contiguous(), own.output_scales)
+
+    def _with_relative_scales(self) -> "Codes":
+        """The same weights, with scales below 2. A group under 2^-28 of its output's largest becomes 0."""
+        largest = exponents_to_scales(self.scales.amax(1).view(torch.int32) >> 23).clamp_(min=torch.finfo().tiny)
+        scales = self.scales / largest[:, None]
+        is_kept = scales * _FP4_SCALE_GAIN >= torch.finfo(torch.float16).tiny
+        output_scales = largest if self.output_scales is None else largest * self.output_scales
+        codes = self.codes * self._by_input(is_kept)
+        return self._replace(codes=codes, scales=scales * is_kept, output_scales=output_scales)
+
+
+def _join_planes(planes: Sequence[Tensor], encoding: Encoding) -> Tensor:
+    """From a byte for each code, to half words."""
+    halves = torch.zeros_like(planes[0], dtype=torch.int16)
+    for number, plane in enumerate(map(Tensor.short, planes)):
+        if encoding in _FP4_GROUP_SIZES:
+            halves |= (plane & 7) << 3 * number | plane >> 3 << FP4_SIGN_BITS[number]
+        else:
+            halves |= plane << 16 // len(planes) * number
+    return halves
+
+
+def _split_planes(halves: Tensor, form: Format) -> list[Tensor]:
+    if form.encoding in _FP4_GROUP_SIZES:
+        return [halves >> 3 * number & 7 | (halves >> sign & 1) << 3 for number, sign in enumerate(FP4_SIGN_BITS)]
+    return [halves >> shift & (1 << form.code_bits) - 1 for shift in range(0, 16, form.code_bits)]
 
 
 def _as_words(rows: Tensor) -> Tensor:
@@ -127,10 +157,8 @@ def exponents_to_scales(exponents: Tensor) -> Tensor:
 
 def _encode_scales(codes: Codes, form: Format, dtype: torch.dtype) -> Tensor:
     """As integers of `form.scale_bits`."""
-    if form.encoding == "nvfp4":
-        return codes.scales.to(FP8).view(torch.uint8)
-    if form.encoding == "mxfp4":
-        return (codes.scales.view(torch.int32) >> 23).to(torch.uint8)
+    if form.encoding in _FP4_GROUP_SIZES:
+        return ((codes.scales * _FP4_SCALE_GAIN).half().view(torch.int16) >> 7).to(torch.uint8)
     if form.encoding == "fp8":
         return codes.scales.contiguous().view(torch.int32)
     scales = codes.scales.to(dtype).view(torch.int16)
@@ -142,10 +170,8 @@ def _encode_scales(codes: Codes, form: Format, dtype: torch.dtype) -> Tensor:
 
 def _decode_scales(words: Tensor, form: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The scales in float32, and the zero points."""
-    if form.encoding == "nvfp4":
-        return words.view(FP8).float(), None
-    if form.encoding == "mxfp4":
-        return exponents_to_scales(words.view(torch.uint8)), None
+    if form.encoding in _FP4_GROUP_SIZES:
+        return (words.view(torch.uint8).short() << 7).view(torch.float16).float() / _FP4_SCALE_GAIN, None
     if form.encoding == "fp8":
         return words.view(torch.float32), None
     if form.scale_bits == 16:
@@ -196,9 +222,8 @@ class WeightOnlyMatrix(QuantizedMatrix):
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         if self.words.dim() == 3:
             return torch.stack([each.dequantized(dtype) for each in self.experts()])
-        form, planes = self.format, self.words.view(torch.uint8)
-        if form.code_bits == 4:
-            planes = torch.stack([planes & 0xF, planes >> 4], -1)
-        codes = planes.view(len(planes), -1, 8 * form.code_bits, 16 // form.code_bits).mT.flatten(1)[:, : self.width]
+        form = self.format
+        planes = _split_planes(self.words.view(torch.int16).unflatten(1, (-1, 8 * form.code_bits)), form)
+        codes = torch.stack([*map(Tensor.byte, planes)], 2).flatten(1)[:, : self.width]
         scales, zero_points = _decode_scales(_as_words(self.scales.T), form, self.dtype)
         return Codes(form.encoding, codes, form.group_size, scales, zero_points, self.output_scales).dequantized(dtype)

@@ -21,7 +21,10 @@ CELLS = {
     "30k": Cell("prompt of 30,000", "ttft_ms", 1),
     "mixed": Cell("32 clients, mixed", "tokens_per_s", 32),
     "agent": Cell("agent, 20 turns", "total_s", 1),
+    "long": Cell("8 clients, 20,000 in", "tokens_per_s", 8),
 }
+# The last fits only in an FP8 cache.
+USUAL_CELLS = tuple(CELLS)[:-1]
 
 _TURNS, _FIRST_TURN_TOKENS, _LAST_TURN_TOKENS, _REPLY_TOKENS = 20, 3000, 30_000, 32
 # One row count for each tiling of vLLM's expert kernels. It compiles the smaller ones with its CUDA graphs.
@@ -52,9 +55,10 @@ def _body(prompt: list[int], max_tokens: int) -> dict[str, Any]:
 class RandomTokens:
     """`shrink` divides every length, for trials on a CPU. A cell of decoding has at least `min_requests`."""
 
-    cells: Sequence[str] = tuple(CELLS)
-
-    def __init__(self, vocab_size: int, shrink: int = 1, min_requests: int = 2) -> None:
+    def __init__(
+        self, vocab_size: int, shrink: int = 1, min_requests: int = 2, cells: Sequence[str] = USUAL_CELLS
+    ) -> None:
+        self.cells = cells
         self._vocab_size, self._shrink, self._min_requests = vocab_size, shrink, min_requests
         self._random = np.random.default_rng(0)
 
@@ -82,7 +86,7 @@ class RandomTokens:
             sizes = list(zip(prompts, lengths.integers(50, 301, len(prompts)).tolist(), strict=True))
         else:
             decoding = [(512, 256)] * max(self._min_requests, clients)
-            sizes = {"8k": [(8192, 1)] * 3, "30k": [(30_000, 1)]}.get(cell, decoding)
+            sizes = {"8k": [(8192, 1)] * 3, "30k": [(30_000, 1)], "long": [(20_000, 256)] * clients}.get(cell, decoding)
         return Load([self._request(*size) for size in sizes], clients)
 
     def warm_up(self) -> list[Load]:

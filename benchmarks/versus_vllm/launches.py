@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 def checkpoint_folder(shape: Shape, args: Namespace) -> Path:
-    return args.folder / "checkpoints" / shape.name
+    return args.folder / "checkpoints" / (shape.name + shape.suffix)
 
 
 def _real_model(args: Namespace) -> Path:
@@ -65,7 +65,7 @@ def prepare(row: Row, args: Namespace) -> Launch:
         model, settings = checkpoint_folder(row.shape, args), row.shape.settings(args.size)
         write_checkpoint(model, settings)
         # Each server draws its own acceptance, whose luck would move a ratio of two requests by 5%.
-        workload = RandomTokens(settings["vocab_size"], shrink, min_requests=8 if row.drafter else 2)
+        workload = RandomTokens(settings["vocab_size"], shrink, 8 if row.drafter else 2, row.cells)
     else:
         model = _real_model(args)
         settings = json.loads((model / "config.json").read_text())
@@ -77,6 +77,6 @@ def prepare(row: Row, args: Namespace) -> Launch:
         f"--max-model-len={min(_MAX_MODEL_LEN // shrink, settings['max_position_embeddings'])}",
         f"--max-num-seqs={args.max_num_seqs}",
         f"--kv-cache-memory-bytes={max(_LEAST_KV_BYTES, cache_bytes(spec, _KV_TOKENS, torch.bfloat16)) // shrink}",
-        *([f"--quantization={row.quantization}"] if row.quantization else []),
+        *row.flags,
     ]
     return Launch(_commands(row, model, flags, args), workload)

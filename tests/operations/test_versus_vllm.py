@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.versus_vllm import comparison, turns
 from benchmarks.versus_vllm.__main__ import parse_arguments
-from benchmarks.versus_vllm.cells import Load, Questions, RandomTokens
+from benchmarks.versus_vllm.cells import CELLS, Load, Questions, RandomTokens
 from benchmarks.versus_vllm.launches import Launch, checkpoint_folder, prepare
 from benchmarks.versus_vllm.plot import save_plot
 from benchmarks.versus_vllm.report import markdown, read_results, spread
@@ -18,8 +18,10 @@ from benchmarks.versus_vllm.servers import Server, ServerFailed
 from outrider.deploy.cli.bench.clients import Endpoint, Reply, RequestFailed
 from outrider.deploy.cli.launch import checked_launch
 from outrider.deploy.runtime.reaper import is_alive
+from outrider.engine import SamplingParams
 from outrider.engine.config.options import parse_options
 from outrider.engine.startup.resolve import resolve
+from tests.support.engines import make_llm
 
 # Gives the asked number of tokens, except to a prompt of the length in its first argument.
 FAKE_SERVER = """
@@ -60,6 +62,16 @@ def test_transformers_loads_each_checkpoint_and_gets_varied_tokens(name, tmp_pat
     assert len(tokenizer) == model.config.vocab_size and tokenizer.decode([300, 2047]) == " w300 w2047"
 
 
+@pytest.mark.parametrize("name", ["int4", "gpt-oss"])
+def test_a_quantized_checkpoint_loads_and_gives_varied_tokens(name, tmp_path):
+    args = arguments(tmp_path, name)
+    [body] = prepare(ROWS[name], args).workload.load("8k").bodies[:1]
+    llm = make_llm(str(checkpoint_folder(ROWS[name].shape, args)), enforce_eager=True)
+    [result] = llm.generate([body["prompt"][:64]], SamplingParams(max_tokens=1, prompt_logprobs=1))
+    best = [min(table, key=lambda token: table[token].rank) for table in result.prompt_logprobs[1:]]
+    assert len(set(best)) > 48
+
+
 def test_the_servers_get_equal_options_and_a_fixed_depth(tmp_path):
     commands = prepare(ROWS["eagle3"], arguments(tmp_path, "eagle3")).commands
     ours, theirs = (checked_launch(each[each.index("serve") :]) for each in commands.values())
@@ -69,7 +81,7 @@ def test_the_servers_get_equal_options_and_a_fixed_depth(tmp_path):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("cell", RandomTokens.cells)
+@pytest.mark.parametrize("cell", CELLS)
 def test_rounds_have_equal_lengths_and_no_common_block(cell):
     workload = RandomTokens(128256)
     rounds = [workload.load(cell).bodies for _ in range(2)]
@@ -122,7 +134,7 @@ def test_a_late_server_is_stopped_with_its_children(tmp_path):
 def test_failures_spare_the_other_rows_and_cells(tmp_path, monkeypatch, capsys):
     def fake(row, _):
         good, bad_at_8k = ([sys.executable, "-c", FAKE_SERVER, length] for length in ("0", "512"))
-        theirs = [sys.executable, "-c", "raise SystemExit('no kernel image')"] if row.quantization else bad_at_8k
+        theirs = [sys.executable, "-c", "raise SystemExit('no kernel image')"] if row.flags else bad_at_8k
         return Launch({"outrider": good, "vllm": theirs}, RandomTokens(2048, shrink=16))
 
     monkeypatch.setattr(comparison, "prepare", fake)

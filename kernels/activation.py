@@ -65,13 +65,21 @@ def gelu_mul_torch(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
+def gate_sigmoid(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or GELU in its tanh form, is `gate` times this."""
+    if GELU:
+        gate = (gate * gate * _GELU_CUBIC + _GELU_LINEAR) * gate
+    return tl.sigmoid(gate)
+
+
+@triton.jit
 def _gelu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     pdl.wait_and_launch_next()
     row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     line, inside = gate_up + row * 2 * WIDTH + dims, dims < WIDTH
     gate = tl.load(line, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(line + WIDTH, mask=inside, other=0.0).to(tl.float32)
-    values = tl.sigmoid((gate * gate * _GELU_CUBIC + _GELU_LINEAR) * gate) * gate * up
+    values = gate_sigmoid(gate, True) * gate * up
     tl.store(out + row * WIDTH + dims, values.to(out.dtype.element_ty), mask=inside)
 
 
@@ -84,9 +92,9 @@ def gelu_mul_triton(gate_up: Tensor) -> Tensor:
 gelu_mul = by_device(gelu_mul_triton, gelu_mul_torch)
 
 
-def activate(x: Tensor, is_gated: bool) -> Tensor:
-    """A gated SiLU, or else a squared ReLU. It may overwrite `x`."""
-    return silu_mul(x) if is_gated else x.relu_().square_()
+def activate(x: Tensor, is_gated: bool, uses_gelu: bool = False) -> Tensor:
+    """A gated SiLU or GELU, or else a squared ReLU. It may overwrite `x`."""
+    return (gelu_mul if uses_gelu else silu_mul)(x) if is_gated else x.relu_().square_()
 
 
 def apply_gate_torch(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:

@@ -133,6 +133,7 @@ class ExpertSpec:
     latent_width: int | None = None  # the experts work on a projection of this width
     # gpt-oss's experts: they have biases, their gate and up rows alternate, and their SwiGLU is clamped to this.
     swiglu_limit: float | None = None
+    uses_gelu: bool = False  # their gates have tanh-GELU, and not SiLU
 
     def __post_init__(self) -> None:
         num_groups, kept_groups = self.groups

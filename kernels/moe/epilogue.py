@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..activation import sigmoid_torch
+from ..activation import gate_sigmoid, sigmoid_torch
 
 # With this slope, x * sigmoid(slope * x) is close to GELU.
 _SLOPE = tl.constexpr(1.702)
@@ -24,13 +24,6 @@ class BiasedSwiGLU(NamedTuple):
         return (gate * sigmoid_torch(_SLOPE.value * gate) * (up.clamp(min=-self.limit) + 1)).to(gate_up.dtype)
 
 
-def epilogue_arguments(swiglu: BiasedSwiGLU | None, is_first: bool) -> tuple[Tensor | None, float | None]:
-    """`finish_tile`'s biases and limit."""
-    if swiglu is None:
-        return None, None
-    return (swiglu.up_biases, swiglu.limit) if is_first else (swiglu.down_biases, None)
-
-
 @triton.jit
 def finish_tile(
     total: tl.tensor,
@@ -42,6 +35,7 @@ def finish_tile(
     IS_FIRST: tl.constexpr,
     GATED: tl.constexpr,
     LIMIT: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> tl.tensor:
     """`outputs` count through all experts' matrices. If GATED, `total` is the gate."""
     if biases is not None:
@@ -51,7 +45,7 @@ def finish_tile(
         up = tl.clamp(up + tl.load(biases + outputs + UP_OFFSET), -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
         total = gate * tl.sigmoid(gate * _SLOPE) * (up + 1)
     elif GATED:
-        total *= tl.sigmoid(total) * up
+        total *= gate_sigmoid(total, GELU) * up
     elif IS_FIRST:
         total = tl.where(total < 0, 0.0, total * total)
     else:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
+from ..activation import gate_sigmoid
 from ..linear.gemv import LANE, GemvBlocks, lane_sums, load_weights
 from .fused_moe import ExpertWeights
 from .routing import Routing
@@ -37,6 +38,7 @@ def _experts_up(
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
@@ -66,7 +68,7 @@ def _experts_up(
     result = tl.sum(total, 1)
     if GATED:
         gate, up = tl.split(result.reshape(BLOCK_COLUMNS, 2))
-        result = gate * tl.sigmoid(gate) * up
+        result = gate * gate_sigmoid(gate, GELU) * up
     else:
         result = tl.where(result < 0, 0.0, result * result)
     if shared_gate is not None:  # noqa: SIM102
@@ -155,6 +157,7 @@ def experts_gemv_triton(
         COLUMNS=width,
         WIDTH=outer,
         GATED=weights.is_gated,
+        GELU=weights.uses_gelu,
         BLOCK_COLUMNS=blocks.columns,
         BLOCK_WIDTH=blocks.width,
         num_warps=blocks.warps,

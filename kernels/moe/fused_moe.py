@@ -14,7 +14,7 @@ from ..activation import activate
 from ..linear.batch_invariant import Blocks, fitted
 from ..linear.layer import Linear
 from ..linear.matrix import Matrix
-from .epilogue import BiasedSwiGLU, epilogue_arguments, finish_tile
+from .epilogue import BiasedSwiGLU, finish_tile
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
 
@@ -33,17 +33,30 @@ class ExpertWeights(NamedTuple):
     up: Matrix  # [experts, width, hidden], or with 2 * width for gate and up
     down: Matrix  # [experts, hidden, width]
     swiglu: BiasedSwiGLU | None = None
+    uses_gelu: bool = False  # a gate has tanh-GELU, and not SiLU
 
     @property
     def is_gated(self) -> bool:
         return self.up.shape[1] > self.down.shape[2]
+
+    def epilogue_arguments(self, is_first: bool) -> tuple[Tensor | None, float | None, bool]:
+        """`finish_tile`'s biases, LIMIT and GELU."""
+        if self.swiglu is None:
+            return None, None, is_first and self.uses_gelu
+        return (self.swiglu.up_biases, self.swiglu.limit, False) if is_first else (self.swiglu.down_biases, None, False)
 
 
 _Layers = Sequence[Callable[[Tensor], Tensor]]
 
 
 def experts_torch(
-    ups: _Layers, downs: _Layers, is_gated: bool, hidden: Tensor, routing: Routing, swiglu: BiasedSwiGLU | None = None
+    ups: _Layers,
+    downs: _Layers,
+    is_gated: bool,
+    hidden: Tensor,
+    routing: Routing,
+    swiglu: BiasedSwiGLU | None = None,
+    uses_gelu: bool = False,
 ) -> Tensor:
     """Each pair's weighted output, [rows, top_k, hidden]. Only the local experts' pairs are written."""
     top_k = routing.weights.shape[1]
@@ -55,7 +68,7 @@ def experts_torch(
             if swiglu:
                 result = down(swiglu.activate(inner, expert)) + swiglu.down_biases[expert]
             else:
-                result = down(activate(inner, is_gated))
+                result = down(activate(inner, is_gated, uses_gelu))
             out[pairs] = result * routing.weights.flatten()[pairs, None]
     return out.view(len(hidden), top_k, -1)
 
@@ -65,12 +78,12 @@ class PackedExperts:
 
     def __init__(self, weights: ExpertWeights, is_invariant: bool = False) -> None:
         assert isinstance(weights.up, Tensor) and isinstance(weights.down, Tensor)
-        self._is_gated, self._swiglu = weights.is_gated, weights.swiglu
+        self._is_gated, self._swiglu, self._uses_gelu = weights.is_gated, weights.swiglu, weights.uses_gelu
         self._ups = [Linear(each, None, is_invariant) for each in weights.up]
         self._downs = [Linear(each, None, is_invariant) for each in weights.down]
 
     def __call__(self, rows: Tensor, routing: Routing) -> Tensor:
-        return experts_torch(self._ups, self._downs, self._is_gated, rows, routing, self._swiglu)
+        return experts_torch(self._ups, self._downs, self._is_gated, rows, routing, self._swiglu, self._uses_gelu)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -82,6 +95,7 @@ def _grouped_gemm(
     num_rows: tl.tensor,
     biases: tl.tensor,
     LIMIT: tl.constexpr,
+    GELU: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -115,7 +129,9 @@ def _grouped_gemm(
                 up_weights = tl.load(matrix + COLUMNS * WIDTH + start, mask=inside[:, None], other=0.0)
                 up = tl.dot(x, up_weights, up, input_precision="ieee")
         own = first_column + tl.minimum(columns, COLUMNS - 1)[None, :]
-        total = finish_tile(total, up, routing.weights + pairs[:, None], biases, own, COLUMNS, IS_FIRST, GATED, LIMIT)
+        total = finish_tile(
+            total, up, routing.weights + pairs[:, None], biases, own, COLUMNS, IS_FIRST, GATED, LIMIT, GELU
+        )
         is_real = is_pair[:, None] & (columns < COLUMNS)[None, :]
         tl.store(out + pairs[:, None] * COLUMNS + columns[None, :], total.to(out.dtype.element_ty), mask=is_real)
 
@@ -143,7 +159,7 @@ def fused_experts_triton(weights: ExpertWeights, num_experts: int, rows: Tensor,
             routing,
             out,
             len(rows),
-            *epilogue_arguments(weights.swiglu, is_first),
+            *weights.epilogue_arguments(is_first),
             EXPERTS=len(routing.counts),
             TOP_K=top_k,
             WIDTH=width,

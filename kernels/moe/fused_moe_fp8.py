@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
+from ..activation import gate_sigmoid
 from ..linear.fp8_gemm import Fp8Blocks, quantize_groups, quantized_matmul_torch, scale_offsets, scaled_gemm_tile
 from ..linear.fp8_layer import Fp8Linear
 from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, layout_of
@@ -25,7 +26,7 @@ class Fp8Experts:
 
     def __init__(self, weights: ExpertWeights, dtype: torch.dtype, is_invariant: bool = False) -> None:
         assert isinstance(weights.up, Fp8Matrix) and isinstance(weights.down, Fp8Matrix)
-        self._is_gated, self._dtype = weights.is_gated, dtype
+        self._is_gated, self._uses_gelu, self._dtype = weights.is_gated, weights.uses_gelu, dtype
         self._ups = [partial(self._up, each) for each in weights.up.experts()]
         self._downs = [Fp8Linear(each, None, is_invariant) for each in weights.down.experts()]
 
@@ -33,7 +34,8 @@ class Fp8Experts:
         return quantized_matmul_torch(x, matrix).to(self._dtype)
 
     def __call__(self, rows: Fp8Matrix, routing: Routing) -> Tensor:
-        return experts_torch(self._ups, self._downs, self._is_gated, rows.dequantized(torch.float32), routing)
+        hidden = rows.dequantized(torch.float32)
+        return experts_torch(self._ups, self._downs, self._is_gated, hidden, routing, uses_gelu=self._uses_gelu)
 
 
 @triton.jit(do_not_specialize=["num_rows", "group_stride"])
@@ -98,6 +100,7 @@ def _activate_and_quantize(
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
     """`activate` and then `quantize_rows`, for the listed pairs only. A pair's scales lie together."""
@@ -110,7 +113,7 @@ def _activate_and_quantize(
         lines = inner + pairs[:, None] * (2 * WIDTH if GATED else WIDTH) + dims
         x = tl.load(lines, mask=is_real, other=0.0).to(tl.float32)
         if GATED:
-            x = x * tl.sigmoid(x) * tl.load(lines + WIDTH, mask=is_real, other=0.0).to(tl.float32)
+            x = x * gate_sigmoid(x, GELU) * tl.load(lines + WIDTH, mask=is_real, other=0.0).to(tl.float32)
         else:
             x = tl.where(x < 0, 0.0, x * x)
         quantized, scale = quantize_groups(x.to(inner.dtype.element_ty).to(tl.float32))
@@ -159,8 +162,8 @@ def _gemm(rows: Fp8Matrix, matrices: Matrix, routing: Routing, num_experts: int,
     return out[: num_pairs * columns].view(num_pairs, columns)
 
 
-def _activate(inner: Tensor, routing: Routing, num_experts: int, is_gated: bool) -> Fp8Matrix:
-    num_pairs, width = len(inner), inner.shape[1] // (2 if is_gated else 1)
+def _activate(inner: Tensor, routing: Routing, num_experts: int, weights: ExpertWeights) -> Fp8Matrix:
+    num_pairs, width = len(inner), weights.down.shape[2]
     values = inner.new_empty(num_pairs, width, dtype=FP8)
     scales = inner.new_empty(num_pairs, triton.cdiv(width, GROUP), dtype=torch.float32)
     grid = (scales.shape[1], expected_tiles(routing, num_experts, _ACTIVATION_PAIRS))
@@ -172,7 +175,8 @@ def _activate(inner: Tensor, routing: Routing, num_experts: int, is_gated: bool)
         num_rows=len(routing.weights),
         EXPERTS=len(routing.counts),
         WIDTH=width,
-        GATED=is_gated,
+        GATED=width < inner.shape[1],
+        GELU=weights.uses_gelu,
         BLOCK_PAIRS=_ACTIVATION_PAIRS,
         num_warps=2,
         launch_pdl=pdl.has_pdl(inner.device),
@@ -187,5 +191,5 @@ def fused_experts_fp8_triton(
     # The first GEMM's output is dead before the second begins, so they share their memory.
     out = rows.values.new_empty(routing.weights.numel() * max(weights.up.shape[1:]), dtype=dtype)
     inner = _gemm(rows, weights.up, routing, num_experts, out, is_first=True)
-    activated = _activate(inner, routing, num_experts, weights.is_gated)
+    activated = _activate(inner, routing, num_experts, weights)
     return _gemm(activated, weights.down, routing, num_experts, out, is_first=False).view(*routing.weights.shape, -1)

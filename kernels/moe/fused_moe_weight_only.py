@@ -11,7 +11,7 @@ from ..linear.weight_only.chunks import load_chunk, scale_words_in_row, words_in
 from ..linear.weight_only.gemm import Tiling, fitted, load_inputs
 from ..linear.weight_only.layer import WeightOnlyLinear
 from ..linear.weight_only.matrix import CHUNK, WeightOnlyMatrix
-from .epilogue import epilogue_arguments, finish_tile
+from .epilogue import finish_tile
 from .fused_moe import ExpertWeights, experts_torch
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
@@ -28,7 +28,7 @@ _TILINGS = {
 def weight_only_experts_torch(weights: ExpertWeights, rows: Tensor, routing: Routing) -> Tensor:
     assert isinstance(weights.up, WeightOnlyMatrix) and isinstance(weights.down, WeightOnlyMatrix)
     ups, downs = ([*map(WeightOnlyLinear, stack.experts())] for stack in (weights.up, weights.down))
-    return experts_torch(ups, downs, weights.is_gated, rows, routing, weights.swiglu)
+    return experts_torch(ups, downs, weights.is_gated, rows, routing, weights.swiglu, weights.uses_gelu)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -42,6 +42,7 @@ def _grouped_gemm_weight_only(
     num_rows: tl.tensor,
     biases: tl.tensor,
     LIMIT: tl.constexpr,
+    GELU: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
@@ -85,7 +86,9 @@ def _grouped_gemm_weight_only(
             total *= tl.load(output_scales + first + own)
             if GATED:
                 up *= tl.load(output_scales + first + OUTPUTS + own)
-        total = finish_tile(total, up, routing.weights + pairs, biases, first + own, OUTPUTS, IS_FIRST, GATED, LIMIT)
+        total = finish_tile(
+            total, up, routing.weights + pairs, biases, first + own, OUTPUTS, IS_FIRST, GATED, LIMIT, GELU
+        )
         tl.store(out + pairs * OUTPUTS + columns, total.to(DTYPE), mask=is_pair & (columns < OUTPUTS))
 
 
@@ -113,7 +116,7 @@ def weight_only_experts_triton(
             routing,
             out,
             len(rows),
-            *epilogue_arguments(weights.swiglu, is_first),
+            *weights.epilogue_arguments(is_first),
             EXPERTS=len(routing.counts),
             TOP_K=routing.weights.shape[1],
             INPUT_STRIDE=x.stride(0),

@@ -45,9 +45,12 @@ def list_pairs_torch(topk_ids: Tensor, weights: Tensor, local: range) -> Routing
     return Routing(weights.contiguous(), has_row.sum(1).int(), pairs.int(), topk_ids)
 
 
-def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live: Tensor, local: range) -> Routing:
+def route_torch(
+    logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live: Tensor, local: range, scales: Tensor | None = None
+) -> Routing:
     """`bias` is the score correction bias. It changes which experts are picked, and not their weights.
 
+    `scales` has a last factor for each expert's weight.
     A row that is not live goes to no expert. Padding rows are all alike, so they would all go to the same ones.
     """
     rows = len(logits)
@@ -61,6 +64,8 @@ def route_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live:
     weights = scores.gather(1, topk_ids)
     if rule.normalises:
         weights /= weights.sum(1, keepdim=True) + 1e-20
+    if scales is not None:
+        weights *= scales[topk_ids]
     topk_ids = torch.where(is_live[:, None] != 0, topk_ids.int(), NO_EXPERT)
     return list_pairs_torch(topk_ids, weights * rule.scale, local)
 
@@ -85,6 +90,7 @@ def _keep_best_groups(
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     is_live: tl.tensor,
     out: Routing,
     num_rows: tl.tensor,
@@ -124,6 +130,8 @@ def _route(
     is_chosen = choices >= 0
     if NORMALISE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0), 0) + 1e-20
+    if scales is not None:
+        scores *= tl.load(scales + experts, mask=experts < EXPERTS, other=0.0)
     pairs = row * TOP_K + choices
     tl.store(out.weights + pairs, scores * SCALE, mask=is_chosen)
     tl.store(out.topk_ids + pairs, tl.where(is_routed, experts, _NO_EXPERT), mask=is_chosen)
@@ -149,13 +157,16 @@ def _zeros(count: int, device: torch.device) -> Tensor:
     return counts
 
 
-def route_triton(logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live: Tensor, local: range) -> Routing:
+def route_triton(
+    logits: Tensor, bias: Tensor | None, rule: RoutingRule, is_live: Tensor, local: range, scales: Tensor | None = None
+) -> Routing:
     rows, num_experts = logits.shape
     counts, shape = _zeros(len(local), logits.device), (rows, rule.top_k)
     routing = Routing(logits.new_empty(shape), counts, counts.new_empty(len(local), rows), counts.new_empty(shape))
     _route[(rows,)](
         logits,
         bias,
+        scales,
         is_live,
         routing,
         rows,

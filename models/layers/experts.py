@@ -55,7 +55,7 @@ def _load_stacks(weights: Weights, prefix: str, spec: ExpertSpec, outer: int) ->
     up, down = (stack_experts(each, len(own), weights.dtype) for each in (ups, downs))
     if method_of(up) is not method_of(down):
         up, down = as_dtype(up, weights.dtype), as_dtype(down, weights.dtype)
-    return ExpertWeights(up, down, _load_swiglu(weights, prefix, spec, outer, columns))
+    return ExpertWeights(up, down, _load_swiglu(weights, prefix, spec, outer, columns), spec.uses_gelu)
 
 
 class RoutedExperts:

@@ -131,6 +131,16 @@ def launch_gpt_oss():
     )
 
 
+def launch_gelu_experts():
+    dtype, rows = torch.bfloat16, randn(300, 2816).bfloat16()
+    routes = routing.route_triton(randn(300, 8), None, RULE, ints([1] * 300), range(8), randn(8))
+    packed, wide = random_experts("nvfp4", 8, 2816, 64, dtype)
+    weight_only_experts_triton(packed._replace(uses_gelu=True), 8, rows, routes)
+    plain = fused_moe.ExpertWeights(wide.up.to(dtype), wide.down.to(dtype), uses_gelu=True)
+    fused_moe.fused_experts_triton(plain, 8, rows, routes)
+    expert_gemv.experts_gemv_triton(plain, rows[:4], routed(randn(4, 8), RULE), range(8))
+
+
 def launch_fp8_cache():
     def cache_of(heads, *widths):
         return LayerCache(*(randn(128, heads, width).to(FP8) for width in widths), None, 0, 0.5, 0.5)
@@ -188,6 +198,8 @@ def launch_fp8():
             fp8_gemm.quantize_rows_triton(randn(rows, 512)),
         )
         fused_moe_fp8.fused_experts_fp8_triton(experts, 8, torch.bfloat16, quantized, routed(randn(rows, 8), RULE))
+    gated = fused_moe.ExpertWeights(matrices, Fp8Matrix(randn(8, 512, 256).to(FP8), randn(8, 2, 4)), uses_gelu=True)
+    fused_moe_fp8.fused_experts_fp8_triton(gated, 8, torch.bfloat16, quantized, routed(randn(rows, 8), RULE))
 
 
 def launch_newer_layers(dtype):
@@ -269,6 +281,7 @@ def main():
         launch_fp8()
         launch_fp8_cache()
     launch_gpt_oss()
+    launch_gelu_experts()
     launch_weight_only()
     launch_few_rows()
     launch_exchange()

@@ -21,7 +21,8 @@ _CHUNK = tl.constexpr(CHUNK)
 _TILINGS = {
     9: Tiling(16, 64, 4, 4),
     24: Tiling(32, 64, 4, 4),
-    math.inf: Tiling(64, 128, 8, 3),
+    52: Tiling(64, 128, 8, 3),
+    math.inf: Tiling(128, 256, 8, 3),
 }
 
 
@@ -29,6 +30,13 @@ def weight_only_experts_torch(weights: ExpertWeights, rows: Tensor, routing: Rou
     assert isinstance(weights.up, WeightOnlyMatrix) and isinstance(weights.down, WeightOnlyMatrix)
     ups, downs = ([*map(WeightOnlyLinear, stack.experts())] for stack in (weights.up, weights.down))
     return experts_torch(ups, downs, weights.is_gated, rows, routing, weights.swiglu, weights.uses_gelu)
+
+
+@triton.jit
+def _gate_and_up(total: tl.tensor) -> tl.tuple:
+    OUTPUTS: tl.constexpr = total.shape[0] // 2
+    both = total.reshape(OUTPUTS // 8, 2, 8, total.shape[1]).permute(0, 2, 3, 1)
+    return both.reshape(OUTPUTS, total.shape[1], 2).split()
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -61,9 +69,13 @@ def _grouped_gemm_weight_only(
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     ROW_WORDS: tl.constexpr = words_in_row(WIDTH, ENCODING)
     DTYPE: tl.constexpr = inputs.dtype.element_ty
-    columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[:, None]
-    # Out-of-range columns repeat the last one, so the loads need no mask.
-    own = tl.minimum(columns, OUTPUTS - 1)
+    BLOCK_OUTPUTS: tl.constexpr = BLOCK_COLUMNS // 2 if GATED else BLOCK_COLUMNS
+    places = tl.arange(0, BLOCK_COLUMNS)[:, None]
+    # A thread holds columns that are 8 apart, so an output's gate and up take such places.
+    is_up, places = (places // 8 % 2, places // 16 * 8 + places % 8) if GATED else (0, places)
+    # Out-of-range outputs repeat the last one, so the loads need no mask.
+    own = tl.minimum(tl.program_id(0) * BLOCK_OUTPUTS + places, OUTPUTS - 1) + is_up * OUTPUTS
+    outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
     pdl.wait_and_launch_next()
     tiles = count_tiles(routing, EXPERTS, BLOCK_PAIRS)
     for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
@@ -73,23 +85,15 @@ def _grouped_gemm_weight_only(
         lines = words + (first + own) * ROW_WORDS
         own_scales = scales + first * scale_words_in_row(WIDTH, GROUP_SIZE, SCALE_BITS) + own
         total = tl.zeros([BLOCK_COLUMNS, BLOCK_PAIRS], tl.float32)
-        up = tl.zeros([BLOCK_COLUMNS, BLOCK_PAIRS], tl.float32)
         for chunk in tl.range((WIDTH + _CHUNK - 1) // _CHUNK, num_stages=STAGES):
-            x = load_inputs(rows, chunk, is_pair, WIDTH)
             weights = load_chunk(lines, own_scales, chunk, COLUMNS, DTYPE, ENCODING, GROUP_SIZE, SCALE_BITS)
-            total = tl.dot(weights, x, total)
-            if GATED:
-                up_lines, up_scales = lines + OUTPUTS * ROW_WORDS, own_scales + OUTPUTS
-                weights = load_chunk(up_lines, up_scales, chunk, COLUMNS, DTYPE, ENCODING, GROUP_SIZE, SCALE_BITS)
-                up = tl.dot(weights, x, up)
+            total = tl.dot(weights, load_inputs(rows, chunk, is_pair, WIDTH), total)
         if output_scales is not None:
             total *= tl.load(output_scales + first + own)
-            if GATED:
-                up *= tl.load(output_scales + first + OUTPUTS + own)
-        total = finish_tile(
-            total, up, routing.weights + pairs, biases, first + own, OUTPUTS, IS_FIRST, GATED, LIMIT, GELU
-        )
-        tl.store(out + pairs * OUTPUTS + columns, total.to(DTYPE), mask=is_pair & (columns < OUTPUTS))
+        total, up = _gate_and_up(total) if GATED else (total, total)
+        numbers = first + tl.minimum(outputs, OUTPUTS - 1)
+        total = finish_tile(total, up, routing.weights + pairs, biases, numbers, OUTPUTS, IS_FIRST, GATED, LIMIT, GELU)
+        tl.store(out + pairs * OUTPUTS + outputs, total.to(DTYPE), mask=is_pair & (outputs < OUTPUTS))
 
 
 def choose_tiling(pairs_per_expert: float) -> Tiling:
@@ -97,37 +101,41 @@ def choose_tiling(pairs_per_expert: float) -> Tiling:
     return next(each for limit, each in _TILINGS.items() if pairs_per_expert <= limit)
 
 
+def grouped_gemm(
+    weights: ExpertWeights, num_experts: int, x: Tensor, routing: Routing, is_first: bool, tiling: Tiling
+) -> Tensor:
+    stack, is_gated = weights.up if is_first else weights.down, is_first and weights.is_gated
+    assert isinstance(stack, WeightOnlyMatrix)
+    out, tiling = x.new_empty(routing.weights.numel(), stack.shape[1] // (1 + is_gated)), fitted(tiling, stack)
+    grid = triton.cdiv(stack.shape[1], tiling.columns), expected_tiles(routing, num_experts, tiling.rows)
+    _grouped_gemm_weight_only[grid](
+        x,
+        stack.words,
+        stack.scales,
+        stack.output_scales,
+        routing,
+        out,
+        len(routing.weights),
+        *weights.epilogue_arguments(is_first),
+        EXPERTS=len(routing.counts),
+        TOP_K=routing.weights.shape[1],
+        INPUT_STRIDE=x.stride(0),
+        IS_FIRST=is_first,
+        GATED=is_gated,
+        **stack.layout,
+        BLOCK_PAIRS=tiling.rows,
+        BLOCK_COLUMNS=tiling.columns,
+        STAGES=tiling.stages,
+        num_warps=tiling.warps,
+        launch_pdl=pdl.has_pdl(out.device),
+    )
+    return out
+
+
 def weight_only_experts_triton(
     weights: ExpertWeights, num_experts: int, rows: Tensor, routing: Routing, tiling: Tiling | None = None
 ) -> Tensor:
     """`num_experts` counts those of all ranks."""
-    x, num_pairs = rows, routing.weights.numel()
-    for stack, is_first in zip(weights[:2], (True, False), strict=True):
-        assert isinstance(stack, WeightOnlyMatrix)
-        is_gated = is_first and weights.is_gated
-        out = rows.new_empty(num_pairs, stack.shape[1] // (1 + is_gated))
-        own = fitted(tiling or choose_tiling(num_pairs / num_experts), stack, 1 + is_gated)
-        grid = triton.cdiv(out.shape[1], own.columns), expected_tiles(routing, num_experts, own.rows)
-        _grouped_gemm_weight_only[grid](
-            x,
-            stack.words,
-            stack.scales,
-            stack.output_scales,
-            routing,
-            out,
-            len(rows),
-            *weights.epilogue_arguments(is_first),
-            EXPERTS=len(routing.counts),
-            TOP_K=routing.weights.shape[1],
-            INPUT_STRIDE=x.stride(0),
-            IS_FIRST=is_first,
-            GATED=is_gated,
-            **stack.layout,
-            BLOCK_PAIRS=own.rows,
-            BLOCK_COLUMNS=own.columns,
-            STAGES=own.stages,
-            num_warps=own.warps,
-            launch_pdl=pdl.has_pdl(out.device),
-        )
-        x = out
-    return x.view(*routing.weights.shape, -1)
+    tiling = tiling or choose_tiling(routing.weights.numel() / num_experts)
+    inner = grouped_gemm(weights, num_experts, rows, routing, True, tiling)
+    return grouped_gemm(weights, num_experts, inner, routing, False, tiling).view(*routing.weights.shape, -1)

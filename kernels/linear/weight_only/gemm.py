@@ -125,9 +125,9 @@ def dequantize_triton(matrix: WeightOnlyMatrix) -> Tensor:
     return out
 
 
-def fitted(tiling: Tiling, matrix: WeightOnlyMatrix, num_matrices: int = 1) -> Tiling:
+def fitted(tiling: Tiling, matrix: WeightOnlyMatrix) -> Tiling:
     """With no more stages than the GPU's shared memory holds."""
-    stage_bytes = 2 * tiling.rows * CHUNK + num_matrices * matrix.format.size_bytes(tiling.columns, CHUNK)
+    stage_bytes = 2 * tiling.rows * CHUNK + matrix.format.size_bytes(tiling.columns, CHUNK)
     return tiling._replace(stages=min(tiling.stages, batch_invariant.shared_bytes(matrix.words.device) // stage_bytes))
 
 

@@ -7,22 +7,23 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
-from ..linear.weight_only.chunks import load_chunk, scale_words_in_row, words_in_row
-from ..linear.weight_only.gemm import Tiling, fitted, load_inputs
+from ..linear.weight_only.chunks import count_chunks, scale_words_in_chunk, words_in_chunk
+from ..linear.weight_only.gemm import Tiling, fitted, staged_product
 from ..linear.weight_only.layer import WeightOnlyLinear
-from ..linear.weight_only.matrix import CHUNK, WeightOnlyMatrix
+from ..linear.weight_only.matrix import WeightOnlyMatrix
 from .epilogue import finish_tile
 from .fused_moe import ExpertWeights, experts_torch
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
 
-_CHUNK = tl.constexpr(CHUNK)
-# By the most pairs that an expert has on average.
+# By the most pairs that an expert has on average. Tuned on Hopper.
 _TILINGS = {
+    4.5: Tiling(8, 64, 4, 5),
     9: Tiling(16, 64, 4, 4),
     24: Tiling(32, 64, 4, 4),
-    52: Tiling(64, 128, 8, 3),
-    math.inf: Tiling(128, 256, 8, 3),
+    96: Tiling(64, 128, 4, 3),
+    384: Tiling(128, 128, 8, 4),
+    math.inf: Tiling(256, 128, 8, 3),
 }
 
 
@@ -56,19 +57,15 @@ def _grouped_gemm_weight_only(
     INPUT_STRIDE: tl.constexpr,
     IS_FIRST: tl.constexpr,
     GATED: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ENCODING: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     """The first GEMM reads rows and applies the activation. The second reads pairs and applies the router's weights."""
-    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
-    ROW_WORDS: tl.constexpr = words_in_row(WIDTH, ENCODING)
-    DTYPE: tl.constexpr = inputs.dtype.element_ty
+    OUTPUTS: tl.constexpr = LAYOUT.columns // 2 if GATED else LAYOUT.columns
+    CHUNKS: tl.constexpr = count_chunks(LAYOUT)
     BLOCK_OUTPUTS: tl.constexpr = BLOCK_COLUMNS // 2 if GATED else BLOCK_COLUMNS
     places = tl.arange(0, BLOCK_COLUMNS)[:, None]
     # A thread holds columns that are 8 apart, so an output's gate and up take such places.
@@ -80,20 +77,19 @@ def _grouped_gemm_weight_only(
     tiles = count_tiles(routing, EXPERTS, BLOCK_PAIRS)
     for tile in range(tl.program_id(1), tl.sum(tiles, 0), tl.num_programs(1)):
         expert, pairs, is_pair = find_tile(routing, num_rows, tiles, tile, BLOCK_PAIRS)
-        pairs, is_pair, first = pairs[None, :], is_pair[None, :], expert.to(tl.int64) * COLUMNS
-        rows = inputs + (pairs // TOP_K if IS_FIRST else pairs) * INPUT_STRIDE
-        lines = words + (first + own) * ROW_WORDS
-        own_scales = scales + first * scale_words_in_row(WIDTH, GROUP_SIZE, SCALE_BITS) + own
-        total = tl.zeros([BLOCK_COLUMNS, BLOCK_PAIRS], tl.float32)
-        for chunk in tl.range((WIDTH + _CHUNK - 1) // _CHUNK, num_stages=STAGES):
-            weights = load_chunk(lines, own_scales, chunk, COLUMNS, DTYPE, ENCODING, GROUP_SIZE, SCALE_BITS)
-            total = tl.dot(weights, load_inputs(rows, chunk, is_pair, WIDTH), total)
+        pairs, is_pair, first = pairs[None, :], is_pair[None, :], expert.to(tl.int64) * LAYOUT.columns
+        rows = pairs // TOP_K if IS_FIRST else pairs
+        own_words = words + first * (CHUNKS * words_in_chunk(LAYOUT))
+        own_scales = scales + first * (CHUNKS * scale_words_in_chunk(LAYOUT))
+        total = staged_product(
+            inputs + rows * INPUT_STRIDE, is_pair, own_words, own_scales, own, 0, CHUNKS, STAGES, LAYOUT, PARTS
+        )
         if output_scales is not None:
             total *= tl.load(output_scales + first + own)
         total, up = _gate_and_up(total) if GATED else (total, total)
         numbers = first + tl.minimum(outputs, OUTPUTS - 1)
         total = finish_tile(total, up, routing.weights + pairs, biases, numbers, OUTPUTS, IS_FIRST, GATED, LIMIT, GELU)
-        tl.store(out + pairs * OUTPUTS + outputs, total.to(DTYPE), mask=is_pair & (outputs < OUTPUTS))
+        tl.store(out + pairs * OUTPUTS + outputs, total.to(out.dtype.element_ty), mask=is_pair & (outputs < OUTPUTS))
 
 
 def choose_tiling(pairs_per_expert: float) -> Tiling:
@@ -106,7 +102,7 @@ def grouped_gemm(
 ) -> Tensor:
     stack, is_gated = weights.up if is_first else weights.down, is_first and weights.is_gated
     assert isinstance(stack, WeightOnlyMatrix)
-    out, tiling = x.new_empty(routing.weights.numel(), stack.shape[1] // (1 + is_gated)), fitted(tiling, stack)
+    out = x.new_empty(routing.weights.numel(), stack.shape[1] // (1 + is_gated))
     grid = triton.cdiv(stack.shape[1], tiling.columns), expected_tiles(routing, num_experts, tiling.rows)
     _grouped_gemm_weight_only[grid](
         x,
@@ -122,10 +118,11 @@ def grouped_gemm(
         INPUT_STRIDE=x.stride(0),
         IS_FIRST=is_first,
         GATED=is_gated,
-        **stack.layout,
         BLOCK_PAIRS=tiling.rows,
         BLOCK_COLUMNS=tiling.columns,
-        STAGES=tiling.stages,
+        STAGES=fitted(tiling, stack).stages,
+        LAYOUT=stack.layout,
+        PARTS=tiling.parts,
         num_warps=tiling.warps,
         launch_pdl=pdl.has_pdl(out.device),
     )

@@ -4,13 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 from outrider.kernels import dispatch
 from outrider.kernels.linear.matrix import as_dtype, concat_outputs
-from outrider.kernels.linear.weight_only import gemm
-from outrider.kernels.linear.weight_only.chunks import load_chunk, words_in_row
+from outrider.kernels.linear.weight_only import gemm, many_rows
 from outrider.kernels.linear.weight_only.gemv import GemvTiling, int4_gemv_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.moe.epilogue import BiasedSwiGLU
@@ -42,30 +39,12 @@ def test_packing_loses_nothing_and_has_the_planned_size(name, dtype):
     assert sum(each.nbytes for each in matrix.tensors) == matrix.format.size_bytes(5, 160)
 
 
-@triton.jit
-def _first_chunk(
-    words,
-    scales,
-    out,
-    COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ENCODING: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
-):
-    columns = tl.arange(0, COLUMNS)[:, None]
-    lines = words + columns * words_in_row(WIDTH, ENCODING)
-    weights = load_chunk(lines, scales + columns, 0, COLUMNS, out.dtype.element_ty, ENCODING, GROUP_SIZE, SCALE_BITS)
-    tl.store(out + columns * WIDTH + tl.arange(0, WIDTH)[None, :], weights)
-
-
 @each_form
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_chunk_becomes_the_dequantized_weights(name, dtype):
     """The interpreter has no bfloat16 product, but it can run this conversion."""
     matrix = replace(random_codes(name, 64, 128).packed(dtype), output_scales=None)
-    out = torch.empty(64, 128, dtype=dtype, device=DEVICE)
-    _first_chunk[(1,)](matrix.words, matrix.scales, out, **matrix.layout)
+    out = many_rows.dequantize_triton(matrix, range(64))
     # The interpreter rounds to bfloat16 towards zero.
     last_bit = 2**-7 if dtype == torch.bfloat16 and not ON_GPU else 0
     torch.testing.assert_close(out, matrix.dequantized(dtype), atol=0, rtol=last_bit)
@@ -77,7 +56,7 @@ def test_a_chunk_becomes_the_dequantized_weights(name, dtype):
     [
         *((name, 1, 672) for name in FORMS if "int4" in name),
         *((name, *sizes) for name in ("int4-32", "nvfp4", "fp8") for sizes in ((7, 672), (20, 992))),
-        ("mxfp4", 1, 512),
+        *((name, rows, 4768) for name, rows in (("mxfp4", 1), ("fp8", 3))),
         ("int4-zero-points", 130, 160),
     ],
 )
@@ -86,15 +65,23 @@ def test_each_kernel_equals_a_product_with_the_dequantized_weights(name, dtype, 
     matrix = codes.packed(dtype)
     assert_close(WeightOnlyLinear(matrix, bias)(x), expected := product(x, codes, bias))
     assert_close(gemm.weight_only_matmul_torch(x, matrix, bias), expected)
-    assert_close(gemm.dequantize_triton(matrix), codes.dequantized(dtype))
-    assert (gemm.count_splits(rows, matrix, gemm.choose_tiling(rows)) > 1) == (inputs == 992)
+    assert inputs != 992 or gemm.count_splits(rows, matrix, gemm.choose_tiling(rows, 70)) > 1
+
+
+@each_dtype
+@pytest.mark.parametrize(("name", "has_bias"), [("int4-zero-points", False), ("nvfp4", True), ("fp8", True)])
+def test_a_long_prefill_dequantizes_some_columns_at_a_time(name, has_bias, dtype, monkeypatch):
+    monkeypatch.setattr(many_rows, "MAX_DEQUANTIZED_BYTES", 2 * 128 * 160)
+    codes, x = random_codes(name, 200, 160), randn(many_rows.MIN_ROWS, 160, dtype=dtype)
+    bias = randn(200, dtype=dtype, seed=1) if has_bias else None
+    assert_close(WeightOnlyLinear(codes.packed(dtype), bias)(x), product(x, codes, bias if has_bias else 0))
 
 
 @each_dtype
 @pytest.mark.parametrize("size", [1e-3, 1, 1e3])
-def test_a_gemv_loops_over_a_wide_row_of_any_size(dtype, size):
+def test_a_gemv_takes_inputs_of_any_size(dtype, size):
     codes, x = random_codes("int4-zero-points", 9, 2336), randn(1, 2336, dtype=dtype) * size
-    ours = int4_gemv_triton(x, codes.packed(dtype), None, GemvTiling(warps=1))
+    ours = int4_gemv_triton(x, codes.packed(dtype), None, GemvTiling(2, 3))
     assert_close(ours / size, product(x, codes, 0) / size)
 
 
@@ -120,7 +107,7 @@ def test_a_row_has_the_same_bits_in_every_batch(name, dtype):
         ("fp8", False, 3),
     ],
 )
-def test_experts_equal_those_with_dequantized_weights(name, is_gated, rows, dtype):
+def test_experts_equal_those_with_dequantized_weights(name, is_gated, rows, dtype, monkeypatch):
     local, rule = range(1, 4), RoutingRule(2, False, 1, 1, True, 1.0)
     packed, wide = random_experts(name, len(local), 160, 96, dtype, is_gated)
     if name == "mxfp4":
@@ -129,7 +116,9 @@ def test_experts_equal_those_with_dequantized_weights(name, is_gated, rows, dtyp
         packed, wide = packed._replace(swiglu=swiglu), wide._replace(swiglu=on_cpu)
     # As after an exchange, the rows lie apart.
     x, routing = randn(rows, 192, dtype=dtype)[:, :160], routed(randn(rows, 5), rule, local=local)
-    pairs = PackedExperts(wide)(x.cpu().float(), Routing(*(each.cpu() for each in routing)))
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "runs_triton", lambda _: False)
+        pairs = PackedExperts(wide)(x.cpu().float(), Routing(*(each.cpu() for each in routing)))
     expected = summed(pairs.to(DEVICE), routing, local).to(dtype)
     assert_close(summed(weight_only_experts_triton(packed, 5, x, routing), routing, local), expected)
     assert_close(summed(weight_only_experts_torch(packed, x, routing), routing, local).to(dtype), expected)

@@ -7,7 +7,7 @@ third of its instructions on sorting them.
 import triton
 import triton.language as tl
 
-from .matrix import CHUNK, FP4_SIGN_BITS, SYMMETRIC_ZERO_POINT
+from .matrix import CHUNK, FP4_SIGN_BITS, SYMMETRIC_ZERO_POINT, KernelLayout
 
 _CHUNK, _SYMMETRIC_ZERO_POINT = tl.constexpr(CHUNK), tl.constexpr(SYMMETRIC_ZERO_POINT)
 # Multiplies 16 bits into both halves of a pair.
@@ -16,13 +16,28 @@ _SIGNS = tl.constexpr(0x80008000)
 
 
 @triton.constexpr_function
-def words_in_row(width: int, encoding: str) -> int:
-    return -(-width // CHUNK) * (32 if encoding == "fp8" else 16)
+def count_chunks(layout: KernelLayout) -> int:
+    return -(-int(layout.width) // CHUNK)
 
 
 @triton.constexpr_function
-def scale_words_in_row(width: int, group_size: int, scale_bits: int) -> int:
-    return -(-width // CHUNK) * (CHUNK // group_size * scale_bits // 32)
+def count_planes(layout: KernelLayout) -> int:
+    return 2 if layout.encoding == "fp8" else 4
+
+
+@triton.constexpr_function
+def words_in_chunk(layout: KernelLayout) -> int:
+    return 32 if layout.encoding == "fp8" else 16
+
+
+@triton.constexpr_function
+def scale_words_in_chunk(layout: KernelLayout) -> int:
+    return CHUNK * int(layout.scale_bits) // int(layout.group_size) // 32
+
+
+@triton.constexpr_function
+def _scale_bit(place: int, layout: KernelLayout) -> int:
+    return place // int(layout.group_size) * int(layout.scale_bits)
 
 
 @triton.constexpr_function
@@ -115,41 +130,44 @@ def zero_points_in(scale_bits: tl.tensor, SCALE_BITS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def load_scale(scales: tl.tensor, GROUP: tl.constexpr, OUTPUTS: tl.constexpr, SCALE_BITS: tl.constexpr) -> tl.tensor:
-    """A group's scale in the low bits, from pointers to the first scales of its chunk."""
-    word = tl.load(scales + GROUP * SCALE_BITS // 32 * OUTPUTS).to(tl.uint32, bitcast=True)
-    return word >> (GROUP * SCALE_BITS % 32)
+def load_scales(scales: tl.tensor, columns: tl.tensor, chunk: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    """A chunk's words of scales."""
+    COUNT: tl.constexpr = scale_words_in_chunk(LAYOUT)
+    loaded = ()
+    for word in tl.static_range(COUNT):
+        own = tl.load(scales + columns + (chunk * COUNT + word) * LAYOUT.columns)
+        loaded += (own.to(tl.uint32, bitcast=True),)  # type: ignore[assignment]
+    return loaded
 
 
 @triton.jit
-def _scaled(
-    words: tl.tensor,
-    scales: tl.tensor,
-    PLANE: tl.constexpr,
-    GROUP: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    DTYPE: tl.constexpr,
-    ENCODING: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
+def scale_at(scale_words: tl.tuple, INPUT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """That of one of a chunk's inputs, in the low bits."""
+    BIT: tl.constexpr = _scale_bit(INPUT, LAYOUT)
+    return scale_words[BIT // 32] >> BIT % 32
+
+
+@triton.jit
+def scaled_plane(
+    words: tl.tensor, bits: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, words] to [outputs, 2 * words]: one plane of theirs, which lies within one group."""
-    bits = load_scale(scales, GROUP, OUTPUTS, SCALE_BITS)
-    if ENCODING == "int4":
+    """[outputs, words] to [outputs, 2 * words]: one plane of theirs. Its scale is in the low `bits`."""
+    if LAYOUT.encoding == "int4":
         # At this power of two a float's last bit is worth 1, so a code in its low bits is added to it.
         base = _constant(_powers_of_two(DTYPE.fp_mantissa_width, DTYPE))
-        offsets = zero_points_in(bits, SCALE_BITS) * _TWICE | base | _SIGNS
+        offsets = zero_points_in(bits, LAYOUT.scale_bits) * _TWICE | base | _SIGNS
         codes = masked_onto(words >> 4 * PLANE, 0xF * _TWICE, base)
         pairs = _times(
             _fma(codes, _constant(_powers_of_two(0, DTYPE)), offsets, DTYPE), (bits & 0xFFFF) * _TWICE, DTYPE
         )
-    elif ENCODING == "fp8":
+    elif LAYOUT.encoding == "fp8":
         pairs = _e4m3(words, PLANE)
     else:
         # bfloat16's wider bias shrinks the code and the scale alike, so the scale makes up for both.
         OFFSET: tl.constexpr = 2 * (DTYPE.exponent_bias - 15) << DTYPE.fp_mantissa_width
         scale = (bits & 0xFF) * (_TWICE << DTYPE.fp_mantissa_width - 3) + _constant(OFFSET * _TWICE)
         pairs = _times(_e2m1(words, PLANE, DTYPE), scale, DTYPE)
-    if ENCODING == "fp8":
+    if LAYOUT.encoding == "fp8":
         values = tl.interleave(_low_half(pairs, tl.float16), _low_half(pairs >> 16, tl.float16))
         weights = (values.to(tl.float32) * bits.to(tl.float32, bitcast=True)).to(DTYPE)
     else:
@@ -158,47 +176,33 @@ def _scaled(
 
 
 @triton.jit
-def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
 @triton.jit
-def _load_words(words: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return tl.load(words + tl.arange(0, COUNT)[None, :]).to(tl.uint32, bitcast=True)
+def load_chunk(
+    words: tl.tensor, scales: tl.tensor, columns: tl.tensor, chunk: tl.tensor, LAYOUT: tl.constexpr
+) -> tl.tuple:
+    """The words and the scales of `columns`, which is [outputs, 1]."""
+    WORDS: tl.constexpr = words_in_chunk(LAYOUT)
+    # In NVFP4 each half of a plane is a group. With a choice between their scales, the tile would go through shared
+    # memory, so the halves are loaded apart.
+    COUNT: tl.constexpr = WORDS // 2 if LAYOUT.encoding == "nvfp4" else WORDS
+    lines = words + columns.to(tl.int64) * (count_chunks(LAYOUT) * WORDS) + chunk * WORDS
+    codes = ()
+    for first in tl.static_range(0, WORDS, COUNT):
+        codes += (tl.load(lines + first + tl.arange(0, COUNT)[None, :]).to(tl.uint32, bitcast=True),)  # type: ignore[assignment]
+    return codes, load_scales(scales, columns, chunk, LAYOUT)
 
 
 @triton.jit
-def load_chunk(
-    words: tl.tensor,
-    scales: tl.tensor,
-    chunk: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    DTYPE: tl.constexpr,
-    ENCODING: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
-) -> tl.tensor:
-    """[outputs, CHUNK], from [outputs, 1] pointers to their first words and scales. The output scales are left out."""
-    WORDS: tl.constexpr = words_in_row(_CHUNK, ENCODING)
-    words += chunk * WORDS
-    scales += chunk * scale_words_in_row(_CHUNK, GROUP_SIZE, SCALE_BITS) * OUTPUTS
-    if ENCODING == "nvfp4":
-        # Each half of a plane is a group. With a choice between their scales, the tile would go through shared memory.
-        left, right = _load_words(words, WORDS // 2), _load_words(words + WORDS // 2, WORDS // 2)
-        planes = [
-            _side_by_side(
-                _scaled(left, scales, plane, 2 * plane, OUTPUTS, DTYPE, ENCODING, SCALE_BITS),
-                _scaled(right, scales, plane, 2 * plane + 1, OUTPUTS, DTYPE, ENCODING, SCALE_BITS),
-            )
-            for plane in (0, 1, 2, 3)
-        ]
-    else:
-        codes = _load_words(words, WORDS)
-        planes = [
-            _scaled(codes, scales, plane, plane * 2 * WORDS // GROUP_SIZE, OUTPUTS, DTYPE, ENCODING, SCALE_BITS)
-            for plane in ((0, 1) if ENCODING == "fp8" else (0, 1, 2, 3))
-        ]
-    weights = _side_by_side(planes[0], planes[1])
-    if ENCODING != "fp8":
-        weights = _side_by_side(weights, _side_by_side(planes[2], planes[3]))
+def plane_of(loaded: tl.tuple, PLANE: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[outputs, a plane's inputs], without the output scales."""
+    codes, scale_words = loaded
+    FIRST: tl.constexpr = PLANE * 2 * words_in_chunk(LAYOUT)
+    weights = scaled_plane(codes[0], scale_at(scale_words, FIRST, LAYOUT), PLANE, DTYPE, LAYOUT)
+    if len(codes) == 2:
+        bits = scale_at(scale_words, FIRST + LAYOUT.group_size, LAYOUT)
+        weights = side_by_side(weights, scaled_plane(codes[1], bits, PLANE, DTYPE, LAYOUT))
     return weights

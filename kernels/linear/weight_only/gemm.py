@@ -3,7 +3,6 @@
 Without split-K a row's chunks add up in order, so it has the same bits in any batch.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from ... import pdl
 from .. import batch_invariant
 from ..batch_invariant import grouped_tile, invariant_matmul_torch, invariant_sum_triton
-from .chunks import load_chunk, words_in_row
+from .chunks import count_chunks, count_planes, load_chunk, plane_of, side_by_side
 from .matrix import CHUNK, WeightOnlyMatrix
 
 _CHUNK = tl.constexpr(CHUNK)
@@ -25,19 +24,11 @@ class Tiling(NamedTuple):
     columns: int  # 16 or more for each warp, or Hopper takes another instruction, which may round differently
     warps: int
     stages: int
+    parts: int = 2
 
 
-# By the largest row count.
-_TILINGS = {
-    16: Tiling(16, 64, 4, 5),
-    32: Tiling(32, 64, 4, 4),
-    64: Tiling(64, 128, 8, 4),
-    math.inf: Tiling(128, 128, 8, 3),
-}
-# Several programs on each SM of an H100, so that one multiplies while another dequantizes.
-_MAX_SPLIT_PROGRAMS = 528
-_MAX_SPLIT_ROWS = 128
-_DEQUANTIZED_COLUMNS = 64
+# Of an H100.
+_SMS = 132
 
 
 def weight_only_matmul_torch(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor | None = None) -> Tensor:
@@ -46,10 +37,68 @@ def weight_only_matmul_torch(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor |
 
 
 @triton.jit
-def load_inputs(lines: tl.tensor, chunk: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """[CHUNK, rows], from [1, rows] pointers."""
-    dims = chunk * _CHUNK + tl.arange(0, _CHUNK)[:, None]
-    return tl.load(lines + dims, is_row & ((dims < WIDTH) | (WIDTH % _CHUNK.value == 0)), 0.0)
+def _await_products(PENDING: tl.constexpr) -> None:
+    """Until Hopper has no more than this many products under way.
+
+    They read their registers while later instructions run, and Triton refills those without waiting.
+    """
+    if tl.target_info.cuda_capability_geq(9, 0) and not tl.target_info.cuda_capability_geq(10, 0):
+        PTX: tl.constexpr = "wgmma.wait_group.sync.aligned $1; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(PTX, "=r,n", [tl.full([], PENDING, tl.int32)], tl.uint32, False, 1)
+
+
+@triton.jit
+def _half_of(loaded: tl.tuple, HALF: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    weights = plane_of(loaded, HALF * count_planes(LAYOUT) // 2, DTYPE, LAYOUT)
+    if count_planes(LAYOUT) == 4:
+        weights = side_by_side(weights, plane_of(loaded, 2 * HALF + 1, DTYPE, LAYOUT))
+    return weights
+
+
+@triton.jit
+def _load_inputs(
+    lines: tl.tensor, is_row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    dims = first + tl.arange(0, COUNT)[:, None]
+    return tl.load(lines + dims, is_row & ((dims < LAYOUT.width) | (LAYOUT.width % _CHUNK == 0)), 0.0)
+
+
+@triton.jit
+def staged_product(
+    lines: tl.tensor,
+    is_row: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    columns: tl.tensor,
+    first_chunk: tl.tensor,
+    CHUNKS: tl.constexpr,
+    STAGES: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """[columns, rows] in float32, without the output scales. `lines` is [1, rows] pointers to the inputs."""
+    DTYPE: tl.constexpr = lines.dtype.element_ty
+    total = tl.zeros([columns.shape[0], lines.shape[1]], tl.float32)
+    for step in tl.range(CHUNKS, num_stages=STAGES):
+        loaded = load_chunk(words, scales, columns, first_chunk + step, LAYOUT)
+        first = (first_chunk + step) * _CHUNK
+        if PARTS == 1 or PARTS == 0:
+            if PARTS == 1:
+                _await_products(0)
+            weights = side_by_side(_half_of(loaded, 0, DTYPE, LAYOUT), _half_of(loaded, 1, DTYPE, LAYOUT))
+            total = tl.dot(weights, _load_inputs(lines, is_row, first, _CHUNK, LAYOUT), total)
+        else:
+            _await_products(1)
+            left = _half_of(loaded, 0, DTYPE, LAYOUT)
+            if PARTS == 3:
+                _await_products(0)
+                right = _half_of(loaded, 1, DTYPE, LAYOUT)
+            total = tl.dot(left, _load_inputs(lines, is_row, first, _CHUNK // 2, LAYOUT), total)
+            if PARTS == 2:
+                _await_products(1)
+                right = _half_of(loaded, 1, DTYPE, LAYOUT)
+            total = tl.dot(right, _load_inputs(lines, is_row, first + _CHUNK // 2, _CHUNK // 2, LAYOUT), total)
+    return total
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -61,68 +110,28 @@ def _weight_only_matmul(
     bias: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
-    COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ENCODING: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     pdl.wait_and_launch_next()
-    rows, columns = grouped_tile(num_rows, COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
+    rows, columns = grouped_tile(num_rows, LAYOUT.columns, BLOCK_ROWS, BLOCK_COLUMNS)
     rows, columns, split = rows.to(tl.int64)[None, :], columns[:, None], tl.program_id(1)
     # Out-of-range columns repeat the last one, so the loads need no mask.
-    own = tl.minimum(columns, COLUMNS - 1)
-    lines = words + own.to(tl.int64) * words_in_row(WIDTH, ENCODING)
-    CHUNKS: tl.constexpr = (WIDTH + _CHUNK - 1) // _CHUNK // SPLITS
-    total = tl.zeros([BLOCK_COLUMNS, BLOCK_ROWS], tl.float32)
-    for step in tl.range(CHUNKS, num_stages=STAGES):
-        chunk = split * CHUNKS + step
-        weights = load_chunk(lines, scales + own, chunk, COLUMNS, x.dtype.element_ty, ENCODING, GROUP_SIZE, SCALE_BITS)
-        total = tl.dot(weights, load_inputs(x + rows * WIDTH, chunk, rows < num_rows, WIDTH), total)
+    own, is_row = tl.minimum(columns, LAYOUT.columns - 1), rows < num_rows
+    CHUNKS: tl.constexpr = count_chunks(LAYOUT) // SPLITS
+    total = staged_product(
+        x + rows * LAYOUT.width, is_row, words, scales, own, split * CHUNKS, CHUNKS, STAGES, LAYOUT, PARTS
+    )
     if output_scales is not None:
         total *= tl.load(output_scales + own)
     if bias is not None:
         total += tl.load(bias + own, mask=split == 0, other=0.0).to(tl.float32)
-    places = out + (rows * SPLITS + split) * COLUMNS + columns
-    tl.store(places, total.to(out.dtype.element_ty), mask=(rows < num_rows) & (columns < COLUMNS))
-
-
-@triton.jit
-def _dequantize(
-    words: tl.tensor,
-    scales: tl.tensor,
-    output_scales: tl.tensor,
-    out: tl.tensor,
-    COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ENCODING: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-) -> None:
-    DTYPE: tl.constexpr = out.dtype.element_ty
-    chunk = tl.program_id(0)
-    # Out-of-range columns repeat the last one.
-    own = tl.minimum(tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[:, None], COLUMNS - 1)
-    lines = words + own.to(tl.int64) * words_in_row(WIDTH, ENCODING)
-    weights = load_chunk(lines, scales + own, chunk, COLUMNS, DTYPE, ENCODING, GROUP_SIZE, SCALE_BITS)
-    if output_scales is not None:
-        weights = (weights.to(tl.float32) * tl.load(output_scales + own)).to(DTYPE)
-    dims = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
-    tl.store(out + own.to(tl.int64) * WIDTH + dims, weights, dims < WIDTH)
-
-
-def dequantize_triton(matrix: WeightOnlyMatrix) -> Tensor:
-    """`WeightOnlyMatrix.dequantized` is its twin."""
-    out = matrix.words.new_empty(matrix.shape, dtype=matrix.dtype)
-    _dequantize[(triton.cdiv(matrix.width, CHUNK), triton.cdiv(len(out), _DEQUANTIZED_COLUMNS))](
-        matrix.words, matrix.scales, matrix.output_scales, out, **matrix.layout, BLOCK_COLUMNS=_DEQUANTIZED_COLUMNS
-    )
-    return out
+    places = out + (rows * SPLITS + split) * LAYOUT.columns + columns
+    tl.store(places, total.to(out.dtype.element_ty), mask=is_row & (columns < LAYOUT.columns))
 
 
 def fitted(tiling: Tiling, matrix: WeightOnlyMatrix) -> Tiling:
@@ -131,16 +140,25 @@ def fitted(tiling: Tiling, matrix: WeightOnlyMatrix) -> Tiling:
     return tiling._replace(stages=min(tiling.stages, batch_invariant.shared_bytes(matrix.words.device) // stage_bytes))
 
 
-def choose_tiling(rows: int) -> Tiling:
-    """Tilings do not change the result's bits."""
-    return next(each for limit, each in _TILINGS.items() if rows <= limit)
+def choose_tiling(rows: int, columns: int) -> Tiling:
+    """Tuned on Hopper. Tilings do not change the result's bits.
+
+    At most two programs fit on an SM. More would pile up on the SMs that the kernel before them leaves first.
+    """
+    is_wide = columns >= 128 * _SMS
+    if rows <= 32:
+        return Tiling(32, 128, 8, 5) if is_wide else Tiling(32, 64, 4, 7)
+    if rows <= 64:
+        return Tiling(64, 128 if is_wide else 64, 4, 4)
+    fills_gpu = rows // 256 * (columns // 128) >= 3 * _SMS // 4
+    return Tiling(256 if fills_gpu else 128, 128, 8, 3)
 
 
 def count_splits(rows: int, matrix: WeightOnlyMatrix, tiling: Tiling) -> int:
     columns, width = matrix.shape
     tiles, chunks = triton.cdiv(rows, tiling.rows) * triton.cdiv(columns, tiling.columns), triton.cdiv(width, CHUNK)
-    useful = (n for n in (8, 4, 2) if chunks % n == 0 and chunks >= 4 * n and n * tiles <= _MAX_SPLIT_PROGRAMS)
-    return next(useful, 1) if rows <= _MAX_SPLIT_ROWS else 1
+    room = _SMS * (2 if tiling.rows <= 64 else 1)
+    return next((n for n in (8, 4, 2) if chunks % n == 0 and chunks >= 4 * n and n * tiles <= room), 1)
 
 
 def weight_only_matmul_triton(
@@ -157,11 +175,12 @@ def weight_only_matmul_triton(
         bias,
         out,
         rows,
-        **matrix.layout,
+        matrix.layout,
         BLOCK_ROWS=tiling.rows,
         BLOCK_COLUMNS=tiling.columns,
         STAGES=tiling.stages,
         SPLITS=splits,
+        PARTS=tiling.parts,
         num_warps=tiling.warps,
         launch_pdl=pdl.has_pdl(x.device),
     )

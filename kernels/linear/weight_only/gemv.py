@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import pdl
-from .chunks import load_scale, scale_words_in_row, widened, words_in_row, zero_points_in
+from .chunks import count_chunks, load_scales, scale_at, widened, zero_points_in
 from .matrix import CHUNK, WeightOnlyMatrix
 
 _CHUNK = tl.constexpr(CHUNK)
@@ -23,34 +23,33 @@ _LANE = tl.constexpr(4)
 _INPUT_GAIN, _SUM_GAIN = tl.constexpr(2.0**80), tl.constexpr(2.0**69)
 
 
+# A warp takes 8 chunks of each column.
+MAX_WIDTH = 16 * 8 * CHUNK
+
+
 class GemvTiling(NamedTuple):
-    columns: int = 8
-    warps: int = 4  # each takes 8 chunks at a time
+    columns: int  # of a tile
+    tiles: int  # of a program, which prepares the inputs only once
 
 
 @triton.jit
 def _load_weights(
-    lines: tl.tensor,
+    words: tl.tensor,
     scales: tl.tensor,
-    start: tl.tensor,
-    WORDS: tl.constexpr,
+    first: tl.tensor,
     COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
+    WORDS: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> tl.tuple:
-    """[columns, WORDS] words, and for each plane [columns, WORDS / _LANE] scales."""
-    ROW_WORDS: tl.constexpr = words_in_row(WIDTH, "int4")
-    places = start + tl.arange(0, WORDS)[None, :]
-    words = tl.load(lines + places, places < ROW_WORDS, 0, eviction_policy="evict_first").to(tl.uint32, bitcast=True)
+    """[COLUMNS, WORDS] words, and [COLUMNS * WORDS / _LANE] words of scales. Out of range, they repeat the last."""
+    ROW_WORDS: tl.constexpr = count_chunks(LAYOUT) * _CHUNK_WORDS
+    columns, places = tl.minimum(first + tl.arange(0, COLUMNS), LAYOUT.columns - 1), tl.arange(0, WORDS)[None, :]
+    lines = words + columns.to(tl.int64)[:, None] * ROW_WORDS
+    codes = tl.load(lines + places, places < ROW_WORDS, 0, eviction_policy="evict_first").to(tl.uint32, bitcast=True)
     # As one axis, since with two Triton 3.6 gives a scale to another thread than its words.
-    SHAPE: tl.constexpr = (lines.shape[0], WORDS // _LANE)
-    lanes = tl.arange(0, SHAPE[0] * SHAPE[1])
-    chunks = tl.minimum(start + lanes % SHAPE[1] * _LANE, ROW_WORDS - 1) // _CHUNK_WORDS
-    scales += tl.minimum(tl.program_id(0) * SHAPE[0] + lanes // SHAPE[1], COLUMNS - 1)
-    scales += chunks * scale_words_in_row(_CHUNK, GROUP_SIZE, SCALE_BITS) * COLUMNS
-    by_plane = [load_scale(scales, plane * 32 // GROUP_SIZE, COLUMNS, SCALE_BITS) for plane in (0, 1, 2, 3)]
-    return words, [each.reshape(SHAPE[0], SHAPE[1]) for each in by_plane]
+    lanes = tl.arange(0, COLUMNS * WORDS // _LANE)
+    chunks = tl.minimum(lanes % (WORDS // _LANE) * _LANE, ROW_WORDS - 1) // _CHUNK_WORDS
+    return codes, load_scales(scales, tl.minimum(first + lanes // (WORDS // _LANE), LAYOUT.columns - 1), chunks, LAYOUT)
 
 
 @triton.jit
@@ -59,35 +58,35 @@ def _in_threads(terms: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _lane_sums(
-    x: tl.tensor,
-    loaded: tl.tuple,
-    start: tl.tensor,
-    WIDTH: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
-) -> tl.tensor:
-    """The products with `x`, summed only within each thread."""
-    words, scales = loaded
-    DTYPE: tl.constexpr = x.dtype.element_ty
-    # The inputs are read in pairs, as a word's halves hold their codes.
-    places = start + tl.arange(0, words.shape[1])[None, :]
-    pairs = places // _CHUNK_WORDS * (_CHUNK // 2) + places % _CHUNK_WORDS
-    total = tl.zeros([words.shape[0], words.shape[1] // _LANE], tl.float32)
+def _load_inputs(x: tl.tensor, WORDS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tuple:
+    """For each plane: the factors of the words' low and high halves, and each thread's sum of its inputs."""
+    places = tl.arange(0, WORDS)[None, :]
+    planes = ()
     for plane in tl.static_range(4):
-        own = pairs + plane * _CHUNK_WORDS
-        both = tl.load(x.to(tl.pointer_type(tl.uint32)) + own, own < WIDTH // 2, 0)
-        low, high = widened(both, DTYPE), widened(both >> 16, DTYPE)
-        if plane * 32 % GROUP_SIZE == 0:
-            products, inputs = tl.zeros(words.shape, tl.float32), tl.zeros(low.shape, tl.float32)
+        pairs = places // _CHUNK_WORDS * (_CHUNK // 2) + plane * _CHUNK_WORDS + places % _CHUNK_WORDS
+        both = tl.load(x.to(tl.pointer_type(tl.uint32)) + pairs, pairs < LAYOUT.width // 2, 0)
+        low, high = widened(both, x.dtype.element_ty), widened(both >> 16, x.dtype.element_ty)
         gain = _INPUT_GAIN / (1 << 4 * plane)
-        products += (words & (0xF << 4 * plane)).to(tl.float32, bitcast=True) * (low * gain)
-        products += (words >> 16 & (0xF << 4 * plane)).to(tl.float32, bitcast=True) * (high * gain)
-        inputs += low + high
-        if (plane + 1) * 32 % GROUP_SIZE == 0:
-            offsets = zero_points_in(scales[plane], SCALE_BITS).to(tl.float32) * _in_threads(inputs)
-            total += (_in_threads(products) * _SUM_GAIN - offsets) * widened(scales[plane], DTYPE)
-    return total
+        planes += ((low * gain, high * gain, _in_threads(low + high)),)  # type: ignore[assignment]
+    return planes
+
+
+@triton.jit
+def _products(planes: tl.tuple, loaded: tl.tuple, DTYPE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    codes, scale_words = loaded
+    total = tl.zeros([codes.shape[0], codes.shape[1] // _LANE], tl.float32)
+    for plane in tl.static_range(4):
+        low, high, own_sums = planes[plane]
+        if tl.constexpr(32 * plane) % LAYOUT.group_size == 0:
+            products, sums = tl.zeros(codes.shape, tl.float32), tl.zeros_like(own_sums)
+        products += (codes & (0xF << 4 * plane)).to(tl.float32, bitcast=True) * low
+        products += (codes >> 16 & (0xF << 4 * plane)).to(tl.float32, bitcast=True) * high
+        sums += own_sums
+        if tl.constexpr(32 * plane + 32) % LAYOUT.group_size == 0:
+            bits = scale_at(scale_words, plane * 32, LAYOUT).reshape(total.shape)
+            offsets = zero_points_in(bits, LAYOUT.scale_bits).to(tl.float32) * sums
+            total += (_in_threads(products) * _SUM_GAIN - offsets) * widened(bits, DTYPE)
+    return tl.sum(total, 1)
 
 
 @triton.jit
@@ -97,45 +96,43 @@ def _int4_gemv(
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ENCODING: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SCALE_BITS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    TILES: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
     pdl.launch_next()
-    ROW_WORDS: tl.constexpr = words_in_row(WIDTH, ENCODING)
-    # Out-of-range columns repeat the last one, so the loads need no mask.
-    columns = tl.minimum(tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS), COLUMNS - 1)
-    lines = words + columns.to(tl.int64)[:, None] * ROW_WORDS
-    loaded = _load_weights(lines, scales, 0, WORDS, COLUMNS, WIDTH, GROUP_SIZE, SCALE_BITS)
+    first = tl.program_id(0) * TILES * COLUMNS
+    loaded = _load_weights(words, scales, first, COLUMNS, WORDS, LAYOUT)
     pdl.wait()
-    total = tl.zeros([BLOCK_COLUMNS, WORDS // _LANE], tl.float32)
-    for start in range(0, ROW_WORDS, WORDS):
+    planes = _load_inputs(x, WORDS, LAYOUT)
+    for tile in tl.static_range(TILES):
         current = loaded
-        if WORDS < ROW_WORDS:
-            loaded = _load_weights(lines, scales, start + WORDS, WORDS, COLUMNS, WIDTH, GROUP_SIZE, SCALE_BITS)
-        total += _lane_sums(x, current, start, WIDTH, GROUP_SIZE, SCALE_BITS)
-    result = tl.sum(total, 1)
-    if bias is not None:
-        result += tl.load(bias + columns).to(tl.float32)
-    tl.store(out + columns, result.to(out.dtype.element_ty))
+        if tile + 1 < TILES:
+            loaded = _load_weights(words, scales, first + (tile + 1) * COLUMNS, COLUMNS, WORDS, LAYOUT)
+        columns = tl.minimum(first + tile * COLUMNS + tl.arange(0, COLUMNS), LAYOUT.columns - 1)
+        result = _products(planes, current, x.dtype.element_ty, LAYOUT)
+        if bias is not None:
+            result += tl.load(bias + columns).to(tl.float32)
+        tl.store(out + columns, result.to(out.dtype.element_ty))
+
+
+def choose_tiling(columns: int, width: int) -> GemvTiling:
+    """Tuned on Hopper."""
+    return GemvTiling(4, 4)
 
 
 def int4_gemv_triton(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor | None, tiling: GemvTiling) -> Tensor:
     """[1, width] to [1, columns]. The width is even."""
-    out = x.new_empty(1, matrix.shape[0])
-    warps = min(tiling.warps, triton.next_power_of_2(triton.cdiv(matrix.width, 8 * CHUNK)))
-    _int4_gemv[(triton.cdiv(out.shape[1], tiling.columns),)](
+    out, warps = x.new_empty(1, matrix.shape[0]), triton.next_power_of_2(triton.cdiv(matrix.width, 8 * CHUNK))
+    _int4_gemv[(triton.cdiv(out.shape[1], tiling.columns * tiling.tiles),)](
         x.contiguous(),
         matrix.words,
         matrix.scales,
         bias,
         out,
-        **matrix.layout,
-        BLOCK_COLUMNS=tiling.columns,
+        matrix.layout,
+        *tiling,
         WORDS=32 * _LANE.value * warps,
         num_warps=warps,
         launch_pdl=pdl.has_pdl(x.device),

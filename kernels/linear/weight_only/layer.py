@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ... import dispatch
 from ..layer import LinearLayer
-from . import few_rows, gemm, gemv
+from . import few_rows, gemm, gemv, many_rows
 from .matrix import WeightOnlyMatrix
 
 
@@ -22,11 +22,13 @@ class WeightOnlyLinear(LinearLayer):
         matrix, bias, rows = self._matrix, self._bias, len(x)
         if not dispatch.runs_triton(x):
             return gemm.weight_only_matmul_torch(x, matrix, bias)
-        tiling = gemm.choose_tiling(rows)
+        tiling = gemm.choose_tiling(rows, matrix.shape[0])
         if self._is_invariant:
             return gemm.weight_only_matmul_triton(x, matrix, bias, tiling)
-        if rows == 1 and matrix.format.encoding == "int4":
-            return gemv.int4_gemv_triton(x, matrix, bias, gemv.GemvTiling())
+        if rows == 1 and matrix.format.encoding == "int4" and matrix.width <= gemv.MAX_WIDTH:
+            return gemv.int4_gemv_triton(x, matrix, bias, gemv.choose_tiling(*matrix.shape))
         if rows <= few_rows.MAX_ROWS:
-            return few_rows.few_rows_triton(x, matrix, bias, few_rows.FewRowsTiling())
+            return few_rows.few_rows_triton(x, matrix, bias, few_rows.choose_tiling(*matrix.shape))
+        if rows >= many_rows.MIN_ROWS:
+            return many_rows.many_rows_triton(x, matrix, bias)
         return gemm.weight_only_matmul_triton(x, matrix, bias, tiling, gemm.count_splits(rows, matrix, tiling))

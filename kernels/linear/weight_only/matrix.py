@@ -7,9 +7,11 @@ is a run of the chunk's inputs. So a shift and a mask turn a word into two neigh
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -54,6 +56,16 @@ class Format(NamedTuple):
     def size_bytes(self, rows: int, columns: int) -> int:
         chunk_bits = CHUNK * self.code_bits + CHUNK // self.group_size * self.scale_bits
         return rows * (-(-columns // CHUNK) * chunk_bits // 8 + 4 * (self.encoding in _FP4_GROUP_SIZES))
+
+
+class KernelLayout(NamedTuple):
+    """What the kernels are compiled for."""
+
+    columns: int
+    width: int
+    encoding: Encoding
+    group_size: int
+    scale_bits: int
 
 
 def shard_group_size(encoding: Encoding, group_size: int, width: int, own: range) -> int:
@@ -200,12 +212,10 @@ class WeightOnlyMatrix(QuantizedMatrix):
     def tensors(self) -> tuple[Tensor, ...]:
         return self.words, self.scales, *([] if self.output_scales is None else [self.output_scales])
 
-    @property
-    def layout(self) -> dict[str, int | str]:
-        """The kernels' arguments that describe it."""
-        encoding, group_size, scale_bits = self.format
-        sizes = {"COLUMNS": self.shape[-2], "WIDTH": self.width}
-        return {**sizes, "ENCODING": encoding, "GROUP_SIZE": group_size, "SCALE_BITS": scale_bits}
+    @cached_property
+    def layout(self) -> KernelLayout:
+        # Wrapped one by one, so that a kernel can use each as it does a constexpr.
+        return KernelLayout._make(map(tl.constexpr, (*self.shape[-2:], *self.format)))
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "WeightOnlyMatrix":
         return WeightOnlyMatrix(self.format, self.width, self.dtype, *tensors)

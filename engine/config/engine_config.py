@@ -174,9 +174,7 @@ class EngineConfig:
     def suits_cudnn(self) -> bool:
         """Whether the target's long prefill chunks may use cuDNN's attention."""
         is_16_bits = self.device == "cuda" and self.dtype != "float32"
-        return is_16_bits and not (
-            self.options.batch_invariant or self.target.spec.indexer or self.target.spec.has_sinks
-        )
+        return is_16_bits and not (self.options.batch_invariant or self.target.spec.indexer)
 
     def is_faster_eager(self, start: int, num_rows: int) -> bool:
         """Whether a prefill chunk should leave the CUDA graphs, in which MLA can only use its slower absorbed form."""

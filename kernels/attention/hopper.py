@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from .. import pdl
-from .split_kv import FLOOR, load_split
+from .split_kv import FLOOR, LOG2_E, load_split
 from .tiling import WGMMA_ROWS
 
 _BLOCK_M = gl.constexpr(WGMMA_ROWS)
@@ -51,6 +51,7 @@ def _attention_on_hopper(
     counts: gl.tensor,
     positions: gl.tensor,
     block_table: gl.tensor,
+    sinks: gl.tensor,
     SCALE_LOG2: gl.constexpr,
     WINDOW: gl.constexpr,
     FIRST: gl.constexpr,
@@ -111,6 +112,11 @@ def _attention_on_hopper(
     row_max = gl.full([_BLOCK_M], FLOOR, gl.float32, gl.SliceLayout(1, SCORES))
     # Summed along the positions only at the end, since that takes shared memory.
     exp_sums = gl.zeros([_BLOCK_M, SEGMENT], gl.float32, SCORES)
+    if sinks is not None:
+        # The first split counts the sink.
+        own_sinks = gl.load(sinks + kv_head * GROUP + gl.arange(0, _BLOCK_M, gl.SliceLayout(1, SCORES)) % GROUP)
+        row_max = gl.where(split == 0, own_sinks * LOG2_E, row_max)
+        exp_sums += gl.where(split == 0, 1 / SEGMENT, 0.0)
     acc = gl.zeros([_BLOCK_M, VALUE_DIM], gl.float32, SUMS)
     for own in range(gl.cdiv(last + 1 - lowest, stride)):
         async_copy.wait_group(0)

@@ -55,5 +55,35 @@ def from_cache(x: tl.tensor, like: tl.tensor) -> tl.tensor:
     return x
 
 
+@triton.jit
+def load_in_pairs(
+    part: tl.tensor, rows: tl.tensor, is_wanted: tl.tensor, WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr
+) -> tl.tensor:
+    """FP8 rows as pairs of dims, since shared memory transposes only 16-bit items at full speed."""
+    places = tl.arange(0, BLOCK_WIDTH // 2)[None, :]
+    lines = part.to(tl.pointer_type(tl.uint16)) + rows[:, None] * (WIDTH // 2)
+    return tl.load(lines + places, is_wanted[:, None] & (places < WIDTH // 2), 0)
+
+
+@triton.jit
+def _one_of_each_pair(pairs: tl.tensor, IS_ODD: tl.constexpr) -> tl.tensor:
+    """In float16. The interpreter runs no PTX."""
+    if tl.target_info.is_cuda():
+        SORT: tl.constexpr = "{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $1, 0, 0x3120; mov.b32 {a, b}, t; "
+        PTX: tl.constexpr = SORT + ("cvt.rn.f16x2.e4m3x2 $0, b; }" if IS_ODD else "cvt.rn.f16x2.e4m3x2 $0, a; }")
+        result = tl.inline_asm_elementwise(PTX, "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        result = (pairs >> 8 * IS_ODD).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    return result
+
+
+@triton.jit
+def dot_with_pairs(weights: tl.tensor, pairs: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`acc` and the result have the even dims before the odd ones."""
+    even, odd = acc.reshape(acc.shape[0], 2, pairs.shape[1]).permute(0, 2, 1).split()
+    even, odd = tl.dot(weights, _one_of_each_pair(pairs, 0), even), tl.dot(weights, _one_of_each_pair(pairs, 1), odd)
+    return tl.join(even, odd).permute(0, 2, 1).reshape(acc.shape)
+
+
 def inverse(scale: float | None) -> float | None:
     return None if scale is None else 1 / scale

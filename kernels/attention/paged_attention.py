@@ -5,7 +5,6 @@ num_splits. So the order of a row's sums depends only on its position, the tilin
 batch-invariant tiling fixes it.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,13 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
-from .kv_slots import from_cache
+from .kv_slots import dot_with_pairs, from_cache, load_in_pairs
 from .metadata import AttentionMetadata, LayerCache
-from .split_kv import FLOOR, WorkList, load_split, merge_parts, merge_split
+from .split_kv import FLOOR, LOG2_E, WorkList, load_split, merge_parts, merge_split
 from .tiling import INVARIANT_SPLITS, MIN_DOT_SIZE, Tiling
 
 _INVARIANT_SPAN = 4
-_LOG2_E = tl.constexpr(math.log2(math.e))
 # A pass's prefill is bound by compute and its decode by memory, so their launches overlap. The first lets the second
 # start once the queries are ready, and the second waits only at its end.
 ALONE, BEFORE_OTHER, BESIDE_OTHER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -106,6 +104,13 @@ def _attention_kernel(
             q = q.to(tl.float16)
             if latent_queries is not None:
                 latent_q = latent_q.to(tl.float16)
+    # From 64 rows on, the values are widened before shared memory transposes them.
+    IN_PAIRS: tl.constexpr = (
+        value_scale is not None and latent_queries is None and BLOCK_M < 64 and q.dtype == tl.float16
+    )
+    if IN_PAIRS:
+        value_dims = value_dims % (BLOCK_VALUE // 2) * 2 + value_dims // (BLOCK_VALUE // 2)
+        real_value = value_dims < VALUE_DIM
     table = block_table + request_index.to(tl.int64) * TABLE_WIDTH
     num_segments = last // SEGMENT + 1
     # With SKIPS_MASKS, a first loop takes the segments that every row sees whole.
@@ -123,7 +128,7 @@ def _attention_kernel(
         acc = tl.zeros([BLOCK_M, BLOCK_VALUE], tl.float32)
         if sinks is not None:
             # The first split counts the sink.
-            row_max = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + offs_m % GROUP) * _LOG2_E, row_max)
+            row_max = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + offs_m % GROUP) * LOG2_E, row_max)
             exp_sum = tl.where(split == 0, 1.0, exp_sum)
         for IS_MASKED in tl.static_range(0 if SKIPS_MASKS else 1, 2):
             for own in range(
@@ -145,7 +150,10 @@ def _attention_kernel(
                 if latent_queries is None:
                     entry = entry * KV_HEADS + kv_head
                 k = tl.load(keys + entry[:, None] * HEAD_DIM + dims[None, :], written[:, None] & real_dim, 0.0)
-                v = tl.load(values + entry[:, None] * VALUE_DIM + value_dims, written[:, None] & real_value, 0.0)
+                if IN_PAIRS:
+                    v = load_in_pairs(values, entry, written, VALUE_DIM, BLOCK_VALUE)
+                else:
+                    v = tl.load(values + entry[:, None] * VALUE_DIM + value_dims, written[:, None] & real_value, 0.0)
                 k, v = from_cache(k, q), from_cache(v, q)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
                 if latent_queries is not None:
@@ -164,7 +172,10 @@ def _attention_kernel(
                     weights = tl.exp2(scores * scale_log2 - new_max[:, None])
                 decay = tl.exp2(row_max - new_max)
                 exp_sum = tl.fma(exp_sum, decay, tl.sum(weights, 1))
-                acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+                if IN_PAIRS:
+                    acc = dot_with_pairs(weights.to(q.dtype), v, acc * decay[:, None])
+                else:
+                    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
                 row_max = new_max
 
         used = exp_sum[:, None] != 0
@@ -209,11 +220,11 @@ def _choose_kernel(tiling: Tiling, cache: LayerCache, sinks: Tensor | None, orde
         return partial(
             _launch, tiling, key_scale=cache.key_scale, value_scale=cache.value_scale, sinks=sinks, ORDER=order
         )
-    assert cache.key_scale is None and sinks is None, "the Gluon kernel has no FP8 and no sinks"
+    assert cache.key_scale is None, "the Gluon kernel has no FP8"
     assert order is ALONE, "the Gluon kernel takes a pass's prefill and decode in one launch"
     from .hopper import launch_on_hopper
 
-    return launch_on_hopper
+    return partial(launch_on_hopper, sinks=sinks)
 
 
 def paged_attention(
@@ -246,7 +257,7 @@ def paged_attention(
             work.counts,
             batch.positions,
             batch.block_table,
-            SCALE_LOG2=_LOG2_E.value * (scale or head_dim**-0.5),
+            SCALE_LOG2=LOG2_E.value * (scale or head_dim**-0.5),
             WINDOW=window,
             FIRST=batch.first_position,
             TABLE_WIDTH=batch.block_table.shape[1],

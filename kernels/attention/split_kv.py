@@ -4,6 +4,7 @@ The splits are planned on the device, once for a pass, so that a long context am
 size is the one with the least estimated time: the number of waves, times the longest split, and the merge.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -17,6 +18,7 @@ from .tiling import Tiles, Tiling
 
 # A finite floor keeps a wholly masked segment from making NaN.
 FLOOR = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 SPLIT_FIELDS, MERGE_FIELDS = tl.constexpr(8), tl.constexpr(4)
 # The candidates for a split's size: from 4 to 19 eighths of the pass's context, divided by the splits in a wave.
 _FIRST_SIZE, _NUM_SIZES, _EIGHTHS = tl.constexpr(4), tl.constexpr(16), tl.constexpr(8)

@@ -11,6 +11,8 @@ from torch import Tensor
 MIN_DOT_SIZE, WGMMA_ROWS = 16, 64
 # Gluon's API still changes. So its kernel runs only with the releases that it was tried on, and is imported late.
 HAS_GLUON = triton.__version__.startswith(("3.6.", "3.7."))
+# By the head sizes that it takes under GQA: the programs that the GPU runs at once.
+_GLUON_PROGRAMS = {64: 396, 128: 264}
 # Fixed, since another split would round differently and change the tokens of stored seeds.
 INVARIANT_SPLITS = 16
 # Under `batch_invariant`, a pass with more programs than this loops over its splits.
@@ -49,6 +51,27 @@ def _warps(block_m: int, value_dim: int, dtype: torch.dtype) -> int:
     return 8 if block_m > 64 or value_dim * dtype.itemsize > 512 else 4
 
 
+class _Launch(NamedTuple):
+    segment: int
+    warps: int
+    stages: int
+    programs: int  # that the GPU runs at once
+    max_splits: int = 64
+
+
+def _on_hopper(block_m: int, is_prefill: bool, value_dim: int, is_fp8: bool, usual: _Launch) -> _Launch:
+    if value_dim > 256:
+        return _Launch(32, 4, 2, 264)
+    if is_prefill:
+        return _Launch(128 if is_fp8 and value_dim <= 128 else 64, usual.warps, 5 if value_dim <= 128 else 3, 132)
+    if value_dim > 128:
+        return usual._replace(stages=5)
+    if block_m > MIN_DOT_SIZE:
+        return usual._replace(segment=128 if is_fp8 else 64, stages=5)
+    # Widening FP8 takes most of an SM's time, and a lone warp spares the barriers.
+    return _Launch(64, 1, 2, 1056, 128) if is_fp8 else _Launch(128 if value_dim <= 64 else 64, 4, 2, 528)
+
+
 @cache
 def gqa_tiling(
     query_len: int | None,
@@ -57,31 +80,32 @@ def gqa_tiling(
     value_dim: int,
     dtype: torch.dtype,
     is_hopper: bool = False,
-    allows_gluon: bool = True,
+    is_fp8: bool = False,
 ) -> Tiling:
-    """`query_len` is a decoding request's usual number of rows, or None for prefill."""
+    """`query_len` is a decoding request's usual number of rows, or None for prefill. `is_fp8` is of the cache."""
     group, block_m, merge_cost = heads // kv_heads, 32 if dtype == torch.float32 else 128, 1 if query_len else 10
+    if value_dim > 256:
+        # The accumulators of more rows do not fit in registers.
+        block_m = 64 // dtype.itemsize
     if query_len is not None:
         block_m = max(MIN_DOT_SIZE, min(block_m // 2, triton.next_power_of_2(query_len * group)))
     tile_rows, is_tuned = max(1, block_m // group), is_hopper and dtype.itemsize == 2
-    if is_tuned and HAS_GLUON and allows_gluon and value_dim == 128 and group <= WGMMA_ROWS and block_m > MIN_DOT_SIZE:
-        wave = max(1, 264 // kv_heads)
+    suits_gluon = value_dim in _GLUON_PROGRAMS and group <= WGMMA_ROWS and block_m > MIN_DOT_SIZE and not is_fp8
+    if is_tuned and HAS_GLUON and suits_gluon:
+        wave = max(1, _GLUON_PROGRAMS[value_dim] // kv_heads)
         return Tiling(WGMMA_ROWS // group, group, wave=wave, merge_cost=merge_cost, max_splits=64, is_gluon=True)
-    segment, warps, stages, programs = _segment(value_dim, dtype), _warps(tile_rows * group, value_dim, dtype), 3, 264
-    if is_tuned and value_dim <= 256:
-        if query_len is None:
-            segment, stages, programs = 64, 5 if value_dim <= 128 else 3, 132
-        elif value_dim <= 128 and block_m == MIN_DOT_SIZE:
-            stages, programs = 2, 528
-        else:
-            stages = 5
-    return Tiling(tile_rows, group, segment, warps, stages, max(1, programs // kv_heads), merge_cost, max_splits=64)
+    own = _Launch(_segment(value_dim, dtype), _warps(tile_rows * group, value_dim, dtype), 3, 264)
+    own = _on_hopper(block_m, query_len is None, value_dim, is_fp8, own) if is_tuned else own
+    wave = max(1, own.programs // kv_heads)
+    return Tiling(tile_rows, group, own.segment, own.warps, own.stages, wave, merge_cost, own.max_splits)
 
 
 @cache
-def mla_tiling(heads: int, rope_dim: int, rank: int, dtype: torch.dtype, is_hopper: bool = False) -> Tiling:
+def mla_tiling(
+    heads: int, rope_dim: int, rank: int, dtype: torch.dtype, is_hopper: bool = False, is_fp8: bool = False
+) -> Tiling:
     """An accumulator is as wide as the latent, so few query heads fit in registers."""
-    if is_hopper and HAS_GLUON and dtype.itemsize == 2 and (rope_dim, rank) == (64, 512):
+    if is_hopper and HAS_GLUON and dtype.itemsize == 2 and (rope_dim, rank) == (64, 512) and not is_fp8:
         group = max(each for each in range(1, WGMMA_ROWS + 1) if heads % each == 0)
         wave = max(1, 132 * group // heads)
         return Tiling(WGMMA_ROWS // group, group, warps=8, wave=wave, max_splits=64, is_gluon=True)
@@ -101,7 +125,7 @@ def _invariant(tiling: Tiling, num_programs: int) -> Tiling:
 def invariant_gqa_tiling(num_tiles: int, heads: int, kv_heads: int, value_dim: int, dtype: torch.dtype) -> Tiling:
     """The tile's shape also decides the order of the sums, so it is the same for every pass."""
     group = heads // kv_heads
-    tile_rows = max(1, (MIN_DOT_SIZE if dtype == torch.float32 else 64) // group)
+    tile_rows = max(1, (MIN_DOT_SIZE if dtype == torch.float32 else 64 if value_dim <= 256 else 32) // group)
     tiling = Tiling(tile_rows, group, _segment(value_dim, dtype), _warps(tile_rows * group, value_dim, dtype))
     return _invariant(tiling, num_tiles * kv_heads)
 

@@ -128,11 +128,12 @@ MIXED = [(40, 1), (300, 70), (9, 3), (0, 131), (990, 2)]
 
 
 @each_dtype
-@pytest.mark.parametrize("window", [None, 50])
-def test_long_chunks_among_decoding_rows(dtype, window):
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (50, False), (None, True), (50, True)])
+def test_long_chunks_among_decoding_rows(dtype, window, has_sinks):
     batch, twin = with_chunks(MIXED, gqa_tiling(1, 8, 2, 64, dtype)._replace(max_splits=1), dtype)
     cache, queries = filled_cache(batch, MIXED, 64, dtype), randn(207, 8, 64, dtype=dtype, seed=9)
-    assert_close(attend(batch, queries, cache, window, 0.1), attend_in_float32(twin, queries, cache, window, 0.1))
+    rest = (window, 0.1, None, torch.arange(8.0, device=DEVICE) if has_sinks else None)
+    assert_close(attend(batch, queries, cache, *rest), attend_in_float32(twin, queries, cache, *rest))
 
 
 @each_dtype

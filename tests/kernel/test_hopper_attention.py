@@ -55,8 +55,10 @@ def test_mla_equals_its_twin(dtype, heads, first_position, block_size):
         (torch.float16, 3, None, None, 2),
     ],
 )
-def test_gqa_equals_its_twin(dtype, group, query_len, window, first_position):
-    tiling = gqa_tiling(query_len, 2 * group, 2, 128, dtype, True)
-    batch, cache = batch_and_cache(tiling, first_position, 16, 128, dtype)
-    queries = randn(49, 2 * group, 128, dtype=dtype, seed=99)
-    assert_close(attend(batch, queries, cache, window), attend_in_float32(batch, queries, cache, window))
+@pytest.mark.parametrize(("head_dim", "has_sinks"), [(128, False), (64, True)])
+def test_gqa_equals_its_twin(dtype, group, query_len, window, first_position, head_dim, has_sinks):
+    tiling = gqa_tiling(query_len, 2 * group, 2, head_dim, dtype, True)
+    batch, cache = batch_and_cache(tiling, first_position, 16, head_dim, dtype)
+    queries = randn(49, 2 * group, head_dim, dtype=dtype, seed=99)
+    rest = (window, None, None, 3 * randn(2 * group) if has_sinks else None)
+    assert_close(attend(batch, queries, cache, *rest), attend_in_float32(batch, queries, cache, *rest))

@@ -6,6 +6,7 @@ import torch
 from outrider.kernels.attention import dsa_indexer, mla, rope
 from outrider.kernels.attention.metadata import LayerCache
 from outrider.kernels.attention.tiling import gqa_tiling, invariant_gqa_tiling, mla_tiling
+from outrider.kernels.dispatch import is_hopper
 from outrider.kernels.linear.fp8_matrix import FP8
 from tests.support.tensors import DEVICE, DTYPES, assert_close, attend, filled_cache, paged_batch, randn, with_twin
 
@@ -38,8 +39,8 @@ def assert_same_codes(ours, theirs):
 @pytest.mark.parametrize("kind", ["decode", "prefill", "invariant", "mla"])
 def test_attention_reads_what_the_codes_stand_for(dtype, kind):
     tiling = {
-        "decode": gqa_tiling(1, 8, 2, 32, dtype)._replace(merge_cost=0),
-        "prefill": gqa_tiling(None, 8, 2, 32, dtype),
+        "decode": gqa_tiling(1, 8, 2, 32, dtype, is_hopper(DEVICE), True)._replace(merge_cost=0),
+        "prefill": gqa_tiling(None, 8, 2, 32, dtype, is_hopper(DEVICE), True),
         "invariant": invariant_gqa_tiling(2**20, 8, 2, 32, dtype),
         "mla": mla_tiling(8, 32, 64, dtype),
     }[kind]

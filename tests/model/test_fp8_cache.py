@@ -19,6 +19,7 @@ from tests.support.engines import generate_counted, make_llm, random_prompt, tok
 from tests.support.head_references import load_target
 from tests.support.heads import edit_weights
 from tests.support.newer_families import save_with_head
+from tests.support.tensors import ON_GPU
 from tests.support.threaded import ids_of, layout, threaded
 from tests.transfer.test_handover import lease, pair
 
@@ -121,6 +122,7 @@ def test_it_halves_a_block_and_needs_a_gpu_that_converts_fp8(tiny):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_real_weights_keep_their_perplexity():
-    whole, narrow = perplexity(SMALL), perplexity(SMALL, **FP8)
+    options = {"dtype": "bfloat16", "enforce_eager": True, "num_gpu_blocks_override": 2048} if ON_GPU else {}
+    whole, narrow = perplexity(SMALL, **options), perplexity(SMALL, **options, **FP8)
     print(f"perplexity {whole:.3f}; {narrow:.3f} with the KV cache in FP8")
     assert whole < narrow < 1.01 * whole

@@ -38,7 +38,7 @@ def take_shortcuts(monkeypatch):
     return taken
 
 
-@pytest.mark.parametrize("name", ["mistral-window", "granite", "qwen3-moe", "deepseek"])
+@pytest.mark.parametrize("name", ["mistral-window", "granite", "qwen3-moe", "deepseek", "gpt-oss"])
 def test_the_logprobs_stay_the_same(name, tmp_path, monkeypatch):
     family, settings = CHECKPOINTS[name]
     model, prompts = save_random(tmp_path, family, **settings), [[*range(1, 60)], *mixed_batch(6)[0]]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.versus_vllm.rows import ROWS
 from outrider.engine import SamplingParams
 from tests.support.engines import make_llm, random_prompt
 from tests.support.servers import ROOT
@@ -12,6 +13,9 @@ pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 MODELS = {
     "llama": ("llama-3.1-8b", {"num_hidden_layers": 2}, {}),
     "llama-fp8": ("llama-3.1-8b", {"num_hidden_layers": 2}, {"quantization": "fp8"}),
+    "llama-int4": ("llama-3.1-8b", {"num_hidden_layers": 2, **ROWS["int4"].shape.overrides}, {}),
+    "llama-fp8-cache": ("llama-3.1-8b", {"num_hidden_layers": 2}, {"kv_cache_dtype": "fp8"}),
+    "gpt-oss": ("gpt-oss-20b", {"num_hidden_layers": 2, "num_local_experts": 16}, {}),
     "deepseek": ("deepseek-v3-cut", {"num_hidden_layers": 2, "n_routed_experts": 16, "num_experts_per_tok": 4}, {}),
     "qwen3-next": ("qwen3-next-cut", {"num_hidden_layers": 4, "num_experts": 128}, {}),
 }
@@ -43,6 +47,8 @@ def test_the_tuned_kernels_agree_with_the_invariant_ones(name, tiny):
     errors = (ours - expected).abs()
     print(f"errors of {errors.mean():.3f}, at most {errors.max():.3f}, in logprobs that vary by {expected.std():.2f}")
     # A rounding can change a row's experts, so single errors may be large. A wrong kernel gives about 1.1 deviations.
-    bound = {"llama": 0.02, "deepseek": 0.06}.get(name, 0.2) * expected.std()
+    bound = {"llama": 0.02, "llama-int4": 0.02, "llama-fp8-cache": 0.06, "deepseek": 0.06}.get(
+        name, 0.2
+    ) * expected.std()
     assert errors.mean() < bound and errors.median(1).values.max() < 0.3 * expected.std()
     assert torch.equal(logprobs_of(tuned), ours)

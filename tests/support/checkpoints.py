@@ -63,10 +63,12 @@ def build(family, **settings):
 
 
 def as_in_vllm(model):
-    """transformers fixes the latent norms' epsilon, and the activation of a delta net's output gate."""
+    """transformers fixes the latent norms' epsilon and a delta net's output gate, and 5.17 also gpt-oss's limit."""
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
             module.variance_epsilon = model.config.rms_norm_eps
+        elif name.endswith("experts") and hasattr(module, "limit"):
+            module.limit = model.config.swiglu_limit
         elif name.endswith("linear_attn.norm") and getattr(model.config, "output_gate_type", None) == "sigmoid":
             module.forward = partial(_gated_by_sigmoid, module.forward)
     return model

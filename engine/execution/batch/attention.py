@@ -43,7 +43,7 @@ class AttentionBuilder:
         self, config: EngineConfig, spec: ModelSpec, like: Tensor, is_invariant: bool = False, is_fp8: bool = False
     ) -> None:
         self._config, self._spec, self._like, self._is_invariant = config, spec, like, is_invariant
-        self._allows_gluon = not (is_fp8 or spec.has_sinks)
+        self._is_fp8 = is_fp8
         self._table = DeviceTable(4, config.max_batch_rows, like.device)
         self.dense: DenseAttention | None = None  # for long prefill chunks
 
@@ -54,7 +54,7 @@ class AttentionBuilder:
             shapes = [(spec.num_heads, spec.head_dim), *[(spec.num_kv_heads, spec.head_dim)] * 2]
             if latent := spec.latent:
                 shapes = [*[(spec.num_heads, latent.plain_dim + spec.head_dim)] * 2, (spec.num_heads, latent.value_dim)]
-            self.dense = open_cudnn(config.max_batch_rows, config.max_model_len, shapes, self._like)
+            self.dense = open_cudnn(config.max_batch_rows, config.max_model_len, shapes, self._like, spec.has_sinks)
 
     def warm_up_chunks(self) -> Iterator[tuple[int, int]]:
         """The start and rows of short chunks that make cuDNN build its plans, and take its memory."""
@@ -75,13 +75,11 @@ class AttentionBuilder:
         if spec.latent and self._is_invariant:
             return tilings.invariant_mla_tiling(num_rows, spec.num_heads, dtype)
         if spec.latent:
-            return tilings.mla_tiling(
-                spec.num_heads, spec.head_dim, spec.latent.rank, dtype, is_hopper and self._allows_gluon
-            )
+            return tilings.mla_tiling(spec.num_heads, spec.head_dim, spec.latent.rank, dtype, is_hopper, self._is_fp8)
         sizes = (spec.num_heads, spec.num_kv_heads, spec.head_dim, dtype)
         if self._is_invariant:
             return tilings.invariant_gqa_tiling(-(-num_rows // query_len) if query_len else 2**20, *sizes)
-        return tilings.gqa_tiling(query_len, *sizes, is_hopper, self._allows_gluon)
+        return tilings.gqa_tiling(query_len, *sizes, is_hopper, self._is_fp8)
 
     def shape(self, num_rows: int, query_len: int, has_prefill: bool = False) -> AttentionShape:
         """`query_len` is a decoding request's usual number of rows."""

@@ -64,12 +64,14 @@ class CudnnAttention(AttentionBackend):
         parts = ((cache.keys, cache.key_scale), (cache.values, cache.value_scale))
         return [read_slots(part, slots, scale, dtype, self._dense.max_len) for part, scale in parts]
 
-    def _run(self, tensors: Sequence[Tensor], window: int | None, scale: float | None) -> None:
-        layout = Layout.of(tensors, window, scale)
+    def _run(
+        self, tensors: Sequence[Tensor], window: int | None, scale: float | None, sinks: Tensor | None = None
+    ) -> None:
+        layout = Layout.of(tensors, window, scale, sinks)
         key = (len(tensors[0]), len(tensors[1]), layout)
         if key not in self._lengths:
             self._lengths[key] = self._dense.upload_lengths(*key)
-        self._dense(tensors, layout, self._lengths[key])
+        self._dense(tensors, layout, self._lengths[key], sinks)
 
     def attend(
         self,
@@ -81,15 +83,12 @@ class CudnnAttention(AttentionBackend):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        assert latent_queries is None and sinks is None
-        out = self._others.attend(queries, cache, batch, window, scale)
+        assert latent_queries is None
+        out = self._others.attend(queries, cache, batch, window, scale, sinks=sinks)
         for chunk in self._chunks:
             first = max(0, chunk.start - window + 1) if window else 0
-            self._run(
-                (queries[chunk.rows], *self._context(chunk, cache, batch, out.dtype, first), out[chunk.rows]),
-                window,
-                scale,
-            )
+            keys, values = self._context(chunk, cache, batch, out.dtype, first)
+            self._run((queries[chunk.rows], keys, values, out[chunk.rows]), window, scale, sinks)
         return out
 
     def absorb(self, nope: Tensor, up: UpProjections, batch: AttentionMetadata) -> Tensor:

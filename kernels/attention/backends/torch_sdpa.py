@@ -81,7 +81,7 @@ class TorchAttention(AbsorbingBackend):
                 keys = torch.cat([keys, values], dim=3)
             if sinks is not None:
                 keys, values = (torch.nn.functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
-                mask = _with_sinks(mask, sinks.view(kv_heads, group), keys.shape[2])
+                mask = _with_sinks(mask, sinks.view(kv_heads, group).to(keys.dtype), keys.shape[2])
             attended = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
             out[rows] = attended[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
         return out

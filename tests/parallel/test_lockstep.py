@@ -1,16 +1,16 @@
 """What hangs other engines under DP+EP+MTP. After each case, the next request to every group must finish too."""
 
 import threading
-import time
 
 import pytest
 import torch
 
 from outrider.engine import SamplingParams
-from outrider.engine.config.parallel import TARGET, VERIFIER, ActorId
+from outrider.engine.config.parallel import DRAFT, TARGET, VERIFIER, ActorId
 from outrider.engine.drafting.ngram import NgramDrafter
 from outrider.engine.drafting.role import DraftRole
-from outrider.engine.execution.wait_budget import WaitBudget
+from outrider.engine.execution import target
+from outrider.engine.execution.wait_budget import SilenceTimer, WaitBudget
 from outrider.engine.supervision.faults import Fault
 from outrider.engine.verification import compiler, constraint, masker
 from outrider.models.layers.vocabulary import LMHead
@@ -140,34 +140,56 @@ def test_late_masks_hold_up_no_other_group(engine, plain, monkeypatch):
 
 
 def test_a_grammar_whose_masks_are_always_late_still_ends(trained, plain, monkeypatch):
-    fill = masker.fill_next_token_bitmask_par_with_draft_tokens
-    monkeypatch.setattr(
-        masker, "fill_next_token_bitmask_par_with_draft_tokens", lambda *args: time.sleep(0.3) or fill(*args)
+    fill, params = (
+        masker.fill_next_token_bitmask_par_with_draft_tokens,
+        SamplingParams(seed=4, max_tokens=6, **GRAMMARS[0]),
     )
-    params = SamplingParams(seed=4, max_tokens=6, **GRAMMARS[0])
+    expected = tokens_of(plain.generate([4], params))
     with threaded(trained[0], "mtp", **LAYOUTS["dp2"]) as engine:
-        assert ids_of(engine.generate([[4]], [params])) == tokens_of(plain.generate([4], params))
+        rank, verifier = engine.roles[ActorId(TARGET)], engine.roles[ActorId(VERIFIER)]
+
+        def fill_late(*args):
+            wait_until(lambda: rank._num_samplings > verifier._current.header.step, 60, "the step to go without masks")
+            fill(*args)
+
+        monkeypatch.setattr(masker, "fill_next_token_bitmask_par_with_draft_tokens", fill_late)
+        assert ids_of(engine.generate([[4]], [params])) == expected
         assert len(engine.headers) > 6
 
 
 def test_a_role_that_skipped_steps_to_catch_up_is_waited_for_again():
-    patience = WaitBudget(lambda: 0.0, adapts=True)
-    assert [patience.is_spent(step) for step in range(6)] == [False, False, True, True, True, True]
-    patience.note_answer(0)
-    assert patience.is_spent(6)
-    patience.note_answer(6)
-    assert not patience.is_spent(7)
+    budget = WaitBudget(lambda: 0.0, adapts=True)
+    assert [budget.is_spent(step) for step in range(6)] == [False, False, True, True, True, True]
+    budget.note_answer(0)
+    assert budget.is_spent(6)
+    budget.note_answer(6)
+    assert not budget.is_spent(7)
 
 
 def test_a_group_that_runs_alone_comes_to_wait_for_a_slow_drafter(trained, plain, monkeypatch):
-    begin = DraftRole._begin
-    monkeypatch.setattr("outrider.engine.execution.wait_budget._MIN_SILENCE_S", 0.03)
-    monkeypatch.setattr(DraftRole, "_begin", lambda *args: time.sleep(0.1) or begin(*args))
-    monkeypatch.setattr("outrider.engine.execution.target.TargetRank.idle_tick_s", 0.005)
+    """On a fake clock, the drafter takes 7 s for each step. In each second, every other role gets a turn."""
+    now_s, begin = 0, DraftRole._begin
+    monkeypatch.setattr(target, "SilenceTimer", lambda _: SilenceTimer(lambda: now_s))
+    llm = make_llm(trained[0], "ngram", device="cpu")
+    inboxes, others = llm._engine._inboxes, [role for role in llm._engine.roles.values() if role.actor_id.role != DRAFT]
+
+    def begin_slowly(drafter, plan):
+        nonlocal now_s
+        for _ in range(7):
+            now_s += 1
+            for role in others:
+                while inboxes[role.actor_id]:
+                    role.deliver(inboxes[role.actor_id].popleft())
+                role.tick()
+        return begin(drafter, plan)
+
     batch = ([[5, 6] * 4], [sampled(0, 110, temperature=0, allowed_token_ids=[5])])
-    with threaded(trained[0], "ngram") as engine:
-        assert ids_of(engine.generate(*batch)) == tokens_of(plain.generate(*batch))
-        assert engine.metrics()["accepted_tokens"] > 30
+    in_time = generate_counted(llm, *batch)[1]["accepted_tokens"]
+    monkeypatch.setattr(DraftRole, "_begin", begin_slowly)
+    results, risen = generate_counted(llm, *batch)
+    assert tokens_of(results) == tokens_of(plain.generate(*batch))
+    # Only the first few steps go without drafts.
+    assert in_time - 10 < risen["accepted_tokens"] < in_time
 
 
 @pytest.mark.parametrize("sizes", [*LAYOUTS.values(), layout(), layout(tp=2)], ids=[*LAYOUTS, "one rank", "tp2"])
@@ -175,12 +197,18 @@ def test_late_drafts_hold_up_no_group_and_come_back(trained, plain, monkeypatch,
     propose, is_released = NgramDrafter.propose, threading.Event()
     monkeypatch.setattr(NgramDrafter, "propose", lambda *args: is_released.wait(60) and propose(*args))
     batch = ([[5, 6] * 4] * 2, [sampled(0, temperature=0, allowed_token_ids=[5])] * 2)
+    expected = tokens_of(plain.generate(*batch))
     with threaded(trained[0], "ngram", **sizes) as engine:
-        assert ids_of(engine.generate(*batch)) == tokens_of(plain.generate(*batch))
+        assert ids_of(engine.generate(*batch)) == expected
         assert engine.metrics()["draft_tokens"] == 0
         is_released.set()
-        assert ids_of(engine.generate(*batch)) == tokens_of(plain.generate(*batch))
-        assert engine.metrics()["accepted_tokens"] > 0
+
+        def has_accepted():
+            assert ids_of(engine.generate(*batch)) == expected
+            return engine.metrics()["accepted_tokens"] > 0
+
+        # No step waits for a drafter that is catching up, so a whole batch can pass before it has.
+        wait_until(has_accepted, 60, "drafts to come back")
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -210,9 +238,15 @@ def test_long_prompts_stay_in_graphs_while_another_group_decodes(trained, plain,
     imitate_graphs(monkeypatch)
     prompts, params = [random_prompt(110, 60 + seed) for seed in range(3)], [sampled(2, 3)] * 3
     with threaded(trained[0], "mtp", graph_sizes=(4, 16, 80), max_prefill_step_ms=1e6, **LAYOUTS["dp2"]) as engine:
+        # Else the decoding could end before the prompts come.
+        rank, are_submitted = engine.roles[ActorId(TARGET)], threading.Event()
+        launch = rank._launch_forward
+        rank._launch_forward = lambda plan: (plan.header.step < 4 or are_submitted.wait(60)) and launch(plan)
         decoding = engine.submit([3], sampled(5, 120), 0)
         engine.run_until(lambda: len(engine.outputs[decoding]) > 2)
-        assert ids_of(engine.generate(prompts, params, [1] * 3)) == tokens_of(plain.generate(prompts, params))
+        prefilling = [engine.submit(*each, 1) for each in zip(prompts, params, strict=True)]
+        are_submitted.set()
+        assert ids_of(engine.finish(prefilling)) == tokens_of(plain.generate(prompts, params))
         assert ids_of(engine.finish([decoding])) == tokens_of(plain.generate([3], sampled(5, 120)))
         assert max(header.max_query_len for header in engine.headers) == 80
         assert engine.metrics()["graph_steps"] == engine.metrics()["steps"]

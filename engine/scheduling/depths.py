@@ -4,14 +4,16 @@ The inputs are the configured depth or the adaptive policy's recommendation, the
 The result goes into the plan. A drafter may deliver fewer drafts than the plan has rows for, and never more.
 """
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from ..config.engine_config import EngineConfig
 from ..messages import DepthByRequest, DraftLengths
 from .sequence import Sequence
 
 
-class StepDepth(NamedTuple):
+class StepDepth(Struct, frozen=True):
+    """Each request gets one in each step, and a named tuple takes much longer to make."""
+
     max_drafts: int = 0  # rows to verify
     neural_drafts: int = 0  # how many of them the draft model or head fills, unless a lookup is better
     awaits_drafts: bool = False  # some come from the draft role, so the forward pass waits for it

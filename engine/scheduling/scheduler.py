@@ -4,7 +4,8 @@ import time
 from collections import deque
 from itertools import chain, filterfalse
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ..capture.messages import CaptureStatus
 from ..config.engine_config import EngineConfig
@@ -43,11 +44,16 @@ from .transfers import TransferTracker
 _priority = attrgetter("request.priority")
 
 
-class _Work(NamedTuple):
+class _Work(Struct, frozen=True):
     sequence: Sequence
     num_tokens: int
     num_slots: int  # that it needs after the step
     depth: StepDepth = StepDepth()
+
+
+def _short_of_slots(work: list[_Work]) -> dict[Sequence, int]:
+    """In most steps, a request's last block still has room."""
+    return {each.sequence: each.num_slots for each in work if each.num_slots > each.sequence.allocation.num_slots}
 
 
 class Scheduler(Role):
@@ -177,15 +183,15 @@ class Scheduler(Role):
     def _plan_step(self) -> bool:
         self._depths.begin_step(len(self._running))
         work = self._running_work()
-        while self._count_missing(work) > self._pool.num_available:
+        while not self._cache.can_extend(wanted := _short_of_slots(work)):
             # Steps in flight may free blocks. A preempted request's blocks are not free before those steps end either.
             if self._in_flight:
                 return False
             self._preempt_last()
             work = self._running_work()
         # All of these first, since an entry may take spare blocks to save a recurrent state.
-        new_blocks = [self._cache.extend(each.sequence, each.num_slots) for each in work]
-        entries = list(map(self._make_entry, work, new_blocks))
+        new_blocks = {sequence: self._cache.extend(sequence, num_slots) for sequence, num_slots in wanted.items()}
+        entries = [self._make_entry(each, new_blocks.get(each.sequence, [])) for each in work]
 
         new_requests = []
         while self._prefill.has_room and (new_request := self._admit_next()):
@@ -200,9 +206,6 @@ class Scheduler(Role):
         awaits_drafts = any(each.depth.awaits_drafts for each in work)
         self._sender.submit_batch(new_requests, [entry for _, entry in entries], awaits_drafts, self._prefill.spent)
         return True
-
-    def _count_missing(self, work: list[_Work]) -> int:
-        return sum(self._cache.count_missing(each.sequence, each.num_slots) for each in work)
 
     def _running_work(self) -> list[_Work]:
         """Every running request gets one row. The rest of the token budget goes to drafts, and then to prefills."""

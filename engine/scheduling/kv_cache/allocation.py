@@ -20,7 +20,8 @@ class HeldBlocks:
 @dataclass(slots=True)
 class Allocation:
     groups: list[HeldBlocks] = field(default_factory=list)
-    num_slots: int = 0  # positions before this have a slot in every group
+    num_slots: int = 0  # positions before this have a slot in every group, and a plan has named it
+    num_full: int = 0  # every group has offered its blocks before this index to the prefix cache
     # Lengths at which later requests are likely to hit, in ascending order.
     resume_points: list[int] = field(default_factory=list)
     # Saved recurrent states, each by its first block.

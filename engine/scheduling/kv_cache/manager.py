@@ -128,19 +128,23 @@ class KVCacheManager:
             stops.append(self._handover(sequence))
         return min(stop for stop in stops if stop > start) - start
 
-    def count_missing(self, sequence: Sequence, num_slots: int) -> int:
-        if num_slots <= sequence.allocation.num_slots:
-            return 0
-        return sum(group.count_missing(held, num_slots) for group, held in self._held(sequence))
+    def can_extend(self, wanted: dict[Sequence, int]) -> bool:
+        """Whether the pool can give each of these requests that many slots."""
+        missing = 0
+        for sequence, num_slots in wanted.items():
+            for group, held in self._held(sequence):
+                missing += group.count_missing(held, num_slots)
+        return missing <= self.pool.num_available
 
     def extend(self, sequence: Sequence, num_slots: int) -> list[list[int]]:
-        """Allocates that many slots. Returns the blocks that no plan has named yet, by table, if there are any."""
-        if num_slots <= sequence.allocation.num_slots:
-            return []
+        """Allocates that many slots. Returns the blocks that no plan has named yet, by table."""
+        tables, ends = [], []
         for group, held in self._held(sequence):
             group.extend(held, num_slots)
-        sequence.allocation.num_slots = self._block_size * min(held.end for held in sequence.allocation.groups)
-        return [table for group, held in self._held(sequence) for table in group.announce(held)]
+            tables += group.announce(held)
+            ends.append(held.end)
+        sequence.allocation.num_slots = self._block_size * min(ends)
+        return tables
 
     def state_to_restore(self, sequence: Sequence) -> list[int]:
         block = sequence.allocation.restored
@@ -159,7 +163,9 @@ class KVCacheManager:
         if self._states:
             # No hit can end in later blocks, and the next turn would take their end for a branch.
             num_computed = min(num_computed, sequence.allocation.resume_points[-1])
-        num_full = num_computed // self._block_size
+        if (num_full := num_computed // self._block_size) <= sequence.allocation.num_full:
+            return
+        sequence.allocation.num_full = num_full
         for group, held in self._held(sequence):
             if num_full > held.num_cached:
                 new = group.cache(held, hashes := sequence.hash_blocks(num_full), num_full)

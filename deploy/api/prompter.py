@@ -107,8 +107,11 @@ class Prompter:
         if hidden and not body.enforces_calls:
             advice = "Start the server with a chat_template that has tools, or describe them in a message."
             raise RequestError(f"tools: the model's prompt would not mention {hidden[0]!r}. {advice}", "tools")
-        body = body.for_harmony() if self._encoder.harmony else body
-        return self._requests(prompt, body, body.add_special_tokens, None)
+        return self._requests(prompt, self.for_model(body), body.add_special_tokens, None)
+
+    def for_model(self, body: ChatBody) -> ChatBody:
+        """With its enforced calls in the model's chat format."""
+        return body.for_harmony() if self._encoder.harmony else body
 
     def batch_requests(self, body: BatchChatBody) -> list[Request]:
         return [request for each in body.chats() for request in self.chat_requests(each)]

@@ -30,9 +30,10 @@ class CommittedOutput:
         has_masks = request.grammar or requested.allowed_ids or requested.bad_words or requested.min_tokens
         self._failure = _NOTHING_LEFT if has_masks else _NOT_FINITE
         self._detokenizer = Detokenizer(tokenizer, request.prompt_ids, request.skip_special_tokens)
-        self._strings = StopStrings(request)
         harmony = find_harmony(tokenizer) if request.stops.strings and request.stops.thinking_markers else None
         self._channels = ChannelReader(harmony, request) if harmony else None
+        # Harmony's channels show only in the tokens.
+        self._strings = StopStrings(request, None if harmony else request.stops.thinking_markers)
         self.commit(request.resume_output_ids)
 
     def commit(self, sampled: list[int]) -> tuple[list[int], str]:

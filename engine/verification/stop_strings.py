@@ -3,18 +3,17 @@
 from ...kernels.sampling.thinking import NOT_THINKING
 from ..messages import Request
 from ..text.detokenizer import start_of_partial
-from ..text.harmony.tokens import THINKING_MARKERS
 from ..text.reasoning import ReasoningSplitter, spellings
 
 
 class StopStrings:
     """In a chat, stop strings fire only in the answer. One that contains the end marker fires in the thinking too."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, markers: tuple[str, str] | None = None) -> None:
+        """Without the thinking's `markers`, the caller tells what is the answer."""
         self._strings, self._keeps_stop = request.stops.strings, request.stops.include_in_text
         self._splitter, self._for_thinking = None, set[str]()
-        # Harmony's channels show only in the tokens, so there the caller tells what is the answer.
-        if self._strings and (markers := request.stops.thinking_markers) and markers != THINKING_MARKERS:
+        if self._strings and markers:
             self._splitter = ReasoningSplitter(*markers, request.processing.prompt_thinking_tokens != NOT_THINKING)
             self._for_thinking = {stop for stop in self._strings for end in spellings(markers[1]) if end in stop}
         self._held = ""

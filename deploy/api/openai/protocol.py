@@ -199,6 +199,7 @@ class ChatBody(GenerationBody):
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     _answer_schema: dict[str, Any] | None = None  # of a reply that may take the place of enforced calls
+    _has_harmony_calls: bool = False
 
     @classmethod
     def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -268,9 +269,10 @@ class ChatBody(GenerationBody):
 
     def for_harmony(self) -> Self:
         """With enforced calls as Harmony messages, in place of the JSON list."""
-        if not self.enforces_calls:
+        if not self.enforces_calls or self._has_harmony_calls:
             return self
         body = self.model_copy()
+        body._has_harmony_calls = True
         body._enforce(harmony_calls_grammar(self.callable_tools, self._answer_schema))
         return body
 

@@ -65,14 +65,13 @@ class GenerateApi:
 
     async def _render(self, schema: Any, http: HttpRequest) -> Response:
         body, run = await self._read(http, schema)
-        body = await run(self._as_openai, body)
+        if isinstance(body := await run(self._as_openai, body), ChatBody):
+            body = await run(self._prompter.for_model, body)
         # With a seed of its own, it leaves the server's seeds as they are.
         requests = await run(self._prompter.requests, body.model_copy(update={"n": 1, "seed": 0}))
         admission_of(http).book(requests)
         is_chat, config, thinking = isinstance(body, ChatBody), self._generation.config, self._prompter.thinking
         prefix = (ChatReply if is_chat else CompletionReply).ID_PREFIX
-        if is_chat and self._prompter.vocabulary.harmony:
-            body = await run(body.for_harmony)
         rendered = await run(lambda: [generate_request(body, each, prefix, config, thinking) for each in requests])
         return await run(json_response, rendered[0] if is_chat else rendered)
 

@@ -35,7 +35,8 @@ class Prompter:
         # A Harmony model that sees a tool would call it, and leave no answer.
         tools = [] if encoder.harmony and body.tool_choice == "none" else body.tools
         return encoder.chat_prompt(
-            [message.for_template(encoder.wants_parts, encoder.wants_written_arguments) for message in body.messages],
+            # The library takes a call's arguments as text, and templates take an object.
+            [message.for_template(encoder.wants_parts, encoder.uses_harmony_library) for message in body.messages],
             check=check,
             add_generation_prompt=bool(body.add_generation_prompt),
             continue_final_message=body.continue_final_message,

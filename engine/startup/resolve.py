@@ -8,13 +8,12 @@ from pathlib import Path
 
 import torch
 
-from ...models.errors import StartupError
 from ..config.commits import Commits
 from ..config.engine_config import EngineConfig
 from ..config.options import Options
 from ..config.tool_parsers import TOOL_PARSERS
 from ..config.validation.problems import Problems
-from ..text.harmony.tokens import check_parsers
+from ..text.harmony.checks import check_harmony
 from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
 from ..text.vocabulary import describe_within
@@ -53,9 +52,7 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
     options, spec = config.options, config.target.spec
     encoder = PromptEncoder(options)
     tokenizer, harmony = encoder.tokenizer, encoder.harmony
-    check_parsers(options, harmony is not None)
-    if harmony and max(harmony.control_ids) >= spec.vocab_size:
-        raise StartupError("the tokenizer has Harmony tokens that the model lacks. Name the model's own tokenizer.")
+    check_harmony(options, encoder, spec.vocab_size)
     markers = find_markers(options, tokenizer.backend_tokenizer, spec.vocab_size)
     tool_markers = TOOL_PARSERS[options.tool_call_parser].markers if options.tool_call_parser else []
     described = describe_within(tokenizer.backend_tokenizer, spec.vocab_size)

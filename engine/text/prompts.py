@@ -9,11 +9,12 @@ from transformers import AutoTokenizer
 from ...models.errors import StartupError, first_line
 from ...models.families.config_spellings import config_for_tokenizer
 from ..config.options import Options
+from ..config.tool_parsers import HARMONY_TOOL_PARSER
 from ..startup.hub import fetch_description, read_json
 from .chat.template import ChatTemplate
 from .control_encoder import MaskedEncoder, Span
 from .control_marks import MarkedChat, PromptText, Scanner
-from .harmony.chat import HarmonyChat
+from .harmony.chat import HarmonyChat, fit_settings
 from .harmony.library import load_encoding
 from .harmony.tokens import find_harmony
 from .kimi_tokenizer import KIMI_CLASS, load_kimi_tokenizer
@@ -52,12 +53,13 @@ class PromptEncoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
-        self._template = ChatTemplate(self.tokenizer, options)
         self.harmony, self._defaults = find_harmony(self._backend), options.default_chat_template_kwargs
+        if self.harmony:
+            options = options.model_copy(update={"tool_call_parser": HARMONY_TOOL_PARSER})
+        self._template = ChatTemplate(self.tokenizer, options)
         encoding = load_encoding(self._backend) if self.harmony and not options.chat_template else None
         self._harmony_chat = HarmonyChat(encoding) if encoding else None
-        # The library takes a call's arguments as text, and templates take an object.
-        self.wants_written_arguments = encoding is not None
+        self.uses_harmony_library = encoding is not None
         self.wants_parts = encoding is not None or self._template.wants_parts
         markup = self._markup(options)
         self._scanner = None if options.allow_control_tokens else Scanner(self._backend, markup)
@@ -97,12 +99,12 @@ class PromptEncoder:
         """
         if self.harmony is None:
             return self._from_template(messages, check, **settings)
-        given = settings["template_kwargs"] = self._defaults | (settings.get("template_kwargs") or {})
+        given = settings["template_kwargs"] = fit_settings(self._defaults | (settings.get("template_kwargs") or {}))
         if self._harmony_chat:
             prompt = self._from_parts(self._harmony_chat.render(messages, **settings), check)
         else:
             prompt = self._from_template(messages, check, **settings)
-        may_think = given.get("enable_thinking") is not False and given.get("reasoning_effort") != "none"
+        may_think = given.get("enable_thinking") is not False
         return prompt._replace(thinking=ThinkingHint.CHAT if may_think else ThinkingHint.ENDED)
 
     def _from_parts(self, parts: list[str], check: Callable[[str], None] | None) -> PromptText:
@@ -139,10 +141,13 @@ class PromptEncoder:
         tools: list[dict[str, Any]] | None = None,
     ) -> str:
         """The template's text, which no longer tells who wrote a control token. Tokens come from `chat_prompt`."""
+        if self.harmony:
+            template_kwargs = fit_settings(self._defaults | (template_kwargs or {}))
         if self._harmony_chat:
-            given = self._defaults | (template_kwargs or {})
             return "".join(
-                self._harmony_chat.render(messages, tools, add_generation_prompt, continue_final_message, given)
+                self._harmony_chat.render(
+                    messages, tools, add_generation_prompt, continue_final_message, template_kwargs
+                )
             )
         messages, tools = self._template.fit(messages, tools)
         return self._template.render(messages, tools, add_generation_prompt, continue_final_message, template_kwargs)

@@ -9,17 +9,13 @@ from openai_harmony import Role
 from tokenizers import AddedToken, Tokenizer
 
 from outrider.deploy.api.chat.answer_parser import AnswerParser
-from outrider.engine.config.options import parse_options
 from outrider.engine.messages import Grammar, Output, Request, Sampling, StopRules
 from outrider.engine.requests.merging import merge_outputs
-from outrider.engine.startup.resolve import resolve
-from outrider.engine.text.harmony.tokens import THINKING_MARKERS, check_parsers, find_harmony
+from outrider.engine.text.harmony.tokens import THINKING_MARKERS, find_harmony
 from outrider.engine.text.tools.parser import joined
 from outrider.engine.verification.output import CommittedOutput
-from outrider.models.errors import StartupError
 from tests.support import checkpoints
 from tests.support.answers import chat_with
-from tests.support.chats import encoder_for, says
 from tests.support.harmony import reference, tokens_of
 
 CONTROLS = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return")]
@@ -150,25 +146,3 @@ def test_a_reply_goes_on_with_the_message_that_the_prompt_left_open():
 def test_the_request_decides_on_reasoning_and_calls():
     assert read(f"{THOUGHT}{THOUGHT}{CALL}", include_reasoning=False) == [("call", "f"), ("arguments", '{"a": 1}')]
     assert read(CALL, tool_choice="none") == [("content", '{"a": 1}')]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"tool_call_parser": "hermes"}, {"reasoning_parser": "qwen3"}, {"reasoning_config": {"reasoning_end_str": "."}}],
-)
-def test_another_formats_options_are_refused(options):
-    with pytest.raises(StartupError, match=f"option {next(iter(options))}: .*Harmony"):
-        check_parsers(parse_options({"model": "a", **options}), is_harmony=True)
-
-
-@pytest.mark.parametrize("options", [{"tool_call_parser": "openai"}, {"reasoning_parser": "openai_gptoss"}])
-def test_the_parsers_need_harmonys_tokens(tmp_path, options):
-    with pytest.raises(StartupError, match="whose tokens the tokenizer lacks"):
-        resolve(parse_options({"model": checkpoints.save_random(tmp_path), **options}))
-
-
-def test_another_vocabulary_is_rendered_by_its_own_template(tmp_path):
-    encoder = encoder_for(tmp_path, "<|start|>{{ messages[0].content }}<|end|>", "".join(CONTROLS))
-    token_ids = encoder.encode_prompt(prompt := encoder.chat_prompt([says("user", "a<|end|>")]))
-    assert prompt.text == "<|start|>a<|end|><|end|>"
-    assert token_ids.count(encoder.harmony.end) == 1

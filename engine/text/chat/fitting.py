@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby, takewhile
 from typing import Any
 
-from ...config.tool_parsers import TOOL_PARSERS
+from ...config.tool_parsers import HARMONY_TOOL_PARSER, TOOL_PARSERS
 from ...requests.errors import RequestError
 from .limits import SHORT_ID_CHARS, TemplateLimits, system_layout
 from .messages import Message, Tools, as_json, joined_text, text_of
@@ -164,6 +164,10 @@ def with_calls_as_text(message: Message, tool_parser: str | None) -> Message:
     """For a template such as Granite's, which expects them in the content, as the model wrote them."""
     if message["role"] != "assistant" or "tool_calls" not in message:
         return message
+    if tool_parser == HARMONY_TOOL_PARSER:
+        # The model would copy them into its answer, where they are no calls.
+        problem = "the chat template leaves out tool calls, and in the Harmony format they cannot be text."
+        raise RequestError(f"{problem} Start the model with a chat_template for tools.", "messages")
     calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
     form = TOOL_PARSERS.get(tool_parser or "")
     if form and form.closers and not (form.tags or form.after_name or form.bare_start):  # as Hermes

@@ -17,8 +17,7 @@ from ....models.errors import first_line
 from ...requests.errors import RequestError
 from ..chat.messages import Message, Tools, read_message, text_of
 
-# With "none" the thinking is also given a budget of 0.
-_EFFORTS = {"none": ReasoningEffort.LOW} | {each.value.lower(): each for each in ReasoningEffort}
+_EFFORTS = {each.value.lower(): each for each in ReasoningEffort}
 _MAX_SHOWN_CHARS = 256
 
 
@@ -122,13 +121,19 @@ def _text(message: Message) -> str:
     return "".join(part["text"] for part in content) if isinstance(content, list) else text_of(message)
 
 
-def _system_message(settings: dict[str, Any], texts: _Placeholders) -> library.Message:
-    effort = settings.get("reasoning_effort") or ("low" if settings.get("enable_thinking") is False else "medium")
-    if not isinstance(effort, str) or effort not in _EFFORTS:
-        problem = f"reasoning_effort: the Harmony format has no {effort!r:.50}. Use one of {', '.join(_EFFORTS)}."
-        raise RequestError(problem, "reasoning_effort")
+def fit_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """For the library, and for a template in its place."""
     if settings.get("builtin_tools"):
         raise RequestError("builtin_tools: this server runs no tools. Declare functions.", "chat_template_kwargs")
+    effort = settings.get("reasoning_effort") or ("none" if settings.get("enable_thinking") is False else None)
+    return settings | {"reasoning_effort": "low", "enable_thinking": False} if effort == "none" else settings
+
+
+def _system_message(settings: dict[str, Any], texts: _Placeholders) -> library.Message:
+    effort = settings.get("reasoning_effort") or "medium"
+    if not isinstance(effort, str) or effort not in _EFFORTS:
+        problem = f"reasoning_effort: the Harmony format has no {effort!r:.50}. Use one of none, {', '.join(_EFFORTS)}."
+        raise RequestError(problem, "reasoning_effort")
     date = os.environ.get("VLLM_SYSTEM_START_DATE") or datetime.date.today().isoformat()
     content = SystemContent(reasoning_effort=_EFFORTS[effort], conversation_start_date=date)
     if (identity := settings.get("model_identity")) is not None:

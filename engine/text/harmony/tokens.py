@@ -1,4 +1,4 @@
-"""Harmony's control tokens in a model's tokenizer, and the options that go with them."""
+"""Harmony's control tokens in a model's tokenizer."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,14 +6,11 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from ....kernels.sampling.thinking import NOT_THINKING, Markers
-from ....models.errors import StartupError
-from ...config.options import Options
-from ...config.tool_parsers import HARMONY_TOOL_PARSER
 
 HARMONY_REASONING_PARSER = "openai_gptoss"
 # The analysis channel is the thinking.
 THINKING_MARKERS = ("<|channel|>analysis<|message|>", "<|end|>")
-_NAMES = ("start", "channel", "constrain", "message", "end", "call", "return")
+CONTROL_TOKENS = tuple(f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return"))
 # A search for the start of a prompt's last message gives up on a longer header.
 _MAX_HEADER_TOKENS = 512
 
@@ -38,8 +35,9 @@ class Harmony(NamedTuple):
 
     @property
     def markers(self) -> Markers:
-        analysis = self.tokenizer.encode("analysis", add_special_tokens=False).ids
-        return Markers([self.channel, *analysis, self.message], [self.end], [self.end])
+        # As a whole, since a tokenizer may put a space before a text's first word.
+        start = self.tokenizer.encode(THINKING_MARKERS[0], add_special_tokens=False).ids
+        return Markers(start, [self.end], [self.end])
 
     def open_message(self, prompt_ids: Sequence[int]) -> tuple[Sequence[int], int]:
         """The header of the message that a prompt leaves open, and how many tokens of its text follow."""
@@ -63,17 +61,5 @@ class Harmony(NamedTuple):
 
 
 def find_harmony(tokenizer: Tokenizer) -> Harmony | None:
-    token_ids = [found for name in _NAMES if (found := tokenizer.token_to_id(f"<|{name}|>")) is not None]
-    return Harmony(tokenizer, *token_ids) if len(token_ids) == len(_NAMES) else None
-
-
-def check_parsers(options: Options, is_harmony: bool) -> None:
-    """The tokenizer decides on Harmony. The options may only agree."""
-    for option, own in (("tool_call_parser", HARMONY_TOOL_PARSER), ("reasoning_parser", HARMONY_REASONING_PARSER)):
-        given = getattr(options, option)
-        if is_harmony and given not in (None, own):
-            raise StartupError(f"option {option}: the model replies in the Harmony format. Use {own!r}, or remove it.")
-        if not is_harmony and given == own:
-            raise StartupError(f"option {option}: {own!r} reads the Harmony format, whose tokens the tokenizer lacks.")
-    if is_harmony and (given := options.reasoning_config) and (given.reasoning_start_str or given.reasoning_end_str):
-        raise StartupError("option reasoning_config: the model's Harmony format has fixed markers. Remove it.")
+    token_ids = [found for each in CONTROL_TOKENS if (found := tokenizer.token_to_id(each)) is not None]
+    return Harmony(tokenizer, *token_ids) if len(token_ids) == len(CONTROL_TOKENS) else None

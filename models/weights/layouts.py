@@ -89,6 +89,9 @@ class Layout(ABC):
         if (stored := self._header(kind, dtypes)).shape not in shapes:
             raise StartupError(f"{stored.key} has shape {stored.shape}, not {shapes[0]}. {ADVICE}")
 
+    def _not_symmetric(self) -> StartupError:
+        return StartupError(f"weight {self._name} has zero points, but its config says that it is symmetric. {ADVICE}")
+
     def _scheme(self, encoding: Encoding) -> Scheme:
         """The layer's own by the config, or else the config's first of this encoding."""
         if not (schemes := [each for each in self._spec.schemes if each.encoding == encoding]):
@@ -173,7 +176,7 @@ class Int4Layout(Layout):
         if self._has_zero_points:
             self._require("weight_zero_point", [_WORDS], (count_blocks(rows, _CODES_IN_WORD), groups))
         elif self._has("weight_zero_point") and headers[f"{self.prefix}weight_zero_point"].dtype == _WORDS:
-            raise StartupError(f"weight {name} has zero points, but its config says that it is symmetric. {ADVICE}")
+            raise self._not_symmetric()
         if self._has("weight_g_idx"):
             raise act_order_error(f"it holds {self.prefix}weight_g_idx")
 
@@ -191,20 +194,26 @@ class Int4Layout(Layout):
 class _TransposedLayout(Layout):
     """What AWQ and GPTQ share: tensors are [inputs, outputs], and a word of zero points holds 8 outputs."""
 
-    # Symmetric zero points are all 8.
-    spare: Collection[str] = ("qzeros",)
-
     def _check_scales(self) -> None:
         (rows, columns), scheme = self.shape, self._scheme("int4")
         self._group_size, self._has_zero_points = scheme.group_size(columns), scheme.has_zero_points
         groups = count_blocks(columns, self._group_size)
         self._require("scales", FLOAT_TYPES, (groups, rows))
-        if self._has_zero_points:
+        if self._has_zero_points or self._has("qzeros"):
             self._require("qzeros", [_WORDS], (groups, count_blocks(rows, _CODES_IN_WORD)))
 
     def _scale_parts(self, rows: range) -> dict[str, Part]:
         parts: dict[str, Part] = {"scales": (ALL, _covering(rows))}
-        return parts | ({"qzeros": (ALL, _covering(rows, _CODES_IN_WORD))} if self._has_zero_points else {})
+        return parts | ({"qzeros": (ALL, _covering(rows, _CODES_IN_WORD))} if self._has("qzeros") else {})
+
+    def _zero_words(self, tensors: Tensors) -> Tensor | None:
+        """None for symmetric weights, which may store 8 throughout, with or without GPTQ's offset."""
+        words = tensors.get("qzeros")
+        if self._has_zero_points or words is None:
+            return words
+        if (words != words[0, 0]).any():
+            raise self._not_symmetric()
+        return None
 
 
 class AwqLayout(_TransposedLayout):
@@ -218,13 +227,14 @@ class AwqLayout(_TransposedLayout):
 
     def decode(self, tensors: Tensors, rows: range, columns: range) -> Decoded:
         codes = _unpacked(tensors["weight"], rows, is_interleaved=True).T
-        zero_points = _unpacked(tensors["qzeros"], rows, is_interleaved=True).T if self._has_zero_points else None
+        words = self._zero_words(tensors)
+        zero_points = None if words is None else _unpacked(words, rows, is_interleaved=True).T
         return Codes("int4", codes, self._group_size, tensors["scales"].T.float(), zero_points)
 
 
 class GptqLayout(_TransposedLayout):
     # AutoGPTQ saves zeros as the bias of a layer that has none.
-    spare = ("qzeros", "bias")
+    spare = ("bias",)
 
     def __init__(self, name: str, headers: Mapping[str, Stored], spec: QuantizationSpec) -> None:
         super().__init__(name, headers, spec)
@@ -242,9 +252,9 @@ class GptqLayout(_TransposedLayout):
         if groups is not None and (groups != torch.arange(len(groups), device=groups.device) // self._group_size).any():
             raise act_order_error(f"as {self.prefix}g_idx shows")
         zero_points = None
-        if self._has_zero_points:
+        if (words := self._zero_words(tensors)) is not None:
             # GPTQModel subtracts from the whole word, so a zero point of 0 borrows from the next.
-            words = tensors["qzeros"] + (0x11111111 if self._spec.zero_points_are_one_less else 0)
+            words = words + (0x11111111 if self._spec.zero_points_are_one_less else 0)
             zero_points = _unpacked(words, rows).T
         codes = _unpacked(tensors["weight"].T, columns)
         return Codes("int4", codes, self._group_size, tensors["scales"].T.float(), zero_points)

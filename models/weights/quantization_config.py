@@ -237,10 +237,13 @@ def describe_quantization(given: dict[str, Any] | None) -> QuantizationSpec | No
     if not given:
         return None
     # Older releases of ModelOpt name no method.
-    method = given.get("quant_method", "modelopt" if "quant_algo" in given else None)
-    if not isinstance(method, str) or method not in _METHODS:
+    if not (method := given.get("quant_method") or ("modelopt" if "quant_algo" in given else None)):
+        raise StartupError(
+            f"its quantization_config has no quant_method. Add it, if it is one of {', '.join(_METHODS)}."
+        )
+    if (settings := _METHODS.get(str(method).lower())) is None:
         raise StartupError(
             f"it is quantised by the quant_method {method!r}, which is not supported. Use an unquantised checkpoint, "
             f"or one of {', '.join(_METHODS)}."
         )
-    return _METHODS[method].model_validate(given).spec()
+    return settings.model_validate(given).spec()

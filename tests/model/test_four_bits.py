@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
@@ -19,15 +20,26 @@ from outrider.models.parallel.sharding import Shard
 from outrider.models.parallel.state import ParallelState
 from outrider.models.weights.checkpoint import Checkpoint
 from outrider.models.weights.reader import SafetensorsReader
+from tests.capture.test_rows import flush
 from tests.model.test_families import CHECKPOINTS, assert_logits_match
 from tests.offline.test_invariance import INVARIANT
 from tests.parallel.test_shards import assert_equals_one_rank
+from tests.support.captures import assert_captured, capturing
 from tests.support.checkpoints import fill_random, save_random
 from tests.support.engines import generate_counted, make_llm, mixed_batch, random_prompt, tokens_of
 from tests.support.four_bits import EXPORTS, WRITERS, write_all
 from tests.support.head_references import REFERENCES
-from tests.support.heads import MTP_FAMILIES, TAPS, MtpLayer, add_mtp, edit_weights, save_random_eagle3
-from tests.support.threaded import layout
+from tests.support.heads import (
+    MTP_FAMILIES,
+    TAPS,
+    MtpLayer,
+    add_mtp,
+    edit_weights,
+    save_random_eagle,
+    save_random_eagle3,
+)
+from tests.support.threaded import ids_of, layout, threaded
+from tests.transfer.test_handover import lease, pair
 
 CPU, DOWN = torch.device("cpu"), "model.layers.1.mlp.down_proj"
 # Half of the MLP's width ends inside a group of 64, and the whole inside a chunk.
@@ -35,6 +47,12 @@ SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4,
 EXPERTS = SIZES | {"moe_intermediate_size": 64}
 LATENT = {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 16, "head_dim": 16}
 NEMOTRON = {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32}
+SCALES = {
+    "w4a16-asymmetric": ["weight_zero_point"],
+    "nvfp4": ["weight_scale", "weight_global_scale"],
+    "awq": ["scales", "qzeros"],
+    "gptq": ["scales", "qzeros", "g_idx"],
+}
 CASES = [
     *(("llama", form) for form in (*WRITERS, *EXPORTS)),
     *(("glm-mtp", form) for form in ("awq", "modelopt-mixed")),
@@ -78,6 +96,10 @@ def packed(monkeypatch):
 
 def spec_of(model, **options):
     return resolve(parse_options({"model": model, **options})).target.spec
+
+
+def quantization_of(model):
+    return json.loads(Path(model, "config.json").read_text())["quantization_config"]
 
 
 @pytest.mark.parametrize("case", CASES[:-1], ids="-".join)
@@ -128,6 +150,43 @@ def test_several_ranks_equal_one(case, sizes, written, packed):
     assert packed
 
 
+@pytest.mark.parametrize("form", WRITERS)
+def test_a_shard_may_begin_inside_a_word_and_inside_a_group(form, written):
+    (model, twin), name, part = written["llama", form], f"{DOWN}.weight", (slice(11, 29), slice(37, 150))
+    shard = open_weights(spec_of(model), Path(model), torch.float32, CPU, ParallelState()).take(name, part=part)
+    torch.testing.assert_close(shard, load_file(Path(twin, "model.safetensors"))[name][part])
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "suffix", "eagle", "draft model"])
+def test_a_drafter_changes_no_token_of_a_packed_target(drafter, written, tmp_path, packed):
+    (model, twin), batch, own = written["llama", "gptq-asymmetric"], mixed_batch(4, max_tokens=12), {}
+    batch[1][0] = SamplingParams(temperature=0, max_tokens=12, allowed_token_ids=[5, 6])
+    draft = model if drafter == "draft model" else drafter
+    if drafter == "eagle":
+        draft, own = save_random_eagle(tmp_path, hidden_size=SIZES["hidden_size"]), {"method": "eagle"}
+    results, counts = generate_counted(make_llm(model, draft, 3, own, device="cpu"), *batch)
+    assert tokens_of(results) == tokens_of(make_llm(twin, device="cpu").generate(*batch))
+    assert packed and counts["draft_tokens"] > 0
+
+
+def test_captured_states_are_the_twins(written, tmp_path, packed):
+    (model, twin), (prompts, params) = written["llama", "nvfp4"], mixed_batch(3, max_tokens=6)
+    with threaded(model, **capturing(tmp_path, layers=[0])) as engine:
+        outputs = ids_of(engine.generate(prompts, params))
+        flush(engine, 3)
+    assert packed
+    assert_captured(tmp_path, twin, prompts, outputs, layers=[0])
+
+
+def test_a_transfer_to_two_ranks_changes_no_token(written, packed):
+    (model, twin), prompt = written["llama", "awq"], random_prompt(40)
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    with pair(model, None, decode=layout(tp=2)) as (prefill, decode):
+        outputs = decode.finish([decode.submit(prompt, params, 0, source=lease(prefill, prompt))])
+        assert packed and decode.metrics()["kv_tokens_received"] > 0
+    assert ids_of(outputs) == tokens_of(make_llm(twin, device="cpu").generate(prompt, params))
+
+
 @pytest.mark.parametrize("drafter", ["mtp", "eagle3", "draft model"])
 def test_a_drafter_drafts_as_its_twin_does(drafter, written, tiny, packed):
     pairs = {
@@ -136,7 +195,7 @@ def test_a_drafter_drafts_as_its_twin_does(drafter, written, tiny, packed):
         "draft model": [(written["llama", "awq"][1], each) for each in written["llama", "nvfp4"]],
     }[drafter]
     batch = mixed_batch(4, max_tokens=12)
-    (results, counts), (expected, twins) = (generate_counted(make_llm(*pair, device="cpu"), *batch) for pair in pairs)
+    (results, counts), (expected, twins) = (generate_counted(make_llm(*each, device="cpu"), *batch) for each in pairs)
     assert packed and tokens_of(results) == tokens_of(expected)
     assert counts["accepted_tokens"] == twins["accepted_tokens"] > 0
 
@@ -146,7 +205,7 @@ def test_a_batch_and_drafts_change_no_bit(written, monkeypatch):
     params = [SamplingParams(seed=seed, max_tokens=6, logprobs=0) for seed in range(3)]
     model, batch = written["glm-mtp", "awq"][0], (mixed_batch(3)[0], params)
     plain = make_llm(model, **INVARIANT)
-    alone = [plain.generate(*pair)[0].outputs for pair in zip(*batch, strict=True)]
+    alone = [plain.generate(*each)[0].outputs for each in zip(*batch, strict=True)]
     assert [each.outputs for each in make_llm(model, "mtp", **INVARIANT).generate(*batch)] == alone
 
 
@@ -212,6 +271,11 @@ def changed(kind, change):
         ("nvfp4", changed("weight_scale", lambda old: old.view(torch.uint8)), "MXFP4, which its config does not"),
         ("mxfp4", changed("weight_scale", lambda old: old.float()), "of type F32, not F8_E4M3 or U8"),
         ("awq", without("qzeros"), "lacks .*qzeros"),
+        *(
+            (form, changed(kind, lambda old: old[1:]), f"{DOWN}.{kind} has shape")
+            for form, kinds in SCALES.items()
+            for kind in kinds
+        ),
         ("awq", changed("qweight", lambda old: old[:160]), r"has shape \(128, 160\), not \(128, 192\)"),
         ("gptq", without("scales"), "lacks .*scales"),
         ("gptq", changed("qweight", lambda old: old.short()), "quantised to I16"),
@@ -246,8 +310,7 @@ def test_layers_may_have_group_sizes_of_their_own(written, tmp_path, monkeypatch
 
     source, twin = written["llama", "gptq-asymmetric"]
     model = edit_weights(shutil.copytree(source, tmp_path / "copy"), in_groups_of_32)
-    settings = json.loads(Path(model, "config.json").read_text())["quantization_config"]
-    overrides = {"quantization_config": settings | {"dynamic": {f"+:{DOWN}": {"group_size": 32}}}}
+    overrides = {"quantization_config": quantization_of(model) | {"dynamic": {f"+:{DOWN}": {"group_size": 32}}}}
     assert_logits_match(make_llm(model, hf_overrides=overrides, enforce_eager=True), twin, monkeypatch)
 
 
@@ -255,6 +318,20 @@ def test_act_order_is_refused_even_if_the_config_denies_it(written, tmp_path):
     model = shutil.copytree(written["llama", "gptq"][0], tmp_path / "copy")
     with pytest.raises(StartupError, match=f"activation order .*{DOWN}.g_idx"):
         make_llm(edit_weights(model, changed("g_idx", lambda old: old.flip(0))))
+
+
+@pytest.mark.parametrize(("form", "claim"), [("gptq-asymmetric", {"sym": True}), ("awq", {"zero_point": False})])
+def test_zero_points_are_not_dropped_if_the_config_denies_them(form, claim, written):
+    model = written["llama", form][0]
+    with pytest.raises(StartupError, match="has zero points, but its config says that it is symmetric"):
+        make_llm(model, hf_overrides={"quantization_config": quantization_of(model) | claim})
+
+
+def test_symmetric_gptq_may_lack_zero_points_and_have_a_bias_of_zeros(written, tmp_path, monkeypatch):
+    source, twin = written["llama", "gptq"]
+    model = edit_weights(shutil.copytree(source, tmp_path / "copy"), without("qzeros"))
+    edit_weights(model, changed("bias", lambda _: torch.zeros(128)))
+    assert_logits_match(make_llm(model, enforce_eager=True), twin, monkeypatch)
 
 
 def test_a_gptq_zero_point_of_0_borrows_as_in_gptqmodel(written, tmp_path):

@@ -22,7 +22,8 @@ from ..config.speculation import BUILT_IN_METHODS, SpeculativeOptions
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
 from .hub import fetch_checkpoint, fetch_config, fetch_description, read_json
-from .sources import fetch_weights, read_model, reading_config_of, with_modelopt_settings
+from .quantization_files import with_quantization
+from .sources import fetch_weights, read_model, reading_config_of
 
 _META = (torch.float32, torch.device("meta"))
 
@@ -105,7 +106,7 @@ def _eagle_head(
     settings, weights = read_json(folder / "config.json"), _head_weights(options, speculation, folder)
     tensors = Checkpoint(weights, *_META).names if weights else ()
     with reading_config_of(str(speculation.model)):
-        settings = with_modelopt_settings(settings, folder)
+        settings = with_quantization(settings, folder)
         return HeadSource(
             (describe_eagle if method == "eagle" else describe_eagle3)(settings, tensors, target), weights
         )

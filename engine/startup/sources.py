@@ -18,7 +18,8 @@ from ...models.parallel.state import ParallelState
 from ...models.spec import ModelSpec
 from ..config.options import Options
 from ..config.validation.schema import explain
-from .hub import MODELOPT_FILE, fetch_checkpoint, read_json
+from .hub import fetch_checkpoint, read_json
+from .quantization_files import with_quantization, with_requested_quantization
 
 _OUTER_KEYS = ("architectures", "quantization_config", "tie_word_embeddings", "head_dtype", "eos_token_id")
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
@@ -44,21 +45,14 @@ def reading_config_of(name: str) -> Iterator[None]:
         raise StartupError(f"{name} has an invalid config ({cause}). Correct config.json.") from None
 
 
-def with_modelopt_settings(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """ModelOpt may declare its quantization, or a part of it, only in a file of its own."""
-    declared = settings.get("quantization_config") or {}
-    if not (path := folder / MODELOPT_FILE).is_file() or declared.get("quant_method", "modelopt") != "modelopt":
-        return settings
-    both = (read_json(path).get("quantization") or {}) | declared
-    return settings | {"quantization_config": both} if "quant_algo" in both else settings
-
-
 def read_model(options: Options, name: str, folder: Path, overrides: dict[str, Any]) -> tuple[Any, ModelSpec]:
     settings = read_json(folder / "config.json")
     with reading_config_of(name):
         family = find_family((settings | overrides).get("architectures"))
         # transformers has a spelling of its own for infinity.
-        settings = with_modelopt_settings(PreTrainedConfig.get_config_dict(folder)[0], folder)
+        settings = with_quantization(PreTrainedConfig.get_config_dict(folder)[0], folder)
+        if name == options.model:
+            settings = with_requested_quantization(settings, options)
         stored = make_config(config_class(family, settings.get("model_type")), settings).get_text_config()
         overrides = _of_text_model(overrides, overrides.keys())
         outdated = {key for key, sources in _DERIVED.items() if sources & overrides.keys()}

@@ -126,7 +126,8 @@ class Checkpoint(Weights):
         if (dtype := self._headers[name].dtype) not in (DTYPES if name in _INDEX_WEIGHTS else FLOAT_TYPES):
             raise StartupError(
                 f"weight {name} is quantised to {dtype}. Use the unquantised model, or a checkpoint whose config.json "
-                "has a quantization_config that describes it."
+                "has a quantization_config that describes it. If a quantize_config.json or quant_config.json does, set "
+                "quantization to 'gptq' or 'awq'."
             )
         return self._headers[name].shape
 

@@ -77,8 +77,8 @@ def chat(post, messages=HI, **fields):
     return *summary(deltas), choice["finish_reason"]
 
 
-def rendered(*messages, effort=ReasoningEffort.MEDIUM):
-    system = SystemContent(reasoning_effort=effort, conversation_start_date="2025-08-05")
+def rendered(*messages, effort=ReasoningEffort.MEDIUM, **settings):
+    system = SystemContent(reasoning_effort=effort, conversation_start_date="2025-08-05", **settings)
     conversation = Conversation(messages=[Message.from_role_and_content(Role.SYSTEM, system), *messages])
     config = RenderConversationConfig(auto_drop_analysis=False)
     return reference().render_conversation_for_completion(conversation, Role.ASSISTANT, config)
@@ -137,6 +137,18 @@ def test_a_conversation_has_the_librarys_tokens(post, text):
     assert post("/tokenize", messages=messages, tools=tools, reasoning_effort="high")["tokens"] == expected
 
 
+def test_results_without_ids_answer_the_calls_in_order(post):
+    messages = [says("assistant", None, tool_calls=[call("a", "f", "{}"), call("b", "g", "{}")])]
+    messages += [says("tool", "one"), says("tool", "two")]
+    expected = rendered(called("f", "{}"), called("g", "{}"), answered("f", "one"), answered("g", "two"))
+    assert post("/tokenize", messages=messages)["tokens"] == expected
+
+
+def test_the_model_can_be_given_an_identity(post):
+    tokens = post("/tokenize", messages=HI, chat_template_kwargs={"model_identity": "You are Ada."})["tokens"]
+    assert tokens == rendered(user("Hi"), model_identity="You are Ada.")
+
+
 def test_one_long_word_takes_no_quadratic_time(post):
     word, began_s = "a" * 200_000, time.process_time()
     schema = {"type": "object", "description": word, "properties": {"a": {"default": ["." * 200] * 1000}}}
@@ -150,6 +162,7 @@ def test_channels_become_reasoning_content_and_calls(post):
     assert chat(post, tools=TOOLS, **calling()) == (THOUGHT, "", f"weather{ARGUMENTS}", "tool_calls")
     assert chat(post, max_tokens=5) == ("Think of", "", "", "length")
     assert chat(post, stop=["of", "final", "is is"]) == (THOUGHT, "Hello, th", "", "stop")
+    assert chat(post, stop_token_ids=tokens_of(" is")) == (THOUGHT, "Hello, this", "", "stop")
     reply = post(CHAT, messages=HI, return_token_ids=True, tools=TOOLS, tool_choice="none", **SCRIPTED)
     assert reply["prompt_token_ids"] == rendered(user("Hi"))
     assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 3}
@@ -191,6 +204,7 @@ def test_tool_choice_forces_a_harmony_call(post):
     assert (reasoning, content, finish) == (THOUGHT, "", "tool_calls")
     assert json.loads(written.removeprefix("weather_2")) == {"city": "Rome"}
     assert chat(post, tools=TOOLS, tool_choice="required")[2] == f"weather{ARGUMENTS}"
+    assert chat(post, tools=TOOLS, tool_choice="required", add_generation_prompt=False)[2] == f"weather{ARGUMENTS}"
     assert json.loads(chat(post, tools=TOOLS, response_format=AS_ROME)[1]) == {"city": "Rome"}
     assert chat(post, tools=TOOLS, response_format=AS_ROME, **calling())[2] == f"weather{ARGUMENTS}"
 

@@ -133,6 +133,7 @@ def test_stop_strings_apply_only_to_the_content():
         ("reasoning", "Hm, é🙂."),
         ("content", "In the final "),
     ]
+    assert read("<|channel|>final to=user<|message|>Yes. No<|return|>", stop=["."]) == [("content", "Yes")]
     assert read(reply, stop=["finalIn", "yes!"]) == read(reply)
     assert read(f"{FINAL}a{NEXT}{CALL}", stop=["a{", "1"]) == read(f"{FINAL}a{NEXT}{CALL}")
 

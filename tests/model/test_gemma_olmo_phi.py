@@ -187,6 +187,12 @@ def test_max_model_len_fixes_longropes_factors_for_every_length(tmp_path, monkey
     assert_logits_match(make_llm(model, max_model_len=max_len, enforce_eager=True), reference, monkeypatch)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "olmo2"])
+def test_attention_with_biases(tmp_path, monkeypatch, name):
+    model = save_changed(tmp_path, name, attention_bias=True)
+    assert_logits_match(make_llm(model, enforce_eager=True), model, monkeypatch)
+
+
 def test_gemma_refuses_float16(saved):
     with pytest.raises(StartupError, match=r"overflow in float16\. Set dtype to 'bfloat16'"):
         make_llm(saved("gemma3"), dtype="half")

@@ -231,7 +231,7 @@ def test_a_block_may_not_lie_across_two_ranks(name, block, options, message, tmp
     [
         (None, "quantised to F8_E4M3.*has a quantization_config"),
         ({"quant_method": "awq", "bits": 4}, "quantised to F8_E4M3"),
-        ({"load_in_8bit": True}, "quant_method None"),
+        ({"load_in_8bit": True}, "has no quant_method"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "quantised to e5m2"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "quantised to fp4"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "invalid config .*weight_block_size"),

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -90,6 +91,29 @@ def gelu_mul_triton(gate_up: Tensor) -> Tensor:
 
 
 gelu_mul = by_device(gelu_mul_triton, gelu_mul_torch)
+
+
+def gelu_gate_torch(gate: Tensor, values: Tensor) -> Tensor:
+    """`gelu_mul` of two tensors. The rows of `values` may lie apart."""
+    return gelu_mul_torch(torch.cat([gate, values], dim=1))
+
+
+@triton.jit
+def _gelu_gate(gates: tl.tensor, values: tl.tensor, out: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    pdl.wait_and_launch_next()
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    gate = tl.load(gates + row * WIDTH + dims, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    own = tl.load(values + row * STRIDE + dims, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + dims, (gate_sigmoid(gate, True) * gate * own).to(out.dtype.element_ty), dims < WIDTH)
+
+
+def gelu_gate_triton(gate: Tensor, values: Tensor) -> Tensor:
+    out, sizes = torch.empty_like(gate), (values.stride(0), gate.shape[1])
+    _gelu_gate[(len(out),)](gate, values, out, *sizes, num_warps=1, launch_pdl=pdl.has_pdl(out.device))
+    return out
+
+
+gelu_gate = by_device(gelu_gate_triton, gelu_gate_torch)
 
 
 def activate(x: Tensor, is_gated: bool, uses_gelu: bool = False) -> Tensor:

@@ -7,17 +7,30 @@ from torch import Tensor
 
 from ..kernels.attention.metadata import LayerCache, LayerState
 from ..kernels.linear.fp8_matrix import FP8
-from .cache_layout import CacheLayout, single_table
+from .cache_layout import CacheLayout, TableView, plane_width, single_table
 from .spec import ModelSpec
 
 # The keys' and the values', for each attention layer.
 Scales = list[tuple[float, float]]
 
 
+def _shares_planes(spec: ModelSpec, layout: CacheLayout) -> bool:
+    """Whether layers of two KV shapes lie in the same tensors."""
+    return spec.full_kv is not None and layout.num_tables > 1
+
+
 def _shapes(spec: ModelSpec, num_slots: int, layout: CacheLayout) -> list[tuple[int, ...]]:
-    widths = (spec.head_dim, spec.latent.rank if spec.latent else spec.head_dim)
-    shapes: list[tuple[int, ...]] = [(layout.layers_in_block, num_slots, spec.num_kv_heads, each) for each in widths]
-    if spec.indexer and (layers := spec.sublayers("attention")):
+    layers = spec.sublayers("attention")
+    if _shares_planes(spec, layout):
+        return [(layout.num_planes, num_slots, 1, plane_width(spec))] * 2
+    shapes: list[tuple[int, ...]] = []
+    for index, own in enumerate(spec.by_kv_shape()):
+        planes = {
+            at.plane for each, at in zip(layers, layout.places, strict=True) if spec.kv_shape_index(each) == index
+        }
+        widths = (own.head_dim, own.latent.rank if own.latent else own.head_dim)
+        shapes += [(len(planes), num_slots, own.num_kv_heads, each) for each in widths]
+    if spec.indexer and layers:
         shapes.append((sum(each.has_indexer for each in layers), num_slots, 1, spec.indexer.head_dim))
     return shapes
 
@@ -29,22 +42,32 @@ def cache_bytes(spec: ModelSpec, num_slots: int, dtype: torch.dtype, layout: Cac
 class Cache(list[LayerCache]):
     """One entry for each attention layer, in order. Layers of different block tables share their tensors."""
 
-    def __init__(self, spec: ModelSpec, tensors: list[Tensor], layout: CacheLayout, scales: Scales | None) -> None:
-        # Keys, values and perhaps index keys, each [layers in a block, slots, kv_heads, width]. FP8 is in bytes here,
-        # since few of torch's operations take it.
+    def __init__(
+        self, spec: ModelSpec, tensors: list[Tensor], block_size: int, layout: CacheLayout, scales: Scales | None
+    ) -> None:
+        # Keys, values and perhaps index keys, each [planes, slots, kv_heads, width]. FP8 is in bytes here, since few of
+        # torch's operations take it.
         self.tensors = tensors
-        tensors = [each.view(FP8) for each in tensors] if scales else tensors
-        index_keys = (layer for whole in tensors[2:] for layer in whole)
-        for number, (each, (table, layer)) in enumerate(zip(spec.sublayers("attention"), layout.places, strict=True)):
-            indexed = next(index_keys) if each.has_indexer else None
-            self.append(
-                LayerCache(tensors[0][layer], tensors[1][layer], indexed, table, *(scales[number] if scales else ()))
+        # The same memory, as the layers of each KV shape see it.
+        self.by_kv_shape = [tensors[:2], tensors[2:]] if spec.full_kv else [tensors]
+        if _shares_planes(spec, layout):
+            shapes = [(layout.num_planes, -1, own.num_kv_heads, own.head_dim) for own in spec.by_kv_shape()]
+            self.by_kv_shape = [[each.view(shape) for each in tensors] for shape in shapes]
+        typed = [[each.view(FP8) if scales else each for each in own] for own in self.by_kv_shape]
+        index_keys, views = (layer for whole in typed[0][2:] for layer in whole), layout.views
+        for number, (each, place) in enumerate(zip(spec.sublayers("attention"), layout.places, strict=True)):
+            keys, values = (
+                whole[place.plane, place.part * block_size :] for whole in typed[spec.kv_shape_index(each)][:2]
             )
+            indexed = next(index_keys) if each.has_indexer else None
+            table = views.index(TableView(place.table, place.num_parts))
+            self.append(LayerCache(keys, values, indexed, table, *(scales[number] if scales else ())))
 
 
 def new_cache(
     spec: ModelSpec,
-    num_slots: int,
+    num_blocks: int,
+    block_size: int,
     dtype: torch.dtype,
     device: torch.device,
     layout: CacheLayout | None = None,
@@ -53,8 +76,8 @@ def new_cache(
     """With `scales`, it is in FP8."""
     layout, dtype = layout or single_table(spec), torch.uint8 if scales else dtype
     # No slot is read before it is written, so a CPU commits pages only as they are used.
-    tensors = [torch.empty(each, dtype=dtype, device=device) for each in _shapes(spec, num_slots, layout)]
-    return Cache(spec, tensors, layout, scales)
+    tensors = [torch.empty(each, dtype=dtype, device=device) for each in _shapes(spec, num_blocks * block_size, layout)]
+    return Cache(spec, tensors, block_size, layout, scales)
 
 
 def new_states(spec: ModelSpec, num_requests: int, lag: int, dtype: torch.dtype, device: torch.device) -> LayerState:

@@ -2,14 +2,19 @@
 
 Attention layers with the same window make a cache group. A block holds the KV of a fixed number of layers, so a group
 with more layers has several block tables. A saved recurrent state fills whole blocks of the same pool.
+
+Where two groups differ in KV shape, a block is made of planes that hold a whole number of either group's layers. Narrow
+layers cut each block of their plane into parts, and multiply their block ids by the number of parts. So an id covers
+the same bytes in every group, and the kernels see ordinary blocks.
 """
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
 from .spec import ModelSpec
 
-# The smallest group sets the layers in a block, unless that would take many more tables than this.
+# The smallest group sets the planes in a block, unless that would take many more tables than this.
 _USUAL_TABLES = 7
 
 
@@ -20,45 +25,80 @@ class CacheGroup(NamedTuple):
 
 class LayerPlace(NamedTuple):
     table: int
-    layer: int  # among those in a block
+    plane: int  # among those in a block
+    part: int = 0
+    num_parts: int = 1  # the layers of its shape that a plane holds
+
+
+class TableView(NamedTuple):
+    """A block table as the kernels read it."""
+
+    table: int
+    multiplier: int  # of its block ids
 
 
 class CacheLayout(NamedTuple):
     groups: tuple[CacheGroup, ...]  # the longest window first; their tables are numbered in this order
-    places: tuple[LayerPlace, ...]  # of each attention layer
+    places: tuple[LayerPlace, ...]  # of each attention layer; those that share their KV have the same
 
     @property
     def num_tables(self) -> int:
         return sum(group.num_tables for group in self.groups)
 
     @property
-    def layers_in_block(self) -> int:
-        return 1 + max((place.layer for place in self.places), default=-1)
+    def num_planes(self) -> int:
+        return 1 + max((place.plane for place in self.places), default=-1)
+
+    @property
+    def views(self) -> list[TableView]:
+        """The first is the first table as it is, by which a head's cache goes."""
+        return sorted({TableView(0, 1), *(TableView(place.table, place.num_parts) for place in self.places)})
 
     def keeping_first_group(self) -> "CacheLayout":
         """The same places, but the first group keeps all its blocks."""
         return self._replace(groups=(self.groups[0]._replace(window=None), *self.groups[1:]))
 
 
+def plane_width(spec: ModelSpec) -> int:
+    """The keys, or the values, that a plane holds for one token."""
+    return math.lcm(*(each.num_kv_heads * each.head_dim for each in spec.by_kv_shape()))
+
+
+def _for_all_layers(spec: ModelSpec, own_places: list[LayerPlace]) -> tuple[LayerPlace, ...]:
+    """`own_places` are those of the layers with KV of their own."""
+    owners = spec.kv_owners()
+    by_owner = dict(zip(sorted(set(owners)), own_places, strict=True))
+    return tuple(by_owner[owner] for owner in owners)
+
+
 def single_table(spec: ModelSpec) -> CacheLayout:
-    """For a drafter. It uses the ids in the target's first table, and so keeps all its blocks."""
-    places = (LayerPlace(0, layer) for layer in range(len(spec.sublayers("attention"))))
-    return CacheLayout((CacheGroup(None, 1),), tuple(places))
+    """For a drafter. It uses the ids in the target's first table, and so keeps all its blocks.
+
+    Each KV shape has planes of its own.
+    """
+    shapes = [spec.kv_shape_index(each) for each in spec.sublayers("attention") if not each.shares_kv]
+    places = [LayerPlace(0, shapes[:number].count(shape)) for number, shape in enumerate(shapes)]
+    return CacheLayout((CacheGroup(None, 1),), _for_all_layers(spec, places))
 
 
 def grouped_by_window(spec: ModelSpec) -> CacheLayout:
-    windows = [each.window for each in spec.sublayers("attention")]
-    counts = Counter(windows)
-    size = max(min(counts.values()), -(-len(windows) // _USUAL_TABLES))
+    """`spec` is a rank's, since TP can shrink one KV shape and not the other."""
+    layers = [each for each in spec.sublayers("attention") if not each.shares_kv]
+    counts, width = Counter(each.window for each in layers), plane_width(spec)
+    shapes = {window: spec.for_attention(each) for window, each in {each.window: each for each in layers}.items()}
+    parts = {window: width // (own.num_kv_heads * own.head_dim) for window, own in shapes.items()}
+    planes = {window: -(-count // parts[window]) for window, count in counts.items()}
+    size = max(min(planes.values()), -(-sum(planes.values()) // (_USUAL_TABLES * max(parts.values()))))
     groups, next_place = list[CacheGroup](), {}
     for window in sorted(counts, key=lambda each: (each is not None, -(each or 0))):
-        next_place[window] = size * sum(group.num_tables for group in groups)
-        groups.append(CacheGroup(window, -(-counts[window] // size)))
+        next_place[window] = size * parts[window] * sum(group.num_tables for group in groups)
+        groups.append(CacheGroup(window, -(-planes[window] // size)))
     places = []
-    for window in windows:
-        places.append(LayerPlace(*divmod(next_place[window], size)))
+    for window in (each.window for each in layers):
+        plane, part = divmod(next_place[window], parts[window])
+        places.append(LayerPlace(*divmod(plane, size), part, parts[window]))
         next_place[window] += 1
-    return CacheLayout(tuple(groups), tuple(places))
+    return CacheLayout(tuple(groups), _for_all_layers(spec, places))
 
 
 def saved_state_slots(spec: ModelSpec, item_bytes: int, kv_item_bytes: int) -> int:
@@ -67,5 +107,5 @@ def saved_state_slots(spec: ModelSpec, item_bytes: int, kv_item_bytes: int) -> i
         return 0
     layer_bytes = 4 * own.num_heads * own.value_dim * own.key_dim + item_bytes * (own.num_taps - 1) * own.num_channels
     width = spec.head_dim + (spec.latent.rank if spec.latent else spec.head_dim)
-    slot_bytes = kv_item_bytes * grouped_by_window(spec).layers_in_block * spec.num_kv_heads * width
+    slot_bytes = kv_item_bytes * grouped_by_window(spec).num_planes * spec.num_kv_heads * width
     return -(-len(spec.sublayers("recurrent")) * layer_bytes // slot_bytes)

@@ -30,6 +30,9 @@ def read_cache_scales(spec: ModelSpec, folder: Path | None) -> Scales:
     checkpoint, scales = Checkpoint(folder, torch.float32, torch.device("cpu")) if folder else None, []
     for layer in spec.sublayers("attention"):
         keys, values = (_scale(checkpoint, layer.name, part) if checkpoint else None for part in "kv")
+        if spec.norms_values:
+            # The keys' scale says nothing about these, and they fit under 1.
+            values = values or 1.0
         # MLA's latent is both key and value.
         scales.append((keys or 1.0, (None if spec.latent else values) or keys or 1.0))
-    return scales
+    return [scales[owner] for owner in spec.kv_owners()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.metadata import AttentionMetadata
-from .layers.block import Block, Caches, iter_caches, scaled
+from .layers.block import Block, Caches, scaled
+from .layers.gemma4_block import Gemma4Block
 from .layers.norm import ResidualNorm
+from .layers.per_layer_inputs import PER_LAYER_INPUTS, PerLayerEmbedding
 from .layers.rotary import rope_tables
-from .layers.vocabulary import Embedding, LMHead, load_vocab_shard
+from .layers.vocabulary import Embedding, LMHead, load_vocab_shard, rounded
 from .parallel.sharding import UNSHARDED, Shard
 from .parallel.state import ParallelState
 from .spec import ModelSpec
@@ -23,7 +26,7 @@ _LM_HEAD = "lm_head.weight"
 
 
 class LastLayerRows(NamedTuple):
-    """The only rows that go through the last layer, once all have written their KV."""
+    """The only rows that go through the last layer, or through all that share KV, once all have written theirs."""
 
     rows: Tensor
     batch: AttentionMetadata  # of those rows
@@ -37,9 +40,12 @@ class Decoder:
         self.embed = Embedding(self.parallel, token_rows, spec.vocab_size)
         self._embedding_scale = spec.embedding_scale
         if spec.rounds_embedding_scale:
-            self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=weights.dtype, device="cpu").item()
-        ropes = rope_tables(spec, num_positions, weights.device)
-        self._blocks = [Block(weights, layer, spec, ropes) for layer in spec.layers]
+            self._embedding_scale = rounded(spec.embedding_scale, weights.dtype)
+        self._per_layer = PerLayerEmbedding(weights, spec) if spec.per_layer_width else None
+        self.ropes = rope_tables(spec, num_positions, weights.device)
+        block = Gemma4Block if spec.has_layer_scalars else Block
+        self._blocks = [block(weights, layer, spec, self.ropes) for layer in spec.layers]
+        self._first_narrow = spec.first_narrow_layer
         self._norm = ResidualNorm(weights, spec.final_norm, spec)
         if not spec.tied_embeddings:
             token_rows = load_vocab_shard(weights, _LM_HEAD, *shape)
@@ -69,17 +75,21 @@ class Decoder:
         residual, update = scaled(self.embed(tokens), self._embedding_scale), None
         if 0 in aux_states:
             aux_states[0].copy_(residual)
+        if self._per_layer:
+            caches = caches | {PER_LAYER_INPUTS: iter(self._per_layer(tokens, residual).unbind(1))}
         for next_layer, block in enumerate(self._blocks, 1):
-            if last and next_layer == len(self._blocks):
+            if last and next_layer - 1 == self._first_narrow:
                 cache = next(caches["attention"])
                 block.fill_cache(residual, cache, batch, update)
-                residual, update, caches, batch = residual[last.rows], None, iter_caches([cache]), last.batch
+                inputs = (each[last.rows] for each in caches.get(PER_LAYER_INPUTS, ()))
+                caches = {"attention": chain([cache], caches["attention"]), PER_LAYER_INPUTS: inputs}
+                residual, update, batch = residual[last.rows], None, last.batch
                 if not len(residual):
                     return residual
             update = block(residual, update, caches, batch)
             self.parallel.heartbeat()
             if next_layer in aux_states:
-                torch.add(residual, update, out=aux_states[next_layer])
+                torch.add(residual, 0 if update is None else update, out=aux_states[next_layer])
         return self._norm(residual, update)
 
 

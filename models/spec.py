@@ -68,6 +68,11 @@ class RecurrentSpec:
         return self.num_heads * (1 if self.layout == "mamba" else 2)
 
 
+class KVShape(NamedTuple):
+    num_kv_heads: int
+    head_dim: int
+
+
 class Sublayer(NamedTuple):
     """Reads the normalised residual and adds to it. The names are the checkpoint's.
 
@@ -81,6 +86,8 @@ class Sublayer(NamedTuple):
     window: int | None = None
     has_indexer: bool = False  # under DSA, a layer without one reuses the last top-k
     post_norm: str | None = None  # of its output, before that is added
+    shares_kv: bool = False  # it has only queries, and reads the KV of the last layer with its window that has its own
+    width: int | None = None  # of a dense MLP, if not `intermediate_size`
 
 
 Layer = tuple[Sublayer, ...]
@@ -113,6 +120,7 @@ class ExpertLayout:
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     router_bias: str | None = None  # added to the logits
     choice_bias: str | None = None
+    scales: str | None = None  # a factor of each expert's routing weight
     is_bias_a_row: bool = False
     shared: str = "shared_experts"
     shared_gate: str | None = None
@@ -175,6 +183,8 @@ class ModelSpec:
     has_fused_projections: bool = False  # the checkpoint holds `qkv_proj` and `gate_up_proj`
     qk_norm: bool = False
     qk_norm_spans_heads: bool = False  # one norm of all of a row's queries and one of its keys, not one of each head
+    norms_values: bool = False  # by head, and without a weight
+    full_keys_are_values: bool = False  # layers without a window take their values from `k_proj`, before its norm
     gates_attention: bool = False
     has_sinks: bool = False  # each attention head has a learnt logit that joins its softmax
     gates_mlp: bool = True  # otherwise it has a squared ReLU
@@ -184,10 +194,13 @@ class ModelSpec:
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # to the model's dtype, before it multiplies
     update_scale: float = 1.0  # the residual multiplier
+    has_layer_scalars: bool = False  # Gemma 4's layers, each of which ends by scaling the residual
+    per_layer_width: int = 0  # of the embedding that each of those layers gets
     logits_scale: float = 1.0
     logits_soft_cap: float | None = None
     overflows_float16: bool = False
     sliding_rope: RopeSpec | None = None  # of the layers with a window, if they have their own
+    full_kv: KVShape | None = None  # of the layers without a window, if the others have another
     long_rope: LongRope | None = None
     latent: LatentSpec | None = None
     indexer: IndexerSpec | None = None
@@ -210,6 +223,36 @@ class ModelSpec:
     def rope_of(self, sublayer: Sublayer) -> RopeSpec:
         return self.sliding_rope if sublayer.window and self.sliding_rope else self.rope
 
+    def by_kv_shape(self) -> list["ModelSpec"]:
+        """A spec for each shape of its attention layers."""
+        if not self.full_kv:
+            return [self]
+        heads, dim = self.full_kv
+        return [replace(self, full_kv=None), replace(self, num_kv_heads=heads, head_dim=dim, full_kv=None)]
+
+    def kv_shape_index(self, sublayer: Sublayer) -> int:
+        return int(self.full_kv is not None and not sublayer.window)
+
+    def for_attention(self, sublayer: Sublayer) -> "ModelSpec":
+        """With that layer's `num_kv_heads` and `head_dim`."""
+        return self.by_kv_shape()[self.kv_shape_index(sublayer)]
+
+    def kv_owners(self) -> list[int]:
+        """For each attention layer, the one whose KV it reads."""
+        last: dict[int | None, int] = {}
+        owners = []
+        for number, each in enumerate(self.sublayers("attention")):
+            if not each.shares_kv:
+                last[each.window] = number
+            owners.append(last[each.window])
+        return owners
+
+    @property
+    def first_narrow_layer(self) -> int:
+        """Once this layer's KV is written, all of a pass's is. From there on, only the rows that sample matter."""
+        shared = (number for number, layer in enumerate(self.layers) if layer[0].shares_kv)
+        return next(shared, len(self.layers) - 1)
+
     def for_length(self, max_len: int) -> "ModelSpec":
         """With one set of LongRoPE's frequencies for all sequences, as in vLLM. A switch would outdate cached keys."""
         if not self.long_rope:
@@ -223,7 +266,7 @@ class ModelSpec:
 
     def with_layers(self, *layers: Layer) -> "ModelSpec":
         """For a head, which has no recurrent state."""
-        return replace(self, layers=layers, recurrent=None)
+        return replace(self, layers=layers, recurrent=None, full_kv=None)
 
 
 @dataclass(frozen=True)
@@ -241,9 +284,30 @@ class EagleSpec:
 
 
 @dataclass(frozen=True)
+class AssistantSpec:
+    """Gemma 4's assistant. It has no cache, since its layers query the target's."""
+
+    target_width: int
+    target_layers: tuple[int, ...]  # for each of its layers, the attention layer of the target whose KV it reads
+    num_clusters: int = 0  # of its vocabulary; with none, every token gets a logit
+    kept_clusters: int = 0
+
+
+@dataclass(frozen=True)
 class HeadSpec:
     implementation: str  # "module:class"
     blocks: ModelSpec  # its attention layers; `max_positions` is where it stops drafting
     num_stages: int = 1  # draft d comes from stage d mod this
     aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs it reads; if none, the final state
     eagle: EagleSpec | None = None
+    assistant: AssistantSpec | None = None
+
+    @property
+    def state_width(self) -> int:
+        """Of the state that a draft pass takes, and feeds back."""
+        return self.assistant.target_width if self.assistant else self.blocks.hidden_size
+
+    @property
+    def cached_blocks(self) -> ModelSpec:
+        """The layers for which it has a KV cache."""
+        return self.blocks.with_layers() if self.assistant else self.blocks

@@ -150,15 +150,15 @@ class EngineConfig:
     @cached_property
     def cache(self) -> CacheConfig:
         spec, has_transfers = self.target.spec, self.options.kv_transfer_config is not None
-        layout, state_slots = grouped_by_window(spec), 0
+        held = self.layout.shard(ActorId(TARGET)).local_spec(spec)
+        layout, state_slots = grouped_by_window(held), 0
         # A drafter's KV lies in the first group's blocks, here or in a decode engine.
         if self.head or self.draft or has_transfers:
             layout = layout.keeping_first_group()
         if spec.recurrent:
-            held = self.layout.shard(ActorId(TARGET)).local_spec(spec)
             item_bytes = 4 if self.dtype == "float32" else 2
             state_slots = saved_state_slots(held, item_bytes, 1 if self.has_fp8_cache else item_bytes)
-        num_recomputed = self.head.spec.num_stages if self.head else 0
+        num_recomputed = self.head.spec.num_stages if self.head and not self.head.spec.assistant else 0
         step_slots = self.max_batch_rows + self.num_speculative_tokens
         return CacheConfig(layout, self.options.block_size, step_slots, state_slots, num_recomputed, has_transfers)
 

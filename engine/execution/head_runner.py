@@ -80,7 +80,7 @@ class HeadRunner:
             self.draft_logits = DraftLogits(floats(*shape, vocab_size), ints(shape))
 
     def allocate(self, num_blocks: int) -> None:
-        self.cache = new_cache(self._local_spec, num_blocks * self._bounds.block_size, self._dtype, self._device)
+        self.cache = new_cache(self._local_spec, num_blocks, self._bounds.block_size, self._dtype, self._device)
 
     def capture(self, graphs: GraphSet, rows: TargetRows) -> None:
         """`rows` is a dummy batch of one graph size."""

@@ -25,14 +25,15 @@ from ...models.parallel.state import ParallelState
 from ..config.engine_config import EngineConfig, ModelSource
 from ..messages import NewRequest, PlanEntry, StepHeader
 from ..startup.stages import Stage
-from ..transfer.protocol import DRAFTER_POOLS, TARGET_POOLS
-from .batch.attention import AttentionBuilder, BackendFactory
+from ..transfer.protocol import DRAFTER, POOLS_BY_KV_SHAPE
+from .batch.attention import BackendFactory
 from .batch.aux_states import AuxStates
 from .batch.inputs import ROW_FIELDS, RUN_FIELDS, DeviceTable, RequestInput, stage_rows, stage_runs, upload
 from .batch.recurrent_state import RecurrentStates, StateCopier
 from .batch.request_state import RequestState
 from .batch.sampled_rows import may_narrow, sampled_rows
 from .batch.shapes import PassShape, PassShapes, query_len_choices
+from .batch.two_shapes import attention_builder
 from .cuda_graphs import GraphSet
 from .head_runner import HeadRunner
 from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor, PendingLogprobs
@@ -88,7 +89,7 @@ class ModelRunner:
         self.layout = config.cache.layout if is_target else single_table(self._spec)
         self._scales = read_cache_scales(self._spec, source.folder) if is_target and config.has_fp8_cache else None
         self.request_state = RequestState(
-            config.max_requests, max_blocks, source.max_len, device, head_depth, self.layout.num_tables
+            config.max_requests, max_blocks, source.max_len, device, head_depth, self.layout.views
         )
         self._states = None
         if self._spec.recurrent:
@@ -102,12 +103,12 @@ class ModelRunner:
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
         is_fp8 = self._scales is not None
-        self.attention = AttentionBuilder(config, self._local_spec, self._hidden, self._parallel.is_invariant, is_fp8)
+        self.attention = attention_builder(config, self._local_spec, self._hidden, self._parallel.is_invariant, is_fp8)
         if is_target and self._spec.sublayers("attention"):
             self.attention.use_cudnn()
         self._last_attention, self._query_len = None, query_len
         if is_target and may_narrow(config, self._spec):
-            self._last_attention = AttentionBuilder(config, self._local_spec, self._hidden, is_fp8=is_fp8)
+            self._last_attention = attention_builder(config, self._local_spec, self._hidden, is_fp8=is_fp8)
         self._shapes = PassShapes(config, self.attention, query_len_choices(query_len), bool(self._states))
         reports = is_target and self._parallel.is_leader
         captured = config.capture.states if config.capture and reports else ()
@@ -132,8 +133,8 @@ class ModelRunner:
             self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
 
     def _make_cache(self, num_blocks: int) -> None:
-        self._num_blocks, num_slots = num_blocks, num_blocks * self._config.options.block_size
-        self._cache = new_cache(self._local_spec, num_slots, self._dtype, self._device, self.layout, self._scales)
+        self._num_blocks, sizes = num_blocks, (num_blocks, self._config.options.block_size)
+        self._cache = new_cache(self._local_spec, *sizes, self._dtype, self._device, self.layout, self._scales)
         if self._head:
             self._head.allocate(num_blocks)
 
@@ -175,13 +176,14 @@ class ModelRunner:
 
     def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
         """The KV cache tensors by their names in a transfer, each with the index of its first KV head in the model."""
-        caches = [(TARGET_POOLS if self._is_target else DRAFTER_POOLS, self._cache, self._spec)]
-        if self._head and self._head_spec:
-            caches.append((DRAFTER_POOLS, self._head.cache, self._head_spec.blocks))
+        caches = [("" if self._is_target else DRAFTER, self._cache, self._spec)]
+        if self._head and self._head_spec and not self._head_spec.assistant:
+            caches.append((DRAFTER, self._head.cache, self._head_spec.blocks))
         return {
-            name: (tensor, self._parallel.shard.heads(spec.num_kv_heads, 1).start)
-            for names, cache, spec in caches
-            for name, tensor in zip(names, cache.tensors, strict=False)
+            owner + name: (tensor, self._parallel.shard.heads(own.num_kv_heads, 1).start)
+            for owner, cache, spec in caches
+            for names, tensors, own in zip(POOLS_BY_KV_SHAPE, cache.by_kv_shape, spec.by_kv_shape(), strict=False)
+            for name, tensor in zip(names, tensors, strict=False)
         }
 
     def drop_graphs(self) -> None:

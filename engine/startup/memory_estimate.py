@@ -115,9 +115,11 @@ def _collective_bytes(config: EngineConfig) -> int:
 def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> int:
     """The tables that a runner keeps, and the activations of its largest eager step and its largest CUDA graph."""
     spec, head, size = source.spec, config.head, getattr(torch, config.dtype).itemsize
-    rope_width = spec.head_dim * (2 if spec.sliding_rope else 1) + (head.spec.blocks.head_dim if head else 0)
+    rope_width = spec.by_kv_shape()[-1].head_dim + (spec.head_dim if spec.sliding_rope else 0)
+    # An assistant uses the target's tables.
+    rope_width += head.spec.blocks.head_dim if head and not head.spec.assistant else 0
     rope = 4 * source.max_len * rope_width
-    table_entries = config.cache.layout.num_tables * config.cache.blocks_for(config.max_model_len)
+    table_entries = len(config.cache.layout.views) * config.cache.blocks_for(config.max_model_len)
     by_request = 4 * (config.max_requests + 1) * (table_entries + spec.vocab_size)
     # The final state, and a head's inputs.
     kept = size * config.max_batch_rows * spec.hidden_size * (1 + (len(head.spec.aux_layers) if head else 0))
@@ -132,7 +134,8 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
 
 def _context_bytes(held: ModelSpec, max_len: int) -> int:
     """cuDNN's copy of one layer's KV, for the longest context."""
-    return cache_bytes(held, max_len, torch.bfloat16) // max(1, len(held.sublayers("attention")))
+    layers = [each for each in held.sublayers("attention") if not each.shares_kv]
+    return cache_bytes(held.by_kv_shape()[0], max_len, torch.bfloat16) // max(1, len(layers))
 
 
 def _pass_bytes(config: EngineConfig, spec: ModelSpec, shard: Shard, num_rows: int, logit_rows: int) -> int:
@@ -140,8 +143,11 @@ def _pass_bytes(config: EngineConfig, spec: ModelSpec, shard: Shard, num_rows: i
     logit_rows = logit_rows * (3 if shard.tp_size > 1 else 1) + (2 * config.max_requests if config.head else 0)
     # The residual, a norm's output and two updates, and a head's input.
     states = num_rows * (5 if config.head else 4) * spec.hidden_size
+    # Per-layer embeddings, their projection and its norm.
+    states += num_rows * 3 * len(spec.layers) * spec.per_layer_width
     # Sublayers and the logits reuse each other's memory.
-    sublayer = max(num_rows * _mixer_width(shard.local_spec(spec)), _feed_forward_values(spec, shard, num_rows))
+    mixer_width = max(map(_mixer_width, shard.local_spec(spec).by_kv_shape()))
+    sublayer = max(num_rows * mixer_width, _feed_forward_values(spec, shard, num_rows))
     num_values = states + max(sublayer, logit_rows * spec.vocab_size)
     indexer = _INDEXER_BYTES + 8 * num_rows * spec.indexer.top_k if spec.indexer else 0
     return indexer + getattr(torch, config.dtype).itemsize * num_values
@@ -156,7 +162,8 @@ def _mixer_width(held: ModelSpec) -> int:
 
 
 def _feed_forward_values(spec: ModelSpec, shard: Shard, num_rows: int) -> int:
-    dense = num_rows * 3 * spec.intermediate_size // shard.tp_size if spec.sublayers("dense") else 0
+    width = max((each.width or spec.intermediate_size for each in spec.sublayers("dense")), default=0)
+    dense = num_rows * 3 * width // shard.tp_size
     if not (experts := spec.experts):
         return dense
     outer = experts.latent_width or spec.hidden_size
@@ -166,4 +173,7 @@ def _feed_forward_values(spec: ModelSpec, shard: Shard, num_rows: int) -> int:
         routed = (routed + 2 * outer) * min(MAX_EXCHANGED_ROWS, num_rows * shard.ep_size // shard.tp_size)
     else:
         routed *= num_rows
+    if spec.has_layer_scalars:
+        # Both run in each layer, and they and the router each have their own input.
+        return dense + routed + num_rows * 3 * spec.hidden_size
     return max(dense, routed + num_rows * 3 * experts.shared_width // shard.tp_size)

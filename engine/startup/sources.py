@@ -65,8 +65,11 @@ def read_model(options: Options, name: str, folder: Path, overrides: dict[str, A
         kept = {key: value for key, value in _of_text_model(settings, _OUTER_KEYS).items() if key not in outdated}
         model_config = make_config(type(stored), _with_rope_overrides(kept | overrides, overrides, stored))
         spec = describe(read := ReadKeys(model_config))
+        if spec.layers[0][0].shares_kv:
+            raise StartupError("num_kv_shared_layers leaves no layer with KV of its own. Correct it.")
         for key in overrides:
-            if not hasattr(stored, key) and key not in (*read.requested, *_ROPE_KEYS):
+            # A key that varies by layer raises when it is read.
+            if key not in (*vars(stored), *read.requested, *_ROPE_KEYS) and not hasattr(stored, key):
                 raise StartupError(f"hf_overrides sets {key!r}, which its config does not have. Remove or respell it.")
         return model_config, spec
 

@@ -60,9 +60,12 @@ def split_into_chunks(
     source_slots: np.ndarray,
     target_slots: np.ndarray,
     limits: Limits,
+    layer_pair: tuple[int, int] | None = None,
 ) -> Iterator[Chunk]:
+    """Of all of the pools' layers, or else from the first layer of `layer_pair` into the second."""
     for name, own in pools.items() if len(target_slots) else ():
         num_layers, _, _, width = own.shape
+        source_layer, target_layer, num_layers = (*layer_pair, 1) if layer_pair else (0, 0, num_layers)
         for agent, heads in _head_sources(name, own, agents, rank):
             theirs, slot_bytes = agent.pools[name], len(heads) * width * own.item_bytes
             max_bytes = limits.size_bytes if _heads_of(own) == _heads_of(theirs) else limits.staged_bytes
@@ -72,8 +75,13 @@ def split_into_chunks(
                 layers = range(num_layers)[first_layer : first_layer + layers_each]
                 for first in range(0, len(target_slots), max_slots):
                     source, target = (
-                        Part(name, layers, slots[first : first + max_slots], _counted_in(pool, heads))
-                        for pool, slots in ((theirs, source_slots), (own, target_slots))
+                        Part(
+                            name,
+                            range(at + layers.start, at + layers.stop),
+                            slots[first : first + max_slots],
+                            _counted_in(pool, heads),
+                        )
+                        for pool, slots, at in ((theirs, source_slots, source_layer), (own, target_slots, target_layer))
                     )
                     yield Chunk(agent, source, target, len(layers) * len(target.slots) * slot_bytes)
 

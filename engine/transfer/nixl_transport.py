@@ -64,7 +64,8 @@ class NixlTransport(Transport):
         self._agent = nixl.nixl_agent(uuid.uuid4().hex, config)
         if missing := [name for name in backends if name not in self._agent.backends]:
             raise StartupError(f"option kv_transfer_config: NIXL cannot load the backend {missing[0]!r}. Remove it.")
-        self._agent.register_memory(list(tensors.values()))
+        # Two pools may be views of the same memory.
+        self._agent.register_memory(list({each.data_ptr(): each for each in tensors.values()}.values()))
         self._in_flight: set[Any] = set()
         self._slabs: dict[Tensor, Any] = {}  # each with its last read
         self.contact = self._agent.get_agent_metadata()

@@ -9,10 +9,12 @@ from msgspec import Struct
 
 from ..config.transfer import CompatibilityProfile
 
-VERSION = 2
+VERSION = 3
 Verb = Literal["renew", "read", "release"]
 TARGET_POOLS = ("keys", "values", "index keys")
-DRAFTER_POOLS = tuple(f"drafter {name}" for name in TARGET_POOLS)
+POOLS_BY_KV_SHAPE = (TARGET_POOLS, ("full-attention keys", "full-attention values"))
+DRAFTER = "drafter "
+DRAFTER_POOLS = tuple(DRAFTER + name for names in POOLS_BY_KV_SHAPE for name in names)
 
 
 class TransferFailed(RuntimeError):

@@ -16,6 +16,7 @@ from .agent import TransferAgent
 from .chunks import extent_slots, split_into_chunks
 from .messages import AbandonFetch, Fence, Fenced, ReadBlocks, ReadEnded, ReadersActive
 from .protocol import DRAFTER_POOLS, AgentMetadata, Extent, Pool
+from .two_shapes import Side, read_two_shapes
 
 _BUSY_TICK_S = 0.001
 
@@ -75,18 +76,24 @@ class TransferWorker:
 
         def read(
             pools: Mapping[str, Pool], agents: list[AgentMetadata], theirs: Extent, ours: Extent, end: int
-        ) -> np.ndarray:
+        ) -> None:
             source_slots = extent_slots(theirs, command.source_block_size, range(ours.start, end))
             slots = extent_slots(ours, config.options.block_size, range(ours.start, end))
             reads.append(split_into_chunks(pools, rank, agents, source_slots, slots, self._agent.limits))
-            return slots
 
-        first, *others = zip(source.tables, own.tables, strict=True)
-        slots = read(self._agent.pools if command.moves_drafter else target_pools, command.agents, *first, own.end)
-        if not command.moves_drafter:
-            self._clear_drafter(slots)
-        for pair in others:
-            read(target_pools, command.agents, *pair, own.end)
+        if not config.target.spec.full_kv:
+            for pair in zip(source.tables, own.tables, strict=True):
+                read(target_pools, command.agents, *pair, own.end)
+        elif target_pools:
+            here = Side(config.layout.tp_size, config.options.block_size, own)
+            reads.append(read_two_shapes(config.target.spec, target_pools, here, command, rank, self._agent.limits))
+        drafter_pools = {name: pool for name, pool in self._agent.pools.items() if name in DRAFTER_POOLS}
+        if command.moves_drafter:
+            read(drafter_pools, command.agents, source.tables[0], own.tables[0], own.end)
+        elif drafter_pools:
+            self._clear_drafter(
+                extent_slots(own.tables[0], config.options.block_size, range(own.tables[0].start, own.end))
+            )
         if own.state:
             # Ranks with the same KV head still have different parts of a state.
             peer = command.agents[self._role.actor_id.tp_rank]

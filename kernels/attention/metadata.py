@@ -19,7 +19,7 @@ class LayerCache(NamedTuple):
     keys: Tensor  # [slots, kv_heads, head_dim]; under MLA, one head of RoPE keys
     values: Tensor  # under MLA, the latents
     index_keys: Tensor | None = None  # [slots, 1, width], in a layer with a DSA indexer
-    table: int = 0  # the block table that its slots go by
+    table: int = 0  # the block table that its slots go by, among those on the device
     # Only for a cache in FP8. Under MLA they are equal.
     key_scale: float | None = None
     value_scale: float | None = None
@@ -77,14 +77,17 @@ class AttentionMetadata:
     has_prompts: bool = False  # for recurrent layers: some request may be in prefill
     selected: "AttentionMetadata | None" = None  # the last DSA indexer's top-k, which later layers may reuse
     other_tables: Tensor | None = None  # [tables - 1, requests, blocks], for layers of other cache groups
+    writes_kv: bool = True  # otherwise no layer needs a slot mapping
     _by_table: list["AttentionMetadata"] = field(default_factory=list, init=False)
 
     def for_table(self, table: int) -> "AttentionMetadata":
         """The same pass, with that block table and its slot mapping."""
         if not table:
             return self
+        assert self.other_tables is not None
+        if not self.writes_kv:
+            return replace(self, block_table=self.other_tables[table - 1])
         if not self._by_table:
-            assert self.other_tables is not None
             rows, positions = len(self.positions), self.positions
             blocks = self.other_tables[:, self.request_indices, positions // self.block_size]
             # Triton compiles again for a pointer that is not a multiple of 16 bytes.

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import StartupError
 from ..spec import Layer, ModelSpec, usual_layer
 from ..weights.quantization_config import describe_quantization
-from . import dense, gemma, gpt_oss, hybrid, mla, moe, olmo, phi
+from . import dense, gemma, gemma4, gpt_oss, hybrid, mla, moe, olmo, phi
 from .config_keys import require
 from .rope import describe_rope, head_dim_of, max_positions
 
@@ -19,6 +19,10 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Qwen3ForCausalLM": dense.qwen3,
     "Gemma3ForCausalLM": gemma.gemma3,
     "Gemma3ForConditionalGeneration": gemma.gemma3,
+    "Gemma4ForCausalLM": gemma4.gemma4,
+    "Gemma4ForConditionalGeneration": gemma4.gemma4,
+    "Gemma4UnifiedForCausalLM": gemma4.unified,
+    "Gemma4UnifiedForConditionalGeneration": gemma4.unified,
     "Olmo2ForCausalLM": olmo.olmo2,
     "Phi3ForCausalLM": phi.phi3,
     "DeepseekV3ForCausalLM": mla.deepseek_v3,
@@ -81,9 +85,8 @@ def describe(config: Any) -> ModelSpec:
         own["rope"] = replace(rope, amplitude=own.pop("rope_amplitude", rope.amplitude))
     own |= {field: getattr(config, key) for field, key in _USUAL_KEYS.items() if field not in own}
     quantization = describe_quantization(getattr(config, "quantization_config", None))
-    spec = ModelSpec(
-        head_dim=head_dim_of(config), max_positions=max_positions(config), quantization=quantization, **own
-    )
+    own["head_dim"] = own.get("head_dim") or head_dim_of(config)
+    spec = ModelSpec(max_positions=max_positions(config), quantization=quantization, **own)
     if not spec.sublayers("attention"):
         raise StartupError(
             "it has no layer with attention. Correct num_hidden_layers or the layer types in config.json."

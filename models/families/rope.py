@@ -45,6 +45,12 @@ def describe_rope(
     return RopeSpec(tuple(frequencies.tolist()), float(amplitude), is_interleaved)
 
 
+def describe_proportional_rope(config: Any, layer_type: str) -> RopeSpec:
+    """It pairs a whole head's dimensions, and the pairs that do not turn have a frequency of 0."""
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS["proportional"](config, layer_type=layer_type)
+    return RopeSpec(tuple(frequencies.tolist()), float(amplitude))
+
+
 def describe_long_rope(config: Any) -> tuple[RopeSpec, LongRope]:
     """With LongRoPE's short factors, and with its long ones."""
     parameters = config.rope_parameters

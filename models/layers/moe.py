@@ -47,7 +47,9 @@ class MoE:
         self._spec, self._parallel, choices = spec, weights.parallel, spec.count + spec.num_identities
         self._rule = RoutingRule(spec.per_token, spec.uses_sigmoid, *spec.groups, spec.normalises, spec.scale)
         self._router_logits = _RouterLogits(weights, f"{prefix}.{layout.router}", (choices, width))
-        self._bias = self._router_bias = None
+        self._bias = self._router_bias = self._scales = None
+        if layout.scales:
+            self._scales = weights.take(f"{prefix}.{layout.scales}", choices, dtype=torch.float32)
         if layout.router_bias:
             self._router_bias = weights.take(f"{prefix}.{layout.router_bias}", choices, dtype=torch.float32)
         if layout.choice_bias:
@@ -70,7 +72,7 @@ class MoE:
         self._fused_shared = shared if shared and self._experts.can_fuse(shared) else None
 
     def __call__(self, hidden: Tensor, batch: AttentionMetadata) -> Tensor:
-        routed_part = partial(self._routed_part, batch=batch)
+        routed_part = partial(self.routed_part, batch=batch)
         if not self._shared or (self._fused_shared and len(hidden) == 1):
             return self._parallel.sum(routed_part(hidden, shared=self._fused_shared))
         mixed, beside = self._parallel.side_stream.both(routed_part, self._shared_part, hidden)
@@ -81,12 +83,19 @@ class MoE:
         assert self._shared is not None
         return self._shared.partial(hidden), self._shared_gate(hidden) if self._shared_gate else None
 
-    def _routed_part(self, hidden: Tensor, batch: AttentionMetadata, shared: SharedExpert | None = None) -> Tensor:
+    def routed_part(
+        self,
+        hidden: Tensor,
+        batch: AttentionMetadata,
+        shared: SharedExpert | None = None,
+        for_router: Tensor | None = None,
+    ) -> Tensor:
+        """This rank's term, which the TP ranks then sum. The router reads `for_router`, or else `hidden`."""
         assert batch.is_live is not None
         listed = self._experts.listed(len(hidden))
-        logits = self._router_logits(hidden)
+        logits = self._router_logits(hidden if for_router is None else for_router)
         logits = logits if self._router_bias is None else logits.add_(self._router_bias)
-        routing = route(logits, self._bias, self._rule, batch.is_live, listed)
+        routing = route(logits, self._bias, self._rule, batch.is_live, listed, self._scales)
         mixed = self._experts(self._to_latent(hidden) if self._to_latent else hidden, routing, batch.ep_rows, shared)
         # Every TP rank has this row and the results are all-reduced, so only one adds the identity.
         if self._spec.num_identities and self._parallel.is_leader:

@@ -29,7 +29,12 @@ def _rope_table(rope: RopeSpec, head_dim: int, num_positions: int, device: torch
     )
 
 
-def rope_tables(spec: ModelSpec, num_positions: int, device: torch.device) -> RopeTables:
-    """One table for each RoPE that the model's attention layers use."""
-    ropes = dict.fromkeys(map(spec.rope_of, spec.sublayers("attention")))
-    return {rope: _rope_table(rope, spec.head_dim, num_positions, device) for rope in ropes}
+def rope_tables(
+    spec: ModelSpec, num_positions: int, device: torch.device, known: RopeTables | None = None
+) -> RopeTables:
+    """One table for each RoPE that the model's attention layers use, unless `known` has it."""
+    tables = dict(known or {})
+    for layer in spec.sublayers("attention"):
+        if (rope := spec.rope_of(layer)) not in tables:
+            tables[rope] = _rope_table(rope, spec.for_attention(layer).head_dim, num_positions, device)
+    return tables

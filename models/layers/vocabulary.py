@@ -12,6 +12,11 @@ def load_vocab_shard(weights: Weights, name: str, vocab_size: int, width: int) -
     return weights.take(name, vocab_size, width, part=(weights.parallel.shard.tokens(vocab_size),))
 
 
+def rounded(scale: float, dtype: torch.dtype) -> float:
+    """Gemma rounds an embedding's scale to the model's dtype before it multiplies."""
+    return torch.tensor(scale, dtype=dtype, device="cpu").item()
+
+
 class Embedding:
     def __init__(self, parallel: ParallelState, rows: Tensor, vocab_size: int) -> None:
         self._parallel, self._rows, self._first = parallel, rows, parallel.shard.tokens(vocab_size).start

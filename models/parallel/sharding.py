@@ -49,7 +49,9 @@ class Shard(NamedTuple):
         if own := spec.recurrent:
             own = replace(own, num_heads=own.num_heads // size, num_groups=own.num_groups // size)
         kv_heads = max(1, spec.num_kv_heads // size)
-        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads, recurrent=own)
+        if full := spec.full_kv:
+            full = full._replace(num_kv_heads=max(1, full.num_kv_heads // size))
+        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads, full_kv=full, recurrent=own)
 
 
 UNSHARDED = Shard()
@@ -108,7 +110,7 @@ def _check_scales(spec: ModelSpec, shard: Shard, owner: str) -> None:
 
 def check_sharding(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | None = None) -> None:
     """`vocab_size` is that of a head's own logits."""
-    size, kv_heads = shard.tp_size, spec.num_kv_heads
+    size = shard.tp_size
     widths = {"intermediate_size": spec.intermediate_size}
     if spec.experts and shard.ep_size == 1:
         widths["experts' width"] = spec.experts.width
@@ -118,13 +120,15 @@ def check_sharding(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | 
         problems.append(f"does not divide {owner} {spec.num_heads} attention heads")
     if spec.recurrent and spec.recurrent.num_groups % size:
         problems.append(f"does not divide {owner} {spec.recurrent.num_groups} groups of recurrent heads")
-    if kv_heads % size and size % kv_heads:
-        problems.append(f"neither divides nor is a multiple of {owner} {kv_heads} KV heads")
+    for kv_heads in (each.num_kv_heads for each in spec.by_kv_shape()):
+        if kv_heads % size and size % kv_heads:
+            problems.append(f"neither divides nor is a multiple of {owner} {kv_heads} KV heads")
     if shard.vocab_per_rank(vocab_size) * (size - 1) >= vocab_size:
         problems.append(f"leaves a rank none of {owner} {vocab_size} tokens")
     if problems:
         raise StartupError(f"tensor_parallel_size is {size}, which {problems[0]}. Choose another.")
-    _check_scales(spec, shard, owner)
+    for each in spec.by_kv_shape():
+        _check_scales(each, shard, owner)
     if spec.experts and spec.experts.count < shard.ep_size:
         raise StartupError(
             f"enable_expert_parallel would spread {owner} {spec.experts.count} experts over {shard.ep_size} "

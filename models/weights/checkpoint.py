@@ -26,7 +26,8 @@ from .stored import ALL, DTYPES, Part, Span, Stored, by_usual_names, ranges_of
 
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-_INDEX_WEIGHTS = ("d2t",)
+TOKEN_ORDERING = "masked_embedding.token_ordering"
+_INDEX_WEIGHTS = ("d2t", TOKEN_ORDERING)
 # Those of attention and the KV cache belong to no weight.
 _CACHE_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
@@ -173,8 +174,10 @@ class RandomWeights(Weights):
 
     def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-        if re.search(r"norm(\.\w)?\.weight$|norm_f\.weight$", name):
+        if re.search(r"norm(\.\w|_[f12])?\.weight$|\.layer_scalar$|\.router\.(per_expert_)?scale$", name):
             return tensor.fill_(1)
+        if name == TOKEN_ORDERING:
+            return torch.arange(len(tensor), out=tensor)
         # A random bias would send every token to the same experts.
         if name.endswith("correction_bias") or name in _INDEX_WEIGHTS:
             return tensor.zero_()

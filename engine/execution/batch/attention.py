@@ -22,6 +22,7 @@ _CPU_TILE_ROWS = 512
 # The fewest rows, and scores over all heads, of a chunk for cuDNN. It has no split-KV, and each chunk is a launch of
 # its own. MLA gains from it sooner, since it also spares the absorbed form.
 GQA_CHUNK, MLA_CHUNK = (768, 2**28), (MIN_EXPANDED_ROWS, 2**26)
+_MAX_CUDNN_HEAD_DIM = 256
 
 # A back end keeps what it works out for its pass, so each run of a pass needs a new one.
 BackendFactory = Callable[[], AttentionBackend]
@@ -30,6 +31,7 @@ BackendFactory = Callable[[], AttentionBackend]
 class TileShape(NamedTuple):
     tiling: Tiling
     max_tiles: int
+    kv_shape: int = 0  # in a model with two
 
 
 # What a pass's attention launches depend on. With two parts, the first is for decode and the second for prefill.
@@ -50,7 +52,7 @@ class AttentionBuilder:
     def use_cudnn(self) -> None:
         """For long prefill chunks, if it suits the model. Each of their positions must be live, and have KV."""
         config, spec = self._config, self._spec
-        if config.suits_cudnn:
+        if config.suits_cudnn and spec.head_dim <= _MAX_CUDNN_HEAD_DIM:
             shapes = [(spec.num_heads, spec.head_dim), *[(spec.num_kv_heads, spec.head_dim)] * 2]
             if latent := spec.latent:
                 shapes = [*[(spec.num_heads, latent.plain_dim + spec.head_dim)] * 2, (spec.num_heads, latent.value_dim)]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ....kernels.inputs.progress import RECENT_TOKENS, Progress
+from ....models.cache_layout import TableView
 from ...messages import NewRequest, PlanEntry
 from .inputs import RequestColumns, aligned, pinned_for, to_device
 
@@ -19,10 +20,11 @@ class RequestState:
         max_positions: int,
         device: torch.device,
         head_depth: int = 0,
-        num_tables: int = 1,
+        views: Sequence[TableView] = (TableView(0, 1),),
     ) -> None:
         # Padding rows belong to one extra request index, whose rows are all dead.
-        self.padding_index = num_requests
+        self.padding_index, num_tables = num_requests, len(views)
+        self._multiplied = views if any(view.multiplier > 1 for view in views) else None
         self._tables = torch.zeros(
             (num_tables, aligned(num_requests + 1), max_blocks), dtype=torch.int32, device=device
         )
@@ -42,7 +44,10 @@ class RequestState:
         blocks: list[int] = []
         _, num_lines, width = self._tables.shape
         for entry in entries:
-            for table, new_blocks in enumerate(entry.new_blocks):
+            by_table = entry.new_blocks
+            if by_table and self._multiplied:
+                by_table = [[block * factor for block in by_table[table]] for table, factor in self._multiplied]
+            for table, new_blocks in enumerate(by_table):
                 counts = self._num_blocks[entry.request_index]
                 first = (table * num_lines + entry.request_index) * width + counts[table]
                 places += range(first, first + len(new_blocks))

@@ -9,8 +9,8 @@ from ....kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata
 from ....models.decoder import LastLayerRows
 from ....models.spec import ModelSpec
 from ...config.engine_config import EngineConfig
-from .attention import AttentionBuilder
 from .inputs import RequestInput, to_device
+from .two_shapes import Builder
 
 # With fewer to skip, the extra launches cost more than they save.
 MIN_SKIPPED_ROWS = 256
@@ -20,12 +20,14 @@ def may_narrow(config: EngineConfig, spec: ModelSpec) -> bool:
     """Not if a head or capture reads every row's final state, or if EP ranks must agree on the rows."""
     first, *rest = (each.kind for each in spec.layers[-1])
     is_plain = first == "attention" and not {"attention", "recurrent"} & set(rest) and not spec.indexer
-    reads_final = config.head is not None and not 0 <= max(config.head.spec.aux_layers, default=-1) < len(spec.layers)
+    # An assistant reads only the states of rows that sample.
+    head = config.head.spec if config.head and not config.head.spec.assistant else None
+    reads_final = head is not None and not 0 <= max(head.aux_layers, default=-1) <= spec.first_narrow_layer
     return is_plain and not (reads_final or config.capture or config.layout.is_dp_ep or config.options.batch_invariant)
 
 
 def sampled_rows(
-    inputs: Sequence[RequestInput], batch: AttentionMetadata, attention: AttentionBuilder, query_len: int
+    inputs: Sequence[RequestInput], batch: AttentionMetadata, attention: Builder, query_len: int
 ) -> LastLayerRows | None:
     """None if the pass should not be narrowed. `attention` must not be the builder of `batch`."""
     ends = accumulate(len(each.token_ids) for each in inputs)

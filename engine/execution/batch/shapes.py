@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ...config.engine_config import MAX_DECODE_QUERY_LEN, EngineConfig
 from ...messages import StepHeader
-from .attention import AttentionBuilder, AttentionShape
+from .attention import AttentionShape
 from .inputs import RequestInput
+from .two_shapes import Builder
 
 
 class PassShape(NamedTuple):
@@ -25,7 +26,7 @@ class PassShapes:
     """For one model. `query_lens` are those of decode that it has tilings for."""
 
     def __init__(
-        self, config: EngineConfig, attention: AttentionBuilder, query_lens: list[int], is_recurrent: bool = False
+        self, config: EngineConfig, attention: Builder, query_lens: list[int], is_recurrent: bool = False
     ) -> None:
         self._config, self._attention, self._is_recurrent = config, attention, is_recurrent
         self._query_lens = query_lens

@@ -11,16 +11,17 @@ from ...kernels.attention.metadata import PAD_SLOT_ID, AttentionMetadata
 from ...kernels.inputs.head_rows import DraftingRows, ExtendRows, HeadBounds, TargetRows, advance_drafts, prepare_extend
 from ...kernels.inputs.progress import ModelInputs
 from ...kernels.sampling.rejection_sample import DraftLogits
-from ...models.cache import new_cache
+from ...models.cache import Cache, new_cache
 from ...models.decoder import Decoder
 from ...models.heads.head import HeadPass, run_head
 from ...models.heads.loading import load_head, open_head_weights
 from ..config.engine_config import EngineConfig
 from ..messages import StepHeader
-from .batch.attention import AttentionBuilder, BackendFactory
+from .batch.attention import BackendFactory
 from .batch.inputs import DeviceTable, RequestInput, stage_drafting, stage_next_tokens
 from .batch.request_state import RequestState
 from .batch.shapes import PassShape, PassShapes
+from .batch.two_shapes import attention_builder
 from .cuda_graphs import GraphSet
 from .sampling.sampler import Sampler
 
@@ -50,10 +51,9 @@ class HeadRunner:
         self._bounds = HeadBounds(
             config.options.block_size, self._spec.blocks.max_positions, request_state.padding_index
         )
-        self._is_deep = len(self._spec.blocks.sublayers("attention")) > 1
-        self.allocate(1)
+        self._is_deep = len(self._spec.cached_blocks.sublayers("attention")) > 1
 
-        rows, width, vocab_size = config.max_batch_rows, self._spec.blocks.hidden_size, config.target.spec.vocab_size
+        rows, width, vocab_size = config.max_batch_rows, self._spec.state_width, config.target.spec.vocab_size
         max_drafting = config.padded_size(config.max_requests)
         ints, floats = (partial(torch.zeros, dtype=each, device=device) for each in (torch.int32, self._dtype))
         self._next_tokens = DeviceTable(1, rows, device)
@@ -71,7 +71,8 @@ class HeadRunner:
         self._full_vocab_logits = floats(0 if self._head.target_ids is None else max_drafting, vocab_size).fill_(
             -math.inf
         )
-        self._attention = AttentionBuilder(config, self._local_spec, self._last_states)
+        is_fp8 = config.has_fp8_cache and self._spec.assistant is not None
+        self._attention = attention_builder(config, self._local_spec, self._last_states, is_fp8=is_fp8)
         # The extend pass is tiled for the deepest drafts only, since it is a small part of a step.
         self._shapes = PassShapes(config, self._attention, [config.num_speculative_tokens + 1])
         self.draft_logits = None
@@ -79,7 +80,8 @@ class HeadRunner:
             shape = (request_state.padding_index + 1, config.num_speculative_tokens)
             self.draft_logits = DraftLogits(floats(*shape, vocab_size), ints(shape))
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int, target: Cache) -> None:
+        """Call it whenever the target has a new cache."""
         self.cache = new_cache(self._local_spec, num_blocks, self._bounds.block_size, self._dtype, self._device)
 
     def capture(self, graphs: GraphSet, rows: TargetRows) -> None:

@@ -15,7 +15,7 @@ from .batch.inputs import RequestInput
 from .batch.shapes import query_len_choices
 from .memory import free_and_total_bytes, memory_name
 from .model_runner import ModelRunner, explaining_oom, start_stage
-from .sizes import check_fit, size_model
+from .sizes import ModelSizes, check_fit, size_model
 from .timing import MeasuredTimes, measure_times
 
 # A chunk that is too short for cuDNN, and too long to count as decode.
@@ -48,7 +48,7 @@ def load_model(
     times = None
     if config.adapts_depth and parallel.is_leader:
         start_stage(parallel, is_target, "Warming up the {}, and timing its passes")
-        times = measure_times(runner, config, source, query_len, sizes.head_block_bytes / sizes.own_block_bytes)
+        times = measure_times(runner, config, source, query_len, _head_share(config, sizes))
         runner.free_cache()
     used_bytes, graph_bytes = sizes.weight_bytes + sizes.state_bytes, 0
     if on_gpu:
@@ -59,6 +59,17 @@ def load_model(
         used_bytes = torch.cuda.memory_reserved() - used_before_bytes
     footprint = MemoryFootprint(used_bytes, sizes.block_bytes, *free_and_total_bytes(device), memory_name(device))
     return LoadedModel(runner, footprint.with_more(graph_bytes), times)
+
+
+def _head_share(config: EngineConfig, sizes: ModelSizes) -> float:
+    """The KV that a head reads for each position of a long context, relative to the target."""
+    if not (config.head and config.head.spec.assistant):
+        return sizes.head_block_bytes / sizes.own_block_bytes
+    own, theirs = (
+        sum(not each.window for each in spec.sublayers("attention"))
+        for spec in (config.head.spec.blocks, config.target.spec)
+    )
+    return own / theirs
 
 
 def _graph_pool_bytes(runner: ModelRunner, config: EngineConfig) -> int:

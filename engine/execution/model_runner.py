@@ -26,6 +26,7 @@ from ..config.engine_config import EngineConfig, ModelSource
 from ..messages import NewRequest, PlanEntry, StepHeader
 from ..startup.stages import Stage
 from ..transfer.protocol import DRAFTER, POOLS_BY_KV_SHAPE
+from .assistant_runner import AssistantRunner
 from .batch.attention import BackendFactory
 from .batch.aux_states import AuxStates
 from .batch.inputs import ROW_FIELDS, RUN_FIELDS, DeviceTable, RequestInput, stage_rows, stage_runs, upload
@@ -127,7 +128,8 @@ class ModelRunner:
             self._logprobs = LogprobsProcessor(
                 self._sampler.state, config.options.logprobs_mode, config.options.max_logprobs
             )
-        self._head = HeadRunner(config, model, self.request_state, self._sampler) if config.head else None
+        runs_head = AssistantRunner if self._head_spec and self._head_spec.assistant else HeadRunner
+        self._head = runs_head(config, model, self.request_state, self._sampler) if config.head else None
         self._make_cache(1)
         if self._states:
             self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
@@ -136,7 +138,7 @@ class ModelRunner:
         self._num_blocks, sizes = num_blocks, (num_blocks, self._config.options.block_size)
         self._cache = new_cache(self._local_spec, *sizes, self._dtype, self._device, self.layout, self._scales)
         if self._head:
-            self._head.allocate(num_blocks)
+            self._head.allocate(num_blocks, self._cache)
 
     def free_cache(self) -> None:
         """Keeps one block, for dummy batches."""

@@ -57,7 +57,7 @@ def _time_steps(runner: ModelRunner, steps: list[list[RequestInput]], on_gpu: bo
 def measure_times(
     runner: ModelRunner, config: EngineConfig, source: ModelSource, query_len: int, head_share: float
 ) -> MeasuredTimes:
-    """`head_share` is the size of the head's KV cache relative to the model's."""
+    """`head_share` is the KV that the head reads, relative to the model."""
     context = min(_CONTEXT_TOKENS[config.device], source.max_len - 1)
     tables = np.arange(runner.layout.num_tables * config.cache.blocks_for(context + 1)).reshape(
         runner.layout.num_tables, -1

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ...models.errors import StartupError, first_line
-from ...models.heads.describe import declared_method, describe_eagle, describe_eagle3, describe_mtp, describe_plugin
+from ...models.heads.describe import (
+    declared_method,
+    describe_assistant,
+    describe_eagle,
+    describe_eagle3,
+    describe_mtp,
+    describe_plugin,
+    is_assistant,
+)
 from ...models.heads.head import DraftHead
 from ...models.heads.loading import head_shapes, open_head_weights
 from ...models.parallel.state import ParallelState
@@ -93,6 +101,10 @@ def _mtp_head(
     options: Options, speculation: SpeculativeOptions, folder: Path | None, target: ModelSource
 ) -> HeadSource:
     name, owner, weights = speculation.model or options.model, target.spec, target.folder
+    if folder and is_assistant(settings := read_json(folder / "config.json")):
+        with reading_config_of(name):
+            spec = describe_assistant(with_modelopt_settings(settings, folder), target.spec)
+        return HeadSource(spec, _head_weights(options, speculation, folder))
     if folder and (name, speculation.revision or options.revision) != (options.model, options.revision):
         owner, weights = read_model(options, name, folder, {})[1], _head_weights(options, speculation, folder)
     with reading_config_of(name):

@@ -53,7 +53,7 @@ def _sample_weights(spec: ModelSpec, folder: Path | None, shapes: Mapping[str, t
 
 
 def _drafter_of(config: EngineConfig) -> str:
-    if config.head:
+    if config.head and not config.head.spec.assistant:
         spec, folder = config.head
         parts = [
             _shape_of(spec.blocks),

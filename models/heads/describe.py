@@ -5,16 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
+from transformers import CONFIG_MAPPING
 
 from ..errors import StartupError
 from ..families.config_keys import require
 from ..families.config_spellings import config_class, make_config
 from ..families.dense import logit_scale
 from ..families.registry import describe
-from ..spec import EagleSpec, HeadSpec, ModelSpec, usual_layer
+from ..spec import AssistantSpec, EagleSpec, HeadSpec, ModelSpec, Sublayer, usual_layer
 
 _EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _EAGLE3_BLOCKS = _EAGLE_BLOCKS | dict.fromkeys(("deepseek_v3", "kimi_k2"), "DeepseekV3ForCausalLM")
+_ASSISTANTS = {"gemma4_assistant": "Gemma4ForCausalLM", "gemma4_unified_assistant": "Gemma4UnifiedForCausalLM"}
 _SPECULATORS_KEY = "speculators_model_type"
 _AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
@@ -31,9 +33,15 @@ class _Eagle3Settings(BaseModel):
     norm_output: bool = False
 
 
+def is_assistant(settings: dict[str, Any]) -> bool:
+    return settings.get("model_type") in _ASSISTANTS
+
+
 def declared_method(settings: dict[str, Any]) -> str | None:
     """The kind of head that a config.json shows itself to be. That of a first EAGLE may look like a Llama's."""
     architectures = str(settings.get("architectures")).lower()
+    if is_assistant(settings):
+        return "mtp"
     if _SPECULATORS_KEY in settings:
         if settings[_SPECULATORS_KEY] != "eagle3":
             raise StartupError(f"{_SPECULATORS_KEY} {settings[_SPECULATORS_KEY]!r} is not supported. Use 'eagle3'.")
@@ -45,6 +53,8 @@ def declared_method(settings: dict[str, Any]) -> str | None:
 
 def describe_mtp(owner: ModelSpec, target: ModelSpec, depth: int) -> HeadSpec:
     """`owner` is the model whose checkpoint holds the head."""
+    if owner.has_layer_scalars:
+        raise StartupError("Gemma 4's MTP head is published apart. Name its assistant in speculative_config.model.")
     if not owner.mtp_layers:
         raise StartupError(
             "its config declares no MTP head (num_nextn_predict_layers). Use a checkpoint that has one, or another "
@@ -57,6 +67,40 @@ def describe_mtp(owner: ModelSpec, target: ModelSpec, depth: int) -> HeadSpec:
         raise StartupError(f"an MTP head of {kinds} is not supported, only one attention first. Use another method.")
     blocks = replace(owner.with_layers(*(layer.block for layer in layers)), mtp_layers=layers)
     return HeadSpec(f"{__package__}.mtp:MtpHead", blocks, num_stages=len(layers))
+
+
+def describe_assistant(settings: dict[str, Any], target: ModelSpec) -> HeadSpec:
+    config = make_config(CONFIG_MAPPING[settings["model_type"]], settings)
+    text = config.text_config
+    text.architectures, text.quantization_config = [_ASSISTANTS[config.model_type]], settings.get("quantization_config")
+    blocks = replace(describe(text), tied_embeddings=config.tie_word_embeddings)
+    _check_fit(blocks, config.backbone_hidden_size, target)
+    clusters = (config.num_centroids, config.centroid_intermediate_top_k) if config.use_ordered_embeddings else ()
+    if clusters and (not 0 < clusters[1] <= clusters[0] or blocks.vocab_size % clusters[0]):
+        raise StartupError(
+            "num_centroids must divide vocab_size, and be at least centroid_intermediate_top_k. Correct config.json."
+        )
+    layers = tuple(_queried_layer(blocks, each, target) for each in blocks.sublayers("attention"))
+    own = AssistantSpec(target.hidden_size, layers, *clusters)
+    return HeadSpec(f"{__package__}.assistant:AssistantHead", blocks, assistant=own)
+
+
+def _queried_layer(blocks: ModelSpec, layer: Sublayer, target: ModelSpec) -> int:
+    """The target's last attention layer of the same type. One that shares its KV stands for the layer that has it."""
+    kind, advice = "sliding" if layer.window else "full", "Use the assistant that was trained for this target."
+    found = [each for each in enumerate(target.sublayers("attention")) if bool(each[1].window) == bool(layer.window)]
+    if not (target.has_layer_scalars and found):
+        raise StartupError(f"the assistant needs a Gemma 4 with {kind}-attention layers as its target. {advice}")
+    number, theirs = found[-1]
+    needed, given = (
+        f"{spec.num_kv_heads} KV heads of {spec.head_dim}" + (f" in a window of {own.window}" if own.window else "")
+        for spec, own in ((blocks.for_attention(layer), layer), (target.for_attention(theirs), theirs))
+    )
+    if needed != given:
+        raise StartupError(
+            f"the assistant's {kind}-attention layers read {needed}, and the target has {given}. {advice}"
+        )
+    return number
 
 
 def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:

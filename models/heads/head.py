@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...kernels.attention.metadata import AttentionMetadata, LayerCache
+from ..layers.rotary import RopeTables
 from ..spec import HeadSpec
 from ..weights.checkpoint import Weights
 
@@ -27,6 +28,7 @@ class HeadContext:
     weights: Weights
     embed: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor]
+    ropes: RopeTables | None = None  # the target's
 
     @property
     def hidden_size(self) -> int:

@@ -19,6 +19,8 @@ from .head import DraftHead, HeadContext
 # An MTP layer repeats two of the target's matrices. speculators saves what only its trainer needs.
 _SPARE_IN_MTP = ("embed_tokens.weight", "shared_head.head.weight")
 _SPARE_IN_EAGLE = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+# An assistant's logits take one of these, and it embeds with the target's.
+_SPARE_IN_ASSISTANT = ("model.embed_tokens.", "lm_head.", "masked_embedding.")
 
 
 def _not_yet(_: Tensor) -> Tensor:
@@ -62,6 +64,8 @@ def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
             return True
         if prefixes:
             return not name.startswith(prefixes) or name.endswith(_SPARE_IN_MTP)
+        if spec.assistant:
+            return name.startswith((*spec.blocks.spare, *_SPARE_IN_ASSISTANT))
         return spec.eagle is not None and name in _SPARE_IN_EAGLE
 
     checkpoint.check(head_shapes(spec), is_unused)
@@ -69,4 +73,4 @@ def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
 
 def load_head(spec: HeadSpec, weights: Weights, target: Decoder) -> DraftHead:
     with weights.reading_ahead(_record(spec, weights.parallel.shard).reads):
-        return resolve_name(spec.implementation)(HeadContext(spec, weights, target.embed, target.logits))
+        return resolve_name(spec.implementation)(HeadContext(spec, weights, target.embed, target.logits, target.ropes))

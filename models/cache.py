@@ -11,7 +11,7 @@ from .cache_layout import CacheLayout, TableView, plane_width, single_table
 from .spec import ModelSpec
 
 # The keys' and the values', for each attention layer.
-Scales = list[tuple[float, float]]
+Scales = tuple[tuple[float, float], ...]
 
 
 def _shares_planes(spec: ModelSpec, layout: CacheLayout) -> bool:

@@ -35,4 +35,4 @@ def read_cache_scales(spec: ModelSpec, folder: Path | None) -> Scales:
             values = values or 1.0
         # MLA's latent is both key and value.
         scales.append((keys or 1.0, (None if spec.latent else values) or keys or 1.0))
-    return [scales[owner] for owner in spec.kv_owners()]
+    return tuple(scales[owner] for owner in spec.kv_owners())

@@ -35,6 +35,7 @@ class ModelSource:
     spec: ModelSpec
     folder: Path | None  # None stands for random weights
     max_len: int
+    cache_scales: tuple[tuple[float, float], ...] | None = None  # only for a KV cache in FP8
 
 
 class HeadSource(NamedTuple):
@@ -161,6 +162,11 @@ class EngineConfig:
         num_recomputed = self.head.spec.num_stages if self.head and not self.head.spec.assistant else 0
         step_slots = self.max_batch_rows + self.num_speculative_tokens
         return CacheConfig(layout, self.options.block_size, step_slots, state_slots, num_recomputed, has_transfers)
+
+    @property
+    def saves_states(self) -> bool:
+        """Whether recurrent states are ever copied into blocks of the KV pool."""
+        return self.cache.state_slots > 0 and (self.caches_prefixes or self.cache.has_transfers)
 
     @property
     def decode_graph_sizes(self) -> list[int]:

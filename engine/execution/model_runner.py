@@ -17,7 +17,6 @@ from ...kernels.inputs.head_rows import TargetRows
 from ...kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
 from ...models.cache import new_cache
 from ...models.cache_layout import single_table
-from ...models.cache_scales import read_cache_scales
 from ...models.decoder import Decoder
 from ...models.errors import StartupError
 from ...models.layers.block import iter_caches
@@ -88,7 +87,7 @@ class ModelRunner:
             config.num_speculative_tokens if config.head else 0,
         )
         self.layout = config.cache.layout if is_target else single_table(self._spec)
-        self._scales = read_cache_scales(self._spec, source.folder) if is_target and config.has_fp8_cache else None
+        self._scales = source.cache_scales
         self.request_state = RequestState(
             config.max_requests, max_blocks, source.max_len, device, head_depth, self.layout.views
         )
@@ -131,7 +130,7 @@ class ModelRunner:
         runs_head = AssistantRunner if self._head_spec and self._head_spec.assistant else HeadRunner
         self._head = runs_head(config, model, self.request_state, self._sampler) if config.head else None
         self._make_cache(1)
-        if self._states:
+        if self._states and config.saves_states:
             self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
 
     def _make_cache(self, num_blocks: int) -> None:

@@ -18,7 +18,7 @@ class ModelSizes(NamedTuple):
     """Of one rank, with its draft head."""
 
     weight_bytes: int
-    state_bytes: int  # of the recurrent layers, for all requests
+    state_bytes: int  # of the recurrent layers, for all requests and for a copy on its way to the pool
     own_block_bytes: int
     head_block_bytes: int
 
@@ -39,6 +39,8 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
     else:
         own_block = cache_bytes(held, block_size, dtype)
     states = state_bytes(held, config.max_requests, query_len, dtype)
+    if states and config.saves_states:
+        states += own_block * config.cache.state_slots // block_size
     return ModelSizes(weights, states, own_block, head_block)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ...models.cache_scales import read_cache_scales
 from ...models.errors import StartupError
 from ..config.commits import Commits
 from ..config.engine_config import EngineConfig
@@ -61,6 +62,8 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
     described = describe_within(tokenizer.backend_tokenizer, spec.vocab_size)
     defaults = read_generation_defaults(options, folder)
     target = replace(config.target, folder=fetch_weights(options, options.model, options.revision, folder, spec))
+    if config.has_fp8_cache:
+        target = replace(target, cache_scales=read_cache_scales(spec, target.folder))
     drafter = resolve_drafter(options, target, tokenizer)
     return replace(
         config,

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from ...models.cache_scales import read_cache_scales
 from ...models.decoder import weight_shapes
 from ...models.heads.loading import head_shapes
 from ...models.parallel.state import ParallelState
@@ -80,7 +79,7 @@ def make_profile(config: EngineConfig) -> CompatibilityProfile:
     }
     if config.has_fp8_cache:
         essential["kv_cache_dtype"] = (
-            f"fp8 with the scales {_short(repr(read_cache_scales(target.spec, target.folder)))}"
+            f"fp8 with the scales {_short(repr(target.cache_scales))}"
         )
     if target.spec.recurrent:
         # A saved state is one rank's, and is not cut up by head.

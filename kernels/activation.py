@@ -1,4 +1,4 @@
-"""MLP activations, and sigmoid gates."""
+"""MLP activations, sigmoid gates, and the soft cap of logits."""
 
 import math
 
@@ -154,3 +154,26 @@ def apply_gate_triton(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> 
 
 
 apply_gate = by_device(apply_gate_triton, apply_gate_torch)
+
+
+def soft_cap_torch(x: Tensor, cap: float) -> Tensor:
+    """cap * tanh(x / cap), in place."""
+    return x.copy_(x.float().div_(cap).tanh_().mul_(cap))
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    pdl.wait_and_launch_next()
+    dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = x + tl.program_id(0).to(tl.int64) * WIDTH + dims
+    values = tl.load(places, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    tl.store(places, ((2 * tl.sigmoid(values * (2 / CAP)) - 1) * CAP).to(x.dtype.element_ty), mask=dims < WIDTH)
+
+
+def soft_cap_triton(x: Tensor, cap: float) -> Tensor:
+    (rows, width), block = x.shape, 2048
+    _soft_cap[(rows, triton.cdiv(width, block))](x, cap, width, block, launch_pdl=pdl.has_pdl(x.device))
+    return x
+
+
+soft_cap = by_device(soft_cap_triton, soft_cap_torch)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.activation import soft_cap
 from ..kernels.attention.metadata import AttentionMetadata
 from .layers.block import Block, Caches, scaled
 from .layers.gemma4_block import Gemma4Block
@@ -57,7 +58,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self._head(scaled(hidden, self._spec.logits_scale)), self._spec.logits_soft_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        return soft_cap(logits, cap) if cap else logits
 
     def __call__(
         self,

@@ -78,9 +78,7 @@ def make_profile(config: EngineConfig) -> CompatibilityProfile:
         **_shape_of(target.spec.for_length(target.max_len)),
     }
     if config.has_fp8_cache:
-        essential["kv_cache_dtype"] = (
-            f"fp8 with the scales {_short(repr(target.cache_scales))}"
-        )
+        essential["kv_cache_dtype"] = f"fp8 with the scales {_short(repr(target.cache_scales))}"
     if target.spec.recurrent:
         # A saved state is one rank's, and is not cut up by head.
         essential["tensor_parallel_size of a recurrent model"] = str(config.layout.tp_size)

@@ -19,8 +19,8 @@ from triton.runtime import JITFunction, driver
 
 from outrider.engine.execution.batch.request_state import RequestState
 from outrider.engine.messages import LogprobsRequest
-from outrider.kernels import activation, dispatch, norm, pdl
-from outrider.kernels.attention import dsa_indexer, dsa_top_k, mla, rope, tiling
+from outrider.kernels import activation, cluster_logits, dispatch, norm, pdl, post_norm
+from outrider.kernels.attention import dsa_indexer, dsa_top_k, mla, normed_rope, rope, tiling
 from outrider.kernels.attention.metadata import LayerCache, LayerState
 from outrider.kernels.collectives import all_reduce, barrier, packed_rows, routed_reads
 from outrider.kernels.device_trace import DeviceTrace
@@ -139,6 +139,25 @@ def launch_gelu_experts():
     plain = fused_moe.ExpertWeights(wide.up.to(dtype), wide.down.to(dtype), uses_gelu=True)
     fused_moe.fused_experts_triton(plain, 8, rows, routes)
     expert_gemv.experts_gemv_triton(plain, rows[:4], routed(randn(4, 8), RULE), range(8))
+
+
+def launch_gemma4(has_fp8):
+    dtype, batch = torch.bfloat16, paged_batch([(100, 4)])
+    for width in (2816, 5376):
+        x, weights = randn(4, width, dtype=dtype), randn(3, width)
+        post_norm.add_post_norm_triton(x, x, post_norm.PostNorm(weights[0], 1e-6, next_weights=weights))
+        post_norm.add_post_norm_triton(x, x, post_norm.PostNorm(weights[0], 1e-6, randn(1), None, weights[:2]), x)
+    for kv_heads, dim, parts in ((8, 256, 2), (2, 512, 1), (2, 512, 0)):
+        cache, weight = poisoned_cache(batch, kv_heads, dim, dtype), randn(dim, dtype=dtype)
+        narrow = LayerCache(cache.keys.to(FP8), cache.values.to(FP8), None, 0, 0.5, 0.5)
+        norms = normed_rope.HeadNorms(weight, weight if parts else None, 1e-6, parts == 1)
+        projected = randn(4, (16 + parts * kv_heads) * dim, dtype=dtype)
+        for own in (cache, narrow) if has_fp8 else (cache,):
+            normed_rope.normed_rope_and_cache_triton(projected, randn(128, dim), norms, own, batch)
+    small, clusters = randn(4, 256, dtype=dtype), ints([[0] * 128] * 4).long()
+    activation.gelu_gate_triton(small, x[:, :256])
+    activation.soft_cap_triton(x, 30.0)
+    cluster_logits.cluster_logits_triton(small, randn(512, 256, dtype=dtype), clusters, clusters[:, :32].contiguous())
 
 
 def launch_fp8_cache():
@@ -282,6 +301,7 @@ def main():
         launch_fp8_cache()
     launch_gpt_oss()
     launch_gelu_experts()
+    launch_gemma4(int(sys.argv[1]) > 80)
     launch_weight_only()
     launch_few_rows()
     launch_exchange()

@@ -23,7 +23,9 @@ from tests.support.engines import (
     random_prompt,
     tokens_of,
 )
-from tests.support.gemma4 import VARIANTS, save_gemma4
+from tests.support.gemma4 import COMMON, VARIANTS, save_gemma4
+from tests.support.head_references import eagle3_reference
+from tests.support.heads import TAPS, save_random_eagle3
 from tests.support.threaded import ids_of, layout, threaded
 from tests.transfer.test_handover import lease, pair
 
@@ -64,6 +66,14 @@ def test_it_drafts_for_itself_as_a_draft_model(saved, name):
     results, counts = generate_counted(make_llm(saved(name), saved(name), **SMALL_BLOCKS), *batch)
     assert tokens_of(results) == tokens_of(make_llm(saved(name)).generate(*batch))
     assert counts["accepted_tokens"] == counts["draft_tokens"] > 0
+
+
+def test_an_eagle3_head_has_its_own_cache_and_reads_transformers_states(saved, tmp_path, drafted):  # noqa: F811
+    """The target's first table has multiplied block ids, and the head's cache must not go by those."""
+    block = {"hidden_size": COMMON["hidden_size"]}
+    head = save_random_eagle3(tmp_path, is_original=True, block=block, **{TAPS: [0, 2, 5]})
+    llm = make_llm(saved("experts"), head, DEPTH, IMPOSED, enforce_eager=True, **SMALL_BLOCKS)
+    generate_and_compare(llm, eagle3_reference(saved("experts"), head), drafted, [random_prompt(20)], max_compared=3)
 
 
 @both

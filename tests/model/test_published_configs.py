@@ -18,7 +18,7 @@ from tests.support.published import PUBLISHED, needs_published, published
 
 pytestmark = needs_published
 FOLDERS = [name.partition("/")[0] for name in published("*/config.json")]
-UNLISTED = re.compile(r"MiniMax|DeepSeek-V4|gemma-4|Llama-4|Kimi-K2\.5")
+UNLISTED = re.compile(r"MiniMax|DeepSeek-V4|Llama-4|Kimi-K2\.5")
 TARGETS = {
     "deepseek-v3": "deepseek-ai--DeepSeek-V3",
     "llama3-70b": "meta-llama--Meta-Llama-3.1-70B",
@@ -75,8 +75,10 @@ def test_kimi_k2_has_its_published_count_of_parameters():
     assert sum(map(math.prod, shapes.values())) == pytest.approx(1.03e12, rel=0.01)
 
 
-@pytest.mark.parametrize(("name", "billions"), [("google--gemma-3", 27.01), ("microsoft--Phi-3", 3.82)])
-def test_a_dense_model_has_its_published_count_of_parameters(name, billions):
+@pytest.mark.parametrize(
+    ("name", "billions"), [("google--gemma-3", 27.01), ("google--gemma-4-26B-A4B", 25.23), ("microsoft--Phi-3", 3.82)]
+)
+def test_a_model_has_its_published_count_of_parameters(name, billions):
     assert sum(map(math.prod, weight_shapes(spec_of(name)).values())) == pytest.approx(billions * 1e9, rel=0.001)
 
 

@@ -11,7 +11,7 @@ from tests.support.head_references import load_target
 S, F = "sliding_attention", "full_attention"
 WINDOW = 7
 COMMON = {
-    "vocab_size": VOCAB_SIZE + 5,  # a multiple of the assistant's clusters
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_attention_heads": 4,
@@ -37,7 +37,9 @@ VARIANTS = {
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
     # As E2B and E4B.
     "shared": {"layer_types": [S, F, S, S, F, S, F], "num_kv_shared_layers": 3, "use_double_wide_mlp": True}
-    | {"num_key_value_heads": 2, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE + 5},
+    | {"num_key_value_heads": 2, "hidden_size_per_layer_input": 32}
+    # A multiple of the assistant's clusters.
+    | dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), VOCAB_SIZE + 5),
     # Neither KV shape is a multiple of the other.
     "unified": {"model_type": "gemma4_unified_text", "layer_types": [S, S, F], "global_head_dim": 24}
     | dict(zip(KV_KEYS, (2, 1, True), strict=True))
@@ -70,7 +72,9 @@ def save_gemma4(folder, variant, **changes):
 
 
 def save_assistant(folder, variant, has_clusters=False, text=(), **changes):
-    kept = {key: value for key, value in VARIANTS[variant].items() if key in (*KV_KEYS, "global_head_dim")}
+    kept = {
+        key: value for key, value in VARIANTS[variant].items() if key in (*KV_KEYS, "global_head_dim", "vocab_size")
+    }
     own = {"hidden_size": 32, "layer_types": [S, S, F], "num_kv_shared_layers": 3, **NO_PER_LAYER, **kept}
     kind = "gemma4_unified" if variant == "unified" else "gemma4"
     config = AutoConfig.for_model(

@@ -71,7 +71,7 @@ class DraftHead(ABC):
 
 
 def run_head(head: DraftHead, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
-    """The only caller of `forward`, so that the rest of the engine knows one kind of result."""
+    """Calls `forward`, and checks its result, so that the rest of the engine knows one kind."""
     result = head.forward(tokens, states, step)
     parts = tuple(result) if isinstance(result, tuple | list) else (result, result)
     found = [(tuple(part.shape), part.dtype) if isinstance(part, Tensor) else type(part).__name__ for part in parts]

@@ -1,10 +1,12 @@
 """Gemma 4's assistant as the `mtp` drafter, against transformers, and whatever the target's cache went through."""
 
+import inspect
 import shutil
 from functools import cache
 
 import pytest
 import torch
+from transformers.generation import candidate_generator
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.kernels import dispatch
@@ -55,7 +57,9 @@ def test_draft_logits_match_transformers(saved, name, drafted):  # noqa: F811
 @pytest.mark.parametrize("name", ["experts", "shared"])
 def test_it_is_fed_as_in_transformers_assisted_generation(saved, name, drafted):  # noqa: F811
     """The prompt is within the window, since transformers shows the assistant one position more than that."""
-    prompt, (target, assistant), seen = random_prompt(WINDOW - 1), map(load_target, saved(name)), []
+    # Older releases give the assistant the prompt's first state, and not its last.
+    length = WINDOW - 1 if "is_main_model_prefill" in inspect.getsource(candidate_generator) else 1
+    prompt, (target, assistant), seen = random_prompt(length), map(load_target, saved(name)), []
     assistant.generation_config.num_assistant_tokens = DEPTH
     assistant.register_forward_hook(lambda _, __, output: seen.append(output.logits[0, 0]))
     ids = torch.tensor([prompt])

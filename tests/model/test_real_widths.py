@@ -21,7 +21,7 @@ MODELS = {
 _S, _F = "sliding_attention", "full_attention"
 _GEMMA4 = {"model_type": "gemma4_text", "head_dim": 256, "global_head_dim": 512, "vocab_size": 4096}
 _GEMMA4 |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_hidden_layers": 4}
-_GEMMA4 |= {"layer_types": [_S, _F, _S, _F]}
+_GEMMA4 |= {"layer_types": [_S, _F, _S, _F], "tie_word_embeddings": False}
 # What a model has in common with its assistant, then the model's own keys, and the assistant's.
 GEMMA4 = {
     "gemma4-26b-a4b": (

@@ -156,3 +156,12 @@ def test_help_has_each_flag_and_examples_that_parse(command, capsys):
 def test_version(capsys):
     assert run(["--version"]) == 0
     assert f'version = "{capsys.readouterr().out.strip()}"' in (SHAPES.parents[1] / "pyproject.toml").read_text()
+
+
+def test_a_saved_states_staging_buffer_counts_only_if_states_are_saved(check):
+    def state_gib(flags):
+        return check(SHAPES / "qwen3-next-cut", f"--gpu-memory-gib 140 {flags}")["recurrent_state_gib_per_rank"]
+
+    one, two = (state_gib(f"--max-num-seqs {count} --no-enable-prefix-caching") for count in (1, 2))
+    assert two == pytest.approx(2 * one, abs=0.002)
+    assert state_gib("--max-num-seqs 1") == pytest.approx(two, rel=0.15)

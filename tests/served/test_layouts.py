@@ -7,6 +7,7 @@ from outrider.engine import SamplingParams
 from tests.model.test_real_weights import GRANITE, QUESTIONS
 from tests.support.drills import batch_of, complete, inject, reports_of, run_wave
 from tests.support.engines import generate_counted, make_llm, tiny_options, tokens_of
+from tests.support.gemma4 import save_assistant, save_gemma4
 from tests.support.newer_families import save_with_head
 from tests.support.servers import ROOT, running, serve_run
 from tests.support.threaded import layout
@@ -37,6 +38,16 @@ def test_the_newer_families_come_through_a_lost_rank(name, tmp_path):
         inject(server, kind="die", rank=1, step=9)
         assert complete(server, *batch) == tokens_of(make_llm(model).generate(*batch))
         assert len(reports_of(server)) == 1
+
+
+def test_gemma4_with_its_assistant_comes_through_a_lost_rank(tmp_path):
+    model, batch = save_gemma4(tmp_path / "model", "experts"), batch_of(4, 24)
+    options = tiny_options(save_assistant(tmp_path / "assistant", "experts"), **layout(dp=2, ep=True))
+    options |= {"watchdog_config": {"dump_dir": str(tmp_path)}, "enable_fault_injection": True}
+    with serve_run(model, options, tmp_path) as server:
+        inject(server, kind="die", rank=1, step=9)
+        assert complete(server, *batch) == tokens_of(make_llm(model).generate(*batch))
+        assert len(reports_of(server)) == 1 and server.metrics()["accepted_tokens"] > 0
 
 
 @pytest.fixture(scope="module")

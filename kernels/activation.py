@@ -1,7 +1,8 @@
-"""MLP activations, and sigmoid gates."""
+"""MLP activations, sigmoid gates, and the soft cap of logits."""
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -92,6 +93,29 @@ def gelu_mul_triton(gate_up: Tensor) -> Tensor:
 gelu_mul = by_device(gelu_mul_triton, gelu_mul_torch)
 
 
+def gelu_gate_torch(gate: Tensor, values: Tensor) -> Tensor:
+    """`gelu_mul` of two tensors. The rows of `values` may lie apart."""
+    return gelu_mul_torch(torch.cat([gate, values], dim=1))
+
+
+@triton.jit
+def _gelu_gate(gates: tl.tensor, values: tl.tensor, out: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    pdl.wait_and_launch_next()
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    gate = tl.load(gates + row * WIDTH + dims, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    own = tl.load(values + row * STRIDE + dims, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + dims, (gate_sigmoid(gate, True) * gate * own).to(out.dtype.element_ty), dims < WIDTH)
+
+
+def gelu_gate_triton(gate: Tensor, values: Tensor) -> Tensor:
+    out, sizes = torch.empty_like(gate), (values.stride(0), gate.shape[1])
+    _gelu_gate[(len(out),)](gate, values, out, *sizes, num_warps=1, launch_pdl=pdl.has_pdl(out.device))
+    return out
+
+
+gelu_gate = by_device(gelu_gate_triton, gelu_gate_torch)
+
+
 def activate(x: Tensor, is_gated: bool, uses_gelu: bool = False) -> Tensor:
     """A gated SiLU or GELU, or else a squared ReLU. It may overwrite `x`."""
     return (gelu_mul if uses_gelu else silu_mul)(x) if is_gated else x.relu_().square_()
@@ -130,3 +154,26 @@ def apply_gate_triton(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> 
 
 
 apply_gate = by_device(apply_gate_triton, apply_gate_torch)
+
+
+def soft_cap_torch(x: Tensor, cap: float) -> Tensor:
+    """cap * tanh(x / cap), in place."""
+    return x.copy_(x.float().div_(cap).tanh_().mul_(cap))
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    pdl.wait_and_launch_next()
+    dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = x + tl.program_id(0).to(tl.int64) * WIDTH + dims
+    values = tl.load(places, mask=dims < WIDTH, other=0.0).to(tl.float32)
+    tl.store(places, ((2 * tl.sigmoid(values * (2 / CAP)) - 1) * CAP).to(x.dtype.element_ty), mask=dims < WIDTH)
+
+
+def soft_cap_triton(x: Tensor, cap: float) -> Tensor:
+    (rows, width), block = x.shape, 2048
+    _soft_cap[(rows, triton.cdiv(width, block))](x, cap, width, block, launch_pdl=pdl.has_pdl(x.device))
+    return x
+
+
+soft_cap = by_device(soft_cap_triton, soft_cap_torch)

@@ -18,7 +18,7 @@ class ModelSizes(NamedTuple):
     """Of one rank, with its draft head."""
 
     weight_bytes: int
-    state_bytes: int  # of the recurrent layers, for all requests
+    state_bytes: int  # of the recurrent layers, for all requests and for a copy on its way to the pool
     own_block_bytes: int
     head_block_bytes: int
 
@@ -33,12 +33,14 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
     weights, head_block = weight_bytes(spec, dtype, torch.device(config.device), shard, keeps_fp8), 0
     if config.head:
         weights += head_bytes(config.head.spec, dtype, shard, keeps_fp8, torch.device(config.device))
-        head_block = cache_bytes(shard.local_spec(config.head.spec.blocks), block_size, dtype)
+        head_block = cache_bytes(shard.local_spec(config.head.spec.cached_blocks), block_size, dtype)
     if spec is config.target.spec:
         own_block = cache_bytes(held, block_size, torch.uint8 if config.has_fp8_cache else dtype, config.cache.layout)
     else:
         own_block = cache_bytes(held, block_size, dtype)
     states = state_bytes(held, config.max_requests, query_len, dtype)
+    if states and config.saves_states:
+        states += own_block * config.cache.state_slots // block_size
     return ModelSizes(weights, states, own_block, head_block)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from ...models.cache_scales import read_cache_scales
 from ...models.decoder import weight_shapes
 from ...models.heads.loading import head_shapes
 from ...models.parallel.state import ParallelState
@@ -53,7 +52,7 @@ def _sample_weights(spec: ModelSpec, folder: Path | None, shapes: Mapping[str, t
 
 
 def _drafter_of(config: EngineConfig) -> str:
-    if config.head:
+    if config.head and not config.head.spec.assistant:
         spec, folder = config.head
         parts = [
             _shape_of(spec.blocks),
@@ -79,9 +78,7 @@ def make_profile(config: EngineConfig) -> CompatibilityProfile:
         **_shape_of(target.spec.for_length(target.max_len)),
     }
     if config.has_fp8_cache:
-        essential["kv_cache_dtype"] = (
-            f"fp8 with the scales {_short(repr(read_cache_scales(target.spec, target.folder)))}"
-        )
+        essential["kv_cache_dtype"] = f"fp8 with the scales {_short(repr(target.cache_scales))}"
     if target.spec.recurrent:
         # A saved state is one rank's, and is not cut up by head.
         essential["tensor_parallel_size of a recurrent model"] = str(config.layout.tp_size)

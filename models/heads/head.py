@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...kernels.attention.metadata import AttentionMetadata, LayerCache
+from ..layers.rotary import RopeTables
 from ..spec import HeadSpec
 from ..weights.checkpoint import Weights
 
@@ -27,6 +28,7 @@ class HeadContext:
     weights: Weights
     embed: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor]
+    ropes: RopeTables | None = None  # the target's
 
     @property
     def hidden_size(self) -> int:
@@ -69,7 +71,7 @@ class DraftHead(ABC):
 
 
 def run_head(head: DraftHead, tokens: Tensor, states: Tensor, step: HeadPass) -> HeadOutput:
-    """The only caller of `forward`, so that the rest of the engine knows one kind of result."""
+    """Calls `forward`, and checks its result, so that the rest of the engine knows one kind."""
     result = head.forward(tokens, states, step)
     parts = tuple(result) if isinstance(result, tuple | list) else (result, result)
     found = [(tuple(part.shape), part.dtype) if isinstance(part, Tensor) else type(part).__name__ for part in parts]

@@ -139,7 +139,7 @@ def few_rows_triton(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor | None, ti
         out,
         len(x),
         matrix.layout,
-        tiling._make(map(tl.constexpr, tiling)),
+        FewRowsTiling._make(map(tl.constexpr, tiling)),
         num_warps=tiling.warps,
         launch_pdl=pdl.has_pdl(x.device),
     )

@@ -104,7 +104,7 @@ def _mtp_head(
     name, owner, weights = speculation.model or options.model, target.spec, target.folder
     if folder and is_assistant(settings := read_json(folder / "config.json")):
         with reading_config_of(name):
-            spec = describe_assistant(with_modelopt_settings(settings, folder), target.spec)
+            spec = describe_assistant(with_quantization(settings, folder), target.spec)
         return HeadSource(spec, _head_weights(options, speculation, folder))
     if folder and (name, speculation.revision or options.revision) != (options.model, options.revision):
         owner, weights = read_model(options, name, folder, {})[1], _head_weights(options, speculation, folder)

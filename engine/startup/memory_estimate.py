@@ -7,6 +7,7 @@ import torch
 
 from ...kernels.attention.kv_slots import has_fp8_cache
 from ...kernels.linear import fp8_gemm
+from ...kernels.linear.weight_only import many_rows
 from ...models.cache import cache_bytes
 from ...models.parallel.exchange import MAX_EXCHANGED_ROWS
 from ...models.parallel.sharding import UNSHARDED, Shard
@@ -129,7 +130,13 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     )
     uses_cudnn = source is config.target and config.suits_cudnn
     context = _context_bytes(shard.local_spec(spec), source.max_len) if uses_cudnn else 0
-    return _OVERHEAD_BYTES + rope + by_request + kept + eager + graphs + context
+    return _OVERHEAD_BYTES + rope + by_request + kept + eager + graphs + context + _dequantized_bytes(config, spec)
+
+
+def _dequantized_bytes(config: EngineConfig, spec: ModelSpec) -> int:
+    """A long prefill's copy of a 4-bit matrix, at most."""
+    has_four_bits = spec.quantization is not None and spec.quantization.encodings != ["fp8"]
+    return many_rows.MAX_DEQUANTIZED_BYTES if has_four_bits and config.max_batch_rows >= many_rows.MIN_ROWS else 0
 
 
 def _context_bytes(held: ModelSpec, max_len: int) -> int:

@@ -141,7 +141,7 @@ class CudnnDenseAttention(DenseAttention):
         plan.execute(dict(enumerate(addresses, 1)), workspace.data_ptr(), self._handle)
         # cuDNN's own sinks take a kernel that is several times slower.
         if sinks is not None:
-            _leave_share_to_sinks[(len(out := tensors[-1]),)](out, lse, sinks, *lse.shape, out.shape[2])
+            _leave_share_to_sinks[(len(tensors[-1]),)](tensors[-1], lse, sinks, *lse.shape, layout.dims[-1])
 
 
 def open_cudnn(

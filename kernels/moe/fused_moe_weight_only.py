@@ -61,7 +61,6 @@ def _grouped_gemm_weight_only(
     BLOCK_COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     LAYOUT: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> None:
     """The first GEMM reads rows and applies the activation. The second reads pairs and applies the router's weights."""
     OUTPUTS: tl.constexpr = LAYOUT.columns // 2 if GATED else LAYOUT.columns
@@ -82,7 +81,7 @@ def _grouped_gemm_weight_only(
         own_words = words + first * (CHUNKS * words_in_chunk(LAYOUT))
         own_scales = scales + first * (CHUNKS * scale_words_in_chunk(LAYOUT))
         total = staged_product(
-            inputs + rows * INPUT_STRIDE, is_pair, own_words, own_scales, own, 0, CHUNKS, STAGES, LAYOUT, PARTS
+            inputs + rows * INPUT_STRIDE, is_pair, own_words, own_scales, own, 0, CHUNKS, STAGES, LAYOUT
         )
         if output_scales is not None:
             total *= tl.load(output_scales + first + own)
@@ -122,7 +121,6 @@ def grouped_gemm(
         BLOCK_COLUMNS=tiling.columns,
         STAGES=fitted(tiling, stack).stages,
         LAYOUT=stack.layout,
-        PARTS=tiling.parts,
         num_warps=tiling.warps,
         launch_pdl=pdl.has_pdl(out.device),
     )

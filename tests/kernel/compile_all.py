@@ -20,7 +20,7 @@ from triton.runtime import JITFunction, driver
 from outrider.engine.execution.batch.request_state import RequestState
 from outrider.engine.messages import LogprobsRequest
 from outrider.kernels import activation, cluster_logits, dispatch, norm, pdl, post_norm
-from outrider.kernels.attention import dsa_indexer, dsa_top_k, mla, normed_rope, rope, tiling
+from outrider.kernels.attention import cudnn, dsa_indexer, dsa_top_k, mla, normed_rope, rope, tiling
 from outrider.kernels.attention.metadata import LayerCache, LayerState
 from outrider.kernels.collectives import all_reduce, barrier, packed_rows, routed_reads
 from outrider.kernels.device_trace import DeviceTrace
@@ -35,6 +35,7 @@ from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_trito
 from outrider.kernels.recurrent import convolution, scan, state_runs
 from outrider.kernels.sampling.rejection_sample import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
+from tests.kernel.wgmma_hazards import overwritten_operand
 from tests.support.tensors import DEVICE, attend, ints, paged_batch, poisoned_cache, randn, routed, summed
 from tests.support.verifying import Verifying, make_new_request
 from tests.support.weight_only import random_codes, random_experts
@@ -123,6 +124,7 @@ def launch_gpt_oss():
     for query_len in (1, None):
         batch = paged_batch([(200, 4)], tiling.gqa_tiling(query_len, 64, 8, 64, dtype, sys.argv[1] == "90"))
         attend(batch, randn(4, 64, 64, dtype=dtype), poisoned_cache(batch, 8, 64, dtype), 128, None, None, randn(64))
+    cudnn._leave_share_to_sinks[(1,)](randn(1, 64, 64, dtype=dtype), randn(64, 8), randn(64), 64, 8, 64)
     swiglu, rows = BiasedSwiGLU(randn(8, 640), randn(8, 512), 7.0), randn(300, 512, dtype=dtype)
     packed, wide = random_experts("mxfp4", 8, 512, 320, dtype)
     weight_only_experts_triton(packed._replace(swiglu=swiglu), 8, rows, routes := routed(randn(300, 8), RULE))
@@ -166,7 +168,7 @@ def launch_fp8_cache():
 
     dtype, cache = torch.bfloat16, cache_of(8, 128, 128)
     for query_len in (1, 5, None):
-        batch = paged_batch([(100, 4)], tiling.gqa_tiling(query_len, 32, 8, 128, dtype, sys.argv[1] == "90", False))
+        batch = paged_batch([(100, 4)], tiling.gqa_tiling(query_len, 32, 8, 128, dtype, sys.argv[1] == "90", True))
         attend(
             batch, rope.rope_and_cache_triton(randn(4, 6144, dtype=dtype), randn(128, 128), None, cache, batch), cache
         )
@@ -192,13 +194,13 @@ def launch_few_rows():
 
 def launch_weight_only():
     for name, dtype, sizes in [
-        ("int4", torch.bfloat16, (1, 4, 16, 32, 64, 300)),
+        ("int4", torch.bfloat16, (1, 4, 16, 64, 300, 2048)),
         ("int4-32-zero-points", torch.float16, (1, 300)),
         *((name, torch.bfloat16, (4, 300)) for name in ("nvfp4", "mxfp4", "fp8")),
     ]:
-        matrix = random_codes(name, 256, 14336).packed(dtype)
+        matrix = random_codes(name, 256, 8192).packed(dtype)
         for rows in sizes:
-            WeightOnlyLinear(matrix, randn(256, dtype=dtype))(randn(rows, 14336, dtype=dtype))
+            WeightOnlyLinear(matrix, randn(256, dtype=dtype))(randn(rows, 8192, dtype=dtype))
         experts = random_experts(name, 8, 512, 320, dtype)[0]
         for rows in {sizes[-1], *sizes[2::2]}:
             weight_only_experts_triton(experts, 8, randn(rows, 512, dtype=dtype), routed(randn(rows, 8), RULE))
@@ -283,6 +285,7 @@ def main():
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
         assert not FAULTING_WGMMA.search(kernel.asm["ptx"]), f"{kernel.name} has a TF32 product only 8 wide"
         assert kernel.name != "_int4_gemv" or ".ftz" not in kernel.asm["ptx"], "the GEMV's subnormal codes become 0"
+        assert not (write := overwritten_operand(kernel.asm["ptx"])), f"{kernel.name} races a product with `{write}`"
         needs.append((kernel.name, kernel.metadata.shared, spilled_bytes(kernel.asm["cubin"])))
 
     JITFunction.run = compile_only

@@ -8,7 +8,7 @@ import torch
 from outrider.kernels import dispatch
 from outrider.kernels.linear.matrix import as_dtype, concat_outputs
 from outrider.kernels.linear.weight_only import gemm, many_rows
-from outrider.kernels.linear.weight_only.gemv import GemvTiling, int4_gemv_triton
+from outrider.kernels.linear.weight_only.gemv import int4_gemv_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.moe.epilogue import BiasedSwiGLU
 from outrider.kernels.moe.fused_moe import PackedExperts
@@ -81,7 +81,7 @@ def test_a_long_prefill_dequantizes_some_columns_at_a_time(name, has_bias, dtype
 @pytest.mark.parametrize("size", [1e-3, 1, 1e3])
 def test_a_gemv_takes_inputs_of_any_size(dtype, size):
     codes, x = random_codes("int4-zero-points", 9, 2336), randn(1, 2336, dtype=dtype) * size
-    ours = int4_gemv_triton(x, codes.packed(dtype), None, GemvTiling(2, 3))
+    ours = int4_gemv_triton(x, codes.packed(dtype), None)
     assert_close(ours / size, product(x, codes, 0) / size)
 
 
@@ -90,7 +90,7 @@ def test_a_gemv_takes_inputs_of_any_size(dtype, size):
 def test_a_row_has_the_same_bits_in_every_batch(name, dtype):
     layer = WeightOnlyLinear(random_codes(name, 64, 1024).packed(dtype), is_invariant=True)
     # The interpreter's BLAS orders its sums by the tile's shape, so there all batches take one tiling.
-    *sizes, most = (1, 8, 20, 64, 200) if ON_GPU else (1, 8, 16)
+    *sizes, most = (1, 8, 20, 64, 200, 2500) if ON_GPU else (1, 8, 16)
     whole = layer(x := randn(most, 1024, dtype=dtype))
     for rows in sizes:
         assert torch.equal(layer(x[:rows]), whole[:rows]), rows
@@ -122,6 +122,15 @@ def test_experts_equal_those_with_dequantized_weights(name, is_gated, rows, dtyp
     expected = summed(pairs.to(DEVICE), routing, local).to(dtype)
     assert_close(summed(weight_only_experts_triton(packed, 5, x, routing), routing, local), expected)
     assert_close(summed(weight_only_experts_torch(packed, x, routing), routing, local).to(dtype), expected)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter's BLAS orders its sums by the tile's shape")
+def test_a_pair_has_the_same_bits_in_every_batch():
+    packed, rule = random_experts("mxfp4", 4, 1024, 512, torch.bfloat16)[0], RoutingRule(2, False, 1, 1, True, 1.0)
+    x, logits = randn(1000, 1024, dtype=torch.bfloat16), randn(1000, 4)
+    whole = weight_only_experts_triton(packed, 4, x, routed(logits, rule))
+    for rows in (1, 16, 40, 150, 500):
+        assert torch.equal(weight_only_experts_triton(packed, 4, x[:rows], routed(logits[:rows], rule)), whole[:rows])
 
 
 @pytest.mark.parametrize(("names", "stays_packed"), [(("nvfp4", "nvfp4"), True), (("int4", "int4-32"), False)])

@@ -24,7 +24,6 @@ class Tiling(NamedTuple):
     columns: int  # 16 or more for each warp, or Hopper takes another instruction, which may round differently
     warps: int
     stages: int
-    parts: int = 2
 
 
 # Of an H100.
@@ -56,10 +55,8 @@ def _half_of(loaded: tl.tuple, HALF: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: 
 
 
 @triton.jit
-def _load_inputs(
-    lines: tl.tensor, is_row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, LAYOUT: tl.constexpr
-) -> tl.tensor:
-    dims = first + tl.arange(0, COUNT)[:, None]
+def _load_inputs(lines: tl.tensor, is_row: tl.tensor, first: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    dims = first + tl.arange(0, _CHUNK // 2)[:, None]
     return tl.load(lines + dims, is_row & ((dims < LAYOUT.width) | (LAYOUT.width % _CHUNK == 0)), 0.0)
 
 
@@ -74,7 +71,6 @@ def staged_product(
     CHUNKS: tl.constexpr,
     STAGES: tl.constexpr,
     LAYOUT: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> tl.tensor:
     """[columns, rows] in float32, without the output scales. `lines` is [1, rows] pointers to the inputs."""
     DTYPE: tl.constexpr = lines.dtype.element_ty
@@ -82,22 +78,13 @@ def staged_product(
     for step in tl.range(CHUNKS, num_stages=STAGES):
         loaded = load_chunk(words, scales, columns, first_chunk + step, LAYOUT)
         first = (first_chunk + step) * _CHUNK
-        if PARTS == 1 or PARTS == 0:
-            if PARTS == 1:
-                _await_products(0)
-            weights = side_by_side(_half_of(loaded, 0, DTYPE, LAYOUT), _half_of(loaded, 1, DTYPE, LAYOUT))
-            total = tl.dot(weights, _load_inputs(lines, is_row, first, _CHUNK, LAYOUT), total)
-        else:
-            _await_products(1)
-            left = _half_of(loaded, 0, DTYPE, LAYOUT)
-            if PARTS == 3:
-                _await_products(0)
-                right = _half_of(loaded, 1, DTYPE, LAYOUT)
-            total = tl.dot(left, _load_inputs(lines, is_row, first, _CHUNK // 2, LAYOUT), total)
-            if PARTS == 2:
-                _await_products(1)
-                right = _half_of(loaded, 1, DTYPE, LAYOUT)
-            total = tl.dot(right, _load_inputs(lines, is_row, first + _CHUNK // 2, _CHUNK // 2, LAYOUT), total)
+        # The first half is dequantized while the last chunk's second is still being multiplied.
+        _await_products(1)
+        left = _half_of(loaded, 0, DTYPE, LAYOUT)
+        _await_products(0)
+        right = _half_of(loaded, 1, DTYPE, LAYOUT)
+        total = tl.dot(left, _load_inputs(lines, is_row, first, LAYOUT), total)
+        total = tl.dot(right, _load_inputs(lines, is_row, first + _CHUNK // 2, LAYOUT), total)
     return total
 
 
@@ -115,7 +102,6 @@ def _weight_only_matmul(
     BLOCK_COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> None:
     pdl.wait_and_launch_next()
     rows, columns = grouped_tile(num_rows, LAYOUT.columns, BLOCK_ROWS, BLOCK_COLUMNS)
@@ -123,9 +109,7 @@ def _weight_only_matmul(
     # Out-of-range columns repeat the last one, so the loads need no mask.
     own, is_row = tl.minimum(columns, LAYOUT.columns - 1), rows < num_rows
     CHUNKS: tl.constexpr = count_chunks(LAYOUT) // SPLITS
-    total = staged_product(
-        x + rows * LAYOUT.width, is_row, words, scales, own, split * CHUNKS, CHUNKS, STAGES, LAYOUT, PARTS
-    )
+    total = staged_product(x + rows * LAYOUT.width, is_row, words, scales, own, split * CHUNKS, CHUNKS, STAGES, LAYOUT)
     if output_scales is not None:
         total *= tl.load(output_scales + own)
     if bias is not None:
@@ -147,7 +131,7 @@ def choose_tiling(rows: int, columns: int) -> Tiling:
     """
     is_wide = columns >= 128 * _SMS
     if rows <= 32:
-        return Tiling(32, 128, 8, 5) if is_wide else Tiling(32, 64, 4, 7)
+        return Tiling(32, 128, 8, 6) if is_wide else Tiling(32, 64, 4, 7)
     if rows <= 64:
         return Tiling(64, 128 if is_wide else 64, 4, 4)
     fills_gpu = rows // 256 * (columns // 128) >= 3 * _SMS // 4
@@ -180,7 +164,6 @@ def weight_only_matmul_triton(
         BLOCK_COLUMNS=tiling.columns,
         STAGES=tiling.stages,
         SPLITS=splits,
-        PARTS=tiling.parts,
         num_warps=tiling.warps,
         launch_pdl=pdl.has_pdl(x.device),
     )

@@ -4,8 +4,6 @@ As in `kernels/linear/gemv.py`, a program loads its first weights before the ker
 A weight costs one mask and one FMA: masked where it lies, a code is a subnormal float32 and needs no conversion.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,13 +21,8 @@ _LANE = tl.constexpr(4)
 _INPUT_GAIN, _SUM_GAIN = tl.constexpr(2.0**80), tl.constexpr(2.0**69)
 
 
-# A warp takes 8 chunks of each column.
-MAX_WIDTH = 16 * 8 * CHUNK
-
-
-class GemvTiling(NamedTuple):
-    columns: int  # of a tile
-    tiles: int  # of a program, which prepares the inputs only once
+# A warp takes 8 chunks of each column. For wider matrices, the kernel for a few rows is faster.
+MAX_WIDTH = 8 * 8 * CHUNK
 
 
 @triton.jit
@@ -98,41 +91,32 @@ def _int4_gemv(
     out: tl.tensor,
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TILES: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
     pdl.launch_next()
-    first = tl.program_id(0) * TILES * COLUMNS
+    first = tl.program_id(0) * COLUMNS
     loaded = _load_weights(words, scales, first, COLUMNS, WORDS, LAYOUT)
     pdl.wait()
-    planes = _load_inputs(x, WORDS, LAYOUT)
-    for tile in tl.static_range(TILES):
-        current = loaded
-        if tile + 1 < TILES:
-            loaded = _load_weights(words, scales, first + (tile + 1) * COLUMNS, COLUMNS, WORDS, LAYOUT)
-        columns = tl.minimum(first + tile * COLUMNS + tl.arange(0, COLUMNS), LAYOUT.columns - 1)
-        result = _products(planes, current, x.dtype.element_ty, LAYOUT)
-        if bias is not None:
-            result += tl.load(bias + columns).to(tl.float32)
-        tl.store(out + columns, result.to(out.dtype.element_ty))
+    result = _products(_load_inputs(x, WORDS, LAYOUT), loaded, x.dtype.element_ty, LAYOUT)
+    columns = tl.minimum(first + tl.arange(0, COLUMNS), LAYOUT.columns - 1)
+    if bias is not None:
+        result += tl.load(bias + columns).to(tl.float32)
+    tl.store(out + columns, result.to(out.dtype.element_ty))
 
 
-def choose_tiling(columns: int, width: int) -> GemvTiling:
-    """Tuned on Hopper."""
-    return GemvTiling(4, 4)
-
-
-def int4_gemv_triton(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor | None, tiling: GemvTiling) -> Tensor:
+def int4_gemv_triton(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor | None) -> Tensor:
     """[1, width] to [1, columns]. The width is even."""
     out, warps = x.new_empty(1, matrix.shape[0]), triton.next_power_of_2(triton.cdiv(matrix.width, 8 * CHUNK))
-    _int4_gemv[(triton.cdiv(out.shape[1], tiling.columns * tiling.tiles),)](
+    # Tuned on Hopper.
+    columns = 8 if out.shape[1] > 4096 else 4
+    _int4_gemv[(triton.cdiv(out.shape[1], columns),)](
         x.contiguous(),
         matrix.words,
         matrix.scales,
         bias,
         out,
         matrix.layout,
-        *tiling,
+        COLUMNS=columns,
         WORDS=32 * _LANE.value * warps,
         num_warps=warps,
         launch_pdl=pdl.has_pdl(x.device),

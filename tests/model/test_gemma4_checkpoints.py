@@ -23,7 +23,7 @@ from tests.operations.test_check import check  # noqa: F401
 from tests.support.checkpoints import save
 from tests.support.engines import make_llm
 from tests.support.four_bits import write_all
-from tests.support.fp8 import FORMS, save_fp8
+from tests.support.fp8 import FORMS, by_block, save_fp8
 from tests.support.gemma4 import COMMON, S, save_gemma4
 from tests.support.head_references import REFERENCES, load_target
 from tests.support.heads import edit_config, edit_weights
@@ -138,10 +138,12 @@ def assert_as_its_twin(model, twin, original):
     assert (ours - expected).abs().max() < 1e-3 < (ours - unquantised).abs().median() < 1
 
 
-@pytest.mark.parametrize("name", ["experts", "shared"])
-def test_fp8_weights(saved, name, tmp_path, unrounded):  # noqa: F811
-    source = with_a_matrix_for_each_expert(saved(name), tmp_path / "source")
-    assert_as_its_twin(*save_fp8(source, tmp_path, FORMS["channel"]), saved(name))
+@pytest.mark.parametrize(("name", "form"), [("experts", by_block(128, 128)), ("shared", FORMS["channel"])])
+def test_fp8_weights(name, form, tmp_path, unrounded):  # noqa: F811
+    """As in 26B-A4B, the MLP and the experts end inside a block."""
+    original = save_gemma4(tmp_path / "original", name, intermediate_size=192, moe_intermediate_size=192)
+    source = with_a_matrix_for_each_expert(original, tmp_path / "source")
+    assert_as_its_twin(*save_fp8(source, tmp_path, form), original)
     assert unrounded
 
 

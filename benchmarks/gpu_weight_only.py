@@ -1,6 +1,6 @@
 """Times each weight-only kernel under several tilings, beside bfloat16, and checks its result. Weights are random.
 
-Dense layers have Llama-3.1-8B's shapes, and experts Qwen3-30B-A3B's. A star marks the tiling in use.
+Dense layers have Llama-3.1-8B's shapes, and experts Qwen3-30B-A3B's.
 Without a GPU, set TRITON_INTERPRET=1: that tries the script on tiny shapes, and its times mean nothing.
 """
 
@@ -21,6 +21,7 @@ from outrider.kernels.linear.weight_only import gemm
 from outrider.kernels.linear.weight_only.few_rows import MAX_ROWS, FewRowsTiling, few_rows_triton
 from outrider.kernels.linear.weight_only.gemm import Tiling
 from outrider.kernels.linear.weight_only.gemv import GemvTiling, int4_gemv_triton
+from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.linear.weight_only.matrix import Codes, WeightOnlyMatrix
 from outrider.kernels.moe import fused_moe_weight_only as experts
 from outrider.kernels.moe.fused_moe import ExpertWeights, fused_experts_triton
@@ -37,12 +38,12 @@ SCHEMES = {
     "mxfp4": Scheme("mxfp4", (1, 32)),
     "fp8": Scheme("fp8", (128, 128)),
 }
-GEMV_TILINGS = [GemvTiling(8, 4), GemvTiling(4, 4), GemvTiling(8, 2), GemvTiling(4, 8)]
-FEW_ROWS_TILINGS = [FewRowsTiling(4, 4), FewRowsTiling(8, 3), FewRowsTiling(2, 6)]
-# By rows, beside the one in use.
+GEMV_TILINGS = [GemvTiling(4, 1), GemvTiling(8, 1), GemvTiling(4, 4)]
+FEW_ROWS_TILINGS = [FewRowsTiling(16, 4, 2), FewRowsTiling(32, 4, 2)]
+# By rows.
 GEMM_TILINGS = {
-    16: [Tiling(16, 128, 4, 4)],
-    64: [Tiling(64, 64, 4, 4), Tiling(64, 128, 4, 3)],
+    16: [Tiling(16, 64, 4, 5)],
+    64: [Tiling(64, 128, 8, 4)],
     2048 if ON_GPU else 130: [Tiling(256, 128, 8, 3), Tiling(128, 64, 4, 3)],
 }
 EXPERT_TILINGS = [Tiling(16, 64, 4, 6), Tiling(32, 128, 8, 3), Tiling(128, 64, 4, 3)]
@@ -67,21 +68,18 @@ def random_matrix(scheme: Scheme, outputs: int, inputs: int) -> WeightOnlyMatrix
     return codes.packed(DTYPE)
 
 
-def marked(tiling: tuple, in_use: tuple) -> str:
-    return f"{tuple(tiling)}{' *' if tiling == in_use else ''}"
-
-
 def dense_kernels(matrix: WeightOnlyMatrix, rows: int) -> Iterator[tuple[str, Callable[..., torch.Tensor]]]:
+    yield "in use", lambda x, own, bias: WeightOnlyLinear(own, bias)(x)
     if rows == 1 and matrix.format.encoding == "int4":
-        for tiling in GEMV_TILINGS:
-            yield f"gemv {marked(tiling, GemvTiling())}", partial(int4_gemv_triton, tiling=tiling)
+        yield from ((f"gemv {tuple(each)}", partial(int4_gemv_triton, tiling=each)) for each in GEMV_TILINGS)
     if rows <= MAX_ROWS:
-        for tiling in FEW_ROWS_TILINGS:
-            yield f"few rows {marked(tiling, FewRowsTiling())}", partial(few_rows_triton, tiling=tiling)
-    for tiling in [in_use := gemm.choose_tiling(rows), *GEMM_TILINGS.get(rows, ())]:
-        for splits in sorted({1, gemm.count_splits(rows, matrix, tiling)}, reverse=True)[: 1 + (tiling == in_use)]:
-            kernel = partial(gemm.weight_only_matmul_triton, tiling=tiling, splits=splits)
-            yield f"gemm {marked(tiling, in_use)}, {splits} splits", kernel
+        yield from ((f"few rows {tuple(each)}", partial(few_rows_triton, tiling=each)) for each in FEW_ROWS_TILINGS)
+    for tiling in GEMM_TILINGS.get(rows, ()):
+        splits = gemm.count_splits(rows, matrix, tiling)
+        yield (
+            f"gemm {tuple(tiling)}, {splits} splits",
+            partial(gemm.weight_only_matmul_triton, tiling=tiling, splits=splits),
+        )
 
 
 def dense_trials(scheme: Scheme, outputs: int, inputs: int) -> Iterator[Trial]:
@@ -112,9 +110,9 @@ def expert_trials(scheme: Scheme) -> Iterator[Trial]:
         ]
         plain = partial(fused_experts_triton, wide, count, x)
         yield Trial(f"{label}: 16 bits", plain, routings, expected := plain(routings[0]).float())
-        for tiling in dict.fromkeys([in_use := experts.choose_tiling(rows * top_k / count), *EXPERT_TILINGS]):
+        for tiling in (None, *EXPERT_TILINGS):
             kernel = partial(experts.weight_only_experts_triton, packed, count, x, tiling=tiling)
-            yield Trial(f"{label}: {marked(tiling, in_use)}", kernel, routings, expected)
+            yield Trial(f"{label}: {tuple(tiling) if tiling else 'in use'}", kernel, routings, expected)
 
 
 def error_share(trial: Trial) -> float:

@@ -30,7 +30,8 @@ from ..config.speculation import BUILT_IN_METHODS, SpeculativeOptions
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
 from .hub import fetch_checkpoint, fetch_config, fetch_description, read_json
-from .sources import fetch_weights, read_model, reading_config_of, with_modelopt_settings
+from .quantization_files import with_quantization
+from .sources import fetch_weights, read_model, reading_config_of
 
 _META = (torch.float32, torch.device("meta"))
 
@@ -103,7 +104,7 @@ def _mtp_head(
     name, owner, weights = speculation.model or options.model, target.spec, target.folder
     if folder and is_assistant(settings := read_json(folder / "config.json")):
         with reading_config_of(name):
-            spec = describe_assistant(with_modelopt_settings(settings, folder), target.spec)
+            spec = describe_assistant(with_quantization(settings, folder), target.spec)
         return HeadSource(spec, _head_weights(options, speculation, folder))
     if folder and (name, speculation.revision or options.revision) != (options.model, options.revision):
         owner, weights = read_model(options, name, folder, {})[1], _head_weights(options, speculation, folder)
@@ -117,7 +118,7 @@ def _eagle_head(
     settings, weights = read_json(folder / "config.json"), _head_weights(options, speculation, folder)
     tensors = Checkpoint(weights, *_META).names if weights else ()
     with reading_config_of(str(speculation.model)):
-        settings = with_modelopt_settings(settings, folder)
+        settings = with_quantization(settings, folder)
         return HeadSource(
             (describe_eagle if method == "eagle" else describe_eagle3)(settings, tensors, target), weights
         )

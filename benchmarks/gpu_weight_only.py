@@ -20,6 +20,7 @@ from outrider.kernels.linear.matrix import stack_experts
 from outrider.kernels.linear.weight_only import gemm
 from outrider.kernels.linear.weight_only.few_rows import MAX_ROWS, FewRowsTiling, few_rows_triton
 from outrider.kernels.linear.weight_only.gemm import Tiling
+from outrider.kernels.linear.weight_only.gemv import GemvTiling, int4_gemv_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.linear.weight_only.matrix import Codes, WeightOnlyMatrix
 from outrider.kernels.moe import fused_moe_weight_only as experts
@@ -37,6 +38,7 @@ SCHEMES = {
     "mxfp4": Scheme("mxfp4", (1, 32)),
     "fp8": Scheme("fp8", (128, 128)),
 }
+GEMV_TILINGS = [GemvTiling(4, 4), GemvTiling(8, 4), GemvTiling(8, 2)]
 FEW_ROWS_TILINGS = [FewRowsTiling(16, 4, 2), FewRowsTiling(32, 4, 2)]
 # By rows.
 GEMM_TILINGS = {
@@ -68,6 +70,8 @@ def random_matrix(scheme: Scheme, outputs: int, inputs: int) -> WeightOnlyMatrix
 
 def dense_kernels(matrix: WeightOnlyMatrix, rows: int) -> Iterator[tuple[str, Callable[..., torch.Tensor]]]:
     yield "in use", lambda x, own, bias: WeightOnlyLinear(own, bias)(x)
+    if rows == 1 and matrix.format.encoding == "int4":
+        yield from ((f"gemv {tuple(each)}", partial(int4_gemv_triton, tiling=each)) for each in GEMV_TILINGS)
     if rows <= MAX_ROWS:
         yield from ((f"few rows {tuple(each)}", partial(few_rows_triton, tiling=each)) for each in FEW_ROWS_TILINGS)
     for tiling in GEMM_TILINGS.get(rows, ()):

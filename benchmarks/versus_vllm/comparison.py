@@ -6,7 +6,7 @@ import shlex
 import shutil
 import time
 from argparse import Namespace
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from http.client import HTTPException
 from importlib.metadata import version
@@ -87,7 +87,7 @@ class Comparison:
 
     def _start(self, group: list[str]) -> None:
         """A row's servers start while the next row's checkpoint is written."""
-        pool, starts = ThreadPoolExecutor(2 * len(group)), list[tuple[str, Future[bool]]]()
+        pool, starts = ThreadPoolExecutor(2 * len(group)), dict[Future[bool], str]()
         for row in group:
             try:
                 launch = prepare(ROWS[row], self._args)
@@ -101,11 +101,14 @@ class Comparison:
                         Server(name, launch.commands[name], {k: str(v) for k, v in caches.items()}, log)
                     )
                 loads = launch.workload.warm_up()
-                starts += [(row, pool.submit(self._warm_up, row, server, loads)) for server in pair.servers]
+                starts |= {pool.submit(self._warm_up, row, server, loads): row for server in pair.servers}
             except Exception as error:  # whatever it is, the other rows can still be measured
                 self._fail(row, "to launch", error)
                 self._stop(*self._pairs.keys() & {row})
-        self._stop(*{row for row, start in starts if not start.result()})
+        # The other server of a failed row could take minutes more.
+        for start in as_completed(starts):
+            if not start.result():
+                self._stop(*self._pairs.keys() & {starts[start]})
         pool.shutdown()
         if torch.cuda.is_available():
             self._say(f"{torch.cuda.mem_get_info()[0] / 2**30:.1f} GiB of the GPU's memory is left")
@@ -119,7 +122,8 @@ class Comparison:
                 start_s = self._elapsed_s - began_s
                 token_ids = [each for load in loads for reply in ask(server.endpoint, load) for each in reply.token_ids]
         except _FAILURES as error:
-            self._fail(row, "to start", error, server)
+            if row in self._pairs:
+                self._fail(row, "to start", error, server)
             return False
         with suppress(OSError, ValueError, KeyError):
             release = json.loads(get(f"{server.endpoint.url}/version"))["version"]

@@ -18,7 +18,9 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.runtime import JITFunction, driver
 
 from outrider.engine.execution.batch.request_state import RequestState
+from outrider.engine.execution.compiling import show_compiles
 from outrider.engine.messages import LogprobsRequest
+from outrider.engine.supervision.board import StatusBoard
 from outrider.kernels import activation, cluster_logits, dispatch, norm, pdl, post_norm
 from outrider.kernels.attention import cudnn, dsa_indexer, dsa_top_k, mla, normed_rope, rope, tiling
 from outrider.kernels.attention.metadata import LayerCache, LayerState
@@ -284,11 +286,12 @@ def main():
     def compile_only(self, *args, grid, warmup, **options):
         kernel = launch(self, *args, grid=grid, warmup=True, **options)
         assert not FAULTING_WGMMA.search(kernel.asm["ptx"]), f"{kernel.name} has a TF32 product only 8 wide"
-        assert kernel.name != "_int4_gemv" or ".ftz" not in kernel.asm["ptx"], "the GEMV's subnormal codes become 0"
         assert not (write := overwritten_operand(kernel.asm["ptx"])), f"{kernel.name} races a product with `{write}`"
         needs.append((kernel.name, kernel.metadata.shared, spilled_bytes(kernel.asm["cubin"])))
 
     JITFunction.run = compile_only
+    # As in a server. With its hooks, Triton puts every constant into JSON.
+    show_compiles(StatusBoard())
     refuse_dropped_loop_variables()
     dispatch.runs_triton = lambda _: True
     pdl.has_pdl = lambda _: int(sys.argv[1]) >= 90

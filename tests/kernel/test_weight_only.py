@@ -8,7 +8,7 @@ import torch
 from outrider.kernels import dispatch
 from outrider.kernels.linear.matrix import as_dtype, concat_outputs
 from outrider.kernels.linear.weight_only import gemm, many_rows
-from outrider.kernels.linear.weight_only.gemv import int4_gemv_triton
+from outrider.kernels.linear.weight_only.gemv import GemvTiling, int4_gemv_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.moe.epilogue import BiasedSwiGLU
 from outrider.kernels.moe.fused_moe import PackedExperts
@@ -79,9 +79,9 @@ def test_a_long_prefill_dequantizes_some_columns_at_a_time(name, has_bias, dtype
 
 @each_dtype
 @pytest.mark.parametrize("size", [1e-3, 1, 1e3])
-def test_a_gemv_takes_inputs_of_any_size(dtype, size):
+def test_a_gemv_loops_over_a_wide_row_of_any_size(dtype, size):
     codes, x = random_codes("int4-zero-points", 9, 2336), randn(1, 2336, dtype=dtype) * size
-    ours = int4_gemv_triton(x, codes.packed(dtype), None)
+    ours = int4_gemv_triton(x, codes.packed(dtype), None, GemvTiling(2, 1))
     assert_close(ours / size, product(x, codes, 0) / size)
 
 

@@ -16,8 +16,14 @@ _SIGNS = tl.constexpr(0x80008000)
 
 
 @triton.constexpr_function
+def is_multiple(size: int, step: int) -> bool:
+    """The interpreter has no `%` of an int by a constexpr."""
+    return size % step == 0
+
+
+@triton.constexpr_function
 def count_chunks(layout: KernelLayout) -> int:
-    return -(-int(layout.width) // CHUNK)
+    return -(-layout.width // CHUNK)
 
 
 @triton.constexpr_function
@@ -32,12 +38,12 @@ def words_in_chunk(layout: KernelLayout) -> int:
 
 @triton.constexpr_function
 def scale_words_in_chunk(layout: KernelLayout) -> int:
-    return CHUNK * int(layout.scale_bits) // int(layout.group_size) // 32
+    return CHUNK * layout.scale_bits // layout.group_size // 32
 
 
 @triton.constexpr_function
 def _scale_bit(place: int, layout: KernelLayout) -> int:
-    return place // int(layout.group_size) * int(layout.scale_bits)
+    return place // layout.group_size * layout.scale_bits
 
 
 @triton.constexpr_function
@@ -135,7 +141,7 @@ def load_scales(scales: tl.tensor, columns: tl.tensor, chunk: tl.tensor, LAYOUT:
     COUNT: tl.constexpr = scale_words_in_chunk(LAYOUT)
     loaded = ()
     for word in tl.static_range(COUNT):
-        own = tl.load(scales + columns + (chunk * COUNT + word) * LAYOUT.columns)
+        own = tl.load(scales + (chunk * COUNT + word) * LAYOUT.columns + columns)
         loaded += (own.to(tl.uint32, bitcast=True),)  # type: ignore[assignment]
     return loaded
 
@@ -148,31 +154,50 @@ def scale_at(scale_words: tl.tuple, INPUT: tl.constexpr, LAYOUT: tl.constexpr) -
 
 
 @triton.jit
+def raised_int4(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Pairs of a plane's codes, each added to the power of two at which a float's last bit is worth 1."""
+    return masked_onto(words >> 4 * PLANE, 0xF * _TWICE, _constant(_powers_of_two(DTYPE.fp_mantissa_width, DTYPE)))
+
+
+@triton.jit
+def unpaired(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.interleave(_low_half(pairs, DTYPE), _low_half(pairs >> 16, DTYPE))
+
+
+@triton.jit
 def scaled_plane(
     words: tl.tensor, bits: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
     """[outputs, words] to [outputs, 2 * words]: one plane of theirs. Its scale is in the low `bits`."""
     if LAYOUT.encoding == "int4":
-        # At this power of two a float's last bit is worth 1, so a code in its low bits is added to it.
         base = _constant(_powers_of_two(DTYPE.fp_mantissa_width, DTYPE))
         offsets = zero_points_in(bits, LAYOUT.scale_bits) * _TWICE | base | _SIGNS
-        codes = masked_onto(words >> 4 * PLANE, 0xF * _TWICE, base)
-        pairs = _times(
-            _fma(codes, _constant(_powers_of_two(0, DTYPE)), offsets, DTYPE), (bits & 0xFFFF) * _TWICE, DTYPE
-        )
+        codes = _fma(raised_int4(words, PLANE, DTYPE), _constant(_powers_of_two(0, DTYPE)), offsets, DTYPE)
+        weights = unpaired(_times(codes, (bits & 0xFFFF) * _TWICE, DTYPE), DTYPE)
     elif LAYOUT.encoding == "fp8":
-        pairs = _e4m3(words, PLANE)
+        values = unpaired(_e4m3(words, PLANE), tl.float16)
+        weights = (values.to(tl.float32) * bits.to(tl.float32, bitcast=True)).to(DTYPE)
     else:
         # bfloat16's wider bias shrinks the code and the scale alike, so the scale makes up for both.
         OFFSET: tl.constexpr = 2 * (DTYPE.exponent_bias - 15) << DTYPE.fp_mantissa_width
         scale = (bits & 0xFF) * (_TWICE << DTYPE.fp_mantissa_width - 3) + _constant(OFFSET * _TWICE)
-        pairs = _times(_e2m1(words, PLANE, DTYPE), scale, DTYPE)
-    if LAYOUT.encoding == "fp8":
-        values = tl.interleave(_low_half(pairs, tl.float16), _low_half(pairs >> 16, tl.float16))
-        weights = (values.to(tl.float32) * bits.to(tl.float32, bitcast=True)).to(DTYPE)
-    else:
-        weights = tl.interleave(_low_half(pairs, DTYPE), _low_half(pairs >> 16, DTYPE))
+        weights = unpaired(_times(_e2m1(words, PLANE, DTYPE), scale, DTYPE), DTYPE)
     return weights
+
+
+@triton.jit
+def as_operand(values: tl.tensor, WARPS: tl.constexpr, K_WIDTH: tl.constexpr = 4) -> tl.tensor:
+    """8 values for each thread, of each tile of 8 lines, to [warps, lines, 32 inputs in an order that operands share].
+
+    That is how Triton deals out a load and an operand, so no data moves. If it changes, the result is still right.
+    A thread gets `K_WIDTH` neighbouring inputs: 4 if the other operand was unpaired, and otherwise 2.
+    """
+    TILES: tl.constexpr = values.numel // WARPS // 256
+    return (
+        values.reshape(TILES, WARPS, 8, 4, 8 // K_WIDTH, K_WIDTH)
+        .permute(1, 0, 2, 4, 3, 5)
+        .reshape(WARPS, TILES * 8, 32)
+    )
 
 
 @triton.jit

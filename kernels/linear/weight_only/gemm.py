@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import pdl
 from .. import batch_invariant
 from ..batch_invariant import grouped_tile, invariant_matmul_torch, invariant_sum_triton
-from .chunks import count_chunks, count_planes, load_chunk, plane_of, side_by_side
+from .chunks import count_chunks, count_planes, is_multiple, load_chunk, plane_of, side_by_side
 from .matrix import CHUNK, WeightOnlyMatrix
 
 _CHUNK = tl.constexpr(CHUNK)
@@ -57,7 +57,7 @@ def _half_of(loaded: tl.tuple, HALF: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: 
 @triton.jit
 def _load_inputs(lines: tl.tensor, is_row: tl.tensor, first: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     dims = first + tl.arange(0, _CHUNK // 2)[:, None]
-    return tl.load(lines + dims, is_row & ((dims < LAYOUT.width) | (LAYOUT.width % _CHUNK == 0)), 0.0)
+    return tl.load(lines + dims, is_row & ((dims < LAYOUT.width) | is_multiple(LAYOUT.width, _CHUNK)), 0.0)
 
 
 @triton.jit

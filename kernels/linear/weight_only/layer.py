@@ -25,8 +25,8 @@ class WeightOnlyLinear(LinearLayer):
         tiling = gemm.choose_tiling(rows, matrix.shape[0])
         if self._is_invariant:
             return gemm.weight_only_matmul_triton(x, matrix, bias, tiling)
-        if rows == 1 and matrix.format.encoding == "int4" and matrix.width <= gemv.MAX_WIDTH:
-            return gemv.int4_gemv_triton(x, matrix, bias)
+        if rows == 1 and matrix.format.encoding == "int4":
+            return gemv.int4_gemv_triton(x, matrix, bias, gemv.choose_tiling(*matrix.shape))
         if rows <= few_rows.MAX_ROWS:
             return few_rows.few_rows_triton(x, matrix, bias, few_rows.choose_tiling(*matrix.shape))
         if rows >= many_rows.MIN_ROWS:

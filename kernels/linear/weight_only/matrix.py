@@ -7,11 +7,9 @@ is a run of the chunk's inputs. So a shift and a mask turn a word into two neigh
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -212,10 +210,9 @@ class WeightOnlyMatrix(QuantizedMatrix):
     def tensors(self) -> tuple[Tensor, ...]:
         return self.words, self.scales, *([] if self.output_scales is None else [self.output_scales])
 
-    @cached_property
+    @property
     def layout(self) -> KernelLayout:
-        # Wrapped one by one, so that a kernel can use each as it does a constexpr.
-        return KernelLayout._make(map(tl.constexpr, (*self.shape[-2:], *self.format)))
+        return KernelLayout(self.shape[-2], self.width, *self.format)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "WeightOnlyMatrix":
         return WeightOnlyMatrix(self.format, self.width, self.dtype, *tensors)

@@ -63,10 +63,17 @@ def _by_compressed_tensors(form, preset, name, weight, **changes):
     return BaseCompressor.get_value_from_registry(form).compress(state, scheme), meant, config.model_dump(mode="json")
 
 
-def _by_awq(name, weight):
+def _fitted_int4_scales(weight, group_size):
+    """Random zero points try every code, but clamp so many weights that a real model is lost."""
+    groups = weight.unflatten(1, (-1, group_size))
+    scales = ((groups.amax(2) - groups.amin(2)) / 15).half().float()
+    return scales, (-groups.amin(2) / scales).round().clamp(0, 15).long()
+
+
+def _by_awq(name, weight, choose_scales=partial(_int4_scales, is_symmetric=False)):  # noqa: B008
     from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
 
-    scales, zero_points = _int4_scales(weight, GROUP_SIZE, is_symmetric=False)
+    scales, zero_points = choose_scales(weight, GROUP_SIZE)
     layer = WQLinear_GEMM.from_linear(_as_linear(weight), 4, GROUP_SIZE, scales=scales.T, zeros=zero_points.T)
     meant = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, GROUP_SIZE).T
     settings = {"quant_method": "awq", "bits": 4, "group_size": GROUP_SIZE, "zero_point": True, "version": "gemm"}
@@ -118,6 +125,7 @@ WRITERS = {
     "nvfp4": partial(_by_compressed_tensors, "nvfp4-pack-quantized", "NVFP4"),
     "mxfp4": partial(_by_compressed_tensors, "mxfp4-pack-quantized", "MXFP4"),
     "awq": _by_awq,
+    "awq-fitted": partial(_by_awq, choose_scales=_fitted_int4_scales),
     "gptq": partial(_by_gptq, is_symmetric=True),
     "gptq-asymmetric": partial(_by_gptq, is_symmetric=False),
     "gptq-v2": partial(_by_gptq, is_symmetric=False, form="gptq_v2"),

@@ -119,7 +119,10 @@ def _int4_gemv(
 
 def choose_tiling(columns: int, width: int) -> GemvTiling:
     """Tuned on Hopper."""
-    return GemvTiling(8 if columns > 4096 else 4, min(4, triton.next_power_of_2(triton.cdiv(width, 8 * CHUNK))))
+    warps = min(8, triton.next_power_of_2(triton.cdiv(width, 8 * CHUNK)))
+    if columns > 4096:
+        return GemvTiling(8, min(2, warps))
+    return GemvTiling(8 if warps == 8 else 4, warps)
 
 
 def int4_gemv_triton(x: Tensor, matrix: WeightOnlyMatrix, bias: Tensor | None, tiling: GemvTiling) -> Tensor:

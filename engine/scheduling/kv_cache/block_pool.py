@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 
 
 class BlockPool:
@@ -25,28 +25,24 @@ class BlockPool:
         return self._by_hash.get(digest)
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        blocks = []
-        for digest in hashes:
-            if digest not in self._by_hash:
-                break
-            blocks.append(self._by_hash[digest])
-        return blocks
+        return list(map(self._by_hash.__getitem__, takewhile(self._by_hash.__contains__, hashes)))
 
     def with_linked(self, block: int) -> list[int]:
         return [block, *self._linked.get(block, ())]
 
     def count(self, blocks: Sequence[int]) -> int:
         """With those that are linked to them."""
-        return len(blocks) + (sum(len(self._linked.get(block, ())) for block in blocks) if self._linked else 0)
+        return len(blocks) + (sum(map(len, filter(None, map(self._linked.get, blocks)))) if self._linked else 0)
 
     def count_unreferenced(self, blocks: Iterable[int]) -> int:
         return self.count(list(filter(self._cached.__contains__, blocks)))
 
     def add_refs(self, blocks: Sequence[int]) -> None:
         self.num_available -= self.count_unreferenced(blocks)
+        cached, ref_counts = self._cached, self._ref_counts
         for block in blocks:
-            self._cached.pop(block, None)
-            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
+            cached.pop(block, None)
+            ref_counts[block] = ref_counts.get(block, 0) + 1
 
     def allocate(self, count: int, size: int = 1) -> list[int]:
         """`count` blocks, each linked to `size` - 1 more."""

@@ -69,7 +69,8 @@ def test_logprobs_match_transformers_with_the_same_rounding(tiny, tmp_path, name
     folder = calibrated(tiny, tmp_path, name) if name else tiny
     expected = reference_logprobs(tiny, SCALES if name else [(1, 1)] * 2)
     error = (logprobs(make_llm(folder, max_num_batched_tokens=23, **FP8)) - expected).abs().median()
-    assert error < 1e-4 and (logprobs(make_llm(folder)) - expected).abs().median() > 1e-3
+    # One key lies so close to a tie that a GPU rounds it the other way, which costs 4e-4. A wrong scale costs 1e-2.
+    assert error < 1e-3 and (logprobs(make_llm(folder)) - expected).abs().median() > 1e-3
 
 
 def test_long_chunks_read_it_too(tiny, tmp_path, monkeypatch):

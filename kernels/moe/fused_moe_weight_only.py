@@ -101,7 +101,7 @@ def grouped_gemm(
 ) -> Tensor:
     stack, is_gated = weights.up if is_first else weights.down, is_first and weights.is_gated
     assert isinstance(stack, WeightOnlyMatrix)
-    out = x.new_empty(routing.weights.numel(), stack.shape[1] // (1 + is_gated))
+    out, tiling = x.new_empty(routing.weights.numel(), stack.shape[1] // (1 + is_gated)), fitted(tiling, stack)
     grid = triton.cdiv(stack.shape[1], tiling.columns), expected_tiles(routing, num_experts, tiling.rows)
     _grouped_gemm_weight_only[grid](
         x,
@@ -119,7 +119,7 @@ def grouped_gemm(
         GATED=is_gated,
         BLOCK_PAIRS=tiling.rows,
         BLOCK_COLUMNS=tiling.columns,
-        STAGES=fitted(tiling, stack).stages,
+        STAGES=tiling.stages,
         LAYOUT=stack.layout,
         num_warps=tiling.warps,
         launch_pdl=pdl.has_pdl(out.device),

@@ -30,6 +30,7 @@ from outrider.kernels.inputs import head_rows
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs
 from outrider.kernels.linear import batch_invariant, few_rows, fp8_gemm, fp8_per_token, gemv
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
+from outrider.kernels.linear.weight_only.gemm import choose_tiling, weight_only_matmul_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.moe import expert_gemv, fused_moe, fused_moe_fp8, pair_sums, routing
 from outrider.kernels.moe.epilogue import BiasedSwiGLU
@@ -203,6 +204,9 @@ def launch_weight_only():
         matrix = random_codes(name, 256, 8192).packed(dtype)
         for rows in sizes:
             WeightOnlyLinear(matrix, randn(256, dtype=dtype))(randn(rows, 8192, dtype=dtype))
+        # The tilings of a wide matrix need the most shared memory.
+        for rows in (32, 1024) if name in ("int4", "fp8") else ():
+            weight_only_matmul_triton(randn(rows, 8192, dtype=dtype), matrix, None, choose_tiling(rows, 28672))
         experts = random_experts(name, 8, 512, 320, dtype)[0]
         for rows in {sizes[-1], *sizes[2::2]}:
             weight_only_experts_triton(experts, 8, randn(rows, 512, dtype=dtype), routed(randn(rows, 8), RULE))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernel.wgmma_hazards import overwritten_operand
+
 ROOT = Path(__file__).parents[2]
 SHARED_KIB = {80: 163, 90: 227, 100: 227}
 # A few kernels spill some hundred bytes. One that spills a whole tile moves more than its inputs.
@@ -31,3 +33,14 @@ def test_every_kernel_compiles_and_fits_on_the_chip(architecture, logits_dtype):
     assert {name for name, _, _ in needs} == set(re.findall(r"(?m)^ +(\w+)\[.+\]\(", sources))
     assert not [name for name, shared, _ in needs if shared > SHARED_KIB[architecture] * 1024]
     assert not [name for name, _, spilled in needs if spilled > MAX_SPILLED_BYTES]
+
+
+@pytest.mark.parametrize(("pending", "found"), [(0, None), (1, "and.b32 %r5, %r9, 15")])
+def test_a_register_that_a_product_still_reads_is_found(pending, found):
+    loop = f"""$L__BB0_1:
+        wgmma.wait_group.sync.aligned {pending};
+        and.b32 %r5, %r9, 15;
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {{%r1,%r2}}, {{%r5,%r6}}, %rd1, 1, 1, 1, 0;
+        wgmma.commit_group.sync.aligned;
+        @%p1 bra $L__BB0_1;"""
+    assert overwritten_operand(loop) == found

@@ -79,7 +79,7 @@ def _constant(BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def masked_onto(bits: tl.tensor, MASK: tl.constexpr, rest: tl.tensor) -> tl.tensor:
+def _masked_onto(bits: tl.tensor, MASK: tl.constexpr, rest: tl.tensor) -> tl.tensor:
     """`bits & MASK | rest` as one instruction, where the compiler takes two. The interpreter runs no PTX."""
     if tl.target_info.is_cuda():
         operands = [bits, _constant(MASK), rest]
@@ -118,7 +118,7 @@ def _e2m1(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tens
     if _sign_shift(PLANE) == SHIFT:
         pairs = moved & _constant(MAGNITUDES | _SIGNS)
     else:
-        pairs = masked_onto(moved, MAGNITUDES, words << _sign_shift(PLANE) & _SIGNS)
+        pairs = _masked_onto(moved, MAGNITUDES, words << _sign_shift(PLANE) & _SIGNS)
     return pairs
 
 
@@ -126,7 +126,7 @@ def _e2m1(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tens
 def _e4m3(words: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
     """As pairs of float16, without the FP8 type, which Ampere lacks. A product corrects the bias."""
     top = words << 8 * (1 - PLANE)
-    pairs = masked_onto(top >> 1, 0x3F80 * _TWICE, top & _SIGNS)
+    pairs = _masked_onto(top >> 1, 0x3F80 * _TWICE, top & _SIGNS)
     return _times(pairs, _constant(_powers_of_two(8, tl.float16)), tl.float16)
 
 
@@ -156,7 +156,7 @@ def scale_at(scale_words: tl.tuple, INPUT: tl.constexpr, LAYOUT: tl.constexpr) -
 @triton.jit
 def raised_int4(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Pairs of a plane's codes, each added to the power of two at which a float's last bit is worth 1."""
-    return masked_onto(words >> 4 * PLANE, 0xF * _TWICE, _constant(_powers_of_two(DTYPE.fp_mantissa_width, DTYPE)))
+    return _masked_onto(words >> 4 * PLANE, 0xF * _TWICE, _constant(_powers_of_two(DTYPE.fp_mantissa_width, DTYPE)))
 
 
 @triton.jit
@@ -193,11 +193,8 @@ def as_operand(values: tl.tensor, WARPS: tl.constexpr, K_WIDTH: tl.constexpr = 4
     A thread gets `K_WIDTH` neighbouring inputs: 4 if the other operand was unpaired, and otherwise 2.
     """
     TILES: tl.constexpr = values.numel // WARPS // 256
-    return (
-        values.reshape(TILES, WARPS, 8, 4, 8 // K_WIDTH, K_WIDTH)
-        .permute(1, 0, 2, 4, 3, 5)
-        .reshape(WARPS, TILES * 8, 32)
-    )
+    parts = values.reshape(TILES, WARPS, 8, 4, 8 // K_WIDTH, K_WIDTH)
+    return parts.permute(1, 0, 2, 4, 3, 5).reshape(WARPS, TILES * 8, 32)
 
 
 @triton.jit

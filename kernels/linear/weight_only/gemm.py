@@ -119,9 +119,12 @@ def _weight_only_matmul(
 
 
 def fitted(tiling: Tiling, matrix: WeightOnlyMatrix) -> Tiling:
-    """With no more stages than the GPU's shared memory holds."""
+    """With no more stages than the GPU's shared memory holds. The largest tile gives up rows first."""
     stage_bytes = 2 * tiling.rows * CHUNK + matrix.format.size_bytes(tiling.columns, CHUNK)
-    return tiling._replace(stages=min(tiling.stages, batch_invariant.shared_bytes(matrix.words.device) // stage_bytes))
+    stages = min(tiling.stages, batch_invariant.shared_bytes(matrix.words.device) // stage_bytes)
+    if stages < tiling.stages and tiling.rows > 128:
+        return fitted(tiling._replace(rows=128), matrix)
+    return tiling._replace(stages=stages)
 
 
 def choose_tiling(rows: int, columns: int) -> Tiling:

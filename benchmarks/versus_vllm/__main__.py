@@ -45,7 +45,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--max-num-seqs", type=int, default=256, help="below 256, vLLM captures fewer CUDA graphs than by default")
     add("--real-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a name on the Hub")
     add("--questions", help="Spec-Bench's question.jsonl, for the rows with real weights")
-    add("--keep-checkpoints", action="store_true", help="for the next run; all of them take about 95 GB")
+    add("--keep-checkpoints", action="store_true", help="for the next run; all of them take about 115 GB")
     add("--start-timeout", type=float, default=600, help="seconds for a server to start and warm up")
     add("--cell-timeout", type=float, default=60, help="seconds for one server's turn at a cell")
     add("--time-limit", type=float, default=math.inf, help="seconds after which no group or cell begins")

@@ -104,5 +104,6 @@ H200_GROUPS = [
     ["llama", "eagle3"],
     ["fp8", "qwen3-moe", "smollm2", "smollm2-ngram"],
     ["deepseek", "qwen3-next"],
-    ["int4", "fp8-cache", "gpt-oss"],
+    ["int4", "gpt-oss"],
+    ["fp8-cache"],
 ]

@@ -134,8 +134,10 @@ class ModelRunner:
             self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
 
     def _make_cache(self, num_blocks: int) -> None:
-        self._num_blocks, sizes = num_blocks, (num_blocks, self._config.options.block_size)
-        self._cache = new_cache(self._local_spec, *sizes, self._dtype, self._device, self.layout, self._scales)
+        self._num_blocks, block_size = num_blocks, self._config.options.block_size
+        self._cache = new_cache(
+            self._local_spec, num_blocks, block_size, self._dtype, self._device, self.layout, self._scales
+        )
         if self._head:
             self._head.allocate(num_blocks, self._cache)
 

@@ -59,9 +59,8 @@ def measure_times(
 ) -> MeasuredTimes:
     """`head_share` is the KV that the head reads, relative to the model."""
     context = min(_CONTEXT_TOKENS[config.device], source.max_len - 1)
-    tables = np.arange(runner.layout.num_tables * config.cache.blocks_for(context + 1)).reshape(
-        runner.layout.num_tables, -1
-    )
+    num_tables = runner.layout.num_tables
+    tables = np.arange(num_tables * config.cache.blocks_for(context + 1)).reshape(num_tables, -1)
     runner.allocate(tables.size, config.decode_graph_sizes)
     for pool, _ in runner.pools().values():
         pool.zero_()

@@ -175,7 +175,7 @@ def _activate(inner: Tensor, routing: Routing, num_experts: int, weights: Expert
         num_rows=len(routing.weights),
         EXPERTS=len(routing.counts),
         WIDTH=width,
-        GATED=width < inner.shape[1],
+        GATED=weights.is_gated,
         GELU=weights.uses_gelu,
         BLOCK_PAIRS=_ACTIVATION_PAIRS,
         num_warps=2,

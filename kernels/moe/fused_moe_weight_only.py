@@ -96,7 +96,7 @@ def choose_tiling(pairs_per_expert: float) -> Tiling:
     return next(each for limit, each in _TILINGS.items() if pairs_per_expert <= limit)
 
 
-def grouped_gemm(
+def _gemm(
     weights: ExpertWeights, num_experts: int, x: Tensor, routing: Routing, is_first: bool, tiling: Tiling
 ) -> Tensor:
     stack, is_gated = weights.up if is_first else weights.down, is_first and weights.is_gated
@@ -132,5 +132,5 @@ def weight_only_experts_triton(
 ) -> Tensor:
     """`num_experts` counts those of all ranks."""
     tiling = tiling or choose_tiling(routing.weights.numel() / num_experts)
-    inner = grouped_gemm(weights, num_experts, rows, routing, True, tiling)
-    return grouped_gemm(weights, num_experts, inner, routing, False, tiling).view(*routing.weights.shape, -1)
+    inner = _gemm(weights, num_experts, rows, routing, True, tiling)
+    return _gemm(weights, num_experts, inner, routing, False, tiling).view(*routing.weights.shape, -1)

@@ -79,7 +79,10 @@ class MemoryEstimate:
 
     def _load(self, source: ModelSource, shard: Shard, query_len: int) -> ModelMemory:
         sizes = size_model(self._config, source.spec, shard, query_len, self._keeps_fp8)
-        return ModelMemory(sizes, _working_bytes(self._config, source, shard) if self._config.device == "cuda" else 0)
+        if self._config.device != "cuda":
+            return ModelMemory(sizes, 0)
+        dequantized = _dequantized_bytes(self._config, source.spec, self._keeps_fp8)
+        return ModelMemory(sizes, _working_bytes(self._config, source, shard) + dequantized)
 
     def footprints(self) -> list[MemoryFootprint]:
         """Those on the fullest device. A GPU holds one rank and perhaps a draft model. A CPU holds them all."""
@@ -130,13 +133,13 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     )
     uses_cudnn = source is config.target and config.suits_cudnn
     context = _context_bytes(shard.local_spec(spec), source.max_len) if uses_cudnn else 0
-    return _OVERHEAD_BYTES + rope + by_request + kept + eager + graphs + context + _dequantized_bytes(config, spec)
+    return _OVERHEAD_BYTES + rope + by_request + kept + eager + graphs + context
 
 
-def _dequantized_bytes(config: EngineConfig, spec: ModelSpec) -> int:
-    """A long prefill's copy of a 4-bit matrix, at most."""
-    has_four_bits = spec.quantization is not None and spec.quantization.encodings != ["fp8"]
-    return many_rows.MAX_DEQUANTIZED_BYTES if has_four_bits and config.max_batch_rows >= many_rows.MIN_ROWS else 0
+def _dequantized_bytes(config: EngineConfig, spec: ModelSpec, keeps_fp8: bool) -> int:
+    """A long prefill's copy of a weight-only matrix, at most."""
+    is_weight_only = spec.quantization is not None and not (keeps_fp8 and spec.quantization.encodings == ["fp8"])
+    return many_rows.MAX_DEQUANTIZED_BYTES if is_weight_only and config.max_batch_rows >= many_rows.MIN_ROWS else 0
 
 
 def _context_bytes(held: ModelSpec, max_len: int) -> int:

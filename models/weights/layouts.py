@@ -191,6 +191,9 @@ class Int4Layout(Layout):
         return Codes("int4", codes, self._group_size, scales, zero_points)
 
 
+_SYMMETRIC_ZERO_WORDS = (0x88888888 - 2**32, 0x77777777)
+
+
 class _TransposedLayout(Layout):
     """What AWQ and GPTQ share: tensors are [inputs, outputs], and a word of zero points holds 8 outputs."""
 
@@ -211,7 +214,7 @@ class _TransposedLayout(Layout):
         words = tensors.get("qzeros")
         if self._has_zero_points or words is None:
             return words
-        if (words != words[0, 0]).any():
+        if not any((words == word).all() for word in _SYMMETRIC_ZERO_WORDS):
             raise self._not_symmetric()
         return None
 

@@ -327,6 +327,12 @@ def test_zero_points_are_not_dropped_if_the_config_denies_them(form, claim, writ
         make_llm(model, hf_overrides={"quantization_config": quantization_of(model) | claim})
 
 
+def test_one_zero_point_throughout_is_symmetric_only_in_the_middle(written, tmp_path):
+    model = shutil.copytree(written["llama", "gptq"][0], tmp_path / "copy")
+    with pytest.raises(StartupError, match="has zero points, but its config says that it is symmetric"):
+        make_llm(edit_weights(model, changed("qzeros", lambda old: torch.full_like(old, 0x33333333))))
+
+
 def test_symmetric_gptq_may_lack_zero_points_and_have_a_bias_of_zeros(written, tmp_path, monkeypatch):
     source, twin = written["llama", "gptq"]
     model = edit_weights(shutil.copytree(source, tmp_path / "copy"), without("qzeros"))

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,9 @@ from outrider.deploy.cli.launch import checked_launch
 from outrider.engine.config.options import Options, parse_options
 from outrider.engine.config.validation.problems import problems_in
 from outrider.engine.config.validation.suggestions import closest_name
+from outrider.engine.startup.memory_estimate import Hardware, MemoryEstimate
+from outrider.engine.startup.resolve import resolve
+from outrider.kernels.linear.weight_only.many_rows import MAX_DEQUANTIZED_BYTES
 from tests.support.engines import make_llm
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
@@ -165,3 +169,10 @@ def test_a_saved_states_staging_buffer_counts_only_if_states_are_saved(check):
     one, two = (state_gib(f"--max-num-seqs {count} --no-enable-prefix-caching") for count in (1, 2))
     assert two == pytest.approx(2 * one, abs=0.002)
     assert state_gib("--max-num-seqs 1") == pytest.approx(two, rel=0.15)
+
+
+def test_fp8_weights_need_room_for_a_dequantized_copy_only_without_fp8_gemms(tiny):
+    options = {"model": tiny, "quantization": "fp8", "dtype": "bfloat16", "max_num_batched_tokens": 4096}
+    config, hopper = replace(resolve(parse_options(options)), device="cuda"), Hardware.hopper(2**36)
+    with_gemms, without = (MemoryEstimate(config, each).rank for each in (hopper, hopper._replace(has_fp8_gemm=False)))
+    assert without.working_bytes - with_gemms.working_bytes == MAX_DEQUANTIZED_BYTES

@@ -108,7 +108,8 @@ class Model:
     async def reconfigure(self, user_config: Any, rank: Any) -> None:
         """Only with `rank` does Serve also call it when `user_config` is removed."""
         try:
-            self._tuning, self._is_tuning_refused = parse_tuning(user_config, self._config.options), False
+            self._tuning = parse_tuning(user_config, self._config.options, self._config.num_speculative_tokens)
+            self._is_tuning_refused = False
         except StartupError as error:
             # If this raised, Serve would stop a working replica over a typo.
             logger.error("The new user_config is refused, and the last good one stays: %r", str(error))

@@ -167,10 +167,10 @@ class StepHeader(Struct, array_like=True, frozen=True):
 
     step: int
     use_graph: bool
-    head_passes: int = 0  # the largest `next_drafts` of any entry
+    head_passes: int = 0  # as many as the head needs for the largest `next_drafts` of any entry
     # The rest is only for DP+EP.
     rows: int = 0  # the rows that each DP group dispatches, with padding
-    drafting_rows: int = 0  # the same for a draft pass
+    drafting_rows: int = 0  # the same for the requests of a draft pass
     busiest: BatchSizes | None = None  # of the DP group with the most requests, which sets the step's cost
     max_query_len: int = 0
     has_prefill: bool = False
@@ -294,6 +294,7 @@ class DraftLengths(Message, frozen=True):
 
     neural: DepthByRequest  # for the draft model or head
     lookup: DepthByRequest
+    cuts: bool = False  # steps should wait for the policy to cut the head's blocks, so `neural` is only a limit
 
 
 class PassTimes(Struct, array_like=True, frozen=True):
@@ -356,6 +357,14 @@ class StepResult(Message, frozen=True):
     predicted_indices: list[int] = []
 
 
+class Confidences(Message, frozen=True):
+    """Target to draft, after a step's result: the blocks that the head then drafted."""
+
+    request_indices: list[int]
+    token_ids: list[list[int]]
+    values: list[list[float]]  # for each place in a block: the head's own log-odds, or else the draft's gap
+
+
 class Commit(Message, frozen=True):
     """Verifier to scheduler: each entry's tokens that the stop rules kept, and the requests that finished."""
 
@@ -382,5 +391,6 @@ StepMessage = (
     | Drafts
     | GrammarMasks
     | StepResult
+    | Confidences
     | Commit
 )

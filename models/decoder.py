@@ -54,10 +54,10 @@ class Decoder:
             # Usually a second copy. One that differs wins over the config, as in vLLM and transformers.
             stored = load_vocab_shard(weights, _LM_HEAD, *shape)
             token_rows = token_rows if torch.equal(stored, token_rows) else stored
-        self._head = LMHead(self.parallel, token_rows, spec.vocab_size)
+        self.lm_head = LMHead(self.parallel, token_rows, spec.vocab_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self._head(scaled(hidden, self._spec.logits_scale)), self._spec.logits_soft_cap
+        logits, cap = self.lm_head(scaled(hidden, self._spec.logits_scale)), self._spec.logits_soft_cap
         return soft_cap(logits, cap) if cap else logits
 
     def __call__(

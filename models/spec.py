@@ -1,6 +1,6 @@
 """A model's shape as plain numbers, so that roles without a model need neither torch nor transformers."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from .errors import StartupError
@@ -267,47 +267,3 @@ class ModelSpec:
     def with_layers(self, *layers: Layer) -> "ModelSpec":
         """For a head, which has no recurrent state."""
         return replace(self, layers=layers, recurrent=None, full_kv=None)
-
-
-@dataclass(frozen=True)
-class EagleSpec:
-    first_block: str
-    vocab_size: int  # of its logits
-    has_embedding: bool  # otherwise it uses the target's; the same for `has_lm_head`
-    has_lm_head: bool
-    target_width: int = field(repr=False)  # of each state that it reads. A KV handshake has it from the target
-    has_fc_bias: bool = False
-    norm_before_residual: bool = False
-    norm_before_fc: bool = False
-    fc_norm: bool = False
-    norm_output: bool = False
-
-
-@dataclass(frozen=True)
-class AssistantSpec:
-    """Gemma 4's assistant. It has no cache, since its layers query the target's."""
-
-    target_width: int
-    target_layers: tuple[int, ...]  # for each of its layers, the attention layer of the target whose KV it reads
-    num_clusters: int = 0  # of its vocabulary; with none, every token gets a logit
-    kept_clusters: int = 0
-
-
-@dataclass(frozen=True)
-class HeadSpec:
-    implementation: str  # "module:class"
-    blocks: ModelSpec  # its attention layers; `max_positions` is where it stops drafting
-    num_stages: int = 1  # draft d comes from stage d mod this
-    aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs it reads; if none, the final state
-    eagle: EagleSpec | None = None
-    assistant: AssistantSpec | None = None
-
-    @property
-    def state_width(self) -> int:
-        """Of the state that a draft pass takes, and feeds back."""
-        return self.assistant.target_width if self.assistant else self.blocks.hidden_size
-
-    @property
-    def cached_blocks(self) -> ModelSpec:
-        """The layers for which it has a KV cache."""
-        return self.blocks.with_layers() if self.assistant else self.blocks

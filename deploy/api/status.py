@@ -134,7 +134,7 @@ class StatusApi:
     def _checked(self, fault: Fault, num_ranks: int) -> Fault:
         """Refuses a fault that could never fire, which would look like one that was survived."""
         config = self._config
-        num_passes = config.num_speculative_tokens if config.head else 0
+        num_passes = config.num_draft_passes(config.num_speculative_tokens)
         if fault.rank >= num_ranks:
             raise RequestError(f"rank: the last is {num_ranks - 1}.", "rank")
         if fault.phase == "draft" and fault.draft_pass > num_passes:

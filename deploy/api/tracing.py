@@ -56,7 +56,7 @@ def fingerprint(config: EngineConfig) -> str | None:
         config.device,
     ]
     settings += [config.sampling_defaults, config.thinking_markers, layout, options.load_format == "dummy"]
-    speculation = options.speculative_config
+    speculation = config.speculation if options.speculative_config else None
     # Under the other acceptance rules, the text depends on the drafter.
     if speculation and (speculation.uses_ratio_rule or speculation.synthetic_rates):
         settings += [speculation, config.commits.drafter]

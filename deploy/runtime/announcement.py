@@ -4,8 +4,9 @@ from ...engine.config.engine_config import EngineConfig
 
 
 def _describe_drafter(config: EngineConfig) -> str:
-    if not (speculation := config.options.speculative_config):
+    if not config.num_speculative_tokens:
         return "no drafter"
+    speculation = config.speculation
     has_own_files = speculation.model and (config.draft or config.head)
     source = f" {speculation.model!r}" if has_own_files else ""
     lookup = f" + {speculation.lookup}" if speculation.lookup else ""

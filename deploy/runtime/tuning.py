@@ -6,6 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from ray.serve.config import AutoscalingConfig
 
 from ...engine.config.options import Options
+from ...engine.config.speculation import MAX_SPECULATIVE_TOKENS
 from ...engine.config.validation.schema import OptionSchema
 from ...models.errors import StartupError
 from ..autoscaling import POLICY
@@ -18,9 +19,10 @@ class Tuning(OptionSchema):
     target_queued_tokens: PositiveInt = 16384
 
 
-def parse_tuning(user_config: Any, options: Options) -> Tuning:
+def parse_tuning(user_config: Any, options: Options, depth: int = MAX_SPECULATIVE_TOKENS) -> Tuning:
+    """`depth` is the engine's, for options that leave it to the drafter."""
     tuning = Tuning.parse({} if user_config is None else user_config, "user_config")
-    limit = options.speculative_config.num_speculative_tokens if options.speculative_config else 0
+    limit = (options.speculative_config.num_speculative_tokens or depth) if options.speculative_config else 0
     if (tuning.num_speculative_tokens or 0) > limit:
         raise StartupError(
             f"user_config num_speculative_tokens: the engine was built for at most {limit}. "

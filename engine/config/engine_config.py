@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from ...kernels.sampling.thinking import Markers
 from ...models.cache_layout import grouped_by_window, saved_state_slots
-from ...models.spec import HeadSpec, ModelSpec
+from ...models.heads.spec import HeadSpec
+from ...models.spec import ModelSpec
 from .cache import CacheConfig
 from .capture import CaptureSpec
 from .commits import Commits
@@ -62,6 +63,7 @@ class EngineConfig:
     thinking_markers: Markers | None = None
     draft_method: str = ""  # as given, or as the drafter's files show
     head: HeadSource | None = None
+    speculation_defaults: dict[str, Any] = field(default_factory=dict)  # the keys that the drafter's files settle
     profile: CompatibilityProfile | None = None  # with `kv_transfer_config`
     capture: CaptureSpec | None = None
     caches_prefixes: bool = True
@@ -110,12 +112,31 @@ class EngineConfig:
 
     @property
     def num_speculative_tokens(self) -> int:
-        speculation = self.options.speculative_config
-        return speculation.num_speculative_tokens if speculation else 0
+        return self.speculation.depth if self.options.speculative_config else 0
+
+    def num_draft_passes(self, depth: int) -> int:
+        """Of a head, in a step in which no request gets more drafts than `depth`."""
+        return self.head.spec.num_passes(depth) if self.head else 0
 
     @property
     def adapts_depth(self) -> bool:
         return self.num_speculative_tokens > 0 and self.speculation.enable_adaptive_verification
+
+    @property
+    def cuts_drafts(self) -> bool:
+        """Whether the policy may cut a block of drafts by its confidences. That would bias the ratio rule."""
+        if not (self.adapts_depth and self.head and self.head.spec.drafts_per_pass > 1) or self.pads_to_planned_rows:
+            return False
+        return not (self.speculation.uses_ratio_rule or self.speculation.synthetic_rates)
+
+    @property
+    def pads_to_planned_rows(self) -> bool:
+        """Under DP+EP the planned rows pick the CUDA graph, so using fewer of them saves nothing."""
+        return self.layout.is_dp_ep and bool(self.graph_sizes)
+
+    @property
+    def head_dtype(self) -> str:
+        return self.head.spec.dtype_beside(self.dtype) if self.head else self.dtype
 
     @property
     def lookup_method(self) -> str:
@@ -124,10 +145,10 @@ class EngineConfig:
             return self.speculation.lookup or ""
         return self.draft_method
 
-    @property
+    @cached_property
     def speculation(self) -> SpeculativeOptions:
         assert self.options.speculative_config is not None
-        return self.options.speculative_config
+        return self.options.speculative_config.model_copy(update=self.speculation_defaults)
 
     @property
     def transfer(self) -> TransferOptions:
@@ -145,8 +166,15 @@ class EngineConfig:
 
     @property
     def has_fp8_cache(self) -> bool:
-        """Only the target's can be. A drafter's is small, and has the model's dtype."""
+        """The target's. A drafter's cache does not follow it."""
         return self.options.kv_cache_dtype == "fp8"
+
+    @property
+    def has_fp8_head_cache(self) -> bool:
+        """Of the cache that a head reads."""
+        if not self.head:
+            return False
+        return self.speculation.kv_cache_dtype == "fp8" if self.head.spec.has_cache else self.has_fp8_cache
 
     @cached_property
     def cache(self) -> CacheConfig:
@@ -159,8 +187,9 @@ class EngineConfig:
         if spec.recurrent:
             item_bytes = 4 if self.dtype == "float32" else 2
             state_slots = saved_state_slots(held, item_bytes, 1 if self.has_fp8_cache else item_bytes)
-        num_recomputed = self.head.spec.num_stages if self.head and not self.head.spec.assistant else 0
-        step_slots = self.max_batch_rows + self.num_speculative_tokens
+        head, depth = self.head.spec if self.head else None, self.num_speculative_tokens
+        num_recomputed = head.num_recomputed if head else 0
+        step_slots = self.max_batch_rows + (head.lookahead(depth) if head else depth)
         return CacheConfig(layout, self.options.block_size, step_slots, state_slots, num_recomputed, has_transfers)
 
     @property

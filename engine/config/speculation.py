@@ -1,5 +1,6 @@
 """The schema of `speculative_config`."""
 
+from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -10,35 +11,39 @@ from .validation.schema import FieldError, OptionSchema
 
 MAX_SPECULATIVE_TOKENS = 64
 _LOOKUP_KEYS = {"ngram": "prompt_lookup_", "suffix": "suffix_decoding_"}
-BUILT_IN_METHODS = (*_LOOKUP_KEYS, "draft_model", "mtp", "eagle", "eagle3")
+BLOCK_METHODS = ("dflash", "dspark")
+BUILT_IN_METHODS = ("auto", *_LOOKUP_KEYS, "draft_model", "mtp", "eagle", "eagle3", *BLOCK_METHODS)
 _DEFAULT_LOOKUP = 5
-_DEFAULT_SUFFIX = 24
+DEFAULT_SUFFIX = 24
 
 
 class SpeculativeOptions(OptionSchema):
     UNSUPPORTED: ClassVar = {
         "draft_decode_context_parallel_size": (1,),
-        "kv_cache_dtype": ("auto",),
         "parallel_drafting": (False,),
-        **dict.fromkeys(("draft_lm_head_quantization", "draft_temperature_scale", "quantization", "subfolder"), ()),
+        **dict.fromkeys(("draft_lm_head_quantization", "quantization"), ()),
     }
 
     method: str = ""
     model: NameOrPath | None = None
     revision: str | None = None
-    num_speculative_tokens: int = Field(ge=1, le=MAX_SPECULATIVE_TOKENS)
+    subfolder: str | None = None
+    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_SPECULATIVE_TOKENS)
     num_speculative_tokens_per_batch_size: list[tuple[PositiveInt, PositiveInt, NonNegativeInt]] | None = None
     enable_adaptive_verification: bool = True
     max_model_len: PositiveInt | None = None
     lookup: Literal["ngram", "suffix"] | None = None
     prompt_lookup_min: PositiveInt | None = None
     prompt_lookup_max: PositiveInt | None = None
-    suffix_decoding_max_tree_depth: int = Field(default=_DEFAULT_SUFFIX, ge=1, le=256)
+    suffix_decoding_max_tree_depth: int = Field(default=DEFAULT_SUFFIX, ge=1, le=256)
     suffix_decoding_max_cached_requests: NonNegativeInt = 10_000
     suffix_decoding_max_spec_factor: PositiveFloat = 1.0
     suffix_decoding_min_token_prob: float = Field(default=0.1, ge=0, le=1)
     rejection_sample_method: Literal["coupled", "standard", "synthetic"] = "coupled"
     draft_sample_method: Literal["greedy", "probabilistic"] | None = None
+    draft_temperature_scale: float = Field(default=1.0, ge=0.01, le=100)
+    dspark_draft_topk: PositiveInt | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     synthetic_acceptance_length: float | None = None
     synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None
 
@@ -46,8 +51,17 @@ class SpeculativeOptions(OptionSchema):
     def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = super().normalize(given)
         if given.get("method") == "suffix" and given.get("num_speculative_tokens") is None:
-            given["num_speculative_tokens"] = _DEFAULT_SUFFIX
+            given["num_speculative_tokens"] = DEFAULT_SUFFIX
+        if given.get("kv_cache_dtype") == "fp8_e4m3":
+            given["kv_cache_dtype"] = "fp8"
         return given
+
+    @field_validator("subfolder")
+    @classmethod
+    def _inside_the_model(cls, subfolder: str) -> str:
+        if (path := PurePosixPath(subfolder)).is_absolute() or ".." in path.parts or not path.parts:
+            raise ValueError("must be a folder inside the model's, such as 'dspark'.")
+        return str(path)
 
     @field_validator("method")
     @classmethod
@@ -64,21 +78,27 @@ class SpeculativeOptions(OptionSchema):
         if self.model in ("ngram", "[ngram]") and self.method in ("", "ngram"):
             self.method, self.model = "ngram", None
         is_lookup = self.method in _LOOKUP_KEYS
-        for name in ("model", "revision", "max_model_len", "lookup") if is_lookup else ():
+        unused = ("model", "revision", "subfolder", *(("max_model_len", "lookup") if is_lookup else ()))
+        for name in unused if is_lookup or self.method == "auto" else ():
             if getattr(self, name) is not None:
                 raise FieldError(name, f"method {self.method!r} has no use for it. Remove it.")
         if is_lookup and self.draft_sample_method == "probabilistic":
             raise FieldError("draft_sample_method", f"method {self.method!r} draws nothing. Remove it.")
-        if self.model is None and self.method in ("", "draft_model", "eagle", "eagle3"):
-            raise FieldError("model", "name a draft model or head, or set method to 'ngram' or 'mtp'.")
+        if not (self.model or self.subfolder) and self.method in ("", "draft_model", "eagle", "eagle3", *BLOCK_METHODS):
+            raise FieldError("model", "name a draft model or head, or set method to 'auto', 'ngram' or 'mtp'.")
+        if self.num_speculative_tokens is None and self.method not in ("", "auto", *BLOCK_METHODS):
+            raise FieldError("num_speculative_tokens", f"method {self.method!r} needs it. Set it to the most drafts.")
+        if self.dspark_draft_topk and self.method not in ("", "dspark"):
+            raise FieldError("dspark_draft_topk", "has no use unless method is 'dspark'. Remove it.")
         if self.model is None and self.revision is not None:
             raise FieldError("revision", "belongs to a drafter's `model`. Remove it.")
         return self
 
     @model_validator(mode="after")
     def _check_lookup(self) -> Self:
+        in_use = (self.method, self.lookup or ("suffix" if self.method == "auto" else None))
         for lookup, prefix in _LOOKUP_KEYS.items():
-            for name, field in type(self).model_fields.items() if lookup not in (self.method, self.lookup) else ():
+            for name, field in type(self).model_fields.items() if lookup not in in_use else ():
                 if name.startswith(prefix) and getattr(self, name) != field.default:
                     raise FieldError(name, f"has no use unless method or lookup is {lookup!r}. Remove it.")
         if self.lookup_range[0] > self.lookup_range[1]:
@@ -103,11 +123,17 @@ class SpeculativeOptions(OptionSchema):
             end = last
         return self
 
+    @property
+    def depth(self) -> int:
+        """Only once the drafter's files have settled the default."""
+        assert self.num_speculative_tokens is not None
+        return self.num_speculative_tokens
+
     def depth_for(self, num_requests: int) -> int:
         """A row of the table applies until the next one starts."""
         rows = self.num_speculative_tokens_per_batch_size or ()
         depths = [depth for first, _, depth in rows if first <= max(1, num_requests)]
-        return min([self.num_speculative_tokens, *depths[-1:]])
+        return min([self.depth, *depths[-1:]])
 
     @model_validator(mode="after")
     def _check_synthetic(self) -> Self:
@@ -119,6 +145,8 @@ class SpeculativeOptions(OptionSchema):
                 "'synthetic' needs either synthetic_acceptance_length or synthetic_acceptance_rates, "
                 "and they need 'synthetic'.",
             )
+        if depth is None:
+            return self
         if length is not None and not 1 <= length <= depth + 1:
             raise FieldError("synthetic_acceptance_length", f"must be from 1 to {depth + 1}.")
         if rates is not None and (len(rates) != depth or rates != sorted(rates, reverse=True)):
@@ -145,4 +173,4 @@ class SpeculativeOptions(OptionSchema):
         length = self.synthetic_acceptance_length
         if length is None:
             return self.synthetic_acceptance_rates
-        return [min(1.0, max(0.0, length - 1 - position)) for position in range(self.num_speculative_tokens)]
+        return [min(1.0, max(0.0, length - 1 - position)) for position in range(self.depth)]

@@ -13,7 +13,18 @@ from typing import TYPE_CHECKING
 from ...kernels.sampling.limits import ON_DEVICE
 from ..config.engine_config import EngineConfig
 from ..config.parallel import SCHEDULER, TARGET
-from ..messages import DECODING, DepthByRequest, DraftLengths, Drafts, Message, PlanEntry, StepPlan, StepResult, Timings
+from ..messages import (
+    DECODING,
+    Confidences,
+    DepthByRequest,
+    DraftLengths,
+    Drafts,
+    Message,
+    PlanEntry,
+    StepPlan,
+    StepResult,
+    Timings,
+)
 from ..metrics import DraftMetrics
 from ..role import Epoch, MemoryFootprint, Role, RoleContext
 from .adaptive.planner import Planner, as_depths
@@ -73,7 +84,8 @@ class DraftRole(Role):
     def start(self, epoch: Epoch) -> None:
         super().start(epoch)
         self._plans: deque[StepPlan] = deque()
-        self._results: deque[StepResult] = deque()
+        self._results: deque[StepResult | Confidences] = deque()
+        self._unscored: _Step | None = None  # the last step, until the confidences of its new blocks have come
         self._current: _Step | None = None
         self._requests: dict[int, DraftRequest] = {}
         self._planner = Planner(self.config)
@@ -97,6 +109,8 @@ class DraftRole(Role):
         elif isinstance(message, StepResult):
             self._health.note(message)
             self._results.append(message)
+        elif isinstance(message, Confidences):
+            self._results.append(message)
         elif isinstance(message, Timings):
             self._planner.take_times(message.target, self._model.times if self._model else message.head)
         elif self._transfer:
@@ -107,13 +121,28 @@ class DraftRole(Role):
             self.board.count_tick()
             if self._transfer:
                 self._transfer.tick(self._num_ended)
-            if self._current is None and self._plans:
+            result = self._results[0] if self._results else None
+            if isinstance(result, Confidences):
+                self._take_confidences(result)
+                self._results.popleft()
+            elif self._current is None and self._plans and (result or not self._lacks_inputs(self._plans[0])):
                 self._current = self._begin(self._plans.popleft())
-            elif self._current is not None and self._results:
-                self._end(self._current, self._results.popleft())
+            elif self._current is not None and result:
+                self._end(self._current, result)
+                self._results.popleft()
                 self._current = None
             else:
                 return False
+
+    def _lacks_inputs(self, plan: StepPlan) -> bool:
+        return plan.awaits_drafts and self._unscored is not None and self._planner.cuts
+
+    def _take_confidences(self, message: Confidences) -> None:
+        assert self._unscored is not None
+        # The next plan may have given a request's index to another.
+        requests = {index: each for index, each in self._unscored.requests.items() if self._requests.get(index) is each}
+        self._planner.take_confidences(message, requests)
+        self._unscored = None
 
     def _begin(self, plan: StepPlan) -> _Step:
         for new_request in plan.new_requests:
@@ -165,7 +194,7 @@ class DraftRole(Role):
 
     def _draft(self, step: _Step) -> list[list[int]]:
         """For each request, a lookup's drafts if they are likelier, and otherwise the neural drafter's."""
-        counts = self._neural_counts(step)
+        counts = self._planner.cut(self._neural_counts(step))
         if step.looks_up:
             step.looked_up = self._lookup_drafts(step, counts)
         counts = {index: count for index, count in counts.items() if count and index not in step.looked_up}
@@ -215,6 +244,7 @@ class DraftRole(Role):
         requests = step.requests
         lookup_depth = self._planner.lookup_depth() if step.looks_up else 0
         neural, lookup = DepthByRequest(), DepthByRequest(lookup_depth)
+        self._planner.weigh_cuts(waits=lookup_depth > 0)
         if lookup_depth and not self._lookup:
             lookup = DepthByRequest(
                 0, {each.new_request.request_id: lookup_depth for each in requests.values() if each.prediction}
@@ -227,7 +257,8 @@ class DraftRole(Role):
             ]
             depths, step.to_catch_up = self._planner.neural_depths(requests, limits, list(map(self._lag, requests)))
             neural = as_depths(requests, depths)
-        if self._planner.adapts and (lengths := DraftLengths(self.epoch, neural, lookup)) != self._last_lengths:
+        lengths = DraftLengths(self.epoch, neural, lookup, self._planner.cuts)
+        if self._planner.adapts and lengths != self._last_lengths:
             self._last_lengths = lengths
             self.send(self.group_peer(SCHEDULER), lengths)
 
@@ -247,8 +278,10 @@ class DraftRole(Role):
             for index, count in gains.items():
                 self._lookup.learn(step.requests[index], count)
         self._planner.note_acceptance(step.plan, result, step.proposals, step.looked_up)
-        self._planner.note_time(step.plan, result, list(step.model_depths.values()), bool(catch_up_ends))
+        self._planner.note_time(step.plan, result, step.model_depths, bool(catch_up_ends))
         self._num_ended += 1
+        if self.config.cuts_drafts and any(entry.next_drafts for entry in step.plan.entries):
+            self._unscored = step
 
     def _catch_up_ends(self, step: _Step) -> dict[int, int]:
         """How far the draft model catches up now, by request. The work is bounded, and the smallest gaps go first."""

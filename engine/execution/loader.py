@@ -63,18 +63,21 @@ def load_model(
 
 def _head_share(config: EngineConfig, sizes: ModelSizes) -> float:
     """The KV that a head reads for each position of a long context, relative to the target."""
-    if not (config.head and config.head.spec.assistant):
-        return sizes.head_block_bytes / sizes.own_block_bytes
+    if not config.head:
+        return 0
+    head = config.head.spec
     own, theirs = (
-        sum(not each.window for each in spec.sublayers("attention"))
-        for spec in (config.head.spec.blocks, config.target.spec)
+        sum(not each.window for each in spec.sublayers("attention")) for spec in (head.blocks, config.target.spec)
     )
-    return own / theirs
+    if not head.has_cache:
+        return own / theirs
+    return sizes.head_block_bytes / sizes.own_block_bytes * own / max(1, len(head.blocks.sublayers("attention")))
 
 
 def _graph_pool_bytes(runner: ModelRunner, config: EngineConfig) -> int:
     """The memory that the CUDA graphs will share, measured on the largest ones."""
-    runner.allocate(1, sorted({*config.graph_sizes[-1:], *config.decode_graph_sizes[-1:]}))
+    drafting = [size for size in config.graph_sizes if config.head and size <= config.padded_size(config.max_requests)]
+    runner.allocate(1, sorted({*config.graph_sizes[-1:], *config.decode_graph_sizes[-1:], *drafting[-1:]}))
     with_graphs_bytes = torch.cuda.memory_reserved()
     runner.drop_graphs()
     torch.cuda.empty_cache()
@@ -132,5 +135,5 @@ def _warm_up(runner: ModelRunner, config: EngineConfig, query_len: int) -> None:
             for num_requests in (max_logit_rows // length, 1):
                 runner.launch([_dummy_input(runner, length, length)] * num_requests).sampled_ids()
     inputs = [_dummy_input(runner, 1, 1)._replace(next_drafts=1)] * config.max_requests
-    for run_pass in runner.draft_passes(inputs, config.num_speculative_tokens):
+    for run_pass in runner.draft_passes(inputs, config.num_draft_passes(config.num_speculative_tokens)):
         run_pass()

@@ -25,7 +25,6 @@ from ..config.engine_config import EngineConfig, ModelSource
 from ..messages import NewRequest, PlanEntry, StepHeader
 from ..startup.stages import Stage
 from ..transfer.protocol import DRAFTER, POOLS_BY_KV_SHAPE
-from .assistant_runner import AssistantRunner
 from .batch.attention import BackendFactory
 from .batch.aux_states import AuxStates
 from .batch.inputs import ROW_FIELDS, RUN_FIELDS, DeviceTable, RequestInput, stage_rows, stage_runs, upload
@@ -35,7 +34,7 @@ from .batch.sampled_rows import may_narrow, sampled_rows
 from .batch.shapes import PassShape, PassShapes, query_len_choices
 from .batch.two_shapes import attention_builder
 from .cuda_graphs import GraphSet
-from .head_runner import HeadRunner
+from .proposers.registry import PROPOSERS
 from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor, PendingLogprobs
 from .sampling.pending import PendingPass
 from .sampling.sampler import Sampler
@@ -127,8 +126,9 @@ class ModelRunner:
             self._logprobs = LogprobsProcessor(
                 self._sampler.state, config.options.logprobs_mode, config.options.max_logprobs
             )
-        runs_head = AssistantRunner if self._head_spec and self._head_spec.assistant else HeadRunner
-        self._head = runs_head(config, model, self.request_state, self._sampler) if config.head else None
+        self._proposer = None
+        if self._head_spec:
+            self._proposer = PROPOSERS[type(self._head_spec)](config, model, self.request_state, self._sampler)
         self._make_cache(1)
         if self._states and config.saves_states:
             self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
@@ -138,8 +138,8 @@ class ModelRunner:
         self._cache = new_cache(
             self._local_spec, num_blocks, block_size, self._dtype, self._device, self.layout, self._scales
         )
-        if self._head:
-            self._head.allocate(num_blocks, self._cache)
+        if self._proposer:
+            self._proposer.allocate(num_blocks, self._cache)
 
     def free_cache(self) -> None:
         """Keeps one block, for dummy batches."""
@@ -174,14 +174,14 @@ class ModelRunner:
         if size in self._config.decode_graph_sizes:
             self._run_table.upload(stage_runs([], size, {}))
             graphs.capture(("verify", size), partial(self._verify, size))
-        if self._head:
-            self._head.capture(graphs, self._rows_for_head(size))
+        if self._proposer:
+            self._proposer.capture(graphs, self._rows_for_head(size))
 
     def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
         """The KV cache tensors by their names in a transfer, each with the index of its first KV head in the model."""
         caches = [("" if self._is_target else DRAFTER, self._cache, self._spec)]
-        if self._head and self._head_spec and not self._head_spec.assistant:
-            caches.append((DRAFTER, self._head.cache, self._head_spec.blocks))
+        if self._proposer and self._head_spec and self._head_spec.has_cache:
+            caches.append((DRAFTER, self._proposer.cache, self._head_spec.blocks))
         return {
             owner + name: (tensor, self._parallel.shard.heads(own.num_kv_heads, 1).start)
             for owner, cache, spec in caches
@@ -217,7 +217,7 @@ class ModelRunner:
         pending = self.sample(forward_pass, {})
         self.extend(forward_pass)
         depth = min(self._config.num_speculative_tokens, max(request_input.next_drafts for request_input in inputs))
-        for run_pass in self.draft_passes(inputs, depth):
+        for run_pass in self.draft_passes(inputs, self._config.num_draft_passes(depth)):
             run_pass()
         return pending
 
@@ -275,15 +275,19 @@ class ModelRunner:
 
     def extend(self, forward_pass: ForwardPass) -> None:
         """Launches the draft head's extend pass, if there is a head."""
-        if self._head:
+        if self._proposer:
             inputs, header, num_rows, graphs = forward_pass
-            self._head.extend(inputs, header, self._rows_for_head(num_rows), graphs)
+            self._proposer.extend(inputs, header, self._rows_for_head(num_rows), graphs)
 
     def draft_passes(
-        self, inputs: Sequence[RequestInput], depth: int, common_rows: int = 0
+        self, inputs: Sequence[RequestInput], count: int, common_rows: int = 0
     ) -> list[Callable[[], None]]:
         """The head's draft passes, for the caller to launch in order."""
-        return self._head.draft_passes(inputs, depth, common_rows, self._graphs) if self._head else []
+        return self._proposer.draft_passes(inputs, count, common_rows, self._graphs) if self._proposer else []
+
+    @property
+    def confidences(self) -> torch.Tensor | None:
+        return self._proposer.confidences if self._proposer else None
 
     def _rows(self, num_rows: int) -> tuple[PlannedRows, ModelInputs]:
         planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])
@@ -334,7 +338,7 @@ class ModelRunner:
         request_indices = self._row_table.fields(self._config.max_batch_rows)[0]
         logits = self._model.logits(self._hidden.index_select(0, runs.rows))
         sampled = self._sampled[:num_logits]
-        draft_logits = self._head.draft_logits if self._head else None
+        draft_logits = self._proposer.drafts.logits if self._proposer else None
         state = self._sampler.verify(
             logits, runs, mask_indices, request_indices, self._model_inputs, sampled, draft_logits
         )

@@ -33,7 +33,8 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
     weights, head_block = weight_bytes(spec, dtype, torch.device(config.device), shard, keeps_fp8), 0
     if config.head:
         weights += head_bytes(config.head.spec, dtype, shard, keeps_fp8, torch.device(config.device))
-        head_block = cache_bytes(shard.local_spec(config.head.spec.cached_blocks), block_size, dtype)
+        cached_as = torch.uint8 if config.has_fp8_head_cache else dtype
+        head_block = cache_bytes(shard.local_spec(config.head.spec.cached_blocks), block_size, cached_as)
     if spec is config.target.spec:
         own_block = cache_bytes(held, block_size, torch.uint8 if config.has_fp8_cache else dtype, config.cache.layout)
     else:

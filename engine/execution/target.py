@@ -44,6 +44,7 @@ from .collectives.communicator import create_rendezvous_store
 from .collectives.process_groups import ProcessGroups
 from .loader import load_model
 from .model_runner import ForwardPass
+from .proposers.confidences import PendingConfidences
 from .sampling.pending import HostCopy, PendingPass
 from .wait_budget import SilenceTimer, WaitBudget
 
@@ -79,8 +80,7 @@ class TargetRank(Role):
         self._groups: ProcessGroups | None = None
         self._transfer: TransferWorker | None = None
         self.recorder: Recorder | None = None
-        speculation = config.options.speculative_config
-        self._synthetic_rates = speculation.synthetic_rates if speculation else None
+        self._synthetic_rates = config.speculation.synthetic_rates if config.num_speculative_tokens else None
         if config.layout.is_dp_ep:
             self.idle_tick_s = 0.02
 
@@ -114,7 +114,7 @@ class TargetRank(Role):
         # A step is queued, then has its forward pass launched, then its sampling, and is then reported.
         self._plans: deque[StepPlan] = deque()
         self._begun: _BegunStep | None = None
-        self._launched: deque[_LaunchedStep] = deque()
+        self._launched: deque[_LaunchedStep | PendingConfidences] = deque()
         self._num_forwards = self._num_samplings = 0  # launched
         # By step.
         self._proposed: dict[int, Drafts] = {}  # from the draft role, for a step that is yet to run
@@ -221,27 +221,37 @@ class TargetRank(Role):
             for planned, (count, *tokens) in zip(drafts, on_device, strict=True):
                 made.append(tokens[: min(count, len(planned))] if ON_DEVICE in planned else planned)
             self._record_drafts(plan, made)
-        while self._launched and self._launched[0].step in self._drafts and self._launched[0].pending.is_ready():
-            step, pending, snapshot = self._launched.popleft()
-            sampled_ids, num_drafts = pending.sampled_ids(), list(map(len, self._drafts.pop(step)))
-            # The draft role first, and without logprobs, since the next step waits for it.
-            if self._has_draft_role:
-                self.send(
-                    self.group_peer(DRAFT), StepResult(self.epoch, step, sampled_ids, num_drafts, time_s=self.clock())
-                )
-            result = StepResult(
-                epoch=self.epoch,
-                step=step,
-                sampled_ids=sampled_ids,
-                num_drafts=num_drafts,
-                logprobs=pending.logprobs(sampled_ids),
-                prompt_logprobs=pending.prompt_logprobs(),
-                is_out_of_step=self._trace.saw_mismatch,
-                predicted_indices=self._predicted_indices.pop(step, []),
+        while self._launched and self._is_ready(self._launched[0]):
+            if isinstance(launched := self._launched.popleft(), _LaunchedStep):
+                self._send_result(*launched)
+            else:
+                self.send(self.group_peer(DRAFT), launched.read())
+
+    def _is_ready(self, launched: _LaunchedStep | PendingConfidences) -> bool:
+        if isinstance(launched, _LaunchedStep):
+            return launched.step in self._drafts and launched.pending.is_ready()
+        return launched.is_ready()
+
+    def _send_result(self, step: int, pending: PendingPass, snapshot: Snapshot | None) -> None:
+        sampled_ids, num_drafts = pending.sampled_ids(), list(map(len, self._drafts.pop(step)))
+        # The draft role first, and without logprobs, since the next step waits for it.
+        if self._has_draft_role:
+            self.send(
+                self.group_peer(DRAFT), StepResult(self.epoch, step, sampled_ids, num_drafts, time_s=self.clock())
             )
-            self.send(self.group_peer(VERIFIER), result)
-            if self.recorder and snapshot:
-                self.recorder.keep(snapshot, sampled_ids)
+        result = StepResult(
+            epoch=self.epoch,
+            step=step,
+            sampled_ids=sampled_ids,
+            num_drafts=num_drafts,
+            logprobs=pending.logprobs(sampled_ids),
+            prompt_logprobs=pending.prompt_logprobs(),
+            is_out_of_step=self._trace.saw_mismatch,
+            predicted_indices=self._predicted_indices.pop(step, []),
+        )
+        self.send(self.group_peer(VERIFIER), result)
+        if self.recorder and snapshot:
+            self.recorder.keep(snapshot, sampled_ids)
 
     def _record_drafts(self, plan: StepPlan, drafts: list[list[int]]) -> None:
         self._drafts[plan.header.step] = drafts
@@ -301,6 +311,9 @@ class TargetRank(Role):
                 if not self.faults.skips(header.step, number, partial(self._prompts, plan)):
                     self._enter(plan, Phase.DRAFT, number)
                     run_pass()
+            confidences = self._runner.confidences
+            if confidences is not None and self._has_draft_role and any(each.next_drafts for each in plan.entries):
+                self._launched.append(PendingConfidences(plan, self._runner.request_state.progress.drafts, confidences))
         self._enter(plan, Phase.ENDED)
 
     def _enter(self, plan: StepPlan, phase: Phase, draft_pass: int = 0) -> None:

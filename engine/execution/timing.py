@@ -29,26 +29,26 @@ def _mark(on_gpu: bool) -> Any:
     return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
 
 
-def _run_step(runner: ModelRunner, inputs: list[RequestInput], on_gpu: bool) -> tuple[Any, Any, Any]:
+def _run_step(runner: ModelRunner, config: EngineConfig, inputs: list[RequestInput]) -> tuple[Any, Any, Any]:
     """Returns marks of its start, the end of the model's pass, and the end of the head's passes."""
-    began = _mark(on_gpu)
+    began = _mark(on_gpu := config.device == "cuda")
     forward_pass = runner.forward(inputs)
     runner.sample(forward_pass, {})
     # Every step has this pass, with or without drafts.
     runner.extend(forward_pass)
     verified = _mark(on_gpu)
-    for run_pass in runner.draft_passes(inputs, inputs[0].next_drafts):
+    for run_pass in runner.draft_passes(inputs, config.num_draft_passes(inputs[0].next_drafts)):
         run_pass()
     return began, verified, _mark(on_gpu)
 
 
-def _time_steps(runner: ModelRunner, steps: list[list[RequestInput]], on_gpu: bool, repeats: int) -> np.ndarray:
+def _time_steps(runner: ModelRunner, config: EngineConfig, steps: list[list[RequestInput]], repeats: int) -> np.ndarray:
     """[steps, 2]: the fastest times of the model's pass, and of the head's passes.
 
     The steps take turns, so that a spell of other work on the device spoils one repeat of each, and not all of one.
     """
-    marks = [_run_step(runner, inputs, on_gpu) for _ in range(repeats) for inputs in steps]
-    if on_gpu:
+    marks = [_run_step(runner, config, inputs) for _ in range(repeats) for inputs in steps]
+    if on_gpu := config.device == "cuda":
         torch.cuda.synchronize()
     spans_s = [[a.elapsed_time(b) / 1000 if on_gpu else b - a for a, b in pairwise(each)] for each in marks]
     return np.reshape(spans_s, (repeats, len(steps), 2)).min(0)
@@ -75,8 +75,7 @@ def measure_times(
         runs = [tokens[first : first + query_len] for first in range(0, size, query_len)][: config.max_requests]
         runs[-1] += tokens[sum(map(len, runs)) :]
         steps.append([RequestInput(padding, 0, run, len(run), next_drafts=depth) for run in runs])
-    on_gpu = config.device == "cuda"
-    model_s, drafts_s = _time_steps(runner, steps, on_gpu, _REPEATS).T
+    model_s, drafts_s = _time_steps(runner, config, steps, _REPEATS).T
 
     # A fully cached request reads its context and writes no KV.
     new_request = NewRequest(
@@ -94,7 +93,10 @@ def measure_times(
     )
     runner.apply([new_request], [entry])
     pair = [steps[0], [RequestInput(0, context, [0], 1, next_drafts=depth)]]
-    near_s, far_s = _time_steps(runner, pair, on_gpu, _CONTEXT_REPEATS[config.device])[:, 0].tolist()
+    near_s, far_s = _time_steps(runner, config, pair, _CONTEXT_REPEATS[config.device])[:, 0].tolist()
     context_s = max(0.0, far_s - near_s) / context
-    head = PassTimes([-(-size // query_len) for size in sizes], (drafts_s / depth).tolist(), context_s * head_share)
-    return MeasuredTimes(PassTimes(list(sizes), model_s.tolist(), context_s), head if config.head else None)
+    model = PassTimes(list(sizes), model_s.tolist(), context_s)
+    if not config.head:
+        return MeasuredTimes(model, None)
+    passes_s = drafts_s / config.num_draft_passes(depth)
+    return MeasuredTimes(model, PassTimes(list(map(len, steps)), passes_s.tolist(), context_s * head_share))

@@ -33,14 +33,15 @@ class DepthController:
         depth = 0 if config.adapts_depth else config.num_speculative_tokens
         self._neural = DepthByRequest(depth if config.head or config.draft else 0)
         self._lookup = DepthByRequest(depth if config.lookup_method else 0)
+        self._cuts = False
 
     def take_recommendation(self, lengths: DraftLengths) -> None:
         if self.has_draft_role:
-            self._neural, self._lookup = lengths.neural, lengths.lookup
+            self._neural, self._lookup, self._cuts = lengths.neural, lengths.lookup, lengths.cuts
 
     def lose_draft_role(self) -> None:
         """A head runs on the target's ranks, so it goes on at its last depth."""
-        self.has_draft_role, self._lookup = False, DepthByRequest()
+        self.has_draft_role, self._lookup, self._cuts = False, DepthByRequest(), False
         if not self._config.head:
             self._neural = DepthByRequest()
 
@@ -61,7 +62,8 @@ class DepthController:
         lookup = min(limit, self._lookup.of(request.request_id))
         if request.prediction and self.has_draft_role and not self._config.adapts_depth:
             lookup = limit
-        return StepDepth(max(neural, lookup), neural, awaits_drafts=lookup > 0 or (neural > 0 and not has_head))
+        awaits_drafts = lookup > 0 or (neural > 0 and (self._cuts or not has_head))
+        return StepDepth(max(neural, lookup), neural, awaits_drafts)
 
     def for_head(self, sequence: Sequence, is_prefill: bool = False) -> int:
         """The drafts that a head makes at the end of this step, for the next."""
@@ -75,9 +77,10 @@ class DepthController:
         if is_prefill:
             # The depth may have risen since the prompt got its blocks.
             num_slots = sequence.allocation.groups[0].end * self._config.options.block_size
-            depth = min(depth, num_slots - sequence.prefill_end)
+            while depth > 0 and sequence.slots_after_step(head.spec.lookahead(depth)) > num_slots:
+                depth -= 1
         return max(0, depth)
 
     def lookahead(self, sequence: Sequence) -> int:
-        """The KV slots that a head needs beyond the target's. It writes one even when it does not draft."""
-        return max(1, self.for_head(sequence)) if self._config.head else 0
+        """The KV slots that a head needs beyond the target's."""
+        return self._config.head.spec.lookahead(self.for_head(sequence)) if self._config.head else 0

@@ -34,7 +34,7 @@ class PlanSender:
         sizes = BatchSizes(
             rows=sum(query_len),
             max_query_len=max(query_len),
-            head_passes=max(next_drafts),
+            head_passes=self._config.num_draft_passes(max(next_drafts)),
             drafting_rows=sum(count > 0 for count in next_drafts),
             num_requests=len(entries),
             decode_rows=sum(1 + entry.max_drafts for entry in entries if entry.start == DECODING),

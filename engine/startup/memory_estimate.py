@@ -121,7 +121,7 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     spec, head, size = source.spec, config.head, getattr(torch, config.dtype).itemsize
     rope_width = spec.by_kv_shape()[-1].head_dim + (spec.head_dim if spec.sliding_rope else 0)
     # An assistant uses the target's tables.
-    rope_width += head.spec.blocks.head_dim if head and not head.spec.assistant else 0
+    rope_width += head.spec.blocks.head_dim if head and head.spec.has_cache else 0
     rope = 4 * source.max_len * rope_width
     table_entries = len(config.cache.layout.views) * config.cache.blocks_for(config.max_model_len)
     by_request = 4 * (config.max_requests + 1) * (table_entries + spec.vocab_size)

@@ -51,13 +51,17 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     on_gpu, capture = hardware.device == "cuda", None
     spec, dtype = _with_quantization(options, spec, problems), _choose_dtype(options, model_config, spec, on_gpu)
     target = ModelSource(spec, None, _max_len(options, spec, problems))
-    if options.kv_cache_dtype == "fp8" and not hardware.has_fp8_cache:
+    if (
+        "fp8" in (options.kv_cache_dtype, getattr(options.speculative_config, "kv_cache_dtype", None))
+        and not hardware.has_fp8_cache
+    ):
         problems.add("kv_cache_dtype 'fp8' needs a GPU of compute capability 8.9 or later. Remove it.")
     if requested := options.save_hidden_states_config:
         with problems.recording():
             capture = describe_capture(requested, options.model, dtype, spec.hidden_size, len(spec.layers))
     can_shard = _check_layout(options, spec, problems)
-    drafter = ResolvedDrafter()
+    # If the drafter has a problem, the memory is estimated without it.
+    drafter = ResolvedDrafter(defaults={"num_speculative_tokens": _given_depth(options)})
     with problems.recording():
         drafter = _outline_drafter(options, target, can_shard)
     for source, owner in ((target, "the model's"), (drafter.draft, "the draft model's")):
@@ -87,9 +91,14 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
         tokenizer_json="",
         draft_method=drafter.method,
         head=drafter.head,
+        speculation_defaults=drafter.defaults,
         capture=capture,
     )
     return config.with_default_num_seqs(_fitting_num_seqs(config, hardware))
+
+
+def _given_depth(options: Options) -> int:
+    return (options.speculative_config and options.speculative_config.num_speculative_tokens) or 1
 
 
 def _fitting_num_seqs(config: EngineConfig, hardware: Hardware) -> int:
@@ -163,9 +172,9 @@ def _check_layout(options: Options, spec: ModelSpec, problems: Problems) -> bool
 def _outline_drafter(options: Options, target: ModelSource, checks_sharding: bool) -> ResolvedDrafter:
     drafter = resolve_drafter(options.model_copy(update={"load_format": "dummy"}), target, None)
     # An MTP head would only repeat the target's problem.
-    if (head := drafter.head) and (checks_sharding or head.spec.eagle):
-        vocab_size = head.spec.eagle.vocab_size if head.spec.eagle else None
-        check_sharding(head.spec.blocks, options.layout.shard(ActorId(TARGET)), "the draft head's", vocab_size)
+    if (head := drafter.head) and (checks_sharding or drafter.method != "mtp"):
+        shard = options.layout.shard(ActorId(TARGET))
+        check_sharding(head.spec.blocks, shard, "the draft head's", head.spec.vocab_size)
     return drafter
 
 

@@ -3,6 +3,7 @@
 Whatever can fail before a weight is read fails here.
 """
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +20,15 @@ from ..text.prompts import PromptEncoder
 from ..text.reasoning import find_markers, keep_markers_in_text
 from ..text.vocabulary import describe_within
 from ..transfer.profiles import make_profile
-from .drafters import resolve_drafter
+from .drafters import has_own_head, resolve_drafter
 from .generation_config import read_generation_defaults
 from .hub import fetch_description, find_commits
 from .memory_estimate import Hardware
 from .outline import outline, with_fitting_length
 from .preflight import check_without_model
 from .sources import fetch_weights
+
+logger = logging.getLogger(__name__)
 
 
 def resolve(options: Options, commits: Commits | None = None) -> EngineConfig:
@@ -62,11 +65,17 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
     if config.has_fp8_cache:
         target = replace(target, cache_scales=read_cache_scales(spec, target.folder))
     drafter = resolve_drafter(options, target, tokenizer)
+    if not options.speculative_config and target.folder and has_own_head(target):
+        logger.info(
+            '%s has an MTP head, but speculation is off. Set speculative_config to {"method": "auto"}.', options.model
+        )
     return replace(
         config,
         target=target,
         draft=drafter.draft,
         head=drafter.head,
+        draft_method=drafter.method,
+        speculation_defaults=drafter.defaults,
         eos_token_ids=config.eos_token_ids
         | ({tokenizer.eos_token_id, *(harmony.stop_ids if harmony else ())} - {None}),
         tokenizer_json=keep_markers_in_text(described, markers, tool_markers),

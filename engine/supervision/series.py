@@ -75,7 +75,7 @@ def info_series(config: EngineConfig) -> Metric:
         "data_parallel_size": layout.dp_size,
         "expert_parallel": str(layout.uses_ep).lower(),
         "drafter": config.draft_method or "none",
-        "draft_passes": config.num_speculative_tokens if config.head else 0,
+        "draft_passes": config.num_draft_passes(config.num_speculative_tokens),
         "acceptance_rule": rule,
     }
     family = GaugeMetricFamily("outrider:engine_info", "Always 1. Its labels describe the engine.", labels=list(facts))

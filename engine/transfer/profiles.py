@@ -52,7 +52,7 @@ def _sample_weights(spec: ModelSpec, folder: Path | None, shapes: Mapping[str, t
 
 
 def _drafter_of(config: EngineConfig) -> str:
-    if config.head and not config.head.spec.assistant:
+    if config.head and config.head.spec.has_cache:
         spec, folder = config.head
         parts = [
             _shape_of(spec.blocks),
@@ -65,6 +65,8 @@ def _drafter_of(config: EngineConfig) -> str:
         parts = [_shape_of(model), _sample_weights(model, config.draft.folder, weight_shapes(model))]
     else:
         return "one without a cache, or none"
+    if config.has_fp8_head_cache:
+        parts.append("fp8")
     return f"{config.draft_method} {_short(repr([*parts, config.speculation.max_model_len]))}"
 
 

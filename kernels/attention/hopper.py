@@ -50,6 +50,7 @@ def _attention_on_hopper(
     splits: gl.tensor,
     counts: gl.tensor,
     positions: gl.tensor,
+    window_ends: gl.tensor,
     block_table: gl.tensor,
     sinks: gl.tensor,
     SCALE_LOG2: gl.constexpr,
@@ -84,13 +85,15 @@ def _attention_on_hopper(
     table, cached_head = block_table + request_index.to(gl.int64) * TABLE_WIDTH, kv_head % CACHED_HEADS
     stride, lowest, earliest = num_splits * SEGMENT, split * SEGMENT, FIRST
     if WINDOW is not None:
-        earliest = gl.maximum(first - WINDOW + 1, FIRST)
-        lowest += gl.maximum(first - WINDOW + 1, 0) // SEGMENT * SEGMENT
+        first_window_end = first if window_ends is None else gl.load(window_ends + start)
+        earliest = gl.maximum(first_window_end - WINDOW + 1, FIRST)
+        lowest += gl.maximum(first_window_end - WINDOW + 1, 0) // SEGMENT * SEGMENT
     ahead = lowest + gl.arange(0, SEGMENT, COPIES)
     slots = _find_slots(table, ahead, earliest, last, BLOCK_SIZE)
     # The M axis is (row, head in the GQA group).
     offsets = gl.minimum(gl.arange(0, _BLOCK_M, gl.SliceLayout(1, SCORES)) // GROUP, length - 1)
     position = gl.load(positions + start + offsets)
+    window_end = position if window_ends is None else gl.load(window_ends + start + offsets)
     pdl.wait()
 
     copied = gl.arange(0, _BLOCK_M, COPIES)
@@ -135,7 +138,7 @@ def _attention_on_hopper(
         begin = lowest + own * stride
         if (begin + SEGMENT > first + 1) | (begin < gl.maximum(FIRST, last + 1 - reach)):
             seen = begin + gl.arange(0, SEGMENT, gl.SliceLayout(0, SCORES))[None, :]
-            visible = (seen >= FIRST) & (seen <= position[:, None]) & (seen > position[:, None] - reach)
+            visible = (seen >= FIRST) & (seen <= position[:, None]) & (seen > window_end[:, None] - reach)
             scores = gl.where(visible, scores, float("-inf"))
         new_max = gl.maximum(row_max, gl.max(scores, 1) * SCALE_LOG2)
         weights, decay = gl.exp2(scores * SCALE_LOG2 - new_max[:, None]), gl.exp2(row_max - new_max)

@@ -78,7 +78,13 @@ class AttentionMetadata:
     selected: "AttentionMetadata | None" = None  # the last DSA indexer's top-k, which later layers may reuse
     other_tables: Tensor | None = None  # [tables - 1, requests, blocks], for layers of other cache groups
     writes_kv: bool = True  # otherwise no layer needs a slot mapping
+    last_visible: Tensor | None = None  # [rows], for a block drafter: in place of `positions` in the causal mask
+    window_ends: Tensor | None = None  # [rows], for a block drafter: where a row's window ends, if not there
     _by_table: list["AttentionMetadata"] = field(default_factory=list, init=False)
+
+    @property
+    def causal_ends(self) -> Tensor:
+        return self.positions if self.last_visible is None else self.last_visible
 
     def for_table(self, table: int) -> "AttentionMetadata":
         """The same pass, with that block table and its slot mapping."""

@@ -47,6 +47,7 @@ def _attention_kernel(
     splits: tl.tensor,
     counts: tl.tensor,
     positions: tl.tensor,
+    window_ends: tl.tensor,
     block_table: tl.tensor,
     key_scale: tl.tensor,
     value_scale: tl.tensor,
@@ -89,6 +90,9 @@ def _attention_kernel(
     offset = tl.minimum(offs_m // GROUP, length - 1)
     head = (((start + offset).to(tl.int64) * KV_HEADS + kv_head) * GROUP + offs_m % GROUP)[:, None]
     position = tl.load(positions + start + offset)
+    window_end, first_window_end = position, first
+    if window_ends is not None:
+        window_end, first_window_end = tl.load(window_ends + start + offset), tl.load(window_ends + start)
     if ORDER == ALONE:
         pdl.wait()
     q = tl.load(queries + head * HEAD_DIM + dims[None, :], mask=real_dim, other=0.0)
@@ -116,7 +120,7 @@ def _attention_kernel(
     # With SKIPS_MASKS, a first loop takes the segments that every row sees whole.
     first_masked = (first + 1) // SEGMENT if SKIPS_MASKS else 0
     if WINDOW is not None:
-        first_masked = tl.maximum(first - WINDOW + 1, 0) // SEGMENT
+        first_masked = tl.maximum(first_window_end - WINDOW + 1, 0) // SEGMENT
 
     merged_max = tl.full([BLOCK_M, 1], FLOOR, tl.float32)
     merged_sum = tl.zeros([BLOCK_M, 1], tl.float32)
@@ -143,7 +147,7 @@ def _attention_kernel(
                     written &= kv_positions >= FIRST
                 # Blocks before the window have been freed.
                 if WINDOW is not None:
-                    written &= kv_positions > first - WINDOW
+                    written &= kv_positions > first_window_end - WINDOW
                 block = tl.load(table + kv_positions // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
                 entry = block * BLOCK_SIZE + kv_positions % BLOCK_SIZE
                 # An MLA cache has one head. There KV_HEADS only divides the query heads among programs.
@@ -163,7 +167,7 @@ def _attention_kernel(
                     if FIRST > 0:
                         visible &= written[None, :]
                     if WINDOW is not None:
-                        visible &= kv_positions[None, :] > position[:, None] - WINDOW
+                        visible &= kv_positions[None, :] > window_end[:, None] - WINDOW
                     scores = tl.where(visible, scores * scale_log2, float("-inf"))
                     new_max = tl.maximum(row_max, tl.max(scores, 1))
                     weights = tl.exp2(scores - new_max[:, None])
@@ -255,7 +259,8 @@ def paged_attention(
             lse_parts,
             work.splits,
             work.counts,
-            batch.positions,
+            batch.causal_ends,
+            batch.window_ends if window else None,
             batch.block_table,
             SCALE_LOG2=LOG2_E.value * (scale or head_dim**-0.5),
             WINDOW=window,

@@ -53,7 +53,7 @@ class DraftingRows(NamedTuple):
     is_live: Tensor  # output: whether the request makes another draft
 
 
-def _slot_mapping_torch(block_table: Tensor, block_size: int, request_indices: Tensor, positions: Tensor) -> Tensor:
+def find_slots_torch(block_table: Tensor, block_size: int, request_indices: Tensor, positions: Tensor) -> Tensor:
     return block_table[request_indices, positions // block_size] * block_size + positions % block_size
 
 
@@ -74,9 +74,7 @@ def prepare_extend_torch(
     out.tokens.copy_(torch.where(is_prompt, rows.next_tokens, sampled))
     out.positions.copy_(positions)
     out.slot_mapping.copy_(
-        torch.where(
-            writes, _slot_mapping_torch(block_table, bounds.block_size, request_indices, positions), PAD_SLOT_ID
-        )
+        torch.where(writes, find_slots_torch(block_table, bounds.block_size, request_indices, positions), PAD_SLOT_ID)
     )
     ends_chunk = request_indices != torch.nn.functional.pad(request_indices[1:], (0, 1), value=-1)
     is_newest = torch.where(is_prompt, ends_chunk, is_live & (wanted == newest))
@@ -84,9 +82,7 @@ def prepare_extend_torch(
 
 
 @triton.jit
-def _slot_mapping(
-    table_line: tl.tensor, positions: tl.tensor, is_live: tl.tensor, BLOCK_SIZE: tl.constexpr
-) -> tl.tensor:
+def find_slots(table_line: tl.tensor, positions: tl.tensor, is_live: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     block = tl.load(table_line + positions // BLOCK_SIZE)
     return tl.where(is_live, block * BLOCK_SIZE + positions % BLOCK_SIZE, _PAD_SLOT_ID)
 
@@ -120,7 +116,7 @@ def _prepare_extend(
     tl.store(out.positions + index, position)
     tl.store(
         out.slot_mapping + index,
-        _slot_mapping(block_table + request_index.to(tl.int64) * TABLE_WIDTH, position, writes, BLOCK_SIZE),
+        find_slots(block_table + request_index.to(tl.int64) * TABLE_WIDTH, position, writes, BLOCK_SIZE),
     )
     ends_chunk = request_index != tl.load(rows.request_indices + index + 1, mask=index + 1 < num_rows, other=-1)
     is_newest = tl.where(next_token >= 0, ends_chunk, is_live & (wanted == newest))
@@ -172,9 +168,7 @@ def advance_drafts_torch(
     out.tokens.copy_(tokens * is_live)
     out.positions.copy_(positions)
     out.slot_mapping.copy_(
-        torch.where(
-            is_live, _slot_mapping_torch(block_table, bounds.block_size, request_indices, positions), PAD_SLOT_ID
-        )
+        torch.where(is_live, find_slots_torch(block_table, bounds.block_size, request_indices, positions), PAD_SLOT_ID)
     )
 
 
@@ -217,7 +211,7 @@ def _advance_drafts(
     tl.store(out.positions + index, position)
     tl.store(
         out.slot_mapping + index,
-        _slot_mapping(block_table + request_index.to(tl.int64) * TABLE_WIDTH, position, is_live, BLOCK_SIZE),
+        find_slots(block_table + request_index.to(tl.int64) * TABLE_WIDTH, position, is_live, BLOCK_SIZE),
     )
 
 

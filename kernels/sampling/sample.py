@@ -48,7 +48,7 @@ def lowest_kept_torch(row: Tensor, temperature: float, log_min_p: float, top_k: 
     return lowest
 
 
-def _sample_torch(row: Tensor, lowest_kept: Tensor, temperature: float, noise: RowNoise) -> int:
+def draw_torch(row: Tensor, lowest_kept: Tensor, temperature: float, noise: RowNoise) -> int:
     scaled = ((row - row.max()) / temperature).masked_fill(row < lowest_kept, -math.inf)
     # Any token's score is a lower bound for the winner's. Only tokens whose lane bound reaches it need their own noise.
     bounds = scaled - noise.lane_minimum.log()[noise.lanes_of(torch.arange(len(row), device=row.device))]
@@ -77,7 +77,7 @@ def sample_tokens_torch(logits: Tensor, state: SamplingState, out: Tensor) -> No
         else:
             lowest_kept = lowest_kept_torch(row, temperature, log_min_p, int(top_k), top_p)
             noise = RowNoise(int(seed), position + 1, len(row), row.device)
-            out[index] = _sample_torch(row, lowest_kept, temperature, noise)
+            out[index] = draw_torch(row, lowest_kept, temperature, noise)
 
 
 @triton.jit

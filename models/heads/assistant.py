@@ -14,10 +14,11 @@ from ..layers.linear import MergedProjections
 from ..layers.norm import ResidualNorm
 from ..layers.rotary import rope_tables
 from ..layers.vocabulary import LMHead, load_vocab_shard, rounded
-from ..spec import AssistantSpec, ModelSpec
+from ..spec import ModelSpec
 from ..weights.checkpoint import TOKEN_ORDERING, Weights
 from ..weights.stored import ALL
 from .head import DraftHead, HeadContext, HeadOutput, HeadPass
+from .spec import AssistantSpec
 
 
 class _ClusteredHead:
@@ -44,8 +45,8 @@ class AssistantHead(DraftHead):
 
     def __init__(self, context: HeadContext) -> None:
         super().__init__(context)
-        spec, weights, own, width = context.spec.blocks, context.weights, context.spec.assistant, context.hidden_size
-        assert own is not None
+        spec, weights, own, width = context.spec.blocks, context.weights, context.spec, context.hidden_size
+        assert isinstance(own, AssistantSpec)
         self._embedding_scale = rounded(own.target_width**0.5, weights.dtype)
         self._pre_projection = MergedProjections(
             weights, [("pre_projection", width, ALL)], 2 * own.target_width

@@ -12,12 +12,14 @@ from ..families.config_keys import require
 from ..families.config_spellings import config_class, make_config
 from ..families.dense import logit_scale
 from ..families.registry import describe
-from ..spec import AssistantSpec, EagleSpec, HeadSpec, ModelSpec, Sublayer, usual_layer
+from ..spec import ModelSpec, Sublayer, usual_layer
+from .block.describe import METHODS, SPECULATORS_KEY, block_kind
+from .fit import check_aux_layers, check_fit
+from .spec import AssistantSpec, EagleSpec, HeadSpec
 
 _EAGLE_BLOCKS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _EAGLE3_BLOCKS = _EAGLE_BLOCKS | dict.fromkeys(("deepseek_v3", "kimi_k2"), "DeepseekV3ForCausalLM")
 _ASSISTANTS = {"gemma4_assistant": "Gemma4ForCausalLM", "gemma4_unified_assistant": "Gemma4UnifiedForCausalLM"}
-_SPECULATORS_KEY = "speculators_model_type"
 _AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -42,9 +44,14 @@ def declared_method(settings: dict[str, Any]) -> str | None:
     architectures = str(settings.get("architectures")).lower()
     if is_assistant(settings):
         return "mtp"
-    if _SPECULATORS_KEY in settings:
-        if settings[_SPECULATORS_KEY] != "eagle3":
-            raise StartupError(f"{_SPECULATORS_KEY} {settings[_SPECULATORS_KEY]!r} is not supported. Use 'eagle3'.")
+    if kind := block_kind(settings):
+        return METHODS[kind]
+    if SPECULATORS_KEY in settings:
+        if settings[SPECULATORS_KEY] != "eagle3":
+            known = ", ".join(["eagle3", *METHODS])
+            raise StartupError(
+                f"{SPECULATORS_KEY} {settings[SPECULATORS_KEY]!r} is not supported. Use one of: {known}."
+            )
         return "eagle3"
     if "draft_vocab_size" in settings or "eagle3" in architectures:
         return "eagle3"
@@ -60,7 +67,7 @@ def describe_mtp(owner: ModelSpec, target: ModelSpec, depth: int) -> HeadSpec:
             "its config declares no MTP head (num_nextn_predict_layers). Use a checkpoint that has one, or another "
             "method."
         )
-    _check_fit(owner, owner.hidden_size, target)
+    check_fit(owner, owner.hidden_size, target)
     layers = owner.mtp_layers[:depth]
     kinds = [each.kind for each in layers[0].block]
     if kinds[:1] != ["attention"] or {"attention", "recurrent"} & {*kinds[1:]}:
@@ -74,15 +81,21 @@ def describe_assistant(settings: dict[str, Any], target: ModelSpec) -> HeadSpec:
     text = config.text_config
     text.architectures, text.quantization_config = [_ASSISTANTS[config.model_type]], settings.get("quantization_config")
     blocks = replace(describe(text), tied_embeddings=config.tie_word_embeddings)
-    _check_fit(blocks, config.backbone_hidden_size, target)
-    clusters = (config.num_centroids, config.centroid_intermediate_top_k) if config.use_ordered_embeddings else ()
-    if clusters and (not 0 < clusters[1] <= clusters[0] or blocks.vocab_size % clusters[0]):
+    check_fit(blocks, config.backbone_hidden_size, target)
+    clusters = (config.num_centroids, config.centroid_intermediate_top_k) if config.use_ordered_embeddings else (0, 0)
+    if config.use_ordered_embeddings and (not 0 < clusters[1] <= clusters[0] or blocks.vocab_size % clusters[0]):
         raise StartupError(
             "num_centroids must divide vocab_size, and be at least centroid_intermediate_top_k. Correct config.json."
         )
     layers = tuple(_queried_layer(blocks, each, target) for each in blocks.sublayers("attention"))
-    own = AssistantSpec(target.hidden_size, layers, *clusters)
-    return HeadSpec(f"{__package__}.assistant:AssistantHead", blocks, assistant=own)
+    return AssistantSpec(
+        f"{__package__}.assistant:AssistantHead",
+        blocks,
+        target_width=target.hidden_size,
+        target_layers=layers,
+        num_clusters=clusters[0],
+        kept_clusters=clusters[1],
+    )
 
 
 def _queried_layer(blocks: ModelSpec, layer: Sublayer, target: ModelSpec) -> int:
@@ -105,7 +118,7 @@ def _queried_layer(blocks: ModelSpec, layer: Sublayer, target: ModelSpec) -> int
 
 def describe_eagle(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
     blocks = _eagle_blocks(settings, _EAGLE_BLOCKS, "layers.0")
-    _check_fit(blocks, blocks.hidden_size, target)
+    check_fit(blocks, blocks.hidden_size, target)
     own = EagleSpec(
         first_block="layers.0",
         vocab_size=target.vocab_size,
@@ -126,7 +139,7 @@ def _with_own_scale(blocks: ModelSpec, own: EagleSpec, target: ModelSpec) -> Mod
 
 def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: ModelSpec) -> HeadSpec:
     """`tensors` is empty where no checkpoint is read."""
-    is_speculators = _SPECULATORS_KEY in settings
+    is_speculators = SPECULATORS_KEY in settings
     outer = {"quantization_config": settings.get("quantization_config")}
     first = "midlayer" if any(name.startswith("midlayer.") for name in tensors) else "layers.0"
     block_settings = outer | settings["transformer_layer_config"] if is_speculators else settings
@@ -135,7 +148,7 @@ def describe_eagle3(settings: dict[str, Any], tensors: Collection[str], target: 
     # vLLM looks for these two under `eagle_config` first.
     inner = {key: nested[key] for key in ("norm_before_fc", "use_aux_hidden_state") if key in nested}
     requested = _Eagle3Settings.model_validate({"norm_before_residual": is_speculators, **nested, **settings, **inner})
-    _check_fit(blocks, requested.target_hidden_size or blocks.hidden_size, target)
+    check_fit(blocks, requested.target_hidden_size or blocks.hidden_size, target)
     if not requested.use_aux_hidden_state:
         raise StartupError("use_aux_hidden_state is false, which is not supported. Use a head that reads inner states.")
     if requested.norm_before_fc and requested.fc_norm:
@@ -173,11 +186,7 @@ def _aux_layers(settings: dict[str, Any], nested: dict[str, Any], num_layers: in
     if not isinstance(ids, list) or not all(isinstance(each, int) for each in ids):
         raise StartupError(f"{key} must be a list of layer numbers. Correct config.json.")
     aux_layers = sorted(each + shift for each in ids)
-    if aux_layers[0] < 0 or aux_layers[-1] > num_layers or len(set(aux_layers)) < len(aux_layers):
-        raise StartupError(
-            f"it reads the states that enter layers {aux_layers}, which are not distinct layers of the target's "
-            f"{num_layers}. Use a head that was trained for this target, or correct {key}."
-        )
+    check_aux_layers(aux_layers, num_layers, key)
     return aux_layers
 
 
@@ -197,17 +206,3 @@ def _eagle_blocks(settings: dict[str, Any], families: dict[str, str], first: str
     blocks = replace(describe(config), logits_scale=logit_scale(config), experts=None, mtp_layers=())
     windows = [each.window for each in blocks.sublayers("attention")]
     return blocks.with_layers(*(usual_layer(f"layers.{i}" if i else first, each) for i, each in enumerate(windows)))
-
-
-def _check_fit(head: ModelSpec, width: int, target: ModelSpec) -> None:
-    """`width` is that of the states that the head reads."""
-    if width != target.hidden_size:
-        raise StartupError(
-            f"the head takes states of width {width}, and the target's hidden_size is {target.hidden_size}. "
-            "Use a head that was trained for this target."
-        )
-    if head.vocab_size != target.vocab_size:
-        raise StartupError(
-            f"the head has a vocab_size of {head.vocab_size}, and the target one of {target.vocab_size}. "
-            "Use a head that was trained for this target."
-        )

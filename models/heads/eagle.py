@@ -7,12 +7,11 @@ from torch import Tensor
 
 from ...kernels.linear.layer import Linear
 from ...kernels.norm import add_rms_norm
-from ..errors import StartupError
 from ..layers.block import Block, iter_caches, scaled
 from ..layers.norm import ResidualNorm
 from ..layers.rotary import rope_tables
-from ..layers.vocabulary import Embedding, LMHead, load_vocab_shard
 from .head import DraftHead, HeadContext, HeadOutput, HeadPass
+from .vocabulary import load_embedding, load_lm_head, load_target_ids
 
 
 class _Eagle(DraftHead):
@@ -21,13 +20,8 @@ class _Eagle(DraftHead):
         assert context.spec.eagle is not None
         spec, weights, own = context.spec.blocks, context.weights, context.spec.eagle
         self._own = own
-        self._embed, self._logits = context.embed, context.logits
-        if own.has_embedding:
-            rows = load_vocab_shard(weights, "embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-            self._embed = Embedding(weights.parallel, rows, spec.vocab_size)
-        if own.has_lm_head:
-            rows = load_vocab_shard(weights, "lm_head.weight", own.vocab_size, spec.hidden_size)
-            self._logits = LMHead(weights.parallel, rows, own.vocab_size)
+        self._embed = load_embedding(context) if own.has_embedding else context.embed
+        self._logits = load_lm_head(context) if own.has_lm_head else context.logits
         ropes = rope_tables(spec, spec.max_positions, weights.device)
         (attention, mlp), *later = spec.layers
         self._first = Block(weights, (attention._replace(norm=None), mlp), spec, ropes, first_input_width)
@@ -84,14 +78,7 @@ class Eagle3Head(_Eagle):
         self._embedding_norm = ResidualNorm(weights, f"{own.first_block}.input_layernorm", spec)
         self._state_norm = ResidualNorm(weights, f"{own.first_block}.hidden_norm", spec)
         self._norm = ResidualNorm(weights, "norm", spec)
-        if own.vocab_size < spec.vocab_size:
-            offsets = weights.take("d2t", own.vocab_size, dtype=torch.int64)
-            self.target_ids = ids = offsets + torch.arange(own.vocab_size, device=weights.device)
-            if not ids.is_meta and (ids.min() < 0 or ids.max() >= spec.vocab_size or len(ids.unique()) < len(ids)):
-                raise StartupError(
-                    "the head's weight d2t does not lead to distinct tokens of the target. It must hold offsets: "
-                    "target id = id + d2t[id]."
-                )
+        self.target_ids = load_target_ids(context)
 
     def read_target(self, states: Tensor) -> Tensor:
         if self._aux_norms:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...kernels.attention.metadata import AttentionMetadata, LayerCache
 from ..layers.rotary import RopeTables
-from ..spec import HeadSpec
 from ..weights.checkpoint import Weights
+from .spec import HeadSpec
 
 
 class HeadOutput(NamedTuple):
@@ -22,13 +22,15 @@ class HeadOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class HeadContext:
-    """What a head is made from. `embed` and `logits` are the target's, and work only once the head is made."""
+    """What a head is made from. Its functions are the target's, and work only once the head is made."""
 
     spec: HeadSpec
     weights: Weights
     embed: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor]
+    lm_head: Callable[[Tensor], Tensor]  # `logits` without their scale and cap
     ropes: RopeTables | None = None  # the target's
+    num_positions: int = 1  # of the target
 
     @property
     def hidden_size(self) -> int:

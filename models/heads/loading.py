@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +12,14 @@ from ..decoder import Decoder
 from ..errors import StartupError
 from ..parallel.sharding import UNSHARDED, Shard
 from ..parallel.state import ParallelState
-from ..spec import HeadSpec
+from ..spec import ModelSpec
 from ..weights.checkpoint import Checkpoint, ShapeRecorder, Weights
 from ..weights.sources import open_source
-from .head import DraftHead, HeadContext
+from .head import HeadContext
+from .spec import HeadSpec
 
-# An MTP layer repeats two of the target's matrices. speculators saves what only its trainer needs.
+# An MTP layer repeats two of the target's matrices.
 _SPARE_IN_MTP = ("embed_tokens.weight", "shared_head.head.weight")
-_SPARE_IN_EAGLE = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
-# An assistant's logits take one of these, and it embeds with the target's.
-_SPARE_IN_ASSISTANT = ("model.embed_tokens.", "lm_head.", "masked_embedding.")
 
 
 def _not_yet(_: Tensor) -> Tensor:
@@ -30,7 +29,7 @@ def _not_yet(_: Tensor) -> Tensor:
 @cache
 def _record(spec: HeadSpec, shard: Shard) -> ShapeRecorder:
     recorder = ShapeRecorder(shard)
-    resolve_name(spec.implementation)(HeadContext(spec, recorder, _not_yet, _not_yet))
+    resolve_name(spec.implementation)(HeadContext(spec, recorder, _not_yet, _not_yet, _not_yet))
     return recorder
 
 
@@ -51,9 +50,15 @@ def open_head_weights(
     )
 
 
+def holds_mtp(checkpoint: Checkpoint, spec: ModelSpec) -> bool:
+    """Many checkpoints declare an MTP head in their config, and were saved without it."""
+    prefixes = tuple(layer.prefix for layer in spec.mtp_layers)
+    return any(name.startswith(prefixes) for name in checkpoint.names)
+
+
 def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
     prefixes = tuple(layer.prefix for layer in spec.blocks.mtp_layers)
-    if prefixes and not any(name.startswith(prefixes) for name in checkpoint.names):
+    if prefixes and not holds_mtp(checkpoint, spec.blocks):
         raise StartupError(
             f"{folder} holds no MTP head: no weight starts with {prefixes[0]!r}. Use a checkpoint that kept its "
             "head, or another method."
@@ -64,13 +69,13 @@ def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
             return True
         if prefixes:
             return not name.startswith(prefixes) or name.endswith(_SPARE_IN_MTP)
-        if spec.assistant:
-            return name.startswith((*spec.blocks.spare, *_SPARE_IN_ASSISTANT))
-        return spec.eagle is not None and name in _SPARE_IN_EAGLE
+        return name.startswith(spec.spare)
 
     checkpoint.check(head_shapes(spec), is_unused)
 
 
-def load_head(spec: HeadSpec, weights: Weights, target: Decoder) -> DraftHead:
+def load_head(spec: HeadSpec, weights: Weights, target: Decoder, num_positions: int) -> Any:
+    """An instance of the spec's `implementation`."""
+    context = HeadContext(spec, weights, target.embed, target.logits, target.lm_head, target.ropes, num_positions)
     with weights.reading_ahead(_record(spec, weights.parallel.shard).reads):
-        return resolve_name(spec.implementation)(HeadContext(spec, weights, target.embed, target.logits, target.ropes))
+        return resolve_name(spec.implementation)(context)

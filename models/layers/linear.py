@@ -48,7 +48,7 @@ def load_column_parallel(
     weights: Weights, prefix: str, outputs: Mapping[str, int], width: int, has_bias: bool = False, own: slice = ALL
 ) -> LinearLayer:
     """One merged column-parallel layer for the named projections, with this rank's `own` outputs of each."""
-    pieces = [(f"{prefix}.{name}", size, own) for name, size in outputs.items()]
+    pieces = [(f"{prefix}.{name}" if prefix else name, size, own) for name, size in outputs.items()]
     return MergedProjections(weights, pieces, width, has_bias).linear()
 
 

@@ -75,6 +75,7 @@ def by_usual_names(stored: Stored, keys: Container[str]) -> Iterator[tuple[str, 
     `keys` are all that the checkpoint holds.
     """
     name = _PACKED.sub("weight", _BODY.sub(BACKBONES[0], stored.key)).removeprefix("language_model.")
+    name = name.replace(".attention_sink_bias", ".sinks")
     # Other families' stacks have the same names as gpt-oss's, but no biases.
     if (
         len(shape := stored.shape) >= 3

@@ -16,7 +16,7 @@ from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.scheduling.kv_cache.block_pool import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.supervision.board import StatusBoard
-from outrider.models.spec import HeadSpec
+from outrider.models.heads.spec import HeadSpec
 from tests.support.fake_device import BLOCK, CACHES, FakeDevice, expected_output, fake_spec
 
 MAX_LEN, EPOCH = 40, 5

@@ -31,7 +31,7 @@ from outrider.engine.supervision.watchdog import POLL_S
 from outrider.engine.transfer.messages import PeerMessage
 from outrider.engine.verification import clients
 from outrider.models.errors import PeerLost
-from outrider.models.spec import HeadSpec
+from outrider.models.heads.spec import HeadSpec
 from tests.simulation.actor_pool import FakeActor, FakeActorPool, FakeProbe
 from tests.simulation.ingress import DEPTH, LEASE_S, MAX_LEN, Ingress
 from tests.simulation.loop import VirtualLoop

@@ -16,7 +16,7 @@ from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.startup.assembly import create_role
 from outrider.engine.supervision.board import StatusBoard
 from outrider.kernels.sampling.limits import ON_DEVICE
-from outrider.models.spec import HeadSpec
+from outrider.models.heads.spec import HeadSpec
 from tests.support.fake_device import fake_spec
 
 RIGHT, WRONG = 1, 2

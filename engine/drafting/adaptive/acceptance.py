@@ -1,5 +1,7 @@
 """Estimates acceptance rates from recent steps."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 # Old evidence halves in this many steps, and also in this many trials of its own level.
@@ -9,6 +11,13 @@ _PRIOR_RATE, _PRIOR_TRIALS = 0.6, 0.5
 _REQUEST_PRIOR_DRAFTS, _REQUEST_DECAY = 3.0, 0.95
 _MAX_RATE = 0.995
 _FIRST_TRIALS = 8
+
+
+class Trial(NamedTuple):
+    request_index: int
+    first_level: int
+    num_tried: int  # the drafts that were checked
+    num_accepted: int
 
 
 class AcceptanceRates:
@@ -42,8 +51,7 @@ class AcceptanceRates:
         each = np.minimum(_MAX_RATE, factors[:, None] * self._rates[self._levels(first_levels, depth)])
         return each.cumprod(1) * (np.arange(depth) < counts[:, None])
 
-    def note_step(self, trials: list[tuple[int, int, int, int]]) -> None:
-        """A trial is a request index, the first level, the drafts that were checked, and the drafts accepted."""
+    def note_step(self, trials: list[Trial]) -> None:
         decay = np.full(len(self._rates), 0.5 ** (1 / _HALF_LIFE_STEPS))
         accepted = tried = np.zeros(len(self._rates), int)
         self._num_trials += len(trials)

@@ -8,11 +8,13 @@ from ...config.engine_config import EngineConfig
 from ...messages import PassTimes
 
 # The Kalman filter's state: relative corrections to these terms, and then one for each power of two of rows.
-_ALL, _CONTEXT, _FIXED, _WAIT, _PASSES, _FIRST_KNOT = range(6)
-_PRIOR_STDS = (1.0, 0.7, 0.2, 0.1, 0.7)
+_ALL, _CONTEXT, _FIXED, _WAIT, _CUT, _PASSES, _FIRST_KNOT = range(7)
+_PRIOR_STDS = (1.0, 0.7, 0.2, 0.1, 0.05, 0.7)
 _KNOT_STD = 0.2
 # A wait for the draft role, in plain steps. Start-up cannot time it, and only on a GPU is it a large share.
 _USUAL_WAIT = {"cpu": 0.0, "cuda": 0.1}
+# What a wait for confidences adds to that. They come after the head's pass, so no work on the device hides any of it.
+_USUAL_CUT = {"cpu": 0.0, "cuda": 0.05}
 # Each step moves the corrections this far towards 0, so that an old estimate is tested again.
 _FORGETTING = 0.002
 _JITTER = 0.1
@@ -20,18 +22,19 @@ _MIN_SCALE = 0.1
 
 
 class StepShape(NamedTuple):
-    """The shape of a decode step. The first three fields may be arrays, to price many alternatives at once."""
+    """The shape of a decode step. The first four fields may be arrays, to price many alternatives at once."""
 
     rows: Any
     passes: Any  # of the draft model or head
     num_drafting: Any  # requests in those passes
-    num_requests: int
+    drafting_context: Any  # their cached tokens
     context: int  # cached tokens, over all requests
     waits: bool  # the step waits for the draft role, so it cannot be launched ahead
+    cuts: bool = False  # and that role waits for the head's confidences
 
     @classmethod
     def plain(cls, num_requests: int, context: int) -> "StepShape":
-        return cls(num_requests, passes=0, num_drafting=0, num_requests=num_requests, context=context, waits=False)
+        return cls(num_requests, passes=0, num_drafting=0, drafting_context=0, context=context, waits=False)
 
 
 def _by_rows(config: EngineConfig, times: PassTimes, most_rows: int) -> np.ndarray:
@@ -51,7 +54,7 @@ class CostModel:
         self._target_s = _by_rows(config, target, config.max_batch_rows)
         self._pass_s = _by_rows(config, drafter, config.max_batch_rows)
         self._context_s, self._pass_context_s = target.context_s, drafter.context_s
-        self._usual_wait = _USUAL_WAIT[config.device]
+        self._usual_wait, self._usual_cut = _USUAL_WAIT[config.device], _USUAL_CUT[config.device]
         doublings = np.log2([max(1, config.padded_size(rows)) for rows in range(len(self._target_s))])
         knots = np.arange(np.ceil(doublings[-1]) + 1)
         self._knot_weights = np.maximum(0, 1 - np.abs(doublings[:, None] - knots))
@@ -63,8 +66,11 @@ class CostModel:
         return max(least, 1 + self._corrections[_ALL] + self._corrections[term])
 
     def _drafting_s(self, shape: StepShape) -> Any:
-        context_s = self._pass_context_s * shape.context / shape.num_requests
-        return shape.passes * (self._pass_s[shape.num_drafting] + context_s * shape.num_drafting)
+        return shape.passes * (self._pass_s[shape.num_drafting] + self._pass_context_s * shape.drafting_context)
+
+    def pass_context_s(self, context: Any) -> Any:
+        """What reading that many cached tokens adds to a draft pass."""
+        return self._scale(_PASSES) * self._pass_context_s * context
 
     def step_s(self, shape: StepShape) -> Any:
         corrections, unit_s = self._corrections, self._target_s[1]
@@ -78,6 +84,7 @@ class CostModel:
             + self._scale(_CONTEXT, least=0) * self._context_s * shape.context
             + self._scale(_PASSES) * self._drafting_s(shape)
             + shape.waits * max(0.0, self._usual_wait + corrections[_WAIT]) * unit_s
+            + shape.cuts * max(0.0, self._usual_cut + corrections[_CUT]) * unit_s
         )
 
     def catch_up_s(self, num_tokens: Any) -> Any:
@@ -89,9 +96,9 @@ class CostModel:
         rows, unit_s = min(shape.rows, len(self._target_s) - 1), self._target_s[1]
         context_s, drafting_s = self._context_s * shape.context, self._drafting_s(shape)
         measured_s = self._target_s[rows] + context_s + drafting_s
-        terms = [measured_s, context_s, unit_s, shape.waits * unit_s, drafting_s]
+        terms = [measured_s, context_s, unit_s, shape.waits * unit_s, shape.cuts * unit_s, drafting_s]
         jacobian = np.concatenate([terms, self._target_s[rows] * self._knot_weights[rows]])
-        prior_s = measured_s + shape.waits * self._usual_wait * unit_s
+        prior_s = measured_s + (shape.waits * self._usual_wait + shape.cuts * self._usual_cut) * unit_s
         expected_s = max(_MIN_SCALE * measured_s, prior_s + jacobian @ self._corrections)
         # Clipped, since one pause of the host says nothing about the next step.
         residual_s = np.clip(took_s - expected_s, -expected_s / 2, expected_s / 2)

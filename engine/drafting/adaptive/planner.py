@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ....models.heads.spec import BlockHeadSpec
 from ...config.engine_config import EngineConfig
-from ...messages import DECODING, DepthByRequest, PassTimes, StepPlan, StepResult
+from ...messages import DECODING, Confidences, DepthByRequest, PassTimes, StepPlan, StepResult
 from ..lookup import DraftRequest, Proposal
-from .acceptance import AcceptanceRates
+from .acceptance import AcceptanceRates, Trial
+from .blocks import BlockTracker
 from .cost_model import CostModel, StepShape
 from .output_lengths import OutputLengths
 from .policy import DecodeLoad, DraftModelLag, Policy
@@ -26,12 +28,18 @@ class Planner:
         self._lookup = AcceptanceRates(config.max_requests, _LOOKUP_LEVELS)
         self._costs: CostModel | None = None
         self._policy: Policy | None = None
-        self._lengths = [0] * config.max_requests
+        self._lengths = np.zeros(config.max_requests, int)
         self._outputs = [0] * config.max_requests
         self._output_lengths = OutputLengths()
         self._last_plan: StepPlan | None = None
         self._last_end_s: float | None = None  # when the last step ended, if it was pure decode
         self.load = DecodeLoad(1, 0)
+        self._blocks: BlockTracker | None = None
+        if config.cuts_drafts and config.head and isinstance(head := config.head.spec, BlockHeadSpec):
+            self._blocks = BlockTracker(config.max_requests, head.num_drafts, head.confidence_inputs is not None)
+        self._uncut_depths = np.zeros(config.max_requests, int)  # the last choice that was made without confidences
+        self._unweighed = self._uncut_depths[:0]  # the requests of blocks that `weigh_cuts` has yet to see
+        self._is_cut = False  # of the current step
 
     def take_times(self, target: PassTimes, drafter: PassTimes | None) -> None:
         self._costs = CostModel(self._config, target, drafter)
@@ -41,7 +49,13 @@ class Planner:
     def adapts(self) -> bool:
         return self._policy is not None
 
+    @property
+    def cuts(self) -> bool:
+        """Whether steps should wait for a block's confidences, to cut it."""
+        return self._policy is not None and self._policy.cut_gain > 1
+
     def begin_step(self, plan: StepPlan) -> None:
+        self._is_cut = False
         for new_request in plan.new_requests:
             if ended := self._outputs[new_request.request_index]:
                 self._output_lengths.note(ended)
@@ -51,15 +65,47 @@ class Planner:
             )
             self._neural.forget(new_request.request_index)
             self._lookup.forget(new_request.request_index)
+            if self._blocks:
+                self._blocks.forget(new_request.request_index)
             if self._policy:
                 self._policy.forget(new_request.request_index)
         if count := len(plan.entries):
             busiest = plan.header.busiest
             busier = busiest if busiest and busiest.num_requests > count else None
-            self.load = DecodeLoad(count, sum(self._lengths[entry.request_index] for entry in plan.entries), busier)
+            context = self._lengths[[entry.request_index for entry in plan.entries]].sum()
+            self.load = DecodeLoad(count, int(context), busier)
 
     def _neural_accept_probs(self, request_indices: np.ndarray, counts: list[int]) -> np.ndarray:
         return self._neural.accept_probs(request_indices, np.zeros_like(request_indices), np.array(counts))
+
+    def _drafted_accept_probs(self, request_indices: np.ndarray, counts: list[int]) -> np.ndarray:
+        """For drafts that the head has made. Their confidences count, if they have come."""
+        accept_probs = self._neural_accept_probs(request_indices, counts)
+        if not self._blocks:
+            return accept_probs
+        by_confidence = self._blocks.accept_probs[request_indices, : accept_probs.shape[1]] * (accept_probs > 0)
+        return np.where(self._blocks.is_fresh[request_indices, None], by_confidence, accept_probs)
+
+    def take_confidences(self, message: Confidences, requests: Mapping[int, DraftRequest]) -> None:
+        assert self._blocks is not None
+        self._unweighed = self._blocks.add(message, requests)
+
+    def weigh_cuts(self, waits: bool) -> None:
+        """Learns from the newest blocks whether cuts pay. `waits` says whether steps wait for lookups anyway."""
+        if self._blocks and self._policy and len(indices := self._unweighed):
+            accept_probs, self._unweighed = self._blocks.accept_probs[indices], indices[:0]
+            self._policy.note_blocks(
+                self.load, accept_probs, self._lengths[indices], self._uncut_depths[indices], waits
+            )
+
+    def cut(self, counts: dict[int, int]) -> dict[int, int]:
+        """Of each request's drafts from the head, how many are worth their rows."""
+        if not (counts and self._policy and self.cuts):
+            return counts
+        indices, self._is_cut = np.array(list(counts)), True
+        accept_probs = self._drafted_accept_probs(indices, list(counts.values()))
+        depths = self._policy.best_cut(self.load, accept_probs, self._lengths[indices]).depths
+        return dict(zip(counts, depths.tolist(), strict=True))
 
     def choose_lookups(self, proposals: Mapping[int, Proposal], neural: Mapping[int, int]) -> dict[int, list[int]]:
         """Cuts each proposal to the part that is worth its rows. Drops those that a neural drafter would beat."""
@@ -68,9 +114,9 @@ class Planner:
         request_indices, found = np.array(list(proposals)), proposals.values()
         counts = np.array([len(each.token_ids) for each in found])
         accept_probs = self._lookup.accept_probs(request_indices, np.array([each.match_len for each in found]), counts)
-        neural_probs = self._neural_accept_probs(request_indices, [neural.get(index, 0) for index in proposals])
+        neural_probs = self._drafted_accept_probs(request_indices, [neural.get(index, 0) for index in proposals])
         if self._policy:
-            counts = self._policy.lookup_counts(self.load, accept_probs, neural_probs)
+            counts = self._policy.lookup_counts(self.load, accept_probs, neural_probs, self._lengths[request_indices])
         else:
             counts *= accept_probs.sum(1) >= neural_probs.sum(1)
         pairs = zip(proposals.items(), counts.tolist(), strict=True)
@@ -89,13 +135,17 @@ class Planner:
         remaining = self._output_lengths.remaining(np.array([self._outputs[index] for index in requests]))
         request_indices, rooms = np.array(list(requests)), [each.room for each in requests.values()]
         lag_info = DraftModelLag(np.array(lag), np.minimum(remaining, rooms))
-        depths, catches_up = self._policy.neural_depths(
-            self.load, request_indices, self._neural_accept_probs(request_indices, limit), lag_info
-        )
+        accept_probs, contexts = self._neural_accept_probs(request_indices, limit), self._lengths[request_indices]
+        depths, catches_up = self._policy.neural_depths(self.load, request_indices, accept_probs, contexts, lag_info)
         if self._neural.is_untried:
             # Until acceptance has been measured, only a few requests draft.
             may_draft = (depths > 0).cumsum() <= _FIRST_REQUESTS
             depths, catches_up = depths * may_draft, catches_up & may_draft
+        self._uncut_depths[request_indices[depths > 0]] = depths[depths > 0]
+        if self.cuts and depths.any():
+            # The cut comes later, so the plan gets rows for whole blocks, as far as they fit.
+            share = self._config.max_draft_rows(self.load.num_requests) // np.count_nonzero(depths)
+            depths = np.minimum(limit, share) * (depths > 0)
         return dict(zip(requests, depths.tolist(), strict=True)), request_indices[catches_up].tolist()
 
     def lookup_depth(self) -> int:
@@ -115,22 +165,28 @@ class Planner:
         self, plan: StepPlan, result: StepResult, proposals: Mapping[int, Proposal], looked_up: Mapping[int, list[int]]
     ) -> None:
         """The output does not depend on the drafts, so a proposal can be scored even if it was never verified."""
-        neural, lookups = [], []
+        neural, lookups, indices = [], [], [entry.request_index for entry in plan.entries]
+        self._lengths[indices] += np.fromiter(map(len, result.sampled_ids), int)
         for entry, sampled, num_drafts in zip(plan.entries, result.sampled_ids, result.num_drafts, strict=True):
-            self._lengths[entry.request_index] += len(sampled)
             self._outputs[entry.request_index] += len(sampled)
             if sampled and num_drafts and entry.request_index not in looked_up:
-                neural.append((entry.request_index, 0, min(num_drafts, len(sampled)), len(sampled) - 1))
+                neural.append(Trial(entry.request_index, 0, min(num_drafts, len(sampled)), len(sampled) - 1))
             if sampled and (proposal := proposals.get(entry.request_index)) and proposal.token_ids:
                 agrees = [ours == theirs for ours, theirs in zip(proposal.token_ids, sampled, strict=False)]
                 num_right = [*agrees, False].index(False)
-                lookups.append((entry.request_index, proposal.match_len, min(len(agrees), num_right + 1), num_right))
+                lookups.append(
+                    Trial(entry.request_index, proposal.match_len, min(len(agrees), num_right + 1), num_right)
+                )
+        if self._blocks:
+            neural = self._blocks.score(indices)
         if self._config.head or self._config.draft:
             self._neural.note_step(neural)
         if self._config.lookup_method or lookups:
             self._lookup.note_step(lookups)
 
-    def note_time(self, plan: StepPlan, result: StepResult, model_depths: list[int], has_caught_up: bool) -> None:
+    def note_time(
+        self, plan: StepPlan, result: StepResult, model_depths: Mapping[int, int], has_caught_up: bool
+    ) -> None:
         """The time between two results covers a step and the drafting for it."""
         header, last_plan, began_s = plan.header, self._last_plan, self._last_end_s
         is_decoding = bool(plan.entries) and all(entry.start == DECODING for entry in plan.entries)
@@ -141,13 +197,17 @@ class Planner:
             return
         self._policy.note_step()
         if last_plan and began_s is not None:
-            drafting = [*model_depths, *(entry.next_drafts for entry in last_plan.entries)]
-            passes = (
-                max([last_plan.header.head_passes, *model_depths]),
-                max(last_plan.header.drafting_rows, np.count_nonzero(drafting)),
+            drafting = [index for index, depth in model_depths.items() if depth]
+            drafting += [entry.request_index for entry in last_plan.entries if entry.next_drafts]
+            shape = StepShape(
+                rows=max(header.rows, len(plan.entries) + sum(result.num_drafts)),
+                passes=max([last_plan.header.head_passes, *model_depths.values()]),
+                num_drafting=max(last_plan.header.drafting_rows, len(drafting)),
+                drafting_context=self._lengths[drafting].sum(),
+                context=self.load.context,
+                waits=plan.awaits_drafts,
+                cuts=self._is_cut,
             )
-            rows = max(header.rows, len(plan.entries) + sum(result.num_drafts))
-            shape = StepShape(rows, *passes, len(plan.entries), self.load.context, plan.awaits_drafts)
             self._costs.correct(shape, result.time_s - began_s)
 
 

@@ -23,6 +23,7 @@ _MIN_PROBE_COST = 0.1
 _CLEAR_GAIN, _SKIP_PERIOD, _SKIP_STEPS = 1.3, 160, range(24, 27)
 _PASS_LIMITS = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64])
 _LOOKUP_HALF_LIFE = 16
+_CUT_DECAY = 0.5 ** (1 / 32)
 # On a CPU the policy competes with the target for cores, so a decision not to draft holds for this many steps.
 _IDLE_STEPS = {"cpu": 8, "cuda": 0}
 
@@ -49,6 +50,17 @@ class Choice(NamedTuple):
         return self.tokens / self.step_s
 
 
+class DraftWork(NamedTuple):
+    """The draft passes of a step. Each field may be an array."""
+
+    passes: Any
+    num_requests: Any
+    context: Any  # their cached tokens
+
+
+_NO_WORK = DraftWork(0, 0, 0)
+
+
 class DraftModelLag(NamedTuple):
     """A draft model's lag, by request."""
 
@@ -63,6 +75,8 @@ class Policy:
         self._probe_steps_left = self._num_steps = 0
         self._probed: int | None = None  # the request whose catch-up the probing credit paid for
         self._lookup_gains = np.zeros(config.num_speculative_tokens)
+        self._drafts_per_pass = config.head.spec.drafts_per_pass if config.head else 1
+        self._cut_sums = np.zeros(4)  # recent tokens and seconds with a cut, and without
         self._idle_until, self._idle_credit_s = 0, 0.0
 
     def note_step(self) -> None:
@@ -84,39 +98,87 @@ class Policy:
         return gain < _CLEAR_GAIN and self._num_steps % _SKIP_PERIOD in _SKIP_STEPS
 
     def _step_s(
-        self, load: DecodeLoad, num_drafts: Any = 0, passes: Any = 0, drafting: Any = 0, waits: bool = False
+        self, load: DecodeLoad, num_drafts: Any = 0, work: DraftWork = _NO_WORK, waits: bool = False, cuts: bool = False
     ) -> Any:
-        rows = load.num_requests + num_drafts
+        rows, (passes, drafting, context) = load.num_requests + num_drafts, work
         if load.busier:
             rows = np.maximum(rows, max(load.busier.decode_rows, load.busier.num_requests))
             passes = np.maximum(passes, load.busier.head_passes)
             drafting = np.maximum(drafting, load.busier.drafting_rows)
-        return self._costs.step_s(StepShape(rows, passes, drafting, load.num_requests, load.context, waits))
+        return self._costs.step_s(StepShape(rows, passes, drafting, context, load.context, waits, cuts))
 
-    def _best_neural(self, load: DecodeLoad, accept_probs: np.ndarray) -> Choice:
+    def _passes(self, depth: Any) -> Any:
+        return -(-depth // self._drafts_per_pass)
+
+    def _work_for(self, depths: np.ndarray, contexts: np.ndarray) -> DraftWork:
+        return DraftWork(self._passes(depths.max()), np.count_nonzero(depths), contexts[depths > 0].sum())
+
+    def _worth_reading(self, accept_probs: np.ndarray, contexts: np.ndarray, plain: Choice) -> np.ndarray:
+        """Leaves out the requests whose drafts would not even pay for the drafter's read of their context."""
+        pays = accept_probs[:, : self._drafts_per_pass].sum(1) > plain.rate * self._costs.pass_context_s(contexts)
+        # If none pays, probes still need drafts.
+        return accept_probs * pays[:, None] if pays.any() else accept_probs
+
+    def _best_neural(self, load: DecodeLoad, accept_probs: np.ndarray, contexts: np.ndarray) -> Choice:
         """The fastest step that has any drafts. For each limit on the passes, it takes the likeliest drafts first."""
         flat, depth = accept_probs.ravel(), accept_probs.shape[1]
         order = _likeliest_first(flat)
         owners, positions = np.divmod(order, depth)
-        is_taken = positions < _PASS_LIMITS[: np.searchsorted(_PASS_LIMITS, depth) + 1, None]
+        pass_limits = _PASS_LIMITS[: np.searchsorted(_PASS_LIMITS, self._passes(depth)) + 1, None]
+        is_taken, is_first = positions < pass_limits * self._drafts_per_pass, positions == 0
         is_taken &= is_taken.cumsum(1) <= self._config.max_draft_rows(load.num_requests)
-        passes = np.maximum.accumulate((positions + 1) * is_taken, 1)
-        steps_s = self._step_s(
-            load, is_taken.cumsum(1), passes, (positions == 0).cumsum(), self._config.draft is not None
-        )
+        passes = self._passes(np.maximum.accumulate((positions + 1) * is_taken, 1))
+        work = DraftWork(passes, is_first.cumsum(), (contexts[owners] * is_first).cumsum())
+        steps_s = self._step_s(load, is_taken.cumsum(1), work, self._config.draft is not None)
         tokens = load.tokens + (flat[order] * is_taken).cumsum(1)
         limit, last = np.unravel_index((tokens / steps_s).argmax(), tokens.shape)
         depths = np.bincount(owners[: last + 1][is_taken[limit, : last + 1]], minlength=len(accept_probs))
         return Choice(depths, tokens[limit, last], steps_s[limit, last])
 
+    def best_cut(self, load: DecodeLoad, accept_probs: np.ndarray, contexts: np.ndarray) -> Choice:
+        """How much to verify of blocks that are already drafted. Any step drafts about as many blocks again."""
+        flat = accept_probs.ravel()
+        order = _likeliest_first(flat)[: max(0, self._config.max_draft_rows(load.num_requests))]
+        tokens = load.tokens + np.append(0, flat[order].cumsum())
+        work = DraftWork(1, len(contexts), contexts.sum())
+        steps_s = self._step_s(load, np.arange(len(tokens)), work, waits=True, cuts=True)
+        last = (tokens / steps_s).argmax()
+        depths = np.bincount(order[:last] // accept_probs.shape[1], minlength=len(accept_probs))
+        return Choice(depths, tokens[last], steps_s[last])
+
+    def note_blocks(
+        self, load: DecodeLoad, accept_probs: np.ndarray, contexts: np.ndarray, depths: np.ndarray, waits: bool
+    ) -> None:
+        """Tracks what a cut gains over `depths`, which were chosen before the blocks were drafted.
+
+        `waits` says whether steps wait for the draft role anyway.
+        """
+        tokens = load.tokens + accept_probs[np.arange(accept_probs.shape[1]) < depths[:, None]].sum()
+        step_s = self._step_s(load, depths.sum(), DraftWork(1, len(contexts), contexts.sum()), waits)
+        cut = self.best_cut(load, accept_probs, contexts)
+        self._cut_sums = _CUT_DECAY * self._cut_sums + (cut.tokens, cut.step_s, tokens, step_s)
+
+    @property
+    def cut_gain(self) -> float:
+        """The speed of steps that wait to cut their blocks, over that of steps that do not."""
+        cut_tokens, cut_s, tokens, step_s = self._cut_sums
+        return cut_tokens * step_s / (cut_s * tokens) if tokens else 1.0
+
     def neural_depths(
-        self, load: DecodeLoad, request_indices: np.ndarray, accept_probs: np.ndarray, lag_info: DraftModelLag
+        self,
+        load: DecodeLoad,
+        request_indices: np.ndarray,
+        accept_probs: np.ndarray,
+        contexts: np.ndarray,
+        lag_info: DraftModelLag,
     ) -> tuple[np.ndarray, np.ndarray]:
         """How many drafts each request should get, and whether a draft model should catch up on it."""
         plain = Choice(np.zeros(len(request_indices), int), load.tokens, float(self._step_s(load)))
         if not accept_probs.any() or self._config.max_draft_rows(load.num_requests) < 1:
             return plain.depths, plain.depths > 0
-        ideal = best = self._best_neural(load, accept_probs)
+        accept_probs = self._worth_reading(accept_probs, contexts, plain)
+        ideal = self._best_neural(load, accept_probs, contexts)
+        ideal = best = ideal._replace(tokens=ideal.tokens * max(1.0, self.cut_gain))
         is_behind = lag_info.lag > 0
         saved_s = lag_info.remaining * (1 / plain.rate - (1 + _GAIN_MARGIN * is_behind) / ideal.rate)
         # Requests catch up in one batch, so they share its cost.
@@ -124,7 +186,7 @@ class Policy:
         catches_up = (ideal.depths > 0) & (saved_s > token_s * lag_info.lag)
         if is_behind.any():
             ready = accept_probs * ~is_behind[:, None]
-            best = self._best_neural(load, ready) if ready.any() else plain
+            best = self._best_neural(load, ready, contexts) if ready.any() else plain
         if best.rate > plain.rate or (catches_up & is_behind).any():
             self._credit_s, self._probed = 0.0, None
             # Requests that are catching up get their depth now, so that they draft as soon as they can.
@@ -155,20 +217,21 @@ class Policy:
         self._probe_steps_left -= 1
         return True
 
-    def lookup_counts(self, load: DecodeLoad, accept_probs: np.ndarray, neural: np.ndarray) -> np.ndarray:
+    def lookup_counts(
+        self, load: DecodeLoad, accept_probs: np.ndarray, neural: np.ndarray, contexts: np.ndarray
+    ) -> np.ndarray:
         """How much of each proposal to verify. A proposal that is used replaces the request's `neural` drafts."""
         neural_counts, neural_tokens = (neural > 0).sum(1), neural.sum(1)
-        passes = (neural_counts.max(), np.count_nonzero(neural_counts))
+        work = self._work_for(neural_counts, contexts)
         is_likelier = accept_probs.sum(1) >= neural_tokens
         others = ~is_likelier | (accept_probs[:, 0] == 0)
         flat = (accept_probs * is_likelier[:, None]).ravel()
         order = _likeliest_first(flat)
         tokens = load.tokens + neural_tokens[others].sum() + np.append(0, flat[order].cumsum())
-        # Under DP+EP the planned rows pick the CUDA graph, so using more of those rows costs nothing.
-        is_padded = self._config.layout.is_dp_ep and bool(self._config.graph_sizes)
+        is_padded = self._config.pads_to_planned_rows
         lookup_rows = np.zeros(len(tokens), int) if is_padded else np.arange(len(tokens))
         rows = neural_counts[others].sum() + lookup_rows
-        last = (tokens / self._step_s(load, rows, *passes, waits=True)).argmax()
+        last = (tokens / self._step_s(load, rows, work, waits=True)).argmax()
         counts = np.bincount(order[:last] // accept_probs.shape[1], minlength=len(accept_probs))
 
         # Track the gain that each depth limit would have given, for `lookup_depth`.
@@ -179,9 +242,9 @@ class Policy:
             np.maximum(limits, neural_counts[:, None]) if is_padded else np.where(is_used, cut, neural_counts[:, None])
         )
         tokens = load.tokens + np.where(is_used, expected, neural_tokens[:, None]).sum(0)
-        waits = self._config.draft is not None and passes[0] > 0
-        without = (load.tokens + neural_tokens.sum()) / self._step_s(load, neural_counts.sum(), *passes, waits)
-        gains = tokens / self._step_s(load, spent.sum(0), *passes, waits=True) / without - 1
+        waits = self._config.draft is not None and work.passes > 0
+        without = (load.tokens + neural_tokens.sum()) / self._step_s(load, neural_counts.sum(), work, waits)
+        gains = tokens / self._step_s(load, spent.sum(0), work, waits=True) / without - 1
         self._lookup_gains += (gains - self._lookup_gains) * (1 - 0.5 ** (1 / _LOOKUP_HALF_LIFE))
         return counts * is_used[:, -1]
 

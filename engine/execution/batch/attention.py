@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ....kernels import dispatch
@@ -101,6 +102,15 @@ class AttentionBuilder:
 
     def for_single_rows(self, rows: Tensor, is_live: Tensor) -> BackendFactory:
         return lambda: self._backend([Tiles(rows, is_live, self._tiling(len(rows), 1))])
+
+    def for_equal_runs(self, max_requests: int, query_len: int) -> Callable[[int], AttentionBackend]:
+        """For passes of any number of requests, each of which has `query_len` rows."""
+        tiling = self._tiling(max_requests * query_len, query_len)
+        offsets = range(0, query_len, tiling.tile_rows)
+        starts = [request * query_len + offset for request in range(max_requests) for offset in offsets]
+        lengths = [min(tiling.tile_rows, query_len - offset) for offset in offsets] * max_requests
+        table = torch.from_numpy(int_table((starts, lengths), len(starts))).to(self._like.device)
+        return lambda count: self._backend([Tiles._make((*table[:, : count * len(offsets)], tiling))])
 
     def stage(self, inputs: Sequence[RequestInput], shape: AttentionShape, is_graph: bool) -> BackendFactory:
         """A graph's tables are sized for the most tiles that it could have."""

@@ -98,12 +98,10 @@ def stage_next_tokens(inputs: Sequence[RequestInput], num_rows: int) -> np.ndarr
     return int_table((next_tokens,), num_rows)
 
 
-def stage_drafting(inputs: Sequence[RequestInput], num_rows: int, padding_index: int) -> np.ndarray:
+def stage_drafting(inputs: Sequence[RequestInput], depths: list[int], num_rows: int, padding_index: int) -> np.ndarray:
     """The request indices and depths of `DraftingRows`."""
-    request_indices = [request_input.request_index for request_input in inputs] + [padding_index] * (
-        num_rows - len(inputs)
-    )
-    return int_table((request_indices, [request_input.next_drafts for request_input in inputs]), num_rows)
+    request_indices = [request_input.request_index for request_input in inputs]
+    return int_table((request_indices + [padding_index] * (num_rows - len(inputs)), depths), num_rows)
 
 
 def pinned_for(device: torch.device, values: Tensor) -> Tensor:

@@ -20,8 +20,7 @@ def may_narrow(config: EngineConfig, spec: ModelSpec) -> bool:
     """Not if a head or capture reads every row's final state, or if EP ranks must agree on the rows."""
     first, *rest = (each.kind for each in spec.layers[-1])
     is_plain = first == "attention" and not {"attention", "recurrent"} & set(rest) and not spec.indexer
-    # An assistant reads only the states of rows that sample.
-    head = config.head.spec if config.head and not config.head.spec.assistant else None
+    head = config.head.spec if config.head and config.head.spec.has_cache else None
     reads_final = head is not None and not 0 <= max(head.aux_layers, default=-1) <= spec.first_narrow_layer
     return is_plain and not (reads_final or config.capture or config.layout.is_dp_ep or config.options.batch_invariant)
 

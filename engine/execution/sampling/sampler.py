@@ -11,6 +11,7 @@ from torch import Tensor
 from ....kernels.inputs.progress import REJECTED, ModelInputs, Progress, Runs
 from ....kernels.sampling import state as layout
 from ....kernels.sampling.accept import accept_drafts
+from ....kernels.sampling.gaps import score_gaps
 from ....kernels.sampling.history import marker_table, prepare_rows
 from ....kernels.sampling.limits import MAX_BAD_SEQUENCES, MAX_BAD_WORD_TOKENS, NO_MASK, WITHHELD
 from ....kernels.sampling.noise import GROUP_LANES
@@ -99,15 +100,25 @@ class Sampler:
         self._single_rows = Runs(torch.arange(rows, device=device).int(), zeros(rows) + 1, zeros(rows), zeros(rows))
 
     def draft(
-        self, logits: Tensor, request_indices: Tensor, model_inputs: ModelInputs, is_greedy: bool, out: Tensor
+        self,
+        logits: Tensor,
+        request_indices: Tensor,
+        model_inputs: ModelInputs,
+        is_greedy: bool,
+        out: Tensor,
+        gaps: Tensor | None = None,
     ) -> None:
-        """Samples a draft for each live row as `verify` would without a grammar. It commits nothing."""
-        if self._parallel.is_leader:
-            state = self.state._replace(rows=self.state.rows._replace(mask_indices=self._no_masks))
-            runs = Runs(*(each[: len(out)] for each in self._single_rows))
-            prepare_rows(self._marker_table, runs, request_indices, model_inputs, state)
-            sample_tokens(logits, state._replace(filters=self._greedy_filters) if is_greedy else state, out)
-        self._parallel.broadcast_tokens(out)
+        """On TP rank 0: samples a draft for each live row as `verify` would without a grammar. It commits nothing.
+
+        `gaps` gets each draft's lead over the next best token.
+        """
+        state = self.state._replace(rows=self.state.rows._replace(mask_indices=self._no_masks))
+        runs = Runs(*(each[: len(out)] for each in self._single_rows))
+        prepare_rows(self._marker_table, runs, request_indices, model_inputs, state)
+        state = state._replace(filters=self._greedy_filters) if is_greedy else state
+        sample_tokens(logits, state, out)
+        if gaps is not None:
+            score_gaps(logits, state, out, gaps)
 
     def verify(
         self,

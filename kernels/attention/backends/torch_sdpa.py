@@ -19,12 +19,13 @@ class _HostTile(NamedTuple):
 
 
 def _host_tile(batch: AttentionMetadata, rows: slice, window: int | None, group: int) -> _HostTile:
-    positions, mask = batch.positions[rows], None
-    first, end = max(batch.first_position, int(positions[0]) - window + 1 if window else 0), int(positions[-1]) + 1
+    positions, mask = batch.causal_ends[rows], None
+    starts = (positions if batch.window_ends is None else batch.window_ends[rows]) - window + 1 if window else None
+    first, end = max(batch.first_position, 0 if starts is None else int(starts[0])), int(positions[-1]) + 1
     context = torch.arange(min(first, end), end, device=positions.device)
     if len(positions) > 1:
-        distance = positions[:, None] - context
-        mask = ((distance >= 0) & (distance < (window or end))).repeat_interleave(group, dim=0)
+        mask = context <= positions[:, None]
+        mask = (mask if starts is None else mask & (context >= starts[:, None])).repeat_interleave(group, dim=0)
     return _HostTile(rows, batch.slots_of(int(batch.request_indices[rows.start]), context), mask)
 
 

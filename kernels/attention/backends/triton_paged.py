@@ -33,6 +33,6 @@ class TritonAttention(AbsorbingBackend):
         sinks: Tensor | None = None,
     ) -> Tensor:
         if self._work is None:
-            self._work = [split_tiles(batch.positions, batch, part) for part in self._parts[::-1] if len(part.starts)]
+            self._work = [split_tiles(batch.causal_ends, batch, part) for part in self._parts[::-1] if len(part.starts)]
             pdl.fence(queries.device)
         return paged_attention(queries, latent_queries, cache, batch, self._work, window, scale, sinks)

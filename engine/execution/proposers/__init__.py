@@ -1,0 +1,1 @@
+"""Runs each kind of draft head on the target's rank."""

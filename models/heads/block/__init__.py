@@ -1,0 +1,1 @@
+"""Block drafters: DFlash, DFlash 2 and DSpark."""

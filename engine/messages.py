@@ -327,7 +327,7 @@ class StepPlan(Message, frozen=True):
 class Drafts(Message, frozen=True):
     """One list for each entry of the plan. The draft role sends it to TP rank 0, which passes it on.
 
-    ON_DEVICE stands for a head's draft.
+    ON_DEVICE stands for a head's draft. Tokens before it take the place of that many of the head's first drafts.
     """
 
     step: int
@@ -355,6 +355,13 @@ class StepResult(Message, frozen=True):
     is_out_of_step: bool = False  # the ranks' collectives were out of step, so the tokens are garbage
     time_s: float = 0.0  # on the rank's clock
     predicted_indices: list[int] = []
+
+
+class ForcedTokens(Message, frozen=True):
+    """Verifier to draft, after each step with grammar masks: by request index, the tokens that must come next."""
+
+    step: int
+    token_ids: dict[int, list[int]]
 
 
 class Confidences(Message, frozen=True):
@@ -391,6 +398,7 @@ StepMessage = (
     | Drafts
     | GrammarMasks
     | StepResult
+    | ForcedTokens
     | Confidences
     | Commit
 )

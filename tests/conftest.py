@@ -20,7 +20,7 @@ if not torch.cuda.is_available():
     round_to_fp8_as_a_gpu_does()
     refuse_stray_addresses()
 
-from tests.support import checkpoints, heads
+from tests.support import block_heads, checkpoints, heads
 
 SERVED = Path(__file__).parent / "served"
 
@@ -77,6 +77,19 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafter_for_trained(trained, tmp_path_factory):
+    """What `make_llm` takes for a drafter of the trained model. Any other name stands for itself."""
+
+    @cache
+    def find(name):
+        if name == "dspark":
+            return block_heads.save_trained_dspark(tmp_path_factory.mktemp("trained-dspark"), trained[0])
+        return {"model": trained[0], "eagle3": trained[1]}.get(name, name)
+
+    return find
+
+
+@pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
     return checkpoints.save_scripted(tmp_path_factory.mktemp("scripted"))
 
@@ -96,7 +109,8 @@ def scripted_with(tmp_path_factory):
             return target, None
         if kind == "ngram":
             return target, "ngram"
-        save_drafter = heads.save_scripted_eagle3 if kind == "eagle3" else checkpoints.save_scripted
+        savers = {"eagle3": heads.save_scripted_eagle3, "dspark": block_heads.save_scripted_dspark}
+        save_drafter = savers.get(kind, checkpoints.save_scripted)
         return target, save_drafter(own, () if is_wrong else scripts)
 
     return make

@@ -130,6 +130,11 @@ class EngineConfig:
         return not (self.speculation.uses_ratio_rule or self.speculation.synthetic_rates)
 
     @property
+    def drafts_given_tokens(self) -> bool:
+        """Whether predictions and a grammar's forced tokens are drafted. The ratio rule needs every draft's logits."""
+        return self.num_speculative_tokens > 0 and not self.speculation.uses_ratio_rule
+
+    @property
     def pads_to_planned_rows(self) -> bool:
         """Under DP+EP the planned rows pick the CUDA graph, so using fewer of them saves nothing."""
         return self.layout.is_dp_ep and bool(self.graph_sizes)

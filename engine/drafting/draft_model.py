@@ -75,18 +75,19 @@ class ModelDrafter:
                 self._is_written[block] = False
 
     def propose(self, wanted: Mapping[int, int]) -> dict[int, list[int]]:
-        """Takes the depths by request index, for requests that are not far behind."""
+        """Takes the depths by request index, for requests that are not far behind. It goes on after forced tokens."""
         depths, catch_ups = {}, []
         for index, depth in wanted.items():
-            token_ids = self._states[index].request.token_ids
-            if (depth := min(depth, self.max_positions - len(token_ids) + 1)) > 0:
+            request = self._states[index].request
+            if (depth := min(depth, self.max_positions - len(request.token_ids) + 1) - len(request.forced)) > 0:
                 depths[index] = depth
         self._announce(list(depths))
         for index, depth in depths.items():
             state = self._states[index]
-            token_ids = state.request.token_ids
-            catch_ups.append(RequestInput(index, state.num_computed, token_ids[state.num_computed :].tolist(), 1))
-            state.num_computed, state.num_counted = len(token_ids) + depth - 1, len(token_ids)
+            token_ids = state.request.token_ids[state.num_computed :].tolist() + state.request.forced
+            catch_ups.append(RequestInput(index, state.num_computed, token_ids, 1))
+            state.num_counted = state.num_computed + len(token_ids)
+            state.num_computed = state.num_counted + depth - 1
 
         # Each pass takes its input from the previous one on the device, so all are launched before any is read.
         passes = self._launch(catch_ups)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..config.engine_config import EngineConfig
@@ -17,6 +17,7 @@ class DraftRequest:
     new_request: NewRequest
     token_ids: "array[int]"  # the prompt and the accepted output
     prediction: Prediction | None = None
+    forced: list[int] = field(default_factory=list)  # the next tokens, if its grammar leaves no choice
 
     @property
     def room(self) -> int:
@@ -28,6 +29,7 @@ class Proposal(NamedTuple):
     token_ids: list[int]
     match_len: int = 0  # how many of the last tokens matched
     is_predicted: bool = False  # they come from the request's `prediction`
+    num_forced: int = 0  # the first of them are certain, and `match_len` is of the rest
 
 
 class Lookup(ABC):

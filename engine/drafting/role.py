@@ -1,4 +1,4 @@
-"""The draft role: drafts by lookup, from predictions, and with a draft model. It does not run draft heads.
+"""The draft role: drafts by lookup, from predictions and grammars, and with a draft model. It does not run heads.
 
 Heads run on the target's ranks. For every drafter, this role also runs the adaptive policy, and recommends depths to
 the scheduler. It gets results straight from the target, so that no other role stands between two steps.
@@ -6,7 +6,7 @@ the scheduler. It gets results straight from the target, so that no other role s
 
 from array import array
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from ..messages import (
     DepthByRequest,
     DraftLengths,
     Drafts,
+    ForcedTokens,
     Message,
     PlanEntry,
     StepPlan,
@@ -66,6 +67,7 @@ class DraftRole(Role):
     def __init__(self, config: EngineConfig, context: RoleContext) -> None:
         super().__init__(config, context)
         self._health = DraftHealth(DraftMetrics(config, context.actor_id.dp_rank, self.registry), config.draft_method)
+        self._takes_forced = config.drafts_given_tokens
         self._lookup: Lookup | None = None
         self._model: ModelDrafter | None = None
         self._transfer: TransferWorker | None = None
@@ -86,6 +88,8 @@ class DraftRole(Role):
         self._plans: deque[StepPlan] = deque()
         self._results: deque[StepResult | Confidences] = deque()
         self._unscored: _Step | None = None  # the last step, until the confidences of its new blocks have come
+        self._forced: dict[int, ForcedTokens] = {}  # by step
+        self._last_masked: int | None = None  # the last step with a batch, while its forced tokens are missing
         self._current: _Step | None = None
         self._requests: dict[int, DraftRequest] = {}
         self._planner = Planner(self.config)
@@ -111,6 +115,8 @@ class DraftRole(Role):
             self._results.append(message)
         elif isinstance(message, Confidences):
             self._results.append(message)
+        elif isinstance(message, ForcedTokens):
+            self._forced[message.step] = message
         elif isinstance(message, Timings):
             self._planner.take_times(message.target, self._model.times if self._model else message.head)
         elif self._transfer:
@@ -135,7 +141,17 @@ class DraftRole(Role):
                 return False
 
     def _lacks_inputs(self, plan: StepPlan) -> bool:
-        return plan.awaits_drafts and self._unscored is not None and self._planner.cuts
+        lacks_forced = plan.has_masks and self._last_masked not in (None, *self._forced)
+        return lacks_forced or (plan.awaits_drafts and self._unscored is not None and self._planner.cuts)
+
+    def _take_forced(self, step: int) -> None:
+        """Before that step begins. Tokens that came too late for their own step are outdated."""
+        for number in [number for number in self._forced if number < step]:
+            for index, token_ids in self._forced.pop(number).token_ids.items():
+                if number == self._last_masked and index in self._requests:
+                    self._requests[index].forced = token_ids
+            if number == self._last_masked:
+                self._last_masked = None
 
     def _take_confidences(self, message: Confidences) -> None:
         assert self._unscored is not None
@@ -145,6 +161,7 @@ class DraftRole(Role):
         self._unscored = None
 
     def _begin(self, plan: StepPlan) -> _Step:
+        self._take_forced(plan.header.step)
         for new_request in plan.new_requests:
             self._requests.pop(new_request.request_index, None)
             if new_request.max_drafts:
@@ -158,7 +175,7 @@ class DraftRole(Role):
                 )
         request_indices = (entry.request_index for entry in plan.entries)
         step = _Step(plan, {index: self._requests[index] for index in request_indices if index in self._requests})
-        step.looks_up = self._lookup is not None or any(each.prediction for each in step.requests.values())
+        step.looks_up = self._lookup is not None or bool(self._with_given_tokens(step))
         self._planner.begin_step(plan)
         if self._model:
             self._model.begin_step(plan, step.requests)
@@ -176,6 +193,12 @@ class DraftRole(Role):
         if step.requests and (self._model or self._planner.adapts):
             self._recommend_depths(step)
         return step
+
+    def _with_given_tokens(self, step: _Step) -> list[DraftRequest]:
+        """The requests that have a prediction or a grammar."""
+        entries = (each for each in step.plan.entries if each.request_index in step.requests)
+        pairs = ((step.requests[each.request_index], each.is_constrained) for each in entries)
+        return [each for each, is_constrained in pairs if each.prediction or (is_constrained and self._takes_forced)]
 
     def _neural_counts(self, step: _Step) -> dict[int, int]:
         """The plan's, as far as they can be made. A draft model that is behind makes none."""
@@ -197,15 +220,20 @@ class DraftRole(Role):
         counts = self._planner.cut(self._neural_counts(step))
         if step.looks_up:
             step.looked_up = self._lookup_drafts(step, counts)
+        for index, count in counts.items():
+            # A neural drafter can go on after forced tokens, which is better than those alone.
+            if index in step.looked_up and len(step.looked_up[index]) <= step.proposals[index].num_forced < count:
+                del step.looked_up[index]
         counts = {index: count for index, count in counts.items() if count and index not in step.looked_up}
         drafts = self._neural_drafts(step, counts) | step.looked_up
         return [drafts.get(entry.request_index, []) for entry in step.plan.entries]
 
     def _neural_drafts(self, step: _Step, counts: dict[int, int]) -> dict[int, list[int]]:
-        if self._model is None:
-            return {index: [ON_DEVICE] * count for index, count in counts.items()}
-        step.model_depths = counts
-        return self._model.propose(counts)
+        if self._model:
+            step.model_depths, made = counts, self._model.propose(counts)
+        else:
+            made = {index: [ON_DEVICE] * count for index, count in counts.items()}
+        return {index: (step.requests[index].forced + made.get(index, []))[:count] for index, count in counts.items()}
 
     def _lookup_drafts(self, step: _Step, neural_counts: dict[int, int]) -> dict[int, list[int]]:
         chosen, drafts = self._look_up(step, neural_counts), {}
@@ -225,6 +253,14 @@ class DraftRole(Role):
         return self._planner.choose_lookups(step.proposals, neural_counts)
 
     def _propose(self, request: DraftRequest, count: int) -> Proposal:
+        found, forced = self._guess(request, count), request.forced[:count]
+        if found.token_ids[: len(forced)] == forced:
+            return found._replace(match_len=found.match_len + len(forced), num_forced=len(forced))
+        longer = replace(request, token_ids=request.token_ids + array("i", forced))
+        rest = self._lookup.propose(longer, count - len(forced)) if self._lookup else Proposal([])
+        return Proposal(forced + rest.token_ids, rest.match_len, num_forced=len(forced))
+
+    def _guess(self, request: DraftRequest, count: int) -> Proposal:
         predicted = Proposal([])
         if prediction := request.prediction:
             prediction.follow(request.token_ids)
@@ -246,9 +282,8 @@ class DraftRole(Role):
         neural, lookup = DepthByRequest(), DepthByRequest(lookup_depth)
         self._planner.weigh_cuts(waits=lookup_depth > 0)
         if lookup_depth and not self._lookup:
-            lookup = DepthByRequest(
-                0, {each.new_request.request_id: lookup_depth for each in requests.values() if each.prediction}
-            )
+            request_ids = (each.new_request.request_id for each in self._with_given_tokens(step))
+            lookup = DepthByRequest(0, dict.fromkeys(request_ids, lookup_depth))
         if self._model or self.config.head:
             max_len = self._model.max_positions if self._model else self.config.max_model_len
             limits = [
@@ -270,6 +305,7 @@ class DraftRole(Role):
                     del self._requests[entry.request_index], step.requests[entry.request_index]
                 else:
                     step.requests[entry.request_index].token_ids.extend(sampled)
+                    step.requests[entry.request_index].forced = []
                     gains[entry.request_index] = len(sampled)
         catch_up_ends = self._catch_up_ends(step) if self._model else {}
         if self._model:
@@ -280,6 +316,8 @@ class DraftRole(Role):
         self._planner.note_acceptance(step.plan, result, step.proposals, step.looked_up)
         self._planner.note_time(step.plan, result, step.model_depths, bool(catch_up_ends))
         self._num_ended += 1
+        if step.plan.entries:
+            self._last_masked = result.step if step.plan.has_masks and self._takes_forced else None
         if self.config.cuts_drafts and any(entry.next_drafts for entry in step.plan.entries):
             self._unscored = step
 

@@ -263,12 +263,14 @@ class TargetRank(Role):
         step, placeholder = plan.header.step, [ON_DEVICE] if self.config.head else []
         proposed = self._proposed.pop(step, None)
         drafts = proposed.token_ids if proposed else [placeholder * entry.max_drafts for entry in plan.entries]
+        if proposed and plan.has_masks and self.config.head:
+            drafts = self._runner.request_state.overwrite_first_drafts(plan.entries, drafts)
         if not self._parallel.is_leader:
             return drafts
         if proposed:
             self._predicted_indices[step] = proposed.predicted_indices
         for actor_id in self.config.layout.ranks_of(self.actor_id.dp_rank)[1:] if plan.awaits_drafts else ():
-            self.send(actor_id, Drafts(self.epoch, step, drafts))
+            self.send(actor_id, proposed or Drafts(self.epoch, step, drafts))
         if plan.max_drafts and self.config.head:
             # The pass reads a head's drafts on the device. The host needs them only for masks and counts.
             self._head_drafts.append(_HeadDrafts(plan, drafts, HostCopy(self._runner.request_state.progress.drafts)))

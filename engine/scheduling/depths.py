@@ -24,6 +24,7 @@ class DepthController:
         self._config = config
         self.depth_limit = config.num_speculative_tokens  # the operator's, which survives rebuilds
         self.max_depth = config.num_speculative_tokens  # for this step's batch size
+        self._always_looks_up = config.drafts_given_tokens and not config.adapts_depth
         self.reset()
 
     def reset(self) -> None:
@@ -60,7 +61,7 @@ class DepthController:
         # A head made this step's drafts at the end of the last one.
         neural = min(limit, sequence.next_drafts if has_head else self._neural.of(request.request_id))
         lookup = min(limit, self._lookup.of(request.request_id))
-        if request.prediction and self.has_draft_role and not self._config.adapts_depth:
+        if (request.prediction or request.grammar) and self.has_draft_role and self._always_looks_up:
             lookup = limit
         awaits_drafts = lookup > 0 or (neural > 0 and (self._cuts or not has_head))
         return StepDepth(max(neural, lookup), neural, awaits_drafts)

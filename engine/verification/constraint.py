@@ -64,6 +64,10 @@ class Constraint:
         for token in tokens:
             self._stage, _ = self._advance(self._stage, token)
 
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self.matcher.compute_ff_tokens() if self._stage.phase is _Phase.ANSWERING else []
+
     def is_plain(self, drafts: list[int]) -> bool:
         """Whether the matcher alone decides every row."""
         is_answering = self._stage.phase is _Phase.ANSWERING

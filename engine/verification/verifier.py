@@ -14,12 +14,14 @@ from msgspec.structs import replace
 from ...kernels.sampling.limits import FAILED
 from ...models.errors import PeerLost
 from ..config.engine_config import EngineConfig
-from ..config.parallel import SCHEDULER, TARGET
+from ..config.parallel import DRAFT, SCHEDULER, TARGET
 from ..messages import (
     Abort,
     Commit,
     DraftCounts,
+    DrafterLost,
     Drafts,
+    ForcedTokens,
     GrammarMasks,
     GrammarReady,
     Heartbeat,
@@ -81,6 +83,7 @@ class Verifier(Role):
         self._current: StepPlan | None = None  # begun, and waiting for its result
         self._drafts: dict[int, list[list[int]]] = {}
         self._results: deque[StepResult] = deque()
+        self._sends_forced = self.config.drafts_given_tokens
 
     def receive(self, message: Message) -> None:
         if isinstance(message, StepPlan):
@@ -89,6 +92,8 @@ class Verifier(Role):
             self._results.append(message)
         elif isinstance(message, Drafts):
             self._drafts[message.step] = message.token_ids
+        elif isinstance(message, DrafterLost):
+            self._sends_forced = False
         elif isinstance(message, Submit):
             request = message.request
             output = CommittedOutput(request, self._tokenizer, self.config.eos_token_ids)
@@ -185,10 +190,20 @@ class Verifier(Role):
                 finished_indices.append(entry.request_index)
                 self._close(request_id)
 
+        if plan.has_masks and self._sends_forced:
+            self._send_forced(plan)
         self._count_step(draft_counts, sum(len(output.token_ids) for batch in outputs.values() for output in batch))
         self.send(self.group_peer(SCHEDULER), Commit(self.epoch, result.step, sampled_ids, finished_indices))
         for address, batch in outputs.items():
             self.send(address, Outputs(self.epoch, batch))
+
+    def _send_forced(self, plan: StepPlan) -> None:
+        forced = {}
+        for index in (entry.request_index for entry in plan.entries if entry.is_constrained):
+            state = self._open.get(self._request_ids[index])
+            if state and state.constraint and state.request.max_drafts and (tokens := state.constraint.forced_tokens()):
+                forced[index] = tokens[: state.request.max_drafts]
+        self.send(self.group_peer(DRAFT), ForcedTokens(self.epoch, plan.header.step, forced))
 
     @staticmethod
     def _extend(state: _OpenRequest, sampled: list[int], logprobs: list[PositionLogprobs]) -> Output:

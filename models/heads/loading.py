@@ -69,7 +69,7 @@ def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
             return True
         if prefixes:
             return not name.startswith(prefixes) or name.endswith(_SPARE_IN_MTP)
-        return name.startswith(spec.spare)
+        return spec.is_spare(name)
 
     checkpoint.check(head_shapes(spec), is_unused)
 

@@ -5,6 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from ..spec import ModelSpec
 
+# speculators saves what only its trainer needs.
+_SPARE_IN_SPECULATORS = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+
 
 @dataclass(frozen=True)
 class EagleSpec:
@@ -71,17 +74,12 @@ class HeadSpec:
         """Of its logits."""
         return self.eagle.vocab_size if self.eagle else self.blocks.vocab_size
 
-    @property
-    def spare(self) -> tuple[str, ...]:
-        """Prefixes of weights that its checkpoint may have, and that it does not need."""
-        return _SPARE_IN_SPECULATORS if self.eagle else ()
+    def is_spare(self, name: str) -> bool:
+        """Whether its checkpoint may have that weight, though the head does not need it."""
+        return self.eagle is not None and name in _SPARE_IN_SPECULATORS
 
     def dtype_beside(self, target_dtype: str) -> str:
         return target_dtype
-
-
-# speculators saves what only its trainer needs.
-_SPARE_IN_SPECULATORS = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +103,9 @@ class AssistantSpec(HeadSpec):
     def state_width(self) -> int:
         return self.target_width
 
-    @property
-    def spare(self) -> tuple[str, ...]:
+    def is_spare(self, name: str) -> bool:
         # Its logits take one of these, and it embeds with the target's.
-        return (*self.blocks.spare, "model.embed_tokens.", "lm_head.", "masked_embedding.")
+        return name.startswith((*self.blocks.spare, "model.embed_tokens.", "lm_head.", "masked_embedding."))
 
 
 class BlockMask(NamedTuple):
@@ -173,9 +170,8 @@ class BlockHeadSpec(HeadSpec):
     def vocab_size(self) -> int:
         return self.draft_vocab_size
 
-    @property
-    def spare(self) -> tuple[str, ...]:
-        return _SPARE_IN_SPECULATORS
+    def is_spare(self, name: str) -> bool:
+        return name in _SPARE_IN_SPECULATORS
 
     def dtype_beside(self, target_dtype: str) -> str:
         """These heads are trained in bfloat16, and overflow in float16."""

@@ -36,10 +36,10 @@ def flush(engine, num_requests):
     return engine.metrics()
 
 
-@pytest.mark.parametrize("drafter", [None, "ngram", "draft model", "mtp", "eagle3"])
-def test_with_rejections_chunks_and_preemption(trained, tiny, tiny_draft, tmp_path, drafter):
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft model", "mtp", "eagle3", "dspark"])
+def test_with_rejections_chunks_and_preemption(trained, drafter_for_trained, tiny, tiny_draft, tmp_path, drafter):
     model = tiny if drafter in ("ngram", "draft model") else trained[0]
-    draft = {"draft model": tiny_draft, "eagle3": trained[1]}.get(drafter, drafter)
+    draft = tiny_draft if drafter == "draft model" else drafter_for_trained(drafter)
     prompts, params = mixed_batch(7)
     llm = make_llm(model, draft, num_gpu_blocks_override=24, **CRAMPED, **capturing(tmp_path, write_interval=3))
     results, risen = generate_counted(llm, prompts, params)

@@ -11,9 +11,9 @@ from tests.support.engines import generate_counted, make_llm
 from tests.support.heads import edit_weights, save_scripted_eagle3
 
 WORDS = COUNTING.split()
-KINDS = ["model", "mtp", "eagle3"]
+KINDS = ["model", "mtp", "eagle3", "dspark"]
 DRAFTERS = [("plain", 0), *((f"wrong {kind}", 3) for kind in KINDS), *(("model", depth) for depth in range(1, 9))]
-DRAFTERS += [("mtp", 2), ("mtp", 8), ("eagle3", 1), ("eagle3", 8)]
+DRAFTERS += [("mtp", 2), ("mtp", 8), ("eagle3", 1), ("eagle3", 8), ("dspark", 3), ("dspark", 8)]
 
 
 @pytest.fixture(scope="module", params=DRAFTERS, ids=str)

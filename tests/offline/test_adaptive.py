@@ -39,18 +39,21 @@ def fickle(monkeypatch):
     """The policy still runs, but dice decide."""
     rng, neural_depths = np.random.default_rng(0), Policy.neural_depths
 
-    def at_random(self, load, request_indices, chances, lag_info):
-        neural_depths(self, load, request_indices, chances, lag_info)
+    def at_random(self, load, request_indices, chances, *rest):
+        neural_depths(self, load, request_indices, chances, *rest)
         depths = rng.integers(0, (chances > 0).sum(1) + 1) * (rng.random() < 0.7)
         return depths, rng.random(len(request_indices)) < 0.3
 
     monkeypatch.setattr(Policy, "neural_depths", at_random)
+    monkeypatch.setattr(Policy, "cut_gain", property(lambda _: rng.choice([0.9, 1.1, 1.1])))
     monkeypatch.setattr(Policy, "lookup_depth", lambda *_: int(rng.integers(0, 4)))
 
 
-@pytest.mark.parametrize("drafter", ["model", "mtp", "eagle3", "suffix", "model and lookup", "mtp and lookup"])
-def test_no_depth_changes_the_answer(fickle, trained, drafter):
-    draft = {"model": trained[0], "eagle3": trained[1]}.get(kind := drafter.split()[0], kind)
+@pytest.mark.parametrize(
+    "drafter", ["model", "mtp", "eagle3", "dspark", "suffix", *(f"{x} and lookup" for x in ("model", "mtp", "dspark"))]
+)
+def test_no_depth_changes_the_answer(fickle, trained, drafter_for_trained, drafter):
+    draft = drafter_for_trained(drafter.split()[0])
     own = ADAPTIVE | (LOOKUP if "lookup" in drafter else {})
     llm = make_llm(trained[0], draft, 3, own, num_gpu_blocks_override=14, max_num_batched_tokens=40, **THINKING)
     prompts, params = map(list.__add__, mixed_batch(5), option_batch([OPTIONS[-1], GRAMMARS[0]]))
@@ -60,9 +63,10 @@ def test_no_depth_changes_the_answer(fickle, trained, drafter):
 
 
 @pytest.mark.parametrize("own", [ADAPTIVE, ADAPTIVE | LOOKUP], ids=["alone", "with lookup"])
-def test_groups_that_share_experts_may_wish_for_different_depths(fickle, trained, own):
+@pytest.mark.parametrize("head", ["mtp", "dspark"])
+def test_groups_that_share_experts_may_wish_for_different_depths(fickle, trained, drafter_for_trained, head, own):
     prompts, params = mixed_batch(5, 16)
-    with threaded(trained[0], "mtp", 3, own, **layout(tp=2, dp=2, ep=True)) as engine:
+    with threaded(trained[0], drafter_for_trained(head), 3, own, **layout(tp=2, dp=2, ep=True)) as engine:
         assert ids_of(engine.generate(prompts, params)) == tokens_of(make_llm(trained[0]).generate(prompts, params))
 
 

@@ -54,7 +54,10 @@ GIB = 2**30
         ({"chat_template": "{% for %}"}, "chat_template is invalid at line 1"),
         ({"chat_template": "{{ messages | nope }}"}, "No filter named 'nope'"),
         ({"speculative_config": "{method"}, "speculative_config: not valid JSON"),
-        ({"speculative_config": {"method": "ngram"}}, "speculative_config.num_speculative_tokens: Field required"),
+        (
+            {"speculative_config": {"method": "ngram"}},
+            "speculative_config.num_speculative_tokens: method 'ngram' needs it",
+        ),
         ({"speculative_config": {**NGRAM, "method": "medusa"}}, "method: 'medusa' is not supported"),
         ({"speculative_config": {**NGRAM, "method": "eagle3"}}, "name a draft model or head"),
         ({"speculative_config": {**NGRAM, "method": "mtp", "revision": "x"}}, "revision: belongs to a drafter's"),

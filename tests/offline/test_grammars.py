@@ -10,6 +10,7 @@ from llguidance import LLParserLimits
 
 from outrider.engine import RequestError, SamplingParams
 from outrider.engine.verification import compiler
+from tests.support.block_heads import save_plain_dspark
 from tests.support.checkpoints import COUNTING, EOS, encode
 from tests.support.engines import generate_counted, make_llm, tokens_of
 from tests.support.heads import TAPS, save_random_eagle3
@@ -38,8 +39,9 @@ def conforms(kind, text):
 @pytest.fixture(scope="module")
 def engines(tiny, always_wrong, tmp_path_factory):
     head = save_random_eagle3(tmp_path_factory.mktemp("head"), **{TAPS: [0, 1]})
+    block = save_plain_dspark(tmp_path_factory.mktemp("block"))
     synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
-    drafted = [make_llm(tiny, draft, 4) for draft in (tiny, always_wrong, "ngram", head)]
+    drafted = [make_llm(tiny, draft, 4) for draft in (tiny, always_wrong, "ngram", head, block)]
     return [make_llm(tiny), *drafted, make_llm(tiny, always_wrong, draft_options=synthetic)]
 
 
@@ -66,7 +68,7 @@ def test_the_output_conforms_and_is_the_same_with_any_drafter(engines, caplog, c
 
 
 @pytest.mark.parametrize("ignore_eos", [False, True])
-@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3"])
+@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3", "dspark"])
 def test_a_draft_that_goes_on_after_the_end_token(scripted_with, kind, ignore_eos):
     params = SamplingParams(
         temperature=0, structured_outputs={"choice": ["yes", "no"]}, ignore_eos=ignore_eos, max_tokens=7
@@ -78,7 +80,7 @@ def test_a_draft_that_goes_on_after_the_end_token(scripted_with, kind, ignore_eo
     assert counts["accepted_tokens"] >= 2
 
 
-@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3"])
+@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3", "dspark"])
 def test_drafts_that_the_grammar_allows_are_accepted(scripted_with, kind):
     params = SamplingParams(temperature=0, structured_outputs={"regex": "[a-z ]+"})
     [result], counts = generate_counted(make_llm(*scripted_with(kind), 4), ">", params)

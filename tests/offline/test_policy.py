@@ -98,7 +98,7 @@ def test_a_probe_spares_a_short_answer_and_does_not_pass_to_the_next_request_in_
 
     def catches_up(lag, remaining=100):
         lag_info = DraftModelLag(np.array([lag]), np.array([remaining]))
-        return policy.neural_depths(DecodeLoad(1, 0), np.array([0]), np.array([[0.01]]), lag_info)[1][0]
+        return policy.neural_depths(DecodeLoad(1, 0), np.array([0]), np.array([[0.01]]), np.zeros(1), lag_info)[1][0]
 
     assert not any(catches_up(10, remaining=10) for _ in range(2000))
     assert any(catches_up(10) for _ in range(2000)) and catches_up(8000)

@@ -50,7 +50,7 @@ def test_the_bytes_of_two_tokens_are_not_a_third():
     assert misses([0x01000000, 0x0200, 50, 0x020001, 60], [0x020001, 60]) == [0]
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "wrong model", "wrong mtp", "wrong eagle3"])
+@pytest.mark.parametrize("drafter", ["ngram", "wrong model", "wrong mtp", "wrong eagle3", "wrong dspark"])
 def test_it_drafts_where_the_servers_drafter_fails(scripted_with, drafter):
     llm, length = make_llm(*scripted_with(drafter), 4), len(encode(COUNTING))
     [result], counts = generate_counted(llm, ">", predicting(COUNTING, max_tokens=11))

@@ -19,6 +19,7 @@ COMPACT = {"json": SCHEMA | {"x-guidance": {"whitespace_flexible": False}}}
 SAMPLED = {"temperature": 0.6, "top_p": 0.95, "seed": 1, "max_tokens": 60}
 
 DRAFTERS = [("plain", 0), ("model", 3), ("model", 8), ("wrong model", 3), ("ngram", 5), ("mtp", 8), ("eagle3", 3)]
+DRAFTERS += [("dspark", 7)]
 
 
 @pytest.fixture(scope="module", params=DRAFTERS, ids=str)
@@ -96,7 +97,9 @@ def test_an_answer_may_begin_like_the_start_marker_and_hold_it(make):
     assert texts(llm, "X", [0], logit_bias={encode("(")[0]: -9}, structured_outputs={"choice": ["a([b"]}) == ["a([b"]
 
 
-@pytest.mark.parametrize(("kind", "rule"), [("model", {}), ("mtp", {}), ("eagle3", {}), ("eagle3", RATIO_RULE)])
+@pytest.mark.parametrize(
+    ("kind", "rule"), [("model", {}), ("mtp", {}), ("eagle3", {}), ("eagle3", RATIO_RULE), ("dspark", {})]
+)
 def test_a_drafter_knows_the_forced_tokens(scripted_with, kind, rule):
     llm = make_llm(
         *scripted_with(kind, SCRIPTS),

@@ -1,5 +1,7 @@
 """Speculation with a head never changes the answer. The heads are trained, so drafts are both accepted and rejected."""
 
+from functools import partial
+
 import pytest
 import torch
 from scipy import stats
@@ -24,10 +26,9 @@ from tests.support.head_references import load_target
 SAMPLED = SamplingParams(seed=7, temperature=0.7, max_tokens=24, ignore_eos=True)
 
 
-@pytest.fixture(scope="module", params=["mtp", "eagle3"])
-def make(request, trained):
-    target, eagle3 = trained
-    return lambda *args, **options: make_llm(target, "mtp" if request.param == "mtp" else eagle3, *args, **options)
+@pytest.fixture(scope="module", params=["mtp", "eagle3", "dspark"])
+def make(request, trained, drafter_for_trained):
+    return partial(make_llm, trained[0], drafter_for_trained(request.param))
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +76,11 @@ def test_every_option_and_grammar_gives_the_same_tokens_under_preemption(make, p
 
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"])
-def test_logprobs_are_those_of_plain_decoding(trained, mode):
+def test_logprobs_are_those_of_plain_decoding(trained, drafter_for_trained, mode):
     params = SamplingParams(seed=5, top_k=30, top_p=0.9, frequency_penalty=1, ignore_eos=True, logprobs=3)
     prompt = random_prompt(20)
     [expected] = make_llm(trained[0], logprobs_mode=mode).generate(prompt, params)
-    for draft in ("mtp", trained[1], trained[0]):
+    for draft in map(drafter_for_trained, ("mtp", "eagle3", "dspark", "model")):
         [result], counts = generate_counted(make_llm(trained[0], draft, logprobs_mode=mode), prompt, params)
         assert_same_logprobs(result.outputs[0], expected.outputs[0])
         assert counts["accepted_tokens"] > 0
@@ -145,7 +146,7 @@ def test_a_request_caps_its_own_depth(make, plain, asked):
     ]
 
 
-@pytest.mark.slow_on_cpu(when=lambda make: make == "eagle3")
+@pytest.mark.slow_on_cpu(when=lambda make: make != "mtp")
 def test_the_ratio_rule_keeps_the_distribution_of_a_real_step(make, trained):
     prompt, allowed, size = random_prompt(6), list(range(40, 52)), 128
     llm = make(2, RATIO_RULE, max_num_seqs=size, max_num_batched_tokens=1024)

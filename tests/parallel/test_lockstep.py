@@ -1,6 +1,7 @@
 """What hangs other engines under DP+EP+MTP. After each case, the next request to every group must finish too."""
 
 import threading
+from functools import cache
 
 import pytest
 import torch
@@ -35,21 +36,25 @@ def plain(trained):
 @pytest.fixture(scope="module")
 def check(trained, plain):
     """Holds an engine against plain decoding, and its acceptance against one rank's. Returns its metrics' rise."""
-    one_rank = make_llm(trained[0], "mtp", device="cpu")
+    one_rank = cache(lambda head: make_llm(trained[0], head, device="cpu"))
 
     def run(engine, prompts, params, dp_ranks):
         before = engine.metrics()
         assert ids_of(engine.generate(prompts, params, dp_ranks)) == tokens_of(plain.generate(prompts, params))
         risen = engine.metrics() - before
-        assert risen["accepted_tokens"] == generate_counted(one_rank, prompts, params)[1]["accepted_tokens"]
+        _, alone = generate_counted(one_rank(engine.config.speculation.model or "mtp"), prompts, params)
+        assert risen["accepted_tokens"] == alone["accepted_tokens"]
         return risen
 
     return run
 
 
-@pytest.fixture(scope="module", params=WITH_BACKENDS)
-def running(request, trained):
-    with threaded(trained[0], "mtp", max_num_seqs=32, **WITH_BACKENDS[request.param]) as engine:
+@pytest.fixture(
+    scope="module", params=[*(f"mtp {name}" for name in WITH_BACKENDS), *(f"dspark {name}" for name in LAYOUTS)]
+)
+def running(request, trained, drafter_for_trained):
+    head, name = request.param.split()
+    with threaded(trained[0], drafter_for_trained(head), max_num_seqs=32, **WITH_BACKENDS[name]) as engine:
         yield engine
 
 
@@ -79,7 +84,7 @@ def test_one_groups_request_reaches_the_context_limit(engine, check):
 def test_batch_1_at_depth_3_beside_batch_32_at_depths_0_and_1(engine, check):
     params = [sampled(0, 8), *(sampled(seed, 14, depth=seed % 2) for seed in range(32))]
     check(engine, [random_prompt(2, seed) for seed in range(33)], params, [0] + [1] * 32)
-    assert {1, 3} <= {header.head_passes for header in engine.headers}
+    assert set(map(engine.config.num_draft_passes, (1, 3))) <= {header.head_passes for header in engine.headers}
 
 
 def test_greedy_beside_sampled_with_penalties_and_logprobs(engine, check):
@@ -212,18 +217,23 @@ def test_late_drafts_hold_up_no_group_and_come_back(trained, plain, monkeypatch,
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_sizes_around_graph_buckets_with_a_full_pool(trained, plain, monkeypatch, name):
+@pytest.mark.parametrize("head", ["mtp", "dspark"])
+def test_sizes_around_graph_buckets_with_a_full_pool(trained, drafter_for_trained, head, plain, monkeypatch, name):
     replayed = imitate_graphs(monkeypatch)
     prompts = [random_prompt(3 + 2 * seed, seed) for seed in range(8)]
     params = [sampled(seed, 8 + 4 * seed) for seed in range(8)]
     small = {"graph_sizes": (2, 4, 8, 16), "num_blocks": 20, "block_size": 4, "max_model_len": 64}
-    with threaded(trained[0], "mtp", **small, **LAYOUTS[name]) as engine:
+    with threaded(trained[0], drafter_for_trained(head), **small, **LAYOUTS[name]) as engine:
         outputs = engine.generate(prompts, params, [0, 0, 0, 1, 0, 0, 0, 0])
         assert ids_of(outputs) == tokens_of(plain.generate(prompts, params))
         assert engine.metrics()["num_preemptions"] > 0
         assert {4, 8, 16} <= {header.rows for header in engine.headers}
         assert {header.use_graph for header in engine.headers} == {True, False}
-    assert replayed == {"forward", "verify", "fill", "first draft", "next draft"}
+    assert replayed == {
+        "forward",
+        "verify",
+        *(("fill", "first draft", "next draft") if head == "mtp" else ("context", "block")),
+    }
 
 
 @pytest.mark.parametrize("backends", [{}, SYMMETRIC], ids=["default", "symmetric"])
@@ -269,6 +279,22 @@ def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, pl
     sent = [token for output in engine.outputs[request_id] for token in output.token_ids]
     assert len(engine.outputs[request_id]) == 3
     assert sent == tokens_of(plain.generate([5], sampled(0, 40)))[0][: len(sent)]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("fault", "sentence"),
+    [
+        ({"kind": "skip_draft_pass"}, r"^rank 1 ran 0 of 1 draft passes in step 2"),
+        ({"kind": "stall", "seconds": 5, "phase": "draft"}, r"^rank 1 stalled in draft pass 1 of step 2"),
+    ],
+)
+@pytest.mark.slow_on_cpu(when=lambda name, **_: name != "dp2")
+def test_a_block_is_one_pass_to_the_watchdog(trained, drafter_for_trained, name, fault, sentence):
+    with threaded(trained[0], drafter_for_trained("dspark"), timeout_s=3, **LAYOUTS[name]) as engine:
+        engine.roles[engine.config.layout.actor_id_of(1)].faults.armed.append(Fault(**fault, rank=1, step=2))
+        with pytest.raises(Alarm, match=sentence):
+            engine.generate([[5]], [sampled(0, 100)], [0])
 
 
 def test_a_compiling_rank_is_not_taken_for_a_stuck_one(trained, check):

@@ -82,9 +82,9 @@ def test_around_block_ends_with_a_head_over_ucx(trained):
         pool.submit(hand_over_with_mtp, trained[0], "UcxConnector").result()
 
 
-@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3", "two stages"])
-def test_the_other_drafters(trained, drafter):
-    draft = {"eagle3": trained[1], "two stages": "mtp"}.get(drafter, drafter)
+@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3", "dspark", "two stages"])
+def test_the_other_drafters(trained, drafter_for_trained, drafter):
+    draft = "mtp" if drafter == "two stages" else drafter_for_trained(drafter)
     options = {"load_format": "dummy", "hf_overrides": {"num_nextn_predict_layers": 2}} if draft == "mtp" else {}
     with pair(trained[0], draft, **options) as engines:
         num_stages = {"eagle3": 1, "two stages": 2}.get(drafter, 0)

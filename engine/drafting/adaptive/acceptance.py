@@ -1,6 +1,6 @@
 """Estimates acceptance rates from recent steps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,15 +40,21 @@ class AcceptanceRates:
         self._own_accepted[request_index] = self._own_expected[request_index] = 0
 
     def _levels(self, first_levels: np.ndarray, depth: int) -> np.ndarray:
-        return np.minimum(first_levels[:, None] + np.arange(depth), len(self._rates) - 1)
+        return (first_levels[:, None] + np.arange(depth)).clip(0, len(self._rates) - 1)
 
-    def accept_probs(self, request_indices: np.ndarray, first_levels: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """[requests, depth]: the probability that a draft and all before it are accepted. Zero past `counts`."""
+    def accept_probs(
+        self, request_indices: np.ndarray, first_levels: np.ndarray, counts: np.ndarray, num_certain: Any = 0
+    ) -> np.ndarray:
+        """[requests, depth]: the probability that a draft and all before it are accepted. Zero past `counts`.
+
+        `first_levels` are those of the first drafts that are not certain.
+        """
         depth = max(1, counts.max())
         factors = (self._own_accepted[request_indices] + _REQUEST_PRIOR_DRAFTS) / (
             self._own_expected[request_indices] + _REQUEST_PRIOR_DRAFTS
         )
-        each = np.minimum(_MAX_RATE, factors[:, None] * self._rates[self._levels(first_levels, depth)])
+        each = np.minimum(_MAX_RATE, factors[:, None] * self._rates[self._levels(first_levels - num_certain, depth)])
+        each = np.where(np.arange(depth) < np.reshape(num_certain, (-1, 1)), 1, each)
         return each.cumprod(1) * (np.arange(depth) < counts[:, None])
 
     def note_step(self, trials: list[Trial]) -> None:

@@ -112,8 +112,8 @@ class Planner:
         if not proposals:
             return {}
         request_indices, found = np.array(list(proposals)), proposals.values()
-        counts = np.array([len(each.token_ids) for each in found])
-        accept_probs = self._lookup.accept_probs(request_indices, np.array([each.match_len for each in found]), counts)
+        counts, match_lens, num_forced = np.array([(len(x.token_ids), x.match_len, x.num_forced) for x in found]).T
+        accept_probs = self._lookup.accept_probs(request_indices, match_lens, counts, num_forced)
         neural_probs = self._drafted_accept_probs(request_indices, [neural.get(index, 0) for index in proposals])
         if self._policy:
             counts = self._policy.lookup_counts(self.load, accept_probs, neural_probs, self._lengths[request_indices])
@@ -171,12 +171,11 @@ class Planner:
             self._outputs[entry.request_index] += len(sampled)
             if sampled and num_drafts and entry.request_index not in looked_up:
                 neural.append(Trial(entry.request_index, 0, min(num_drafts, len(sampled)), len(sampled) - 1))
-            if sampled and (proposal := proposals.get(entry.request_index)) and proposal.token_ids:
-                agrees = [ours == theirs for ours, theirs in zip(proposal.token_ids, sampled, strict=False)]
-                num_right = [*agrees, False].index(False)
-                lookups.append(
-                    Trial(entry.request_index, proposal.match_len, min(len(agrees), num_right + 1), num_right)
-                )
+            if proposal := proposals.get(entry.request_index):
+                pairs = zip(proposal.token_ids[proposal.num_forced :], sampled[proposal.num_forced :], strict=False)
+                if agrees := [ours == theirs for ours, theirs in pairs]:
+                    right = [*agrees, False].index(False)
+                    lookups.append(Trial(entry.request_index, proposal.match_len, min(len(agrees), right + 1), right))
         if self._blocks:
             neural = self._blocks.score(indices)
         if self._config.head or self._config.draft:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ....kernels.inputs.progress import RECENT_TOKENS, Progress
+from ....kernels.sampling.limits import ON_DEVICE
 from ....models.cache_layout import TableView
 from ...messages import NewRequest, PlanEntry
 from .inputs import RequestColumns, aligned, pinned_for, to_device
@@ -58,6 +59,26 @@ class RequestState:
             staged = pinned_for(self._device, torch.frombuffer(array("L", places + blocks), dtype=torch.int64))
             indices, values = staged.to(self._device, non_blocking=True).view(2, -1)
             self._tables.view(-1).index_copy_(0, indices, values.int())
+
+    def overwrite_first_drafts(self, entries: Sequence[PlanEntry], drafts: list[list[int]]) -> list[list[int]]:
+        """Puts tokens that come before ON_DEVICE among a head's own drafts. Returns `drafts` with ON_DEVICE for them.
+
+        A pass needs a request's dead rows to come last, and the head may have made fewer drafts than these.
+        """
+        places: list[int] = []
+        values: list[int] = []
+        table, planned = self.progress.drafts, []
+        for entry, tokens in zip(entries, drafts, strict=True):
+            count = tokens.index(ON_DEVICE) if ON_DEVICE in tokens else 0
+            first = entry.request_index * table.shape[1]
+            places += range(first, first + 1 + count) if count else ()
+            values += [count, *tokens[:count]] if count else ()
+            planned.append([ON_DEVICE] * len(tokens) if count else tokens)
+        if places:
+            (indices, new), counts = to_device([places, values], torch.int64, self._device), table[:, 0].clone()
+            table.view(-1).index_copy_(0, indices, new.int())
+            table[:, 0].clamp_(min=counts)
+        return planned
 
     def _add_requests(self, new_requests: Sequence[NewRequest]) -> None:
         request_indices = to_device(

@@ -29,7 +29,12 @@ from outrider.engine.startup.resolve import resolve
 
 SHAPES = Path(__file__).parent / "shapes"
 TARGET = str(SHAPES / "llama-3.1-8b")
-DRAFTERS = {"eagle3": "llama-3.1-8b-eagle3", "draft_model": "llama-3.2-1b", "ngram": None}
+DRAFTERS = {
+    "eagle3": "llama-3.1-8b-eagle3",
+    "dspark": "llama-3.1-8b-dspark",
+    "draft_model": "llama-3.2-1b",
+    "ngram": None,
+}
 PROMPT_TOKENS, OUTPUT_TOKENS, LONG_CONTEXT, LONG_PROMPT = 512, 256, 32_000, 8192
 GREEDY = {"temperature": 0, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True}
 # For each request in turn, how many may be open when it is sent.
@@ -50,7 +55,14 @@ def bodies(count: int, length: int = PROMPT_TOKENS, **fields: Any) -> list[Body]
 def speculation(method: str, length: float, adapts: bool) -> Body:
     model = {"model": str(SHAPES / shape)} if (shape := DRAFTERS[method]) else {}
     imposed = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": length}
-    return {"method": method, **model, **imposed, "num_speculative_tokens": 4, "enable_adaptive_verification": adapts}
+    depth = 7 if method == "dspark" else 4
+    return {
+        "method": method,
+        **model,
+        **imposed,
+        "num_speculative_tokens": depth,
+        "enable_adaptive_verification": adapts,
+    }
 
 
 def rate(replies: Sequence[Reply]) -> float:
@@ -162,6 +174,9 @@ class Benchmark:
     def adaptive(self) -> None:
         self._compare("eagle3, adaptive", list(LOADS), speculative_config=speculation("eagle3", 3, True))
 
+    def dspark(self) -> None:
+        self._compare("dspark, adaptive", list(LOADS), speculative_config=speculation("dspark", 4.8, True))
+
     def _over_http(self, name: str, start: Callable[[str, Body, Path], AbstractContextManager[str]]) -> None:
         plain = self._plain()
         gc.collect()
@@ -197,7 +212,7 @@ class Benchmark:
 
     def parts(self) -> dict[str, Callable[[], None]]:
         named = [self.floors, self.fixed, self.adaptive, self.served, self.proxied, self.haproxied, self.invariant]
-        named.append(self.fp8)
+        named += [self.fp8, self.dspark]
         return {each.__name__: each for each in named}
 
 

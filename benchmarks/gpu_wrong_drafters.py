@@ -1,7 +1,7 @@
 """What a drafter that is always wrong costs: a server for each drafter and a plain one, which take turns.
 
-The model is the Llama-3.1-8B shape with random weights. The drafters really run, and every draft is rejected. All four
-servers share one GPU, which takes about 130 GiB.
+The model is the Llama-3.1-8B shape with random weights. The drafters really run, and every draft is rejected.
+The servers share one GPU, and each takes about 32 GiB.
 """
 
 import argparse
@@ -29,7 +29,11 @@ def start(name: str, tokenizer: str, folder: Path) -> Server:
     flags = [f"--tokenizer={tokenizer}", "--load-format=dummy", f"--max-model-len={LONG_CONTEXT + 768}"]
     flags.append(f"--num-gpu-blocks-override={KV_BLOCKS}")
     if name in DRAFTERS:
-        flags.append(f"--speculative-config={json.dumps(speculation(name, 1, adapts=True))}")
+        drafter = speculation(name, 1, adapts=True)
+        if name == "dspark":
+            # A random head is wrong by itself, and imposed acceptance would spare it the work of its confidences.
+            del drafter["rejection_sample_method"], drafter["synthetic_acceptance_length"]
+        flags.append(f"--speculative-config={json.dumps(drafter)}")
     return Server(name, [sys.executable, "-m", "outrider.deploy.cli", "serve", TARGET, *flags], {}, folder / name)
 
 
@@ -75,7 +79,7 @@ def one_round(servers: list[Server]) -> dict[str, dict[str, Turn]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS))
+    parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=["eagle3", "draft_model", "ngram"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
     args = parser.parse_args()

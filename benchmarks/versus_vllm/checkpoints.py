@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from outrider.models.decoder import weight_shapes
 from outrider.models.families.config_spellings import config_class, make_config
 from outrider.models.families.registry import describe
+from outrider.models.heads.block.describe import block_kind, describe_block_head
 from outrider.models.heads.describe import describe_eagle3
 from outrider.models.heads.loading import head_shapes
 from outrider.models.spec import ModelSpec
@@ -79,7 +80,7 @@ def _write_tokenizer(folder: Path, vocab_size: int) -> None:
 
 
 def write_checkpoint(folder: Path, settings: dict[str, Any], target: ModelSpec | None = None) -> None:
-    """With a `target`, `settings` are those of its EAGLE3 head. A folder that already holds them is kept."""
+    """With a `target`, `settings` are those of its draft head. A folder that already holds them is kept."""
     config = folder / "config.json"
     if config.exists() and json.loads(config.read_text()) == settings:
         return
@@ -87,7 +88,10 @@ def write_checkpoint(folder: Path, settings: dict[str, Any], target: ModelSpec |
     config.unlink(missing_ok=True)
     for old in folder.glob("model-*.safetensors"):
         old.unlink()
-    if target:
+    if target and block_kind(settings):
+        # It borrows the target's embedding and LM head, which keeps one copy of each in both servers.
+        shapes = head_shapes(describe_block_head(settings, (), target, None, None))
+    elif target:
         # As published, the head calls its layer `midlayer`, and has an LM head but no embedding.
         shapes = head_shapes(describe_eagle3(settings, ["midlayer.", "lm_head.weight"], target))
     else:

@@ -35,6 +35,8 @@ class Shape(NamedTuple):
         settings = json.loads((_SHAPES / self.name / "config.json").read_text()) | dict(self.overrides)
         if size == "tiny":
             settings |= {key: value for key, value in _TINY.items() if key in settings}
+        if size != "full" and "target_layer_ids" in settings:
+            settings["target_layer_ids"] = [1, 3]
         # Without a version, transformers warns that a large tokenizer may be a faulty one of Mistral's.
         settings["transformers_version"] = "5.17.0"
         layers = self.layers if size == "full" else self.fewest_layers
@@ -45,6 +47,7 @@ class Shape(NamedTuple):
 _LLAMA = Shape("llama-3.1-8b", 32, 7)
 # vLLM fails on a prompt that is longer than the head's positions.
 _EAGLE3 = Shape("llama-3.1-8b-eagle3", 1, 1, {"max_position_embeddings": 131072})
+_DSPARK = Shape("llama-3.1-8b-dspark", 5, 1)
 _QWEN3_MOE = Shape("qwen3-30b-a3b", 20, 1)
 # Without these published keys, vLLM routes by softmax, and has no place for the router's bias.
 _DEEPSEEK_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
@@ -68,6 +71,13 @@ _SYNTHETIC = {
     "rejection_sample_method": "synthetic",
     "synthetic_acceptance_rates": [0.8, 0.6, 0.4, 0.2],
 }
+# A length of 4.8, as DSpark's authors report. Each draft is accepted about 85 times in 100.
+_SYNTHETIC_BLOCK = {
+    "method": "dspark",
+    "num_speculative_tokens": 7,
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_rates": [0.85, 0.72, 0.61, 0.52, 0.43, 0.36, 0.31],
+}
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
 
 
@@ -87,6 +97,7 @@ class Row(NamedTuple):
 ROWS = {
     "llama": Row("Llama-3.1-8B", _LLAMA),
     "eagle3": Row("Llama-3.1-8B, EAGLE3", _LLAMA, _EAGLE3, _SYNTHETIC),
+    "dspark": Row("Llama-3.1-8B, DSpark", _LLAMA, _DSPARK, _SYNTHETIC_BLOCK),
     "fp8": Row("Llama-3.1-8B, FP8", _LLAMA, flags=["--quantization=fp8"]),
     "int4": Row("Llama-3.1-8B, INT4", _LLAMA_INT4),
     "fp8-cache": Row(
@@ -105,5 +116,5 @@ H200_GROUPS = [
     ["fp8", "qwen3-moe", "smollm2", "smollm2-ngram"],
     ["deepseek", "qwen3-next"],
     ["int4", "gpt-oss"],
-    ["fp8-cache"],
+    ["fp8-cache", "dspark"],
 ]

@@ -29,7 +29,7 @@ def score_gaps_torch(logits: Tensor, state: SamplingState, drawn: Tensor, out: T
     for index, (kind, request_index, position, forced, token) in enumerate(rows):
         if kind == DEAD.value or token < 0:
             continue
-        row, temperature = process_torch(logits, index, state), float(state.filters.temperature[request_index])
+        row, temperature = process_torch(logits, index, state).clone(), float(state.filters.temperature[request_index])
         own, row[token] = float(row[token]), -math.inf
         gap = own - float(row.max())
         if forced >= 0:

@@ -24,9 +24,11 @@ from outrider.engine.supervision.board import StatusBoard
 from outrider.kernels import activation, cluster_logits, dispatch, norm, pdl, post_norm
 from outrider.kernels.attention import cudnn, dsa_indexer, dsa_top_k, mla, normed_rope, rope, tiling
 from outrider.kernels.attention.metadata import LayerCache, LayerState
+from outrider.kernels.block_convolution import convolve_blocks_triton
 from outrider.kernels.collectives import all_reduce, barrier, packed_rows, routed_reads
 from outrider.kernels.device_trace import DeviceTrace
 from outrider.kernels.inputs import head_rows
+from outrider.kernels.inputs.block_rows import BlockRows, prepare_block_triton
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs
 from outrider.kernels.linear import batch_invariant, few_rows, fp8_gemm, fp8_per_token, gemv
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
@@ -36,6 +38,7 @@ from outrider.kernels.moe import expert_gemv, fused_moe, fused_moe_fp8, pair_sum
 from outrider.kernels.moe.epilogue import BiasedSwiGLU
 from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_triton
 from outrider.kernels.recurrent import convolution, scan, state_runs
+from outrider.kernels.sampling.gaps import score_gaps_triton
 from outrider.kernels.sampling.rejection_sample import DraftLogits
 from outrider.kernels.trace import TRACE_WORDS
 from tests.kernel.wgmma_hazards import overwritten_operand
@@ -283,6 +286,19 @@ def launch_sampling(dtype):
         )
 
 
+def launch_block_drafting():
+    dtype, one = torch.bfloat16, ints([0])
+    batch = paged_batch([(200, 7)], tiling.gqa_tiling(7, 32, 8, 128, dtype, sys.argv[1] == "90"))
+    batch.window_ends = batch.positions
+    attend(batch, randn(7, 32, 128, dtype=dtype), poisoned_cache(batch, 8, 128, dtype), 128)
+    rows, state = randn(8, 4096, dtype=dtype), RequestState(1, 8, 128, DEVICE, 7)
+    convolve_blocks_triton(rows, rows[:2], randn(8, 2, 256, dtype=dtype), 8)
+    drafting, out = head_rows.DraftingRows(one, one, one), BlockRows(*[batch.positions] * len(BlockRows._fields))
+    prepare_block_triton(state.block_table, head_rows.HeadBounds(16, 128, 1), 5, drafting, state.progress, out)
+    sampling = Verifying([make_new_request(0, [1])], 151_936)._sampler.state
+    score_gaps_triton(randn(1, 151_936, dtype=dtype), sampling, one, randn(1))
+
+
 def main():
     driver.set_active(AbsentGpu(int(sys.argv[1])))
     needs, launch = [], JITFunction.run
@@ -315,6 +331,7 @@ def main():
     launch_weight_only()
     launch_few_rows()
     launch_exchange()
+    launch_block_drafting()
     launch_sampling(getattr(torch, sys.argv[2]))
     print(json.dumps(needs))
 

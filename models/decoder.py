@@ -1,6 +1,6 @@
 """The decoder that every family shares."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -56,8 +56,9 @@ class Decoder:
             token_rows = token_rows if torch.equal(stored, token_rows) else stored
         self.lm_head = LMHead(self.parallel, token_rows, spec.vocab_size)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self.lm_head(scaled(hidden, self._spec.logits_scale)), self._spec.logits_soft_cap
+    def logits(self, hidden: Tensor, lm_head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """A draft head may have its own copy of the `lm_head`."""
+        logits, cap = (lm_head or self.lm_head)(scaled(hidden, self._spec.logits_scale)), self._spec.logits_soft_cap
         return soft_cap(logits, cap) if cap else logits
 
     def __call__(

@@ -21,7 +21,7 @@ class SpeculativeOptions(OptionSchema):
     UNSUPPORTED: ClassVar = {
         "draft_decode_context_parallel_size": (1,),
         "parallel_drafting": (False,),
-        **dict.fromkeys(("draft_lm_head_quantization", "quantization"), ()),
+        "quantization": (),
     }
 
     method: str = ""
@@ -43,6 +43,7 @@ class SpeculativeOptions(OptionSchema):
     draft_sample_method: Literal["greedy", "probabilistic"] | None = None
     draft_temperature_scale: float = Field(default=1.0, ge=0.01, le=100)
     dspark_draft_topk: PositiveInt | None = None
+    draft_lm_head_quantization: Literal["fp8", "nvfp4"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     synthetic_acceptance_length: float | None = None
     synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None

@@ -26,6 +26,7 @@ from ...models.heads.loading import head_shapes, holds_mtp, open_head_weights
 from ...models.parallel.state import ParallelState
 from ...models.spec import ModelSpec
 from ...models.weights.checkpoint import Checkpoint
+from ...models.weights.quantization import SCHEMES_AT_START_UP
 from ..config.engine_config import HeadSource, ModelSource
 from ..config.options import Options
 from ..config.plugins import installed_plugins
@@ -108,6 +109,7 @@ def _check_head_keys(speculation: SpeculativeOptions, drafter: ResolvedDrafter) 
     has_use = {
         "draft_temperature_scale": drafter.head is not None,
         "kv_cache_dtype": drafter.head is not None and bool(drafter.head.spec.cached_blocks.layers),
+        "draft_lm_head_quantization": drafter.head is not None and drafter.head.spec.has_cache,
         "dspark_draft_topk": drafter.method == "dspark",
     }
     for key in speculation.model_dump(include=set(has_use), exclude_defaults=True):
@@ -143,6 +145,8 @@ def _resolve(options: Options, speculation: SpeculativeOptions, target: ModelSou
     if head:
         # A head's own max_position_embeddings is only the length of its training texts, so it is not a limit.
         spec = replace(head.spec, blocks=replace(head.spec.blocks, max_positions=max_len))
+        if encoding := speculation.draft_lm_head_quantization:
+            spec = replace(spec, lm_head_scheme=SCHEMES_AT_START_UP[encoding])
         if head.folder:
             open_head_weights(spec, head.folder, *_META, ParallelState())
         return ResolvedDrafter(method, head=HeadSource(spec, head.folder))

@@ -68,6 +68,8 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
         if source:
             with problems.recording():
                 source.spec.check_dtype(dtype, owner)
+    if drafter.head and drafter.head.spec.lm_head_scheme and not (on_gpu and dtype != "float32"):
+        problems.add("option speculative_config.draft_lm_head_quantization: needs a GPU and 16 bits. Remove it.")
     specs = [spec, drafter.head and drafter.head.spec.blocks, drafter.draft and drafter.draft.spec]
     encodings = {name for each in specs if each and each.quantization for name in each.quantization.encodings}
     if encodings and not (on_gpu and dtype != "float32"):

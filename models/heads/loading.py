@@ -1,6 +1,6 @@
 """Checks a head's checkpoint against its spec, and builds the head."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -38,7 +38,20 @@ def head_shapes(spec: HeadSpec) -> dict[str, tuple[int, ...]]:
 
 
 def head_bytes(spec: HeadSpec, dtype: torch.dtype, shard: Shard, keeps_fp8: bool, device: torch.device) -> int:
-    return _record(spec, shard).size_bytes(spec.blocks, dtype, keeps_fp8, device)
+    size_bytes = _record(spec, shard).size_bytes(spec.blocks, dtype, keeps_fp8, device)
+    if not spec.lm_head_scheme:
+        return size_bytes
+    # An NVFP4 value takes half a byte, and a sixteenth of a scale.
+    value_bytes = 1 if spec.lm_head_scheme.encoding == "fp8" else 9 / 16
+    if _borrows_lm_head(spec):
+        return size_bytes + int(value_bytes * shard.vocab_per_rank(spec.blocks.vocab_size) * spec.blocks.hidden_size)
+    return size_bytes - int(
+        (dtype.itemsize - value_bytes) * shard.vocab_per_rank(spec.vocab_size) * spec.blocks.hidden_size
+    )
+
+
+def _borrows_lm_head(spec: HeadSpec) -> bool:
+    return "lm_head.weight" not in head_shapes(spec)
 
 
 def open_head_weights(
@@ -76,6 +89,10 @@ def _check(checkpoint: Checkpoint, spec: HeadSpec, folder: Path | None) -> None:
 
 def load_head(spec: HeadSpec, weights: Weights, target: Decoder, num_positions: int) -> Any:
     """An instance of the spec's `implementation`."""
-    context = HeadContext(spec, weights, target.embed, target.logits, target.lm_head, target.ropes, num_positions)
+    lm_head = target.lm_head
+    if spec.lm_head_scheme and _borrows_lm_head(spec):
+        lm_head = lm_head.quantized(spec.lm_head_scheme, weights)
+    logits = partial(target.logits, lm_head=lm_head)
+    context = HeadContext(spec, weights, target.embed, logits, lm_head, target.ropes, num_positions)
     with weights.reading_ahead(_record(spec, weights.parallel.shard).reads):
         return resolve_name(spec.implementation)(context)

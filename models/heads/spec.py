@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ..spec import ModelSpec
+from ..weights.quantization import Scheme
 
 # speculators saves what only its trainer needs.
 _SPARE_IN_SPECULATORS = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
@@ -32,6 +33,7 @@ class HeadSpec:
     num_stages: int = 1  # draft d comes from stage d mod this
     aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs it reads; if none, the final state
     eagle: EagleSpec | None = None
+    lm_head_scheme: Scheme | None = None  # it drafts with a copy of its LM head that is quantized at start-up
 
     @property
     def drafts_per_pass(self) -> int:

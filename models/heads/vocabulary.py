@@ -15,7 +15,8 @@ def load_embedding(context: HeadContext) -> Embedding:
 
 def load_lm_head(context: HeadContext) -> LMHead:
     rows = load_vocab_shard(context.weights, "lm_head.weight", context.spec.vocab_size, context.hidden_size)
-    return LMHead(context.weights.parallel, rows, context.spec.vocab_size)
+    lm_head, scheme = LMHead(context.weights.parallel, rows, context.spec.vocab_size), context.spec.lm_head_scheme
+    return lm_head.quantized(scheme, context.weights) if scheme and not rows.is_meta else lm_head
 
 
 def load_target_ids(context: HeadContext) -> Tensor | None:

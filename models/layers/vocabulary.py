@@ -1,11 +1,16 @@
 """The embedding and the LM head, each sharded along the vocabulary."""
 
+import copy
+
 import torch
 from torch import Tensor
 
-from ...kernels.linear.layer import Linear
+from ...kernels.linear.layer import Linear, LinearLayer
 from ..parallel.state import ParallelState
 from ..weights.checkpoint import Weights
+from ..weights.quantization import Scheme
+from ..weights.sources import quantized_copy
+from .quant_methods import method_of
 
 
 def load_vocab_shard(weights: Weights, name: str, vocab_size: int, width: int) -> Tensor:
@@ -31,8 +36,16 @@ class Embedding:
 
 class LMHead:
     def __init__(self, parallel: ParallelState, rows: Tensor, vocab_size: int) -> None:
-        self._parallel, self._linear, self._vocab_size = parallel, Linear(rows, None, parallel.is_invariant), vocab_size
+        self._parallel, self._vocab_size = parallel, vocab_size
+        self._linear: LinearLayer = Linear(rows, None, parallel.is_invariant)
         self._padding = parallel.shard.vocab_per_rank(vocab_size) - len(rows)
+
+    def quantized(self, scheme: Scheme, weights: Weights) -> "LMHead":
+        """A copy, for a draft head on a GPU."""
+        assert isinstance(self._linear, Linear) and self._linear.plain_weight is not None
+        other, matrix = copy.copy(self), quantized_copy(self._linear.plain_weight, scheme, weights)
+        other._linear = method_of(matrix).linear(matrix, None, False)
+        return other
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self._linear(hidden)

@@ -76,4 +76,5 @@ class QuantizationSpec:
         return next((scheme for scheme, layers in self.targets if layer in layers), self.default)
 
 
-FP8_AT_START_UP = QuantizationSpec("fp8", Scheme("fp8", PER_CHANNEL), is_stored=False)
+SCHEMES_AT_START_UP = {"fp8": Scheme("fp8", PER_CHANNEL), "nvfp4": Scheme("nvfp4", (1, MIN_GROUP_SIZE["nvfp4"]))}
+FP8_AT_START_UP = QuantizationSpec("fp8", SCHEMES_AT_START_UP["fp8"], is_stored=False)

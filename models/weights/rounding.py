@@ -1,6 +1,6 @@
 """Quantizes a matrix to the nearest codes. Scales come from the whole, so every parallel layout has the same weights.
 
-Only random weights are rounded to 4 bits.
+Only random weights, and a draft head's copy of the LM head, are rounded to 4 bits.
 """
 
 import torch

@@ -9,18 +9,19 @@ from torch import Tensor
 
 from ...kernels.linear import fp8_gemm
 from ...kernels.linear.fp8_matrix import Fp8Matrix
-from ...kernels.linear.matrix import Matrix
+from ...kernels.linear.matrix import Matrix, concat_outputs
 from ...kernels.linear.weight_only import layer as weight_only
 from ...kernels.linear.weight_only.matrix import Codes
 from ..parallel.state import ParallelState
 from .checkpoint import Checkpoint, RandomWeights, WeightRead, Weights, can_pack
 from .layouts import Decoded, Layout, find_layout
-from .quantization import QuantizationSpec
+from .quantization import QuantizationSpec, Scheme
 from .rounding import round_shard
 from .stored import ALL, DTYPES, Part, Span, ranges_of
 
 # Activations are not quantized or have dynamic scales, and a symmetric scheme's zero points are 0.
 _UNUSED = (*(f".{kind}_scale" for kind in ("input", "input_global", "activation", "output")), "_zero_point")
+_ROUNDED_ROWS = 8192
 
 
 def _dequantized(matrix: Decoded, dtype: torch.dtype) -> Tensor:
@@ -115,6 +116,13 @@ class QuantizedAtLoad(Weights):
         rows, columns = ranges_of(shape, part)
         shard = round_shard(self.take(name, *shape, dtype=torch.float32), scheme, rows, columns)
         return _for_gemms(_with_own_scales(shard, columns, shape[1]), self)
+
+
+def quantized_copy(matrix: Tensor, scheme: Scheme, weights: Weights) -> Matrix:
+    """A slice at a time, since rounding takes several copies in float32."""
+    slices = (each.to(torch.float32, copy=True) for each in matrix.split(_ROUNDED_ROWS))
+    rounded = (round_shard(each, scheme, *map(range, each.shape)) for each in slices)
+    return concat_outputs([_for_gemms(each, weights) for each in rounded], weights.dtype)
 
 
 def holds(weights: Weights, name: str) -> bool:

@@ -32,6 +32,7 @@ from outrider.kernels.inputs.block_rows import BlockRows, prepare_block_triton
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs
 from outrider.kernels.linear import batch_invariant, few_rows, fp8_gemm, fp8_per_token, gemv
 from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
+from outrider.kernels.linear.token_bias import add_token_bias_triton
 from outrider.kernels.linear.weight_only.gemm import choose_tiling, weight_only_matmul_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
 from outrider.kernels.moe import expert_gemv, fused_moe, fused_moe_fp8, pair_sums, routing
@@ -295,6 +296,8 @@ def launch_block_drafting():
     convolve_blocks_triton(rows, rows[:2], randn(8, 2, 256, dtype=dtype), 8)
     drafting, out = head_rows.DraftingRows(one, one, one), BlockRows(*[batch.positions] * len(BlockRows._fields))
     prepare_block_triton(state.block_table, head_rows.HeadBounds(16, 128, 1), 5, drafting, state.progress, out)
+    for count, picks in ((1, one), (64, None)):
+        add_token_bias_triton(randn(count, 4096, dtype=dtype), *[randn(4096, 256, dtype=dtype)] * 2, picks)
     sampling = Verifying([make_new_request(0, [1])], 151_936)._sampler.state
     score_gaps_triton(randn(1, 151_936, dtype=dtype), sampling, one, randn(1))
 

@@ -1,4 +1,4 @@
-"""A block drafter's kernels: its rows, its masks, DFlash 2's convolution, and the gap between the two best scores."""
+"""A block drafter's kernels: its rows and masks, DFlash 2's convolution, the Markov bias, and a draft's gap."""
 
 import random
 from dataclasses import replace
@@ -11,6 +11,7 @@ from outrider.kernels.block_convolution import convolve_blocks_torch, convolve_b
 from outrider.kernels.dispatch import is_hopper
 from outrider.kernels.inputs.block_rows import BlockRows, prepare_block_torch, prepare_block_triton
 from outrider.kernels.inputs.head_rows import DraftingRows, HeadBounds
+from outrider.kernels.linear.token_bias import add_token_bias_torch, add_token_bias_triton
 from outrider.kernels.sampling.gaps import MAX_GAP, score_gaps_torch, score_gaps_triton
 from outrider.kernels.sampling.noise import RowNoise
 from tests.kernel.test_head_rows import BLOCKS, make_progress
@@ -78,6 +79,14 @@ def test_the_convolution_equals_its_twin(dtype, width, num_taps, block_rows):
     x, base = randn(3 * block_rows, width, dtype=dtype), randn(num_taps, width, dtype=dtype, seed=1)
     taps = randn(len(x), 2, num_taps, width // 16, dtype=dtype, seed=2)[:, 1]
     assert_close(convolve_blocks_triton(x, base, taps, block_rows), convolve_blocks_torch(x, base, taps, block_rows))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "rank", "is_picked"), [(1, 256, True), (70, 12, True), (17, 300, False)])
+def test_the_token_bias_equals_its_twin(dtype, rows, rank, is_picked):
+    logits, token_rows = randn(rows, 150, dtype=dtype), randn(150, rank, dtype=dtype, seed=1) / rank**0.5
+    rest = (token_rows, randn(rows, rank, dtype=dtype, seed=2), ints(range(rows)).flip(0) if is_picked else None)
+    assert_close(add_token_bias_triton(logits.clone(), *rest), add_token_bias_torch(logits, *rest))
 
 
 @pytest.mark.parametrize("score_gaps", [score_gaps_torch, score_gaps_triton])

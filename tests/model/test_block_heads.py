@@ -13,6 +13,7 @@ import torch
 from outrider.engine import SamplingParams
 from outrider.engine import llm as llm_module
 from outrider.engine.execution.proposers import block as block_proposer
+from outrider.engine.execution.proposers import deferred_rows
 from outrider.engine.execution.proposers.confidences import PendingConfidences
 from outrider.kernels import dispatch
 from tests.model.test_heads import DEPTH, IMPOSED, deep, drafted  # noqa: F401
@@ -203,6 +204,19 @@ def test_drafts_are_as_when_cold_after_hits_preemptions_and_pauses(deep, saved, 
     assert results[0].num_cached_tokens == 28 and counts["num_preemptions"] > 0
 
 
+@pytest.mark.parametrize("capacity", [6, 128])
+def test_deferred_rows_reach_cached_blocks_and_spare_reused_ones(deep, saved, compare, monkeypatch, capacity):  # noqa: F811
+    """Requests end one by one without drafts, in a pool so small that the others take their blocks."""
+    monkeypatch.setattr(deferred_rows, "CAPACITY", capacity)
+    (head, *reference), small = saved("vanilla"), {"block_size": 4, "max_model_len": 48, "num_gpu_blocks_override": 16}
+    llm, prompts = make_llm(deep, head, DEPTH, IMPOSED, **small, **EAGER), [random_prompt(2, seed) for seed in range(3)]
+    set_depth_limit(llm, 0)
+    results = llm.generate(prompts, [SamplingParams(seed=n, max_tokens=n, ignore_eos=True) for n in (13, 21, 31)])
+    set_depth_limit(llm, DEPTH)
+    [result], _ = compare(llm, *reference, [prompts[2] + results[2].outputs[0].token_ids], max_compared=2)
+    assert result.num_cached_tokens >= 28
+
+
 @pytest.mark.skipif(ON_GPU, reason="there the engine tests run the kernels in real graphs")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("on_triton", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -213,5 +227,7 @@ def test_padded_passes_that_replay_what_start_up_captured(deep, saved, compare, 
     monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: on_triton)
     monkeypatch.setattr(block_proposer, "MAX_LOGIT_ROWS", 6)
     prompts = [random_prompt(length, length) for length in ((9,) if on_triton else (20, 3, 9))]
-    compare(make_llm(deep, head, DEPTH, IMPOSED, block_size=4), *reference, prompts, 7 if on_triton else 14)
-    assert replayed == {"forward", "verify", "context", "block"}
+    llm, steps = make_llm(deep, head, DEPTH, IMPOSED, block_size=4), count()
+    vary_ceiling(llm, lambda _: DEPTH * (next(steps) > 3))
+    compare(llm, *reference, prompts, 10 if on_triton else 14)
+    assert replayed == {"forward", "verify", "context", "deferred context", "block"}

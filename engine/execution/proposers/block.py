@@ -10,6 +10,7 @@ from torch import Tensor
 from ....kernels.attention.metadata import AttentionMetadata
 from ....kernels.inputs.block_rows import BlockRows, prepare_block
 from ....kernels.inputs.head_rows import DraftingRows, TargetRows
+from ....models.cache import Cache
 from ....models.decoder import Decoder
 from ....models.heads.block.head import BlockHead
 from ....models.heads.spec import BlockHeadSpec, BlockMask
@@ -20,6 +21,7 @@ from ..batch.inputs import RequestInput, aligned
 from ..batch.request_state import RequestState
 from ..cuda_graphs import GraphSet
 from ..sampling.sampler import Sampler
+from .deferred_rows import DeferredRows
 from .proposer import DraftPass, Proposer
 
 # The LM head takes as many of a block's positions at once as fit in this, which bounds the logits' memory.
@@ -47,9 +49,22 @@ class BlockProposer(Proposer):
         if config.cuts_drafts and self._parallel.is_leader:
             shape = (request_state.padding_index + 1, self._spec.drafts_per_pass)
             self.confidences = torch.zeros(shape, device=self._device)
+        self._deferred = None
+        # A transfer may write to a freed block at any time, and deferred rows could then overwrite that.
+        if not config.options.kv_transfer_config:
+            width = len(self._spec.aux_layers) * self._spec.target_width
+            self._deferred = DeferredRows(width, getattr(torch, config.dtype), self._device)
+
+    def allocate(self, num_blocks: int, target: Cache) -> None:
+        super().allocate(num_blocks, target)
+        if self._deferred:
+            self._deferred.clear()
 
     def capture(self, graphs: GraphSet, rows: TargetRows) -> None:
         graphs.capture(("context", size := len(rows.states)), partial(self._write_context, rows))
+        if self._deferred and size == self._config.graph_sizes[0]:
+            self._deferred.clear()
+            graphs.capture(("deferred context",), partial(self._write_context, self._deferred.rows))
         if size <= self.drafts.max_size:
             self.drafts.stage([], size)
             graphs.capture(("block", size), partial(self._draft_block, size))
@@ -57,7 +72,17 @@ class BlockProposer(Proposer):
     def extend(
         self, inputs: Sequence[RequestInput], header: StepHeader, rows: TargetRows, graphs: GraphSet | None
     ) -> None:
-        return graphs.replay(("context", len(rows.states))) if graphs else self._write_context(rows)
+        deferred, size = self._deferred, len(rows.states)
+        may_wait = deferred is not None and deferred.may_wait(inputs, size)
+        if deferred and deferred.count and not (may_wait and deferred.has_room_for(inputs, size)):
+            if graphs:
+                graphs.replay(("deferred context",))
+            else:
+                self._write_context(TargetRows._make(field[: deferred.count] for field in deferred.rows))
+            deferred.clear()
+        if deferred and may_wait:
+            return deferred.add(inputs, rows)
+        return graphs.replay(("context", size)) if graphs else self._write_context(rows)
 
     def _passes(self, count: int, size: int, graphs: GraphSet | None) -> list[DraftPass]:
         return [partial(graphs.replay, ("block", size)) if graphs else partial(self._draft_block, size)]

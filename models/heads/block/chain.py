@@ -6,11 +6,14 @@ They are small, and only TP rank 0 runs them, so they are not sharded.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ....kernels import dispatch
 from ....kernels.linear.layer import Linear
+from ....kernels.linear.token_bias import add_token_bias
 from ...layers.linear import load_column_parallel
 from ...weights.checkpoint import Weights
 from ..spec import BlockHeadSpec
@@ -28,28 +31,43 @@ class Chain:
             yield from chunk
 
 
+class _Vectors(NamedTuple):
+    """One for each request: the rows of `table`, or those of them that `picks` names."""
+
+    table: Tensor
+    picks: Tensor | None = None
+
+    def gathered(self) -> Tensor:
+        return self.table if self.picks is None else self.table.index_select(0, self.picks)
+
+
 class _LowRankBias(Chain, ABC):
     """A token gains the product of its row with a vector that the previous token gives."""
 
     def __init__(self, token_rows: Tensor, top_k: int | None) -> None:
         self._top_k = top_k
-        if top_k:
+        # A CPU multiplies faster with a packed copy.
+        self._packed = Linear(token_rows) if not (top_k or dispatch.runs_triton(token_rows)) else None
+        if not self._packed:
             self._token_rows = token_rows
-        else:
-            self._to_logits = Linear(token_rows)
 
     @abstractmethod
-    def _vectors(self, states: Tensor, previous: Tensor) -> Iterator[Tensor]: ...
+    def _vectors(self, states: Tensor, previous: Tensor) -> Iterator[_Vectors]: ...
+
+    def _biased(self, logits: Tensor, vectors: _Vectors) -> Tensor:
+        if self._packed:
+            return logits.add_(self._packed(vectors.gathered()))
+        return add_token_bias(logits, self._token_rows, *vectors)
 
     def rescore(self, chunks: Iterable[Tensor], states: Tensor, previous: Tensor) -> Iterator[Tensor]:
         vectors = self._vectors(states, previous)
         for chunk in chunks:
             if not self._top_k:
-                yield from (logits.add_(self._to_logits(next(vectors))) for logits in chunk)
+                yield from (self._biased(logits, next(vectors)) for logits in chunk)
                 continue
             scores, candidates = chunk.topk(self._top_k, sorted=False)
             for logits, own, tokens in zip(chunk.fill_(-math.inf), scores, candidates, strict=True):
-                biased = torch.baddbmm(own[..., None], self._token_rows[tokens], next(vectors)[..., None])
+                biased = torch.baddbmm(own[..., None], self._token_rows[tokens], next(vectors).gathered()[..., None])
                 yield logits.scatter_(1, tokens, biased[..., 0])
 
 
@@ -65,19 +83,20 @@ class MarkovHead(_LowRankBias):
             outputs = {"joint_proj": 3 * rank}
             self._projection = load_column_parallel(weights, "markov_head", outputs, 2 * rank + width, True)
 
-    def _vectors(self, states: Tensor, previous: Tensor) -> Iterator[Tensor]:
+    def _vectors(self, states: Tensor, previous: Tensor) -> Iterator[_Vectors]:
         memory = None
         for state in states:
-            embedded = self.embedding.index_select(0, previous)
             if self._kind == "vanilla":
-                yield embedded
-            elif self._kind == "gated":
-                yield embedded * self._projection(torch.cat([state, embedded], 1)).sigmoid()
+                yield _Vectors(self.embedding, previous)
+                continue
+            embedded = self.embedding.index_select(0, previous)
+            if self._kind == "gated":
+                yield _Vectors(embedded * self._projection(torch.cat([state, embedded], 1)).sigmoid())
             else:
                 memory = torch.zeros_like(embedded) if memory is None else memory
                 gate, candidate, output = self._projection(torch.cat([memory, embedded, state], 1)).chunk(3, 1)
                 memory = torch.lerp(candidate.tanh(), memory, gate.sigmoid())
-                yield output.tanh()
+                yield _Vectors(output.tanh().contiguous())
 
 
 class Selector(_LowRankBias):
@@ -88,9 +107,9 @@ class Selector(_LowRankBias):
         self._predecessors = weights.take(f"{prefix}.predecessor_codebook", spec.blocks.vocab_size, rank)
         self._projection = load_column_parallel(weights, prefix, {"hidden_projection": rank}, spec.blocks.hidden_size)
 
-    def _vectors(self, states: Tensor, previous: Tensor) -> Iterator[Tensor]:
+    def _vectors(self, states: Tensor, previous: Tensor) -> Iterator[_Vectors]:
         for projected in self._projection(states.flatten(0, 1)).unflatten(0, states.shape[:2]):
-            yield projected * self._predecessors.index_select(0, previous)
+            yield _Vectors(projected * self._predecessors.index_select(0, previous))
 
 
 class ConfidenceHead:

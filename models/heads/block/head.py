@@ -107,7 +107,7 @@ class BlockHead:
     def logits(self, states: Tensor) -> Tensor:
         """For any of `__call__`'s drafts, before the chain rescores them."""
         blocks = self._spec.blocks
-        logits = self._lm_head(scaled(states.flatten(0, 1), blocks.logits_scale)).to(self._dtype)
+        logits = self._lm_head(scaled(states.flatten(0, 1), blocks.logits_scale)).to(self._dtype).contiguous()
         if self.target_ids is not None and not self._spec.has_lm_head:
             logits = logits.index_select(1, self.target_ids)
         logits = soft_cap(logits, blocks.logits_soft_cap) if blocks.logits_soft_cap else logits

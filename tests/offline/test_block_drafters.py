@@ -2,22 +2,25 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
+from outrider.engine.drafting.adaptive.cost_model import CostModel
+from outrider.engine.drafting.health import DraftHealth
 from outrider.engine.startup.resolve import resolve
 from tests.parallel.test_shards import assert_equals_one_rank
 from tests.support.block_heads import save_plain_dspark, save_speculators, save_zlab, sliding
 from tests.support.checkpoints import VOCAB_SIZE, save_random
-from tests.support.engines import RATIO_RULE, generate_counted, make_llm, mixed_batch, random_prompt, tokens_of
+from tests.support.engines import RATIO_RULE, generate_counted, make_llm, random_prompt, tokens_of
 from tests.support.fp8 import FORMS, save_fp8
 from tests.support.heads import edit_config, edit_weights
 from tests.support.newer_families import save_with_head
 from tests.support.tensors import ON_GPU
-from tests.support.threaded import SYMMETRIC, layout
+from tests.support.threaded import SYMMETRIC, ids_of, layout, threaded
 
 TWO_LAYERS = {"num_target_layers": 2, "target_layer_ids": [0, 1]}
 # So hot that a random head is often right under the shared noise.
@@ -204,6 +207,22 @@ def test_ranks_give_one_ranks_tokens_and_acceptance(tiny, tmp_path, kind, sizes,
     assert assert_equals_one_rank(sizes, tiny, head, 4, keys, params=HOT[:2]) > 0
 
 
-def test_without_a_depth_the_adaptive_policy_changes_no_token(trained, drafter_for_trained):
-    llm = make_llm(trained[0], speculative_config={"model": drafter_for_trained("dspark")})
-    assert tokens_of(llm.generate(*mixed_batch(7))) == tokens_of(make_llm(trained[0]).generate(*mixed_batch(7)))
+@pytest.mark.parametrize("has_estimate", [True, False], ids=["own estimate", "gaps"])
+def test_the_policy_cuts_blocks_where_they_go_wrong(trained, drafter_for_trained, tmp_path, monkeypatch, has_estimate):
+    """The clock is replaced: a row costs a third of a plain step, and the head nothing."""
+    monkeypatch.setattr(CostModel, "step_s", lambda _, shape: 2 + np.asarray(shape.rows) + 0.0 * shape.passes)
+    head = shutil.copytree(drafter_for_trained("dspark"), tmp_path / "head")
+    if not has_estimate:
+        edit_weights(head, lambda tensors: [tensors.pop(f"confidence_head.proj.{x}") for x in ("weight", "bias")])
+        edit_config(head, enable_confidence_head=False)
+    params = [SamplingParams(seed=seed, temperature=seed % 2, max_tokens=90, ignore_eos=True) for seed in range(4)]
+    prompts, results = [random_prompt(5, seed) for seed in range(4)], []
+    monkeypatch.setattr(DraftHealth, "note", lambda _, result: results.append(result))
+    with threaded(trained[0], speculative_config={"model": str(head)}, async_scheduling=False) as engine:
+        outputs = [engine.generate([prompt], [each])[0] for prompt, each in zip(prompts, params, strict=True)]
+    assert ids_of(outputs) == tokens_of(make_llm(trained[0]).generate(prompts, params))
+    verified, accepted = np.array([(*each.num_drafts, len(each.sampled_ids[0]) - 1) for each in results]).T
+    assert len(set(verified)) >= 3
+    if not has_estimate:
+        # The toy language is about as hard everywhere, so only the noise tells a safe draft from a risky one.
+        assert (accepted[verified >= 2] > 0).mean() > 0.8

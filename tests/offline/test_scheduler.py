@@ -17,7 +17,7 @@ from outrider.engine.scheduling.kv_cache.block_pool import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.supervision.board import StatusBoard
 from outrider.models.heads.spec import HeadSpec
-from tests.support.fake_device import BLOCK, CACHES, FakeDevice, expected_output, fake_spec
+from tests.support.fake_device import BLOCK, CACHES, FakeDevice, expected_output, fake_block_head, fake_spec
 
 MAX_LEN, EPOCH = 40, 5
 
@@ -52,6 +52,7 @@ def run_random_traffic(cache, seed):
     limits = {"max_batch_rows": rng.choice([3, 8, 64]), "steps_in_flight": rng.choice([1, 2, 2])}
     spare_blocks = rng.choice([0, 4, 60])
     head = HeadSpec("", SimpleNamespace(max_positions=rng.choice([20, MAX_LEN])), num_stages=rng.choice([1, 6]))
+    head = fake_block_head(head.blocks.max_positions, 4) if seed % 4 == 3 else head
     policy, num_priorities = ("fcfs", 1) if seed % 3 else ("priority", 3)
     scheduler, plans = make_scheduler(
         spare_blocks, policy, cache, **limits, head=HeadSource(head, None) if seed % 2 else None

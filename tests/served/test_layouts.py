@@ -1,12 +1,14 @@
 """Each layout in real processes, against one rank."""
 
+import operator
+
 import pytest
 from transformers import AutoTokenizer
 
 from outrider.engine import SamplingParams
 from tests.model.test_real_weights import GRANITE, QUESTIONS
 from tests.support.drills import batch_of, complete, inject, reports_of, run_wave
-from tests.support.engines import generate_counted, make_llm, tiny_options, tokens_of
+from tests.support.engines import GRAMMARS, generate_counted, make_llm, option_batch, tiny_options, tokens_of
 from tests.support.gemma4 import save_assistant, save_gemma4
 from tests.support.newer_families import save_with_head
 from tests.support.servers import ROOT, running, serve_run
@@ -47,6 +49,18 @@ def test_gemma4_with_its_assistant_comes_through_a_lost_rank(tmp_path):
     with serve_run(model, options, tmp_path) as server:
         inject(server, kind="die", rank=1, step=9)
         assert complete(server, *batch) == tokens_of(make_llm(model).generate(*batch))
+        assert len(reports_of(server)) == 1 and server.metrics()["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_a_block_drafter_comes_through_a_lost_rank(trained, drafter_for_trained, tmp_path, adapts):
+    (prompts, params), keys = batch_of(8, 60), {"enable_adaptive_verification": adapts, "lookup": "suffix"}
+    batch = list(map(operator.add, (prompts, params), option_batch(GRAMMARS[:1])))
+    options = tiny_options(drafter_for_trained("dspark"), 7, keys, **layout(2, 2, True))
+    options |= {"watchdog_config": {"dump_dir": str(tmp_path)}, "enable_fault_injection": True}
+    with serve_run(trained[0], options, tmp_path) as server:
+        inject(server, kind="die", rank=1, step=9)
+        assert complete(server, *batch) == tokens_of(make_llm(trained[0]).generate(*batch))
         assert len(reports_of(server)) == 1 and server.metrics()["accepted_tokens"] > 0
 
 

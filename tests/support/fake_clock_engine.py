@@ -1,5 +1,6 @@
 """The real scheduler and draft role, around a target that computes nothing and charges a fake clock."""
 
+import math
 import random
 from collections import deque
 from itertools import count
@@ -11,18 +12,28 @@ from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, VERIFIER, 
 from outrider.engine.drafting import draft_model
 from outrider.engine.drafting.lookup import Proposal
 from outrider.engine.drafting.ngram import NgramDrafter
-from outrider.engine.messages import Commit, Drafts, PassTimes, Request, Sampling, StepResult, Submit, Timings
+from outrider.engine.messages import (
+    Commit,
+    Confidences,
+    Drafts,
+    PassTimes,
+    Request,
+    Sampling,
+    StepResult,
+    Submit,
+    Timings,
+)
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.startup.assembly import create_role
 from outrider.engine.supervision.board import StatusBoard
 from outrider.kernels.sampling.limits import ON_DEVICE
 from outrider.models.heads.spec import HeadSpec
-from tests.support.fake_device import fake_spec
+from tests.support.fake_device import fake_block_head, fake_spec
 
 RIGHT, WRONG = 1, 2
 MAX_LEN, PROMPT_TOKENS, OUTPUT_TOKENS = 1024, 128, 256
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
-PASS_SHARES = {"mtp": 0.06, "draft_model": 0.25, "ngram": 0}
+PASS_SHARES = {"mtp": 0.06, "draft_model": 0.25, "ngram": 0, "dspark": 0.25}
 
 
 class Priced:
@@ -39,14 +50,14 @@ class Priced:
         self.plans, self.mail, self.drafts, self.left, self.made = [], deque(), {}, {}, {}
         self.waiting, self.num_open, self.num_passes = deque(), 0, 0
         drafter = {"method": method, "num_speculative_tokens": 4, **speculation}
-        drafter |= {"model": "d"} if method == "draft_model" else {}
+        drafter |= {"model": "d"} if method in ("draft_model", "dspark") else {}
         options = parse_options({"model": "m", "speculative_config": drafter if method else None})
         source = ModelSource(fake_spec(), None, MAX_LEN)
-        blocks = SimpleNamespace(max_positions=MAX_LEN)
+        heads = {"mtp": HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), "dspark": fake_block_head(MAX_LEN, 4)}
         self.config = EngineConfig(
             *(options, source, source if method == "draft_model" else None, device, "", 8192, 2, SIZES, (), ""),
             draft_method=method,
-            head=HeadSource(HeadSpec("", blocks), None) if method == "mtp" else None,
+            head=HeadSource(heads[method], None) if method in heads else None,
         )
         target, own = (PassTimes(SIZES, [k * self.rows_s(n) for n in SIZES], 0) for k in (1, misjudged * self.share))
         ignore = lambda *_: None  # noqa: E731
@@ -70,6 +81,9 @@ class Priced:
     def guess(self, count):
         return [RIGHT if self.rng.random() < self.chance else WRONG for _ in range(count)]
 
+    def head_drafts(self, entry, count):
+        return self.guess(count)
+
     def launch_draft_model(self, inputs):
         self.now_s += self.share * self.rows_s(sum(len(request_input.token_ids) for request_input in inputs))
         self.num_passes += 1
@@ -84,7 +98,7 @@ class Priced:
         self.now_s += (rows_s + self.wait_s * plan.awaits_drafts) * self.rng.uniform(0.95, 1.05)
         sampled_ids, ended = [], []
         for entry, tokens in zip(plan.entries, drafts, strict=True):
-            tokens = self.guess(len(tokens)) if ON_DEVICE in tokens else tokens
+            tokens = self.head_drafts(entry, len(tokens)) if ON_DEVICE in tokens else tokens
             sampled_ids.append(
                 [RIGHT] * min(self.left[entry.request_index], entry.samples + [*tokens, WRONG].index(WRONG))
             )
@@ -120,3 +134,25 @@ class Priced:
             if self.waiting:
                 self.step(self.waiting.popleft())
         return num_tokens / (self.now_s - began_s)
+
+
+class PricedBlocks(Priced):
+    """Each draft gets one of `chances` at random. The head's estimate is off by `bias`, in log-odds."""
+
+    def __init__(self, monkeypatch, free_rows, chances, bias=0):
+        super().__init__(monkeypatch, "dspark", free_rows)
+        self.chances, self.bias = chances, bias
+
+    def head_drafts(self, entry, count):
+        return self.made[entry.request_index][:count]
+
+    def step(self, plan):
+        super().step(plan)
+        indices, estimates = [entry.request_index for entry in plan.entries if entry.next_drafts], []
+        for index in indices:
+            chances = self.rng.choices(self.chances, k=4)
+            self.made[index] = [RIGHT if self.rng.random() < chance else WRONG for chance in chances]
+            estimates.append([math.log((chance + 1e-3) / (1 - chance)) + self.bias for chance in chances])
+        if indices:
+            message = Confidences(0, indices, [self.made[index] for index in indices], estimates)
+            self.mail.append((ActorId(DRAFT), message))

@@ -1,6 +1,9 @@
 """A model in integers, which tracks what every KV slot holds."""
 
+from types import SimpleNamespace
+
 from outrider.engine.messages import DECODING, Commit, StepPlan
+from outrider.models.heads.spec import BlockHeadSpec
 from outrider.models.spec import ModelSpec, RecurrentSpec, RopeSpec, Sublayer
 
 BLOCK, STOP, NUM_TOKENS = 4, 0, 23
@@ -24,6 +27,13 @@ def fake_spec(cache="full"):
     return ModelSpec(NUM_TOKENS, 2, 2, 1, 1, 2, tuple(layers), 99, 1, RopeSpec((), 1), True, recurrent=recurrent)
 
 
+def fake_block_head(max_positions, depth):
+    sizes = dict.fromkeys(("mask_token_id", "target_width", "draft_vocab_size"), 1)
+    parts = {"masks": (), "has_embedding": False, "has_lm_head": False, "confidence_inputs": "states"}
+    blocks = SimpleNamespace(max_positions=max_positions)
+    return BlockHeadSpec("", blocks, num_drafts=depth, samples_from_anchor=False, **sizes, **parts)
+
+
 def next_token(tokens):
     return hash(tuple(tokens)) % NUM_TOKENS
 
@@ -43,7 +53,7 @@ class FakeDevice:
     """A slot holds its table and the tokens up to its position, so a read of any other slot shows."""
 
     def __init__(self, rng, config):
-        self.has_head, self.head_slots, self.spec = config.head is not None, {}, config.target.spec
+        self.head, self.head_slots, self.spec = config.head and config.head.spec, {}, config.target.spec
         self.rng, self.slots, self.requests, self.outputs, self.finished = rng, {}, {}, {}, set()
         layers = zip(config.cache.layout.places, self.spec.sublayers("attention"), strict=True)
         self.windows = {place.table: layer.window for place, layer in layers}
@@ -78,6 +88,17 @@ class FakeDevice:
             else:
                 self.head_slots[slot] = tokens[: position + 1] if position < len(tokens) else "a draft"
 
+    def _run_block_head(self, entry, start):
+        new_request, tokens, tables = self.requests[entry.request_index]
+        # As late as the anchor can be.
+        anchor = start + entry.num_tokens + entry.max_drafts
+        for position in range(min(anchor + self.head.lookahead(entry.next_drafts), new_request.max_len - 1)):
+            slot = slot_of(tables[0], position)
+            if position < max(start, new_request.num_cached):
+                assert self.head_slots[slot] == tokens[: position + 1]
+            else:
+                self.head_slots[slot] = tokens[: position + 1] if position < len(tokens) - entry.samples else "a mask"
+
     def _attend(self, entry, start, table):
         new_request, tokens, tables = self.requests[entry.request_index]
         first = max(0, start - self.windows[table] + 1) if self.windows[table] else 0
@@ -107,7 +128,9 @@ class FakeDevice:
             self._attend(entry, start, table)
         if self.spec.recurrent and entry.start != DECODING:
             self._scan_chunk(entry)
-        if self.has_head:
+        if isinstance(self.head, BlockHeadSpec):
+            self._run_block_head(entry, start)
+        elif self.head:
             self._run_head(entry, start)
         run = tokens[start + entry.num_tokens :] if entry.samples and not self._ended(entry.request_index) else []
         run = run[: run.index(STOP) + 1] if STOP in run else run

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 from msgspec.structs import replace as changed
 
 from outrider.engine.config.options import parse_options
@@ -60,6 +61,8 @@ class ThreadedEngine:
             SWITCHBOARD[side.peer] = self.mail.get(ActorId(TRANSFER, dp_rank))
 
     def _send(self, sender, to, message):
+        # As between actors. A numpy scalar, for one, cannot be encoded.
+        message = msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message))
         if isinstance(message, PeerMessage):
             return SWITCHBOARD[to].put(changed(message, sender=self.side_channels[sender.dp_rank].peer))
         if isinstance(message, Leased):

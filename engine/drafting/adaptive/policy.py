@@ -162,7 +162,7 @@ class Policy:
     def cut_gain(self) -> float:
         """The speed of steps that wait to cut their blocks, over that of steps that do not."""
         cut_tokens, cut_s, tokens, step_s = self._cut_sums
-        return cut_tokens * step_s / (cut_s * tokens) if tokens else 1.0
+        return float(cut_tokens * step_s / (cut_s * tokens)) if tokens else 1.0
 
     def neural_depths(
         self,

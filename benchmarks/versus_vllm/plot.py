@@ -25,7 +25,7 @@ def save_plot(spreads: Mapping[tuple[str, str], Spread], setting: str, path: Pat
     cells = [cell for cell in CELLS if any((row, cell) in spreads for row in rows)]
     figure = Figure(figsize=(max(8, 2.8 + 1.4 * len(cells)), 1.5 + 0.42 * len(rows)), layout="constrained")
     figure.suptitle("Outrider's speed over vLLM's (right of the line is faster)", fontweight="bold")
-    note = f"Median and range of the rounds. {setting}.\nRandom weights except SmolLM2; EAGLE3's acceptance is imposed."
+    note = f"Median and range of the rounds. {setting}.\nRandom weights except SmolLM2; a head's acceptance is imposed."
     figure.supxlabel(note, fontsize=8, color="dimgray")
     panels = figure.subplots(1, len(cells), sharey=True, squeeze=False)[0]
     # One scale for all panels, so that equal bars are equal gains.

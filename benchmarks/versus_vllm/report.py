@@ -87,7 +87,7 @@ def _table(results: Results, text_of: Callable[[str, list[Turns]], str]) -> str:
 
 
 def markdown(results: Results) -> str:
-    parts = [f"{results.setting}. Only SmolLM2 has real weights, and EAGLE3's acceptance is imposed."]
+    parts = [f"{results.setting}. Only SmolLM2 has real weights, and a draft head's acceptance is imposed."]
     parts += [f"{caption}\n\n{table}" for caption, text_of in _TABLES.items() if (table := _table(results, text_of))]
     return "\n\n".join([*parts, *(f"Failed: {failure}" for failure in results.failures)])
 

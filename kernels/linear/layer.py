@@ -18,8 +18,6 @@ logger = logging.getLogger(__name__)
 
 # The row count that oneDNN lays weights out for. At 1 it keeps the plain layout, which is slower for more rows.
 _PACKED_FOR_ROWS = 8
-# On Hopper, cuBLAS picks a kernel for these sizes that takes almost twice as long as the one for more rows.
-_SLOW_ROWS, _SLOW_OUTPUTS, _FAST_ROWS = range(385, 449), range(16384, 65537), 512
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -62,9 +60,6 @@ def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # With one tile of rows and enough columns to fill the GPU, this one is as fast as cuBLAS's, and it has PDL.
     if len(x) <= 64 and len(weight) >= 4096 and has_own_gemm(weight, 1):
         return invariant_matmul(x[:, None], weight[None], bias)[:, 0]
-    if len(x) in _SLOW_ROWS and len(weight) in _SLOW_OUTPUTS and is_hopper(x.device):
-        padded = torch.nn.functional.pad(x, (0, 0, 0, _FAST_ROWS - len(x)))
-        return torch.nn.functional.linear(padded, weight, bias)[: len(x)]
     return torch.nn.functional.linear(x, weight, bias)
 
 

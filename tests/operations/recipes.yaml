@@ -120,6 +120,16 @@ files:
   examples/tool_chat_template_deepseekr1.jinja: deepseek-ai--DeepSeek-R1/vllm_tool_template.jinja
   examples/tool_chat_template_deepseekv31.jinja: deepseek-ai--DeepSeek-V3.1/vllm_tool_template.jinja
 
+# Heads without a published config. Only what must fit the target is known, and the other sizes are typical ones.
+guessed_heads:
+  RedHatAI/GLM-5.2-speculator.dspark:
+    speculators_model_type: dspark
+    mask_token_id: 1
+    aux_hidden_state_layer_ids: [2, 20, 39, 57, 75]
+    transformer_layer_config:
+      {model_type: qwen3, vocab_size: 154880, hidden_size: 6144, intermediate_size: 12288, num_hidden_layers: 5,
+       num_attention_heads: 64, num_key_value_heads: 8, head_dim: 128}
+
 config_files:
   Llama3.3_Hopper.yaml: {kv-cache-dtype: fp8, async-scheduling: true, no-enable-prefix-caching: true, max-num-batched-tokens: 8192}
 
@@ -749,7 +759,7 @@ recipes:
         --speculative-config '{"model": "RedHatAI/GLM-5.2-speculator.dspark","num_speculative_tokens": 7,"method": "dspark"}'
         --served-model-name glm-5.2-fp8
       gib: 141
-      result: ["'dspark' is not supported"]
+      result: passes
     - model: nvidia/GLM-5.2-NVFP4
       flags: >-
         --kv-cache-dtype fp8_e4m3 --tensor-parallel-size 8 --tool-call-parser glm47 --reasoning-parser glm47

@@ -34,6 +34,9 @@ def lay_out(launch, root):
     for name, source in links.items():
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).symlink_to(PUBLISHED / source)
+    for name, settings in DATA["guessed_heads"].items():
+        (root / name).mkdir()
+        (root / name / "config.json").write_text(json.dumps(settings))
     for name, options in DATA["config_files"].items():
         (root / name).write_text(yaml.safe_dump(options))
 

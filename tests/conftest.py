@@ -109,6 +109,8 @@ def scripted_with(tmp_path_factory):
             return target, None
         if kind == "ngram":
             return target, "ngram"
+        if drafter == "trained dspark":
+            return target, block_heads.save_trained_dspark(own, target, scripts)
         savers = {"eagle3": heads.save_scripted_eagle3, "dspark": block_heads.save_scripted_dspark}
         save_drafter = savers.get(kind, checkpoints.save_scripted)
         return target, save_drafter(own, () if is_wrong else scripts)

@@ -13,7 +13,15 @@ from tests.support.heads import edit_weights, save_scripted_eagle3
 WORDS = COUNTING.split()
 KINDS = ["model", "mtp", "eagle3", "dspark"]
 DRAFTERS = [("plain", 0), *((f"wrong {kind}", 3) for kind in KINDS), *(("model", depth) for depth in range(1, 9))]
-DRAFTERS += [("mtp", 2), ("mtp", 8), ("eagle3", 1), ("eagle3", 8), ("dspark", 3), ("dspark", 8)]
+DRAFTERS += [
+    ("mtp", 2),
+    ("mtp", 8),
+    ("eagle3", 1),
+    ("eagle3", 8),
+    ("dspark", 8),
+    ("trained dspark", 3),
+    ("trained dspark", 8),
+]
 
 
 @pytest.fixture(scope="module", params=DRAFTERS, ids=str)
@@ -101,7 +109,7 @@ def test_a_draft_model_that_gives_nan_costs_only_speed(tiny, scripted):
     assert counts["draft_tokens"] == 0
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "trained dspark"])
 def test_a_run_cut_by_eos_counts_only_what_was_committed(scripted_with, kind):
     # The prompt's step gives " ten"; the next accepts " eleven", " twelve", EOS and three more.
     _, counts = generate_counted(make_llm(*scripted_with(kind), depth=5), " nine", SamplingParams(temperature=0))

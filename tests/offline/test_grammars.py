@@ -80,7 +80,7 @@ def test_a_draft_that_goes_on_after_the_end_token(scripted_with, kind, ignore_eo
     assert counts["accepted_tokens"] >= 2
 
 
-@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3", "dspark"])
+@pytest.mark.parametrize("kind", ["model", "mtp", "eagle3", "trained dspark"])
 def test_drafts_that_the_grammar_allows_are_accepted(scripted_with, kind):
     params = SamplingParams(temperature=0, structured_outputs={"regex": "[a-z ]+"})
     [result], counts = generate_counted(make_llm(*scripted_with(kind), 4), ">", params)

@@ -19,7 +19,7 @@ COMPACT = {"json": SCHEMA | {"x-guidance": {"whitespace_flexible": False}}}
 SAMPLED = {"temperature": 0.6, "top_p": 0.95, "seed": 1, "max_tokens": 60}
 
 DRAFTERS = [("plain", 0), ("model", 3), ("model", 8), ("wrong model", 3), ("ngram", 5), ("mtp", 8), ("eagle3", 3)]
-DRAFTERS += [("dspark", 7)]
+DRAFTERS += [("trained dspark", 7)]
 
 
 @pytest.fixture(scope="module", params=DRAFTERS, ids=str)
@@ -98,7 +98,7 @@ def test_an_answer_may_begin_like_the_start_marker_and_hold_it(make):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rule"), [("model", {}), ("mtp", {}), ("eagle3", {}), ("eagle3", RATIO_RULE), ("dspark", {})]
+    ("kind", "rule"), [("model", {}), ("mtp", {}), ("eagle3", {}), ("eagle3", RATIO_RULE), ("trained dspark", {})]
 )
 def test_a_drafter_knows_the_forced_tokens(scripted_with, kind, rule):
     llm = make_llm(

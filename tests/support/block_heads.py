@@ -1,13 +1,22 @@
 """Tiny block drafters, as the dflash package and speculators write them: random, scripted and trained."""
 
 import json
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, Qwen3Config
 
-from tests.support.checkpoints import SCRIPTED_WIDTH, SCRIPTS, VOCAB_SIZE, fill_random, random_values, successors
+from tests.support.checkpoints import (
+    SCRIPTED_WIDTH,
+    SCRIPTS,
+    VOCAB_SIZE,
+    encode,
+    fill_random,
+    random_values,
+    successors,
+)
 from tests.support.head_references import import_reference, load_target
 from tests.support.heads import DRAFT_IDS, block_config, edit_weights, toy_text
 
@@ -104,20 +113,23 @@ def save_scripted_dspark(folder, scripts=SCRIPTS):
     return edit_weights(save_plain_dspark(folder, SCRIPTED_WIDTH, VOCAB_SIZE), script)
 
 
-def save_trained_dspark(folder, target_folder, num_steps=100):
-    """For the toy language's model, by speculators' own model and loss."""
+def save_trained_dspark(folder, target_folder, scripts=None, num_steps=100):
+    """By speculators' own model and loss, for the toy language's model or for the one with these `scripts`."""
     torch.manual_seed(0)
-    target, aux_layers = load_target(target_folder).requires_grad_(False), [0, 1]
-    head = build_speculators(
-        "dspark", {"num_hidden_layers": 1}, block_size=8, markov_rank=48, aux_hidden_state_layer_ids=aux_layers
-    )
+    target, aux_layers = load_target(target_folder).requires_grad_(False), [0] if scripts else [0, 1]
+    if scripts:
+        texts = torch.tensor([*islice(cycle(encode("".join(scripts))), num_steps * 2 * 34)]).view(-1, 34)
+    else:
+        texts = toy_text(num_steps * 2, 34, torch.Generator().manual_seed(1))
+    layers = {"num_hidden_layers": 1, "hidden_size": target.config.hidden_size}
+    head = build_speculators("dspark", layers, block_size=8, markov_rank=48, aux_hidden_state_layer_ids=aux_layers)
     borrowed = {"embed_tokens": target.model.embed_tokens, "lm_head": target.lm_head}
     head.load_state_dict({f"{name}.weight": each.weight for name, each in borrowed.items()}, strict=False)
     head.verifier_lm_head, head.verifier_norm = target.lm_head, torch.nn.Identity()
     torch.nn.init.normal_(head.markov_head.markov_w1.weight)
     loss_options, _ = head.get_trainer_kwargs(loss_fn="kl_div", loss_implementation="eager", max_anchors=40)
     optimiser = torch.optim.Adam([each for each in head.parameters() if each.requires_grad], lr=1e-2)
-    for text in toy_text(num_steps * 2, 34, torch.Generator().manual_seed(1)).split(2):
+    for text in texts.split(2):
         passed = target.model(text, output_hidden_states=True, use_cache=False)
         states = torch.cat([passed.hidden_states[layer] for layer in aux_layers], -1)
         documents, positions = torch.meshgrid(torch.arange(2), torch.arange(34), indexing="ij")

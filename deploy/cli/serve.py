@@ -82,6 +82,7 @@ def _serve(options: Options, port: ReservedPort, listen: ListenSettings) -> None
         _start_ray(options)
         # After Ray has set its own signal handlers.
         signal.signal(signal.SIGTERM, _raise_terminated)
+        signal.signal(signal.SIGINT, _raise_interrupted)
         watches.append(RayWatch(silence_limit_s(options), True, _exit_without_ray))
         # Serve's controller would repeat a start-up error as a traceback, ahead of our one message.
         # Without a proxy, Serve has the address only for its log.
@@ -91,7 +92,8 @@ def _serve(options: Options, port: ReservedPort, listen: ListenSettings) -> None
         _deploy(options, port, listen)
         print(announcement(address.url(bool(listen.ssl_certfile)), _describe_engine(options)), flush=True)
         while True:
-            time.sleep(3600)
+            # A signal that another thread takes does not end this sleep, and its handler only runs after it.
+            time.sleep(_POLL_S)
     except _Terminated:
         # Ray's processes end with this one, so the limit holds however the clean-up goes.
         limit = threading.Timer(stop_time_s(options) - _EXIT_S, _exit_now)
@@ -102,8 +104,7 @@ def _serve(options: Options, port: ReservedPort, listen: ListenSettings) -> None
             _drain(port, drain_time_s(options))
     finally:
         # A second Ctrl-C must not cut the clean-up short.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+        _ignore(signal.SIGINT, signal.SIGTERM)
         if has_serve:
             _drain(port, 0)
             # `serve.shutdown` would also kill Serve's controller, which Ray reports as a failure.
@@ -179,9 +180,20 @@ def _exit_without_ray(cause: str) -> NoReturn:
     _exit_now(1)
 
 
+def _ignore(*numbers: int) -> None:
+    """Under SIG_IGN, Python would report a signal that is already pending as an error."""
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+
+
 def _raise_terminated(*_: Any) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _ignore(signal.SIGTERM)
     raise _Terminated
+
+
+def _raise_interrupted(*_: Any) -> NoReturn:
+    _ignore(signal.SIGINT, signal.SIGTERM)
+    raise KeyboardInterrupt
 
 
 def _drain(port: ReservedPort, timeout_s: float) -> None:

@@ -1,7 +1,9 @@
 """Signals to `outrider serve` and its ingress."""
 
 import json
+import os
 import re
+import signal
 import time
 from contextlib import contextmanager
 
@@ -44,6 +46,19 @@ def test_open_streams_finish_and_new_work_gets_a_503(tiny, tmp_path):
     batch = batch_of(20, 100)
     with terminated(tiny, tmp_path, batch, timeout_s=120, pause_s=3) as streams:
         assert [stream.token_ids for stream in streams] == tokens_of(make_llm(tiny, **LONG_CONTEXT).generate(*batch))
+
+
+@pytest.mark.slow
+def test_two_signals_at_once_end_it_though_another_thread_takes_them(tiny, tmp_path):
+    port = free_port()
+    with running([*OUTRIDER, "serve", tiny, f"--port={port}"], port, tmp_path) as server:
+        server.wait_until_announced()
+        family, thread_id = server.family(), next(x.id for x in server.process.threads() if x.id != server.process.pid)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            os.kill(thread_id, number)
+        assert server.process.wait(30) == 0
+        wait_until(lambda: not still_running(family), 10, "its processes to end")
+    assert "Traceback" not in server.log.read_text()
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from ..actors.placement import PROCESS_CPUS, resource_bundles
 from ..actors.supervision.supervisor import EngineSupervisor
 from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options
+from ..engine.config.speculation import UNUSED_HEAD
 from ..engine.logs import configure_logs
 from ..engine.metrics import relabel
 from ..engine.supervision.faults import Fault
@@ -102,6 +103,8 @@ class Model:
             raise
         self._engine, self._config = engine, engine.pool.config
         logger.info("Outrider loaded %s.", describe_engine(self._config, engine.pool.num_blocks))
+        if self._config.has_unused_head:
+            logger.info(UNUSED_HEAD)
         if not options.disable_log_stats and logger.isEnabledFor(logging.INFO):
             self._status_line = asyncio.create_task(log_status(self._name, engine.metrics))
 

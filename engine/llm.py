@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache, partial
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 
 from ..models.errors import StartupError
 from .config.options import Options, parse_options
+from .config.speculation import UNUSED_HEAD
 from .config.validation.schema import Schema, explain
 from .messages import Output, Request
 from .offline.engines import start_engine
@@ -39,6 +41,8 @@ from .requests.merging import merge_outputs
 from .requests.params import DEFAULT_COMPLETION_TOKENS
 from .startup.resolve import resolve
 from .text.prompts import PromptEncoder
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
@@ -72,6 +76,8 @@ class LLM:
         self._callers_tokenizer = cache(lambda: PromptEncoder(config.pinned_options).tokenizer)
         self._factory = RequestFactory(config)
         self._engine = start_engine(config)
+        if config.has_unused_head:
+            logger.info(UNUSED_HEAD)
         self._request_ids = map(str, itertools.count())
         self._failure: str | None = None
 

@@ -64,6 +64,7 @@ class EngineConfig:
     draft_method: str = ""  # as given, or as the drafter's files show
     head: HeadSource | None = None
     speculation_defaults: dict[str, Any] = field(default_factory=dict)  # the keys that the drafter's files settle
+    has_unused_head: bool = False  # speculation is off, though the checkpoint has an MTP head
     profile: CompatibilityProfile | None = None  # with `kv_transfer_config`
     capture: CaptureSpec | None = None
     caches_prefixes: bool = True

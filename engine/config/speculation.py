@@ -15,6 +15,7 @@ BLOCK_METHODS = ("dflash", "dspark")
 BUILT_IN_METHODS = ("auto", *_LOOKUP_KEYS, "draft_model", "mtp", "eagle", "eagle3", *BLOCK_METHODS)
 _DEFAULT_LOOKUP = 5
 DEFAULT_SUFFIX = 24
+UNUSED_HEAD = 'The checkpoint has an MTP head, but speculation is off. Set speculative_config to {"method": "auto"}.'
 
 
 class SpeculativeOptions(OptionSchema):

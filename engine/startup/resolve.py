@@ -3,7 +3,6 @@
 Whatever can fail before a weight is read fails here.
 """
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,8 +26,6 @@ from .memory_estimate import Hardware
 from .outline import outline, with_fitting_length
 from .preflight import check_without_model
 from .sources import fetch_weights
-
-logger = logging.getLogger(__name__)
 
 
 def resolve(options: Options, commits: Commits | None = None) -> EngineConfig:
@@ -65,10 +62,6 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
     if config.has_fp8_cache:
         target = replace(target, cache_scales=read_cache_scales(spec, target.folder))
     drafter = resolve_drafter(options, target, tokenizer)
-    if not options.speculative_config and target.folder and has_own_head(target):
-        logger.info(
-            '%s has an MTP head, but speculation is off. Set speculative_config to {"method": "auto"}.', options.model
-        )
     return replace(
         config,
         target=target,
@@ -76,6 +69,7 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
         head=drafter.head,
         draft_method=drafter.method,
         speculation_defaults=drafter.defaults,
+        has_unused_head=bool(not options.speculative_config and target.folder and has_own_head(target)),
         eos_token_ids=config.eos_token_ids
         | ({tokenizer.eos_token_id, *(harmony.stop_ids if harmony else ())} - {None}),
         tokenizer_json=keep_markers_in_text(described, markers, tool_markers),

@@ -70,7 +70,7 @@ def test_a_start_without_speculation_names_an_unused_head_once(trained, tiny, st
     caplog.set_level(logging.INFO, "outrider")
     for model in (tiny, stripped):
         make_llm(model)
-    resolved(trained[0])
+    make_llm(trained[0], "mtp")
     assert "speculation is off" not in caplog.text
     make_llm(trained[0])
     assert (

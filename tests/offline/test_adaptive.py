@@ -45,7 +45,7 @@ def fickle(monkeypatch):
         return depths, rng.random(len(request_indices)) < 0.3
 
     monkeypatch.setattr(Policy, "neural_depths", at_random)
-    monkeypatch.setattr(Policy, "cut_gain", property(lambda _: rng.choice([0.9, 1.1, 1.1])))
+    monkeypatch.setattr(Policy, "cut_gain", property(lambda _: float(rng.choice([0.9, 1.1, 1.1]))))
     monkeypatch.setattr(Policy, "lookup_depth", lambda *_: int(rng.integers(0, 4)))
 
 

@@ -93,7 +93,7 @@ def test_a_careless_token_drafter_costs_only_speed(scripted, caplog):
 @pytest.mark.parametrize(
     ("method", "speculation", "message"),
     [
-        ("mixr", {}, "'mixr' is not supported. Use one of: 'ngram', .*'mixer'"),
+        ("mixr", {}, "'mixr' is not supported. Use one of: 'auto', .*'mixer'"),
         ("mixer", {}, "has weights. Name their folder"),
         ("repeat", {"max_model_len": 5}, "has no use for"),
         ("absent", {}, "no_such_module:Head.* cannot be imported"),

@@ -232,7 +232,7 @@ def test_sizes_around_graph_buckets_with_a_full_pool(trained, drafter_for_traine
     assert replayed == {
         "forward",
         "verify",
-        *(("fill", "first draft", "next draft") if head == "mtp" else ("context", "block")),
+        *(("fill", "first draft", "next draft") if head == "mtp" else ("context", "deferred context", "block")),
     }
 
 

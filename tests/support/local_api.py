@@ -76,6 +76,9 @@ async def serving(config):
         running.cancel()
         api.client.close()
         folder.remove()
+        # Otherwise an error in the engine would show only as a request that times out.
+        if running.done() and not running.cancelled():
+            running.result()
 
 
 def run_with_api(scenario, model, *drafter, **options):

@@ -108,7 +108,7 @@ class Policy:
         return self._costs.step_s(StepShape(rows, passes, drafting, context, load.context, waits, cuts))
 
     def _passes(self, depth: Any) -> Any:
-        return -(-depth // self._drafts_per_pass)
+        return self._config.head.spec.num_passes(depth) if self._config.head else depth
 
     def _work_for(self, depths: np.ndarray, contexts: np.ndarray) -> DraftWork:
         return DraftWork(self._passes(depths.max()), np.count_nonzero(depths), contexts[depths > 0].sum())

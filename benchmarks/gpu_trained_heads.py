@@ -2,13 +2,23 @@
 
 import argparse
 import gc
+import json
+import sys
+import tempfile
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from gpu_targets import rate
 from trained_head import CONTEXT, MAX_TOKENS, read_chats
+from transformers import AutoTokenizer
+from versus_vllm.servers import Server
 
+from outrider.deploy.cli.bench.clients import ask_all
 from outrider.deploy.cli.bench.server import sum_metrics
 from outrider.engine import LLM, SamplingParams
 
@@ -19,13 +29,14 @@ RULES = {
     "ratio rule": {"rejection_sample_method": "standard", "draft_sample_method": "probabilistic"},
 }
 CLIENTS, SEEDS = 64, 8
+SIZES = {"max_model_len": CONTEXT, "max_num_seqs": CLIENTS, "num_gpu_blocks_override": 4096}
+PARTS = ("acceptance", "served", "offline")
 
 
 def start(model: str, speculation: dict[str, Any] | None, **options: Any) -> LLM:
     gc.collect()
     torch.cuda.empty_cache()
-    options |= {"max_model_len": CONTEXT, "max_num_seqs": CLIENTS, "num_gpu_blocks_override": 4096}
-    return LLM(model, speculative_config=speculation, enable_prefix_caching=False, **options)
+    return LLM(model, speculative_config=speculation, enable_prefix_caching=False, **SIZES, **options)
 
 
 def generate(llm: LLM, chats: list[Any], temperature: float, count: int = 1) -> int:
@@ -63,21 +74,51 @@ def acceptance(model: str, head: str, depth: int, chats: Chats) -> None:
         del llm
 
 
-def speed(model: str, head: str | None, depth: int, chats: Chats, num_alone: int) -> None:
-    llm = start(model, {"model": head, "num_speculative_tokens": depth} if head else None)
-    for name, batch in chats.items():
+def offline_rate(llm: LLM, chats: list[Any], temperature: float, clients: int) -> float:
+    calls = [[each] for each in chats] if clients == 1 else [chats]
+    began_s, num_tokens = time.perf_counter(), sum(generate(llm, each, temperature) for each in calls)
+    return num_tokens / (time.perf_counter() - began_s)
+
+
+def served_rate(server: Server, tokenizer: Any, chats: list[Any], temperature: float, clients: int) -> float:
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    fields = {"temperature": temperature, "max_tokens": MAX_TOKENS}
+    return rate(
+        ask_all(server.endpoint, [{"prompt": ids, "seed": n, **fields} for n, ids in enumerate(prompts)], clients)
+    )
+
+
+def speed(name: str, measure: Callable[[list[Any], float, int], float], chats: Chats, num_alone: int) -> None:
+    for source, batch in chats.items():
         for temperature in (0, 1):
             rates = []
-            for calls in ([[each] for each in batch[:: len(batch) // num_alone]], [batch * 4]):
+            for clients, asked in ((1, batch[:: len(batch) // num_alone]), (CLIENTS, batch * 4)):
                 # So that the adaptive depth has settled on this load.
-                generate(llm, calls[-1][:CLIENTS], temperature)
-                began_s, num_tokens = time.perf_counter(), sum(generate(llm, each, temperature) for each in calls)
-                rates.append(num_tokens / (time.perf_counter() - began_s))
+                measure(asked[-clients:], temperature, clients)
+                rates.append(measure(asked, temperature, clients))
             print(
-                f"{Path(head or 'plain').name}, {name}, temperature {temperature}: "
+                f"{name}, {source}, temperature {temperature}: "
                 f"{rates[0]:.0f} tokens a second alone, {rates[1]:.0f} with {CLIENTS} at once",
                 flush=True,
             )
+
+
+def start_server(model: str, speculation: dict[str, Any] | None, log: Path) -> Server:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SIZES.items()] + ["--no-enable-prefix-caching"]
+    flags += [f"--speculative-config={json.dumps(speculation)}"] if speculation else []
+    return Server(log.name, [sys.executable, "-m", "outrider.deploy.cli", "serve", model, *flags], {}, log)
+
+
+def served_speeds(model: str, drafters: dict[str, Any], chats: Chats, num_alone: int) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        servers = [start_server(model, each, Path(folder, name)) for name, each in drafters.items()]
+        for server in servers:
+            stack.callback(server.stop)
+        for server in servers:
+            server.wait_until_healthy()
+        for server in servers:
+            speed(f"{server.name}, served", partial(served_rate, server, tokenizer), chats, num_alone)
 
 
 def main() -> None:
@@ -87,7 +128,7 @@ def main() -> None:
     parser.add_argument(
         "--prompts", type=Path, nargs="+", required=True, help="such as held_out.jsonl and Spec-Bench's"
     )
-    parser.add_argument("--parts", nargs="+", choices=("acceptance", "speed"), default=("acceptance", "speed"))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--count", type=int, default=CLIENTS, help="prompts from each file")
     parser.add_argument("--alone", type=int, default=8, help="of those, how many are also timed one by one")
     parser.add_argument("--depth", type=int, default=7)
@@ -95,8 +136,13 @@ def main() -> None:
     chats = {path.stem: read_chats(path, args.count) for path in args.prompts}
     for head in args.heads if "acceptance" in args.parts else ():
         acceptance(args.model, head, args.depth, chats)
-    for head in (None, *args.heads) if "speed" in args.parts else ():
-        speed(args.model, head, args.depth, chats, args.alone)
+    drafters = {"plain": None} | {
+        Path(each).name: {"model": each, "num_speculative_tokens": args.depth} for each in args.heads
+    }
+    if "served" in args.parts:
+        served_speeds(args.model, drafters, chats, args.alone)
+    for name, drafter in drafters.items() if "offline" in args.parts else ():
+        speed(f"{name}, offline", partial(offline_rate, start(args.model, drafter)), chats, args.alone)
 
 
 if __name__ == "__main__":

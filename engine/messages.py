@@ -295,6 +295,7 @@ class DraftLengths(Message, frozen=True):
     neural: DepthByRequest  # for the draft model or head
     lookup: DepthByRequest
     cuts: bool = False  # steps should wait for the policy to cut the head's blocks, so `neural` is only a limit
+    wants_confidences: bool = False
 
 
 class PassTimes(Struct, array_like=True, frozen=True):
@@ -322,6 +323,11 @@ class StepPlan(Message, frozen=True):
     has_masks: bool = False  # sampling waits for `GrammarMasks`
     awaits_drafts: bool = False  # the forward pass waits for `Drafts`
     max_depth: int = 0  # the scheduler's limit on any request's drafts in this step
+    wants_confidences: bool = False
+
+    @property
+    def reports_confidences(self) -> bool:
+        return self.wants_confidences and any(entry.next_drafts for entry in self.entries)
 
 
 class Drafts(Message, frozen=True):

@@ -176,7 +176,7 @@ class DraftRole(Role):
         request_indices = (entry.request_index for entry in plan.entries)
         step = _Step(plan, {index: self._requests[index] for index in request_indices if index in self._requests})
         step.looks_up = self._lookup is not None or bool(self._with_given_tokens(step))
-        self._planner.begin_step(plan)
+        is_due = self._planner.begin_step(plan)
         if self._model:
             self._model.begin_step(plan, step.requests)
         # If the result is already here, the target ran without these drafts, and this role only catches up.
@@ -184,13 +184,13 @@ class DraftRole(Role):
             drafts = self._draft(step)
             predicted = [index for index in step.looked_up if step.proposals[index].is_predicted]
             self.send(self.group_peer(TARGET), Drafts(self.epoch, plan.header.step, drafts, predicted))
-        elif step.looks_up and self._planner.adapts and not self.config.speculation.synthetic_rates:
+        elif is_due and step.looks_up and self._planner.adapts and not self.config.speculation.synthetic_rates:
             self._try_lookups(step)
         # Without DP+EP the target waits for a slow draft role, but not for a silent one. So show that it is alive.
         if plan.awaits_drafts and self._results and not self.config.layout.is_dp_ep:
             self.send(self.group_peer(TARGET), Drafts(self.epoch, plan.header.step, []))
         # The target is running now, so this delays no step.
-        if step.requests and (self._model or self._planner.adapts):
+        if is_due and step.requests and (self._model or self._planner.adapts):
             self._recommend_depths(step)
         return step
 
@@ -292,7 +292,7 @@ class DraftRole(Role):
             ]
             depths, step.to_catch_up = self._planner.neural_depths(requests, limits, list(map(self._lag, requests)))
             neural = as_depths(requests, depths)
-        lengths = DraftLengths(self.epoch, neural, lookup, self._planner.cuts)
+        lengths = DraftLengths(self.epoch, neural, lookup, self._planner.cuts, self._planner.wants_confidences)
         if self._planner.adapts and lengths != self._last_lengths:
             self._last_lengths = lengths
             self.send(self.group_peer(SCHEDULER), lengths)
@@ -318,7 +318,7 @@ class DraftRole(Role):
         self._num_ended += 1
         if step.plan.entries:
             self._last_masked = result.step if step.plan.has_masks and self._takes_forced else None
-        if self.config.cuts_drafts and any(entry.next_drafts for entry in step.plan.entries):
+        if step.plan.reports_confidences:
             self._unscored = step
 
     def _catch_up_ends(self, step: _Step) -> dict[int, int]:

@@ -314,7 +314,7 @@ class TargetRank(Role):
                     self._enter(plan, Phase.DRAFT, number)
                     run_pass()
             confidences = self._runner.confidences
-            if confidences is not None and self._has_draft_role and any(each.next_drafts for each in plan.entries):
+            if confidences is not None and self._has_draft_role and plan.reports_confidences:
                 self._launched.append(PendingConfidences(plan, self._runner.request_state.progress.drafts, confidences))
         self._enter(plan, Phase.ENDED)
 

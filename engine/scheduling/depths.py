@@ -34,15 +34,17 @@ class DepthController:
         depth = 0 if config.adapts_depth else config.num_speculative_tokens
         self._neural = DepthByRequest(depth if config.head or config.draft else 0)
         self._lookup = DepthByRequest(depth if config.lookup_method else 0)
-        self._cuts = False
+        self._cuts, self.wants_confidences = False, config.cuts_drafts
 
     def take_recommendation(self, lengths: DraftLengths) -> None:
         if self.has_draft_role:
             self._neural, self._lookup, self._cuts = lengths.neural, lengths.lookup, lengths.cuts
+            self.wants_confidences = lengths.wants_confidences
 
     def lose_draft_role(self) -> None:
         """A head runs on the target's ranks, so it goes on at its last depth."""
-        self.has_draft_role, self._lookup, self._cuts = False, DepthByRequest(), False
+        self.has_draft_role = self._cuts = self.wants_confidences = False
+        self._lookup = DepthByRequest()
         if not self._config.head:
             self._neural = DepthByRequest()
 

@@ -80,6 +80,7 @@ class PlanSender:
             has_masks=any(entry.is_constrained for entry in entries),
             awaits_drafts=awaits_drafts,
             max_depth=self._depths.max_depth,
+            wants_confidences=self._depths.wants_confidences,
         )
         others = (DRAFT, VERIFIER) if self._depths.has_draft_role else (VERIFIER,)
         for actor_id in (

@@ -40,11 +40,13 @@ class Priced:
     """Rows are free up to `free_rows`. A step that waits for the draft role takes `wait_s` longer.
 
     A step outside a CUDA graph costs `eager_factor` times as much. The start-up timings are off by `misjudged`, and
-    know nothing of the wait or of eager steps.
+    know nothing of the wait or of eager steps. Times and rates are in plain steps, of `step_s` seconds each.
     """
 
-    def __init__(self, monkeypatch, method, free_rows=128, wait_s=0.1, misjudged=1.0, device="cuda", **speculation):
-        self.eager_factor = 1
+    def __init__(
+        self, monkeypatch, method, free_rows=128, wait_s=0.1, misjudged=1.0, device="cuda", step_s=1, **speculation
+    ):
+        self.eager_factor, self.step_s = 1, step_s
         self.free_rows, self.wait_s, self.share = free_rows, wait_s, PASS_SHARES.get(method, 0)
         self.rng, self.chance, self.now_s, self.ids = random.Random(0), 0.0, 0.0, count()
         self.plans, self.mail, self.drafts, self.left, self.made = [], deque(), {}, {}, {}
@@ -59,7 +61,9 @@ class Priced:
             draft_method=method,
             head=HeadSource(heads[method], None) if method in heads else None,
         )
-        target, own = (PassTimes(SIZES, [k * self.rows_s(n) for n in SIZES], 0) for k in (1, misjudged * self.share))
+        target, own = (
+            PassTimes(SIZES, [k * step_s * self.rows_s(n) for n in SIZES], 0) for k in (1, misjudged * self.share)
+        )
         ignore = lambda *_: None  # noqa: E731
         runner = SimpleNamespace(launch=self.launch_draft_model, allocate=ignore, apply=ignore)
         loaded = SimpleNamespace(runner=runner, footprint=None, times=SimpleNamespace(model=own))
@@ -105,7 +109,7 @@ class Priced:
             self.left[entry.request_index] -= len(sampled_ids[-1])
             ended += [entry.request_index] * (sampled_ids[-1] != [] and not self.left[entry.request_index])
         self.num_open -= len(ended)
-        result = StepResult(0, plan.header.step, sampled_ids, list(map(len, drafts)), time_s=self.now_s)
+        result = StepResult(0, plan.header.step, sampled_ids, list(map(len, drafts)), time_s=self.now_s * self.step_s)
         self.mail += [(ActorId(DRAFT), result), (ActorId(SCHEDULER), Commit(0, plan.header.step, sampled_ids, ended))]
         drafting = sum(entry.next_drafts > 0 for entry in plan.entries)
         self.now_s += plan.header.head_passes * self.share * self.rows_s(drafting)
@@ -139,8 +143,8 @@ class Priced:
 class PricedBlocks(Priced):
     """Each draft gets one of `chances` at random. The head's estimate is off by `bias`, in log-odds."""
 
-    def __init__(self, monkeypatch, free_rows, chances, bias=0):
-        super().__init__(monkeypatch, "dspark", free_rows)
+    def __init__(self, monkeypatch, free_rows, chances, bias=0, **options):
+        super().__init__(monkeypatch, "dspark", free_rows, **options)
         self.chances, self.bias = chances, bias
 
     def head_drafts(self, entry, count):
@@ -153,6 +157,6 @@ class PricedBlocks(Priced):
             chances = self.rng.choices(self.chances, k=4)
             self.made[index] = [RIGHT if self.rng.random() < chance else WRONG for chance in chances]
             estimates.append([math.log((chance + 1e-3) / (1 - chance)) + self.bias for chance in chances])
-        if indices:
+        if plan.reports_confidences:
             message = Confidences(0, indices, [self.made[index] for index in indices], estimates)
             self.mail.append((ActorId(DRAFT), message))

@@ -30,13 +30,15 @@ class AcceptanceRates:
         self._accepted, self._tried = np.zeros((2, num_levels))
         self._own_accepted, self._own_expected = np.zeros((2, num_requests))
         self._rates = np.full(num_levels, _PRIOR_RATE)
-        self._num_trials = 0
+        self._num_trials = self._new_steps = 0
+        self._new_trials: list[Trial] = []
 
     @property
     def is_untried(self) -> bool:
         return self._num_trials < _FIRST_TRIALS
 
     def forget(self, request_index: int) -> None:
+        self.update()
         self._own_accepted[request_index] = self._own_expected[request_index] = 0
 
     def _levels(self, first_levels: np.ndarray, depth: int) -> np.ndarray:
@@ -58,17 +60,25 @@ class AcceptanceRates:
         return each.cumprod(1) * (np.arange(depth) < counts[:, None])
 
     def note_step(self, trials: list[Trial]) -> None:
-        decay = np.full(len(self._rates), 0.5 ** (1 / _HALF_LIFE_STEPS))
+        """They count from the next `update`."""
+        self._new_trials += trials
+        self._new_steps += 1
+
+    def update(self) -> None:
+        if not self._new_steps:
+            return
+        trials, num_steps, self._new_trials, self._new_steps = self._new_trials, self._new_steps, [], 0
+        decay = np.full(len(self._rates), 0.5 ** (num_steps / _HALF_LIFE_STEPS))
         accepted = tried = np.zeros(len(self._rates), int)
         self._num_trials += len(trials)
-        self._own_accepted *= _REQUEST_DECAY
-        self._own_expected *= _REQUEST_DECAY
+        self._own_accepted *= _REQUEST_DECAY**num_steps
+        self._own_expected *= _REQUEST_DECAY**num_steps
         if trials:
             request_indices, first_levels, num_tried, num_accepted = np.array(trials).T
             levels = self._levels(first_levels, num_tried.max())
             was_tried, was_accepted = (np.arange(levels.shape[1]) < each[:, None] for each in (num_tried, num_accepted))
-            self._own_accepted[request_indices] += num_accepted
-            self._own_expected[request_indices] += (self._rates[levels] * was_tried).sum(1)
+            np.add.at(self._own_accepted, request_indices, num_accepted)
+            np.add.at(self._own_expected, request_indices, (self._rates[levels] * was_tried).sum(1))
             tried, accepted = (np.bincount(levels[each], minlength=len(decay)) for each in (was_tried, was_accepted))
             decay *= 0.5 ** (tried / _HALF_LIFE_TRIALS)
         self._accepted, self._tried = decay * self._accepted + accepted, decay * self._tried + tried

@@ -19,6 +19,10 @@ _USUAL_CUT = {"cpu": 0.0, "cuda": 0.05}
 _FORGETTING = 0.002
 _JITTER = 0.1
 _MIN_SCALE = 0.1
+# A GPU step that is shorter than this cannot hide the host's work, of which the policy would be the larger part.
+_BRIEF_STEP_S = {"cpu": 0.0, "cuda": 3e-3}
+# A wait is the host's time, so it does not shrink with a smaller model's step.
+_MIN_WAIT_UNIT_S = {"cpu": 0.0, "cuda": 4e-3}
 
 
 class StepShape(NamedTuple):
@@ -35,6 +39,10 @@ class StepShape(NamedTuple):
     @classmethod
     def plain(cls, num_requests: int, context: int) -> "StepShape":
         return cls(num_requests, passes=0, num_drafting=0, drafting_context=0, context=context, waits=False)
+
+    def is_like(self, other: "StepShape") -> bool:
+        """Equal but for the contexts, which grow with every step."""
+        return self[:3] == other[:3] and (self.waits, self.cuts) == (other.waits, other.cuts)
 
 
 def _by_rows(config: EngineConfig, times: PassTimes, most_rows: int) -> np.ndarray:
@@ -55,12 +63,20 @@ class CostModel:
         self._pass_s = _by_rows(config, drafter, config.max_batch_rows)
         self._context_s, self._pass_context_s = target.context_s, drafter.context_s
         self._usual_wait, self._usual_cut = _USUAL_WAIT[config.device], _USUAL_CUT[config.device]
+        self._brief_s, self._wait_unit_s = (
+            _BRIEF_STEP_S[config.device],
+            max(self._target_s[1], _MIN_WAIT_UNIT_S[config.device]),
+        )
         doublings = np.log2([max(1, config.padded_size(rows)) for rows in range(len(self._target_s))])
         knots = np.arange(np.ceil(doublings[-1]) + 1)
         self._knot_weights = np.maximum(0, 1 - np.abs(doublings[:, None] - knots))
         self._prior = np.diag(np.square([*_PRIOR_STDS, *0 * knots]))
         self._prior[_FIRST_KNOT:, _FIRST_KNOT:] = _KNOT_STD**2 * np.exp(-np.abs(knots[:, None] - knots) / 2)
         self._covariance, self._corrections = self._prior.copy(), np.zeros(len(self._prior))
+
+    def is_brief(self, num_requests: int, context: int) -> bool:
+        """By the device's own time for a plain step, which start-up measured."""
+        return bool(self._target_s[num_requests] + self._context_s * context < self._brief_s)
 
     def _scale(self, term: int, least: float = _MIN_SCALE) -> float:
         return max(least, 1 + self._corrections[_ALL] + self._corrections[term])
@@ -83,8 +99,8 @@ class CostModel:
             # Start-up gets this from a small difference, so it can be too high by any factor.
             + self._scale(_CONTEXT, least=0) * self._context_s * shape.context
             + self._scale(_PASSES) * self._drafting_s(shape)
-            + shape.waits * max(0.0, self._usual_wait + corrections[_WAIT]) * unit_s
-            + shape.cuts * max(0.0, self._usual_cut + corrections[_CUT]) * unit_s
+            + shape.waits * max(0.0, self._usual_wait + corrections[_WAIT]) * self._wait_unit_s
+            + shape.cuts * max(0.0, self._usual_cut + corrections[_CUT]) * self._wait_unit_s
         )
 
     def catch_up_s(self, num_tokens: Any) -> Any:
@@ -96,9 +112,10 @@ class CostModel:
         rows, unit_s = min(shape.rows, len(self._target_s) - 1), self._target_s[1]
         context_s, drafting_s = self._context_s * shape.context, self._drafting_s(shape)
         measured_s = self._target_s[rows] + context_s + drafting_s
-        terms = [measured_s, context_s, unit_s, shape.waits * unit_s, shape.cuts * unit_s, drafting_s]
+        wait_s, cut_s = shape.waits * self._wait_unit_s, shape.cuts * self._wait_unit_s
+        terms = [measured_s, context_s, unit_s, wait_s, cut_s, drafting_s]
         jacobian = np.concatenate([terms, self._target_s[rows] * self._knot_weights[rows]])
-        prior_s = measured_s + (shape.waits * self._usual_wait + shape.cuts * self._usual_cut) * unit_s
+        prior_s = measured_s + wait_s * self._usual_wait + cut_s * self._usual_cut
         expected_s = max(_MIN_SCALE * measured_s, prior_s + jacobian @ self._corrections)
         # Clipped, since one pause of the host says nothing about the next step.
         residual_s = np.clip(took_s - expected_s, -expected_s / 2, expected_s / 2)

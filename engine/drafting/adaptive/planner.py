@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from statistics import fmean
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from .policy import DecodeLoad, DraftModelLag, Policy
 
 _LOOKUP_LEVELS = 12
 _FIRST_REQUESTS = 4
+# Where steps are brief, a decision holds for this many, unless the number of requests changes by this factor.
+_HELD_STEPS, _HELD_LOAD = 16, 1.5
 
 
 class Planner:
@@ -40,6 +43,9 @@ class Planner:
         self._uncut_depths = np.zeros(config.max_requests, int)  # the last choice that was made without confidences
         self._unweighed = self._uncut_depths[:0]  # the requests of blocks that `weigh_cuts` has yet to see
         self._is_cut = False  # of the current step
+        self._is_brief = False
+        self._held_steps = self._held_requests = 0  # since the last decision, and at it
+        self._alike: list[tuple[StepShape, float]] = []  # steps of one shape, whose times the costs have yet to get
 
     def take_times(self, target: PassTimes, drafter: PassTimes | None) -> None:
         self._costs = CostModel(self._config, target, drafter)
@@ -52,9 +58,15 @@ class Planner:
     @property
     def cuts(self) -> bool:
         """Whether steps should wait for a block's confidences, to cut it."""
-        return self._policy is not None and self._policy.cut_gain > 1
+        return self.wants_confidences and self._policy is not None and self._policy.cut_gain > 1
 
-    def begin_step(self, plan: StepPlan) -> None:
+    @property
+    def wants_confidences(self) -> bool:
+        """A brief step would lose more to the wait for a cut than it has rows to save."""
+        return self._blocks is not None and not self._is_brief
+
+    def begin_step(self, plan: StepPlan) -> bool:
+        """Returns whether the depths are due to be decided again."""
         self._is_cut = False
         for new_request in plan.new_requests:
             if ended := self._outputs[new_request.request_index]:
@@ -74,6 +86,20 @@ class Planner:
             busier = busiest if busiest and busiest.num_requests > count else None
             context = self._lengths[[entry.request_index for entry in plan.entries]].sum()
             self.load = DecodeLoad(count, int(context), busier)
+            self._is_brief = self._costs is not None and self._costs.is_brief(count, self.load.context)
+        if self._holds():
+            self._held_steps += 1
+            return False
+        self._held_steps, self._held_requests = 0, self.load.num_requests
+        self._neural.update()
+        return True
+
+    def _holds(self) -> bool:
+        # A draft model's catch-up is decided with the depths, and its passes take the host longer anyway.
+        if not (self._is_brief and self._policy) or self._config.draft or self._policy.is_outdated:
+            return False
+        fewer, more = sorted((self._held_requests, self.load.num_requests))
+        return self._held_steps < _HELD_STEPS and more < _HELD_LOAD * fewer
 
     def _neural_accept_probs(self, request_indices: np.ndarray, counts: list[int]) -> np.ndarray:
         return self._neural.accept_probs(request_indices, np.zeros_like(request_indices), np.array(counts))
@@ -111,6 +137,7 @@ class Planner:
         """Cuts each proposal to the part that is worth its rows. Drops those that a neural drafter would beat."""
         if not proposals:
             return {}
+        self._lookup.update()
         request_indices, found = np.array(list(proposals)), proposals.values()
         counts, match_lens, num_forced = np.array([(len(x.token_ids), x.match_len, x.num_forced) for x in found]).T
         accept_probs = self._lookup.accept_probs(request_indices, match_lens, counts, num_forced)
@@ -176,7 +203,7 @@ class Planner:
                 if agrees := [ours == theirs for ours, theirs in pairs]:
                     right = [*agrees, False].index(False)
                     lookups.append(Trial(entry.request_index, proposal.match_len, min(len(agrees), right + 1), right))
-        if self._blocks:
+        if self._blocks and self._last_plan and self._last_plan.wants_confidences:
             neural = self._blocks.score(indices)
         if self._config.head or self._config.draft:
             self._neural.note_step(neural)
@@ -202,12 +229,24 @@ class Planner:
                 rows=max(header.rows, len(plan.entries) + sum(result.num_drafts)),
                 passes=max([last_plan.header.head_passes, *model_depths.values()]),
                 num_drafting=max(last_plan.header.drafting_rows, len(drafting)),
-                drafting_context=self._lengths[drafting].sum(),
+                drafting_context=int(self._lengths[drafting].sum()),
                 context=self.load.context,
                 waits=plan.awaits_drafts,
                 cuts=self._is_cut,
             )
-            self._costs.correct(shape, result.time_s - began_s)
+            self._correct_costs(self._costs, shape, result.time_s - began_s)
+
+    def _correct_costs(self, costs: CostModel, shape: StepShape, took_s: float) -> None:
+        """Brief steps of one shape count as one, by their mean."""
+        if self._alike and (
+            len(self._alike) == _HELD_STEPS or not (self._is_brief and shape.is_like(self._alike[0][0]))
+        ):
+            costs.correct(self._alike[0][0], fmean(each_s for _, each_s in self._alike))
+            self._alike = []
+        if self._is_brief:
+            self._alike.append((shape, took_s))
+        else:
+            costs.correct(shape, took_s)
 
 
 def as_depths(requests: Mapping[int, DraftRequest], depths: Mapping[int, int]) -> DepthByRequest:

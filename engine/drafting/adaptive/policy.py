@@ -77,12 +77,17 @@ class Policy:
         self._lookup_gains = np.zeros(config.num_speculative_tokens)
         self._drafts_per_pass = config.head.spec.drafts_per_pass if config.head else 1
         self._cut_sums = np.zeros(4)  # recent tokens and seconds with a cut, and without
-        self._idle_until, self._idle_credit_s = 0, 0.0
+        self._idle_until = self._credited_steps = 0
+        self._is_probing = self._looks_up = False
 
     def note_step(self) -> None:
         self._num_steps += 1
-        if self.is_idle:
-            self._credit_s += self._idle_credit_s
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a probe, the steps without drafts, or lookups that no longer pay call for a new decision."""
+        is_skipping = _SKIP_STEPS.start <= self._num_steps % _SKIP_PERIOD <= _SKIP_STEPS.stop
+        return self._is_probing or is_skipping or (self._looks_up and self._lookup_gains.max() < -_PROBING_SHARE)
 
     @property
     def is_idle(self) -> bool:
@@ -174,6 +179,8 @@ class Policy:
     ) -> tuple[np.ndarray, np.ndarray]:
         """How many drafts each request should get, and whether a draft model should catch up on it."""
         plain = Choice(np.zeros(len(request_indices), int), load.tokens, float(self._step_s(load)))
+        num_steps, self._credited_steps = max(1, self._num_steps - self._credited_steps), self._num_steps
+        self._is_probing = False
         if not accept_probs.any() or self._config.max_draft_rows(load.num_requests) < 1:
             return plain.depths, plain.depths > 0
         accept_probs = self._worth_reading(accept_probs, contexts, plain)
@@ -192,7 +199,7 @@ class Policy:
             # Requests that are catching up get their depth now, so that they draft as soon as they can.
             depths = ideal.depths * catches_up if (catches_up & is_behind).any() else best.depths
             return plain.depths if self._skips_drafts(ideal.rate / plain.rate) else depths, catches_up
-        self._credit_s += _PROBING_SHARE * plain.step_s
+        self._credit_s += _PROBING_SHARE * plain.step_s * num_steps
         if best is not plain:
             self._probed = None
             if self._may_probe(best, plain):
@@ -206,7 +213,6 @@ class Policy:
         catches_up |= request_indices == self._probed
         if not catches_up.any():
             self._idle_until = self._num_steps + _IDLE_STEPS[self._config.device]
-            self._idle_credit_s = _PROBING_SHARE * plain.step_s
         return plain.depths, catches_up
 
     def _may_probe(self, probe: Choice, plain: Choice) -> bool:
@@ -214,7 +220,7 @@ class Policy:
             self._credit_s, self._probe_steps_left = self._credit_s - price_s, _PROBE_STEPS
         if not self._probe_steps_left:
             return False
-        self._probe_steps_left -= 1
+        self._probe_steps_left, self._is_probing = self._probe_steps_left - 1, True
         return True
 
     def lookup_counts(
@@ -251,7 +257,8 @@ class Policy:
     def lookup_depth(self, load: DecodeLoad) -> int:
         """The depth to reserve for each request's lookup."""
         gains = self._lookup_gains[: max(1, self._config.max_draft_rows(load.num_requests) // load.num_requests)]
-        if gains.max() < -_PROBING_SHARE or self._skips_drafts(1 + gains.max()):
+        self._looks_up = gains.max() >= -_PROBING_SHARE and not self._skips_drafts(1 + gains.max())
+        if not self._looks_up:
             return 0
         return 1 + int(np.flatnonzero(gains >= gains.max() - _PROBING_SHARE)[-1])
 

@@ -1,0 +1,51 @@
+"""The adaptive policy where a step is too brief to hide the host's work, on a fake clock."""
+
+import pytest
+
+from outrider.engine.drafting.adaptive.cost_model import CostModel
+from outrider.engine.drafting.adaptive.policy import Policy
+from tests.support.fake_clock_engine import Priced, PricedBlocks
+
+BRIEF = {"step_s": 1e-3, "wait_s": 0.5}
+SWINGING = [1, *[24] * 24, 2, 2, 1]
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or method(*args))
+    return calls
+
+
+@pytest.mark.parametrize(("step_s", "least", "most"), [(1e-3, 0.05, 0.2), (4e-3, 0.9, 1.1)])
+def test_the_policy_works_in_few_brief_steps_and_in_all_longer_ones(monkeypatch, step_s, least, most):
+    decisions = count_calls(monkeypatch, Policy, "neural_depths")
+    corrections = count_calls(monkeypatch, CostModel, "correct")
+    world = PricedBlocks(monkeypatch, 128, chances=[0.8], step_s=step_s)
+    assert world.rate([1] * 4) > 2.3
+    for calls in (decisions, corrections, [plan for plan in world.plans if plan.reports_confidences] or decisions):
+        assert least < len(calls) / len(world.plans) < most
+
+
+def test_blocks_are_cut_once_the_load_makes_steps_long(monkeypatch):
+    world = PricedBlocks(monkeypatch, 8, chances=[0.02, 0.98], step_s=1e-3)
+    for limits, is_cut in (([1] * 2, False), ([32] * 96, True)):
+        world.plans = []
+        world.rate(limits)
+        assert any(plan.awaits_drafts for plan in world.plans) == is_cut
+
+
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
+@pytest.mark.parametrize(("limits", "free_rows"), [([1] * 3, 128), ([64] * 64, 128), (SWINGING, 16)])
+def test_a_drafter_that_is_always_wrong_costs_under_three_percent(monkeypatch, method, limits, free_rows):
+    plain = Priced(monkeypatch, "", free_rows).rate(limits)
+    assert Priced(monkeypatch, method, free_rows, **BRIEF).rate(limits) > 0.97 * plain
+
+
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
+def test_it_stops_and_comes_back(monkeypatch, method):
+    world = Priced(monkeypatch, method, **BRIEF)
+    before = world.rate([1] * 3, 0.9)
+    world.rate([1] * 4, 0)
+    assert world.rate([1] * 2, 0) > 0.97
+    world.rate([1] * 6, 0.9)
+    assert world.rate([1] * 2, 0.9) > 0.85 * before > 1.4

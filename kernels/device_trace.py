@@ -4,6 +4,7 @@ A GPU reads its own copy of the trace, and writes each change to the host's copy
 """
 
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,7 @@ def _put(words: _Copies, place: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit(do_not_specialize=["step", "phase"])
-def _enter(words: _Copies, step: tl.tensor, phase: tl.tensor) -> None:
+def _enter(words: _Copies, step: tl.int64, phase: tl.int32) -> None:
     num_passes, in_step = tl.load(words.own + _PASSES_BEGUN), tl.load(words.own + _PASS)
     is_draft = (phase == _DRAFT).to(tl.int64)
     _put(words, _PASSES_ENDED, num_passes)
@@ -95,6 +96,7 @@ class DeviceTrace(Trace):
         host = torch.from_numpy(words)
         self._on_device = dispatch.runs_triton(torch.empty(0, device=device))
         self._copies = _Copies(host.to(device, copy=True) if self._on_device else host, host)
+        self._launch_enter: Callable[..., None] | None = None
         self.tag = self._copies.own[: layout.TAG_WORDS].view(torch.int32)
         if device.type == "cuda":
             runtime = torch.cuda.cudart()
@@ -108,8 +110,12 @@ class DeviceTrace(Trace):
         self._copies.own.copy_(self._copies.host)
 
     def enter(self, step: int, phase: int) -> None:
-        if self._on_device:
-            _enter[(1,)](self._copies, step, int(phase), num_warps=1)
+        if self._launch_enter:
+            self._launch_enter(self._copies, step, int(phase))
+        elif self._on_device:
+            # Triton's dispatch takes several times the launch, and a small model's step waits for the host.
+            compiled = _enter[(1,)](self._copies, step, int(phase), num_warps=1)
+            self._launch_enter = compiled[1, 1, 1] if self.tag.is_cuda else None
         else:
             super().enter(step, phase)
 

@@ -127,6 +127,7 @@ class ModelRunner:
                 self._sampler.state, config.options.logprobs_mode, config.options.max_logprobs
             )
         self._proposer = None
+        self._head_rows_in_graphs: dict[int, TargetRows] = {}
         if self._head_spec:
             self._proposer = PROPOSERS[type(self._head_spec)](config, model, self.request_state, self._sampler)
         self._make_cache(1)
@@ -175,7 +176,8 @@ class ModelRunner:
             self._run_table.upload(stage_runs([], size, {}))
             graphs.capture(("verify", size), partial(self._verify, size))
         if self._proposer:
-            self._proposer.capture(graphs, self._rows_for_head(size))
+            self._head_rows_in_graphs[size] = self._rows_for_head(size)
+            self._proposer.capture(graphs, self._head_rows_in_graphs[size])
 
     def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
         """The KV cache tensors by their names in a transfer, each with the index of its first KV head in the model."""
@@ -277,7 +279,8 @@ class ModelRunner:
         """Launches the draft head's extend pass, if there is a head."""
         if self._proposer:
             inputs, header, num_rows, graphs = forward_pass
-            self._proposer.extend(inputs, header, self._rows_for_head(num_rows), graphs)
+            rows = self._head_rows_in_graphs[num_rows] if graphs else self._rows_for_head(num_rows)
+            self._proposer.extend(inputs, header, rows, graphs)
 
     def draft_passes(
         self, inputs: Sequence[RequestInput], count: int, common_rows: int = 0

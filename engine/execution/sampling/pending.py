@@ -14,7 +14,7 @@ from .logprobs import PendingLogprobs
 class HostCopy:
     def __init__(self, values: Tensor) -> None:
         self._values = to_host(values)
-        self._copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
+        self._copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
 
     def is_ready(self) -> bool:
         return self._copied is None or self._copied.query()

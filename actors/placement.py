@@ -32,8 +32,11 @@ def resource_bundles(options: Options, use_gpu: bool) -> list[dict[str, float]]:
     actor_ids = options.actor_ids
     gpus = {"GPU": gpus_per_rank(layout, use_gpu) * layout.tp_size} if use_gpu else {}
     sizes = [sum(actor_id.dp_rank == dp_rank for actor_id in actor_ids) for dp_rank in range(layout.dp_size)]
-    sizes[0] += _EXTRA_PROCESSES
-    return [{"CPU": round(size * PROCESS_CPUS, 2), **gpus} for size in sizes]
+    sizes[0] += _EXTRA_PROCESSES + (options.training is not None)
+    bundles = [{"CPU": round(size * PROCESS_CPUS, 2), **gpus} for size in sizes]
+    if use_gpu and options.training and options.training.dedicated_gpu:
+        bundles[0]["GPU"] += 1
+    return bundles
 
 
 def assign_devices(booked: Mapping[ActorId, tuple[str, list[str]]]) -> dict[ActorId, Device]:

@@ -27,6 +27,7 @@ from ..engine.startup.assembly import create_role
 from ..engine.startup.hub import find_commits
 from ..engine.supervision.board import DEVICE_BYTES, Activity
 from ..engine.supervision.faults import Fault
+from ..engine.training.versions import PromotedHead
 from ..engine.transfer.messages import PeerMessage
 from ..models.errors import PeerLost
 from .channel import Address, Inbox, Outbox
@@ -186,6 +187,15 @@ class RoleActor:
 
     async def capture_failure(self) -> str | None:
         return self._role.recorder.writer.failure if self._role and self._role.recorder else None
+
+    async def ring_path(self) -> str | None:
+        return self._role.tap.ring.path if self._role else None
+
+    async def stage_head(self, head: PromotedHead) -> None:
+        await asyncio.to_thread(self._role.heads.stage, head)
+
+    async def head_version(self) -> int:
+        return self._role.heads.version
 
     async def backlog(self) -> Backlog:
         return self._role.backlog()

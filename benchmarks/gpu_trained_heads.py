@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from gpu_targets import rate
-from trained_head import CONTEXT, MAX_TOKENS, read_chats
+from prompt_files import read_chats
 from transformers import AutoTokenizer
 from versus_vllm.servers import Server
 
@@ -28,7 +28,7 @@ RULES = {
     "shared noise": {},
     "ratio rule": {"rejection_sample_method": "standard", "draft_sample_method": "probabilistic"},
 }
-CLIENTS, SEEDS = 64, 8
+CLIENTS, SEEDS, MAX_TOKENS, CONTEXT = 64, 8, 128, 1024
 SIZES = {"max_model_len": CONTEXT, "max_num_seqs": CLIENTS, "num_gpu_blocks_override": 4096}
 PARTS = ("acceptance", "served", "offline")
 

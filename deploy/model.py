@@ -20,7 +20,7 @@ from ..engine.config.options import Options
 from ..engine.config.speculation import UNUSED_HEAD
 from ..engine.logs import configure_logs
 from ..engine.metrics import relabel
-from ..engine.supervision.faults import Fault
+from ..engine.supervision.faults import Fault, TrainerFault
 from ..engine.supervision.report import Report
 from ..engine.supervision.series import resident_series
 from ..engine.text.tokenizer_files import TokenizerFiles
@@ -154,7 +154,7 @@ class Model:
     async def hang_reports(self) -> list[Report]:
         return list(self._engine.hangs.recent)
 
-    async def inject(self, fault: Fault | None, replica: str | None) -> bool:
+    async def inject(self, fault: Fault | TrainerFault | None, replica: str | None) -> bool:
         """Whether this replica was meant."""
         if is_meant := replica in (None, self._name):
             await self._engine.inject(fault)

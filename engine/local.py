@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .config.engine_config import EngineConfig
 from .config.parallel import SCHEDULER, TARGET, ActorId
-from .messages import Abort, Message, Output, Outputs, Request, Submit
+from .messages import Abort, Message, Output, Outputs, Request, Submit, UseHead
 from .metrics import render
 from .role import DEVICE_POLL_S, Epoch, RoleContext
 from .startup.assembly import create_role
@@ -37,11 +37,18 @@ class LocalEngine:
             for actor_id in actor_ids
         }
         footprints = [footprint for role in self.roles.values() if (footprint := role.load())]
+        target: Any = self.roles[ActorId(TARGET)]
+        self._training = None
+        if config.training:
+            from .training.local import LocalTraining
+
+            scheduler = inboxes[ActorId(SCHEDULER)]
+            self._training = LocalTraining(config, target, lambda version: scheduler.append(UseHead(_EPOCH, version)))
+            footprints += [] if config.training.options.dedicated_gpu else [self._training.footprint]
         self.num_blocks = size_kv_cache(config, footprints)
         for role in self.roles.values():
-            role.start(Epoch(_EPOCH, self.num_blocks))
+            role.start(Epoch(_EPOCH, self.num_blocks, head_version=self._training.version if self._training else 0))
         self._device_is_busy = False
-        target: Any = self.roles[ActorId(TARGET)]
         self.recorder: Recorder | None = target.recorder
 
     def submit(self, request: Request) -> None:
@@ -62,6 +69,8 @@ class LocalEngine:
         """Gives each role a turn, and returns early when there are outputs."""
         if not any(self._inboxes.values()):
             time.sleep(DEVICE_POLL_S)
+        if self._training:
+            self._training.tick()
         inbox = self._inboxes[_CALLER]
         wants_tick = []
         for actor_id, role in self.roles.items():
@@ -88,7 +97,8 @@ class LocalEngine:
             self.advance()
 
     def metrics(self) -> str:
-        return render(family for role in self.roles.values() for family in role.registry.collect())
+        families = [family for role in self.roles.values() for family in role.registry.collect()]
+        return render(families + (self._training.series() if self._training else []))
 
     def close(self) -> None:
         """It has no processes of its own."""

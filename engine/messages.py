@@ -111,6 +111,7 @@ class Request(Struct, array_like=True, frozen=True):
     capture: Capture | None = None
     prediction: list[int] = []
     priority: int = 0  # the lowest goes first
+    trains_head: bool = False  # `online_training` may learn from it
 
 
 class NewRequest(Struct, array_like=True, frozen=True):
@@ -133,6 +134,7 @@ class NewRequest(Struct, array_like=True, frozen=True):
     is_received: bool = False  # the cached tokens came by KV transfer
     prediction: list[int] = []
     restored_state: list[int] = []  # the blocks that hold its recurrent state before its first row
+    trains_head: bool = False
 
 
 class PlanEntry(Struct, array_like=True, frozen=True):
@@ -174,6 +176,7 @@ class StepHeader(Struct, array_like=True, frozen=True):
     busiest: BatchSizes | None = None  # of the DP group with the most requests, which sets the step's cost
     max_query_len: int = 0
     has_prefill: bool = False
+    head_version: int = 0  # under `online_training`, in any layout: the head that drafts from this step on
 
 
 class DraftCounts(Struct, array_like=True, frozen=True):
@@ -279,6 +282,12 @@ class DepthLimit(Message, frozen=True):
     """To a scheduler: the operator's limit on a request's drafts, from now on."""
 
     depth: int
+
+
+class UseHead(Message, frozen=True):
+    """To the role that makes a lockstep group's headers: all its ranks have staged this trained head."""
+
+    version: int
 
 
 class DepthByRequest(Struct, array_like=True, frozen=True):
@@ -398,6 +407,7 @@ StepMessage = (
     | StepStart
     | DrafterLost
     | DepthLimit
+    | UseHead
     | DraftLengths
     | Timings
     | StepPlan

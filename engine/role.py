@@ -32,6 +32,7 @@ class Epoch(NamedTuple):
     num_blocks: int
     rendezvous_folder: str = ""  # where the ranks of one host find each other
     rendezvous_address: tuple[str, int] | None = None  # the same for ranks on several hosts
+    head_version: int = 0  # of the trained head, which every rank has staged
 
 
 class MemoryFootprint(NamedTuple):

@@ -3,7 +3,6 @@
 A GPU reads its own copy of the trace, and writes each change to the host's copy too.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from . import dispatch
 from . import trace as layout
 from .attention.metadata import PAD_SLOT_ID
+from .host_memory import pin_in_place
 from .inputs.progress import REJECTED, Runs
 from .trace import Phase, Trace
 
@@ -29,7 +29,6 @@ _RING, _RING_LINES, _RING_WIDTH = map(tl.constexpr, (layout.RING, layout.RING_LI
 _PASS_HISTORY, _HISTORY_STEPS = map(tl.constexpr, (layout.PASS_HISTORY, layout.HISTORY_STEPS))
 _FORWARD, _DRAFT, _ENDED = (tl.constexpr(int(phase)) for phase in (Phase.FORWARD, Phase.DRAFT, Phase.ENDED))
 _PAD_SLOT_ID, _REJECTED, _TAG_WIDTH = map(tl.constexpr, (PAD_SLOT_ID, REJECTED, TAG_WIDTH))
-_PORTABLE_AND_MAPPED = 3
 
 
 class _Copies(NamedTuple):
@@ -99,9 +98,7 @@ class DeviceTrace(Trace):
         self._launch_enter: Callable[..., None] | None = None
         self.tag = self._copies.own[: layout.TAG_WORDS].view(torch.int32)
         if device.type == "cuda":
-            runtime = torch.cuda.cudart()
-            torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, _PORTABLE_AND_MAPPED))
-            weakref.finalize(self, lambda: runtime.cudaHostUnregister(host.data_ptr())).atexit = False
+            pin_in_place(host, self)
 
     def reset(self, epoch: int) -> None:
         if self.tag.is_cuda:

@@ -1,12 +1,13 @@
 """The actors of one model replica: creates the missing ones, and takes them from epoch to epoch."""
 
 import asyncio
+import dataclasses
 import json
 import logging
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -28,8 +29,9 @@ from ...engine.role import Epoch, MemoryFootprint
 from ...engine.startup.kv_cache_size import size_kv_cache
 from ...engine.supervision.faults import Fault
 from ..folders import SocketFolder
-from ..placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, assign_devices, gpus_per_rank
+from ..placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, Device, assign_devices, gpus_per_rank
 from ..role_actor import RoleActor
+from ..trainer_actor import OutriderTrainer
 from .probe import Probe, Process
 from .watchdog import Member, answer_within, within
 
@@ -72,6 +74,11 @@ class ActorPool:
         self._load_times_s: dict[ActorId, float] = {}
         self._connected: dict[range, Epoch] = {}  # first epochs that are yet to start
         self._draining_nodes: set[str] = set()  # including those that have left since
+        self._devices: dict[ActorId, Device] = {}
+        self._trainer: Any = None
+        self._trainer_processes: list[Process] = []
+        # Loads what else takes memory beside the first rank, before the KV cache is sized.
+        self.load_trainer: Callable[[], Awaitable[MemoryFootprint]] | None = None
 
     @property
     def config(self) -> EngineConfig:
@@ -119,6 +126,13 @@ class ActorPool:
             count = await self._agree_on("max_num_seqs", min(config.default_num_seqs for config in configs))
             configs = [config.with_default_num_seqs(count) for config in configs]
         self._configs |= zip(unread, configs, strict=True)
+        if self._options.training:
+            # Only the trainer's host need see the folder of heads.
+            first = self._configs[self._node(ActorId(TARGET))]
+            self._configs = {
+                node: dataclasses.replace(each, head=first.head, training=first.training)
+                for node, each in self._configs.items()
+            }
 
     async def _agree_on(self, limit: str, own: int) -> int:
         """The limit depends on a GPU's size, and hosts may differ. A launch's first replica sets it for the others."""
@@ -173,14 +187,10 @@ class ActorPool:
         devices = assign_devices(
             {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in members.items()}
         )
-        cores, ranks = (
-            _node_cores(),
-            Counter(self._node(actor_id) for actor_id in self.members if actor_id.role == TARGET),
-        )
-        calls = []
+        self._devices |= devices
+        calls, threads = [], self._threads_by_node()
         for actor_id in actor_ids:
-            threads = 1 if self._use_gpu else max(1, cores[self._node(actor_id)] // ranks[self._node(actor_id)])
-            environment = {"OMP_NUM_THREADS": str(threads)}
+            environment = {"OMP_NUM_THREADS": str(threads.get(self._node(actor_id), 1))}
             if self._use_gpu and os.environ.get(SHARE_GPU_VARIABLE):
                 # NCCL refuses two ranks on one GPU, unless it takes them for ranks on two hosts.
                 environment |= {"NCCL_HOSTID": self.layout.name(actor_id), "NCCL_IB_DISABLE": "1"}
@@ -189,6 +199,36 @@ class ActorPool:
                 self._actors[actor_id].set_environment.remote(devices.get(actor_id) if has_model else None, environment)
             )
         await asyncio.gather(*calls)
+
+    def _threads_by_node(self) -> dict[str, int]:
+        """For each process that runs a model on a CPU."""
+        ranks = Counter(self._node(actor_id) for actor_id in self.members if actor_id.role == TARGET)
+        return (
+            {}
+            if self._use_gpu
+            else {node: max(1, cores // ranks[node]) for node, cores in _node_cores().items() if ranks[node]}
+        )
+
+    async def start_trainer(self, head: Any, saved_version: int) -> tuple[Any, MemoryFootprint]:
+        """It runs on the first DP group's host, and is no member of an epoch."""
+        assert self._options.training is not None
+        is_alone = self._options.training.dedicated_gpu
+        self._trainer = actor = create_actor(OutriderTrainer, 0, gpus=int(is_alone))
+        self._trainer_processes = [await actor.identify.remote()]
+        device, threads = (
+            None if is_alone else self._devices.get(ActorId(TARGET)),
+            self._threads_by_node().get(self._node_id, 1),
+        )
+        return actor, await actor.load.remote(self.config, device, threads, head, saved_version)
+
+    async def kill_trainer(self) -> None:
+        await asyncio.to_thread(self._kill_trainer)
+
+    def _kill_trainer(self) -> None:
+        actor, processes, self._trainer, self._trainer_processes = self._trainer, self._trainer_processes, None, []
+        if actor:
+            ray.kill(actor)
+            Probe().kill(processes)
 
     async def load(self, dp_ranks: range) -> None:
         async def load_one(actor_id: ActorId) -> None:
@@ -199,10 +239,17 @@ class ActorPool:
             self._footprints[actor_id] = await self._actors[actor_id].load.remote(self._configs[self._node(actor_id)])
             self._load_times_s[actor_id] = time.monotonic() - began_s
 
-        await asyncio.gather(*(load_one(each) for each in self.members_of(dp_ranks) if each not in self._footprints))
+        beside: list[MemoryFootprint] = []
+
+        async def load_beside() -> None:
+            if self.load_trainer and not self.num_blocks:
+                beside.append(await self.load_trainer())
+
+        unloaded = (each for each in self.members_of(dp_ranks) if each not in self._footprints)
+        await asyncio.gather(*map(load_one, unloaded), load_beside())
         if not self.num_blocks:
             await asyncio.gather(*map(self._connect, self.layout.lockstep_groups()))
-            self._size_kv_cache()
+            self._size_kv_cache(beside)
 
     async def _connect(self, dp_ranks: range) -> None:
         """Before the first epoch, since NCCL's buffers take memory that the KV cache cannot have."""
@@ -213,11 +260,14 @@ class ActorPool:
             if footprint := self._footprints[actor_id]:
                 self._footprints[actor_id] = footprint.with_more(size_bytes)
 
-    def _size_kv_cache(self) -> None:
+    def _size_kv_cache(self, beside: list[MemoryFootprint]) -> None:
         by_device = defaultdict(list)
         for actor_id, footprint in self._footprints.items():
             if footprint:
                 by_device[self._node(actor_id), footprint.device].append(footprint)
+        for footprint in beside:
+            # A trainer with a GPU of its own is beside no cache.
+            by_device.get((self._node_id, footprint.device), []).append(footprint)
         self.num_blocks = min(size_kv_cache(self.config, footprints) for footprints in by_device.values())
         block_bytes = max(sum(each.block_bytes for each in footprints) for footprints in by_device.values())
         size = gib(self.num_blocks * block_bytes)
@@ -231,10 +281,13 @@ class ActorPool:
             epoch = epoch._replace(rendezvous_address=(first.identity.host, port))
         return epoch
 
-    async def start(self, dp_ranks: range) -> int:
+    async def start(self, dp_ranks: range, head_version: int = 0) -> int:
         """Returns the new epoch's number."""
         epoch = self._connected.pop(dp_ranks, None) or await self._new_epoch(dp_ranks)
-        epoch, members = epoch._replace(num_blocks=self.num_blocks), self.members_of(dp_ranks)
+        epoch, members = (
+            epoch._replace(num_blocks=self.num_blocks, head_version=head_version),
+            self.members_of(dp_ranks),
+        )
         await asyncio.gather(
             *(each.actor.start.remote(epoch, self._addresses(actor_id)) for actor_id, each in members.items())
         )
@@ -293,6 +346,7 @@ class ActorPool:
         """Calls no actor, since any of them may be stuck."""
         for actor in self._actors.values():
             ray.kill(actor)
+        self._kill_trainer()
         processes = _processes_by_node(self.members.values())
         Probe().kill(processes.get(self._node_id, []))
         self._folder.remove()

@@ -17,8 +17,10 @@ from ...engine.supervision.faults import Fault
 from ...engine.supervision.report import Report
 from ..client.endpoint import Endpoint, EngineDown
 from .actor_pool import ActorPool
+from .head_swaps import HeadSwaps
 from .launcher import Launcher
 from .telemetry import Telemetry
+from .trainer_keeper import TrainerKeeper
 from .watchdog import Alarm
 from .watchdog_handle import WatchdogHandle
 
@@ -41,6 +43,7 @@ class ReplicaState:
     report: Callable[[Alarm], None]
     note_recovery: Callable[[Report, float, list[str]], None]
     announce: Callable[[], None]  # that an endpoint has changed
+    trainer: TrainerKeeper | None
     # The operator's, which survive rebuilds.
     depth_limit: int | None = None
     lasting_faults: list[Fault] = field(default_factory=list)
@@ -52,6 +55,8 @@ class GroupSupervisor:
         self._launcher = Launcher(replica.pool, replica.watchdog, dp_ranks)
         self._crashes = CrashPolicy(replica.settings.max_restarts)
         self._clock, self._suspect_seen_s = asyncio.get_running_loop().time, 0.0
+        trainer = replica.trainer
+        self.swaps = HeadSwaps(replica.pool, dp_ranks, lambda: trainer.head) if trainer else None
         self.endpoint = Endpoint(0, replica.name, first_dp_rank=dp_ranks[0])
 
     @property
@@ -66,7 +71,7 @@ class GroupSupervisor:
     async def _start_epoch(self) -> None:
         pool, dp_ranks = self._pool, self._dp_ranks
         await pool.arm(dp_ranks, self._replica.lasting_faults, is_only=True)
-        epoch = await pool.start(dp_ranks)
+        epoch = await pool.start(dp_ranks, await self.swaps.stage_for_epoch() if self.swaps else 0)
         self._publish(
             is_ready=True,
             is_draining=bool(pool.on_draining_nodes(dp_ranks)),
@@ -83,9 +88,13 @@ class GroupSupervisor:
         """Ends only by raising, once the group is beyond repair."""
         self._launcher.has_served = True
         while True:
-            alarm = await self._launcher.run_watched(self._run_bisection())
+            alarm = await self._launcher.run_watched(self._run_epoch())
             assert alarm is not None
             await self._recover(alarm)
+
+    async def _run_epoch(self) -> None:
+        """Never returns."""
+        await asyncio.gather(self._run_bisection(), *([self.swaps.follow(self.endpoint.epoch)] if self.swaps else []))
 
     async def _recover(self, first: Alarm) -> None:
         began_s, before, is_drain = self._clock(), self._pool.members_of(self._dp_ranks), bool(self._drained(first))

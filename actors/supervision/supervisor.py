@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from ...engine.config.options import Options, WatchdogOptions
 from ...engine.config.parallel import TARGET, ActorId
 from ...engine.scheduling.backlog import Backlog
-from ...engine.supervision.faults import Fault
+from ...engine.supervision.faults import Fault, TrainerFault
 from ...engine.supervision.hang_log import HangLog
 from ...engine.supervision.series import cache_series, info_series, recovery_series
 from ...models.errors import StartupError, TransientStartupError
@@ -18,6 +18,7 @@ from .actor_pool import ActorPool
 from .group import GroupSupervisor, ReplicaState
 from .launcher import Launcher
 from .telemetry import Telemetry
+from .trainer_keeper import TrainerKeeper
 from .watchdog import CALL_TIMEOUT_S, Alarm, answer_within, within
 from .watchdog_handle import WatchdogHandle
 
@@ -38,6 +39,8 @@ class EngineSupervisor:
         self._supervising: asyncio.Task[None] | None = None
         self._watchdog = WatchdogHandle(layout, settings.timeout, self._report)
         self.pool = ActorPool(options, use_gpu, launch_id)
+        self._trainer = TrainerKeeper(self.pool, settings.timeout) if options.training else None
+        self.pool.load_trainer = self._trainer.start if self._trainer else None
         self._state = ReplicaState(
             name=labels["replica"],
             settings=settings,
@@ -47,6 +50,7 @@ class EngineSupervisor:
             report=self._report,
             note_recovery=self.hangs.note_recovery,
             announce=self._announce,
+            trainer=self._trainer,
         )
         self._groups = [GroupSupervisor(self._state, dp_ranks) for dp_ranks in layout.lockstep_groups()]
 
@@ -78,6 +82,8 @@ class EngineSupervisor:
                 for group in self._groups:
                     tasks.create_task(group.supervise())
                 tasks.create_task(self._follow_drains())
+                if self._trainer:
+                    tasks.create_task(self._trainer.supervise())
         except ExceptionGroup as errors:  # whatever they are, only Serve can help now
             error = errors.exceptions[0]
             self.failure = str(error) if isinstance(error, EngineDown) else f"recovery failed: {error!r}"
@@ -129,6 +135,11 @@ class EngineSupervisor:
     async def metrics(self) -> list[Metric]:
         families, config = await self._state.telemetry.collect(self._watchdog.actor), self.pool.config
         facts = [info_series(config), cache_series(config, self.pool.num_blocks)]
+        if self._trainer:
+            versions = {
+                rank: each for group in self._groups if group.swaps for rank, each in group.swaps.versions.items()
+            }
+            facts += self._trainer.record.series(self.pool.layout, versions)
         num_ready = sum(len(each.dp_ranks) for each in self._endpoints() if each.is_ready)
         return [*families, *recovery_series(self.hangs, num_ready), *facts]
 
@@ -152,8 +163,11 @@ class EngineSupervisor:
         for group in self._groups:
             group.apply_depth_limit()
 
-    async def inject(self, fault: Fault | None) -> None:
-        """None withdraws all faults."""
+    async def inject(self, fault: Fault | TrainerFault | None) -> None:
+        """None withdraws all of the ranks' faults."""
+        if isinstance(fault, TrainerFault):
+            assert self._trainer is not None
+            return await self._trainer.inject(fault)
         if not self.is_ready:
             raise EngineDown("the engine is being rebuilt. Try again shortly.")
         if fault is None:

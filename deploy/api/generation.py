@@ -28,7 +28,7 @@ from .prompter import Prompter
 from .replies import Reply, ReplyContext
 from .server.admission import Admission, admission_of
 from .server.bodies import LARGE_BODY_BYTES, json_response, parse_body, read_body
-from .server.tenants import tenant_of
+from .server.tenants import claim, tenant_of
 from .tracing import ID_HEADER, Trace, fingerprint
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ class Generation:
         admission_of(http).book(requests)
         if body.structured_outputs:
             requests = await self._grammars.check(tenant_of(http), requests, body.name_of("structured_outputs"))
-        requests = await self._gate.apply(body.kv_transfer_params, tenant_of(http).claim(requests))
+        requests = await self._gate.apply(body.kv_transfer_params, claim(http, requests))
         self._client.require_engine()
         return shape(body, requests, self.context)
 

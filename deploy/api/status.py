@@ -17,7 +17,7 @@ from ...actors.client.prefill_decode import PrefillDecodeProxy
 from ...engine.config.engine_config import EngineConfig
 from ...engine.metrics import relabel, render
 from ...engine.requests.errors import RequestError
-from ...engine.supervision.faults import Fault
+from ...engine.supervision.faults import Fault, TrainerFault
 from ..runtime.ingress_faults import IngressFault
 from ..runtime.replicas import Replicas
 from .metrics import collect_ingress_metrics, num_changes
@@ -124,8 +124,12 @@ class StatusApi:
             raise RequestError(
                 f"deployment: must be {', '.join(self._deployments)} or, in a POST, ingress.", "deployment"
             )
-        fault = None
-        if http.method == "POST":
+        fault: Fault | TrainerFault | None = None
+        if "actor" in http.query_params:
+            if http.query_params["actor"] != "trainer" or http.method != "POST" or not self._config.training:
+                raise RequestError("actor: must be trainer, in a POST to a server with online_training.", "actor")
+            fault = parse_body(TrainerFault, await read_body(http))
+        elif http.method == "POST":
             fault = self._checked(parse_body(Fault, await read_body(http)), replicas.options.layout.num_ranks)
         if not any(await replicas.ask_all("inject", fault, http.query_params.get("replica"))):
             raise RequestError("replica: none of that name is ready. /metrics has their names.", "replica")
@@ -139,6 +143,8 @@ class StatusApi:
             raise RequestError(f"rank: the last is {num_ranks - 1}.", "rank")
         if fault.phase == "draft" and fault.draft_pass > num_passes:
             raise RequestError(f"draft_pass: a step has at most {num_passes} passes of a draft head.", "draft_pass")
+        if fault.phase == "swap" and not config.training:
+            raise RequestError("phase: only online_training swaps heads.", "phase")
         if (fault.token_id or 0) >= config.target.spec.vocab_size:
             raise RequestError(f"token_id: the last is {config.target.spec.vocab_size - 1}.", "token_id")
         return fault

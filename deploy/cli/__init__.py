@@ -22,7 +22,7 @@ def main() -> None:
             print(f"outrider: {problem}", file=sys.stderr)
         sys.exit(1 if command in ("serve", "check") else COULD_NOT_RUN)
     except KeyboardInterrupt:
-        if command in ("capture", "bench", "check"):
+        if command in ("capture", "train", "bench", "check"):
             sys.exit(INTERRUPTED)
 
 
@@ -49,6 +49,10 @@ def run(argv: list[str]) -> int:
         from .capture.command import run_capture
 
         return run_capture(parse_flags(argv))
+    if argv[0] == "train":
+        from .train.command import run_train
+
+        return run_train(parse_flags(argv))
     if argv[0] == "bench":
         from .bench.command import run_bench
 

@@ -11,6 +11,7 @@ from .bench.settings import BenchSettings
 from .capture.settings import CaptureSettings
 from .check.settings import CheckSettings
 from .soak.settings import SoakSettings
+from .train.settings import TrainSettings
 
 
 class Command(NamedTuple):
@@ -37,6 +38,7 @@ COMMANDS = {
     "check": Command("try the flags of serve on a model's config alone", (Options, ListenSettings, CheckSettings)),
     "bench": Command("compare drafters, or running servers, on a file of prompts", (Options, BenchSettings)),
     "capture": Command("save a model's hidden states for a file of prompts", (Options, CaptureSettings)),
+    "train": Command("train a draft head on a model's answers to a file of prompts", (Options, TrainSettings)),
     "soak": Command("check a running server under mixed traffic and faults", (SoakSettings,)),
 }
 SHORT_FLAGS = {

@@ -9,6 +9,7 @@ def _describe_drafter(config: EngineConfig) -> str:
     speculation = config.speculation
     has_own_files = speculation.model and (config.draft or config.head)
     source = f" {speculation.model!r}" if has_own_files else ""
+    source = f" in training at {config.training.options.output_directory!r}" if config.training else source
     lookup = f" + {speculation.lookup}" if speculation.lookup else ""
     return f"drafter {config.draft_method}{source}{lookup} (up to {config.num_speculative_tokens} tokens)"
 

@@ -16,6 +16,7 @@ from .commits import Commits
 from .options import Options
 from .parallel import TARGET, ActorId, ParallelLayout
 from .speculation import SpeculativeOptions
+from .training import TrainingSpec
 from .transfer import CompatibilityProfile, TransferOptions
 
 # Attention's narrow decode tiles would read the KV cache too often for a longer query.
@@ -67,6 +68,7 @@ class EngineConfig:
     has_unused_head: bool = False  # speculation is off, though the checkpoint has an MTP head
     profile: CompatibilityProfile | None = None  # with `kv_transfer_config`
     capture: CaptureSpec | None = None
+    training: TrainingSpec | None = None  # if set, `head` has no weights until a trained one is swapped in
     caches_prefixes: bool = True
     commits: Commits = Commits()  # noqa: RUF009
     default_num_seqs: int = DEFAULT_NUM_SEQS  # for options without `max_num_seqs`

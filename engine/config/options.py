@@ -18,6 +18,7 @@ from .kv_events import KVEventsOptions
 from .parallel import ActorId, ParallelLayout
 from .speculation import SpeculativeOptions
 from .tool_parsers import TOOL_PARSERS
+from .training import TrainingOptions
 from .transfer import TransferOptions
 from .validation.paths import AbsolutePath, NameOrPath, local_path
 from .validation.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
@@ -279,6 +280,25 @@ class Options(OptionSchema):
                 "with kv_transfer_config, no replica computes the states of both a prompt and its answer. Remove one.",
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        name, training = "speculative_config.online_training", self.training
+        if training and self.kv_transfer_config:
+            raise FieldError(name, "with kv_transfer_config, a prompt's KV would come from another head. Remove one.")
+        if training and self.load_format == "dummy" and self.speculative_config and self.speculative_config.model:
+            raise FieldError(name, "load_format 'dummy' reads no head to start from. Remove speculative_config.model.")
+        if training and len(set(self.api_key)) > 1 and not training.api_keys:
+            raise FieldError(
+                f"{name}.api_keys", "a head remembers what it learns, and all keys share it. List those to learn from."
+            )
+        if training and set(training.api_keys) - set(self.api_key):
+            raise FieldError(f"{name}.api_keys", "holds a key that api_key lacks. Correct it.")
+        return self
+
+    @property
+    def training(self) -> TrainingOptions | None:
+        return self.speculative_config.online_training if self.speculative_config else None
 
     @model_validator(mode="after")
     def _check_invariance(self) -> Self:

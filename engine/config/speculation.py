@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from .plugins import installed_plugins
+from .training import TRAINED_METHODS, TrainingOptions
 from .validation.paths import NameOrPath
 from .validation.schema import FieldError, OptionSchema
 
@@ -48,12 +49,15 @@ class SpeculativeOptions(OptionSchema):
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     synthetic_acceptance_length: float | None = None
     synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = None
+    online_training: TrainingOptions | None = None
 
     @classmethod
     def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = super().normalize(given)
         if given.get("method") == "suffix" and given.get("num_speculative_tokens") is None:
             given["num_speculative_tokens"] = DEFAULT_SUFFIX
+        if given.get("online_training") is not None and not any(map(given.get, ("method", "model", "subfolder"))):
+            given["method"] = TRAINED_METHODS[0]
         if given.get("kv_cache_dtype") == "fp8_e4m3":
             given["kv_cache_dtype"] = "fp8"
         return given
@@ -86,7 +90,8 @@ class SpeculativeOptions(OptionSchema):
                 raise FieldError(name, f"method {self.method!r} has no use for it. Remove it.")
         if is_lookup and self.draft_sample_method == "probabilistic":
             raise FieldError("draft_sample_method", f"method {self.method!r} draws nothing. Remove it.")
-        if not (self.model or self.subfolder) and self.method in ("", "draft_model", "eagle", "eagle3", *BLOCK_METHODS):
+        needs_model = self.method in ("", "draft_model", "eagle", "eagle3", *BLOCK_METHODS) and not self.online_training
+        if needs_model and not (self.model or self.subfolder):
             raise FieldError("model", "name a draft model or head, or set method to 'auto', 'ngram' or 'mtp'.")
         if self.num_speculative_tokens is None and self.method not in ("", "auto", *BLOCK_METHODS):
             raise FieldError("num_speculative_tokens", f"method {self.method!r} needs it. Set it to the most drafts.")
@@ -97,8 +102,25 @@ class SpeculativeOptions(OptionSchema):
         return self
 
     @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.online_training and self.method not in ("", *TRAINED_METHODS):
+            raise FieldError("online_training", f"trains 'dspark' and 'eagle3', not {self.method!r}. Remove one.")
+        if self.online_training and self.uses_ratio_rule:
+            raise FieldError(
+                "online_training", "under the ratio rule, each new head would change a seed's text. Remove one."
+            )
+        return self
+
+    @property
+    def default_lookup(self) -> str | None:
+        """A head in training may not pay yet. At a fixed depth, every step would wait for its lookup."""
+        return (
+            "suffix" if self.method == "auto" or (self.online_training and self.enable_adaptive_verification) else None
+        )
+
+    @model_validator(mode="after")
     def _check_lookup(self) -> Self:
-        in_use = (self.method, self.lookup or ("suffix" if self.method == "auto" else None))
+        in_use = (self.method, self.lookup or self.default_lookup)
         for lookup, prefix in _LOOKUP_KEYS.items():
             for name, field in type(self).model_fields.items() if lookup not in in_use else ():
                 if name.startswith(prefix) and getattr(self, name) != field.default:

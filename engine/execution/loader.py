@@ -15,7 +15,7 @@ from .batch.inputs import RequestInput
 from .batch.shapes import query_len_choices
 from .memory import free_and_total_bytes, memory_name
 from .model_runner import ModelRunner, explaining_oom, start_stage
-from .sizes import ModelSizes, check_fit, size_model
+from .sizes import ModelSizes, check_fit, size_model, staging_bytes
 from .timing import MeasuredTimes, measure_times
 
 # A chunk that is too short for cuDNN, and too long to count as decode.
@@ -58,7 +58,7 @@ def load_model(
         # The allocator keeps what the largest step needed, so the free memory below excludes it.
         used_bytes = torch.cuda.memory_reserved() - used_before_bytes
     footprint = MemoryFootprint(used_bytes, sizes.block_bytes, *free_and_total_bytes(device), memory_name(device))
-    return LoadedModel(runner, footprint.with_more(graph_bytes), times)
+    return LoadedModel(runner, footprint.with_more(graph_bytes + staging_bytes(config, parallel.shard)), times)
 
 
 def _head_share(config: EngineConfig, sizes: ModelSizes) -> float:

@@ -126,10 +126,10 @@ class ModelRunner:
             self._logprobs = LogprobsProcessor(
                 self._sampler.state, config.options.logprobs_mode, config.options.max_logprobs
             )
-        self._proposer = None
+        self.proposer = None
         self._head_rows_in_graphs: dict[int, TargetRows] = {}
         if self._head_spec:
-            self._proposer = PROPOSERS[type(self._head_spec)](config, model, self.request_state, self._sampler)
+            self.proposer = PROPOSERS[type(self._head_spec)](config, model, self.request_state, self._sampler)
         self._make_cache(1)
         if self._states and config.saves_states:
             self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
@@ -139,8 +139,8 @@ class ModelRunner:
         self._cache = new_cache(
             self._local_spec, num_blocks, block_size, self._dtype, self._device, self.layout, self._scales
         )
-        if self._proposer:
-            self._proposer.allocate(num_blocks, self._cache)
+        if self.proposer:
+            self.proposer.allocate(num_blocks, self._cache)
 
     def free_cache(self) -> None:
         """Keeps one block, for dummy batches."""
@@ -175,15 +175,15 @@ class ModelRunner:
         if size in self._config.decode_graph_sizes:
             self._run_table.upload(stage_runs([], size, {}))
             graphs.capture(("verify", size), partial(self._verify, size))
-        if self._proposer:
+        if self.proposer:
             self._head_rows_in_graphs[size] = self._rows_for_head(size)
-            self._proposer.capture(graphs, self._head_rows_in_graphs[size])
+            self.proposer.capture(graphs, self._head_rows_in_graphs[size])
 
     def pools(self) -> dict[str, tuple[torch.Tensor, int]]:
         """The KV cache tensors by their names in a transfer, each with the index of its first KV head in the model."""
         caches = [("" if self._is_target else DRAFTER, self._cache, self._spec)]
-        if self._proposer and self._head_spec and self._head_spec.has_cache:
-            caches.append((DRAFTER, self._proposer.cache, self._head_spec.blocks))
+        if self.proposer and self._head_spec and self._head_spec.has_cache:
+            caches.append((DRAFTER, self.proposer.cache, self._head_spec.blocks))
         return {
             owner + name: (tensor, self._parallel.shard.heads(own.num_kv_heads, 1).start)
             for owner, cache, spec in caches
@@ -243,6 +243,10 @@ class ModelRunner:
         """The current pass's hidden states to save, with each row's token and position."""
         return self._aux_states.for_capture, self._model_inputs
 
+    def states_for_training(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The current pass's states that the head reads, and its final ones."""
+        return self._aux_states.for_head.flatten(1), self._hidden
+
     def set_masks(self, masks: np.ndarray) -> None:
         upload(self._sampler.state.rows.masks[: len(masks)], masks)
 
@@ -277,20 +281,20 @@ class ModelRunner:
 
     def extend(self, forward_pass: ForwardPass) -> None:
         """Launches the draft head's extend pass, if there is a head."""
-        if self._proposer:
+        if self.proposer:
             inputs, header, num_rows, graphs = forward_pass
             rows = self._head_rows_in_graphs[num_rows] if graphs else self._rows_for_head(num_rows)
-            self._proposer.extend(inputs, header, rows, graphs)
+            self.proposer.extend(inputs, header, rows, graphs)
 
     def draft_passes(
         self, inputs: Sequence[RequestInput], count: int, common_rows: int = 0
     ) -> list[Callable[[], None]]:
         """The head's draft passes, for the caller to launch in order."""
-        return self._proposer.draft_passes(inputs, count, common_rows, self._graphs) if self._proposer else []
+        return self.proposer.draft_passes(inputs, count, common_rows, self._graphs) if self.proposer else []
 
     @property
     def confidences(self) -> torch.Tensor | None:
-        return self._proposer.confidences if self._proposer else None
+        return self.proposer.confidences if self.proposer else None
 
     def _rows(self, num_rows: int) -> tuple[PlannedRows, ModelInputs]:
         planned = PlannedRows(*self._row_table.fields(num_rows)[: len(PlannedRows._fields)])
@@ -341,7 +345,7 @@ class ModelRunner:
         request_indices = self._row_table.fields(self._config.max_batch_rows)[0]
         logits = self._model.logits(self._hidden.index_select(0, runs.rows))
         sampled = self._sampled[:num_logits]
-        draft_logits = self._proposer.drafts.logits if self._proposer else None
+        draft_logits = self.proposer.drafts.logits if self.proposer else None
         state = self._sampler.verify(
             logits, runs, mask_indices, request_indices, self._model_inputs, sampled, draft_logits
         )

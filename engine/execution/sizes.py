@@ -45,6 +45,13 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
     return ModelSizes(weights, states, own_block, head_block)
 
 
+def staging_bytes(config: EngineConfig, shard: Shard) -> int:
+    """For a trained head beside the one in use, with the copies that loading makes."""
+    if not (config.training and config.head):
+        return 0
+    return 2 * head_bytes(config.head.spec, getattr(torch, config.dtype), shard, False, torch.device(config.device))
+
+
 def check_fit(config: EngineConfig, sizes: ModelSizes, free_bytes: int) -> None:
     if sizes.weight_bytes > free_bytes:
         layout, ways = config.layout, "a smaller model or dtype, or a larger device"

@@ -37,6 +37,8 @@ from ..role import Epoch, MemoryFootprint, Role, RoleContext
 from ..startup.rdma import check_rdma
 from ..supervision.board import AWAITED, Awaited
 from ..supervision.faults import FaultInjector
+from ..training.tap import Tap, TappedStep
+from ..training.versions import HeadVersions
 from ..transfer.worker import TransferWorker
 from ..verification.mask_memory import MaskMemory
 from .batch.inputs import RequestInput
@@ -53,12 +55,14 @@ class _BegunStep(NamedTuple):
     plan: StepPlan
     forward_pass: ForwardPass
     snapshot: Snapshot | None
+    tapped: TappedStep | None
 
 
 class _LaunchedStep(NamedTuple):
     step: int
     pending: PendingPass
     snapshot: Snapshot | None
+    tapped: TappedStep | None
 
 
 class _HeadDrafts(NamedTuple):
@@ -80,6 +84,7 @@ class TargetRank(Role):
         self._groups: ProcessGroups | None = None
         self._transfer: TransferWorker | None = None
         self.recorder: Recorder | None = None
+        self.tap: Tap | None = None
         self._synthetic_rates = config.speculation.synthetic_rates if config.num_speculative_tokens else None
         if config.layout.is_dp_ep:
             self.idle_tick_s = 0.02
@@ -93,6 +98,9 @@ class TargetRank(Role):
             config, config.target, self._parallel, query_len=config.num_speculative_tokens + 1, is_target=True
         )
         self._runner, self._times = loaded.runner, loaded.times
+        if config.training and (proposer := self._runner.proposer):
+            self.heads = HeadVersions(proposer.stage_head, proposer.install_head)
+            self.tap = Tap(config) if self._parallel.is_leader else None
         self._trace.enter(0, Phase.ENDED)  # compiles the trace kernel
         return loaded.footprint
 
@@ -139,6 +147,10 @@ class TargetRank(Role):
         self._trace.reset(epoch.number)
         self._runner.allocate(epoch.num_blocks)
         self._trace.reset(epoch.number)
+        if self.config.training:
+            self.heads.use(epoch.head_version)
+        if self.tap:
+            self.tap.begin_epoch()
         if self.config.options.kv_transfer_config:
             self._transfer = TransferWorker(self, self._runner.pools())
 
@@ -232,7 +244,9 @@ class TargetRank(Role):
             return launched.step in self._drafts and launched.pending.is_ready()
         return launched.is_ready()
 
-    def _send_result(self, step: int, pending: PendingPass, snapshot: Snapshot | None) -> None:
+    def _send_result(
+        self, step: int, pending: PendingPass, snapshot: Snapshot | None, tapped: TappedStep | None
+    ) -> None:
         sampled_ids, num_drafts = pending.sampled_ids(), list(map(len, self._drafts.pop(step)))
         # The draft role first, and without logprobs, since the next step waits for it.
         if self._has_draft_role:
@@ -252,6 +266,8 @@ class TargetRank(Role):
         self.send(self.group_peer(VERIFIER), result)
         if self.recorder and snapshot:
             self.recorder.keep(snapshot, sampled_ids)
+        if self.tap and tapped:
+            self.tap.keep(tapped, sampled_ids)
 
     def _record_drafts(self, plan: StepPlan, drafts: list[list[int]]) -> None:
         self._drafts[plan.header.step] = drafts
@@ -287,6 +303,9 @@ class TargetRank(Role):
         for new_request in plan.new_requests:
             self._new_requests[new_request.request_index] = new_request
         self._enter(plan, Phase.FORWARD)
+        if self.config.training and plan.header.head_version != self.heads.version:
+            self.faults.fire_in_swap()
+            self.heads.use(plan.header.head_version)
         self._runner.apply(plan.new_requests, plan.entries)
         inputs = [self._make_input(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
         forward_pass, snapshot = self._runner.forward(inputs, plan.header), None
@@ -294,15 +313,18 @@ class TargetRank(Role):
         if self.recorder:
             new_requests = [self._new_requests[entry.request_index] for entry in plan.entries]
             snapshot = self.recorder.take(new_requests, inputs, *self._runner.hidden_states_to_save())
-        self._begun = _BegunStep(plan, forward_pass, snapshot)
+        tapped = self.tap.take(plan, inputs, *self._runner.states_for_training()) if self.tap else None
+        self._begun = _BegunStep(plan, forward_pass, snapshot, tapped)
 
-    def _launch_sampling(self, plan: StepPlan, forward_pass: ForwardPass, snapshot: Snapshot | None) -> None:
+    def _launch_sampling(
+        self, plan: StepPlan, forward_pass: ForwardPass, snapshot: Snapshot | None, tapped: TappedStep | None
+    ) -> None:
         header = plan.header
         self._num_samplings = header.step + 1
         self._enter(plan, Phase.VERIFY)
         pending = self._runner.sample(forward_pass, self._mask_indices(plan, forward_pass))
         if self._parallel.is_leader:
-            self._launched.append(_LaunchedStep(header.step, pending, snapshot))
+            self._launched.append(_LaunchedStep(header.step, pending, snapshot, tapped))
             # On a CPU the tokens are ready now, and should not wait for the head.
             self._report()
         if self.config.head:

@@ -92,6 +92,7 @@ class RequestFactory:
             arrival_time_s=time.time(),
             prediction=self._prediction(params),
             priority=params.priority,
+            trains_head=config.training is not None,
         )
         samplings = {
             f"{first.request_id}-{index}": self._sampling(params, seed + index) for index in range(1, params.n)

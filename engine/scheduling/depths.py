@@ -27,8 +27,8 @@ class DepthController:
         self._always_looks_up = config.drafts_given_tokens and not config.adapts_depth
         self.reset()
 
-    def reset(self) -> None:
-        config = self._config
+    def reset(self, head_version: int = 0) -> None:
+        config, self.head_version = self._config, head_version
         self.has_draft_role = config.num_speculative_tokens > 0
         # An adaptive engine has no drafts until the policy recommends some.
         depth = 0 if config.adapts_depth else config.num_speculative_tokens
@@ -72,6 +72,8 @@ class DepthController:
         """The drafts that a head makes at the end of this step, for the next."""
         head, request = self._config.head, sequence.request
         if head is None or not (depth := self._neural.of(request.request_id)):
+            return 0
+        if self._config.training and not self.head_version:
             return 0
         # This step and the next each add one token of the target's own.
         tokens_left = sequence.tokens_left - 2

@@ -45,7 +45,9 @@ class PlanSender:
             self._board.words[HAS_BATCH] = 1
             self._tell_coordinator(sizes)
         else:
-            header = merge_sizes(self._config, self.num_committed + len(self._has_batch), [sizes])
+            header = merge_sizes(
+                self._config, self.num_committed + len(self._has_batch), [sizes], self._depths.head_version
+            )
             prefills = (entry for entry in entries if entry.start != DECODING)
             if any(self._config.is_faster_eager(entry.start, entry.num_tokens) for entry in prefills):
                 header = replace(header, use_graph=False)
@@ -68,6 +70,7 @@ class PlanSender:
             (new_requests, entries, awaits_drafts), self._pending_batch = self._pending_batch, None
             self._board.words[HAS_BATCH] = 0
         self._has_batch.append(has_batch)
+        self._depths.head_version = header.head_version
         self._graph_steps.inc(header.use_graph)
         self._total_passes += header.head_passes
         self._board.show_plan(header.step, self._total_passes)

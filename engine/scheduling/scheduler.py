@@ -26,6 +26,7 @@ from ..messages import (
     Request,
     StepStart,
     Submit,
+    UseHead,
 )
 from ..metrics import SchedulerMetrics
 from ..role import Epoch, Role, RoleContext
@@ -72,7 +73,7 @@ class Scheduler(Role):
         super().start(epoch)
         self._cache = self._prefix_cache.new_manager(epoch.num_blocks)
         self._pool = self._cache.pool
-        self._depths.reset()
+        self._depths.reset(epoch.head_version)
         self._sender = PlanSender(self, self._depths, self._metrics.graph_steps)
         self._prefill = PrefillBudget(self.config)
         self._transfers = TransferTracker(self, self._cache)
@@ -104,6 +105,8 @@ class Scheduler(Role):
             self._depths.take_recommendation(message)
         elif isinstance(message, DepthLimit):
             self._depths.depth_limit = message.depth
+        elif isinstance(message, UseHead):
+            self._depths.head_version = message.version
         elif isinstance(message, Submit):
             self._submit(message.request, message.reply_to)
             # Forwarded from here, so that it reaches the verifier in order with the plans.
@@ -280,6 +283,7 @@ class Scheduler(Role):
             is_received=sequence.is_received,
             prediction=request.prediction,
             restored_state=self._cache.state_to_restore(sequence),
+            trains_head=request.trains_head,
         )
 
     @property

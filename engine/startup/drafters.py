@@ -37,11 +37,13 @@ from ..config.speculation import (
     MAX_SPECULATIVE_TOKENS,
     SpeculativeOptions,
 )
+from ..config.training import TrainingSpec
 from ..drafting.plugin import TokenDrafter
 from ..text.prompts import load_tokenizer
 from .hub import fetch, fetch_checkpoint, fetch_config, fetch_description, read_json
 from .quantization_files import with_quantization
 from .sources import fetch_weights, read_model, reading_config_of
+from .trained_head import resolve_trained_head
 
 _META = (torch.float32, torch.device("meta"))
 # Of method "auto", where a deeper limit would take much memory for a head's logits or for recurrent states.
@@ -53,6 +55,7 @@ class ResolvedDrafter(NamedTuple):
     draft: ModelSource | None = None
     head: HeadSource | None = None
     defaults: dict[str, Any] = {}  # for the keys of `speculative_config` that were left out  # noqa: RUF012
+    training: TrainingSpec | None = None
 
 
 def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> ResolvedDrafter:
@@ -60,6 +63,8 @@ def resolve_drafter(options: Options, target: ModelSource, tokenizer: Any) -> Re
     if (given := options.speculative_config) is None:
         return ResolvedDrafter()
     defaults = _best_without_download(given, target) if given.method == "auto" else {}
+    if given.online_training:
+        defaults["lookup"] = given.lookup or given.default_lookup
     speculation = _in_subfolder(options, given.model_copy(update=defaults), tokenizer is None)
     drafter = _resolve(options, speculation, target, tokenizer)
     if given.num_speculative_tokens is None and drafter.head and drafter.method in BLOCK_METHODS:
@@ -142,6 +147,14 @@ def _resolve(options: Options, speculation: SpeculativeOptions, target: ModelSou
     else:
         head = None
 
+    training = None
+    if speculation.online_training:
+        spec, training = resolve_trained_head(
+            options, speculation, method, target, (folder, head) if folder and head else None
+        )
+        if head and head.folder:
+            open_head_weights(head.spec, head.folder, *_META, ParallelState())
+        head = HeadSource(spec, None)
     if head:
         # A head's own max_position_embeddings is only the length of its training texts, so it is not a limit.
         spec = replace(head.spec, blocks=replace(head.spec.blocks, max_positions=max_len))
@@ -149,7 +162,7 @@ def _resolve(options: Options, speculation: SpeculativeOptions, target: ModelSou
             spec = replace(spec, lm_head_scheme=SCHEMES_AT_START_UP[encoding])
         if head.folder:
             open_head_weights(spec, head.folder, *_META, ParallelState())
-        return ResolvedDrafter(method, head=HeadSource(spec, head.folder))
+        return ResolvedDrafter(method, head=HeadSource(spec, head.folder), training=training)
     if speculation.lookup and not folder:
         raise StartupError(f"option speculative_config.lookup: {method!r} is no draft model or head. Remove it.")
     if speculation.uses_ratio_rule:

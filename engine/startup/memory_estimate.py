@@ -16,8 +16,9 @@ from ...models.spec import ModelSpec
 from ..config.engine_config import DRAFT_QUERY_LEN, EngineConfig, ModelSource
 from ..execution.collectives.process_groups import widest_row
 from ..execution.memory import free_and_total_bytes
-from ..execution.sizes import ModelSizes, check_fit, size_model
+from ..execution.sizes import ModelSizes, check_fit, size_model, staging_bytes
 from ..role import MemoryFootprint
+from ..training.sizes import trainer_bytes
 from .kv_cache_size import longest_fit, size_kv_cache
 
 # The indexer scores this many positions at once, in float32.
@@ -76,19 +77,25 @@ class MemoryEstimate:
         if config.device == "cuda":
             self.rank = self.rank._replace(collective_bytes=_collective_bytes(config))
         self.draft = self._load(config.draft, UNSHARDED, DRAFT_QUERY_LEN) if config.draft else None
+        self.trainer = None
+        if config.training and not config.training.options.dedicated_gpu:
+            self.trainer = ModelMemory(ModelSizes(0, 0, 0, 0), trainer_bytes(config))
 
     def _load(self, source: ModelSource, shard: Shard, query_len: int) -> ModelMemory:
         sizes = size_model(self._config, source.spec, shard, query_len, self._keeps_fp8)
         if self._config.device != "cuda":
             return ModelMemory(sizes, 0)
         dequantized = _dequantized_bytes(self._config, source.spec, self._keeps_fp8)
-        return ModelMemory(sizes, _working_bytes(self._config, source, shard) + dequantized)
+        return ModelMemory(
+            sizes, _working_bytes(self._config, source, shard) + dequantized + staging_bytes(self._config, shard)
+        )
 
     def footprints(self) -> list[MemoryFootprint]:
-        """Those on the fullest device. A GPU holds one rank and perhaps a draft model. A CPU holds them all."""
+        """Those on the fullest device. A GPU holds one rank, and perhaps a draft model or trainer. A CPU holds all."""
         config, layout, on_cpu = self._config, self._config.layout, self._config.device == "cpu"
         loads = [self.rank] * (layout.num_ranks if on_cpu else 1)
         loads += [self.draft] * (layout.dp_size if on_cpu else 1) if self.draft else []
+        loads += [self.trainer] if self.trainer else []
         check_fit(config, _together([each.sizes for each in loads]), self._hardware.free_bytes)
         free_bytes, total_bytes = self._hardware.free_bytes, self._hardware.total_bytes
         free_bytes -= sum(each.fixed_bytes for each in loads)

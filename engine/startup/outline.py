@@ -19,8 +19,10 @@ from ..config.capture import describe_capture
 from ..config.engine_config import DEFAULT_NUM_SEQS, EngineConfig, ModelSource
 from ..config.options import AUTO_LEN, Options
 from ..config.parallel import TARGET, ActorId
+from ..config.training import BATCH_SHAPES, TrainingOptions
 from ..config.validation.problems import Problems
 from ..config.vllm_names import QUANT_METHODS
+from ..training.sizes import buffer_rows
 from .drafters import ResolvedDrafter, resolve_drafter
 from .generation_config import read_generation_defaults
 from .hub import read_json
@@ -95,8 +97,19 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
         head=drafter.head,
         speculation_defaults=drafter.defaults,
         capture=capture,
+        training=drafter.training,
     )
+    if config.training:
+        _check_training(config, config.training.options, problems)
     return config.with_default_num_seqs(_fitting_num_seqs(config, hardware))
+
+
+def _check_training(config: EngineConfig, training: TrainingOptions, problems: Problems) -> None:
+    name, least_rows = "option speculative_config.online_training", BATCH_SHAPES[config.device].num_rows
+    if training.dedicated_gpu and config.device != "cuda":
+        problems.add(f"{name}.dedicated_gpu: the model runs on no GPU. Remove it.")
+    if (rows := buffer_rows(config)) < least_rows:
+        problems.add(f"{name}.buffer_gib: holds {rows} tokens, and a training step takes {least_rows}. Raise it.")
 
 
 def _given_depth(options: Options) -> int:

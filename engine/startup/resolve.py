@@ -67,6 +67,7 @@ def _with_files(config: EngineConfig, folder: Path) -> EngineConfig:
         target=target,
         draft=drafter.draft,
         head=drafter.head,
+        training=drafter.training,
         draft_method=drafter.method,
         speculation_defaults=drafter.defaults,
         has_unused_head=bool(not options.speculative_config and target.folder and has_own_head(target)),

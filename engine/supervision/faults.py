@@ -1,4 +1,4 @@
-"""Fault injection in a rank, for tests and drills."""
+"""Fault injection in a rank or the trainer, for tests and drills."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ class Fault(Schema):
     kind: Literal["skip_draft_pass", "stall", "compile", "raise", "die"]
     rank: NonNegativeInt
     step: NonNegativeInt = 0  # it fires at the first chance from this step on
-    phase: Literal["forward", "verify", "draft"] = "forward"
+    phase: Literal["forward", "verify", "draft", "swap"] = "forward"
     draft_pass: PositiveInt = 1
     seconds: float = Field(_LONGEST_S, gt=0, le=_LONGEST_S)
     # If set, the fault fires in every step of a request whose prompt has this token, also after rebuilds.
@@ -33,9 +33,17 @@ class Fault(Schema):
             if "phase" in given and self.phase != "draft":
                 raise FieldError("phase", "a draft pass is in the phase 'draft'. Remove it.")
             self.phase = "draft"
+        if self.phase == "swap" and (unused := given & {"step", "token_id"}):
+            raise FieldError(min(unused), "a fault in the phase 'swap' fires at the next new head. Remove it.")
         if "seconds" in given and self.kind not in ("stall", "compile"):
             raise FieldError("seconds", f"{self.kind!r} takes no time. Remove it.")
         return self
+
+
+class TrainerFault(Schema):
+    """`swap` promotes the head in use again, and `full_disk` also fails its save."""
+
+    kind: Literal["die", "stall", "out_of_memory", "nan", "full_disk", "swap"]
 
 
 class InjectedFault(RuntimeError):
@@ -49,9 +57,16 @@ class FaultInjector:
 
     def fire(self, step: int, phase: Phase, draft_pass: int, prompts: Callable[[], Iterable[list[int]]]) -> None:
         """Called once the rank has entered `phase`."""
-        fault = self._take(step, phase, draft_pass, prompts, is_skip=False)
-        if fault is None:
-            return
+        if fault := self._take(step, phase, draft_pass, prompts, is_skip=False):
+            self._strike(fault)
+
+    def fire_in_swap(self) -> None:
+        """Called once a plan has named a new head, and before the rank has changed to it."""
+        if fault := next((each for each in self.armed if each.phase == "swap"), None):
+            self.armed.remove(fault)
+            self._strike(fault)
+
+    def _strike(self, fault: Fault) -> None:
         if fault.kind == "raise":
             raise InjectedFault("a drill")
         if fault.kind == "die":
@@ -67,7 +82,7 @@ class FaultInjector:
         self, step: int, phase: Phase, draft_pass: int, prompts: Callable[[], Iterable[list[int]]], is_skip: bool
     ) -> Fault | None:
         for fault in self.armed:
-            is_here = _PHASES[fault.phase] == phase and (phase != Phase.DRAFT or fault.draft_pass == draft_pass)
+            is_here = _PHASES.get(fault.phase) == phase and (phase != Phase.DRAFT or fault.draft_pass == draft_pass)
             if is_here and step >= fault.step and (fault.kind == "skip_draft_pass") == is_skip:
                 if fault.token_id is None:
                     self.armed.remove(fault)

@@ -2,6 +2,7 @@
 
 import asyncio
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from ray.exceptions import RayActorError
 
@@ -11,8 +12,15 @@ from outrider.actors.supervision.watchdog import Member
 from outrider.engine.config.parallel import TRANSFER
 from outrider.engine.messages import KVSource
 from outrider.engine.supervision.board import Activity
+from outrider.engine.training.versions import HeadVersions
+from tests.simulation.trainer import FakeTrainer
 
 NODE = "node"
+
+
+class FakeProcess(NamedTuple):
+    actor_id: tuple
+    pid: int = 0
 
 
 class FakeActor:
@@ -21,6 +29,8 @@ class FakeActor:
 
     def __getattr__(self, method):
         async def call(*args):
+            # Ray resolves a reference among the arguments.
+            args = [each.result() if isinstance(each, asyncio.Task) else each for each in args]
             result = None if self.is_dead else await getattr(self.body, method)(*args)
             if self.is_dead:
                 raise RayActorError
@@ -32,6 +42,26 @@ class FakeActor:
 class FakeShell:
     def __init__(self, world, actor_id):
         self.world, self.actor_id = world, actor_id
+        self.heads = HeadVersions(lambda head: head.version, lambda _: None)
+
+    async def ring_path(self):
+        return "ring"
+
+    async def stage_head(self, head):
+        world = self.world
+        world.seen["staging in a rebuild"] += bool(world.epochs) and world.halted.get(self.actor_id) in (
+            "new",
+            "halted",
+        )
+        await asyncio.sleep(world.rng.uniform(0, 0.1))
+        if self.actor_id not in world.halted and world.strikes(self.actor_id, "death in staging"):
+            world.halted[self.actor_id] = "kill"
+        if world.halted.get(self.actor_id) == "kill":
+            raise RayActorError
+        self.heads.stage(head)
+
+    async def head_version(self):
+        return self.heads.version
 
     async def enqueue(self, message):
         self.world.turn(self.actor_id, message)
@@ -58,6 +88,7 @@ class FakeActorPool:
     def __init__(self, world):
         self.world, self.config, self.layout, self.num_blocks = world, world.config, world.layout, world.num_blocks
         self.members, self.remote_probes, self.loading = {}, {}, set()
+        self.load_trainer = None
         self.side_channels = {
             actor_id: KVSource(str(actor_id.dp_rank), "", 0) for actor_id in world.boards if actor_id.role == TRANSFER
         }
@@ -70,7 +101,7 @@ class FakeActorPool:
             if actor_id not in self.members:
                 self.world.boards[actor_id].clear()
                 self.world.halted[actor_id] = "new"
-                identity = Identity(Address(NODE, actor_id, ""), "", SimpleNamespace(actor_id=actor_id, pid=0), [])
+                identity = Identity(Address(NODE, actor_id, ""), "", FakeProcess(actor_id), [])
                 self.members[actor_id] = Member(FakeActor(FakeShell(self.world, actor_id)), identity)
                 self.loading.add(actor_id)
 
@@ -88,6 +119,8 @@ class FakeActorPool:
         world, actor_ids = self.world, self.world.actor_ids(dp_ranks)
         boards = [world.boards[actor_id] for actor_id in actor_ids if actor_id in self.loading]
         self.loading.difference_update(actor_ids)
+        if self.load_trainer and not world.epochs:
+            await self.load_trainer()
         if world.epochs and world.rng.random() < 0.1:
             world.seen["slow load"] += 1
             for _ in range(3):
@@ -99,11 +132,19 @@ class FakeActorPool:
             board.show(Activity.CONNECTING)
         await asyncio.sleep(world.rng.choice([0, 0.05, 0.5]) if world.epochs else 0)
 
+    async def start_trainer(self, head, saved_version):
+        await asyncio.sleep(0.3 if self.world.epochs else 0)
+        self.world.trainer = FakeActor(FakeTrainer(self.world, head and head.result()))
+        return self.world.trainer, None
+
+    async def kill_trainer(self):
+        self.world.trainer.is_dead = True
+
     async def arm(self, dp_ranks, faults, is_only):
         pass
 
-    async def start(self, dp_ranks):
-        return self.world.begin_epoch(dp_ranks)
+    async def start(self, dp_ranks, head_version):
+        return self.world.begin_epoch(dp_ranks, head_version)
 
     async def halt(self, dp_ranks):
         world, members = self.world, self.members_of(dp_ranks)

@@ -40,6 +40,7 @@ class FakeRank:
         self.device = FakeDevice(world.rng, world.config)
         self.plans, self.step, self.is_corrupt, self.request_ids = deque(), None, False, {}
         self.holder = FakeHolder(self)
+        self.heads = world.supervisor.pool.members[actor_id].actor.body.heads
 
     @property
     def is_busy(self):
@@ -74,6 +75,14 @@ class FakeRank:
         header, own_rows = plan.header, sum(entry.num_tokens + entry.max_drafts for entry in plan.entries)
         self.request_ids |= {new_request.request_index: new_request.request_id for new_request in plan.new_requests}
         assert not self.world.layout.is_dp_ep or header.rows >= own_rows
+        if header.head_version != self.heads.version:
+            if self.world.strikes(self.actor_id, "death in a swap"):
+                self.world.halted[self.actor_id] = "kill"
+                yield
+            self.heads.use(header.head_version)
+            self.world.seen["swap"] += 1
+        self.world.check_head(self, header.step)
+        assert self.heads.version or not (self.world.config.training and header.head_passes)
         yield from self._phase(plan, Phase.FORWARD, header.rows)
         yield from self._phase(plan, Phase.VERIFY, own_rows)
         if self.actor_id.tp_rank == 0:

@@ -4,12 +4,14 @@ import pytest
 
 from outrider.actors.client.engine_client import EngineClient
 from outrider.actors.client.streams import Stream
+from outrider.actors.supervision.head_swaps import HeadSwaps
 from outrider.engine.scheduling.transfers import TransferTracker
 from outrider.engine.supervision.crashes import CrashPolicy
 from outrider.engine.transfer.leases import Leases
 from outrider.engine.verification.clients import ClientWatch
 from tests.simulation.ranks import FakeRank
-from tests.simulation.world import COUNTED, FINDINGS, HARMLESS, MISHAPS, simulate
+from tests.simulation.trainer import TRAINER_FAULTS
+from tests.simulation.world import COUNTED, FINDINGS, HARMLESS, MISHAPS, SWAP_FAULTS, simulate
 
 
 def test_all_work_finishes_and_every_fault_is_named():
@@ -22,10 +24,12 @@ def test_all_work_finishes_and_every_fault_is_named():
         "late write",
         "resent request",
         "slow load",
+        "staging in a rebuild",
+        "swap",
         *(f"refused {kind}" for kind in ("Submit", "Abort", "Heartbeat", "HeartbeatReply", "Outputs", "Leased")),
         *(name for each in COUNTED.values() for name in each),
     }
-    assert {*FINDINGS, *HARMLESS, *MISHAPS, *others} == set(seen)
+    assert {*FINDINGS, *HARMLESS, *MISHAPS, *SWAP_FAULTS, *TRAINER_FAULTS, *others} == set(seen)
 
 
 @pytest.mark.parametrize("mistake", ["no quarantine", "no confirmation"])
@@ -50,6 +54,14 @@ def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
             simulate(seed)
 
 
+async def assume_swapped(self):
+    self.versions = dict.fromkeys(self.versions, self._named)
+
+
+async def stage_on_the_first_rank(self, head):
+    await next(iter(self._ranks.values())).stage_head.remote(head.reference)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "mistake", "symptom"),
     [
@@ -57,8 +69,17 @@ def test_it_catches_a_transfer_that_trusts_too_much(monkeypatch, mistake):
         (EngineClient, "_reconcile", lambda *_: None, "never finished"),
         (Stream, "engine_id", property(lambda self: self.request.request_id), ""),
         (CrashPolicy, "clear_suspects", lambda _: None, "never finished"),
+        (HeadSwaps, "_ask_versions", assume_swapped, "KeyError"),
+        (HeadSwaps, "_stage", stage_on_the_first_rank, ""),
     ],
-    ids=["no client timeout", "no heartbeat reply", "an id used twice", "no acquittal"],
+    ids=[
+        "no client timeout",
+        "no heartbeat reply",
+        "an id used twice",
+        "no acquittal",
+        "a head staged too soon",
+        "a head not staged",
+    ],
 )
 def test_it_catches_a_mistake_in_recovery(monkeypatch, owner, name, mistake, symptom):
     monkeypatch.setattr(owner, name, mistake)

@@ -4,6 +4,7 @@ Transfers run between the groups of one engine, each of which both prefills and 
 """
 
 import asyncio
+import dataclasses
 import logging
 import random
 from collections import Counter, defaultdict, deque
@@ -17,10 +18,11 @@ from tokenizers import Tokenizer, models
 
 from outrider.actors.client import engine_client
 from outrider.actors.client.streams import request_id_of
-from outrider.actors.supervision import supervisor, watchdog, watchdog_handle
+from outrider.actors.supervision import head_swaps, supervisor, trainer_keeper, watchdog, watchdog_handle
 from outrider.engine.config.engine_config import EngineConfig, HeadSource, ModelSource
 from outrider.engine.config.options import WatchdogOptions, parse_options
 from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, TRANSFER, VERIFIER, ActorId
+from outrider.engine.config.training import TrainingSpec
 from outrider.engine.config.transfer import CompatibilityProfile
 from outrider.engine.messages import DepthByRequest, DraftLengths, Submit
 from outrider.engine.role import Epoch, RoleContext
@@ -36,6 +38,7 @@ from tests.simulation.actor_pool import FakeActor, FakeActorPool, FakeProbe
 from tests.simulation.ingress import DEPTH, LEASE_S, MAX_LEN, Ingress
 from tests.simulation.loop import VirtualLoop
 from tests.simulation.ranks import FakeLink, FakeRank
+from tests.simulation.trainer import TRAINER_FAULTS
 from tests.support.fake_device import BLOCK, NUM_TOKENS, fake_spec
 
 # Scaled to requests that last a fraction of a second. A channel that is only slow then passes for a lost ingress too.
@@ -65,10 +68,11 @@ FINDINGS = {
     "freeze": "stalled",
     "raise": "raised",
 }
+SWAP_FAULTS = {"death in a swap": "died", "death in staging": "died"}
 
 
 @cache
-def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers):
+def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers, trains):
     """Roles outlive epochs, and so they can outlive seeds."""
     names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel")
     given = {
@@ -79,6 +83,8 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, ha
     }
     if has_transfers:
         given["kv_transfer_config"] = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
+    if trains:
+        given["speculative_config"] |= {"method": "eagle3", "online_training": {"output_directory": "unused"}}
     options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=True))})
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
     target = ModelSource(fake_spec(cache_kind), None, MAX_LEN)
@@ -87,6 +93,7 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, ha
     config = EngineConfig(
         options, target, None, "cpu", "float32", *limits, head=head, profile=CompatibilityProfile({}, "", "")
     )
+    config = dataclasses.replace(config, training=TrainingSpec(options.training, {}, None) if trains else None)
     cast = SimpleNamespace(config=config, world=None)
     cast.boards = {actor_id: StatusBoard() for actor_id in options.layout.actor_ids(False, has_transfers)}
 
@@ -107,7 +114,8 @@ class World:
     def __init__(self, seed, rank_class=FakeRank):
         self.rng, self.rank_class, self.seen = (rng := random.Random(seed)), rank_class, Counter()
         self.has_transfers = rng.random() < 0.4
-        cast = cast_for(*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)], CACHES)), self.has_transfers)
+        choices = [*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)], CACHES))]
+        cast = cast_for(*choices, self.has_transfers, not self.has_transfers and rng.random() < 0.4)
         cast.world, self.config, self.boards, self.roles = self, cast.config, cast.boards, dict(cast.roles)
         self.layout, self.num_blocks = (
             cast.config.layout,
@@ -117,6 +125,7 @@ class World:
         self.channels, self.channel_ends, self.full_until_s = defaultdict(deque), {}, {}
         self.epochs, self.fault, self.struck, self.halted = {}, None, {}, {}
         self.ingresses, self.users, self.poisons = {}, {}, set()
+        self.trainer, self.head_by_step = None, {}
 
     @property
     def now_s(self):
@@ -157,6 +166,8 @@ class World:
                 "ray": ray,
                 "ready_timeout_s": lambda: self.ready_timeout_s,
             },
+            head_swaps: {"POLL_S": 0.02, "_RETRY_S": 0.2},
+            trainer_keeper: {"POLL_S": 0.02, "_FIRST_PAUSE_S": 0.05, "_PATIENCE": 0.3},
             watchdog: {"Probe": probe, "this_process": tuple},
             hang_log: {"save_report": self._judge_report},
             engine_client: {"HEARTBEAT_PERIOD_S": HEARTBEAT_PERIOD_S},
@@ -170,7 +181,9 @@ class World:
         self.supervisor = supervisor.EngineSupervisor(options, False, "", {"replica": "replica"})
         await self.supervisor.start()
         self._start_ingress()
-        while self.num_due or self.users or self.struck or self.halted or self._has_blocks_out():
+        while (
+            self.num_due or self.users or self.struck or self.halted or self._has_blocks_out() or self._lacks_trainer()
+        ):
             await asyncio.sleep(POLL_S)
             self._poll()
             assert self.now_s < 300, f"requests {sorted(self.users)} never finished, or blocks leaked"
@@ -188,7 +201,29 @@ class World:
             self.after(rng.uniform(0.001, arrival_s + 0.2), self._plant_mishap)
         for _ in range(rng.choice([0, 12])):
             self.after(rng.uniform(0.001, arrival_s + 0.2), self._recommend_depths)
+        for _ in range(8 if self.config.training else 0):
+            self.after(rng.uniform(0.001, arrival_s + 0.4), self._disturb_trainer)
         return 50 if has_poison else num_faults
+
+    def _disturb_trainer(self):
+        """None of this may cost a restart of the engine."""
+        trainer = self.trainer.body
+        if trainer.fault not in (None, "full disk"):
+            return
+        if self.rng.random() < 0.8:
+            trainer.version += 1
+        else:
+            trainer.fault = self.rng.choice(TRAINER_FAULTS)
+            self.trainer.is_dead |= trainer.fault == "trainer dies"
+            self.seen[trainer.fault] += 1
+
+    def _lacks_trainer(self):
+        return self.trainer is not None and self.trainer.body.fault not in (None, "full disk")
+
+    def check_head(self, rank, step):
+        """All ranks of a lockstep group run a step with one head, and none goes back to an older one."""
+        version = self.head_by_step.setdefault((rank.epoch, step), rank.heads.version)
+        assert rank.heads.version == version >= self.head_by_step.get((rank.epoch, step - 1), 0), "two heads in a step"
 
     def _start_ingress(self):
         name = f"ingress {len(self.ingresses)}"
@@ -276,7 +311,7 @@ class World:
             return
         self.seen["fault beside a rebuild"] += bool(busy)
         actor_ids = self.actor_ids(self.rng.choice(groups))
-        kind = self.rng.choice([*FINDINGS, *HARMLESS])
+        kind = self.rng.choice([*FINDINGS, *HARMLESS, *([*SWAP_FAULTS] * 3 if self.config.training else ())])
         ranks = [actor_id for actor_id in actor_ids if actor_id.role == TARGET]
         if kind in ("kill", "suspend", "freeze"):
             actor_id = self.rng.choice(actor_ids)
@@ -329,13 +364,16 @@ class World:
         assert self.struck, f"a false alarm: {report['summary']}"
         struck = {self.layout.name(actor_id): kind for actor_id, (kind, _) in self.struck.items()}
         for name in report["culprits"]:
-            assert name in struck and FINDINGS[struck[name]] == report["kind"], (report["summary"], struck)
+            assert name in struck and (FINDINGS | SWAP_FAULTS)[struck[name]] == report["kind"], (
+                report["summary"],
+                struck,
+            )
             self.seen[struck[name]] += 1
 
     def actor_ids(self, dp_ranks):
         return [actor_id for actor_id in self.boards if actor_id.dp_rank in dp_ranks]
 
-    def begin_epoch(self, dp_ranks):
+    def begin_epoch(self, dp_ranks, head_version):
         """Messages of the old epoch are still on their way."""
         epoch, layout = 1 + max(self.epochs.values(), default=0), self.layout
         self.epochs |= dict.fromkeys(dp_ranks, epoch)
@@ -346,8 +384,9 @@ class World:
             self.boards[actor_id].clear()
             if actor_id.role == TARGET:
                 self.roles[actor_id] = self.rank_class(self, actor_id, tp_groups[actor_id.dp_rank], ep_group)
+                self.roles[actor_id].heads.use(head_version)
             else:
-                self.roles[actor_id].start(Epoch(epoch, self.num_blocks))
+                self.roles[actor_id].start(Epoch(epoch, self.num_blocks, head_version=head_version))
             self.boards[actor_id].show(Activity.RUNNING)
         return epoch
 

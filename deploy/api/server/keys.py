@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ....engine.config.api_keys import keys_in_force
 from ....engine.config.options import Options
-from .tenants import SCOPE_KEY, Tenant
+from .tenants import SCOPE_KEY, UNLEARNED_KEY, Tenant
 
 _REFUSAL = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
 
@@ -23,9 +23,12 @@ class Keys:
         names = [f"named {name}" for name in options.api_key_tenants] or [f"of key {key}" for key in keys]
         ids = [hashlib.sha256(os.fsencode(name)).hexdigest() if len(set(names)) > 1 else "" for name in names]
         digests = (hashlib.sha256(os.fsencode(key)).digest() for key in keys)
-        self._tenants = dict(zip(digests, map(Tenant, ids), strict=True))
+        learned = keys_in_force(options.training.api_keys) if options.training and options.training.api_keys else keys
+        holders = ((Tenant(tenant_id), key not in learned) for tenant_id, key in zip(ids, keys, strict=True))
+        self._tenants = dict(zip(digests, holders, strict=True))
 
-    def _find(self, headers: Headers) -> Tenant | None:
+    def _find(self, headers: Headers) -> tuple[Tenant, bool] | None:
+        """The key's tenant, and whether no head may learn from it."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         digests = (hashlib.sha256(each.encode("latin-1")).digest() for each in offered)
@@ -33,9 +36,9 @@ class Keys:
 
     def guard(self, route: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            if (tenant := self._find(Headers(scope=scope))) is None:
+            if (holder := self._find(Headers(scope=scope))) is None:
                 raise HTTPException(401, _REFUSAL, {"WWW-Authenticate": "Bearer"})
-            scope[SCOPE_KEY] = tenant
+            scope[SCOPE_KEY], scope[UNLEARNED_KEY] = holder
             await route(scope, receive, send)
 
         return guarded if self._tenants else route

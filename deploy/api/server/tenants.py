@@ -10,6 +10,8 @@ from ....engine.messages import Request
 from ....engine.supervision.report import Report
 
 SCOPE_KEY = "outrider.tenant"
+# Set for a key that `online_training` may not learn from. Its tenant may have other keys.
+UNLEARNED_KEY = "outrider.unlearned"
 # A request's id has 32 characters. The last 8 show its tenant, to that tenant alone.
 _STEM_CHARS, _ID_CHARS = 24, 32
 
@@ -50,6 +52,13 @@ class Tenant(NamedTuple):
             processes.append(process | {"error": kind or None})
         own_ids = [each for each in report["request_ids"] if each == self._signed(each)]
         return report | {"summary": summary, "request_ids": own_ids, "processes": processes}
+
+
+def claim(http: HttpRequest, requests: list[Request]) -> list[Request]:
+    """Marks the requests as those of the caller's key."""
+    if http.scope.get(UNLEARNED_KEY):
+        requests = [replace(each, trains_head=False) for each in requests]
+    return tenant_of(http).claim(requests)
 
 
 def tenant_of(http: HttpRequest) -> Tenant:

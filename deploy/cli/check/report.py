@@ -37,6 +37,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "num_ranks": layout.num_ranks,
         "weights_gib_per_rank": _gib(rank.sizes.weight_bytes),
         "draft_model_gib": _gib(draft.sizes.weight_bytes if draft else 0),
+        "trainer_gib": _gib(plan.forecast.trainer.fixed_bytes if plan.forecast.trainer else 0),
         "recurrent_state_gib_per_rank": _gib(rank.sizes.state_bytes),
         "activations_gib_per_rank": _gib(sum(each.working_bytes for each in loads)),
         "reserved_gib_per_rank": _gib(GPU_RESERVE_BYTES * len(loads) + rank.collective_bytes if on_gpu else 0),
@@ -64,6 +65,7 @@ def as_text(known: dict[str, Any]) -> str:
     parts = {
         "weights": (known["weights_gib_per_rank"], "a rank"),
         "draft model": (known["draft_model_gib"], "on each group's first rank"),
+        "trainer": (known["trainer_gib"], "beside the first rank, estimated"),
         "recurrent state": (known["recurrent_state_gib_per_rank"], "a rank"),
         "activations": (known["activations_gib_per_rank"], "a rank, estimated"),
         "CUDA and NCCL": (known["reserved_gib_per_rank"], "a rank, reserved"),

@@ -9,6 +9,7 @@ _ZERO_AT_REST = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm
 _IN_STEP = {
     "steps": ("outrider:rank_steps_total",),
     "draft passes": ("outrider:rank_draft_passes_begun_total", "outrider:rank_draft_passes_ended_total"),
+    "as their head's version": ("outrider:head_version",),
 }
 _MEMORY = {"outrider:process_memory_bytes": "{process}", "outrider:device_memory_bytes": "the GPU of rank {rank}"}
 FEWEST_MEMORY_SAMPLES = 6
@@ -19,6 +20,11 @@ _MEMORY_SLACK_BYTES = 8 * 2**20
 def engines_of(scrape: list[Series]) -> dict[str, dict[str, str]]:
     """Each replica's description, by its name."""
     return {each.labels["replica"]: each.labels for each in scrape if each.name == "outrider:engine_info"}
+
+
+def trained_replicas(scrape: list[Series]) -> dict[str, float]:
+    """Those with `online_training`, each with its newest head."""
+    return {each.labels["replica"]: each.value for each in scrape if each.name == "outrider:trainer_promoted_version"}
 
 
 def idle_violations(scrape: list[Series]) -> list[str]:

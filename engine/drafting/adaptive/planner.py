@@ -43,7 +43,7 @@ class Planner:
         self._uncut_depths = np.zeros(config.max_requests, int)  # the last choice that was made without confidences
         self._unweighed = self._uncut_depths[:0]  # the requests of blocks that `weigh_cuts` has yet to see
         self._is_cut = False  # of the current step
-        self._is_brief = False
+        self._is_brief, self._head_version = False, 0
         self._held_steps = self._held_requests = 0  # since the last decision, and at it
         self._alike: list[tuple[StepShape, float]] = []  # steps of one shape, whose times the costs have yet to get
 
@@ -68,6 +68,10 @@ class Planner:
     def begin_step(self, plan: StepPlan) -> bool:
         """Returns whether the depths are due to be decided again."""
         self._is_cut = False
+        if plan.header.head_version != self._head_version:
+            # What was known of the last head would keep a better one from drafting for long.
+            self._head_version, self._held_steps = plan.header.head_version, _HELD_STEPS
+            self._neural = AcceptanceRates(self._config.max_requests, self._config.num_speculative_tokens)
         for new_request in plan.new_requests:
             if ended := self._outputs[new_request.request_index]:
                 self._output_lengths.note(ended)
@@ -157,7 +161,7 @@ class Planner:
             return dict(zip(requests, limit, strict=True)), [
                 index for index, n in zip(requests, limit, strict=True) if n
             ]
-        if self._policy.is_idle:
+        if self._policy.is_idle or (self._config.training and not self._head_version):
             return dict.fromkeys(requests, 0), []
         remaining = self._output_lengths.remaining(np.array([self._outputs[index] for index in requests]))
         request_indices, rooms = np.array(list(requests)), [each.room for each in requests.values()]

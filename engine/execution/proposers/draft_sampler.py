@@ -40,6 +40,11 @@ class DraftSampler:
             shape = (state.padding_index + 1, config.num_speculative_tokens)
             self.logits = DraftLogits(floats(*shape, vocab_size), ints(shape))
 
+    def use_vocabulary(self, target_ids: Tensor | None) -> None:
+        """Of a new head, which has as many tokens. No logit may stay in the columns that it lacks."""
+        self._target_ids = target_ids
+        self._scattered.fill_(-math.inf)
+
     def stage(self, drafting: Sequence[RequestInput], size: int) -> None:
         # A pass makes all its drafts, even if the plan has rows for fewer.
         depths = [self._spec.num_passes(each.next_drafts) * self._spec.drafts_per_pass for each in drafting]

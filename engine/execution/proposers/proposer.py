@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,11 +13,14 @@ from ....models.decoder import Decoder
 from ....models.heads.loading import load_head, open_head_weights
 from ...config.engine_config import EngineConfig
 from ...messages import StepHeader
+from ...training.arrays import ArrayWeights
+from ...training.versions import PromotedHead
 from ..batch.inputs import RequestInput
 from ..batch.request_state import RequestState
 from ..cuda_graphs import GraphSet
 from ..sampling.sampler import Sampler
 from .draft_sampler import DraftSampler
+from .overwrite import overwrite
 
 DraftPass = Callable[[], None]
 
@@ -33,7 +38,9 @@ class Proposer(ABC):
         self._dtype: torch.dtype = getattr(torch, config.head_dtype)
         self._local_spec = target.parallel.shard.local_spec(self._spec.blocks)
         weights = open_head_weights(*config.head, self._dtype, self._device, target.parallel)
-        self._head = load_head(self._spec, weights, target, config.max_model_len)
+        self._load_head = partial(load_head, self._spec, target=target, num_positions=config.max_model_len)
+        self._head = self._load_head(weights)
+        self._staging_stream = torch.cuda.Stream() if config.training and self._device.type == "cuda" else None
         self.drafts = DraftSampler(config, request_state, sampler, self._head.target_ids, target.parallel.is_leader)
 
     def allocate(self, num_blocks: int, target: Cache) -> None:
@@ -43,6 +50,30 @@ class Proposer(ABC):
         )
         block_size = self._config.options.block_size
         self.cache = new_cache(self._local_spec, num_blocks, block_size, self._dtype, self._device, scales=scales)
+
+    def stage_head(self, head: PromotedHead) -> Any:
+        """Builds this rank's shard of a trained head. It may run in another thread, beside the steps."""
+        weights = ArrayWeights(head.arrays, self._dtype, self._device, self._parallel)
+        if (stream := self._staging_stream) is None:
+            return self._load_head(weights)
+        # It reuses the memory of the last staged head, which the steps' stream has read.
+        stream.wait_stream(torch.cuda.default_stream(self._device))
+        with torch.cuda.stream(stream):
+            staged = self._load_head(weights)
+        stream.synchronize()
+        return staged
+
+    def install_head(self, staged: Any) -> None:
+        """Call it between two steps."""
+        if self._device.type == "cuda":
+            overwrite(self._head, staged)
+        else:
+            # A CPU has no graphs, and its packed weights cannot be written to.
+            self._head = staged
+        self.drafts.use_vocabulary(self._head.target_ids)
+        # Another head's KV would mislead this one, and a cached system prompt would keep it for ever.
+        for tensor in self.cache.tensors:
+            tensor.zero_()
 
     @abstractmethod
     def capture(self, graphs: GraphSet, rows: TargetRows) -> None:

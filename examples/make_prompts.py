@@ -1,4 +1,4 @@
-"""Writes prompts to try the recipe with: train.jsonl, and held_out.jsonl on other subjects.
+"""Writes prompts to try training with: train.jsonl, and held_out.jsonl on other subjects.
 
 They are made from templates. A head for real use should learn from your own traffic.
 """
@@ -64,16 +64,21 @@ A train goes {0} miles an hour for {2} hours, and then {1} miles more. How far d
 Solve {2}x + {1} = {0} step by step.
 A garden is {0} meters long and {1} meters wide. What are its area and its perimeter?"""
 HELD_OUT_EVERY = 10
+KINDS = ["essays", "code", "sums"]
 
 
 def names_in(text: str) -> list[str]:
     return [" ".join(name.split()) for name in text.split(",")]
 
 
-def prompts_on(subjects: list[str], tasks: list[str], draw: random.Random) -> list[str]:
-    prompts = [form.format(subject, draw.choice(subjects)) for subject in subjects for form in ESSAYS.splitlines()]
-    prompts += [form.format(name, task) for task in tasks for name in LANGUAGES for form in PROGRAMS.splitlines()]
-    for form in draw.choices(SUMS.splitlines(), k=2 * len(subjects)):
+def prompts_on(subjects: list[str], tasks: list[str], kinds: list[str], draw: random.Random) -> list[str]:
+    prompts = []
+    if "essays" in kinds:
+        prompts += [form.format(subject, draw.choice(subjects)) for subject in subjects for form in ESSAYS.splitlines()]
+    if "code" in kinds:
+        prompts += [form.format(name, task) for task in tasks for name in LANGUAGES for form in PROGRAMS.splitlines()]
+    num_sums = len(subjects) * (2 if prompts else 20) * ("sums" in kinds)
+    for form in draw.choices(SUMS.splitlines(), k=num_sums):
         prompts.append(form.format(draw.randint(20, 99), draw.randint(2, 19), draw.randint(2, 9)))
     draw.shuffle(prompts)
     return prompts
@@ -83,10 +88,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--count", type=int, default=1500, help="the most prompts to train on")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     args, draw = parser.parse_args(), random.Random(0)
     pools = names_in(SUBJECTS), names_in(TASKS)
-    train = prompts_on(*([name for name in pool if name not in pool[::HELD_OUT_EVERY]] for pool in pools), draw)
-    held_out = [each for each in prompts_on(*(pool[::HELD_OUT_EVERY] for pool in pools), draw) if each not in train]
+    train = prompts_on(
+        *([name for name in pool if name not in pool[::HELD_OUT_EVERY]] for pool in pools), args.kinds, draw
+    )
+    held_out = [
+        each for each in prompts_on(*(pool[::HELD_OUT_EVERY] for pool in pools), args.kinds, draw) if each not in train
+    ]
     args.folder.mkdir(parents=True, exist_ok=True)
     for name, prompts in (("train", train[: args.count]), ("held_out", held_out[:64])):
         (args.folder / f"{name}.jsonl").write_text("".join(json.dumps({"prompt": each}) + "\n" for each in prompts))

@@ -1,0 +1,1 @@
+"""Trains a draft head on live requests, and judges and saves its candidates."""

@@ -1,0 +1,164 @@
+"""The weights in training, their optimisers and their running average. A step distils the target's next tokens."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...models.heads.loading import head_shapes
+from ...models.heads.trainable.head import Tensors, TrainableHead, Windows, at
+from ..config.training import BatchShape
+from .teacher import FROZEN, MARKOV_OUTPUTS, Teacher
+
+_MARKOV_INPUTS, _FC = "markov_head.markov_w1.weight", "fc.weight"
+# A matrix's rate is relative to its initial size. Both fall as training goes on, but never so far that it cannot adapt.
+_MATRIX_RATE, _OTHER_RATE = 0.2, 1e-2
+_FULL_RATE_STEPS, _MIN_RATE_SHARE = 150, 0.25
+_WEIGHT_DECAY = 0.05
+_WARM_UP_STEPS, _TUNING_WARM_UP_STEPS = 8, 40
+_MAX_AVERAGED_STEPS = 64
+# A later draft counts only if all before it are accepted.
+_DECAY_DRAFTS = 3
+_COUNT_DECAY, _UNSEEN_COUNT = 0.99, 0.03
+# Greedy requests gain only from the best token, but a head learns faster from the runners-up too.
+_MIN_TEMPERATURE = 0.5
+
+
+class Diverged(ArithmeticError):
+    pass
+
+
+def usable_anchors(windows: Windows, depth: int) -> tuple[Tensor, Tensor]:
+    """[windows, rows]: whether a row is an anchor with a draft to check. [windows, rows, depth]: which drafts."""
+    runs = functional.pad(windows.runs, (0, depth), value=-1).unfold(1, depth + 1, 1)
+    is_known = (runs[..., 1:] == runs[..., :1]) & (windows.temperatures >= 0)[..., None]
+    return is_known[..., 0], is_known
+
+
+def _uses_muon(name: str, weight: Tensor) -> bool:
+    return weight.dim() == 2 and name.startswith(("layers.", "fc."))
+
+
+class Learner:
+    """It starts from `given`, or else from random weights that suit the target's states in `sample`."""
+
+    def __init__(
+        self, head: TrainableHead, teacher: Teacher, shape: BatchShape, sample: Windows, given: Tensors | None
+    ) -> None:
+        self._head, self._teacher, self._shape, self._dtype = head, teacher, shape, teacher.embedding.dtype
+        self._device = device = teacher.embedding.device
+        self._generator = torch.Generator(device).manual_seed(0)
+        # The residual stream's channels differ in size by orders of magnitude. `fc` is trained as if they did not.
+        sizes = sample.aux_states.flatten(0, 1).abs().median(0).values.float()
+        is_normed = head.spec.eagle and (head.spec.eagle.norm_before_fc or head.spec.eagle.fc_norm)
+        self._input_scales = torch.ones_like(sizes) if is_normed else 1 / (sizes + 0.1 * sizes.median() + 1e-6)
+        shapes = {name: each for name, each in head_shapes(head.spec).items() if name not in FROZEN}
+        if given:
+            self._weights = {name: given[name].to(device, torch.float32, copy=True) for name in shapes}
+            # Its size stays one that the learning rate suits.
+            fc = self._weights[_FC].div_(self._input_scales)
+            size = (fc.square().mean() * fc.shape[1]).sqrt().clamp(min=1e-12)
+            fc /= size
+            self._input_scales *= size
+        else:
+            self._weights = {name: self._initial(name, each, sample) for name, each in shapes.items()}
+        self._average = {name: each.clone() for name, each in self._weights.items()}
+        matrices, others = (
+            [w.requires_grad_() for n, w in self._weights.items() if _uses_muon(n, w) == kind] for kind in (True, False)
+        )
+        self._optimisers: list[torch.optim.Optimizer] = [
+            torch.optim.Muon(
+                matrices,
+                _MATRIX_RATE / math.sqrt(head.spec.blocks.hidden_size),
+                _WEIGHT_DECAY,
+                adjust_lr_fn="match_rms_adamw",
+            ),
+            torch.optim.AdamW(others, _OTHER_RATE, (0.9, 0.95), weight_decay=0, fused=True),
+        ]
+        self._is_tuning = bool(given)
+        self._token_counts = torch.zeros(len(teacher.target.rows), device=device)
+        self._draft_weights = torch.exp(-torch.arange(head.depth, device=device) / _DECAY_DRAFTS)
+        self._num_steps = 0
+
+    def _initial(self, name: str, shape: tuple[int, ...], sample: Windows) -> Tensor:
+        def random(*sizes: int) -> Tensor:
+            return torch.randn(sizes, device=self._device, generator=self._generator)
+
+        if name == "norm.weight":
+            is_output = sample.temperatures.flatten() >= min(0, sample.temperatures.max().item())
+            return 0.1 * sample.final_states.flatten(0, 1)[is_output].abs().median(0).values.float()
+        if name == _MARKOV_INPUTS:
+            # Tokens that the target takes for alike start alike.
+            embedding = self._teacher.embedding
+            projected = (embedding @ random(embedding.shape[1], shape[1]).to(self._dtype)).float()
+            return functional.rms_norm(projected - projected.mean(0), shape[1:])
+        if name == MARKOV_OUTPUTS or name.endswith(".bias") or name.startswith("confidence_head."):
+            return torch.zeros(shape, device=self._device)
+        if len(shape) == 1:
+            return torch.ones(shape, device=self._device)
+        return (
+            random(*shape) * shape[1] ** -0.5 * (0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.5)
+        )
+
+    def _as_served(self, weights: Tensors, dtype: torch.dtype) -> dict[str, Tensor]:
+        return {name: (each * self._input_scales if name == _FC else each).to(dtype) for name, each in weights.items()}
+
+    def candidate(self) -> dict[str, Tensor]:
+        """The running average, which is better than any one step's weights."""
+        return self._as_served(self._average, torch.bfloat16)
+
+    def step(self, windows: Windows) -> float:
+        """Returns the cross-entropy to the target's distribution, less that one's entropy."""
+        self._num_steps += 1
+        loss, divergence = self._loss(self._as_served(self._weights, self._dtype), windows)
+        loss.backward()
+        weights = list(self._weights.values())
+        if not math.isfinite(torch.nn.utils.clip_grad_norm_(weights, 1.0).item()):
+            raise Diverged("the gradient is not finite")
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self._rate_share()
+            optimiser.step()
+            optimiser.zero_grad()
+        with torch.no_grad():
+            share = 1 / min(_MAX_AVERAGED_STEPS, 1 + self._num_steps / 8)
+            torch._foreach_lerp_(list(self._average.values()), weights, share)
+        return divergence.item()
+
+    def _rate_share(self) -> float:
+        if self._is_tuning:
+            return _MIN_RATE_SHARE * min(1, self._num_steps / _TUNING_WARM_UP_STEPS)
+        falling = max(_MIN_RATE_SHARE, math.sqrt(_FULL_RATE_STEPS / self._num_steps))
+        return min(1, self._num_steps / _WARM_UP_STEPS, falling)
+
+    def _columns(self, windows: Windows) -> Tensor:
+        """The frequent tokens and some random ones. The target's own logits are the optimum on any such subset."""
+        tokens, counts = windows.next_tokens.flatten(), self._token_counts.mul_(_COUNT_DECAY)
+        counts.index_add_(0, tokens, torch.ones_like(tokens, dtype=counts.dtype))
+        noise = torch.empty_like(counts).exponential_(generator=self._generator)
+        scores = ((counts + _UNSEEN_COUNT) / noise).index_fill_(0, tokens, math.inf)[self._teacher.target_ids]
+        return scores.topk(min(len(scores), self._shape.num_tokens), sorted=False).indices
+
+    def _loss(self, weights: Tensors, windows: Windows) -> tuple[Tensor, Tensor]:
+        depth, windows = self._head.depth, windows.in_dtype(self._dtype)
+        is_anchor, is_known = usable_anchors(windows, depth)
+        chances = torch.rand(is_anchor.shape, device=self._device, generator=self._generator)
+        anchors = (chances + is_anchor).topk(self._shape.num_anchors, sorted=False).indices
+        shares = at(is_known, anchors) * self._draft_weights
+        shares = shares / shares.sum().clamp(min=1)
+
+        vocabulary = self._teacher.vocabulary.narrowed(self._columns(windows))
+        drafted = self._head(weights, windows, anchors)
+        logprobs = vocabulary.draft_logits(weights, drafted).log_softmax(-1, dtype=torch.float32)
+        rows = anchors[..., None] + 1 + torch.arange(depth, device=self._device)
+        sharpness = 1 / at(windows.temperatures, anchors).clamp(_MIN_TEMPERATURE, 1)[..., None, None]
+        wanted = (vocabulary.target(at(windows.final_states, rows)) * sharpness).softmax(-1)
+        loss = -((wanted * logprobs).sum(-1) * shares).sum()
+        with torch.no_grad():
+            divergence = loss + (torch.xlogy(wanted, wanted).sum(-1) * shares).sum()
+            overlaps = torch.minimum(wanted, logprobs.exp()).sum(-1).clamp(max=1)
+        if drafted.confidences is not None:
+            loss = loss + functional.binary_cross_entropy_with_logits(
+                drafted.confidences.float(), overlaps, shares, reduction="sum"
+            )
+        return loss, divergence

@@ -1,0 +1,1 @@
+from tests.support.training import small_batches  # noqa: F401

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -48,7 +48,7 @@ class Study:
     def __init__(self, args: argparse.Namespace, servers: list[Server]) -> None:
         self._args, self._servers, self._seeds = args, servers, count()
         self._tokenizer = AutoTokenizer.from_pretrained(args.model)
-        self._began_s = time.monotonic()
+        self._began_s = 0.0  # of the first traffic
         self.points: list[tuple[float, float]] = []
 
     def _bodies(self, chats: list[Any], temperature: float, **fields: Any) -> list[Body]:
@@ -63,22 +63,43 @@ class Study:
         sums = sum_metrics(get(f"{self._servers[0].endpoint.url}/metrics"))
         return defaultdict(float, {name.partition(":")[2].removesuffix("_total"): each for name, each in sums.items()})
 
-    def full_load(self, folder: Path) -> None:
+    def _measure(self, name: str, bodies: list[Body], clients: int, key: str) -> Callable[[], None]:
+        """Times the other servers now, and returns what times the one in training.
+
+        Call it before any traffic. After that, an idle server's trainer takes the GPU from the others.
+        """
+        warm_up, timed = bodies[:clients], bodies[clients:]
+
+        def rate_of(server: Server) -> float:
+            self._ask(server, key, warm_up, clients)
+            return rate(self._ask(server, key, timed, clients))
+
+        others = {server.name: rate_of(server) for server in self._servers[1:]}
+
+        def finish() -> None:
+            before, began_s, own = self._metrics(), time.monotonic(), rate_of(self._servers[0])
+            risen = {series: each - before[series] for series, each in self._metrics().items()}
+            ratios = ", ".join(f"{own / each:.2f} times {server}" for server, each in others.items())
+            share, length = (
+                risen["trainer_seconds"] / (time.monotonic() - began_s),
+                risen["generation_tokens"] / risen["steps"],
+            )
+            print(
+                f"{name}: {own:.0f} a second, {ratios}; {length:.2f} tokens a step; the trainer took {share:.2f}",
+                flush=True,
+            )
+
+        return finish
+
+    def full_load(self, folder: Path) -> Callable[[], None]:
         """Without drafts, so that a gain hides no cost."""
-        clients, chats = self._args.clients, read_chats(folder / "train.jsonl", 8 * self._args.clients)
+        clients, chats = self._args.clients, read_chats(folder / "train.jsonl", 16 * self._args.clients)
         bodies = self._bodies(chats, TRAFFIC_TEMPERATURE, speculation={"max_draft_tokens": 0})
-        for server in self._servers[:2]:
-            self._ask(server, LEARNT, bodies[: 2 * clients], clients)
-        plain, before = rate(self._ask(self._servers[1], LEARNT, bodies, clients)), self._metrics()
-        began_s, training = time.monotonic(), rate(self._ask(self._servers[0], LEARNT, bodies, clients))
-        share = (self._metrics()["trainer_seconds"] - before["trainer_seconds"]) / (time.monotonic() - began_s)
-        print(
-            f"{clients} clients without drafts: {training / plain:.3f} of {plain:.0f}; the trainer took {share:.2f}",
-            flush=True,
-        )
+        return self._measure(f"{clients} clients, no drafts", bodies, clients, LEARNT)
 
     def traffic(self, folder: Path, minutes: float) -> None:
         args, end_s, kept = self._args, time.monotonic() + 60 * minutes, []
+        self._began_s = self._began_s or time.monotonic()
         chats = cycle(read_chats(folder / "train.jsonl", 10**5))
         while time.monotonic() < end_s:
             bodies = self._bodies([*islice(chats, 8 * args.clients)], TRAFFIC_TEMPERATURE)
@@ -97,30 +118,16 @@ class Study:
             num_same = sum(ours.token_ids == theirs.token_ids for (_, ours), theirs in zip(kept, plain, strict=True))
             print(f"{num_same} of {len(kept)} seeded replies, from all through this traffic, equal plain decoding")
 
-    def one_client(self, name: str, chats: list[Any], temperature: float) -> None:
-        # Each prompt is sent once, or the lookup would know its answer.
-        (warm_up, *bodies), rates = self._bodies(chats, temperature), {}
-        for server in self._servers:
-            self._ask(server, UNLEARNT, [warm_up], 1)
-            before, began_s = self._metrics(), time.monotonic()
-            rates[server.name] = round(rate(self._ask(server, UNLEARNT, bodies, 1)))
-            if server is self._servers[0]:
-                risen = {key: each - before[key] for key, each in self._metrics().items()}
-                length, share = (
-                    risen["generation_tokens"] / risen["steps"],
-                    risen["trainer_seconds"] / (time.monotonic() - began_s),
-                )
-        print(
-            f"{name}, temperature {temperature}: {rates}; {length:.2f} tokens a step; the trainer took {share:.2f}",
-            flush=True,
-        )
+    def _one_client(self, name: str, chats: list[Any], temperature: float) -> Callable[[], None]:
+        return self._measure(f"{name}, temperature {temperature}", self._bodies(chats, temperature), 1, UNLEARNT)
 
-    def held_out(self, folder: Path) -> None:
+    def held_out(self, folder: Path) -> list[Callable[[], None]]:
+        """Each prompt is sent once, or the lookup would know its answer."""
         chats = read_chats(folder / "held_out.jsonl", 2 * (self._args.alone + 1))
-        for first, temperature in enumerate((0, TRAFFIC_TEMPERATURE)):
-            self.one_client(f"{folder.name}, held out", chats[first::2], temperature)
+        pairs = enumerate((0, TRAFFIC_TEMPERATURE))
+        return [self._one_client(f"{folder.name}, held out", chats[first::2], each) for first, each in pairs]
 
-    def spec_bench(self, path: Path) -> None:
+    def spec_bench(self, path: Path) -> list[Callable[[], None]]:
         tasks = defaultdict(list)
         for each in map(json.loads, path.read_text().splitlines()):
             text = each["turns"][0]
@@ -131,8 +138,11 @@ class Study:
             )
             # MT-Bench's eight categories are one task, and only its questions have two turns.
             tasks["mt_bench" if each["turns"][1:] else each["category"]].append([{"role": "user", "content": text}])
-        for task, chats in tasks.items():
-            self.one_client(f"Spec-Bench, {task}", chats[:: max(1, len(chats) // (self._args.alone + 1))], 0)
+        count = self._args.alone + 1
+        return [
+            self._one_client(f"Spec-Bench, {task}", chats[:: max(1, len(chats) // count)], 0)
+            for task, chats in tasks.items()
+        ]
 
 
 def save_plot(points: list[tuple[float, float]], shift_minute: float, path: Path) -> None:
@@ -170,15 +180,17 @@ def main() -> None:
         for server in servers:
             server.wait_until_healthy()
         study = Study(args, servers)
-        study.full_load(args.first)
+        full_load, after_shift = study.full_load(args.first), study.held_out(args.second)
+        before_shift = study.held_out(args.first) + (study.spec_bench(args.questions) if args.questions else [])
+        full_load()
         study.traffic(args.first, args.minutes[0])
-        study.held_out(args.first)
-        if args.questions:
-            study.spec_bench(args.questions)
+        for finish in before_shift:
+            finish()
         shift_minute = study.points[-1][0]
         study.traffic(args.second, args.minutes[1])
         save_plot(study.points, shift_minute, args.output / "online-training.png")
-        study.held_out(args.second)
+        for finish in after_shift:
+            finish()
 
 
 if __name__ == "__main__":

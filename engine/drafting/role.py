@@ -44,6 +44,8 @@ _NEAR_TOKENS = 8
 _TRIAL_LOOKUPS = 16
 # A prediction that matches this many of the last tokens is preferred to any other lookup.
 _TRUSTED_MATCH = 3
+# Further behind, a lookup stops learning, which can take longer than a small model's steps.
+_MAX_STEPS_BEHIND = 16
 
 
 @dataclass
@@ -57,6 +59,7 @@ class _Step:
     model_depths: dict[int, int] = field(default_factory=dict)
     to_catch_up: list[int] = field(default_factory=list)  # requests that the draft model should catch up on
     looks_up: bool = False
+    lookups_s: float = 0.0
 
     @property
     def decoding(self) -> list[PlanEntry]:
@@ -246,10 +249,12 @@ class DraftRole(Role):
 
     def _look_up(self, step: _Step, neural_counts: dict[int, int]) -> dict[int, list[int]]:
         """Proposals may be longer than the plan's rows, so that the policy learns whether more would pay."""
+        began_s = self.clock()
         for entry in step.decoding:
             request = step.requests[entry.request_index]
             limit = min(step.plan.max_depth, request.new_request.max_drafts, request.room)
             step.proposals[entry.request_index] = self._propose(request, limit)
+        step.lookups_s = self.clock() - began_s
         return self._planner.choose_lookups(step.proposals, neural_counts)
 
     def _propose(self, request: DraftRequest, count: int) -> Proposal:
@@ -310,11 +315,14 @@ class DraftRole(Role):
         catch_up_ends = self._catch_up_ends(step) if self._model else {}
         if self._model:
             self._model.end_step(list(step.requests), catch_up_ends)
-        if self._lookup:
+        began_s = self.clock()
+        if self._lookup and len(self._results) <= _MAX_STEPS_BEHIND:
             for index, count in gains.items():
                 self._lookup.learn(step.requests[index], count)
+        if step.proposals:
+            self._planner.note_lookups(step.lookups_s + self.clock() - began_s, len(step.proposals))
         self._planner.note_acceptance(step.plan, result, step.proposals, step.looked_up)
-        self._planner.note_time(step.plan, result, step.model_depths, bool(catch_up_ends))
+        self._planner.note_time(step.plan, result, step.model_depths, bool(catch_up_ends), len(step.proposals))
         self._num_ended += 1
         if step.plan.entries:
             self._last_masked = result.step if step.plan.has_masks and self._takes_forced else None

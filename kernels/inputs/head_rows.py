@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import pdl
 from ..attention.metadata import PAD_SLOT_ID
 from ..dispatch import by_device
 from .progress import RECENT_TOKENS, ModelInputs, Progress
@@ -185,8 +184,6 @@ def _advance_drafts(
     TABLE_WIDTH: tl.constexpr,
     DRAFTS_WIDTH: tl.constexpr,
 ) -> None:
-    # So that the next draft's token bias can load its weights meanwhile.
-    pdl.launch_next()
     index = tl.program_id(0)
     request_index = tl.load(rows.request_indices + index)
     depth = tl.load(rows.depths + index)

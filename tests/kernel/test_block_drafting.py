@@ -86,7 +86,7 @@ def test_the_convolution_equals_its_twin(dtype, width, num_taps, block_rows):
 def test_the_token_bias_equals_its_twin(dtype, rows, rank, is_picked):
     logits, token_rows = randn(rows, 150, dtype=dtype), randn(150, rank, dtype=dtype, seed=1) / rank**0.5
     rest = (token_rows, randn(rows, rank, dtype=dtype, seed=2), ints(range(rows)).flip(0) if is_picked else None)
-    assert_close(add_token_bias_triton(logits.clone(), *rest, backwards=is_picked), add_token_bias_torch(logits, *rest))
+    assert_close(add_token_bias_triton(logits.clone(), *rest), add_token_bias_torch(logits, *rest))
 
 
 @pytest.mark.parametrize("score_gaps", [score_gaps_torch, score_gaps_triton])

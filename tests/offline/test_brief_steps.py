@@ -2,8 +2,10 @@
 
 import pytest
 
+from outrider.engine.config.parallel import DRAFT, ActorId
 from outrider.engine.drafting.adaptive.cost_model import CostModel
 from outrider.engine.drafting.adaptive.policy import Policy
+from outrider.engine.drafting.ngram import NgramDrafter
 from tests.support.fake_clock_engine import Priced, PricedBlocks
 
 BRIEF = {"step_s": 1e-3, "wait_s": 0.5}
@@ -49,3 +51,19 @@ def test_it_stops_and_comes_back(monkeypatch, method):
     assert world.rate([1] * 2, 0) > 0.97
     world.rate([1] * 6, 0.9)
     assert world.rate([1] * 2, 0.9) > 0.85 * before > 1.4
+
+
+def test_lookups_stop_where_many_of_them_take_longer_than_they_save(monkeypatch):
+    plain, world = Priced(monkeypatch, "", 512).rate([64] * 128), Priced(monkeypatch, "ngram", 512, **BRIEF)
+    world.lookup_s = 0.05
+    assert world.rate([1] * 3, 0.7) > 1.4
+    assert world.rate([64] * 128, 0.7) > 0.95 * plain
+
+
+def test_a_draft_role_that_is_far_behind_catches_up_without_learning(monkeypatch):
+    world, learnt = Priced(monkeypatch, "ngram", **BRIEF), count_calls(monkeypatch, NgramDrafter, "learn")
+    role = world.roles[ActorId(DRAFT)]
+    monkeypatch.setattr(role, "tick", lambda: False)
+    world.rate([1])
+    type(role).tick(role)
+    assert len(world.plans) > 200 and 0 < len(learnt) < 20

@@ -47,6 +47,7 @@ class Priced:
         self, monkeypatch, method, free_rows=128, wait_s=0.1, misjudged=1.0, device="cuda", step_s=1, **speculation
     ):
         self.eager_factor, self.step_s = 1, step_s
+        self.host_s = self.lookup_s = 0  # the draft role's clock, and what a request's lookup adds to a step's wait
         self.free_rows, self.wait_s, self.share = free_rows, wait_s, PASS_SHARES.get(method, 0)
         self.rng, self.chance, self.now_s, self.ids = random.Random(0), 0.0, 0.0, count()
         self.plans, self.mail, self.drafts, self.left, self.made = [], deque(), {}, {}, {}
@@ -68,11 +69,11 @@ class Priced:
         runner = SimpleNamespace(launch=self.launch_draft_model, allocate=ignore, apply=ignore)
         loaded = SimpleNamespace(runner=runner, footprint=None, times=SimpleNamespace(model=own))
         monkeypatch.setattr(draft_model, "load_model", lambda *_, **__: loaded)
-        monkeypatch.setattr(NgramDrafter, "propose", lambda _, __, most: Proposal(self.guess(most), 5))
+        monkeypatch.setattr(NgramDrafter, "propose", lambda _, __, most: self.look_up(most))
         self.roles = {}
         for actor_id in [ActorId(SCHEDULER), *([ActorId(DRAFT)] if method else [])]:
             role = self.roles[actor_id] = create_role(
-                self.config, RoleContext(actor_id, lambda *x: self.mail.append(x), StatusBoard())
+                self.config, RoleContext(actor_id, lambda *x: self.mail.append(x), StatusBoard(), lambda: self.host_s)
             )
             role.load()
             role.start(Epoch(0, 20_000))
@@ -84,6 +85,10 @@ class Priced:
 
     def guess(self, count):
         return [RIGHT if self.rng.random() < self.chance else WRONG for _ in range(count)]
+
+    def look_up(self, count):
+        self.host_s += self.lookup_s * self.step_s
+        return Proposal(self.guess(count), 5)
 
     def head_drafts(self, entry, count):
         return self.guess(count)
@@ -99,7 +104,9 @@ class Priced:
         drafts = self.drafts.pop(plan.header.step, [[ON_DEVICE] * entry.max_drafts for entry in plan.entries])
         rows = sum(entry.num_tokens for entry in plan.entries) + sum(map(len, drafts))
         rows_s = self.rows_s(rows) if plan.header.use_graph else self.eager_factor * max(1, rows / self.free_rows)
-        self.now_s += (rows_s + self.wait_s * plan.awaits_drafts) * self.rng.uniform(0.95, 1.05)
+        self.now_s += (
+            rows_s + (self.wait_s + self.lookup_s * len(plan.entries)) * plan.awaits_drafts
+        ) * self.rng.uniform(0.95, 1.05)
         sampled_ids, ended = [], []
         for entry, tokens in zip(plan.entries, drafts, strict=True):
             tokens = self.head_drafts(entry, len(tokens)) if ON_DEVICE in tokens else tokens

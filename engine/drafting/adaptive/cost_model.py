@@ -1,5 +1,6 @@
 """The cost model: step times from start-up measurements, corrected by the steps that are served."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ _USUAL_CUT = {"cpu": 0.0, "cuda": 0.05}
 _FORGETTING = 0.002
 _JITTER = 0.1
 _MIN_SCALE = 0.1
+_LOOKUP_DECAY = 0.9
 # A GPU step that is shorter than this cannot hide the host's work, of which the policy would be the larger part.
 _BRIEF_STEP_S = {"cpu": 0.0, "cuda": 3e-3}
 # A wait is the host's time, so it does not shrink with a smaller model's step.
@@ -35,6 +37,7 @@ class StepShape(NamedTuple):
     context: int  # cached tokens, over all requests
     waits: bool  # the step waits for the draft role, so it cannot be launched ahead
     cuts: bool = False  # and that role waits for the head's confidences
+    num_lookups: int = 0  # requests that the role looks up and learns from meanwhile
 
     @classmethod
     def plain(cls, num_requests: int, context: int) -> "StepShape":
@@ -42,7 +45,7 @@ class StepShape(NamedTuple):
 
     def is_like(self, other: "StepShape") -> bool:
         """Equal but for the contexts, which grow with every step."""
-        return self[:3] == other[:3] and (self.waits, self.cuts) == (other.waits, other.cuts)
+        return self[:3] == other[:3] and self[5:] == other[5:]
 
 
 def _by_rows(config: EngineConfig, times: PassTimes, most_rows: int) -> np.ndarray:
@@ -67,12 +70,19 @@ class CostModel:
             _BRIEF_STEP_S[config.device],
             max(self._target_s[1], _MIN_WAIT_UNIT_S[config.device]),
         )
+        self._lookup_s = 0.0  # for one request
         doublings = np.log2([max(1, config.padded_size(rows)) for rows in range(len(self._target_s))])
         knots = np.arange(np.ceil(doublings[-1]) + 1)
         self._knot_weights = np.maximum(0, 1 - np.abs(doublings[:, None] - knots))
         self._prior = np.diag(np.square([*_PRIOR_STDS, *0 * knots]))
         self._prior[_FIRST_KNOT:, _FIRST_KNOT:] = _KNOT_STD**2 * np.exp(-np.abs(knots[:, None] - knots) / 2)
         self._covariance, self._corrections = self._prior.copy(), np.zeros(len(self._prior))
+
+    def note_lookups(self, took_s: float, num_requests: int) -> None:
+        """With many requests on a small model, lookups take longer than the step itself."""
+        # Limited, since one pause of the host says nothing about the next step.
+        each_s = min(took_s / num_requests, 2 * self._lookup_s or math.inf)
+        self._lookup_s = _LOOKUP_DECAY * self._lookup_s + (1 - _LOOKUP_DECAY) * each_s if self._lookup_s else each_s
 
     def is_brief(self, num_requests: int, context: int) -> bool:
         """By the device's own time for a plain step, which start-up measured."""
@@ -101,6 +111,7 @@ class CostModel:
             + self._scale(_PASSES) * self._drafting_s(shape)
             + shape.waits * max(0.0, self._usual_wait + corrections[_WAIT]) * self._wait_unit_s
             + shape.cuts * max(0.0, self._usual_cut + corrections[_CUT]) * self._wait_unit_s
+            + shape.num_lookups * self._lookup_s
         )
 
     def catch_up_s(self, num_tokens: Any) -> Any:
@@ -117,6 +128,7 @@ class CostModel:
         jacobian = np.concatenate([terms, self._target_s[rows] * self._knot_weights[rows]])
         prior_s = measured_s + wait_s * self._usual_wait + cut_s * self._usual_cut
         expected_s = max(_MIN_SCALE * measured_s, prior_s + jacobian @ self._corrections)
+        took_s -= shape.num_lookups * self._lookup_s
         # Clipped, since one pause of the host says nothing about the next step.
         residual_s = np.clip(took_s - expected_s, -expected_s / 2, expected_s / 2)
         cross_covariance = self._covariance @ jacobian

@@ -179,6 +179,10 @@ class Planner:
             depths = np.minimum(limit, share) * (depths > 0)
         return dict(zip(requests, depths.tolist(), strict=True)), request_indices[catches_up].tolist()
 
+    def note_lookups(self, took_s: float, num_requests: int) -> None:
+        if self._costs:
+            self._costs.note_lookups(took_s, num_requests)
+
     def lookup_depth(self) -> int:
         return self._policy.lookup_depth(self.load) if self._policy else self._config.num_speculative_tokens
 
@@ -215,7 +219,7 @@ class Planner:
             self._lookup.note_step(lookups)
 
     def note_time(
-        self, plan: StepPlan, result: StepResult, model_depths: Mapping[int, int], has_caught_up: bool
+        self, plan: StepPlan, result: StepResult, model_depths: Mapping[int, int], has_caught_up: bool, num_lookups: int
     ) -> None:
         """The time between two results covers a step and the drafting for it."""
         header, last_plan, began_s = plan.header, self._last_plan, self._last_end_s
@@ -237,6 +241,7 @@ class Planner:
                 context=self.load.context,
                 waits=plan.awaits_drafts,
                 cuts=self._is_cut,
+                num_lookups=num_lookups * plan.awaits_drafts,
             )
             self._correct_costs(self._costs, shape, result.time_s - began_s)
 

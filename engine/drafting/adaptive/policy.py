@@ -75,6 +75,7 @@ class Policy:
         self._probe_steps_left = self._num_steps = 0
         self._probed: int | None = None  # the request whose catch-up the probing credit paid for
         self._lookup_gains = np.zeros(config.num_speculative_tokens)
+        self._lookup_requests = 1.0  # the load at which those were found
         self._drafts_per_pass = config.head.spec.drafts_per_pass if config.head else 1
         self._cut_sums = np.zeros(4)  # recent tokens and seconds with a cut, and without
         self._idle_until = self._credited_steps = 0
@@ -103,14 +104,22 @@ class Policy:
         return gain < _CLEAR_GAIN and self._num_steps % _SKIP_PERIOD in _SKIP_STEPS
 
     def _step_s(
-        self, load: DecodeLoad, num_drafts: Any = 0, work: DraftWork = _NO_WORK, waits: bool = False, cuts: bool = False
+        self,
+        load: DecodeLoad,
+        num_drafts: Any = 0,
+        work: DraftWork = _NO_WORK,
+        waits: bool = False,
+        cuts: bool = False,
+        looks_up: bool = False,
     ) -> Any:
         rows, (passes, drafting, context) = load.num_requests + num_drafts, work
         if load.busier:
             rows = np.maximum(rows, max(load.busier.decode_rows, load.busier.num_requests))
             passes = np.maximum(passes, load.busier.head_passes)
             drafting = np.maximum(drafting, load.busier.drafting_rows)
-        return self._costs.step_s(StepShape(rows, passes, drafting, context, load.context, waits, cuts))
+        return self._costs.step_s(
+            StepShape(rows, passes, drafting, context, load.context, waits, cuts, looks_up * load.num_requests)
+        )
 
     def _passes(self, depth: Any) -> Any:
         return self._config.head.spec.num_passes(depth) if self._config.head else depth
@@ -237,7 +246,7 @@ class Policy:
         is_padded = self._config.pads_to_planned_rows
         lookup_rows = np.zeros(len(tokens), int) if is_padded else np.arange(len(tokens))
         rows = neural_counts[others].sum() + lookup_rows
-        last = (tokens / self._step_s(load, rows, work, waits=True)).argmax()
+        last = (tokens / self._step_s(load, rows, work, waits=True, looks_up=True)).argmax()
         counts = np.bincount(order[:last] // accept_probs.shape[1], minlength=len(accept_probs))
 
         # Track the gain that each depth limit would have given, for `lookup_depth`.
@@ -250,8 +259,13 @@ class Policy:
         tokens = load.tokens + np.where(is_used, expected, neural_tokens[:, None]).sum(0)
         waits = self._config.draft is not None and work.passes > 0
         without = (load.tokens + neural_tokens.sum()) / self._step_s(load, neural_counts.sum(), work, waits)
-        gains = tokens / self._step_s(load, spent.sum(0), work, waits=True) / without - 1
-        self._lookup_gains += (gains - self._lookup_gains) * (1 - 0.5 ** (1 / _LOOKUP_HALF_LIFE))
+        gains = tokens / self._step_s(load, spent.sum(0), work, waits=True, looks_up=True) / without - 1
+        share = 1 - 0.5 ** (1 / _LOOKUP_HALF_LIFE)
+        # What lookups gained for a few requests says nothing of many.
+        if load.num_requests > 4 * self._lookup_requests:
+            share, self._lookup_requests = 1, load.num_requests
+        self._lookup_gains += (gains - self._lookup_gains) * share
+        self._lookup_requests += (load.num_requests - self._lookup_requests) * share
         return counts * is_used[:, -1]
 
     def lookup_depth(self, load: DecodeLoad) -> int:

@@ -54,16 +54,16 @@ class _LowRankBias(Chain, ABC):
     @abstractmethod
     def _vectors(self, states: Tensor, previous: Tensor) -> Iterator[_Vectors]: ...
 
-    def _biased(self, logits: Tensor, vectors: _Vectors, level: int) -> Tensor:
+    def _biased(self, logits: Tensor, vectors: _Vectors) -> Tensor:
         if self._packed:
             return logits.add_(self._packed(vectors.gathered()))
-        return add_token_bias(logits, self._token_rows, *vectors, level % 2 == 1)
+        return add_token_bias(logits, self._token_rows, *vectors)
 
     def rescore(self, chunks: Iterable[Tensor], states: Tensor, previous: Tensor) -> Iterator[Tensor]:
         vectors = self._vectors(states, previous)
         for chunk in chunks:
             if not self._top_k:
-                yield from (self._biased(logits, next(vectors), level) for level, logits in enumerate(chunk))
+                yield from (self._biased(logits, next(vectors)) for logits in chunk)
                 continue
             scores, candidates = chunk.topk(self._top_k, sorted=False)
             for logits, own, tokens in zip(chunk.fill_(-math.inf), scores, candidates, strict=True):

@@ -37,7 +37,7 @@ from ..role import Epoch, MemoryFootprint, Role, RoleContext
 from ..startup.rdma import check_rdma
 from ..supervision.board import AWAITED, Awaited
 from ..supervision.faults import FaultInjector
-from ..training.tap import Tap, TappedStep
+from ..training.feed.tap import Tap, TappedStep
 from ..training.versions import HeadVersions
 from ..transfer.worker import TransferWorker
 from ..verification.mask_memory import MaskMemory

@@ -13,7 +13,7 @@ from ..config.parallel import TARGET, ActorId
 from ..execution.model_runner import explaining_oom
 from ..execution.target import TargetRank
 from ..metrics import relabel
-from .learner import Diverged
+from .learning.learner import Diverged
 from .status import TrainingRecord
 from .trainer import Trainer
 from .versions import NO_HEAD, Resumed

@@ -18,18 +18,18 @@ from ..config.training import BATCH_SHAPES
 from ..execution.memory import free_and_total_bytes, memory_name
 from ..role import MemoryFootprint
 from .arrays import to_arrays, to_tensor
-from .buffer import RowBuffer
+from .feed.buffer import RowBuffer
+from .feed.reader import RingReader
+from .feed.ring import Ring
 from .first_head import read_first_head
 from .folder import HeadFolder
-from .judge import Judge
-from .learner import Learner
+from .learning.judge import Judge
+from .learning.learner import Learner
+from .learning.teacher import FROZEN, Teacher
 from .pacer import Pacer
-from .reader import RingReader
-from .ring import Ring
 from .saver import Saver
 from .sizes import buffer_rows, state_widths, trainer_bytes, training_dtype
 from .status import TrainerStatus
-from .teacher import FROZEN, Teacher
 from .versions import NO_HEAD, PromotedHead, Resumed
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import pytest
 
 from outrider.engine import SamplingParams
 from outrider.engine.config import training
-from outrider.engine.training import reader
+from outrider.engine.training.feed import reader
 from tests.support.engines import make_llm, random_prompt, read_metrics
 
 SMALL = training.BatchShape(num_windows=2, window_rows=96, num_anchors=48, num_tokens=64, max_steps_unjudged=20)

@@ -7,15 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from outrider.actors.placement import resource_bundles
 from outrider.deploy.api.server.keys import Keys
 from outrider.engine import StartupError
 from outrider.engine.config.options import parse_options
+from outrider.engine.config.validation.problems import Problems
+from outrider.engine.startup.memory_estimate import Hardware, MemoryEstimate
+from outrider.engine.startup.outline import outline
 from outrider.engine.startup.resolve import resolve
 from outrider.engine.training import folder as folder_module
 from outrider.engine.training.folder import HeadFolder
 from outrider.engine.training.pacer import Pacer
 from tests.support.engines import RATIO_RULE
 from tests.support.heads import save_random_eagle3
+from tests.support.servers import ROOT
 from tests.support.training import training_keys
 
 TENSORS = {"fc.weight": torch.ones(9)}
@@ -98,6 +103,16 @@ def test_it_needs_no_other_key_and_a_dry_run_writes_nothing(tiny, tmp_path):
     config = resolve(parse_options({"model": tiny, "speculative_config": keys}))
     assert (config.draft_method, config.num_speculative_tokens, config.lookup_method) == ("dspark", 6, "suffix")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_dedicated", [False, True])
+def test_a_trainer_takes_a_gpu_or_some_of_the_first_ranks_memory(tmp_path, is_dedicated):
+    shape, hardware = ROOT / "benchmarks/shapes/llama-3.1-8b", Hardware.hopper(80 * 2**30)
+    keys = training_keys(tmp_path, training={"dedicated_gpu": is_dedicated, "buffer_gib": 1})
+    options = parse_options({"model": str(shape), "speculative_config": keys, "data_parallel_size": 2})
+    assert [each["GPU"] for each in resource_bundles(options, True)] == [1 + is_dedicated, 1]
+    _, *trainers = MemoryEstimate(outline(options, shape, hardware, Problems()), hardware).footprints()
+    assert [8 < each.fixed_bytes / 2**30 < 20 for each in trainers] == [True] * (not is_dedicated)
 
 
 def test_only_the_named_keys_are_learnt_from_even_within_a_tenant():

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from outrider.engine.config.parallel import TARGET, ActorId
 from outrider.engine.training import folder as folder_module
-from outrider.engine.training.learner import Learner
-from outrider.engine.training.reader import RingReader
+from outrider.engine.training.feed.reader import RingReader
+from outrider.engine.training.learning.learner import Learner
 from outrider.models.heads.trainable.head import Windows
 from tests.support.engines import generate_counted, make_llm, read_metrics, tokens_of
 from tests.support.head_references import import_reference

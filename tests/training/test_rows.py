@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from outrider.engine import SamplingParams
 from outrider.engine.config.parallel import TARGET, ActorId
-from outrider.engine.training import tap
-from outrider.engine.training.buffer import RowBuffer
-from outrider.engine.training.reader import RingReader
-from outrider.engine.training.ring import ROWS_BEGUN, ROWS_ENDED, Ring
+from outrider.engine.training.feed import tap
+from outrider.engine.training.feed.buffer import RowBuffer
+from outrider.engine.training.feed.reader import RingReader
+from outrider.engine.training.feed.ring import ROWS_BEGUN, ROWS_ENDED, Ring
 from outrider.models.heads.trainable.head import Windows
 from tests.model.test_heads import deep  # noqa: F401
 from tests.support.block_heads import save_speculators

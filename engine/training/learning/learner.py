@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...models.heads.loading import head_shapes
-from ...models.heads.trainable.head import Tensors, TrainableHead, Windows, at
-from ..config.training import BatchShape
+from ....models.heads.loading import head_shapes
+from ....models.heads.trainable.head import Tensors, TrainableHead, Windows, at
+from ...config.training import BatchShape
 from .teacher import FROZEN, MARKOV_OUTPUTS, Teacher
 
 _MARKOV_INPUTS, _FC = "markov_head.markov_w1.weight", "fc.weight"

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...models.decoder import open_weights
-from ...models.heads.spec import BlockHeadSpec, HeadSpec
-from ...models.heads.trainable.head import Drafted, Tensors
-from ...models.parallel.state import ParallelState
-from ...models.weights.sources import holds
-from ..config.engine_config import ModelSource
+from ....models.decoder import open_weights
+from ....models.heads.spec import BlockHeadSpec, HeadSpec
+from ....models.heads.trainable.head import Drafted, Tensors
+from ....models.parallel.state import ParallelState
+from ....models.weights.sources import holds
+from ...config.engine_config import ModelSource
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 MARKOV_OUTPUTS = "markov_head.markov_w2.weight"

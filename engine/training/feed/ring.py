@@ -10,8 +10,8 @@ import weakref
 import numpy as np
 import torch
 
-from ...models.heads.trainable.settings import WINDOW
-from ..config.engine_config import EngineConfig
+from ....models.heads.trainable.settings import WINDOW
+from ...config.engine_config import EngineConfig
 
 # Counts since the rank's start: rows that it has begun to write, rows that are complete, and the same for steps.
 ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED = range(4)

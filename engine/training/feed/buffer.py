@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ...kernels.host_memory import pin_in_place
-from ...models.heads.trainable.head import Windows
-from ..config.training import BatchShape
+from ....kernels.host_memory import pin_in_place
+from ....models.heads.trainable.head import Windows
+from ...config.training import BatchShape
 from .ring import IN_PROMPT
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.host_memory import pin_in_place
-from ...models.heads.trainable.settings import WINDOW
-from ..config.engine_config import EngineConfig
-from ..execution.batch.inputs import RequestInput
-from ..messages import DECODING, NewRequest, StepPlan
+from ....kernels.host_memory import pin_in_place
+from ....models.heads.trainable.settings import WINDOW
+from ...config.engine_config import EngineConfig
+from ...execution.batch.inputs import RequestInput
+from ...messages import DECODING, NewRequest, StepPlan
 from .ring import IN_PROMPT, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
 
 

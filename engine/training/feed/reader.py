@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...models.heads.trainable.head import Windows
+from ....models.heads.trainable.head import Windows
 from .ring import NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
 
 # A request that has had no row for this many steps has ended. Under DP+EP its group may sit some out.

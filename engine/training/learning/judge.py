@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...models.heads.trainable.head import Drafted, Tensors, TrainableHead, Windows, at
+from ....models.heads.trainable.head import Drafted, Tensors, TrainableHead, Windows, at
 from .learner import usable_anchors
 from .teacher import Teacher
 

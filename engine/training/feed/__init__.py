@@ -1,0 +1,1 @@
+"""How the ranks' hidden states reach the trainer's buffer."""

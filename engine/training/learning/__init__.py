@@ -1,0 +1,1 @@
+"""The loss, the optimisers and the measure of acceptance."""

@@ -48,6 +48,9 @@ EXAMPLES = {
   outrider bench Qwen/Qwen3-8B prompts.jsonl --urls http://127.0.0.1:8000 http://127.0.0.1:8001""",
     "capture": """
   outrider capture Qwen/Qwen3-8B prompts.jsonl --output-directory states""",
+    "train": """
+  outrider train Qwen/Qwen3-8B prompts.jsonl --output-directory heads --minutes 30
+  outrider train Qwen/Qwen3-8B prompts.jsonl --output-directory heads --spec-method eagle3 --spec-tokens 3""",
     "soak": """
   outrider soak http://127.0.0.1:8000""",
 }

@@ -49,7 +49,7 @@ def with_negations_applied(given: dict[str, Any], switches: Collection[str]) -> 
 
 def normalize_vllm_options(given: dict[str, Any]) -> dict[str, Any]:
     kept = dict(given)
-    _move_keys(kept)
+    move_key_flags(kept)
     if "device_memory_utilization" in kept:
         _rename(kept, "gpu_memory_utilization", kept.pop("device_memory_utilization"), "device_memory_utilization")
     for name in _COUNTS:
@@ -82,7 +82,7 @@ def _rename(given: dict[str, Any], name: str, value: Any, source: str) -> None:
     given[name] = value
 
 
-def _move_keys(given: dict[str, Any]) -> None:
+def move_key_flags(given: dict[str, Any]) -> None:
     has_drafter = given.get("speculative_config") is not None
     for flag, (name, key) in _KEY_FLAGS.items():
         if (value := given.pop(flag, None)) is None or (keys := _object(given, name)) is None:

@@ -51,7 +51,10 @@ class HeadFolder:
         return StartupError(f"option speculative_config.online_training.output_directory: {str(self.path)!r} {problem}")
 
     def _heads(self) -> list[SavedHead]:
-        names = map(_HEAD.fullmatch, os.listdir(self.path) if self.path.exists() else ())
+        try:
+            names = map(_HEAD.fullmatch, os.listdir(self.path))
+        except FileNotFoundError:
+            return []
         return sorted(SavedHead(int(each[1]), self.path / each[0]) for each in names if each)
 
     def newest(self) -> SavedHead | None:

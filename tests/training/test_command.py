@@ -8,7 +8,7 @@ import pytest
 
 from outrider.deploy.cli.flags import parse_flags
 from outrider.deploy.cli.train import run as run_module
-from outrider.deploy.cli.train.command import run_train
+from outrider.deploy.cli.train.command import _parse, run_train
 from outrider.engine import StartupError
 from tests.support.checkpoints import tokenizer
 from tests.support.engines import random_prompt
@@ -69,6 +69,15 @@ def test_too_few_prompts_fail_and_say_so(train, capsys):
     assert "no head has beaten plain decoding" in capsys.readouterr().err
 
 
-def test_it_needs_a_folder(train):
-    with pytest.raises(StartupError, match="output_directory: give it once"):
-        train(PROMPTS, "")
+@pytest.mark.parametrize(
+    ("flags", "message"), [("", "give it once"), ("--output-directory {}/in.jsonl/x", "Not a dir")]
+)
+def test_it_needs_a_folder(train, tmp_path, flags, message):
+    with pytest.raises(StartupError, match=f"output_directory: .*{message}"):
+        train(PROMPTS, flags.format(tmp_path))
+
+
+def test_it_takes_vllms_flags_for_the_drafter():
+    flags = "train m p.jsonl --output-directory heads --spec-method eagle3 --spec-tokens 3"
+    speculation = _parse(parse_flags(flags.split()))[1].speculative_config
+    assert (speculation.method, speculation.depth, speculation.online_training.time_share) == ("eagle3", 3, 0.5)

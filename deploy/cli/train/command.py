@@ -7,6 +7,7 @@ from typing import Any
 
 from ....engine.config.engine_config import DEFAULT_NUM_SEQS
 from ....engine.config.options import Options, parse_json, parse_options
+from ....engine.config.vllm_options import move_key_flags
 from ....models.errors import StartupError
 from ..capture.settings import CaptureSettings
 from ..exit_codes import DONE, FOUND_FAULT, INTERRUPTED
@@ -20,9 +21,11 @@ _TIME_SHARE = 0.5
 def _parse(given: dict[str, Any]) -> tuple[TrainSettings, Options]:
     settings = TrainSettings.parse({name: given.pop(name) for name in TrainSettings.model_fields if name in given})
     try:
+        # Flags such as --spec-method cannot be combined with the speculative_config that is made here.
+        move_key_flags(given)
         speculation = parse_json(given.get("speculative_config") or {})
     except ValueError as error:
-        raise StartupError(f"option speculative_config: {error}") from None
+        raise StartupError(f"option {getattr(error, 'field', 'speculative_config')}: {error}") from None
     if isinstance(speculation, dict) and isinstance(training := speculation.get("online_training") or {}, dict):
         if ("output_directory" in training) == (settings.output_directory is not None):
             raise StartupError(

@@ -72,7 +72,7 @@ SWAP_FAULTS = {"death in a swap": "died", "death in staging": "died"}
 
 
 @cache
-def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers, trains):
+def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers, trains=False):
     """Roles outlive epochs, and so they can outlive seeds."""
     names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel")
     given = {

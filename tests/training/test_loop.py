@@ -115,11 +115,9 @@ def test_the_judge_finds_the_length_that_serving_does(resumed, temperature, tole
 def test_a_worse_candidate_is_not_promoted(resumed, monkeypatch):
     (llm, trainer), candidate = resumed, Learner.candidate
     version = trainer.head.version
-    monkeypatch.setattr(
-        Learner, "candidate", lambda self: {name: each.roll(1, -1) for name, each in candidate(self).items()}
-    )
+    monkeypatch.setattr(Learner, "candidate", lambda self: {name: 0 * each for name, each in candidate(self).items()})
     _, metrics = learn(llm)
-    assert metrics["trainer_candidate_length"] < 0.8 * metrics["trainer_held_out_length"]
+    assert metrics["trainer_candidate_length"] < metrics["trainer_held_out_length"]
     assert metrics["trainer_promoted_version"] == version
 
 

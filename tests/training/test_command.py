@@ -10,8 +10,11 @@ from outrider.deploy.cli.flags import parse_flags
 from outrider.deploy.cli.train import run as run_module
 from outrider.deploy.cli.train.command import _parse, run_train
 from outrider.engine import StartupError
+from outrider.engine.training import trainer as trainer_module
+from outrider.engine.training.pacer import Pacer
 from tests.support.checkpoints import tokenizer
 from tests.support.engines import random_prompt
+from tests.support.training import SMALL
 
 pytestmark = pytest.mark.usefixtures("small_batches")
 PROMPTS = [f"secret {tokenizer().decode(random_prompt(6, seed))}" for seed in range(80)]
@@ -62,6 +65,17 @@ def test_an_interrupted_run_goes_on_and_a_finished_one_takes_only_new_prompts(tr
     assert train(PROMPTS) == 0
     assert "16 prompts were answered" in capsys.readouterr().out
     assert not [path for path in (tmp_path / "heads").rglob("*.*") if b"secret" in path.read_bytes()]
+
+
+def test_answers_wait_for_a_trainer_that_is_behind(train, tmp_path, monkeypatch):
+    """The buffer holds a quarter of the answers, and the trainer works only while the engine is idle."""
+    monkeypatch.setattr(Pacer, "may_work", lambda self, now_s, is_idle: is_idle)
+    for module in (run_module, trainer_module):
+        monkeypatch.setattr(module, "buffer_rows", lambda config: 900)
+    assert train(PROMPTS, f"--output-directory {tmp_path}/heads --temperature 0") == 0
+    # One answer in eight is held out, and each token of the others is an anchor four times.
+    expected = len(PROMPTS) * 7 / 8 * 40 * 4 / (SMALL.num_windows * SMALL.num_anchors)
+    assert history_in(tmp_path)["points"][-1]["steps"] > 0.7 * expected
 
 
 def test_too_few_prompts_fail_and_say_so(train, capsys):

@@ -13,8 +13,10 @@ from ....engine.config.engine_config import EngineConfig
 from ....engine.offline.engines import start_engine
 from ....engine.requests.errors import GenerationError, RequestError
 from ....engine.training.folder import LATEST
+from ....engine.training.sizes import buffer_rows
 from ..bench.server import sum_metrics
 from ..capture.jobs import Job, Requester
+from .backlog import Backlog
 from .history import PLOT_FILE, Point, read_history, save_history
 
 _PREFIX = "outrider:trainer_"
@@ -40,7 +42,8 @@ class TrainRun:
         # By their digests, which mixes a file that is sorted by topic.
         self._waiting = sorted((job for job in jobs if job.key not in learnt), key=lambda job: job.key)
         self._requester = requester
-        self._max_open = min(_MAX_OPEN[config.device], config.max_requests) * config.layout.dp_size
+        max_open = min(_MAX_OPEN[config.device], config.max_requests) * config.layout.dp_size
+        self._backlog = Backlog(max_open, buffer_rows(config))
         self._open: dict[str, Job] = {}
         self._answered: list[str] = []
         self._figures: defaultdict[str, float] = defaultdict(float)
@@ -82,7 +85,7 @@ class TrainRun:
 
     def _work(self, progress: tqdm, until_s: float) -> None:
         while time.monotonic() < until_s:
-            while self._waiting and len(self._open) < self._max_open:
+            while self._waiting and self._backlog.has_room:
                 job = self._waiting.pop()
                 try:
                     request = replace(self._requester.request(job), capture=None)
@@ -90,8 +93,11 @@ class TrainRun:
                     self._skip(progress, job, str(error))
                     continue
                 self._open[request.request_id] = job
+                self._backlog.note_request(request)
                 self._engine.submit(request)
             for output in self._engine.advance():
+                if output.finish_reason:
+                    self._backlog.note_end(output)
                 if output.finish_reason == "error":
                     self._skip(progress, self._open.pop(output.request_id), str(output.stop_reason))
                 elif output.finish_reason:
@@ -112,6 +118,7 @@ class TrainRun:
             if name.startswith(_PREFIX)
         }
         self._figures = now = defaultdict(float, own)
+        self._backlog.share_due = now["steps_due"] / max(1.0, now["steps"] + now["steps_due"])
         steps, version = self._earlier.steps + int(now["steps"]), int(now["promoted_version"])
         shown = f"step {steps}, {now['steps_due']:.0f} due, loss {now['loss']:.2f}, head {version}"
         progress.set_postfix_str(shown + (f", length {now['held_out_length']:.2f}" if now["held_out_length"] else ""))
@@ -125,8 +132,7 @@ class TrainRun:
             seconds = self._earlier.seconds + time.monotonic() - self._began_s
             self._history.points.append(Point(round(seconds, 1), steps, version, now["held_out_length"], now["loss"]))
             # An answer that is still in the buffer is lost with it, so only the share that is trained on counts.
-            share = now["steps"] / max(1.0, now["steps"] + now["steps_due"])
-            num_learnt = round(share * len(self._answered)) if version else 0
+            num_learnt = round((1 - self._backlog.share_due) * len(self._answered)) if version else 0
             self._history.learnt = self._learnt_earlier + self._answered[:num_learnt]
             self._save()
 

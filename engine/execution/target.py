@@ -329,7 +329,9 @@ class TargetRank(Role):
             self._report()
         if self.config.head:
             self._enter(plan, Phase.FOLLOW)
-            self._runner.extend(forward_pass)
+            # Before the first trained head there is no KV worth writing, since a swap clears it.
+            if header.head_version or not self.config.training:
+                self._runner.extend(forward_pass)
             passes = self._runner.draft_passes(forward_pass.inputs, header.head_passes, header.drafting_rows)
             for number, run_pass in enumerate(passes, 1):
                 if not self.faults.skips(header.step, number, partial(self._prompts, plan)):

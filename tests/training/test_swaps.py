@@ -51,6 +51,16 @@ def test_all_ranks_change_at_one_step_and_then_accept_what_one_rank_does(trained
         )
 
 
+@pytest.mark.parametrize("method", ["dspark", "eagle3"])
+def test_a_rank_does_no_work_for_a_head_until_there_is_one(trained, tmp_path, method):
+    llm = training_llm(trained[0], tmp_path, method)
+    llm._engine._training.tick = lambda: None
+    proposer, calls = llm._engine.roles[ActorId(TARGET)]._runner.proposer, []
+    proposer.extend = proposer._passes = lambda *args: calls.append(args)
+    assert tokens_of(llm.generate(*traffic(2))) == tokens_of(make_llm(trained[0]).generate(*traffic(2)))
+    assert not calls
+
+
 def test_a_head_that_is_overwritten_drafts_as_a_loaded_one(trained, head, tmp_path, monkeypatch):
     monkeypatch.setattr(layer, "can_pack", lambda _: False)
     monkeypatch.setattr(layer.Bf16Gemm, "if_exact", lambda _: None)

@@ -1,4 +1,4 @@
-"""Holds prompts back while the trainer is behind. Its buffer would otherwise overwrite answers that it has not learnt."""
+"""Holds prompts back while the trainer is behind, or its buffer would overwrite answers that it has not learnt."""
 
 from ....engine.messages import Output, Request
 from ....models.heads.trainable.settings import WINDOW

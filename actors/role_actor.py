@@ -20,7 +20,8 @@ from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options
 from ..engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, TRANSFER, VERIFIER, ActorId
 from ..engine.logs import configure_logs
-from ..engine.messages import KVSource, Message
+from ..engine.messages import Message
+from ..engine.requests.types import KVSource
 from ..engine.role import DEVICE_POLL_S, Epoch, MemoryFootprint, RoleContext
 from ..engine.scheduling.backlog import Backlog
 from ..engine.startup.assembly import create_role

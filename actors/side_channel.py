@@ -9,7 +9,8 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
-from ..engine.messages import KVSource, Message
+from ..engine.messages import Message
+from ..engine.requests.types import KVSource
 from ..engine.transfer.messages import PeerGone, PeerMessage
 from ..engine.transfer.protocol import LeaseReply, LeaseRequest
 from ..models.errors import StartupError

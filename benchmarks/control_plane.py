@@ -19,18 +19,8 @@ from outrider.actors.channel import Inbox, Outbox
 from outrider.engine.config.engine_config import EngineConfig
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, VERIFIER, ActorId
-from outrider.engine.messages import (
-    BatchReady,
-    BatchSizes,
-    Message,
-    Request,
-    Sampling,
-    StepPlan,
-    StepResult,
-    StepStart,
-    StopRules,
-    Submit,
-)
+from outrider.engine.messages import BatchReady, BatchSizes, Message, StepPlan, StepResult, StepStart, Submit
+from outrider.engine.requests.types import Request, Sampling, StopRules
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.startup.assembly import create_role
 from outrider.engine.supervision.board import Activity, StatusBoard

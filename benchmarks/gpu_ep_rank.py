@@ -22,7 +22,8 @@ from outrider.engine.config.parallel import TARGET, ActorId
 from outrider.engine.execution.batch.inputs import RequestInput
 from outrider.engine.execution.loader import LoadedModel, load_model
 from outrider.engine.execution.model_runner import ModelRunner
-from outrider.engine.messages import NewRequest, PlanEntry, Sampling
+from outrider.engine.messages import NewRequest, PlanEntry
+from outrider.engine.requests.types import Sampling
 from outrider.engine.startup.memory_estimate import Hardware, MemoryEstimate
 from outrider.engine.startup.resolve import resolve
 from outrider.engine.supervision.board import Activity, StatusBoard

@@ -18,7 +18,8 @@ from outrider.engine.execution.batch.request_state import RequestState
 from outrider.engine.execution.cuda_graphs import GraphSet
 from outrider.engine.execution.sampling.logprobs import LogprobsProcessor
 from outrider.engine.execution.sampling.sampler import Sampler
-from outrider.engine.messages import LogitsProcessing, LogprobsRequest, NewRequest, Sampling
+from outrider.engine.messages import NewRequest
+from outrider.engine.requests.types import LogitsProcessing, LogprobsRequest, Sampling
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
 
 VOCAB_SIZE, RUN_ROWS, HISTORY_TOKENS, MAX_POSITIONS = 129_280, 8, 512, 4096

@@ -16,7 +16,6 @@ from ..models.errors import StartupError
 from .config.options import Options, parse_options
 from .config.speculation import UNUSED_HEAD
 from .config.validation.schema import Schema, explain
-from .messages import Output, Request
 from .offline.engines import start_engine
 from .offline.inputs import (
     Conversation,
@@ -39,6 +38,7 @@ from .requests.errors import GenerationError, RequestError
 from .requests.factory import RequestFactory
 from .requests.merging import merge_outputs
 from .requests.params import DEFAULT_COMPLETION_TOKENS
+from .requests.types import Output, Request
 from .startup.resolve import resolve
 from .text.prompts import PromptEncoder
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from .config.engine_config import EngineConfig
 from .config.parallel import SCHEDULER, TARGET, ActorId
-from .messages import Abort, Message, Output, Outputs, Request, Submit, UseHead
+from .messages import Abort, Message, Outputs, Submit, UseHead
 from .metrics import render
+from .requests.types import Output, Request
 from .role import DEVICE_POLL_S, Epoch, RoleContext
 from .startup.assembly import create_role
 from .startup.kv_cache_size import size_kv_cache

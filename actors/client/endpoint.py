@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...engine.messages import KVSource
+from ...engine.requests.types import KVSource
 from ...engine.supervision.crashes import BisectionState
 from ..channel import Address
 

@@ -8,19 +8,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from ...engine.messages import (
-    Abort,
-    Heartbeat,
-    HeartbeatReply,
-    KVSource,
-    Message,
-    Origin,
-    Output,
-    Outputs,
-    Request,
-    Submit,
-)
+from ...engine.messages import Abort, Heartbeat, HeartbeatReply, Message, Outputs, Submit
 from ...engine.requests.routing import Prefix, Router
+from ...engine.requests.types import KVSource, Origin, Output, Request
 from ...engine.supervision.crashes import OUTPUTS_TO_CLEAR
 from ...engine.transfer.messages import Leased
 from ...engine.verification.clients import HEARTBEAT_PERIOD_S

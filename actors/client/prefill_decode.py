@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from ...engine.messages import Output, Request, Sampling
+from ...engine.requests.types import Output, Request, Sampling
 from .endpoint import EngineDown
 from .engine_client import EngineClient, OutputBatch
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ...engine.messages import KVSource, Output, Request
 from ...engine.requests.merging import OutputMerger
 from ...engine.requests.routing import Placement, Router
+from ...engine.requests.types import KVSource, Output, Request
 from .endpoint import Endpoint
 
 

@@ -24,7 +24,7 @@ from ...engine.config.options import AUTO_LEN, Options
 from ...engine.config.parallel import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, ActorId
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.logs import gib
-from ...engine.messages import KVSource
+from ...engine.requests.types import KVSource
 from ...engine.role import Epoch, MemoryFootprint
 from ...engine.startup.kv_cache_size import size_kv_cache
 from ...engine.supervision.faults import Fault

@@ -17,9 +17,9 @@ from ...actors.client.endpoint import EngineDown
 from ...actors.client.engine_client import EngineClient, OutputBatch
 from ...actors.client.prefill_decode import PrefillDecodeProxy
 from ...engine.config.engine_config import EngineConfig
-from ...engine.messages import Request
 from ...engine.requests.errors import GenerationError, RequestError
 from ...engine.requests.grammars import GrammarChecker
+from ...engine.requests.types import Request
 from .errors import STATUS, NotFound
 from .grammar_pool import GrammarPool
 from .openai.protocol import GenerationBody

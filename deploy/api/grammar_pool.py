@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ...actors.client.endpoint import EngineDown
-from ...engine.messages import Grammar, Request
 from ...engine.requests.grammars import GrammarChecker, Verdict, is_harmless
+from ...engine.requests.types import Grammar, Request
 from .server.tenants import Tenant
 
 # A compile can take a core and 1 GiB.

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from ...engine.config.engine_config import EngineConfig
-from ...engine.messages import Request
 from ...engine.requests.errors import ContextOverflow, RequestError
 from ...engine.requests.factory import RequestFactory
 from ...engine.requests.params import DEFAULT_COMPLETION_TOKENS
+from ...engine.requests.types import Request
 from ...engine.text.control_marks import PromptText
 from ...engine.text.prompt_thinking import ThinkingHint
 from ...engine.text.prompts import PromptEncoder

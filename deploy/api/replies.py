@@ -8,8 +8,8 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from ...engine.config.engine_config import EngineConfig
-from ...engine.messages import DraftCounts, Output, Request
 from ...engine.requests.errors import GenerationError
+from ...engine.requests.types import DraftCounts, Output, Request
 from ...engine.text.reasoning import ThinkingCounter
 from ...engine.text.vocabulary import Vocabulary
 from .openai.logprob_formats import Json

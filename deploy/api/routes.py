@@ -14,7 +14,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...engine.messages import Request
+from ...engine.requests.types import Request
 from .generation import Generation
 from .messages.body import CountTokensBody, MessagesBody
 from .messages.routes import MessagesApi

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...engine.config.engine_config import EngineConfig
 from ...engine.logs import log_event
-from ...engine.messages import DraftCounts, Origin, Output, Request
+from ...engine.requests.types import DraftCounts, Origin, Output, Request
 from .metrics import count_choices
 
 logger = logging.getLogger("ray.serve")

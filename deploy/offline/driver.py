@@ -18,9 +18,9 @@ from ...actors.client.engine_client import EngineClient
 from ...actors.supervision.watchdog import CALL_TIMEOUT_S, within
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.logs import configure_logs
-from ...engine.messages import Output, Request
 from ...engine.offline.calls import SIGN_OF_LIFE, Call, Launch, Reply
 from ...engine.requests.merging import merge_outputs
+from ...engine.requests.types import Output, Request
 from ...models.errors import StartupError, first_line
 from ..runtime.ray_watch import RayWatch, silence_limit_s
 from .cluster import book_bundles, place_owner

@@ -1,6 +1,7 @@
 """The messages between a scheduler and its TP rank 0 about captured records."""
 
-from ..messages import Capture, Message
+from ..messages import Message
+from ..requests.types import Capture
 
 SAVED, UNFINISHED, GAP, STOPPED = OUTCOMES = ("saved", "unfinished", "gap", "stopped")
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from ..messages import Capture
+from ..requests.types import Capture
 
 _RECORD_FILE = "record.json"
 # Gathering a decoding request's rows saves most system calls.

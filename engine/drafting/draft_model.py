@@ -15,7 +15,8 @@ from ..config.engine_config import DRAFT_QUERY_LEN, EngineConfig
 from ..execution.batch.inputs import RequestInput
 from ..execution.loader import load_model
 from ..execution.sampling.pending import PendingPass
-from ..messages import PlanEntry, Sampling, StepPlan
+from ..messages import PlanEntry, StepPlan
+from ..requests.types import Sampling
 from .lookup import DraftRequest
 
 # The device updates the penalties' counts only when it samples, and can hold few uncounted tokens.

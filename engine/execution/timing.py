@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from ..config.engine_config import EngineConfig, ModelSource
-from ..messages import NewRequest, PassTimes, PlanEntry, Sampling
+from ..messages import NewRequest, PassTimes, PlanEntry
+from ..requests.types import Sampling
 from .batch.inputs import RequestInput
 from .model_runner import ModelRunner
 

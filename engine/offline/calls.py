@@ -10,7 +10,7 @@ import psutil
 from msgspec import Struct
 
 from ..config.options import Options
-from ..messages import Output, Request
+from ..requests.types import Output, Request
 
 CallName = Literal["start", "advance", "flush", "metrics"]
 

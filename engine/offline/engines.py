@@ -4,7 +4,7 @@ from typing import Protocol
 
 from ..config.engine_config import EngineConfig
 from ..local import LocalEngine
-from ..messages import Output, Request
+from ..requests.types import Output, Request
 from .remote import RemoteEngine
 
 

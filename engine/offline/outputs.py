@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..messages import Output, Request
+from ..requests.types import Output, Request
 from ..text.logprobs import Logprob, tabulate, tabulate_prompt
 from ..text.vocabulary import Vocabulary
 

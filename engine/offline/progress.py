@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from ..messages import Output, Request
+from ..requests.types import Output, Request
 
 UseTqdm = bool | Callable[..., Any]
 

@@ -26,8 +26,8 @@ from ..config.capture import OfflineCaptureOptions
 from ..config.engine_config import EngineConfig
 from ..config.options import Options
 from ..config.timeouts import ready_timeout_s
-from ..messages import Output, Request
 from ..requests.errors import GenerationError
+from ..requests.types import Output, Request
 from .calls import STOP_TIMEOUT_S, Call, CallName, Launch, Reply, end_session
 
 logger = logging.getLogger(__name__)

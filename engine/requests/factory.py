@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from ...kernels.sampling.limits import MAX_BAD_WORD_TOKENS
 from ..config.engine_config import EngineConfig
-from ..messages import Capture, Grammar, LogitsProcessing, LogprobsRequest, Request, Sampling, StopRules
 from ..text.harmony.grammar import has_headers
 from ..text.prompt_thinking import PromptThinking, ThinkingHint
 from ..text.vocabulary import Vocabulary
 from .errors import ContextOverflow, RequestError
 from .grammars import GrammarChecker, grammar_source
 from .params import SamplingParams
+from .types import Capture, Grammar, LogitsProcessing, LogprobsRequest, Request, Sampling, StopRules
 
 _MIN_TEMPERATURE = 0.01
 # A reply gives its seed, and JavaScript would round a longer one.

@@ -12,11 +12,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from msgspec.structs import replace
 
 from ..config.engine_config import EngineConfig
-from ..messages import Grammar
 from ..text.harmony.grammar import has_headers, in_final_channel, without_header_tokens
 from .errors import RequestError
 from .params import MAX_GRAMMAR_CHARACTERS, StructuredOutputs
 from .schemas.rewrite import rewrite_schema
+from .types import Grammar
 
 # Terse errors, which leave out the grammar and the parser's state.
 LIMITS = LLParserLimits(verbose_errors=False)

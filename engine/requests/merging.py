@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ..messages import Output
+from .types import Output
 
 
 class OutputMerger:

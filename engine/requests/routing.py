@@ -6,7 +6,7 @@ from itertools import accumulate, count
 from operator import xor
 from typing import NamedTuple
 
-from ..messages import Request
+from .types import Request
 
 # Load is counted in prompt tokens to compute. A running request weighs this many.
 _REQUEST_TOKENS = 256

@@ -23,12 +23,12 @@ from ..messages import (
     NewRequest,
     PlanEntry,
     Reject,
-    Request,
     StepStart,
     Submit,
     UseHead,
 )
 from ..metrics import SchedulerMetrics
+from ..requests.types import Request
 from ..role import Epoch, Role, RoleContext
 from ..supervision.crashes import OUTPUTS_TO_CLEAR
 from ..transfer.messages import BlocksSettled, FetchEnded, LeaseEnded

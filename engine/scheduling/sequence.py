@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from hashlib import sha256
 
-from ..messages import Request
+from ..requests.types import Request
 from .kv_cache.allocation import Allocation
 
 # Computing fewer again costs less than waiting for a step or two.

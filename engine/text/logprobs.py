@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..messages import PositionLogprobs
+from ..requests.types import PositionLogprobs
 from .vocabulary import Vocabulary
 
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from ...kernels.sampling.thinking import NOT_THINKING
 from ..config.options import Options
-from ..messages import Request
+from ..requests.types import Request
 from .detokenizer import start_of_partial
 from .harmony.tokens import THINKING_MARKERS, find_harmony
 from .reasoning import marker_texts, spellings

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from ...kernels.sampling.thinking import MAX_MARKER_TOKENS, NOT_THINKING, Markers, count_thinking
 from ...models.errors import StartupError
 from ..config.options import Options, ReasoningOptions
-from ..messages import Request
+from ..requests.types import Request
 from .detokenizer import start_of_partial
 from .harmony.tokens import HARMONY_REASONING_PARSER
 

@@ -1,7 +1,8 @@
 """The messages that a DP group's roles send each other about KV transfers."""
 
 from ..config.parallel import ActorId
-from ..messages import KVSource, Message
+from ..messages import Message
+from ..requests.types import KVSource
 from .protocol import AgentMetadata, Extents, LeaseReply, LeaseRequest
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from llguidance import LLMatcher, LLTokenizer
 
 from ...kernels.sampling.thinking import Markers
-from ..messages import Request
 from ..requests.grammars import LIMITS
+from ..requests.types import Request
 from .constraint import Constraint
 
 # A costly compile can take a core and 1 GiB. The others have their own threads, and never queue behind one.

@@ -2,7 +2,7 @@
 
 from tokenizers import Tokenizer
 
-from ..messages import Request
+from ..requests.types import Request
 from ..text.detokenizer import Detokenizer
 from ..text.harmony.channels import ChannelReader
 from ..text.harmony.tokens import find_harmony

@@ -1,7 +1,7 @@
 """Finds a request's stop strings in its text, and holds back what may become one."""
 
 from ...kernels.sampling.thinking import NOT_THINKING
-from ..messages import Request
+from ..requests.types import Request
 from ..text.detokenizer import start_of_partial
 from ..text.reasoning import ReasoningSplitter, spellings
 

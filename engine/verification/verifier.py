@@ -18,7 +18,6 @@ from ..config.parallel import DRAFT, SCHEDULER, TARGET
 from ..messages import (
     Abort,
     Commit,
-    DraftCounts,
     DrafterLost,
     Drafts,
     ForcedTokens,
@@ -26,16 +25,14 @@ from ..messages import (
     GrammarReady,
     Heartbeat,
     Message,
-    Output,
     Outputs,
-    PositionLogprobs,
     Reject,
-    Request,
     StepPlan,
     StepResult,
     Submit,
 )
 from ..metrics import VerifierMetrics
+from ..requests.types import DraftCounts, Output, PositionLogprobs, Request
 from ..role import Epoch, Role, RoleContext
 from ..text.reasoning import marker_texts, spellings
 from ..text.vocabulary import Vocabulary

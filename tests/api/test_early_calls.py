@@ -6,7 +6,7 @@ import random
 import pytest
 
 from outrider.engine.config.tool_parsers import TOOL_PARSERS
-from outrider.engine.messages import Output
+from outrider.engine.requests.types import Output
 from tests.api.test_tool_parsers import CALLS, PYTHON, TOOLS, WRITTEN, objects
 from tests.support.answers import answer_parser, calls_of, chat_with, pieces_of, text_of
 from tests.support.checkpoints import save_reciting

@@ -9,8 +9,8 @@ from openai_harmony import Role
 from tokenizers import AddedToken, Tokenizer
 
 from outrider.deploy.api.chat.answer_parser import AnswerParser
-from outrider.engine.messages import Grammar, Output, Request, Sampling, StopRules
 from outrider.engine.requests.merging import merge_outputs
+from outrider.engine.requests.types import Grammar, Output, Request, Sampling, StopRules
 from outrider.engine.text.harmony.tokens import THINKING_MARKERS, find_harmony
 from outrider.engine.text.tools.parser import joined
 from outrider.engine.verification.output import CommittedOutput

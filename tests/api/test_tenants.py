@@ -9,7 +9,7 @@ from outrider.deploy.api.server.tenants import Tenant
 from outrider.engine import StartupError
 from outrider.engine.config.api_keys import KEY_VARIABLE
 from outrider.engine.config.options import parse_options
-from outrider.engine.messages import Request, Sampling
+from outrider.engine.requests.types import Request, Sampling
 from outrider.engine.transfer.protocol import prompt_digest
 from tests.api.test_command_line import options_of
 from tests.support.engines import random_prompt

@@ -11,8 +11,8 @@ from outrider.deploy.api.openai.protocol import ChatBody, CompletionBody
 from outrider.deploy.api.prompter import Prompter
 from outrider.engine import SamplingParams
 from outrider.engine.config.options import parse_options
-from outrider.engine.messages import LogitsProcessing, Request, Sampling, StopRules
 from outrider.engine.requests.factory import RequestFactory
+from outrider.engine.requests.types import LogitsProcessing, Request, Sampling, StopRules
 from outrider.engine.startup.resolve import resolve
 from outrider.engine.text.prompt_thinking import PromptThinking
 from outrider.engine.text.prompts import PromptEncoder

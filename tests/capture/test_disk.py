@@ -17,7 +17,7 @@ from outrider.engine import SamplingParams
 from outrider.engine.capture import formats, spool
 from outrider.engine.capture.store import Store
 from outrider.engine.config.capture import CaptureOptions, describe_capture
-from outrider.engine.messages import Capture
+from outrider.engine.requests.types import Capture
 from tests.support.captures import assert_captured, capturing, read_records
 from tests.support.engines import generate_counted, make_llm, random_prompt, read_metrics, tokens_of
 

@@ -19,7 +19,7 @@ from triton.runtime import JITFunction, driver
 
 from outrider.engine.execution.batch.request_state import RequestState
 from outrider.engine.execution.compiling import show_compiles
-from outrider.engine.messages import LogprobsRequest
+from outrider.engine.requests.types import LogprobsRequest
 from outrider.engine.supervision.board import StatusBoard
 from outrider.kernels import activation, cluster_logits, dispatch, norm, pdl, post_norm
 from outrider.kernels.attention import cudnn, dsa_indexer, dsa_top_k, mla, normed_rope, rope, tiling

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from outrider.engine.messages import LogitsProcessing, LogprobsRequest
+from outrider.engine.requests.types import LogitsProcessing, LogprobsRequest
 from outrider.kernels import dispatch
 from outrider.kernels.sampling.limits import FAILED
 from outrider.kernels.sampling.thinking import Markers

@@ -13,7 +13,8 @@ from outrider.engine.config.speculation import SpeculativeOptions
 from outrider.engine.drafting import suffix
 from outrider.engine.drafting.adaptive.policy import Policy
 from outrider.engine.drafting.lookup import DraftRequest
-from outrider.engine.messages import NewRequest, Sampling
+from outrider.engine.messages import NewRequest
+from outrider.engine.requests.types import Sampling
 from tests.support.engines import (
     GRAMMARS,
     OPTIONS,

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import pytest
 
-from outrider.engine.messages import Request, Sampling
+from outrider.engine.requests.types import Request, Sampling
 from outrider.engine.scheduling.kv_cache.block_pool import BlockPool
 from outrider.engine.scheduling.sequence import Sequence
 

@@ -11,7 +11,8 @@ from msgspec.structs import replace as changed
 from outrider.engine.config.engine_config import EngineConfig, HeadSource, ModelSource
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import SCHEDULER, TARGET, ActorId
-from outrider.engine.messages import DECODING, Abort, Commit, Request, Sampling, Submit
+from outrider.engine.messages import DECODING, Abort, Commit, Submit
+from outrider.engine.requests.types import Request, Sampling
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.scheduling.kv_cache.block_pool import BlockPool
 from outrider.engine.scheduling.scheduler import Scheduler

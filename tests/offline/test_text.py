@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from outrider.engine.drafting.ngram import look_up
-from outrider.engine.messages import Request, Sampling, StopRules
+from outrider.engine.requests.types import Request, Sampling, StopRules
 from outrider.engine.text.detokenizer import Detokenizer
 from outrider.engine.verification.output import CommittedOutput
 from tests.support.checkpoints import COUNTING, VOCAB_SIZE, encode, tokenizer

@@ -10,7 +10,8 @@ import zmq
 from outrider.engine.config.engine_config import EngineConfig, ModelSource
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import SCHEDULER, TARGET, ActorId
-from outrider.engine.messages import Request, Sampling, Submit
+from outrider.engine.messages import Submit
+from outrider.engine.requests.types import Request, Sampling
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.scheduling.kv_cache.publisher import EventPublisher
 from outrider.engine.scheduling.scheduler import Scheduler

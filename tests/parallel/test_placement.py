@@ -8,8 +8,8 @@ import yaml
 from outrider.actors.placement import assign_devices, resource_bundles
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, ActorId
-from outrider.engine.messages import Request, Sampling
 from outrider.engine.requests.routing import Prefix, Router
+from outrider.engine.requests.types import Request, Sampling
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

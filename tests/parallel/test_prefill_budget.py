@@ -9,7 +9,8 @@ import pytest
 from outrider.engine.config.engine_config import EngineConfig, ModelSource
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, ActorId
-from outrider.engine.messages import DECODING, Commit, Request, Sampling, Submit
+from outrider.engine.messages import DECODING, Commit, Submit
+from outrider.engine.requests.types import Request, Sampling
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.scheduling.prefill_budget import MIN_CHUNK_TOKENS, PrefillCost
 from outrider.engine.startup.assembly import create_role

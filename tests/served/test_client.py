@@ -12,17 +12,8 @@ from outrider.actors.client import engine_client as client_module
 from outrider.actors.client import streams
 from outrider.actors.client.endpoint import Endpoint, EngineDown
 from outrider.actors.client.engine_client import EngineClient
-from outrider.engine.messages import (
-    Abort,
-    DraftCounts,
-    Heartbeat,
-    Origin,
-    Output,
-    Outputs,
-    PositionLogprobs,
-    Request,
-    Sampling,
-)
+from outrider.engine.messages import Abort, Heartbeat, Outputs
+from outrider.engine.requests.types import DraftCounts, Origin, Output, PositionLogprobs, Request, Sampling
 from outrider.engine.supervision.crashes import BisectionState
 
 REQUEST = Request("a", [1], 9, Sampling(0))

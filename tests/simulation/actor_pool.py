@@ -10,7 +10,7 @@ from outrider.actors.channel import Address
 from outrider.actors.role_actor import Identity
 from outrider.actors.supervision.watchdog import Member
 from outrider.engine.config.parallel import TRANSFER
-from outrider.engine.messages import KVSource
+from outrider.engine.requests.types import KVSource
 from outrider.engine.supervision.board import Activity
 from outrider.engine.training.versions import HeadVersions
 from tests.simulation.trainer import FakeTrainer

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from outrider.actors.client import engine_client as client_module
 from outrider.actors.client.endpoint import EngineDown
-from outrider.engine.messages import Request, Sampling, StopRules
+from outrider.engine.requests.types import Request, Sampling, StopRules
 from tests.simulation.actor_pool import NODE
 from tests.support.fake_device import BLOCK, STOP, expected_output
 

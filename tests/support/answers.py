@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from outrider.deploy.api.chat.answer_parser import AnswerParser
 from outrider.deploy.api.openai.protocol import ChatBody
-from outrider.engine.messages import LogitsProcessing, Output, Request, Sampling
+from outrider.engine.requests.types import LogitsProcessing, Output, Request, Sampling
 from outrider.engine.text.tools.parser import joined
 
 

@@ -12,17 +12,8 @@ from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, VERIFIER, 
 from outrider.engine.drafting import draft_model
 from outrider.engine.drafting.lookup import Proposal
 from outrider.engine.drafting.ngram import NgramDrafter
-from outrider.engine.messages import (
-    Commit,
-    Confidences,
-    Drafts,
-    PassTimes,
-    Request,
-    Sampling,
-    StepResult,
-    Submit,
-    Timings,
-)
+from outrider.engine.messages import Commit, Confidences, Drafts, PassTimes, StepResult, Submit, Timings
+from outrider.engine.requests.types import Request, Sampling
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.startup.assembly import create_role
 from outrider.engine.supervision.board import StatusBoard

@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from scipy import stats
 
-from outrider.engine.messages import LogitsProcessing, LogprobsRequest
+from outrider.engine.requests.types import LogitsProcessing, LogprobsRequest
 from outrider.kernels.sampling.limits import FAILED
 from outrider.kernels.sampling.noise import RowNoise
 from tests.support.verifying import make_new_request

@@ -15,10 +15,11 @@ from msgspec.structs import replace as changed
 
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import SCHEDULER, TARGET, TRANSFER, ActorId
-from outrider.engine.messages import Abort, KVSource, Submit
+from outrider.engine.messages import Abort, Submit
 from outrider.engine.metrics import render
 from outrider.engine.requests.factory import RequestFactory
 from outrider.engine.requests.merging import merge_outputs
+from outrider.engine.requests.types import KVSource
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.startup.assembly import create_role
 from outrider.engine.startup.resolve import resolve

@@ -10,7 +10,8 @@ from outrider.engine.execution.batch.request_state import RequestState
 from outrider.engine.execution.sampling.logprobs import LogprobsProcessor
 from outrider.engine.execution.sampling.pending import PendingPass
 from outrider.engine.execution.sampling.sampler import Sampler
-from outrider.engine.messages import NewRequest, Sampling
+from outrider.engine.messages import NewRequest
+from outrider.engine.requests.types import Sampling
 from outrider.kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
 from outrider.kernels.sampling.limits import ON_DEVICE
 from tests.support.tensors import DEVICE, ints

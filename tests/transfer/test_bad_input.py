@@ -19,7 +19,7 @@ from outrider.engine import LLM, RequestError, StartupError
 from outrider.engine.config import transfer
 from outrider.engine.config.parallel import TRANSFER, ActorId
 from outrider.engine.config.transfer import TransferOptions
-from outrider.engine.messages import KVSource, Request, Sampling
+from outrider.engine.requests.types import KVSource, Request, Sampling
 from outrider.engine.role import Epoch, RoleContext
 from outrider.engine.supervision.board import StatusBoard
 from outrider.engine.transfer.messages import KeepLease, PeerGone, PeerMessage

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ....engine.config.options import Options
 from ....engine.config.tool_parsers import ENFORCED, TOOL_PARSERS
-from ....engine.messages import Output, Request
+from ....engine.requests.types import Output, Request
 from ....engine.text.answer_tags import AnswerUnwrapper
 from ....engine.text.harmony.tokens import Harmony
 from ....engine.text.reasoning import ANSWER_TAGS, ReasoningSplitter, Split, marker_texts

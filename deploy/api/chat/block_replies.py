@@ -9,8 +9,8 @@ from typing import ClassVar
 import msgspec
 from pydantic_core import from_json
 
-from ....engine.messages import Output
 from ....engine.requests.merging import merge_outputs
+from ....engine.requests.types import Output
 from ....engine.text.tools.parser import Piece
 from ..openai.logprob_formats import Json
 from ..openai.protocol import ChatBody

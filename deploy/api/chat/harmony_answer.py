@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ....engine.messages import Output, Request
+from ....engine.requests.types import Output, Request
 from ....engine.text.harmony.channels import ChannelReader, Header
 from ....engine.text.harmony.tokens import Harmony
 from ....engine.text.tools.parser import Piece, joined

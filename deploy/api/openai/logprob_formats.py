@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
-from ....engine.messages import PositionLogprobs
+from ....engine.requests.types import PositionLogprobs
 from ....engine.text.logprobs import Logprob, tabulate, tabulate_prompt
 from ....engine.text.vocabulary import Vocabulary
 

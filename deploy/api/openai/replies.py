@@ -8,8 +8,8 @@ from typing import ClassVar
 import msgspec
 from msgspec.structs import replace
 
-from ....engine.messages import DraftCounts, Output, PositionLogprobs, Request
 from ....engine.requests.merging import merge_outputs
+from ....engine.requests.types import DraftCounts, Output, PositionLogprobs, Request
 from ..chat.answer_parser import AnswerParser
 from ..errors import error_body
 from ..replies import Body, Reply, ReplyContext

@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field, IPvAnyAddress, model_validator
 
 from ....engine.config.transfer import TransferOptions
 from ....engine.config.validation.schema import FieldError
-from ....engine.messages import KVSource, Request
 from ....engine.requests.errors import RequestError
+from ....engine.requests.types import KVSource, Request
 from ....engine.requests.unknown_fields import RequestSchema
 
 _PARAM = "kv_transfer_params"

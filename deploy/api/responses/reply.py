@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import compress, count
 from typing import Any
 
-from ....engine.messages import Output
+from ....engine.requests.types import Output
 from ....engine.text.tools.parser import Piece
 from ..chat.block_replies import Block, BlockReply
 from ..openai.logprob_formats import Json, chat_logprobs

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ....actors.client.endpoint import EngineDown
 from ....engine.config.options import Options
-from ....engine.messages import Request
 from ....engine.requests.errors import RequestError
+from ....engine.requests.types import Request
 from .bodies import LARGE_BODY_BYTES, MAX_BODY_BYTES
 
 SHUTTING_DOWN = "the server is shutting down. Send the request to another."

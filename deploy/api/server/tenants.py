@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
-from ....engine.messages import Request
+from ....engine.requests.types import Request
 from ....engine.supervision.report import Report
 
 SCOPE_KEY = "outrider.tenant"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ....engine.messages import Output, Request
 from ....engine.requests.errors import RequestError
+from ....engine.requests.types import Output, Request
 from ....engine.text.prompt_thinking import ThinkingHint
 from ..openai.logprob_formats import Json
 from ..openai.protocol import MAX_CHOICES, ChatBody, CompletionBody

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
-from ....engine.messages import Output, PositionLogprobs, Request
+from ....engine.requests.types import Output, PositionLogprobs, Request
 from ....engine.text.detokenizer import Detokenizer, start_of_partial
 from .derender_body import Candidate, Choice, Generated
 

@@ -1,8 +1,8 @@
 """From a request of the usual APIs to the generate request that samples the same tokens."""
 
 from ....engine.config.engine_config import EngineConfig
-from ....engine.messages import Request
 from ....engine.requests.params import SamplingParams
+from ....engine.requests.types import Request
 from ....engine.text.prompt_thinking import PromptThinking
 from ..openai.logprob_formats import Json
 from ..openai.protocol import ChatBody, GenerationBody

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ....engine.messages import Output, Request
+from ....engine.requests.types import Output, Request
 from ..openai.logprob_formats import Json, chat_logprobs, token_logprobs
 from ..openai.protocol import ChatBody
 from ..openai.replies import ChatReply

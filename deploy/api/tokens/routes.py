@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ....engine.messages import Request
 from ....engine.requests.errors import RequestError
+from ....engine.requests.types import Request
 from ..generation import Generation, Run
 from ..messages.body import MessagesBody
 from ..openai.logprob_formats import Json

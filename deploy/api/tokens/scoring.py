@@ -8,9 +8,9 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ....engine.config.validation.schema import ListOf
-from ....engine.messages import Request
 from ....engine.requests.errors import RequestError
 from ....engine.requests.merging import merge_outputs
+from ....engine.requests.types import Request
 from ....engine.requests.unknown_fields import RequestSchema
 from ....engine.text.prompt_thinking import ThinkingHint
 from ....kernels.sampling.limits import MAX_LOGPROB_IDS

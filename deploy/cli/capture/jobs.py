@@ -10,9 +10,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ....engine.config.engine_config import EngineConfig
-from ....engine.messages import Capture, Request
 from ....engine.requests.factory import RequestFactory
 from ....engine.requests.params import SamplingParams
+from ....engine.requests.types import Capture, Request
 from ....engine.text.prompts import PromptEncoder
 from ..prompt_file import Conversation, Item, as_chat, without_answer
 from .settings import CaptureSettings

@@ -1,6 +1,6 @@
 """Holds prompts back while the trainer is behind, or its buffer would overwrite answers that it has not learnt."""
 
-from ....engine.messages import Output, Request
+from ....engine.requests.types import Output, Request
 from ....models.heads.trainable.settings import WINDOW
 
 # In full batches of requests. Further ahead, a run with a time limit would answer prompts that it never gets to.

@@ -10,7 +10,8 @@ from torch import Tensor
 from ....kernels.sampling.limits import MAX_LOGPROB_IDS
 from ....kernels.sampling.logprobs import LogprobMode, LogprobSettings, LogprobTable, compute_logprobs
 from ....kernels.sampling.state import SamplingState
-from ...messages import LogprobsRequest, NewRequest, PositionLogprobs
+from ...messages import NewRequest
+from ...requests.types import LogprobsRequest, PositionLogprobs
 from ..batch.inputs import RequestColumns, RequestInput, to_device, to_host, upload
 
 # A prompt's logits are computed in slices of this many rows, to bound memory.

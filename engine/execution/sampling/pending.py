@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.inputs.progress import REJECTED
-from ...messages import PositionLogprobs
+from ...requests.types import PositionLogprobs
 from ..batch.inputs import RequestInput, to_host
 from .logprobs import PendingLogprobs
 

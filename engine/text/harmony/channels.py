@@ -6,7 +6,7 @@ The library's parser raises on a malformed header, and cannot go on with a messa
 import re
 from typing import NamedTuple
 
-from ...messages import Request
+from ...requests.types import Request
 from ..detokenizer import Detokenizer
 from .tokens import Harmony
 

@@ -63,6 +63,8 @@ def test_it_learns_changes_no_token_and_goes_on_after_a_restart(trained, tmp_pat
     assert length_of(restarted, unseen) == served
     assert read_metrics(restarted.metrics())["head_version/0"] == version
 
+    # speculators imports this only while it loads, when its dependencies are no longer on the path.
+    import_reference("speculators.utils.loading")
     loaded = import_reference("speculators").SpeculatorModel.from_pretrained(heads / "latest")
     assert loaded.config.speculators_model_type == method
     assert all(each.isfinite().all() for each in loaded.parameters())

@@ -30,7 +30,7 @@ def test_every_kernel_compiles_and_fits_on_the_chip(architecture, logits_dtype):
     paths = [path for path in ROOT.glob("kernels/**/*.py") if architecture > 80 or "fp8" not in path.name]
     paths = [path for path in paths if architecture == 90 or path.name != "hopper.py"]
     sources = "".join(path.read_text() for path in paths)
-    assert {name for name, _, _ in needs} == set(re.findall(r"(?m)^ +(\w+)\[.+\]\(", sources))
+    assert {name for name, _, _ in needs} == set(re.findall(r"(?m)^ +(?:\w+ = )?(\w+)\[.+\]\(", sources))
     assert not [name for name, shared, _ in needs if shared > SHARED_KIB[architecture] * 1024]
     assert not [name for name, _, spilled in needs if spilled > MAX_SPILLED_BYTES]
 

@@ -38,7 +38,8 @@ def assert_monitoring_finds_its_series(server):
     text = server.http.get("/metrics").text
     served = {sample.name for family in text_string_to_metric_families(text) for sample in family.samples}
     files = "".join(path.read_text() for path in (ROOT / "manifests" / "monitoring").iterdir())
-    used = set(re.findall(r"(?:vllm:|outrider:|http_requests)\w+", files))
+    # Only a server with online training has the trainer's series, and its own test looks for them.
+    used = set(re.findall(r"(?:vllm:|outrider:(?!trainer_|head_version)|http_requests)\w+", files))
     # On a CPU that one is declared, and has no sample.
     assert used - served <= {"outrider:device_memory_bytes"} and "# TYPE outrider:device_memory_bytes " in text
     assert len(used) > 25

@@ -9,6 +9,7 @@ from torch.nn import functional
 from ....models.heads.loading import head_shapes
 from ....models.heads.trainable.head import Tensors, TrainableHead, Windows, at
 from ...config.training import BatchShape
+from .muon import Muon
 from .teacher import FROZEN, MARKOV_OUTPUTS, Teacher
 
 _MARKOV_INPUTS, _FC = "markov_head.markov_w1.weight", "fc.weight"
@@ -67,15 +68,8 @@ class Learner:
         matrices, others = (
             [w.requires_grad_() for n, w in self._weights.items() if _uses_muon(n, w) == kind] for kind in (True, False)
         )
-        self._optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.Muon(
-                matrices,
-                _MATRIX_RATE / math.sqrt(head.spec.blocks.hidden_size),
-                _WEIGHT_DECAY,
-                adjust_lr_fn="match_rms_adamw",
-            ),
-            torch.optim.AdamW(others, _OTHER_RATE, (0.9, 0.95), weight_decay=0, fused=True),
-        ]
+        self._muon = Muon(matrices, _WEIGHT_DECAY, self._dtype)
+        self._adamw = torch.optim.AdamW(others, _OTHER_RATE, (0.9, 0.95), weight_decay=0, fused=True)
         self._is_tuning = bool(given)
         self._token_counts = torch.zeros(len(teacher.target.rows), device=device)
         self._draft_weights = torch.exp(-torch.arange(head.depth, device=device) / _DECAY_DRAFTS)
@@ -116,10 +110,10 @@ class Learner:
         weights = list(self._weights.values())
         if not math.isfinite(torch.nn.utils.clip_grad_norm_(weights, 1.0).item()):
             raise Diverged("the gradient is not finite")
-        for optimiser in self._optimisers:
-            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * self._rate_share()
-            optimiser.step()
-            optimiser.zero_grad()
+        self._muon.step(_MATRIX_RATE / math.sqrt(self._head.spec.blocks.hidden_size) * self._rate_share())
+        self._adamw.param_groups[0]["lr"] = _OTHER_RATE * self._rate_share()
+        self._adamw.step()
+        self._adamw.zero_grad()
         with torch.no_grad():
             share = 1 / min(_MAX_AVERAGED_STEPS, 1 + self._num_steps / 8)
             torch._foreach_lerp_(list(self._average.values()), weights, share)

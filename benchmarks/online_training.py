@@ -5,6 +5,7 @@ All weights are real. The evaluation's requests use an API key that the head doe
 
 import argparse
 import json
+import re
 import shlex
 import sys
 import tempfile
@@ -28,6 +29,7 @@ from outrider.deploy.cli.bench.server import get, sum_metrics
 LEARNT, UNLEARNT = "traffic", "evaluation"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
 TRAFFIC_TEMPERATURE = 0.7
+REPLACED_LENGTH = re.compile(r"held-out acceptance length is [\d.]+, against (\d+\.\d+)")
 
 
 def start_servers(args: argparse.Namespace, folder: Path) -> Iterator[Server]:
@@ -49,6 +51,7 @@ class Study:
         self._args, self._servers, self._seeds = args, servers, count()
         self._tokenizer = AutoTokenizer.from_pretrained(args.model)
         self._began_s = 0.0  # of the first traffic
+        self._num_replaced = 0
         self.points: list[tuple[float, float]] = []
 
     def _bodies(self, chats: list[Any], temperature: float, **fields: Any) -> list[Body]:
@@ -97,6 +100,13 @@ class Study:
         bodies = self._bodies(chats, TRAFFIC_TEMPERATURE, speculation={"max_draft_tokens": 0})
         return self._measure(f"{clients} clients, no drafts", bodies, clients, LEARNT)
 
+    def _add_points(self, length: float) -> None:
+        """The gauge has only the winner's length. The log has the loser's too, which shows the dip after a shift."""
+        replaced = REPLACED_LENGTH.findall((self._args.output / "training.log").read_text())[self._num_replaced :]
+        self._num_replaced += len(replaced)
+        minute = (time.monotonic() - self._began_s) / 60
+        self.points += [(minute, float(each)) for each in (*replaced, length)]
+
     def traffic(self, folder: Path, minutes: float) -> None:
         args, end_s, kept = self._args, time.monotonic() + 60 * minutes, []
         self._began_s = self._began_s or time.monotonic()
@@ -105,7 +115,7 @@ class Study:
             bodies = self._bodies([*islice(chats, 8 * args.clients)], TRAFFIC_TEMPERATURE)
             replies, now = self._ask(self._servers[0], LEARNT, bodies, args.clients), self._metrics()
             kept += islice(zip(bodies, replies, strict=True), 0, None, args.clients)
-            self.points.append(((time.monotonic() - self._began_s) / 60, now["trainer_held_out_length"] or 1))
+            self._add_points(now["trainer_held_out_length"] or 1)
             shown = {
                 name: round(now[f"trainer_{name}"], 2) for name in ("steps", "loss", "held_out_length", "restarts")
             }

@@ -345,6 +345,8 @@ class TargetRank(Role):
     def _enter(self, plan: StepPlan, phase: Phase, draft_pass: int = 0) -> None:
         self.board.words[AWAITED] = Awaited.NOTHING
         self._trace.enter(plan.header.step, phase)
+        if self.tap:
+            self.tap.note_pass(phase != Phase.ENDED)
         self.faults.fire(plan.header.step, phase, draft_pass, partial(self._prompts, plan))
 
     def _prompts(self, plan: StepPlan) -> Iterator[list[int]]:

@@ -1,5 +1,7 @@
 """The rows that reach the trainer, against transformers' states."""
 
+from itertools import count
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -96,6 +98,27 @@ def test_a_reader_that_was_overtaken_takes_no_torn_rows(tapped):
     llm.generate(*traffic(2, max_tokens=4))
     ring.header[ROWS_BEGUN] = ring.size + 1
     assert not read()
+
+
+@pytest.mark.parametrize("slow_pass", ["forward", "extend"])
+def test_a_slow_pass_is_not_taken_for_an_idle_server(tapped, tmp_path, monkeypatch, slow_pass):
+    llm, ring, _ = tapped(keys={"model": save_speculators(tmp_path / "head", "dspark")})
+    runner, reader, seconds = llm._engine.roles[ActorId(TARGET)]._runner, RingReader(ring, 1000), count()
+    run_pass, was_idle = getattr(runner, slow_pass), []
+
+    def is_idle_after_a_second():
+        for _ in range(2):
+            reader.read(next(seconds))
+        return reader.is_idle
+
+    def run_slowly(*args):
+        was_idle.append(is_idle_after_a_second())
+        return run_pass(*args)
+
+    monkeypatch.setattr(runner, slow_pass, run_slowly)
+    llm.generate(*traffic(1, max_tokens=4))
+    assert was_idle and not any(was_idle)
+    assert is_idle_after_a_second()
 
 
 def test_the_buffer_stays_bounded_and_keeps_pieces_apart():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ....models.heads.trainable.head import Windows
-from .ring import NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
+from .ring import IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
 
 # A request that has had no row for this many steps has ended. Under DP+EP its group may sit some out.
 _SILENT_STEPS = 8
@@ -43,7 +43,7 @@ class RingReader:
         header = self._ring.header
         # In this order, so that the rows of all those steps are there.
         num_steps, end = int(header[STEPS_ENDED]), int(header[ROWS_ENDED])
-        if num_steps != self._num_steps or header[STEPS_BEGUN] != num_steps:
+        if num_steps != self._num_steps or header[STEPS_BEGUN] != num_steps or header[IS_IN_PASS]:
             self._num_steps, self._stepped_s = num_steps, now_s
         self.is_idle = now_s - self._stepped_s >= _IDLE_S
         is_whole = end == self._num_read or self._copy(end)

@@ -15,6 +15,8 @@ from ...config.engine_config import EngineConfig
 
 # Counts since the rank's start: rows that it has begun to write, rows that are complete, and the same for steps.
 ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED = range(4)
+# Whether the rank is inside a pass. On a CPU one can take seconds, in which no count moves.
+IS_IN_PASS = 4
 NO_RUN, IN_PROMPT = -1, -1.0
 ROW = np.dtype([("run", "i8"), ("step", "i8"), ("next_token", "i4"), ("temperature", "f4")])
 _HEADER_BYTES = 4096

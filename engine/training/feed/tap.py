@@ -12,7 +12,7 @@ from ....models.heads.trainable.settings import WINDOW
 from ...config.engine_config import EngineConfig
 from ...execution.batch.inputs import RequestInput
 from ...messages import DECODING, NewRequest, StepPlan
-from .ring import IN_PROMPT, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
+from .ring import IN_PROMPT, IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
 
 
 class _Run(NamedTuple):
@@ -44,6 +44,10 @@ class Tap:
     def begin_epoch(self) -> None:
         self._runs = {}
         self.ring.header[STEPS_ENDED] = self.ring.header[STEPS_BEGUN]
+        self.note_pass(False)
+
+    def note_pass(self, is_in_pass: bool) -> None:
+        self.ring.header[IS_IN_PASS] = is_in_pass
 
     def take(
         self, plan: StepPlan, inputs: Sequence[RequestInput], aux_states: Tensor, final_states: Tensor

@@ -281,12 +281,15 @@ def test_a_skipped_pass_that_pairs_with_the_next_step_sends_no_token(trained, pl
     assert sent == tokens_of(plain.generate([5], sampled(0, 40)))[0][: len(sent)]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize(
-    ("fault", "sentence"),
+    ("name", "fault", "sentence"),
     [
-        ({"kind": "skip_draft_pass"}, r"^rank 1 ran 0 of 1 draft passes in step 2"),
-        ({"kind": "stall", "seconds": 5, "phase": "draft"}, r"^rank 1 stalled in draft pass 1 of step 2"),
+        # Under TP this ends a process, so `tests/served/test_layouts.py` has that case.
+        ("dp2", {"kind": "skip_draft_pass"}, r"^rank 1 ran 0 of 1 draft passes in step 2"),
+        *(
+            (name, {"kind": "stall", "seconds": 5, "phase": "draft"}, r"^rank 1 stalled in draft pass 1 of step 2")
+            for name in LAYOUTS
+        ),
     ],
 )
 @pytest.mark.slow_on_cpu(when=lambda name, **_: name != "dp2")

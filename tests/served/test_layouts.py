@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from outrider.engine import SamplingParams
 from tests.model.test_real_weights import GRANITE, QUESTIONS
-from tests.support.drills import batch_of, complete, inject, reports_of, run_wave
+from tests.support.drills import LONG_CONTEXT, batch_of, complete, drilled_options, inject, reports_of, run_wave
 from tests.support.engines import GRAMMARS, generate_counted, make_llm, option_batch, tiny_options, tokens_of
 from tests.support.gemma4 import save_assistant, save_gemma4
 from tests.support.newer_families import save_with_head
@@ -62,6 +62,18 @@ def test_a_block_drafter_comes_through_a_lost_rank(trained, drafter_for_trained,
         inject(server, kind="die", rank=1, step=9)
         assert complete(server, *batch) == tokens_of(make_llm(trained[0]).generate(*batch))
         assert len(reports_of(server)) == 1 and server.metrics()["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize("sizes", [layout(tp=2), layout(2, 2, True)], ids=["tp2", "dp2-tp2-ep"])
+def test_a_rank_that_skips_its_block_is_named_and_changes_no_token(trained, drafter_for_trained, tmp_path, sizes):
+    """Its next all-reduce meets one of another size. Gloo may then end a process, so threads cannot stand in."""
+    batch = batch_of(4, 40)
+    options = tiny_options(drafter_for_trained("dspark"), **sizes, **drilled_options(tmp_path, 8))
+    with serve_run(trained[0], options, tmp_path) as server:
+        inject(server, kind="skip_draft_pass", rank=1, step=2)
+        assert complete(server, *batch) == tokens_of(make_llm(trained[0], **LONG_CONTEXT).generate(*batch))
+        [report] = reports_of(server)
+        assert report["summary"].startswith("rank 1 ran 0 of 1 draft passes")
 
 
 @pytest.fixture(scope="module")

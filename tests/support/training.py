@@ -1,21 +1,31 @@
 """Online training at a size that tiny models learn from in seconds."""
 
 import time
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from outrider.engine import SamplingParams
 from outrider.engine.config import training
-from outrider.engine.training.feed import reader
+from outrider.engine.training import local
+from outrider.engine.training.trainer import Trainer
 from tests.support.engines import make_llm, random_prompt, read_metrics
 
 SMALL = training.BatchShape(num_windows=2, window_rows=96, num_anchors=48, num_tokens=64, max_steps_unjudged=20)
+_TICK_S = 1 / 256
+# More than it takes the trainer to see that the engine is idle.
+_QUIET_TURNS = 100
 
 
 def use_small_batches(monkeypatch):
     for device in training.BATCH_SHAPES:
         monkeypatch.setitem(training.BATCH_SHAPES, device, SMALL)
-    monkeypatch.setattr(reader, "_IDLE_S", 0.05)
+    # Time passes only as it is read, so that a busy machine trains the same head as an idle one.
+    clock = partial(next, count(0.0, _TICK_S))
+    monkeypatch.setattr(local, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+    monkeypatch.setattr(local, "Trainer", partial(Trainer, clock=clock))
 
 
 @pytest.fixture
@@ -41,13 +51,11 @@ def traffic(count, first_seed=0, max_tokens=48):
 
 def settle(llm):
     """Lets the trainer take in every row, use up its steps and save. Returns the metrics."""
-    deadline_s, quiet_s = time.monotonic() + 120, time.monotonic() + 0.3
-    while True:
+    host, deadline_s, num_quiet = llm._engine._training, time.monotonic() + 120, 0
+    while num_quiet < _QUIET_TURNS:
         llm._engine.advance()
-        metrics = read_metrics(llm.metrics())
-        is_saved = metrics["trainer_saved_version"] == metrics["trainer_promoted_version"]
-        if metrics["trainer_steps_due"] or not (is_saved or metrics["trainer_failed_saves"]):
-            quiet_s = time.monotonic() + 0.1
-        elif time.monotonic() > quiet_s:
-            return metrics
+        if saving := host._trainer.saver._job:
+            saving.result()
+        num_quiet = 0 if host._trainer.status().gauges["steps_due"] else num_quiet + 1
         assert time.monotonic() < deadline_s
+    return read_metrics(llm.metrics())

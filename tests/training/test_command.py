@@ -10,19 +10,21 @@ from outrider.deploy.cli.flags import parse_flags
 from outrider.deploy.cli.train import run as run_module
 from outrider.deploy.cli.train.command import _parse, run_train
 from outrider.engine import StartupError
+from outrider.engine.training import local
 from outrider.engine.training import trainer as trainer_module
 from outrider.engine.training.pacer import Pacer
 from tests.support.checkpoints import tokenizer
 from tests.support.engines import random_prompt
 from tests.support.training import SMALL
 
-pytestmark = pytest.mark.usefixtures("small_batches")
 PROMPTS = [f"secret {tokenizer().decode(random_prompt(6, seed))}" for seed in range(80)]
 
 
 @pytest.fixture
-def train(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_module, "_POLL_S", 0.1)
+def train(trained, tmp_path, monkeypatch, small_batches):
+    monkeypatch.setattr(run_module, "time", local.time)
+    monkeypatch.setattr(run_module, "_POLL_S", 0.5)
+    monkeypatch.setattr(run_module, "_REST_S", 0)
 
     def run(prompts, flags=f"--output-directory {tmp_path}/heads"):
         (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, prompts)))

@@ -42,17 +42,14 @@ def test_it_learns_changes_no_token_and_goes_on_after_a_restart(trained, tmp_pat
     assert generate_counted(llm, *traffic(1, 999))[1]["draft_tokens"] == 0
     outputs, metrics = learn(llm, 4)
     assert outputs == tokens_of(plain.generate(*traffic(64)))
-    assert metrics["trainer_promotions"] == metrics["trainer_saved_version"] > 2
+    # A rollback takes a version too.
+    version = int(metrics["trainer_saved_version"])
+    assert version == metrics["trainer_promotions"] + metrics["trainer_rollbacks"] > 2
     assert metrics["trainer_held_out_length"] > 1.5
 
-    version = int(metrics["trainer_saved_version"])
-    assert sorted(os.listdir(heads)) == [
-        ".lock",
-        f"head-{version - 1:06}",
-        f"head-{version:06}",
-        "heads.json",
-        "latest",
-    ]
+    # The saver skips a head that is replaced while it is busy, so the older one's number is open.
+    lock, older, *others = sorted(os.listdir(heads))
+    assert (lock, older[:5], others) == (".lock", "head-", [f"head-{version:06}", "heads.json", "latest"])
     assert not [path for path in (heads, *heads.rglob("*")) if stat.S_IMODE(path.stat().st_mode) & 0o077]
     served = length_of(make_llm(trained[0], str(heads / "latest")), unseen)
     assert served > 1.6

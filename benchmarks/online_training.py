@@ -5,8 +5,8 @@ All weights are real. The evaluation's requests use an API key that the head doe
 
 import argparse
 import json
-import re
 import shlex
+import shutil
 import sys
 import tempfile
 import time
@@ -18,18 +18,20 @@ from pathlib import Path
 from typing import Any
 
 from gpu_targets import Body, rate
-from matplotlib.figure import Figure
-from prompt_files import LONGEST_PROMPT_CHARS, read_chats
+from gpu_trained_heads import draft_counts, start
+from prompt_files import read_chats, read_tasks, spaced
+from training_curve import Curve
 from transformers import AutoTokenizer
 from versus_vllm.servers import Server
 
 from outrider.deploy.cli.bench.clients import ask_all
 from outrider.deploy.cli.bench.server import get, sum_metrics
+from outrider.engine import SamplingParams
 
 LEARNT, UNLEARNT = "traffic", "evaluation"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
 TRAFFIC_TEMPERATURE = 0.7
-REPLACED_LENGTH = re.compile(r"held-out acceptance length is [\d.]+, against (\d+\.\d+)")
+TEMPERATURES = (0, TRAFFIC_TEMPERATURE)
 
 
 def start_servers(args: argparse.Namespace, folder: Path) -> Iterator[Server]:
@@ -50,9 +52,7 @@ class Study:
     def __init__(self, args: argparse.Namespace, servers: list[Server]) -> None:
         self._args, self._servers, self._seeds = args, servers, count()
         self._tokenizer = AutoTokenizer.from_pretrained(args.model)
-        self._began_s = 0.0  # of the first traffic
-        self._num_replaced = 0
-        self.points: list[tuple[float, float]] = []
+        self._kept: list[tuple[Body, list[int], float]] = []  # with the reply's tokens, and the head just after
 
     def _bodies(self, chats: list[Any], temperature: float, **fields: Any) -> list[Body]:
         prompts = self._tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
@@ -62,7 +62,7 @@ class Study:
     def _ask(self, server: Server, key: str, bodies: list[Body], clients: int) -> list[Any]:
         return ask_all(server.endpoint._replace(api_key=key), bodies, clients)
 
-    def _metrics(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         sums = sum_metrics(get(f"{self._servers[0].endpoint.url}/metrics"))
         return defaultdict(float, {name.partition(":")[2].removesuffix("_total"): each for name, each in sums.items()})
 
@@ -80,8 +80,8 @@ class Study:
         others = {server.name: rate_of(server) for server in self._servers[1:]}
 
         def finish() -> None:
-            before, began_s, own = self._metrics(), time.monotonic(), rate_of(self._servers[0])
-            risen = {series: each - before[series] for series, each in self._metrics().items()}
+            before, began_s, own = self.metrics(), time.monotonic(), rate_of(self._servers[0])
+            risen = {series: each - before[series] for series, each in self.metrics().items()}
             ratios = ", ".join(f"{own / each:.2f} times {server}" for server, each in others.items())
             share, length = (
                 risen["trainer_seconds"] / (time.monotonic() - began_s),
@@ -100,33 +100,30 @@ class Study:
         bodies = self._bodies(chats, TRAFFIC_TEMPERATURE, speculation={"max_draft_tokens": 0})
         return self._measure(f"{clients} clients, no drafts", bodies, clients, LEARNT)
 
-    def _add_points(self, length: float) -> None:
-        """The gauge has only the winner's length. The log has the loser's too, which shows the dip after a shift."""
-        replaced = REPLACED_LENGTH.findall((self._args.output / "training.log").read_text())[self._num_replaced :]
-        self._num_replaced += len(replaced)
-        minute = (time.monotonic() - self._began_s) / 60
-        self.points += [(minute, float(each)) for each in (*replaced, length)]
-
-    def traffic(self, folder: Path, minutes: float) -> None:
-        args, end_s, kept = self._args, time.monotonic() + 60 * minutes, []
-        self._began_s = self._began_s or time.monotonic()
-        chats = cycle(read_chats(folder / "train.jsonl", 10**5))
-        while time.monotonic() < end_s:
+    def traffic(self, folder: Path, curve: Curve, end_minute: float) -> None:
+        args, chats = self._args, cycle(read_chats(folder / "train.jsonl", 10**5))
+        while curve.minute < end_minute:
             bodies = self._bodies([*islice(chats, 8 * args.clients)], TRAFFIC_TEMPERATURE)
-            replies, now = self._ask(self._servers[0], LEARNT, bodies, args.clients), self._metrics()
-            kept += islice(zip(bodies, replies, strict=True), 0, None, args.clients)
-            self._add_points(now["trainer_held_out_length"] or 1)
-            shown = {
-                name: round(now[f"trainer_{name}"], 2) for name in ("steps", "loss", "held_out_length", "restarts")
-            }
+            replies, now = self._ask(self._servers[0], LEARNT, bodies, args.clients), self.metrics()
+            pairs = islice(zip(bodies, replies, strict=True), 0, None, args.clients)
+            self._kept += [(body, reply.token_ids, now["head_version"]) for body, reply in pairs]
+            names = ("steps", "seconds", "loss", "held_out_length", "restarts")
+            shown = {name: round(now[f"trainer_{name}"], 2) for name in names}
             print(
-                f"{self.points[-1][0]:.1f} min: head {now['head_version']:.0f}, {rate(replies):.0f} a second, {shown}",
+                f"{curve.minute:.1f} min: head {now['head_version']:.0f}, {rate(replies):.0f} a second, {shown}",
                 flush=True,
             )
-        if args.batch_invariant:
-            plain = self._ask(self._servers[1], LEARNT, [body for body, _ in kept], args.clients)
-            num_same = sum(ours.token_ids == theirs.token_ids for (_, ours), theirs in zip(kept, plain, strict=True))
-            print(f"{num_same} of {len(kept)} seeded replies, from all through this traffic, equal plain decoding")
+
+    def compare_with_plain(self) -> None:
+        """Call it last. It leaves the training server idle, and so gives the trainer more than its share."""
+        bodies, own_ids, versions = zip(*self._kept, strict=True)
+        plain = self._ask(self._servers[1], LEARNT, list(bodies), self._args.clients)
+        num_same = sum(ours == theirs.token_ids for ours, theirs in zip(own_ids, plain, strict=True))
+        print(
+            f"{num_same} of {len(plain)} seeded replies, under heads {min(versions):.0f} to {max(versions):.0f}, "
+            "equal plain decoding",
+            flush=True,
+        )
 
     def _one_client(self, name: str, chats: list[Any], temperature: float) -> Callable[[], None]:
         return self._measure(f"{name}, temperature {temperature}", self._bodies(chats, temperature), 1, UNLEARNT)
@@ -134,35 +131,62 @@ class Study:
     def held_out(self, folder: Path) -> list[Callable[[], None]]:
         """Each prompt is sent once, or the lookup would know its answer."""
         chats = read_chats(folder / "held_out.jsonl", 2 * (self._args.alone + 1))
-        pairs = enumerate((0, TRAFFIC_TEMPERATURE))
+        pairs = enumerate(TEMPERATURES)
         return [self._one_client(f"{folder.name}, held out", chats[first::2], each) for first, each in pairs]
 
-    def spec_bench(self, path: Path) -> list[Callable[[], None]]:
-        tasks = defaultdict(list)
-        for each in map(json.loads, path.read_text().splitlines()):
-            text = each["turns"][0]
-            text = (
-                text
-                if len(text) <= 2 * LONGEST_PROMPT_CHARS
-                else text[:LONGEST_PROMPT_CHARS] + text[-LONGEST_PROMPT_CHARS:]
-            )
-            # MT-Bench's eight categories are one task, and only its questions have two turns.
-            tasks["mt_bench" if each["turns"][1:] else each["category"]].append([{"role": "user", "content": text}])
+    def spec_bench(self, tasks: dict[str, list[Any]]) -> list[Callable[[], None]]:
         count = self._args.alone + 1
-        return [
-            self._one_client(f"Spec-Bench, {task}", chats[:: max(1, len(chats) // count)], 0)
-            for task, chats in tasks.items()
-        ]
+        return [self._one_client(f"Spec-Bench, {task}", spaced(chats, count), 0) for task, chats in tasks.items()]
 
 
-def save_plot(points: list[tuple[float, float]], shift_minute: float, path: Path) -> None:
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    panel = figure.add_subplot(xlabel="minutes", ylabel="acceptance length on held-out requests")
-    panel.plot(*zip(*points, strict=True))
-    panel.axvline(shift_minute, color="grey", linestyle="--", label="the traffic shifts")
-    panel.set(xlim=0, ylim=1)
-    panel.legend()
-    figure.savefig(path, dpi=120)
+def keep_head(folder: Path, copy: Path) -> list[Path]:
+    if not (latest := folder / "heads/latest").exists():
+        print(f"{copy.name}: no head is saved yet", flush=True)
+        return []
+    return [shutil.copytree(latest.resolve(), copy, dirs_exist_ok=True)]
+
+
+def run_servers(args: argparse.Namespace, tasks: dict[str, list[Any]]) -> list[Path]:
+    """Returns the heads that each kind of traffic ended with."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        servers = list(start_servers(args, Path(folder)))
+        for server in servers:
+            stack.callback(server.stop)
+        for server in servers:
+            server.wait_until_healthy()
+        study = Study(args, servers)
+        full_load, after_shift = study.full_load(args.first), study.held_out(args.second)
+        before_shift = study.held_out(args.first) + study.spec_bench(tasks)
+        curve = Curve(lambda: study.metrics()["trainer_held_out_length"], args.output / "training.log")
+        with curve.phase(f"traffic: {args.first.name}"):
+            full_load()
+            study.traffic(args.first, curve, args.minutes[0])
+        heads = keep_head(Path(folder), args.output / "head-before-shift")
+        with curve.phase("one client, not learnt from"):
+            for finish in before_shift:
+                finish()
+        with curve.phase(f"traffic: {args.second.name}"):
+            study.traffic(args.second, curve, curve.minute + args.minutes[1])
+        heads += keep_head(Path(folder), args.output / "head-after-shift")
+        for finish in after_shift:
+            finish()
+        curve.save(args.output / "online-training.png")
+        if args.batch_invariant:
+            study.compare_with_plain()
+    return heads
+
+
+def print_lengths(args: argparse.Namespace, head: Path, tasks: dict[str, list[Any]]) -> None:
+    """At full depth, with no lookup. The trainer's own figure is on prompts that the traffic repeats."""
+    llm = start(args.model, {"model": str(head), "enable_adaptive_verification": False}, enforce_eager=True)
+    sources = [(f"{each.name}, held out", each / "held_out.jsonl") for each in (args.first, args.second)]
+    cases = [(name, read_chats(path, args.clients), each) for name, path in sources for each in TEMPERATURES]
+    cases += [(f"Spec-Bench, {task}", spaced(chats, args.clients), 0) for task, chats in tasks.items()]
+    for name, chats, temperature in cases:
+        before, fields = draft_counts(llm), {"temperature": temperature, "max_tokens": args.max_tokens}
+        llm.chat(chats, [SamplingParams(seed=seed, **fields) for seed in range(len(chats))], use_tqdm=False)
+        steps, _, accepted, _ = (now - then for now, then in zip(draft_counts(llm), before, strict=True))
+        print(f"{head.name}, {name}, temperature {temperature}: length {1 + accepted / steps:.2f}", flush=True)
 
 
 def main() -> None:
@@ -170,7 +194,7 @@ def main() -> None:
     add = parser.add_argument
     add("first", type=Path, help="a folder from examples/make_prompts.py")
     add("second", type=Path, help="another, for the traffic after the shift")
-    add("--output", type=Path, required=True, help="a folder for the plot and the servers' logs")
+    add("--output", type=Path, required=True, help="a folder for the plot, two heads and the servers' logs")
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--method", default="dspark")
     add("--depth", type=int, default=6)
@@ -183,24 +207,9 @@ def main() -> None:
     add("--batch-invariant", action="store_true", help="also compares replies with plain decoding")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        servers = list(start_servers(args, Path(folder)))
-        for server in servers:
-            stack.callback(server.stop)
-        for server in servers:
-            server.wait_until_healthy()
-        study = Study(args, servers)
-        full_load, after_shift = study.full_load(args.first), study.held_out(args.second)
-        before_shift = study.held_out(args.first) + (study.spec_bench(args.questions) if args.questions else [])
-        full_load()
-        study.traffic(args.first, args.minutes[0])
-        for finish in before_shift:
-            finish()
-        shift_minute = study.points[-1][0]
-        study.traffic(args.second, args.minutes[1])
-        save_plot(study.points, shift_minute, args.output / "online-training.png")
-        for finish in after_shift:
-            finish()
+    tasks = read_tasks(args.questions) if args.questions else {}
+    for head in run_servers(args, tasks):
+        print_lengths(args, head, tasks)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import weakref
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,6 +27,17 @@ class _Connection(NamedTuple):
     socket: "zmq.Socket[bytes]"
     monitor: "zmq.Socket[bytes]"
 
+    def close(self) -> None:
+        # First: an event for a closed monitor blocks the I/O thread for ever, and with it every socket of the process.
+        self.socket.disable_monitor()
+        for each in self:
+            each.close(0)
+
+
+def _close_all(connections: dict[str, _Connection]) -> None:
+    for connection in connections.values():
+        connection.close()
+
 
 def _new_socket(kind: int, longest_bytes: int) -> "zmq.Socket[bytes]":
     made: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
@@ -43,6 +55,8 @@ class SideChannel:
         """`receive` also returns when the socket `beside` has a message."""
         self._listener: zmq.Socket[bytes] | None = None
         self._connections: dict[str, _Connection] = {}  # least recently used first
+        # Not at exit, when another thread may still use them.
+        weakref.finalize(self, _close_all, self._connections).atexit = False
         self._gone: list[str] = []
         self._poller = zmq.Poller()
         self._poller.register(beside, zmq.POLLIN)
@@ -96,10 +110,9 @@ class SideChannel:
 
     def _disconnect(self, peer: str) -> None:
         connection = self._connections.pop(peer)
-        connection.socket.disable_monitor()
         for each in connection:
             self._poller.unregister(each)
-            each.close(0)
+        connection.close()
         self._gone.append(peer)
 
     def receive(self, epoch: int, timeout_s: float) -> list[Message]:

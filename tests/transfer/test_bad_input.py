@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from functools import cache
 
 import pytest
 import yaml
@@ -166,6 +167,18 @@ def test_the_side_channel_answers_only_under_its_key_and_skips_junk(monkeypatch)
     assert next_from(reader).body == answer
     with pytest.raises(StartupError, match=f"cannot listen.*{PORT_VARIABLE}"):
         new_channel().listen("127.0.0.1", 0)
+
+
+def test_a_dropped_side_channel_leaves_other_sockets_working(monkeypatch):
+    monkeypatch.setattr(zmq.Context, "instance", cache(zmq.Context))
+    worker, ask = new_channel(), LeaseRequest(VERSION, "a", "renew")
+    source = worker.listen("127.0.0.1", 0)
+    for _ in range(200):
+        # Each replaces the last, and that one's peer goes too.
+        reader, other = new_channel(), new_channel()
+        reader.send(other.listen("127.0.0.1", 0).peer, ask)
+        reader.send(source.peer, ask)
+        assert next_from(other).body == next_from(worker).body == ask
 
 
 def test_without_a_given_port_replicas_can_share_a_host():

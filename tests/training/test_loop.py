@@ -20,8 +20,6 @@ from tests.support.head_references import import_reference
 from tests.support.training import settle, traffic, training_llm, use_small_batches
 
 pytestmark = pytest.mark.usefixtures("small_batches")
-# An untrained head's length is below 1.1. A trained one's depends on the CPU's rounding, and is 1.6 to 2.5.
-TRAINED_LENGTH = 1.3
 
 
 def length_of(llm, batch):
@@ -46,15 +44,19 @@ def test_it_learns_changes_no_token_and_goes_on_after_a_restart(trained, tmp_pat
     assert outputs == tokens_of(plain.generate(*traffic(64)))
     # A rollback takes a version too.
     version = int(metrics["trainer_saved_version"])
-    assert version == metrics["trainer_promotions"] + metrics["trainer_rollbacks"] > 2
+    assert version - metrics["trainer_rollbacks"] == metrics["trainer_promotions"] > 2
     assert metrics["trainer_held_out_length"] > 1.5
 
-    # The saver skips a head that is replaced while it is busy, so the older one's number is open.
-    lock, older, *others = sorted(os.listdir(heads))
-    assert (lock, older[:5], others) == (".lock", "head-", [f"head-{version:06}", "heads.json", "latest"])
+    assert sorted(os.listdir(heads)) == [
+        ".lock",
+        f"head-{version - 1:06}",
+        f"head-{version:06}",
+        "heads.json",
+        "latest",
+    ]
     assert not [path for path in (heads, *heads.rglob("*")) if stat.S_IMODE(path.stat().st_mode) & 0o077]
     served = length_of(make_llm(trained[0], str(heads / "latest")), unseen)
-    assert served > TRAINED_LENGTH
+    assert served > 1.6
 
     # This one learns no more, so it must draft exactly as the saved head does.
     restarted = training_llm(trained[0], heads, method)
@@ -135,7 +137,7 @@ def test_a_head_that_turns_out_worse_is_rolled_back(trained, learnt, resumed, mo
     assert os.readlink(tmp_path / "heads/latest") == f"head-{version + 2:06}"
     assert (tmp_path / "heads/latest/model.safetensors").read_bytes() == good
     before = make_llm(trained[0], str(learnt / "latest"))
-    assert length_of(llm, traffic(8, 1000)) == length_of(before, traffic(8, 1000)) > TRAINED_LENGTH
+    assert length_of(llm, traffic(8, 1000)) == length_of(before, traffic(8, 1000)) > 1.5
 
 
 @pytest.mark.parametrize("fault", ["nan", "out of memory"])
@@ -153,7 +155,7 @@ def test_a_trainer_that_fails_is_replaced_and_keeps_the_head(resumed, monkeypatc
     _, metrics = learn(llm)
     assert metrics["trainer_restarts"] == 1 and metrics["trainer_steps"] > 0
     assert metrics["trainer_promoted_version"] >= version
-    assert length_of(llm, traffic(8, 1000)) > TRAINED_LENGTH
+    assert length_of(llm, traffic(8, 1000)) > 1.5
 
 
 def test_a_full_disk_stops_only_the_saving(trained, tmp_path, monkeypatch, caplog):
@@ -165,5 +167,5 @@ def test_a_full_disk_stops_only_the_saving(trained, tmp_path, monkeypatch, caplo
     _, metrics = learn(llm, 3)
     assert metrics["trainer_failed_saves"] and not metrics["trainer_saved_version"]
     assert "No space left on device" in caplog.text
-    assert length_of(llm, traffic(8, 1000)) > TRAINED_LENGTH
+    assert length_of(llm, traffic(8, 1000)) > 1.4
     assert not list(tmp_path.glob("head-*")) and json.loads((tmp_path / "heads.json").read_text())["version"] == 1

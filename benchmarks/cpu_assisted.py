@@ -4,7 +4,6 @@ The two take turns on each prompt. Times run from the request to the last token,
 """
 
 import argparse
-import json
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -12,18 +11,13 @@ from typing import Any
 
 import torch
 from harness import draft_counts, serving, stream_all
+from prompt_files import read_first_turns
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-# Spec-Bench has six tasks of equal size; its other categories together are the sixth, MT-Bench.
-TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")
 
 
 def read_prompts(path: Path, per_task: int) -> list[tuple[str, str]]:
     """The first turn of evenly spaced questions from each task."""
-    by_task = defaultdict(list)
-    for line in filter(str.strip, path.read_text(encoding="utf-8-sig").split("\n")):
-        question = json.loads(line)
-        by_task[question["category"] if question["category"] in TASKS else "mt_bench"].append(question["turns"][0])
+    by_task = read_first_turns(path)
     return [(task, texts[i * len(texts) // per_task]) for task, texts in by_task.items() for i in range(per_task)]
 
 

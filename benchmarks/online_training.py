@@ -17,16 +17,19 @@ from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from gpu_targets import Body, rate
 from gpu_trained_heads import draft_counts, start
 from prompt_files import read_chats, read_tasks, spaced
 from training_curve import Curve
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
+from versus_vllm.checkpoints import spec_of
 from versus_vllm.servers import Server
 
 from outrider.deploy.cli.bench.clients import ask_all
 from outrider.deploy.cli.bench.server import get, sum_metrics
 from outrider.engine import SamplingParams
+from outrider.models.cache import cache_bytes
 
 LEARNT, UNLEARNT = "traffic", "evaluation"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2, "prompt_lookup_max": 5}
@@ -38,14 +41,19 @@ def start_servers(args: argparse.Namespace, folder: Path) -> Iterator[Server]:
     training = {"output_directory": str(folder / "heads"), "api_keys": [LEARNT]}
     drafter = {"method": args.method, "num_speculative_tokens": args.depth, "online_training": training}
     ours, common = [sys.executable, "-m", "outrider.deploy.cli"], ["serve", args.model, "--max-model-len=1024"]
-    common += [f"--max-num-seqs={args.clients}", f"--num-gpu-blocks-override={64 * args.clients}"]
+    spec = spec_of(AutoConfig.from_pretrained(args.model).to_dict())
+    pool_bytes = cache_bytes(spec, 512 * max(16, args.clients), torch.bfloat16)
+    common += [f"--max-num-seqs={args.clients}", f"--kv-cache-memory-bytes={pool_bytes}"]
     own = [*common, *["--batch-invariant"] * args.batch_invariant, "--api-key", LEARNT, UNLEARNT]
     commands = {"training": [*ours, *own, f"--speculative-config={json.dumps(drafter)}"], "plain": [*ours, *own]}
     if args.vllm:
-        theirs = [*shlex.split(args.vllm), *common, "--gpu-memory-utilization=0.2"]
+        # With a fixed KV cache, vLLM only checks that this share is free.
+        theirs = [*shlex.split(args.vllm), *common, "--gpu-memory-utilization=0.01"]
         commands |= {"vLLM": theirs, "vLLM ngram": [*theirs, f"--speculative-config={json.dumps(NGRAM)}"]}
     for name, command in commands.items():
-        yield Server(name, command, {}, args.output / f"{name}.log")
+        # vLLMs that share a cache could compile into one folder at once.
+        cache = {"VLLM_CACHE_ROOT": str(args.output / name.replace(" ", "-"))}
+        yield Server(name, command, cache, args.output / f"{name}.log")
 
 
 class Study:
@@ -66,7 +74,9 @@ class Study:
         sums = sum_metrics(get(f"{self._servers[0].endpoint.url}/metrics"))
         return defaultdict(float, {name.partition(":")[2].removesuffix("_total"): each for name, each in sums.items()})
 
-    def _measure(self, name: str, bodies: list[Body], clients: int, key: str) -> Callable[[], None]:
+    def _measure(
+        self, name: str, bodies: list[Body], clients: int, key: str, has_vllm: bool = False
+    ) -> Callable[[], None]:
         """Times the other servers now, and returns what times the one in training.
 
         Call it before any traffic. After that, an idle server's trainer takes the GPU from the others.
@@ -77,7 +87,7 @@ class Study:
             self._ask(server, key, warm_up, clients)
             return rate(self._ask(server, key, timed, clients))
 
-        others = {server.name: rate_of(server) for server in self._servers[1:]}
+        others = {server.name: rate_of(server) for server in self._servers[1 : None if has_vllm else 2]}
 
         def finish() -> None:
             before, began_s, own = self.metrics(), time.monotonic(), rate_of(self._servers[0])
@@ -121,22 +131,25 @@ class Study:
         num_same = sum(ours == theirs.token_ids for ours, theirs in zip(own_ids, plain, strict=True))
         print(
             f"{num_same} of {len(plain)} seeded replies, under heads {min(versions):.0f} to {max(versions):.0f}, "
-            "equal plain decoding",
+            f"equal plain decoding. In all, {self.metrics()['spec_decode_num_accepted_tokens']:.0f} drafts were accepted",
             flush=True,
         )
 
-    def _one_client(self, name: str, chats: list[Any], temperature: float) -> Callable[[], None]:
-        return self._measure(f"{name}, temperature {temperature}", self._bodies(chats, temperature), 1, UNLEARNT)
+    def _one_client(self, name: str, chats: list[Any], temperature: float, has_vllm: bool) -> Callable[[], None]:
+        bodies = self._bodies(chats, temperature)
+        return self._measure(f"{name}, temperature {temperature}", bodies, 1, UNLEARNT, has_vllm)
 
-    def held_out(self, folder: Path) -> list[Callable[[], None]]:
+    def held_out(self, folder: Path, has_vllm: bool) -> list[Callable[[], None]]:
         """Each prompt is sent once, or the lookup would know its answer."""
         chats = read_chats(folder / "held_out.jsonl", 2 * (self._args.alone + 1))
         pairs = enumerate(TEMPERATURES)
-        return [self._one_client(f"{folder.name}, held out", chats[first::2], each) for first, each in pairs]
+        return [self._one_client(f"{folder.name}, held out", chats[first::2], each, has_vllm) for first, each in pairs]
 
     def spec_bench(self, tasks: dict[str, list[Any]]) -> list[Callable[[], None]]:
-        count = self._args.alone + 1
-        return [self._one_client(f"Spec-Bench, {task}", spaced(chats, count), 0) for task, chats in tasks.items()]
+        count = self._args.alone // 2 + 1
+        return [
+            self._one_client(f"Spec-Bench, {task}", spaced(chats, count), 0, False) for task, chats in tasks.items()
+        ]
 
 
 def keep_head(folder: Path, copy: Path) -> list[Path]:
@@ -155,8 +168,8 @@ def run_servers(args: argparse.Namespace, tasks: dict[str, list[Any]]) -> list[P
         for server in servers:
             server.wait_until_healthy()
         study = Study(args, servers)
-        full_load, after_shift = study.full_load(args.first), study.held_out(args.second)
-        before_shift = study.held_out(args.first) + study.spec_bench(tasks)
+        full_load, after_shift = study.full_load(args.first), study.held_out(args.second, has_vllm=False)
+        before_shift = study.held_out(args.first, has_vllm=True) + study.spec_bench(tasks)
         curve = Curve(lambda: study.metrics()["trainer_held_out_length"], args.output / "training.log")
         with curve.phase(f"traffic: {args.first.name}"):
             full_load()
@@ -198,14 +211,15 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--method", default="dspark")
     add("--depth", type=int, default=6)
-    add("--minutes", type=float, nargs=2, default=(8, 3), help="of traffic, before and after the shift")
+    add("--minutes", type=float, nargs=2, default=(8, 2), help="of traffic, before and after the shift")
     add("--clients", type=int, default=64)
-    add("--alone", type=int, default=12, help="prompts for each figure with one client")
+    add("--alone", type=int, default=24, help="prompts for a figure with one client; half for Spec-Bench")
     add("--max-tokens", type=int, default=192)
     add("--questions", type=Path, help="Spec-Bench's question.jsonl")
     add("--vllm", help="the command that comes before `serve`")
     add("--batch-invariant", action="store_true", help="also compares replies with plain decoding")
     args = parser.parse_args()
+    args.output = args.output.resolve()
     args.output.mkdir(parents=True, exist_ok=True)
     tasks = read_tasks(args.questions) if args.questions else {}
     for head in run_servers(args, tasks):

@@ -18,7 +18,7 @@ class TrainingOptions(OptionSchema):
     time_share: float = Field(default=0.1, gt=0, le=1)
     dedicated_gpu: bool = False
     buffer_gib: float = Field(default=4.0, gt=0, le=4096)
-    max_recorded_requests: PositiveInt = 8
+    max_recorded_requests: PositiveInt = 32
     keep_last: int = Field(default=3, ge=2)
     api_keys: ApiKeys = Field(default=[])
 
@@ -48,7 +48,7 @@ class BatchShape(NamedTuple):
         return self.num_windows * self.window_rows
 
 
-BATCH_SHAPES = {"cuda": BatchShape(8, 1024, 128, 16384, 100), "cpu": BatchShape(4, 256, 64, 2048, 200)}
+BATCH_SHAPES = {"cuda": BatchShape(8, 1024, 128, 8192, 100), "cpu": BatchShape(4, 256, 64, 2048, 200)}
 
 
 class TrainingSpec(NamedTuple):

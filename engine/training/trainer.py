@@ -91,6 +91,7 @@ class Trainer:
             before_bytes, windows = torch.cuda.memory_reserved(self._device), self._dummy_windows()
             learner = Learner(self._model, self._teacher, self._shape, windows, None)
             heads = [learner.candidate() for _ in range(3)]
+            # The first two steps have both depths.
             for _ in range(2):
                 learner.step(self._dummy_windows())
                 self._judge.lengths(heads, windows)

@@ -142,7 +142,7 @@ def test_a_head_that_turns_out_worse_is_rolled_back(trained, learnt, resumed, mo
 
 @pytest.mark.parametrize("fault", ["nan", "out of memory"])
 def test_a_trainer_that_fails_is_replaced_and_keeps_the_head(resumed, monkeypatch, fault):
-    (llm, trainer), loss, faults = resumed, Learner._loss, [fault]
+    (llm, trainer), loss, faults = resumed, Learner._losses, [fault]
     version = trainer.head.version
 
     def failing(*args):
@@ -151,7 +151,7 @@ def test_a_trainer_that_fails_is_replaced_and_keeps_the_head(resumed, monkeypatc
             raise torch.OutOfMemoryError("no more")
         return tuple(each * (math.nan if kind else 1) for each in loss(*args))
 
-    monkeypatch.setattr(Learner, "_loss", failing)
+    monkeypatch.setattr(Learner, "_losses", failing)
     _, metrics = learn(llm)
     assert metrics["trainer_restarts"] == 1 and metrics["trainer_steps"] > 0
     assert metrics["trainer_promoted_version"] >= version

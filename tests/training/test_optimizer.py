@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from outrider.engine.training import trainer
-from outrider.engine.training.learning.muon import Muon
+from outrider.engine.training.learning.muon import MOMENTUM, Muon
 from tests.support.training import settle, traffic, training_llm
 
 
@@ -11,7 +11,8 @@ from tests.support.training import settle, traffic, training_llm
 def test_muon_moves_weights_as_torchs_does(dtype, tolerance, shape):
     start, *gradients = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0))
     ours, theirs = start.clone(), start.clone()
-    muon, reference = Muon([ours], 0.05, dtype), torch.optim.Muon([theirs], 0.1, 0.05, adjust_lr_fn="match_rms_adamw")
+    muon = Muon([ours], 0.05, dtype)
+    reference = torch.optim.Muon([theirs], 0.1, 0.05, MOMENTUM, adjust_lr_fn="match_rms_adamw")
     for gradient in gradients:
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
         muon.step(0.1)

@@ -52,9 +52,9 @@ def compare(deep, tmp_path, monkeypatch):  # noqa: F811
         next_tokens, runs = torch.zeros(2, 1, SMALL.window_rows, dtype=torch.long)
         states[0, places], next_tokens[0, places], runs[0, places] = own, torch.tensor(tokens[1:]), 1
         weights = {name: each.float() for name, each in trainer._current.items()}
-        drafted = trainer._model(
-            weights, Windows(states, None, next_tokens, None, runs), torch.tensor([ANCHORS]) + NUM_OTHERS
-        )
+        inputs = weights, Windows(states, None, next_tokens, None, runs), torch.tensor([ANCHORS]) + NUM_OTHERS
+        drafted, shortened = trainer._model(*inputs, DEPTH), trainer._model(*inputs, DEPTH - 1)
+        assert torch.allclose(shortened.states, drafted.states[:, :, :-1], atol=1e-4) == trainer._model.is_causal
         logits = trainer._teacher.vocabulary.draft_logits(weights, drafted)[0]
         ours = torch.full((len(ANCHORS), DEPTH, VOCAB_SIZE), -torch.inf).index_copy_(
             2, trainer._teacher.target_ids, logits

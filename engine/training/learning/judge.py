@@ -40,7 +40,7 @@ class Judge:
         teacher, parts = self._teacher, []
         # cuDNN would compile for each number of anchors.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            drafted = [self._head(weights, window, anchors[None]) for weights in heads]
+            drafted = [self._head(weights, window, anchors[None], self._head.depth) for weights in heads]
         offsets = torch.arange(1, self._head.depth + 1, device=anchors.device)
         for first in range(0, len(anchors), self._num_anchors):
             own = slice(first, first + self._num_anchors)

@@ -9,21 +9,21 @@ from torch.nn import functional
 from ....models.heads.loading import head_shapes
 from ....models.heads.trainable.head import Tensors, TrainableHead, Windows, at
 from ...config.training import BatchShape
+from .losses import Losses, distillation_losses
 from .muon import Muon
 from .teacher import FROZEN, MARKOV_OUTPUTS, Teacher
 
 _MARKOV_INPUTS, _FC = "markov_head.markov_w1.weight", "fc.weight"
-# A matrix's rate is relative to its initial size. Both fall as training goes on, but never so far that it cannot adapt.
-_MATRIX_RATE, _OTHER_RATE = 0.2, 1e-2
+# A matrix's rate is relative to its initial size. All fall as training goes on, but never so far that it cannot adapt.
+_MATRIX_RATE, _MARKOV_RATE, _OTHER_RATE = 0.2, 3e-3, 1e-2
 _FULL_RATE_STEPS, _MIN_RATE_SHARE = 150, 0.25
 _WEIGHT_DECAY = 0.05
 _WARM_UP_STEPS, _TUNING_WARM_UP_STEPS = 8, 40
 _MAX_AVERAGED_STEPS = 64
-# A later draft counts only if all before it are accepted.
-_DECAY_DRAFTS = 3
+_SHORT_DEPTH, _FULL_DEPTH_EVERY = 3, 4
 _COUNT_DECAY, _UNSEEN_COUNT = 0.99, 0.03
 # Greedy requests gain only from the best token, but a head learns faster from the runners-up too.
-_MIN_TEMPERATURE = 0.5
+_GREEDY_TEMPERATURE = 0.5
 
 
 class Diverged(ArithmeticError):
@@ -39,6 +39,10 @@ def usable_anchors(windows: Windows, depth: int) -> tuple[Tensor, Tensor]:
 
 def _uses_muon(name: str, weight: Tensor) -> bool:
     return weight.dim() == 2 and name.startswith(("layers.", "fc."))
+
+
+def _peak_rate(name: str) -> float:
+    return _MARKOV_RATE if name in (_MARKOV_INPUTS, MARKOV_OUTPUTS) else _OTHER_RATE
 
 
 class Learner:
@@ -65,14 +69,16 @@ class Learner:
         else:
             self._weights = {name: self._initial(name, each, sample) for name, each in shapes.items()}
         self._average = {name: each.clone() for name, each in self._weights.items()}
-        matrices, others = (
-            [w.requires_grad_() for n, w in self._weights.items() if _uses_muon(n, w) == kind] for kind in (True, False)
-        )
+        matrices = [each.requires_grad_() for name, each in self._weights.items() if _uses_muon(name, each)]
+        others = {name: each.requires_grad_() for name, each in self._weights.items() if not _uses_muon(name, each)}
+        groups = [
+            {"params": [each for name, each in others.items() if _peak_rate(name) == rate], "peak_lr": rate}
+            for rate in (_MARKOV_RATE, _OTHER_RATE)
+        ]
         self._muon = Muon(matrices, _WEIGHT_DECAY, self._dtype)
-        self._adamw = torch.optim.AdamW(others, _OTHER_RATE, (0.9, 0.95), weight_decay=0, fused=True)
+        self._adamw = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True)
         self._is_tuning = bool(given)
         self._token_counts = torch.zeros(len(teacher.target.rows), device=device)
-        self._draft_weights = torch.exp(-torch.arange(head.depth, device=device) / _DECAY_DRAFTS)
         self._num_steps = 0
 
     def _initial(self, name: str, shape: tuple[int, ...], sample: Windows) -> Tensor:
@@ -103,15 +109,16 @@ class Learner:
         return self._as_served(self._average, torch.bfloat16)
 
     def step(self, windows: Windows) -> float:
-        """Returns the cross-entropy to the target's distribution, less that one's entropy."""
+        """Returns the KL divergence from the target."""
         self._num_steps += 1
-        loss, divergence = self._loss(self._as_served(self._weights, self._dtype), windows)
+        loss, divergence = self._losses(self._as_served(self._weights, self._dtype), windows)
         loss.backward()
         weights = list(self._weights.values())
         if not math.isfinite(torch.nn.utils.clip_grad_norm_(weights, 1.0).item()):
             raise Diverged("the gradient is not finite")
         self._muon.step(_MATRIX_RATE / math.sqrt(self._head.spec.blocks.hidden_size) * self._rate_share())
-        self._adamw.param_groups[0]["lr"] = _OTHER_RATE * self._rate_share()
+        for group in self._adamw.param_groups:
+            group["lr"] = group["peak_lr"] * self._rate_share()
         self._adamw.step()
         self._adamw.zero_grad()
         with torch.no_grad():
@@ -133,26 +140,24 @@ class Learner:
         scores = ((counts + _UNSEEN_COUNT) / noise).index_fill_(0, tokens, math.inf)[self._teacher.target_ids]
         return scores.topk(min(len(scores), self._shape.num_tokens), sorted=False).indices
 
-    def _loss(self, weights: Tensors, windows: Windows) -> tuple[Tensor, Tensor]:
-        depth, windows = self._head.depth, windows.in_dtype(self._dtype)
+    def _losses(self, weights: Tensors, windows: Windows) -> Losses:
+        depth, num_anchors, windows = self._head.depth, self._shape.num_anchors, windows.in_dtype(self._dtype)
+        # Most blocks end early, so most steps train only their first drafts, and more of those.
+        if self._head.is_causal and depth > _SHORT_DEPTH and self._num_steps % _FULL_DEPTH_EVERY != 1:
+            depth, num_anchors = _SHORT_DEPTH, min(self._shape.window_rows, num_anchors * depth // _SHORT_DEPTH)
         is_anchor, is_known = usable_anchors(windows, depth)
         chances = torch.rand(is_anchor.shape, device=self._device, generator=self._generator)
-        anchors = (chances + is_anchor).topk(self._shape.num_anchors, sorted=False).indices
-        shares = at(is_known, anchors) * self._draft_weights
-        shares = shares / shares.sum().clamp(min=1)
-
+        anchors = (chances + is_anchor).topk(num_anchors, sorted=False).indices
         vocabulary = self._teacher.vocabulary.narrowed(self._columns(windows))
-        drafted = self._head(weights, windows, anchors)
-        logprobs = vocabulary.draft_logits(weights, drafted).log_softmax(-1, dtype=torch.float32)
-        rows = anchors[..., None] + 1 + torch.arange(depth, device=self._device)
-        sharpness = 1 / at(windows.temperatures, anchors).clamp(_MIN_TEMPERATURE, 1)[..., None, None]
-        wanted = (vocabulary.target(at(windows.final_states, rows)) * sharpness).softmax(-1)
-        loss = -((wanted * logprobs).sum(-1) * shares).sum()
-        with torch.no_grad():
-            divergence = loss + (torch.xlogy(wanted, wanted).sum(-1) * shares).sum()
-            overlaps = torch.minimum(wanted, logprobs.exp()).sum(-1).clamp(max=1)
-        if drafted.confidences is not None:
-            loss = loss + functional.binary_cross_entropy_with_logits(
-                drafted.confidences.float(), overlaps, shares, reduction="sum"
-            )
-        return loss, divergence
+        drafted = self._head(weights, windows, anchors, depth)
+        states = at(windows.final_states, anchors[..., None] + 1 + torch.arange(depth, device=self._device))
+        is_greedy = at(windows.temperatures, anchors)[..., None, None] == 0
+        target_logits = vocabulary.target(states) * (1 + is_greedy * (1 / _GREEDY_TEMPERATURE - 1)).to(self._dtype)
+        # A given head's states may mean something else, as they do with an LM head of its own.
+        return distillation_losses(
+            drafted,
+            vocabulary.draft_logits(weights, drafted),
+            target_logits,
+            at(is_known, anchors),
+            None if self._is_tuning else states,
+        )

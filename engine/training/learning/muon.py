@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_MOMENTUM, _UPDATE_RMS = 0.95, 0.2
+# Lower than usual, since a head must gain within hundreds of steps.
+MOMENTUM = 0.85
+_UPDATE_RMS = 0.2
 # Of the odd polynomial that each Newton-Schulz iteration applies to the singular values.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 _NUM_ITERATIONS = 5
@@ -36,7 +38,7 @@ class Muon:
         for matrix, momentum in self._momenta:
             gradient, matrix.grad = matrix.grad, None
             if gradient is not None:
-                nesterov = gradient.lerp(momentum.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
+                nesterov = gradient.lerp(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
                 update = _orthogonalize(nesterov.to(self._gemm_dtype))
                 size = _UPDATE_RMS * math.sqrt(max(matrix.shape))
                 matrix.mul_(1 - lr * self._weight_decay).sub_(update, alpha=lr * size)

@@ -11,8 +11,12 @@ from .head import Drafted, Tensors, TrainableHead, Windows, at
 class TrainableDSpark(TrainableHead):
     spec: BlockHeadSpec
 
-    def __call__(self, weights: Tensors, windows: Windows, anchors: Tensor) -> Drafted:
-        spec, rows = self.spec, self.spec.rows_per_request
+    @property
+    def is_causal(self) -> bool:
+        return all(mask.is_causal for mask in self.spec.masks)
+
+    def __call__(self, weights: Tensors, windows: Windows, anchors: Tensor, depth: int) -> Drafted:
+        spec, rows = self.spec, self.spec.rows_per_request - self.depth + depth
         offsets = torch.arange(rows, device=anchors.device)
         positions = (anchors[..., None] + 1 + offsets).flatten(1)
         true_tokens = at(windows.next_tokens, anchors[..., None] + offsets)
@@ -25,14 +29,13 @@ class TrainableDSpark(TrainableHead):
             queries, keys, values = (self._project(weights, layer, kind, hidden, positions) for kind in "qkv")
             old_keys, old_values = (self._project(weights, layer, kind, context, self._rows) for kind in "kv")
             keys, values = torch.cat([old_keys, keys], 1), torch.cat([old_values, values], 1)
-            visible = self._block_mask(windows, anchors, own.window, mask.is_causal)
+            visible = self._block_mask(windows, anchors, rows, own.window, mask.is_causal)
             residual = residual + self._attend(weights, layer, queries, keys, values, visible)
             residual = residual + self._mlp(weights, layer, residual)
-        states = self._norm(weights, "norm", residual).unflatten(1, (-1, rows))[:, :, -self.depth :].contiguous()
-        return self._chain(weights, states, true_tokens[..., : self.depth])
+        states = self._norm(weights, "norm", residual).unflatten(1, (-1, rows))[:, :, -depth:].contiguous()
+        return self._chain(weights, states, true_tokens[..., :depth])
 
-    def _block_mask(self, windows: Windows, anchors: Tensor, window: int | None, is_causal: bool) -> Tensor:
-        rows = self.spec.rows_per_request
+    def _block_mask(self, windows: Windows, anchors: Tensor, rows: int, window: int | None, is_causal: bool) -> Tensor:
         places = torch.arange(anchors.shape[1] * rows, device=anchors.device)
         in_block = places[:, None] // rows == places // rows
         if is_causal:

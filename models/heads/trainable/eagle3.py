@@ -10,7 +10,7 @@ _LAYER = "layers.0"
 
 
 class TrainableEagle3(TrainableHead):
-    def __call__(self, weights: Tensors, windows: Windows, anchors: Tensor) -> Drafted:
+    def __call__(self, weights: Tensors, windows: Windows, anchors: Tensor, depth: int) -> Drafted:
         own, [attention] = self.spec.eagle, self._blocks.sublayers("attention")
         assert own is not None
         context = self._read_target(weights, own, windows.aux_states)
@@ -18,7 +18,7 @@ class TrainableEagle3(TrainableHead):
         keys, values = ([self._project(weights, _LAYER, kind, joined, self._rows)] for kind in "kv")
         is_own = torch.eye(anchors.shape[1], dtype=torch.bool, device=anchors.device).expand(len(anchors), -1, -1)
         states, outputs = at(context, anchors), []
-        for level in range(self.depth):
+        for level in range(depth):
             positions = anchors + level
             residual, joined = self._inputs(weights, own, at(windows.next_tokens, positions), states)
             # The first draft's row is the context's last.

@@ -49,8 +49,13 @@ class TrainableHead(ABC):
         self._rope = rope_tables(spec.blocks, window_rows + depth + 2, embedding.device)[spec.blocks.rope]
         self._rows = torch.arange(window_rows, device=embedding.device)
 
+    @property
+    def is_causal(self) -> bool:
+        """If so, a lower depth gives the same first drafts."""
+        return True
+
     @abstractmethod
-    def __call__(self, weights: Tensors, windows: Windows, anchors: Tensor) -> Drafted:
+    def __call__(self, weights: Tensors, windows: Windows, anchors: Tensor, depth: int) -> Drafted:
         """`anchors` are [windows, anchors]."""
 
     def _linear(self, weights: Tensors, name: str, inputs: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def new_settings(method: str, target: ModelSpec, tp_size: int, max_len: int) -> 
         "model_type": "qwen3" if is_block else "llama",
         "vocab_size": target.vocab_size,
         "hidden_size": width,
-        "intermediate_size": 2 * width,
+        "intermediate_size": width if is_block else 2 * width,
         "num_hidden_layers": own_layers,
         "num_attention_heads": num_heads,
         "num_key_value_heads": max(1, num_heads // 4) if num_heads == _power_of_two(num_heads) else num_heads,
@@ -45,7 +45,9 @@ def new_settings(method: str, target: ModelSpec, tp_size: int, max_len: int) -> 
         "use_sliding_window": True,
         "tie_word_embeddings": False,
     }
-    aux_layers = sorted({2, num_layers // 2, num_layers - 3} if num_layers > 6 else {num_layers // 2, num_layers})
+    # From little data, a head learns more with late layers than with the usual early one.
+    late = {3 * num_layers // 4, num_layers - 1} if num_layers > 6 else {num_layers}
+    aux_layers = sorted({num_layers // 2, *late})
     common = {SPECULATORS_KEY: method, LAYERS_KEY: sizes, "draft_vocab_size": target.vocab_size}
     if not is_block:
         return common | {

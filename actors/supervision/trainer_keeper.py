@@ -83,9 +83,8 @@ class TrainerKeeper:
     async def _watch(self) -> None:
         last_ticks, ticked_s = -1, self._clock()
         while self._clock() - ticked_s < self._timeout_s:
-            num_ticks, self.record.status = await within(
-                self._timeout_s, self._actor.poll.remote(await self._ring_paths())
-            )
+            num_ticks, status = await within(self._timeout_s, self._actor.poll.remote(await self._ring_paths()))
+            self.record.update(status)
             if num_ticks != last_ticks:
                 last_ticks, ticked_s = num_ticks, self._clock()
             if self.record.status.gauges["promoted_version"] > self.head.version:

@@ -60,7 +60,7 @@ class LocalTraining:
             del self._trainer
             self._trainer = Trainer(self._config, self._device, resumed)
         self._due_s = 0.0 if has_worked else time.monotonic() + _POLL_S
-        self._record.status = self._trainer.status()
+        self._record.update(self._trainer.status())
         if self._stage():
             self._announce(self.version)
 

@@ -11,7 +11,7 @@ from ..config.training import BATCH_SHAPES
 # Float32 weights, gradients, momentum and average, a step's copy with its gradient, and three heads to judge.
 _BYTES_PER_WEIGHT = 26
 # For each draft of a batch: what a layer keeps for each channel, and the loss for each token.
-_BYTES_PER_CHANNEL, _BYTES_PER_LOGIT = 50, 20
+_BYTES_PER_CHANNEL, _BYTES_PER_LOGIT = 50, 32
 # A narrow model's buffer would otherwise hold more rows than it is worth.
 _MAX_BUFFER_ROWS = 2**22
 

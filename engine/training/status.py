@@ -36,11 +36,15 @@ class TrainerStatus(NamedTuple):
 
 
 class TrainingRecord:
-    """Its counters go on across trainers."""
+    """Its series go on across trainers."""
 
     def __init__(self) -> None:
         self.status = TrainerStatus()
         self._earlier: Counter[str] = Counter()
+
+    def update(self, status: TrainerStatus) -> None:
+        """A new trainer has no lengths until its first judgement, and the head's last ones still hold."""
+        self.status = status._replace(gauges={**self.status.gauges, **status.gauges})
 
     def note_restart(self) -> None:
         self._earlier.update(self.status.counts, restarts=1)

@@ -37,11 +37,15 @@ class Traffic:
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("method", "sizes"),
-    [("dspark", layout()), pytest.param("eagle3", layout(tp=2, dp=2, ep=True), marks=pytest.mark.slow)],
-    ids=["one rank", "TP and DP+EP"],
+    [
+        pytest.param("dspark", layout(), id="one rank"),
+        pytest.param("eagle3", layout(tp=2, dp=2, ep=True), marks=pytest.mark.slow, id="TP and DP+EP"),
+        pytest.param("dspark", layout(tp=2) | {"device": "cuda"}, marks=pytest.mark.gpus, id="TP on GPUs"),
+        pytest.param("eagle3", layout(dp=2, ep=True) | {"device": "cuda"}, marks=pytest.mark.gpus, id="EP on GPUs"),
+    ],
 )
 def test_it_learns_from_the_named_key_and_outlives_its_trainer_and_a_rank(trained, tmp_path, method, sizes):
-    keys = training_keys(tmp_path / "heads", method, {"api_keys": ["a"], "time_share": 0.5})
+    keys = training_keys(tmp_path / "heads", method, {"api_keys": ["a"], "time_share": 0.5, "buffer_gib": 0.05})
     options = tiny_options(speculative_config=keys, api_key=["a", "b"], **drilled_options(tmp_path, 30), **sizes)
     ranks = range(sizes["tensor_parallel_size"] * sizes["data_parallel_size"])
 

@@ -104,11 +104,11 @@ class Study:
 
         return finish
 
-    def full_load(self, folder: Path) -> Callable[[], None]:
+    def full_load(self, folder: Path, key: str, rounds: int) -> Callable[[], None]:
         """Without drafts, so that a gain hides no cost."""
-        clients, chats = self._args.clients, read_chats(folder / "train.jsonl", 16 * self._args.clients)
+        clients, chats = self._args.clients, read_chats(folder / "train.jsonl", rounds * self._args.clients)
         bodies = self._bodies(chats, TRAFFIC_TEMPERATURE, speculation={"max_draft_tokens": 0})
-        return self._measure(f"{clients} clients, no drafts", bodies, clients, LEARNT)
+        return self._measure(f"{clients} clients, no drafts, key {key}", bodies, clients, key)
 
     def traffic(self, folder: Path, curve: Curve, end_minute: float) -> None:
         args, chats = self._args, cycle(read_chats(folder / "train.jsonl", 10**5))
@@ -129,9 +129,10 @@ class Study:
         bodies, own_ids, versions = zip(*self._kept, strict=True)
         plain = self._ask(self._servers[1], LEARNT, list(bodies), self._args.clients)
         num_same = sum(ours == theirs.token_ids for ours, theirs in zip(own_ids, plain, strict=True))
+        num_accepted = self.metrics()["spec_decode_num_accepted_tokens"]
         print(
             f"{num_same} of {len(plain)} seeded replies, under heads {min(versions):.0f} to {max(versions):.0f}, "
-            f"equal plain decoding. In all, {self.metrics()['spec_decode_num_accepted_tokens']:.0f} drafts were accepted",
+            f"equal plain decoding. In all, {num_accepted:.0f} drafts were accepted",
             flush=True,
         )
 
@@ -168,7 +169,10 @@ def run_servers(args: argparse.Namespace, tasks: dict[str, list[Any]]) -> list[P
         for server in servers:
             server.wait_until_healthy()
         study = Study(args, servers)
-        full_load, after_shift = study.full_load(args.first), study.held_out(args.second, has_vllm=False)
+        # Nothing is recorded or trained here, so the difference from the next is the cost of those.
+        study.full_load(args.first, UNLEARNT, rounds=8)()
+        full_load = study.full_load(args.first, LEARNT, rounds=32)
+        after_shift = study.held_out(args.second, has_vllm=False)
         before_shift = study.held_out(args.first, has_vllm=True) + study.spec_bench(tasks)
         curve = Curve(lambda: study.metrics()["trainer_held_out_length"], args.output / "training.log")
         with curve.phase(f"traffic: {args.first.name}"):
@@ -213,7 +217,7 @@ def main() -> None:
     add("--depth", type=int, default=6)
     add("--minutes", type=float, nargs=2, default=(8, 1.5), help="of traffic, before and after the shift")
     add("--clients", type=int, default=64)
-    add("--alone", type=int, default=12, help="prompts for a figure with one client; half for Spec-Bench")
+    add("--alone", type=int, default=31, help="prompts for a figure with one client; half for Spec-Bench")
     add("--max-tokens", type=int, default=192)
     add("--questions", type=Path, help="Spec-Bench's question.jsonl")
     add("--vllm", help="the command that comes before `serve`")

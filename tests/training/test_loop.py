@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import stat
+from functools import partial
 
 import pytest
 import torch
@@ -156,6 +157,14 @@ def test_a_trainer_that_fails_is_replaced_and_keeps_the_head(resumed, monkeypatc
     assert metrics["trainer_restarts"] == 1 and metrics["trainer_steps"] > 0
     assert metrics["trainer_promoted_version"] >= version
     assert length_of(llm, traffic(8, 1000)) > 1.5
+
+
+def test_a_heads_length_stays_in_the_metrics_until_a_new_trainer_has_judged(resumed):
+    llm, _ = resumed
+    _, before = learn(llm, rounds=1)
+    llm._engine._training._tick_trainer = partial(next, iter([None]), False)
+    assert settle(llm)["trainer_held_out_length"] == before["trainer_held_out_length"] > 1
+    assert "held_out_length" not in llm._engine._training._trainer.status().gauges
 
 
 def test_a_full_disk_stops_only_the_saving(trained, tmp_path, monkeypatch, caplog):

@@ -1,6 +1,7 @@
 """The rows that reach the trainer, against transformers' states."""
 
 from itertools import count
+from statistics import mean
 
 import pytest
 import torch
@@ -83,6 +84,16 @@ def test_only_some_requests_are_recorded_at_once_and_one_in_eight_is_held_out(ta
     for _ in range(4):
         llm.generate(*traffic(10, max_tokens=4))
     assert [piece.is_held_out for piece in read()] == [number % 8 == 1 for number in range(12)]
+
+
+def test_under_steady_arrivals_recorded_requests_stay_neighbours_and_fill_most_places(tapped, monkeypatch):
+    llm, _, _ = tapped({"max_recorded_requests": 8})
+    find_spans, steps = tap.Tap._find_spans, []
+    monkeypatch.setattr(tap.Tap, "_find_spans", lambda *args: steps.append(find_spans(*args)) or steps[-1])
+    prompts, params = traffic(120)
+    llm.generate(prompts, [each.clone(max_tokens=10 + 7 * number % 11) for number, each in enumerate(params)])
+    assert max(len(spans) for spans, _ in steps) == 8
+    assert mean(len(spans) for spans, _ in steps) > 5 and mean(len(ranges) for _, ranges in steps) < 2
 
 
 def test_no_row_of_a_request_that_may_not_be_learnt_from_leaves_the_rank(tapped):

@@ -1,10 +1,12 @@
-"""TP rank 0's part of training: copies a few requests' states into the ring, and marks the rows that were accepted."""
+"""TP rank 0's part of training: copies some requests' states into the ring, and marks the rows that were accepted."""
 
 from collections.abc import Sequence
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from ....kernels.host_memory import pin_in_place
@@ -17,19 +19,23 @@ from .ring import IN_PROMPT, IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_B
 
 class _Run(NamedTuple):
     number: int
+    temperature: float
     request: NewRequest
 
 
-class _Span(NamedTuple):
+class _Span(Struct, gc=False):
+    """Each recorded request gets one in each step, and a named tuple takes much longer to make."""
+
     run: _Run
     entry: int  # its place in the plan
     num_rows: int
-    prompt_ids: list[int]  # the next tokens of its first rows
+    prompt_ids: Sequence[int]  # the next tokens of its first rows
 
 
 class TappedStep(NamedTuple):
     spans: list[_Span]
     ring_end: int
+    first_place: int = 0  # in the ring
 
 
 class Tap:
@@ -40,6 +46,7 @@ class Tap:
             pin_in_place(self.ring.memory, self)
         self._numbers = count()
         self._runs: dict[int, _Run] = {}  # by request index
+        self._is_full = False
 
     def begin_epoch(self) -> None:
         self._runs = {}
@@ -55,12 +62,10 @@ class Tap:
         """Call it after each forward pass. A dummy batch counts too, since it keeps the device as busy."""
         ring = self.ring
         ring.header[STEPS_BEGUN] += 1
-        for each in plan.new_requests:
-            self._runs.pop(each.request_index, None)
-            if each.trains_head and len(self._runs) < self._max_runs:
-                self._runs[each.request_index] = _Run(next(self._numbers), each)
-        spans, ranges = self._find_spans(plan, inputs)
-        start, num_rows = int(ring.header[ROWS_BEGUN]), sum(span.num_rows for span in spans)
+        if plan.new_requests:
+            self._admit(plan)
+        spans, ranges = self._find_spans(plan, inputs) if self._runs else ([], [])
+        start, num_rows = int(ring.header[ROWS_BEGUN]), sum(stop - begin for begin, stop in ranges)
         if not spans:
             return TappedStep(spans, start)
         skipped = -start % ring.size if start % ring.size + num_rows > ring.size else 0
@@ -70,16 +75,26 @@ class Tap:
         for source, target in ((aux_states, ring.aux_states), (final_states, ring.final_states)):
             parts = [source[begin:stop] for begin, stop in ranges]
             target[first : first + num_rows].copy_(torch.cat(parts) if parts[1:] else parts[0], non_blocking=True)
-        return TappedStep(spans, end)
+        return TappedStep(spans, end, first)
+
+    def _admit(self, plan: StepPlan) -> None:
+        """Once full, it waits until half have ended. Recorded requests are then neighbours, whose rows copy at once."""
+        # A running request is in every batch.
+        older = {entry.request_index for entry in plan.entries} - {each.request_index for each in plan.new_requests}
+        self._runs = runs = {index: run for index, run in self._runs.items() if index in older}
+        for each in filter(attrgetter("trains_head"), plan.new_requests):
+            self._is_full = len(runs) > self._max_runs // 2 if self._is_full else len(runs) == self._max_runs
+            if not self._is_full:
+                runs[each.request_index] = _Run(next(self._numbers), each.sampling.temperature, each)
 
     def _find_spans(self, plan: StepPlan, inputs: Sequence[RequestInput]) -> tuple[list[_Span], list[list[int]]]:
         """Also gives their ranges of rows, in which neighbours are merged."""
-        spans, ranges, end, running = [], list[list[int]](), 0, {}
+        spans, ranges, end, runs = [], list[list[int]](), 0, self._runs
         for place, (entry, request_input) in enumerate(zip(plan.entries, inputs, strict=True)):
             end += (num_rows := len(request_input.token_ids))
-            if (run := self._runs.get(entry.request_index)) is None:
+            if (run := runs.get(entry.request_index)) is None:
                 continue
-            running[entry.request_index], prompt_ids = run, []
+            prompt_ids: Sequence[int] = ()
             if entry.start != DECODING:
                 # The head sees no further back from its first anchor.
                 token_ids, stop = run.request.token_ids, entry.start + entry.num_tokens
@@ -90,22 +105,23 @@ class Tap:
                 if not ranges or ranges[-1][1] != end - num_rows:
                     ranges.append([end - num_rows, end])
                 ranges[-1][1] = end
-        # A running request is in every batch.
-        if plan.entries:
-            self._runs = running
         return spans, ranges
 
     def keep(self, step: TappedStep, sampled_ids: list[list[int]]) -> None:
         """Call it once the device has ended the step. The rows after a request's new tokens were rejected drafts."""
         ring = self.ring
         number = int(ring.header[STEPS_ENDED]) + 1
-        place = (step.ring_end - sum(span.num_rows for span in step.spans)) % ring.size
-        for run, entry, num_rows, prompt_ids in step.spans:
-            temperature = run.request.sampling.temperature
-            rows = [(run.number, number, token, IN_PROMPT) for token in prompt_ids]
-            rows += [(run.number, number, token, temperature) for token in sampled_ids[entry] if token >= 0]
-            if rows:
-                ring.rows[place : place + len(rows)] = rows
-            place += num_rows
+        start, places, rows = step.first_place, list[int](), list[tuple[int, int, int, float]]()
+        for span in step.spans:
+            run, place = span.run, start
+            for tokens, temperature in ((span.prompt_ids, IN_PROMPT), (sampled_ids[span.entry], run.temperature)):
+                for token in tokens:
+                    if token >= 0:
+                        places.append(place)
+                        rows.append((run.number, number, token, temperature))
+                        place += 1
+            start += span.num_rows
+        if rows:
+            ring.rows[places] = rows
         ring.header[ROWS_ENDED] = step.ring_end
         ring.header[STEPS_ENDED] = number

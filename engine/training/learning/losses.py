@@ -28,12 +28,13 @@ def draft_shares(overlaps: Tensor, is_known: Tensor) -> Tensor:
     return shares / shares.sum().clamp(min=1e-6)
 
 
-def _state_distances(states: Tensor, wanted: Tensor) -> Tensor:
+def _state_distances(states: Tensor, wanted: Tensor, is_known: Tensor) -> Tensor:
     """Cosine distances, without the few large channels that all states share."""
-    states, wanted = states.float(), wanted.float()
-    spread, mean = torch.std_mean(wanted, (0, 1, 2))
-    spread = spread + 1e-6
-    return 1 - functional.cosine_similarity((states - states.mean((0, 1, 2))) / spread, (wanted - mean) / spread, -1)
+    # The other rows may be a prompt's, whose final states a rank need not compute.
+    shares = is_known.flatten() / is_known.sum().clamp(min=1)
+    states, wanted = (each - shares @ each.flatten(0, 2) for each in (states.float(), wanted.float()))
+    spread = (shares @ wanted.square().flatten(0, 2)).sqrt() + 1e-6
+    return 1 - functional.cosine_similarity(states / spread, wanted / spread, -1)
 
 
 def distillation_losses(
@@ -45,7 +46,7 @@ def distillation_losses(
     overlaps = torch.minimum(wanted, logprobs.exp()).sum(-1).clamp(max=1)
     losses = torch.lerp(-(overlaps + _MIN_OVERLAP).log(), cross_entropies, _CROSS_ENTROPY_SHARE)
     if target_states is not None:
-        losses = losses + _STATE_WEIGHT * _state_distances(drafted.states, target_states)
+        losses = losses + _STATE_WEIGHT * _state_distances(drafted.states, target_states, is_known)
     if drafted.confidences is not None:
         losses = losses + functional.binary_cross_entropy_with_logits(
             drafted.confidences.float(), overlaps.detach(), reduction="none"

@@ -19,7 +19,6 @@ from .ring import IN_PROMPT, IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_B
 
 class _Run(NamedTuple):
     number: int
-    temperature: float
     request: NewRequest
 
 
@@ -85,7 +84,7 @@ class Tap:
         for each in filter(attrgetter("trains_head"), plan.new_requests):
             self._is_full = len(runs) > self._max_runs // 2 if self._is_full else len(runs) == self._max_runs
             if not self._is_full:
-                runs[each.request_index] = _Run(next(self._numbers), each.sampling.temperature, each)
+                runs[each.request_index] = _Run(next(self._numbers), each)
 
     def _find_spans(self, plan: StepPlan, inputs: Sequence[RequestInput]) -> tuple[list[_Span], list[list[int]]]:
         """Also gives their ranges of rows, in which neighbours are merged."""
@@ -113,13 +112,11 @@ class Tap:
         number = int(ring.header[STEPS_ENDED]) + 1
         start, places, rows = step.first_place, list[int](), list[tuple[int, int, int, float]]()
         for span in step.spans:
-            run, place = span.run, start
-            for tokens, temperature in ((span.prompt_ids, IN_PROMPT), (sampled_ids[span.entry], run.temperature)):
-                for token in tokens:
-                    if token >= 0:
-                        places.append(place)
-                        rows.append((run.number, number, token, temperature))
-                        place += 1
+            run, temperature = span.run.number, span.run.request.sampling.temperature
+            own = [(run, number, token, IN_PROMPT) for token in span.prompt_ids] if span.prompt_ids else []
+            own += [(run, number, token, temperature) for token in sampled_ids[span.entry] if token >= 0]
+            places += range(start, start + len(own))
+            rows += own
             start += span.num_rows
         if rows:
             ring.rows[places] = rows

@@ -152,12 +152,8 @@ class Learner:
         drafted = self._head(weights, windows, anchors, depth)
         states = at(windows.final_states, anchors[..., None] + 1 + torch.arange(depth, device=self._device))
         is_greedy = at(windows.temperatures, anchors)[..., None, None] == 0
-        target_logits = vocabulary.target(states) * (1 + is_greedy * (1 / _GREEDY_TEMPERATURE - 1)).to(self._dtype)
+        target_logits = vocabulary.target(states) * torch.where(is_greedy, 1 / _GREEDY_TEMPERATURE, 1).to(self._dtype)
         # A given head's states may mean something else, as they do with an LM head of its own.
-        return distillation_losses(
-            drafted,
-            vocabulary.draft_logits(weights, drafted),
-            target_logits,
-            at(is_known, anchors),
-            None if self._is_tuning else states,
-        )
+        target_states = None if self._is_tuning else states
+        logits = vocabulary.draft_logits(weights, drafted)
+        return distillation_losses(drafted, logits, target_logits, at(is_known, anchors), target_states)

@@ -169,11 +169,12 @@ def run_servers(args: argparse.Namespace, tasks: dict[str, list[Any]]) -> list[P
         for server in servers:
             server.wait_until_healthy()
         study = Study(args, servers)
-        # Nothing is recorded or trained here, so the difference from the next is the cost of those.
-        study.full_load(args.first, UNLEARNT, rounds=8)()
-        full_load = study.full_load(args.first, LEARNT, rounds=32)
         after_shift = study.held_out(args.second, has_vllm=False)
         before_shift = study.held_out(args.first, has_vllm=True) + study.spec_bench(tasks)
+        # Nothing is recorded or trained here, so the difference from the next is the cost of those.
+        study.full_load(args.first, UNLEARNT, rounds=8)()
+        # Last, since the host's speed drifts, and a full load feels that.
+        full_load = study.full_load(args.first, LEARNT, rounds=32)
         curve = Curve(lambda: study.metrics()["trainer_held_out_length"], args.output / "training.log")
         with curve.phase(f"traffic: {args.first.name}"):
             full_load()

@@ -228,7 +228,7 @@ class StepResult(Message, frozen=True):
     logprobs: dict[int, list[PositionLogprobs]] = {}  # by request index
     prompt_logprobs: dict[int, list[PositionLogprobs]] = {}
     is_out_of_step: bool = False  # the ranks' collectives were out of step, so the tokens are garbage
-    time_s: float = 0.0  # on the rank's clock
+    time_s: float | None = None  # on the rank's clock, unless a trainer has slowed the step
     predicted_indices: list[int] = []
 
 

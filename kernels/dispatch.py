@@ -20,6 +20,12 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+@cache
+def count_sms(device: torch.device) -> int:
+    """1 for Triton's interpreter."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
 def by_device(
     kernel: Callable[Concatenate[Tensor, P], R], twin: Callable[Concatenate[Tensor, P], R]
 ) -> Callable[Concatenate[Tensor, P], R]:

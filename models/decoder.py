@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..kernels.activation import soft_cap
 from ..kernels.attention.metadata import AttentionMetadata
+from ..kernels.row_copies import store_sum
 from .layers.block import Block, Caches, scaled
 from .layers.gemma4_block import Gemma4Block
 from .layers.norm import ResidualNorm
@@ -91,7 +92,7 @@ class Decoder:
             update = block(residual, update, caches, batch)
             self.parallel.heartbeat()
             if next_layer in aux_states:
-                torch.add(residual, 0 if update is None else update, out=aux_states[next_layer])
+                store_sum(residual, update, aux_states[next_layer])
         return self._norm(residual, update)
 
 

@@ -15,6 +15,7 @@ import torch
 from ...kernels.attention.metadata import AttentionMetadata
 from ...kernels.inputs.head_rows import TargetRows
 from ...kernels.inputs.progress import ModelInputs, PlannedRows, Runs, prepare_inputs
+from ...kernels.row_copies import gather_rows
 from ...models.cache import new_cache
 from ...models.cache_layout import single_table
 from ...models.decoder import Decoder
@@ -343,7 +344,7 @@ class ModelRunner:
         runs = Runs(*fields)
         # This is the row table's first field, so its address does not depend on the forward pass's size.
         request_indices = self._row_table.fields(self._config.max_batch_rows)[0]
-        logits = self._model.logits(self._hidden.index_select(0, runs.rows))
+        logits = self._model.logits(gather_rows(self._hidden, runs.rows))
         sampled = self._sampled[:num_logits]
         draft_logits = self.proposer.drafts.logits if self.proposer else None
         state = self._sampler.verify(

@@ -250,9 +250,8 @@ class TargetRank(Role):
         sampled_ids, num_drafts = pending.sampled_ids(), list(map(len, self._drafts.pop(step)))
         # The draft role first, and without logprobs, since the next step waits for it.
         if self._has_draft_role:
-            self.send(
-                self.group_peer(DRAFT), StepResult(self.epoch, step, sampled_ids, num_drafts, time_s=self.clock())
-            )
+            time_s = None if self.tap and self.tap.was_disturbed() else self.clock()
+            self.send(self.group_peer(DRAFT), StepResult(self.epoch, step, sampled_ids, num_drafts, time_s=time_s))
         result = StepResult(
             epoch=self.epoch,
             step=step,

@@ -78,7 +78,8 @@ class Trainer:
             for rows in (buffer_rows(config), self._shape.num_rows)
         )
         self._readers: dict[str, RingReader] = {}
-        self._pacer = Pacer(1 if options.dedicated_gpu else options.time_share, clock())
+        self._shares_device = not options.dedicated_gpu
+        self._pacer = Pacer(options.time_share if self._shares_device else 1, clock())
         self._counts: Counter[str] = Counter()
         self._gauges: dict[str, float] = {}
         self._anchors_due = self._num_held_out = self._steps_unjudged = self._probation_left = 0
@@ -142,13 +143,20 @@ class Trainer:
         # Often at first, when each few steps gain much.
         period = min(self._shape.max_steps_unjudged, max(_MIN_STEPS_UNJUDGED, self._counts["steps"] // 3))
         if self._may_judge and (self._steps_unjudged >= period or (is_idle and not self._steps_due)):
-            self._judge_candidate()
+            work = self._judge_candidate
         elif self._steps_due:
-            self._step()
+            work = self._step
         else:
             return False
+        self._tell_ranks(is_working=True)
+        work()
+        self._tell_ranks(is_working=False)
         self._pacer.note_work(began_s, self._clock())
         return True
+
+    def _tell_ranks(self, is_working: bool) -> None:
+        for reader in self._readers.values():
+            reader.note_work(is_working and self._shares_device)
 
     def _take_rows(self) -> None:
         for reader in self._readers.values():

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..attention.metadata import PAD_SLOT_ID
 from ..dispatch import by_device
 from .progress import RECENT_TOKENS, ModelInputs, Progress
@@ -184,6 +185,7 @@ def _advance_drafts(
     TABLE_WIDTH: tl.constexpr,
     DRAFTS_WIDTH: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     index = tl.program_id(0)
     request_index = tl.load(rows.request_indices + index)
     depth = tl.load(rows.depths + index)
@@ -224,7 +226,8 @@ def advance_drafts_triton(
     out: ModelInputs,
 ) -> None:
     sizes = (bounds.block_size, bounds.max_positions, block_table.shape[1], progress.drafts.shape[1])
-    _advance_drafts[(len(rows.request_indices),)](block_table, sampled, rows, progress, out, *sizes, num_warps=1)
+    options = {"num_warps": 1, "launch_pdl": pdl.has_pdl(block_table.device)}
+    _advance_drafts[(len(rows.request_indices),)](block_table, sampled, rows, progress, out, *sizes, **options)
 
 
 prepare_extend = by_device(prepare_extend_triton, prepare_extend_torch)

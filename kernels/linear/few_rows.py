@@ -9,10 +9,21 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import pdl
+from ..dispatch import count_sms, is_hopper
 
 MAX_ROWS = 8
 # Tuned on Hopper.
-_COLUMNS, _WIDTH, _WARPS, _STAGES = 16, 512, 4, 5
+_COLUMNS, _WIDTH, _WARPS = 16, 512, 4
+# Two programs fit on an SM. Where each can have its own, it takes all the shared memory.
+_STAGES, _LONE_STAGES = 5, 8
+_CACHE_LINE_VALUES = tl.constexpr(64)
+
+
+@triton.jit
+def _prefetch(places: tl.tensor) -> None:
+    if tl.target_info.cuda_capability_geq(9, 0):
+        PTX: tl.constexpr = "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
+        tl.inline_asm_elementwise(PTX, "=r,l", [places.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -28,7 +39,13 @@ def _few_rows_gemm(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     WARPS: tl.constexpr,
+    FIRST_WAVE: tl.constexpr,
 ) -> None:
+    # The memory is idle until the kernel before has ended. Reading more than the first tile then was slower.
+    if tl.program_id(0) < FIRST_WAVE:
+        starts = tl.arange(0, BLOCK_COLUMNS * BLOCK_WIDTH // _CACHE_LINE_VALUES) * _CACHE_LINE_VALUES
+        own = tl.minimum(tl.program_id(0) * BLOCK_COLUMNS + starts // BLOCK_WIDTH, COLUMNS - 1).to(tl.int64)
+        _prefetch(matrix + own * WIDTH + tl.minimum(starts % BLOCK_WIDTH, WIDTH - 1))
     pdl.wait_and_launch_next()
     rows, columns = tl.arange(0, BLOCK_ROWS)[None, :], tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     # Out-of-range columns repeat the last one, so the loads need no mask.
@@ -52,7 +69,8 @@ def few_rows_gemm_triton(
     """[rows, width] to [rows, columns], in 16 bits."""
     (columns, width), rows = matrix.shape, len(x)
     out, blocks = x.new_empty(rows, columns, dtype=dtype), (MAX_ROWS, _COLUMNS, _WIDTH, _WARPS)
-    _few_rows_gemm[(triton.cdiv(columns, _COLUMNS),)](
+    num_programs, num_sms = triton.cdiv(columns, _COLUMNS), count_sms(x.device)
+    _few_rows_gemm[(num_programs,)](
         x.contiguous(),
         matrix,
         bias,
@@ -61,8 +79,9 @@ def few_rows_gemm_triton(
         columns,
         width,
         *blocks,
+        2 * num_sms,
         num_warps=_WARPS,
-        num_stages=_STAGES,
+        num_stages=_LONE_STAGES if num_programs <= num_sms and is_hopper(x.device) else _STAGES,
         launch_pdl=pdl.has_pdl(x.device),
     )
     return out

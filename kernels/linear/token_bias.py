@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..dispatch import by_device
 
 _BLOCK_TOKENS = 64
@@ -28,6 +29,7 @@ def _add_token_bias(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     tokens = tl.program_id(1) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[None, :]
     picked = rows if picks is None else tl.load(picks + rows, rows < num_rows, 0)
@@ -47,7 +49,7 @@ def add_token_bias_triton(logits: Tensor, token_rows: Tensor, vectors: Tensor, p
     block_rank = max(16, min(triton.next_power_of_2(rank), 32 if is_wide else 256))
     grid = (triton.cdiv(rows, block_rows), triton.cdiv(vocab_size, _BLOCK_TOKENS))
     sizes = (vocab_size, rank, block_rows, _BLOCK_TOKENS, block_rank)
-    _add_token_bias[grid](logits, token_rows, vectors, picks, rows, *sizes)
+    _add_token_bias[grid](logits, token_rows, vectors, picks, rows, *sizes, launch_pdl=pdl.has_pdl(logits.device))
     return logits
 
 

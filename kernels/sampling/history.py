@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..attention.metadata import PAD_SLOT_ID
 from ..dispatch import by_device
 from ..inputs.progress import RECENT_TOKENS, ModelInputs, Runs, recent_token
@@ -156,6 +157,7 @@ def _prepare_rows(
     state: SamplingState,
     VOCAB: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     rows, processors = state.rows, state.processors
     first = tl.program_id(0)
     length = tl.load(runs.lengths + first)
@@ -212,8 +214,9 @@ def _prepare_rows(
 def prepare_rows_triton(
     markers: Tensor, runs: Runs, request_indices: Tensor, model_inputs: ModelInputs, state: SamplingState
 ) -> None:
+    vocab_size, has_pdl = state.processors.marks.shape[1], pdl.has_pdl(markers.device)
     _prepare_rows[(len(runs.rows),)](
-        markers, runs, request_indices, model_inputs, state, state.processors.marks.shape[1]
+        markers, runs, request_indices, model_inputs, state, vocab_size, launch_pdl=has_pdl
     )
 
 

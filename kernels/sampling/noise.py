@@ -98,8 +98,13 @@ def lane_noise(seed: tl.tensor, position: tl.tensor, lane: tl.tensor) -> tuple[t
 
 
 @triton.jit
+def own_noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """What a token adds to its lane's smallest noise, unless it holds that."""
+    return stream_noise(seed, position, token, 1)
+
+
+@triton.jit
 def token_noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     lane = token // (GROUP_LANES * LANE_SIZE) * GROUP_LANES + token % GROUP_LANES
     minimum, holder = lane_noise(seed, position, lane)
-    own_word, _ = _words(seed, position, token, 1)
-    return minimum + tl.where(token == holder, 0.0, _exponential(own_word))
+    return minimum + tl.where(token == holder, 0.0, own_noise(seed, position, token))

@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import pdl
 from ..dispatch import by_device
+from .lane_summaries import LaneSummaries, summarise_few_rows
 from .limits import FAILED
 from .noise import LANE_SIZE, RowNoise, lane_noise, lane_token, token_noise
 from .processors import NEG_INF, Row, load, load_one, open_row, process_torch
@@ -59,8 +61,11 @@ def draw_torch(row: Tensor, lowest_kept: Tensor, temperature: float, noise: RowN
     return int(contenders[(scaled[contenders] - noise.of(contenders).log()).argmax()])
 
 
-def sample_tokens_torch(logits: Tensor, state: SamplingState, out: Tensor) -> None:
-    """Fills `out` with the token after each live row's position, or FAILED."""
+def sample_tokens_torch(logits: Tensor, state: SamplingState, out: Tensor, is_draft: bool = False) -> None:
+    """Fills `out` with the token after each live row's position, or FAILED.
+
+    Only for a draft may the number of rows decide a near-tie at the edge of the top-p nucleus.
+    """
     rows = zip(*(field[: len(logits)].tolist() for field in state.rows[:4]), strict=True)
     for index, (kind, request_index, position, forced) in enumerate(rows):
         if kind == DEAD.value:
@@ -140,6 +145,7 @@ def _sample(
     row: Row,
     lane_maxima: tl.tensor,
     lane_masses: tl.tensor,
+    lane_leads: tl.tensor,
     max_logit: tl.tensor,
     inv_temperature_log2: tl.tensor,
     filters: Filters,
@@ -168,9 +174,13 @@ def _sample(
     if not is_exact:
         nucleus_low = top_p * tl.sum(tl.where(surely_kept, maxima_masses, 0.0), 0)
 
-    lane_minimum, _holders = lane_noise(seed, row.position + 1, tl.arange(0, LANES))
+    if lane_leads is None:
+        lane_minimum, _holders = lane_noise(seed, row.position + 1, tl.arange(0, LANES))
+        leads = -tl.log2(lane_minimum)
+    else:
+        leads = lane_leads
     # The margin covers a bound and a score that round differently.
-    bounds = (lane_maxima - max_logit) * inv_temperature_log2 - tl.log2(lane_minimum) + 1e-4
+    bounds = (lane_maxima - max_logit) * inv_temperature_log2 + leads + 1e-4
 
     # If the filters drop the winner, drop every lower logit too, and let the rest compete again under the same noise.
     dropped = tl.full([], NEG_INF, tl.float32)
@@ -212,11 +222,14 @@ def _sample(
 def _sample_rows(
     logits: tl.tensor,
     state: SamplingState,
+    summaries: LaneSummaries,
     out: tl.tensor,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
     PROCESS: tl.constexpr,
+    IS_DRAFT: tl.constexpr,
 ) -> None:
+    pdl.wait_and_launch_next()
     index = tl.program_id(0)
     if tl.load(state.rows.kinds + index) == (PROCESSED if PROCESS else PLAIN):
         row = open_row(logits, index, state, VOCAB)
@@ -225,7 +238,16 @@ def _sample_rows(
             request_index = tl.load(state.rows.request_indices + index)
             temperature = tl.load(state.filters.temperature + request_index)
             inv_temperature_log2 = LOG2_E / tl.where(temperature == 0, 1.0, temperature)
-            lane_maxima, masses, _count = summarise_lanes(row, inv_temperature_log2, 0.0, VOCAB, LANES, PROCESS)
+            if summaries is None:
+                lane_maxima, masses, _count = summarise_lanes(row, inv_temperature_log2, 0.0, VOCAB, LANES, PROCESS)
+                leads = None
+            else:
+                places = index * LANES + tl.arange(0, LANES)
+                lane_maxima, masses = tl.load(summaries.maxima + places), tl.load(summaries.masses + places)
+                leads = tl.load(summaries.leads + places)
+                # The nucleus rests on sums, which must round as they do in a larger batch.
+                if not IS_DRAFT and tl.load(state.filters.top_p + request_index) < 1:
+                    _maxima, masses, _count = summarise_lanes(row, inv_temperature_log2, 0.0, VOCAB, LANES, False)
             max_logit = tl.max(lane_maxima, 0)
             if not tl.sum(masses, 0) > 0:
                 token = tl.full([], _FAILED, tl.int32)
@@ -236,6 +258,7 @@ def _sample_rows(
                     row,
                     lane_maxima,
                     masses,
+                    leads,
                     max_logit,
                     inv_temperature_log2,
                     state.filters,
@@ -247,11 +270,13 @@ def _sample_rows(
         tl.store(out + index, token)
 
 
-def sample_tokens_triton(logits: Tensor, state: SamplingState, out: Tensor) -> None:
+def sample_tokens_triton(logits: Tensor, state: SamplingState, out: Tensor, is_draft: bool = False) -> None:
     rows, vocab_size = logits.shape
+    options = LAUNCH_OPTIONS | {"launch_pdl": pdl.has_pdl(logits.device)}
+    sizes = (vocab_size, count_lanes(vocab_size))
     # One launch for plain rows and one for rows with logits processors, which need more registers.
-    for process in (False, True):
-        _sample_rows[(rows,)](logits, state, out, vocab_size, count_lanes(vocab_size), process, **LAUNCH_OPTIONS)
+    for process, summaries in ((False, summarise_few_rows(logits, state)), (True, None)):
+        _sample_rows[(rows,)](logits, state, summaries, out, *sizes, process, is_draft and bool(summaries), **options)
 
 
 sample_tokens = by_device(sample_tokens_triton, sample_tokens_torch)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.linear.layer import Linear, LinearLayer
+from ...kernels.row_copies import gather_rows
 from ..parallel.state import ParallelState
 from ..weights.checkpoint import Weights
 from ..weights.quantization import Scheme
@@ -28,10 +29,10 @@ class Embedding:
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._parallel.shard.tp_size == 1:
-            return self._rows.index_select(0, tokens)
+            return gather_rows(self._rows, tokens)
         wanted = tokens - self._first
         held = wanted.clamp(0, len(self._rows) - 1)
-        return self._parallel.sum(self._rows.index_select(0, held).masked_fill_((held != wanted)[:, None], 0))
+        return self._parallel.sum(gather_rows(self._rows, held).masked_fill_((held != wanted)[:, None], 0))
 
 
 class LMHead:

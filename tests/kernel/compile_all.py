@@ -21,7 +21,7 @@ from outrider.engine.execution.batch.request_state import RequestState
 from outrider.engine.execution.compiling import show_compiles
 from outrider.engine.requests.types import LogprobsRequest
 from outrider.engine.supervision.board import StatusBoard
-from outrider.kernels import activation, cluster_logits, dispatch, norm, pdl, post_norm
+from outrider.kernels import activation, cluster_logits, dispatch, norm, pdl, post_norm, row_copies
 from outrider.kernels.attention import cudnn, dsa_indexer, dsa_top_k, mla, normed_rope, rope, tiling
 from outrider.kernels.attention.metadata import LayerCache, LayerState
 from outrider.kernels.block_convolution import convolve_blocks_triton
@@ -41,6 +41,7 @@ from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_trito
 from outrider.kernels.recurrent import convolution, scan, state_runs
 from outrider.kernels.sampling.gaps import score_gaps_triton
 from outrider.kernels.sampling.rejection_sample import DraftLogits
+from outrider.kernels.sampling.sample import sample_tokens_triton
 from outrider.kernels.trace import TRACE_WORDS
 from tests.kernel.wgmma_hazards import overwritten_operand
 from tests.support.tensors import DEVICE, attend, ints, paged_batch, poisoned_cache, randn, routed, summed
@@ -94,6 +95,8 @@ def launch_layers(dtype):
     hidden = randn(4, 4096, dtype=dtype)
     for update in (hidden, None):
         norm.add_rms_norm_triton(hidden, update, hidden[0], 1e-5)
+        row_copies.store_sum_triton(hidden, update, hidden)
+    row_copies.gather_rows_triton(hidden, ints([1, 0]))
     activation.silu_mul_triton(hidden)
     activation.gelu_mul_triton(hidden)
     for width in (2048, 5120 + 2048):
@@ -192,7 +195,9 @@ def launch_fp8_cache():
 def launch_few_rows():
     x, matrix = randn(4, 4096).bfloat16(), randn(64, 4096).bfloat16()
     gemv.gemv_triton(x[:1], matrix, x[0])
-    few_rows.few_rows_gemm_triton(x, matrix, x[0])
+    few_rows.is_hopper = lambda _: sys.argv[1] == "90"
+    for columns in (16, 64):
+        few_rows.few_rows_gemm_triton(x, matrix[:columns], x[0])
     experts = fused_moe.ExpertWeights(randn(8, 1536, 4096).bfloat16(), randn(8, 4096, 768).bfloat16())
     expert_gemv.experts_gemv_triton(experts, x, routed(randn(4, 8), RULE._replace(top_k=4)), range(8))
     shared = expert_gemv.SharedExpert(experts.up[0], experts.down[0], x[:1])
@@ -277,6 +282,8 @@ def launch_sampling(dtype):
         logits = randn(2, 151_936, dtype=dtype)
         verifying.step(logits, [[1]], draft_logits=DraftLogits(logits[None], ints([[-1, -1]])))
     request_indices, one = RequestState(1, 8, 128, logits.device, 4), ints([0])
+    for rows in (1, 9):
+        sample_tokens_triton(randn(rows, 151_936, dtype=dtype), verifying._sampler.state, one, is_draft=True)
     bounds, rest = head_rows.HeadBounds(16, 128, 1), (request_indices.progress, ModelInputs(one, one, one))
     head_rows.prepare_extend_triton(
         request_indices.block_table, bounds, head_rows.ExtendRows(*[one] * 4, one.long()), *rest

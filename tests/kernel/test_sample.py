@@ -1,5 +1,6 @@
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import triton
 import triton.language as tl
 from scipy import stats
 
+from outrider.kernels.sampling import lane_summaries
 from outrider.kernels.sampling.limits import FAILED
 from outrider.kernels.sampling.noise import RowNoise, token_noise
 from outrider.kernels.sampling.sample import sample_tokens_torch, sample_tokens_triton
@@ -19,6 +21,13 @@ both = pytest.mark.parametrize("draw", [sample_tokens_triton, sample_tokens_torc
 # Each size and each dtype also occurs in a quicker case.
 REPEATS = [(1003, torch.float16), (1003, torch.bfloat16), (20_000, torch.float16)]
 LOGIT_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def few_programs(monkeypatch):
+    """The interpreter is slow for each program, whatever its size."""
+    if not ON_GPU:
+        monkeypatch.setattr(lane_summaries, "TILE_TOKENS", 2**16)
 
 
 def run(draw, logits, settings):
@@ -160,3 +169,28 @@ def test_rare_tokens_beyond_the_first_group_of_lanes():
     row = torch.full((262_144,), -math.inf)
     row[list(probabilities)] = torch.tensor(list(probabilities.values())).log()
     assert_distributed(draw_many(row, 1000), probabilities)
+
+
+@pytest.mark.parametrize("is_draft", [False, True])
+@pytest.mark.parametrize("vocab_size", [2500, *([49_152, 151_936] if ON_GPU else [])])
+def test_a_few_rows_sample_from_their_summaries_as_defined(monkeypatch, vocab_size, is_draft):
+    monkeypatch.setattr(lane_summaries, "MIN_VOCAB", 0)
+    draw, rows = partial(sample_tokens_triton, is_draft=is_draft), lane_summaries.MAX_ROWS
+    filters = [
+        {},
+        {"temperature": 0},
+        {"top_p": 0.6},
+        {"top_k": 9},
+        {"min_p": 0.2},
+        {"top_k": 40, "top_p": 0.9},
+        {},
+        {},
+    ]
+    for seed in range(40 if ON_GPU else 1):
+        logits = randn(rows, vocab_size, seed=seed).bfloat16() * (1 + seed % 4)
+        logits[6, ::2] = -math.inf
+        assert_draws_as_defined(
+            draw, logits, settings := [{"seed": seed, "temperature": 0.8} | each for each in filters]
+        )
+    logits[0, -1], logits[1], logits[2, 4] = math.nan, -math.inf, math.inf
+    assert run(draw, logits[:3], settings[:3]) == [FAILED] * 3

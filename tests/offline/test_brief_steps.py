@@ -28,6 +28,15 @@ def test_the_policy_works_in_few_brief_steps_and_in_all_longer_ones(monkeypatch,
         assert least < len(calls) / len(world.plans) < most
 
 
+def test_steps_that_a_trainer_slowed_do_not_sway_the_depth(monkeypatch):
+    corrections = count_calls(monkeypatch, CostModel, "correct")
+    world = PricedBlocks(monkeypatch, 128, chances=[0.55], **BRIEF)
+    world.is_disturbed = lambda now_s: now_s % 300 < 30
+    world.rate([1] * 12)
+    assert max(took_s for _, _, took_s in corrections) < 1.4 * BRIEF["step_s"]
+    assert sum(plan.max_drafts == 4 for plan in world.plans) > 0.92 * len(world.plans)
+
+
 def test_blocks_are_cut_once_the_load_makes_steps_long(monkeypatch):
     world = PricedBlocks(monkeypatch, 8, chances=[0.02, 0.98], step_s=1e-3)
     for limits, is_cut in (([1] * 2, False), ([32] * 96, True)):

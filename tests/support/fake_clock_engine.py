@@ -38,6 +38,7 @@ class Priced:
         self, monkeypatch, method, free_rows=128, wait_s=0.1, misjudged=1.0, device="cuda", step_s=1, **speculation
     ):
         self.eager_factor, self.step_s = 1, step_s
+        self.is_disturbed = lambda now_s: False  # whether a trainer is at work, which doubles a step's time
         self.host_s = self.lookup_s = 0  # the draft role's clock, and what a request's lookup adds to a step's wait
         self.free_rows, self.wait_s, self.share = free_rows, wait_s, PASS_SHARES.get(method, 0)
         self.rng, self.chance, self.now_s, self.ids = random.Random(0), 0.0, 0.0, count()
@@ -95,8 +96,9 @@ class Priced:
         drafts = self.drafts.pop(plan.header.step, [[ON_DEVICE] * entry.max_drafts for entry in plan.entries])
         rows = sum(entry.num_tokens for entry in plan.entries) + sum(map(len, drafts))
         rows_s = self.rows_s(rows) if plan.header.use_graph else self.eager_factor * max(1, rows / self.free_rows)
+        is_disturbed = self.is_disturbed(self.now_s)
         self.now_s += (
-            rows_s + (self.wait_s + self.lookup_s * len(plan.entries)) * plan.awaits_drafts
+            rows_s * (1 + is_disturbed) + (self.wait_s + self.lookup_s * len(plan.entries)) * plan.awaits_drafts
         ) * self.rng.uniform(0.95, 1.05)
         sampled_ids, ended = [], []
         for entry, tokens in zip(plan.entries, drafts, strict=True):
@@ -107,7 +109,8 @@ class Priced:
             self.left[entry.request_index] -= len(sampled_ids[-1])
             ended += [entry.request_index] * (sampled_ids[-1] != [] and not self.left[entry.request_index])
         self.num_open -= len(ended)
-        result = StepResult(0, plan.header.step, sampled_ids, list(map(len, drafts)), time_s=self.now_s * self.step_s)
+        time_s = None if is_disturbed else self.now_s * self.step_s
+        result = StepResult(0, plan.header.step, sampled_ids, list(map(len, drafts)), time_s=time_s)
         self.mail += [(ActorId(DRAFT), result), (ActorId(SCHEDULER), Commit(0, plan.header.step, sampled_ids, ended))]
         drafting = sum(entry.next_drafts > 0 for entry in plan.entries)
         self.now_s += plan.header.head_passes * self.share * self.rows_s(drafting)

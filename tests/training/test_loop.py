@@ -6,12 +6,14 @@ import os
 import shutil
 import stat
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from outrider.engine.config.parallel import TARGET, ActorId
+from outrider.engine.config.parallel import DRAFT, TARGET, ActorId
+from outrider.engine.messages import StepResult
 from outrider.engine.training import folder as folder_module
 from outrider.engine.training.feed.reader import RingReader
 from outrider.engine.training.learning.learner import Learner
@@ -34,6 +36,24 @@ def learn(llm, rounds=2, first_seed=0):
         outputs += tokens_of(llm.generate(*traffic(16, first_seed + 16 * number)))
         metrics = settle(llm)
     return outputs, metrics
+
+
+def test_a_step_after_the_trainers_work_is_not_timed(trained, tmp_path, monkeypatch):
+    llm, events = training_llm(trained[0], tmp_path / "heads"), []
+    rank, step = llm._engine.roles[ActorId(TARGET)], Learner.step
+    send = rank.send
+
+    def note_result(actor_id, message):
+        if actor_id.role == DRAFT and isinstance(message, StepResult):
+            events.append("untimed" if message.time_s is None else "timed")
+        send(actor_id, message)
+
+    monkeypatch.setattr(rank, "send", note_result)
+    monkeypatch.setattr(Learner, "step", lambda *args: events.append("work") or step(*args))
+    for number in range(2):
+        llm.generate(*traffic(16, 16 * number))
+    pairs = set(pairwise(events))
+    assert {("work", "untimed"), ("untimed", "timed")} <= pairs and ("work", "timed") not in pairs
 
 
 @pytest.mark.parametrize("method", ["dspark", "eagle3"])

@@ -132,6 +132,15 @@ def test_a_slow_pass_is_not_taken_for_an_idle_server(tapped, tmp_path, monkeypat
     assert is_idle_after_a_second()
 
 
+def test_a_trainer_that_died_at_work_disturbs_only_until_the_next_one_starts(tapped):
+    llm, ring, _ = tapped()
+    own = llm._engine.roles[ActorId(TARGET)].tap
+    RingReader(ring, 1000).note_work(True)
+    assert own.was_disturbed() and own.was_disturbed()
+    RingReader(ring, 1000)
+    assert own.was_disturbed() and not own.was_disturbed()
+
+
 def test_the_buffer_stays_bounded_and_keeps_pieces_apart():
     buffer = RowBuffer(200, (1, 1), SMALL, torch.device("cpu"))
     for number in range(12):

@@ -230,7 +230,7 @@ class Planner:
         if not (self._costs and self._policy and is_decoding):
             return
         self._policy.note_step()
-        if last_plan and began_s is not None:
+        if last_plan and began_s is not None and result.time_s is not None:
             drafting = [index for index, depth in model_depths.items() if depth]
             drafting += [entry.request_index for entry in last_plan.entries if entry.next_drafts]
             shape = StepShape(

@@ -116,7 +116,7 @@ class Sampler:
         runs = Runs(*(each[: len(out)] for each in self._single_rows))
         prepare_rows(self._marker_table, runs, request_indices, model_inputs, state)
         state = state._replace(filters=self._greedy_filters) if is_greedy else state
-        sample_tokens(logits, state, out)
+        sample_tokens(logits, state, out, is_draft=True)
         if gaps is not None:
             score_gaps(logits, state, out, gaps)
 

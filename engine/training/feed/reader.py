@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ....models.heads.trainable.head import Windows
-from .ring import IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
+from .ring import IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, TRAINER_TURNS, Ring
 
 # A request that has had no row for this many steps has ended. Under DP+EP its group may sit some out.
 _SILENT_STEPS = 8
@@ -38,6 +38,11 @@ class RingReader:
         self._stepped_s = 0.0
         self._open: dict[int, _OpenRun] = {}
         self.is_idle = True
+        # The trainer before this one may have died at work.
+        self.note_work(False)
+
+    def note_work(self, is_working: bool) -> None:
+        self._ring.header[TRAINER_TURNS] += self._ring.header[TRAINER_TURNS] % 2 != is_working
 
     def read(self, now_s: float) -> list[Piece]:
         header = self._ring.header

@@ -1,6 +1,6 @@
 """The shared memory through which a DP group's first rank hands its rows to the trainer.
 
-The rank never waits for the trainer, and does not know of it. A reader that falls behind loses rows, and notices.
+The rank never waits for the trainer. A reader that falls behind loses rows, and notices.
 """
 
 import mmap
@@ -17,6 +17,8 @@ from ...config.engine_config import EngineConfig
 ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED = range(4)
 # Whether the rank is inside a pass. On a CPU one can take seconds, in which no count moves.
 IS_IN_PASS = 4
+# The one count that the trainer writes. It is odd while the trainer works on a rank's device.
+TRAINER_TURNS = 5
 NO_RUN, IN_PROMPT = -1, -1.0
 ROW = np.dtype([("run", "i8"), ("step", "i8"), ("next_token", "i4"), ("temperature", "f4")])
 _HEADER_BYTES = 4096

@@ -14,7 +14,7 @@ from ....models.heads.trainable.settings import WINDOW
 from ...config.engine_config import EngineConfig
 from ...execution.batch.inputs import RequestInput
 from ...messages import DECODING, NewRequest, StepPlan
-from .ring import IN_PROMPT, IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, Ring
+from .ring import IN_PROMPT, IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, TRAINER_TURNS, Ring
 
 
 class _Run(NamedTuple):
@@ -46,6 +46,7 @@ class Tap:
         self._numbers = count()
         self._runs: dict[int, _Run] = {}  # by request index
         self._is_full = False
+        self._trainer_turns = 0
 
     def begin_epoch(self) -> None:
         self._runs = {}
@@ -54,6 +55,11 @@ class Tap:
 
     def note_pass(self, is_in_pass: bool) -> None:
         self.ring.header[IS_IN_PASS] = is_in_pass
+
+    def was_disturbed(self) -> bool:
+        """Whether the trainer has worked since the last call."""
+        before, self._trainer_turns = self._trainer_turns, int(self.ring.header[TRAINER_TURNS])
+        return before != self._trainer_turns or before % 2 == 1
 
     def take(
         self, plan: StepPlan, inputs: Sequence[RequestInput], aux_states: Tensor, final_states: Tensor

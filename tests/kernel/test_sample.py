@@ -194,3 +194,15 @@ def test_a_few_rows_sample_from_their_summaries_as_defined(monkeypatch, vocab_si
         )
     logits[0, -1], logits[1], logits[2, 4] = math.nan, -math.inf, math.inf
     assert run(draw, logits[:3], settings[:3]) == [FAILED] * 3
+
+
+def test_a_row_gives_one_token_among_few_rows_and_among_many(monkeypatch):
+    monkeypatch.setattr(lane_summaries, "MIN_VOCAB", 0)
+    (rows, vocab_size), few, rng = (4096, 49_152) if ON_GPU else (12, 2500), lane_summaries.MAX_ROWS, random.Random(0)
+    filters = [{}, {"top_p": 0.9}, {"top_p": 0.8, "top_k": 20}, {"min_p": 0.05}]
+    settings = [{"seed": rng.getrandbits(60), "temperature": 0.7} | rng.choice(filters) for _ in range(rows)]
+    logits, state, out = 3 * randn(rows, vocab_size, dtype=torch.bfloat16), plain_state(settings), ints([0] * rows)
+    for first in range(0, rows, few):
+        own = state._replace(rows=state.rows._make(field[first : first + few] for field in state.rows))
+        sample_tokens_triton(logits[first : first + few], own, out[first : first + few])
+    assert out.tolist() == run(sample_tokens_triton, logits, settings)

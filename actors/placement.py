@@ -1,11 +1,12 @@
 """The resources that an engine reserves in Ray, and the GPU that each of its processes uses."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..engine.config.options import Options
-from ..engine.config.parallel import DRAFT, TARGET, ActorId, ParallelLayout
+from ..engine.config.parallel import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, ActorId, ParallelLayout
 
 # Control processes mostly sleep, and the model's threads take the host's cores whatever Ray books.
 PROCESS_CPUS = 0.05
@@ -26,12 +27,21 @@ def gpus_per_rank(layout: ParallelLayout, use_gpu: bool) -> float:
     return int(use_gpu)
 
 
+def bundle_of(layout: ParallelLayout, actor_id: ActorId) -> int:
+    """A DP group's other roles are beside its last stage."""
+    return actor_id.later_stages * layout.dp_size + actor_id.dp_rank
+
+
+def hears_other_hosts(layout: ParallelLayout, actor_id: ActorId) -> bool:
+    """Only such an actor listens on the network."""
+    return actor_id.role in (SCHEDULER, COORDINATOR) or (layout.pp_size > 1 and actor_id.role in (TARGET, TRANSFER))
+
+
 def resource_bundles(options: Options, use_gpu: bool) -> list[dict[str, float]]:
-    """One bundle for each DP group, which keeps its ranks and roles on one host."""
+    """One bundle for each stage of each DP group, which keeps its ranks and roles on one host."""
     layout = options.layout
-    actor_ids = options.actor_ids
     gpus = {"GPU": gpus_per_rank(layout, use_gpu) * layout.tp_size} if use_gpu else {}
-    sizes = [sum(actor_id.dp_rank == dp_rank for actor_id in actor_ids) for dp_rank in range(layout.dp_size)]
+    sizes = [count for _, count in sorted(Counter(bundle_of(layout, each) for each in options.actor_ids).items())]
     sizes[0] += _EXTRA_PROCESSES + (options.training is not None)
     bundles = [{"CPU": round(size * PROCESS_CPUS, 2), **gpus} for size in sizes]
     if use_gpu and options.training and options.training.dedicated_gpu:

@@ -18,7 +18,7 @@ from prometheus_client import Metric
 from ..engine.config.commits import Commits
 from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options
-from ..engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, TRANSFER, VERIFIER, ActorId
+from ..engine.config.parallel import SCHEDULER, TARGET, TRANSFER, VERIFIER, ActorId
 from ..engine.logs import configure_logs
 from ..engine.messages import Message
 from ..engine.requests.types import KVSource
@@ -53,8 +53,8 @@ class Identity(NamedTuple):
 
 
 class RoleActor:
-    def __init__(self, actor_id: ActorId, folder: Path) -> None:
-        self._actor_id = actor_id
+    def __init__(self, actor_id: ActorId, folder: Path, listens_on_network: bool) -> None:
+        self._actor_id, self._listens_on_network = actor_id, listens_on_network
         self._board, self._process = share_board()
         self._folder = SocketFolder(folder)
         self._inbox = Inbox(folder / f"{actor_id.role}-{os.getpid()}")
@@ -81,7 +81,7 @@ class RoleActor:
 
     async def identify(self) -> Identity:
         context, host = ray.get_runtime_context(), ray.util.get_node_ip_address()
-        network = self._inbox.open_to_network(host) if self._actor_id.role in (SCHEDULER, COORDINATOR) else ""
+        network = self._inbox.open_to_network(host) if self._listens_on_network else ""
         address = Address(context.get_node_id(), self._inbox.local_address, network)
         return Identity(address, host, self._process, [str(each) for each in ray.get_gpu_ids()])
 

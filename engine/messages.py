@@ -193,6 +193,7 @@ class StepPlan(Message, frozen=True):
     awaits_drafts: bool = False  # the forward pass waits for `Drafts`
     max_depth: int = 0  # the scheduler's limit on any request's drafts in this step
     wants_confidences: bool = False
+    overlap: int = 0  # under PP: how many of the steps just before it need not have ended when it begins
 
     @property
     def reports_confidences(self) -> bool:
@@ -200,7 +201,7 @@ class StepPlan(Message, frozen=True):
 
 
 class Drafts(Message, frozen=True):
-    """One list for each entry of the plan. The draft role sends it to TP rank 0, which passes it on.
+    """One list for each entry of the plan. The draft role sends it to its group's first rank, which passes it on.
 
     ON_DEVICE stands for a head's draft. Tokens before it take the place of that many of the head's first drafts.
     """
@@ -230,6 +231,14 @@ class StepResult(Message, frozen=True):
     is_out_of_step: bool = False  # the ranks' collectives were out of step, so the tokens are garbage
     time_s: float | None = None  # on the rank's clock, unless a trainer has slowed the step
     predicted_indices: list[int] = []
+
+
+class RequestProgress(Message, frozen=True):
+    """The last pipeline stage to the earlier ones, after each step: where the requests that sampled now stand."""
+
+    step: int
+    request_indices: list[int]
+    rows: list[list[int]]  # the last token, its position, the final position, the number of a head's drafts, and those
 
 
 class ForcedTokens(Message, frozen=True):
@@ -274,6 +283,7 @@ StepMessage = (
     | Drafts
     | GrammarMasks
     | StepResult
+    | RequestProgress
     | ForcedTokens
     | Confidences
     | Commit

@@ -130,6 +130,12 @@ class DeviceTrace(Trace):
         elif (lines[:, :TAG_WIDTH] != self.tag).any():
             self.words[layout.MISMATCH] = 1
 
+    def write_tag(self, out: Tensor) -> None:
+        """For the next stage. After a mismatch here it is wrong, so that the stage that samples sees one too."""
+        out.copy_(self.tag)
+        seen = self._copies.host[layout.MISMATCH : layout.MISMATCH + 1]
+        out.view(torch.int64)[layout.PASS : layout.PASS + 1].copy_(seen, non_blocking=True)
+
     def count_drafts(self, sampled: Tensor, runs: Runs, slot_mapping: Tensor) -> None:
         """Takes the output of `accept_drafts`, where a draft's row has a token only if the draft was accepted."""
         if self._on_device:

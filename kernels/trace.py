@@ -24,6 +24,8 @@ class Operation(IntEnum):
     TOKENS = 3
     DISPATCH = 5
     COMBINE = 6
+    SEND = 7
+    RECEIVE = 8
 
 
 # The first four words are the tag that a collective carries. PASS counts the draft passes begun in this step.

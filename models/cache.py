@@ -29,7 +29,7 @@ def _shapes(spec: ModelSpec, num_slots: int, layout: CacheLayout) -> list[tuple[
             at.plane for each, at in zip(layers, layout.places, strict=True) if spec.kv_shape_index(each) == index
         }
         widths = (own.head_dim, own.latent.rank if own.latent else own.head_dim)
-        shapes += [(len(planes), num_slots, own.num_kv_heads, each) for each in widths]
+        shapes += [(max(len(planes), layout.min_planes), num_slots, own.num_kv_heads, each) for each in widths]
     if spec.indexer and layers:
         shapes.append((sum(each.has_indexer for each in layers), num_slots, 1, spec.indexer.head_dim))
     return shapes

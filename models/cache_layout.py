@@ -10,6 +10,7 @@ the same bytes in every group, and the kernels see ordinary blocks.
 
 import math
 from collections import Counter
+from itertools import accumulate
 from typing import NamedTuple
 
 from .spec import ModelSpec
@@ -40,6 +41,7 @@ class TableView(NamedTuple):
 class CacheLayout(NamedTuple):
     groups: tuple[CacheGroup, ...]  # the longest window first; their tables are numbered in this order
     places: tuple[LayerPlace, ...]  # of each attention layer; those that share their KV have the same
+    min_planes: int = 0  # of a pipeline stage, whose blocks may have to hold more state than its KV would
 
     @property
     def num_tables(self) -> int:
@@ -47,7 +49,7 @@ class CacheLayout(NamedTuple):
 
     @property
     def num_planes(self) -> int:
-        return 1 + max((place.plane for place in self.places), default=-1)
+        return max([self.min_planes, *(place.plane + 1 for place in self.places)])
 
     @property
     def views(self) -> list[TableView]:
@@ -81,24 +83,44 @@ def single_table(spec: ModelSpec) -> CacheLayout:
     return CacheLayout((CacheGroup(None, 1),), _for_all_layers(spec, places))
 
 
-def grouped_by_window(spec: ModelSpec) -> CacheLayout:
-    """`spec` is a rank's, since TP can shrink one KV shape and not the other."""
+def _planes_and_parts(spec: ModelSpec) -> tuple[dict[int | None, int], dict[int | None, int]]:
+    """By window: the planes that its layers fill, and how many of them share one."""
     layers = [each for each in spec.sublayers("attention") if not each.shares_kv]
     counts, width = Counter(each.window for each in layers), plane_width(spec)
     shapes = {window: spec.for_attention(each) for window, each in {each.window: each for each in layers}.items()}
     parts = {window: width // (own.num_kv_heads * own.head_dim) for window, own in shapes.items()}
-    planes = {window: -(-count // parts[window]) for window, count in counts.items()}
-    size = max(min(planes.values()), -(-sum(planes.values()) // (_USUAL_TABLES * max(parts.values()))))
-    groups, next_place = list[CacheGroup](), {}
-    for window in sorted(counts, key=lambda each: (each is not None, -(each or 0))):
-        next_place[window] = size * parts[window] * sum(group.num_tables for group in groups)
-        groups.append(CacheGroup(window, -(-planes[window] // size)))
-    places = []
-    for window in (each.window for each in layers):
+    return {window: -(-count // parts[window]) for window, count in counts.items()}, parts
+
+
+def _placed(spec: ModelSpec, groups: tuple[CacheGroup, ...], size: int) -> CacheLayout:
+    """With `size` planes in a block."""
+    parts, places = _planes_and_parts(spec)[1], []
+    firsts = accumulate((group.num_tables for group in groups), initial=0)
+    next_place = {
+        each.window: size * parts.get(each.window, 1) * first for each, first in zip(groups, firsts, strict=False)
+    }
+    for window in (each.window for each in spec.sublayers("attention") if not each.shares_kv):
         plane, part = divmod(next_place[window], parts[window])
         places.append(LayerPlace(*divmod(plane, size), part, parts[window]))
         next_place[window] += 1
-    return CacheLayout(tuple(groups), _for_all_layers(spec, places))
+    return CacheLayout(groups, _for_all_layers(spec, places))
+
+
+def grouped_by_window(spec: ModelSpec) -> CacheLayout:
+    """`spec` is a rank's, since TP can shrink one KV shape and not the other."""
+    planes, parts = _planes_and_parts(spec)
+    size = max(min(planes.values()), -(-sum(planes.values()) // (_USUAL_TABLES * max(parts.values()))))
+    windows = sorted(planes, key=lambda each: (each is not None, -(each or 0)))
+    return _placed(spec, tuple(CacheGroup(window, -(-planes[window] // size)) for window in windows), size)
+
+
+def for_stage(whole: ModelSpec, stage: ModelSpec) -> CacheLayout:
+    """It has the whole model's tables, since all stages get the same block ids. Only its blocks are smaller."""
+    layout, planes = grouped_by_window(whole), _planes_and_parts(stage)[0]
+    size = max(1, *(-(-planes.get(window, 0) // num_tables) for window, num_tables in layout.groups))
+    num_recurrent, all_recurrent = (len(each.sublayers("recurrent")) for each in (stage, whole))
+    for_states = -(-layout.num_planes * num_recurrent // all_recurrent) if num_recurrent else 1
+    return _placed(stage, layout.groups, size)._replace(min_planes=for_states)
 
 
 def saved_state_slots(spec: ModelSpec, item_bytes: int, kv_item_bytes: int) -> int:

@@ -38,16 +38,21 @@ class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, num_positions: int) -> None:
         self._spec = spec = spec.for_length(num_positions)
         self.parallel, shape = weights.parallel, (spec.vocab_size, spec.hidden_size)
-        token_rows = load_vocab_shard(weights, f"{spec.embedding}.weight", *shape)
-        self.embed = Embedding(self.parallel, token_rows, spec.vocab_size)
+        self.layers, self._is_last_stage = self.parallel.shard.layers(spec), self.parallel.shard.is_last_stage
+        # The last stage has it too, for a tied LM head and for a draft head.
+        if self.layers.start == 0 or self._is_last_stage:
+            token_rows = load_vocab_shard(weights, f"{spec.embedding}.weight", *shape)
+            self.embed = Embedding(self.parallel, token_rows, spec.vocab_size)
         self._embedding_scale = spec.embedding_scale
         if spec.rounds_embedding_scale:
             self._embedding_scale = rounded(spec.embedding_scale, weights.dtype)
         self._per_layer = PerLayerEmbedding(weights, spec) if spec.per_layer_width else None
         self.ropes = rope_tables(spec, num_positions, weights.device)
         block = Gemma4Block if spec.has_layer_scalars else Block
-        self._blocks = [block(weights, layer, spec, self.ropes) for layer in spec.layers]
+        self._blocks = [block(weights, spec.layers[number], spec, self.ropes) for number in self.layers]
         self._first_narrow = spec.first_narrow_layer
+        if not self._is_last_stage:
+            return
         self._norm = ResidualNorm(weights, spec.final_norm, spec)
         if not spec.tied_embeddings:
             token_rows = load_vocab_shard(weights, _LM_HEAD, *shape)
@@ -69,18 +74,23 @@ class Decoder:
         batch: AttentionMetadata,
         aux_states: Mapping[int, Tensor],
         last: LastLayerRows | None = None,
+        incoming: Tensor | None = None,
     ) -> Tensor:
         """[rows] token ids to [rows, hidden] states, after the final norm. With `last`, only its rows are returned.
 
         Each buffer in `aux_states` gets the hidden states that enter its layer. The final norm counts as one more
-        layer.
+        layer. A later pipeline stage starts from `incoming`, and an earlier one gives its result only in `aux_states`.
         """
-        residual, update = scaled(self.embed(tokens), self._embedding_scale), None
-        if 0 in aux_states:
+        update = None
+        if incoming is None:
+            residual = scaled(self.embed(tokens), self._embedding_scale)
+        else:
+            residual = incoming.clone(memory_format=torch.contiguous_format)
+        if 0 in aux_states and incoming is None:
             aux_states[0].copy_(residual)
         if self._per_layer:
             caches = caches | {PER_LAYER_INPUTS: iter(self._per_layer(tokens, residual).unbind(1))}
-        for next_layer, block in enumerate(self._blocks, 1):
+        for next_layer, block in enumerate(self._blocks, self.layers.start + 1):
             if last and next_layer - 1 == self._first_narrow:
                 cache = next(caches["attention"])
                 block.fill_cache(residual, cache, batch, update)
@@ -93,7 +103,7 @@ class Decoder:
             self.parallel.heartbeat()
             if next_layer in aux_states:
                 store_sum(residual, update, aux_states[next_layer])
-        return self._norm(residual, update)
+        return self._norm(residual, update) if self._is_last_stage else residual
 
 
 @cache
@@ -114,7 +124,7 @@ def weight_shapes(spec: ModelSpec, shard: Shard = UNSHARDED) -> dict[str, tuple[
 
 def weight_bytes(spec: ModelSpec, dtype: torch.dtype, device: torch.device, shard: Shard, keeps_fp8: bool) -> int:
     # A CPU keeps a tied embedding twice: plain for lookups, and packed for the logits.
-    is_twice = spec.tied_embeddings and device.type == "cpu"
+    is_twice = spec.tied_embeddings and device.type == "cpu" and shard.is_last_stage
     packed_copy = shard.vocab_per_rank(spec.vocab_size) * spec.hidden_size if is_twice else 0
     return _record(spec, shard).size_bytes(spec, dtype, keeps_fp8, device) + packed_copy * dtype.itemsize
 

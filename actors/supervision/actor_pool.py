@@ -29,7 +29,15 @@ from ...engine.role import Epoch, MemoryFootprint
 from ...engine.startup.kv_cache_size import size_kv_cache
 from ...engine.supervision.faults import Fault
 from ..folders import SocketFolder
-from ..placement import PROCESS_CPUS, SHARE_GPU_VARIABLE, Device, assign_devices, gpus_per_rank
+from ..placement import (
+    PROCESS_CPUS,
+    SHARE_GPU_VARIABLE,
+    Device,
+    assign_devices,
+    bundle_of,
+    gpus_per_rank,
+    hears_other_hosts,
+)
 from ..role_actor import RoleActor
 from ..trainer_actor import OutriderTrainer
 from .probe import Probe, Process
@@ -42,11 +50,11 @@ _MIN_HALT_TIMEOUT_S = 10.0
 _KILL_TIMEOUT_S = 5.0
 
 
-def create_actor(actor_class: type, dp_rank: int, *args: Any, cpus: float = PROCESS_CPUS, gpus: float = 0) -> Any:
-    """Creates an actor in that DP group's bundle. Ray ends it when this process ends."""
+def create_actor(actor_class: type, bundle: int, *args: Any, cpus: float = PROCESS_CPUS, gpus: float = 0) -> Any:
+    """Creates an actor in that bundle of the replica's placement group. Ray ends it when this process ends."""
     bundles = ray.util.get_current_placement_group()
     assert bundles is not None
-    strategy = PlacementGroupSchedulingStrategy(bundles, dp_rank)
+    strategy = PlacementGroupSchedulingStrategy(bundles, bundle)
     remote_class: Any = ray.remote(actor_class)
     return remote_class.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote(*args)
 
@@ -168,7 +176,8 @@ class ActorPool:
                 f"Outrider{'Rank' if actor_id.role == TARGET else actor_id.role.title()}{number}", (RoleActor,), {}
             )
             gpus = gpus_per_rank(self.layout, self._use_gpu and actor_id.role == TARGET)
-            self._actors[actor_id] = create_actor(actor_class, actor_id.dp_rank, actor_id, self._folder.path, gpus=gpus)
+            arguments = (actor_id, self._folder.path, hears_other_hosts(self.layout, actor_id))
+            self._actors[actor_id] = create_actor(actor_class, bundle_of(self.layout, actor_id), *arguments, gpus=gpus)
         async with asyncio.timeout(ready_timeout_s()):
             await asyncio.gather(*map(self._register, new))
             await self._set_environment(new)
@@ -180,7 +189,8 @@ class ActorPool:
         if self._actors.get(actor_id) is actor:
             self.members[actor_id] = Member(actor, identity)
             if (node := self._node(actor_id)) != self._node_id and node not in self.remote_probes:
-                self.remote_probes[node] = create_actor(type("OutriderProbe", (Probe,), {}), actor_id.dp_rank, cpus=0)
+                bundle = bundle_of(self.layout, actor_id)
+                self.remote_probes[node] = create_actor(type("OutriderProbe", (Probe,), {}), bundle, cpus=0)
 
     async def _set_environment(self, actor_ids: list[ActorId]) -> None:
         members = self.members_of(range(self.layout.dp_size))
@@ -275,8 +285,8 @@ class ActorPool:
 
     async def _new_epoch(self, dp_ranks: range) -> Epoch:
         epoch, members = Epoch(time.time_ns(), 0, str(self._folder.path)), self.members_of(dp_ranks)
-        if self.layout.is_dp_ep and len(set(map(self._node, members))) > 1:
-            first = members[ActorId(TARGET)]
+        if len(set(map(self._node, members))) > 1:
+            first = members[ActorId(TARGET, dp_ranks[0])]
             port = await first.actor.create_rendezvous_store.remote(first.identity.host)
             epoch = epoch._replace(rendezvous_address=(first.identity.host, port))
         return epoch

@@ -28,8 +28,8 @@ class HeadSwaps:
 
     @property
     def _ranks(self) -> dict[ActorId, Any]:
-        members = self._pool.members_of(self._dp_ranks)
-        return {actor_id: each.actor for actor_id, each in members.items() if actor_id.role == TARGET}
+        members = self._pool.members_of(self._dp_ranks).items()
+        return {own: each.actor for own, each in members if own.role == TARGET and not own.later_stages}
 
     async def _stage(self, head: HeldHead) -> None:
         calls = (actor.stage_head.remote(head.reference) for actor in self._ranks.values())

@@ -15,6 +15,7 @@ from ...actors.client.endpoint import EngineDown
 from ...actors.client.engine_client import EngineClient
 from ...actors.client.prefill_decode import PrefillDecodeProxy
 from ...engine.config.engine_config import EngineConfig
+from ...engine.config.parallel import ParallelLayout
 from ...engine.metrics import relabel, render
 from ...engine.requests.errors import RequestError
 from ...engine.supervision.faults import Fault, TrainerFault
@@ -130,17 +131,19 @@ class StatusApi:
                 raise RequestError("actor: must be trainer, in a POST to a server with online_training.", "actor")
             fault = parse_body(TrainerFault, await read_body(http))
         elif http.method == "POST":
-            fault = self._checked(parse_body(Fault, await read_body(http)), replicas.options.layout.num_ranks)
+            fault = self._checked(parse_body(Fault, await read_body(http)), replicas.options.layout)
         if not any(await replicas.ask_all("inject", fault, http.query_params.get("replica"))):
             raise RequestError("replica: none of that name is ready. /metrics has their names.", "replica")
         return Response(status_code=204)
 
-    def _checked(self, fault: Fault, num_ranks: int) -> Fault:
+    def _checked(self, fault: Fault, layout: ParallelLayout) -> Fault:
         """Refuses a fault that could never fire, which would look like one that was survived."""
         config = self._config
         num_passes = config.num_draft_passes(config.num_speculative_tokens)
-        if fault.rank >= num_ranks:
-            raise RequestError(f"rank: the last is {num_ranks - 1}.", "rank")
+        if fault.rank >= layout.num_ranks:
+            raise RequestError(f"rank: the last is {layout.num_ranks - 1}.", "rank")
+        if fault.phase != "forward" and layout.actor_id_of(fault.rank).later_stages:
+            raise RequestError(f"phase: rank {fault.rank} is not on the last stage, so it has only 'forward'.", "phase")
         if fault.phase == "draft" and fault.draft_pass > num_passes:
             raise RequestError(f"draft_pass: a step has at most {num_passes} passes of a draft head.", "draft_pass")
         if fault.phase == "swap" and not config.training:

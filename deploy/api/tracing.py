@@ -61,7 +61,7 @@ def fingerprint(config: EngineConfig) -> str | None:
     if speculation and (speculation.uses_ratio_rule or speculation.synthetic_rates):
         settings += [speculation, config.commits.drafter]
     digest = hashlib.sha256(repr(settings).encode()).hexdigest()
-    sizes = {"tp": options.tensor_parallel_size, "dp": options.data_parallel_size}
+    sizes = {"tp": options.tensor_parallel_size, "pp": options.pipeline_parallel_size, "dp": options.data_parallel_size}
     spread = [f"{name}{size}" for name, size in sizes.items() if size > 1] + ["ep"] * options.enable_expert_parallel
     return "-".join(["outrider", version(), *(spread if options.fingerprint_mode == "full" else []), digest[:8]])
 

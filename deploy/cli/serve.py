@@ -130,7 +130,7 @@ def _start_ray(options: Options) -> None:
     ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING, num_cpus=num_cpus)
     if needed["GPU"] > (found := ray.cluster_resources().get("GPU", 0)):
         raise StartupError(
-            f"tensor_parallel_size times data_parallel_size needs {needed['GPU']:g} GPUs, and this machine has "
+            f"{options.layout.size_options} needs {needed['GPU']:g} GPUs, and this machine has "
             f"{found:g}. Lower one of them."
         )
 

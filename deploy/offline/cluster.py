@@ -33,7 +33,7 @@ def book_bundles(launch: Launch) -> PlacementGroup:
     ray.init("local", include_dashboard=False, logging_level=logging.WARNING, num_cpus=num_cpus)
     if gpus > (found := ray.cluster_resources().get("GPU", 0)):
         raise StartupError(
-            f"tensor_parallel_size times data_parallel_size needs {gpus:g} GPUs, and this machine has {found:g}. "
+            f"{launch.options.layout.size_options} needs {gpus:g} GPUs, and this machine has {found:g}. "
             "Lower one of them."
         )
     return placement_group(bundles)

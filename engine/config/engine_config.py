@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...kernels.sampling.thinking import Markers
-from ...models.cache_layout import grouped_by_window, saved_state_slots
+from ...models.cache_layout import CacheLayout, for_stage, grouped_by_window, saved_state_slots
 from ...models.heads.spec import HeadSpec
+from ...models.parallel.sharding import Shard
 from ...models.spec import ModelSpec
 from .cache import CacheConfig
 from .capture import CaptureSpec
@@ -130,7 +131,7 @@ class EngineConfig:
         """Whether the policy may cut a block of drafts by its confidences. That would bias the ratio rule."""
         if not (self.adapts_depth and self.head and self.head.spec.drafts_per_pass > 1) or self.pads_to_planned_rows:
             return False
-        return not (self.speculation.uses_ratio_rule or self.speculation.synthetic_rates)
+        return not (self.speculation.uses_ratio_rule or self.speculation.synthetic_rates or self.layout.pp_size > 1)
 
     @property
     def drafts_given_tokens(self) -> bool:
@@ -199,6 +200,10 @@ class EngineConfig:
         num_recomputed = head.num_recomputed if head else 0
         step_slots = self.max_batch_rows + (head.lookahead(depth) if head else depth)
         return CacheConfig(layout, self.options.block_size, step_slots, state_slots, num_recomputed, has_transfers)
+
+    def cache_layout_of(self, shard: Shard) -> CacheLayout:
+        """Where that rank's layers of the target lie in a block."""
+        return for_stage(shard.local_spec(self.target.spec), shard.stage_spec(self.target.spec))
 
     @property
     def saves_states(self) -> bool:

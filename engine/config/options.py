@@ -129,6 +129,9 @@ class Options(OptionSchema):
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer, on one host")
+    pipeline_parallel_size: int = Field(
+        1, ge=1, le=64, description="stages of those ranks, each with some of the layers"
+    )
     data_parallel_size: int = Field(1, ge=1, le=256, description="groups of those ranks, each with its own requests")
     enable_expert_parallel: bool = Field(False, description="spread the experts over all ranks")
     all2all_backend: Literal["allgather_reducescatter", "symm_mem"] = Field(
@@ -321,7 +324,8 @@ class Options(OptionSchema):
 
     @property
     def layout(self) -> ParallelLayout:
-        return ParallelLayout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)
+        sizes = (self.tensor_parallel_size, self.data_parallel_size)
+        return ParallelLayout(*sizes, self.enable_expert_parallel, self.pipeline_parallel_size)
 
     @property
     def actor_ids(self) -> list[ActorId]:

@@ -12,21 +12,34 @@ _DISPLAY_NAMES = {DRAFT: "draft actor", TRANSFER: "KV-transfer actor"}
 class ActorId(NamedTuple):
     role: str
     dp_rank: int = 0  # its DP group
-    tp_rank: int = 0  # of a target rank; 0 leads its DP group
+    tp_rank: int = 0  # of a target rank; 0 leads its stage
+    later_stages: int = 0  # of its pipeline. The last stage samples, so its leader is the one that other roles know
 
 
 class ParallelLayout(NamedTuple):
     tp_size: int = 1
     dp_size: int = 1
     enable_ep: bool = False
+    pp_size: int = 1
 
     @property
     def num_ranks(self) -> int:
-        return self.tp_size * self.dp_size
+        return self.tp_size * self.dp_size * self.pp_size
+
+    @property
+    def ep_size(self) -> int:
+        """Each stage has an EP group of its own."""
+        return self.tp_size * self.dp_size if self.enable_ep else 1
 
     @property
     def uses_ep(self) -> bool:
-        return self.enable_ep and self.num_ranks > 1
+        return self.ep_size > 1
+
+    @property
+    def size_options(self) -> str:
+        """For messages: the options whose product is the number of ranks."""
+        kinds = ("tensor", *["pipeline"] * (self.pp_size > 1), "data")
+        return " times ".join(f"{kind}_parallel_size" for kind in kinds)
 
     @property
     def is_dp_ep(self) -> bool:
@@ -35,10 +48,12 @@ class ParallelLayout(NamedTuple):
 
     @property
     def has_collectives(self) -> bool:
-        return self.uses_ep or self.tp_size > 1
+        return self.uses_ep or self.tp_size > 1 or self.pp_size > 1
 
     def ranks_of(self, dp_rank: int) -> list[ActorId]:
-        return [ActorId(TARGET, dp_rank, rank) for rank in range(self.tp_size)]
+        """In order, so the first is the leader of the first stage."""
+        size = self.tp_size * self.pp_size
+        return [self.actor_id_of(rank) for rank in range(dp_rank * size, (dp_rank + 1) * size)]
 
     def actor_ids(self, has_draft_role: bool, has_transfer_role: bool = False) -> list[ActorId]:
         """In the order in which `LocalEngine` ticks them."""
@@ -59,15 +74,19 @@ class ParallelLayout(NamedTuple):
             return [range(self.dp_size)]
         return [range(dp_rank, dp_rank + 1) for dp_rank in range(self.dp_size)]
 
+    def pp_rank(self, actor_id: ActorId) -> int:
+        return self.pp_size - 1 - actor_id.later_stages
+
     def rank(self, actor_id: ActorId) -> int:
-        return actor_id.dp_rank * self.tp_size + actor_id.tp_rank
+        return (actor_id.dp_rank * self.pp_size + self.pp_rank(actor_id)) * self.tp_size + actor_id.tp_rank
 
     def actor_id_of(self, rank: int) -> ActorId:
-        return ActorId(TARGET, *divmod(rank, self.tp_size))
+        dp_rank, pp_rank = divmod(rank // self.tp_size, self.pp_size)
+        return ActorId(TARGET, dp_rank, rank % self.tp_size, self.pp_size - 1 - pp_rank)
 
     def shard(self, actor_id: ActorId) -> Shard:
-        experts = (self.rank(actor_id), self.num_ranks) if self.uses_ep else (0, 1)
-        return Shard(actor_id.tp_rank, self.tp_size, *experts)
+        ep_rank = actor_id.dp_rank * self.tp_size + actor_id.tp_rank if self.uses_ep else 0
+        return Shard(actor_id.tp_rank, self.tp_size, ep_rank, self.ep_size, self.pp_rank(actor_id), self.pp_size)
 
     def name(self, actor_id: ActorId) -> str:
         if actor_id.role == TARGET:

@@ -66,7 +66,6 @@ _UNSUPPORTED_SWITCHES = _names(
 VLLM_SWITCHES = _TUNING_SWITCHES | _UNSUPPORTED_SWITCHES
 
 _HINTS = {
-    "There is no pipeline parallelism: use tensor or expert parallelism.": "pipeline_parallel_size",
     "There is no context parallelism.": "decode_context_parallel_size prefill_context_parallel_size",
     "There is no command for each host: `serve run` spreads data-parallel groups over a Ray cluster.": """
         data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb data_parallel_rank
@@ -100,7 +99,7 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
         (),
     ),
     **dict.fromkeys(_UNSUPPORTED_SWITCHES, (False,)),
-    **dict.fromkeys(("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"), (1,)),
+    **dict.fromkeys(("decode_context_parallel_size", "prefill_context_parallel_size"), (1,)),
     **dict.fromkeys(("cpu_offload_gb", "data_parallel_start_rank", "node_rank", "sse_keep_alive_interval"), (0,)),
     **dict.fromkeys(("runner", "task"), ("auto", "generate")),
     "config_format": ("auto", "hf"),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ...kernels.sampling.limits import ON_DEVICE
 from ..config.engine_config import EngineConfig
-from ..config.parallel import SCHEDULER, TARGET
+from ..config.parallel import SCHEDULER
 from ..messages import (
     DECODING,
     Confidences,
@@ -92,8 +92,9 @@ class DraftRole(Role):
         self._results: deque[StepResult | Confidences] = deque()
         self._unscored: _Step | None = None  # the last step, until the confidences of its new blocks have come
         self._forced: dict[int, ForcedTokens] = {}  # by step
-        self._last_masked: int | None = None  # the last step with a batch, while its forced tokens are missing
-        self._current: _Step | None = None
+        self._last_masked: dict[int, int] = {}  # by request index: its last step, while its forced tokens are missing
+        self._open: deque[_Step] = deque()  # only a pipeline has several
+        self._first_rank = self.config.layout.ranks_of(self.actor_id.dp_rank)[0]
         self._requests: dict[int, DraftRequest] = {}
         self._planner = Planner(self.config)
         self._last_lengths: DraftLengths | None = None
@@ -134,27 +135,27 @@ class DraftRole(Role):
             if isinstance(result, Confidences):
                 self._take_confidences(result)
                 self._results.popleft()
-            elif self._current is None and self._plans and (result or not self._lacks_inputs(self._plans[0])):
-                self._current = self._begin(self._plans.popleft())
-            elif self._current is not None and result:
-                self._end(self._current, result)
+            elif self._open and result:
+                self._end(self._open.popleft(), result)
                 self._results.popleft()
-                self._current = None
+            elif self._plans and (result or not self._lacks_inputs(self._plans[0])):
+                self._open.append(self._begin(self._plans.popleft()))
             else:
                 return False
 
     def _lacks_inputs(self, plan: StepPlan) -> bool:
-        lacks_forced = plan.has_masks and self._last_masked not in (None, *self._forced)
-        return lacks_forced or (plan.awaits_drafts and self._unscored is not None and self._planner.cuts)
+        masked = {self._last_masked.get(entry.request_index) for entry in plan.entries} if plan.has_masks else set()
+        lacks_forced = not masked <= {None, *self._forced}
+        lacks_scores = plan.awaits_drafts and self._unscored is not None and self._planner.cuts
+        return len(self._open) > plan.overlap or lacks_forced or lacks_scores
 
-    def _take_forced(self, step: int) -> None:
-        """Before that step begins. Tokens that came too late for their own step are outdated."""
-        for number in [number for number in self._forced if number < step]:
+    def _take_forced(self) -> None:
+        """Before a step begins. Tokens that came too late for their request's next step are outdated."""
+        for number in [number for number in self._forced if number < self._num_ended]:
             for index, token_ids in self._forced.pop(number).token_ids.items():
-                if number == self._last_masked and index in self._requests:
+                if number == self._last_masked.get(index) and index in self._requests:
                     self._requests[index].forced = token_ids
-            if number == self._last_masked:
-                self._last_masked = None
+            self._last_masked = {index: each for index, each in self._last_masked.items() if each != number}
 
     def _take_confidences(self, message: Confidences) -> None:
         assert self._unscored is not None
@@ -164,9 +165,10 @@ class DraftRole(Role):
         self._unscored = None
 
     def _begin(self, plan: StepPlan) -> _Step:
-        self._take_forced(plan.header.step)
+        self._take_forced()
         for new_request in plan.new_requests:
             self._requests.pop(new_request.request_index, None)
+            self._last_masked.pop(new_request.request_index, None)
             if new_request.max_drafts:
                 prediction = (
                     Prediction(new_request.prediction, new_request.num_prompt_tokens)
@@ -186,12 +188,12 @@ class DraftRole(Role):
         if plan.awaits_drafts and not self._results:
             drafts = self._draft(step)
             predicted = [index for index in step.looked_up if step.proposals[index].is_predicted]
-            self.send(self.group_peer(TARGET), Drafts(self.epoch, plan.header.step, drafts, predicted))
+            self.send(self._first_rank, Drafts(self.epoch, plan.header.step, drafts, predicted))
         elif is_due and step.looks_up and self._planner.adapts and not self.config.speculation.synthetic_rates:
             self._try_lookups(step)
         # Without DP+EP the target waits for a slow draft role, but not for a silent one. So show that it is alive.
         if plan.awaits_drafts and self._results and not self.config.layout.is_dp_ep:
-            self.send(self.group_peer(TARGET), Drafts(self.epoch, plan.header.step, []))
+            self.send(self._first_rank, Drafts(self.epoch, plan.header.step, []))
         # The target is running now, so this delays no step.
         if is_due and step.requests and (self._model or self._planner.adapts):
             self._recommend_depths(step)
@@ -324,8 +326,8 @@ class DraftRole(Role):
         self._planner.note_acceptance(step.plan, result, step.proposals, step.looked_up)
         self._planner.note_time(step.plan, result, step.model_depths, bool(catch_up_ends), len(step.proposals))
         self._num_ended += 1
-        if step.plan.entries:
-            self._last_masked = result.step if step.plan.has_masks and self._takes_forced else None
+        if step.plan.has_masks and self._takes_forced:
+            self._last_masked |= {each.request_index: result.step for each in step.plan.entries if each.is_constrained}
         if step.plan.reports_confidences:
             self._unscored = step
 

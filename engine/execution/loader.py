@@ -7,6 +7,7 @@ import torch
 from ...kernels.linear import fp8_gemm
 from ...models.decoder import Decoder, load_decoder, open_weights, weight_shapes
 from ...models.errors import StartupError, first_line
+from ...models.parallel.sharding import Shard
 from ...models.parallel.state import ParallelState
 from ..config.engine_config import EngineConfig, ModelSource
 from ..logs import gib
@@ -43,12 +44,12 @@ def load_model(
 
     model = _load_weights(config, source, parallel, is_target, sizes.weight_bytes)
     runner = ModelRunner(config, source, model, query_len, is_target)
-    if config.head:
+    if runner.proposer:
         _try_head(runner)
     times = None
-    if config.adapts_depth and parallel.is_leader:
+    if config.adapts_depth and parallel.is_leader and parallel.shard.is_last_stage:
         start_stage(parallel, is_target, "Warming up the {}, and timing its passes")
-        times = measure_times(runner, config, source, query_len, _head_share(config, sizes))
+        times = measure_times(runner, config, source, query_len, _head_share(config, sizes, parallel.shard))
         runner.free_cache()
     used_bytes, graph_bytes = sizes.weight_bytes + sizes.state_bytes, 0
     if on_gpu:
@@ -61,14 +62,12 @@ def load_model(
     return LoadedModel(runner, footprint.with_more(graph_bytes + staging_bytes(config, parallel.shard)), times)
 
 
-def _head_share(config: EngineConfig, sizes: ModelSizes) -> float:
+def _head_share(config: EngineConfig, sizes: ModelSizes, shard: Shard) -> float:
     """The KV that a head reads for each position of a long context, relative to the target."""
     if not config.head:
         return 0
-    head = config.head.spec
-    own, theirs = (
-        sum(not each.window for each in spec.sublayers("attention")) for spec in (head.blocks, config.target.spec)
-    )
+    head, target = config.head.spec, shard.stage_spec(config.target.spec)
+    own, theirs = (sum(not each.window for each in spec.sublayers("attention")) for spec in (head.blocks, target))
     if not head.has_cache:
         return own / theirs
     return sizes.head_block_bytes / sizes.own_block_bytes * own / max(1, len(head.blocks.sublayers("attention")))

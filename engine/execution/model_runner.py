@@ -33,8 +33,10 @@ from .batch.recurrent_state import RecurrentStates, StateCopier
 from .batch.request_state import RequestState
 from .batch.sampled_rows import may_narrow, sampled_rows
 from .batch.shapes import PassShape, PassShapes, query_len_choices
+from .batch.stage_states import StageStates
 from .batch.two_shapes import attention_builder
 from .cuda_graphs import GraphSet
+from .proposers.proposer import Proposer
 from .proposers.registry import PROPOSERS
 from .sampling.logprobs import PROMPT_SLICE_ROWS, LogprobsProcessor, PendingLogprobs
 from .sampling.pending import PendingPass
@@ -63,21 +65,23 @@ def explaining_oom() -> Iterator[None]:
 
 def start_stage(parallel: ParallelState, is_target: bool, name: str, total: int = 0) -> Stage:
     """`name` has a `{}` for the model. Of the ranks that step together, only one logs it."""
-    is_shown = parallel.is_leader and not parallel.shard.ep_rank
+    is_shown = parallel.is_leader and not parallel.shard.ep_rank and parallel.shard.is_last_stage
     return Stage(name.format("model" if is_target else "draft model"), total, is_shown)
 
 
 class ModelRunner:
-    """`query_len` is the most rows of a decoding request. Only a target has grammar masks, logprobs or a head."""
+    """`query_len` is the most rows of a decoding request. Only a target has grammar masks, logprobs or a head.
+
+    An earlier pipeline stage has only the forward pass.
+    """
 
     def __init__(
         self, config: EngineConfig, source: ModelSource, model: Decoder, query_len: int, is_target: bool
     ) -> None:
         self._config, self._model, self._parallel = config, model, model.parallel
-        self._is_target = is_target
-        self._spec = source.spec
-        self._local_spec = model.parallel.shard.local_spec(source.spec)
-        self._head_spec = config.head.spec if config.head else None
+        self._is_target, self._spec, shard = is_target, source.spec, model.parallel.shard
+        self._local_spec, self._samples = shard.stage_spec(source.spec), shard.is_last_stage
+        self._head_spec = config.head.spec if config.head and self._samples else None
         self._device = device = torch.device(config.device)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._graphs: GraphSet | None = None
@@ -86,13 +90,13 @@ class ModelRunner:
             config.cache.blocks_for(config.max_model_len),
             config.num_speculative_tokens if config.head else 0,
         )
-        self.layout = config.cache.layout if is_target else single_table(self._spec)
-        self._scales = source.cache_scales
+        self.layout = config.cache_layout_of(shard) if is_target else single_table(self._spec)
+        self._scales = source.cache_scales and source.cache_scales[shard.attention_layers(self._spec)]
         self.request_state = RequestState(
             config.max_requests, max_blocks, source.max_len, device, head_depth, self.layout.views
         )
         self._states = None
-        if self._spec.recurrent:
+        if self._local_spec.recurrent:
             self._states = RecurrentStates(self._local_spec, config.max_requests, query_len, self._dtype, device)
 
         # CUDA graphs need their inputs and outputs at fixed addresses.
@@ -102,18 +106,33 @@ class ModelRunner:
         self._model_inputs = ModelInputs(*(torch.zeros(rows, dtype=torch.int32, device=device) for _ in range(3)))
         self._hidden = torch.zeros((rows, self._spec.hidden_size), dtype=self._dtype, device=device)
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=device)
-        is_fp8 = self._scales is not None
+        is_fp8 = source.cache_scales is not None
         self.attention = attention_builder(config, self._local_spec, self._hidden, self._parallel.is_invariant, is_fp8)
-        if is_target and self._spec.sublayers("attention"):
+        if is_target and self._local_spec.sublayers("attention"):
             self.attention.use_cudnn()
         self._last_attention, self._query_len = None, query_len
-        if is_target and may_narrow(config, self._spec):
+        if is_target and self._samples and may_narrow(config, self._spec):
             self._last_attention = attention_builder(config, self._local_spec, self._hidden, is_fp8=is_fp8)
         self._shapes = PassShapes(config, self.attention, query_len_choices(query_len), bool(self._states))
         reports = is_target and self._parallel.is_leader
+        read = config.head.spec.aux_layers if config.head else ()
         captured = config.capture.states if config.capture and reports else ()
-        self._aux_states = AuxStates(self._head_spec.aux_layers if self._head_spec else (), captured, self._hidden)
+        self._aux_states = AuxStates(*((read, captured) if self._samples else ((), ())), self._hidden)
+        self._incoming, self._outgoing = (
+            StageStates(layer, {*read, *captured}, self._hidden) if 0 < layer < len(self._spec.layers) else None
+            for layer in (model.layers.start, model.layers.stop)
+        )
+        self._logprobs: LogprobsProcessor | None = None
+        self.proposer: Proposer | None = None
+        self._head_rows_in_graphs: dict[int, TargetRows] = {}
+        if self._samples:
+            self._set_up_sampling(reports)
+        self._make_cache(1)
+        if self._states and config.saves_states:
+            self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
 
+    def _set_up_sampling(self, reports: bool) -> None:
+        config = self._config
         self._sampler = Sampler(
             self.request_state.progress,
             self._spec.vocab_size,
@@ -122,18 +141,12 @@ class ModelRunner:
             masks=config.max_logit_rows if reports else 1,
             parallel=self._parallel,
         )
-        self._logprobs = None
         if reports:
             self._logprobs = LogprobsProcessor(
                 self._sampler.state, config.options.logprobs_mode, config.options.max_logprobs
             )
-        self.proposer = None
-        self._head_rows_in_graphs: dict[int, TargetRows] = {}
         if self._head_spec:
-            self.proposer = PROPOSERS[type(self._head_spec)](config, model, self.request_state, self._sampler)
-        self._make_cache(1)
-        if self._states and config.saves_states:
-            self._copier = StateCopier(config.cache, self._spec, self._states, self._cache)
+            self.proposer = PROPOSERS[type(self._head_spec)](config, self._model, self.request_state, self._sampler)
 
     def _make_cache(self, num_blocks: int) -> None:
         self._num_blocks, block_size = num_blocks, self._config.options.block_size
@@ -173,7 +186,7 @@ class ModelRunner:
         for shape in self._shapes.of_graphs(size):
             backend = self.attention.stage([], shape.attention, is_graph=True)
             graphs.capture(("forward", shape), partial(self._run_model, shape, backend))
-        if size in self._config.decode_graph_sizes:
+        if self._samples and size in self._config.decode_graph_sizes:
             self._run_table.upload(stage_runs([], size, {}))
             graphs.capture(("verify", size), partial(self._verify, size))
         if self.proposer:
@@ -201,22 +214,24 @@ class ModelRunner:
     def apply(self, new_requests: Sequence[NewRequest], entries: Sequence[PlanEntry]) -> None:
         """Takes in a plan's new requests, with their recurrent states, and its new blocks."""
         self.request_state.apply(new_requests, entries)
-        for each in filter(attrgetter("restored_state"), new_requests):
+        for each in filter(attrgetter("restored_state"), new_requests if self._states else ()):
             start = next(entry.start for entry in entries if entry.request_index == each.request_index)
             self._copier.restore(each.request_index, start, each.restored_state, self._cache)
-        if new_requests and self._parallel.is_leader:
+        if new_requests and self._parallel.is_leader and self._samples:
             self._sampler.add_requests(new_requests)
             if self._logprobs:
                 self._logprobs.add_requests(new_requests)
 
     def save_states(self, entries: Sequence[PlanEntry]) -> None:
         """Call it after the plan's forward pass."""
-        for entry in filter(attrgetter("saved_state"), entries):
+        for entry in filter(attrgetter("saved_state"), entries if self._states else ()):
             self._copier.save(entry.request_index, entry.start + entry.num_tokens, entry.saved_state, self._cache)
 
     def launch(self, inputs: Sequence[RequestInput]) -> PendingPass:
         """A whole step, for a model that takes its steps alone."""
         forward_pass = self.forward(inputs)
+        if not self._samples:
+            return PendingPass([], self._sampled[:0], None, {})
         pending = self.sample(forward_pass, {})
         self.extend(forward_pass)
         depth = min(self._config.num_speculative_tokens, max(request_input.next_drafts for request_input in inputs))
@@ -234,10 +249,14 @@ class ModelRunner:
         backend = self.attention.stage(inputs, shape.attention, header.use_graph)
         if self._states:
             self._states.stage(inputs, shape.num_rows, header.use_graph)
+        if self._incoming:
+            self._parallel.receive_states(self._incoming.packet(shape.num_rows))
         if graphs:
             graphs.replay(("forward", shape))
         else:
             self._run_model(shape, backend, inputs)
+        if self._outgoing:
+            self._parallel.send_states(self._outgoing.packet(shape.num_rows))
         return ForwardPass(inputs, header, shape.num_rows, graphs)
 
     def hidden_states_to_save(self) -> tuple[torch.Tensor, ModelInputs]:
@@ -335,9 +354,14 @@ class ModelRunner:
         last = None
         if inputs and self._last_attention:
             last = sampled_rows(inputs, batch, self._last_attention, self._query_len)
-        hidden = self._model(model_inputs.tokens, caches, batch, self._aux_states.places(num_rows), last)
-        self._hidden[last.rows if last else slice(num_rows)] = hidden
-        self._aux_states.complete(num_rows)
+        places = (self._outgoing or self._aux_states).places(num_rows)
+        received = self._incoming.places(num_rows) if self._incoming else {}
+        for layer in sorted(received.keys() & places.keys()):
+            places[layer].copy_(received[layer])
+        hidden = self._model(model_inputs.tokens, caches, batch, places, last, received.get(self._model.layers.start))
+        if self._samples:
+            self._hidden[last.rows if last else slice(num_rows)] = hidden
+            self._aux_states.complete(num_rows)
 
     def _verify(self, num_logits: int) -> None:
         *fields, mask_indices = self._run_table.fields(num_logits)

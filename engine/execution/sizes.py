@@ -29,14 +29,16 @@ class ModelSizes(NamedTuple):
 
 def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: int, keeps_fp8: bool) -> ModelSizes:
     """`query_len` is the most rows of a decoding request. `keeps_fp8` says whether the device has FP8 GEMMs."""
-    dtype, held, block_size = getattr(torch, config.dtype), shard.local_spec(spec), config.options.block_size
+    dtype, held, block_size = getattr(torch, config.dtype), shard.stage_spec(spec), config.options.block_size
     weights, head_block = weight_bytes(spec, dtype, torch.device(config.device), shard, keeps_fp8), 0
-    if config.head:
+    if config.head and shard.is_last_stage:
         weights += head_bytes(config.head.spec, dtype, shard, keeps_fp8, torch.device(config.device))
         cached_as = torch.uint8 if config.has_fp8_head_cache else dtype
         head_block = cache_bytes(shard.local_spec(config.head.spec.cached_blocks), block_size, cached_as)
     if spec is config.target.spec:
-        own_block = cache_bytes(held, block_size, torch.uint8 if config.has_fp8_cache else dtype, config.cache.layout)
+        own_block = cache_bytes(
+            held, block_size, torch.uint8 if config.has_fp8_cache else dtype, config.cache_layout_of(shard)
+        )
     else:
         own_block = cache_bytes(held, block_size, dtype)
     states = state_bytes(held, config.max_requests, query_len, dtype)
@@ -47,7 +49,7 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
 
 def staging_bytes(config: EngineConfig, shard: Shard) -> int:
     """For a trained head beside the one in use, with the copies that loading makes."""
-    if not (config.training and config.head):
+    if not (config.training and config.head and shard.is_last_stage):
         return 0
     return 2 * head_bytes(config.head.spec, getattr(torch, config.dtype), shard, False, torch.device(config.device))
 

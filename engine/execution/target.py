@@ -1,7 +1,7 @@
 """A target rank: runs each plan's forward pass, samples, accepts drafts, and runs the draft head.
 
-TP rank 0 also reports the accepted tokens. The plan alone decides which collectives a rank enters. Whatever depends on
-timing is decided by TP rank 0, and changes only the data.
+Under PP only the last stage goes beyond the forward pass. Its TP rank 0 reports the accepted tokens. The plan alone
+decides which collectives a rank enters. Whatever depends on timing is decided by one rank, and changes only the data.
 """
 
 import random
@@ -29,6 +29,7 @@ from ..messages import (
     Message,
     NewRequest,
     PlanEntry,
+    RequestProgress,
     StepPlan,
     StepResult,
     Timings,
@@ -46,6 +47,7 @@ from .collectives.communicator import create_rendezvous_store
 from .collectives.process_groups import ProcessGroups
 from .loader import load_model
 from .model_runner import ForwardPass
+from .progress_feed import PendingProgress, apply_progress
 from .proposers.confidences import PendingConfidences
 from .sampling.pending import HostCopy, PendingPass
 from .wait_budget import SilenceTimer, WaitBudget
@@ -65,6 +67,9 @@ class _LaunchedStep(NamedTuple):
     tapped: TappedStep | None
 
 
+_Launched = _LaunchedStep | PendingConfidences | PendingProgress
+
+
 class _HeadDrafts(NamedTuple):
     """A step's drafts, while those that a head made are being copied from the device."""
 
@@ -81,6 +86,11 @@ class TargetRank(Role):
             config.layout.shard(self.actor_id), self.board.count_layer, config.options.batch_invariant
         )
         self._trace = self._parallel.trace = DeviceTrace(self.board.trace, torch.device(config.device))
+        self._group_ranks, self._samples = config.layout.ranks_of(self.actor_id.dp_rank), not self.actor_id.later_stages
+        self._is_first, self._reports = (
+            self.actor_id == self._group_ranks[0],
+            self._samples and self._parallel.is_leader,
+        )
         self._groups: ProcessGroups | None = None
         self._transfer: TransferWorker | None = None
         self.recorder: Recorder | None = None
@@ -92,7 +102,7 @@ class TargetRank(Role):
     def load(self) -> MemoryFootprint:
         config = self.config
         # Before the weights, so that a bad directory is reported at once.
-        if config.capture and self._parallel.is_leader:
+        if config.capture and self._reports:
             self.recorder = Recorder(config)
         loaded = load_model(
             config, config.target, self._parallel, query_len=config.num_speculative_tokens + 1, is_target=True
@@ -100,7 +110,7 @@ class TargetRank(Role):
         self._runner, self._times = loaded.runner, loaded.times
         if config.training and (proposer := self._runner.proposer):
             self.heads = HeadVersions(proposer.stage_head, proposer.install_head)
-            self.tap = Tap(config) if self._parallel.is_leader else None
+            self.tap = Tap(config) if self._reports else None
         self._trace.enter(0, Phase.ENDED)  # compiles the trace kernel
         return loaded.footprint
 
@@ -122,8 +132,9 @@ class TargetRank(Role):
         # A step is queued, then has its forward pass launched, then its sampling, and is then reported.
         self._plans: deque[StepPlan] = deque()
         self._begun: _BegunStep | None = None
-        self._launched: deque[_LaunchedStep | PendingConfidences] = deque()
+        self._launched: deque[_Launched] = deque()
         self._num_forwards = self._num_samplings = 0  # launched
+        self._num_shared = 0  # the steps whose `RequestProgress` it has sent or got
         # By step.
         self._proposed: dict[int, Drafts] = {}  # from the draft role, for a step that is yet to run
         self._drafts: dict[int, list[list[int]]] = {}  # those that the step did verify
@@ -147,7 +158,7 @@ class TargetRank(Role):
         self._trace.reset(epoch.number)
         self._runner.allocate(epoch.num_blocks)
         self._trace.reset(epoch.number)
-        if self.config.training:
+        if self.config.training and self._samples:
             self.heads.use(epoch.head_version)
         if self.tap:
             self.tap.begin_epoch()
@@ -182,6 +193,9 @@ class TargetRank(Role):
             self._wait_budgets[Awaited.MASKS].note_answer(message.step)
             if message.step >= self._num_samplings:
                 self._masks[message.step] = message
+        elif isinstance(message, RequestProgress):
+            apply_progress(self._runner.request_state.progress, message)
+            self._num_shared = message.step + 1
         elif isinstance(message, DrafterLost):
             self._has_draft_role = False
         elif isinstance(message, RecordEnd) and self.recorder:
@@ -208,12 +222,21 @@ class TargetRank(Role):
         if self._begun or not self._plans:
             return False
         plan = self._plans[0]
+        if self._lacks_progress(plan):
+            return False
         if not plan.awaits_drafts or plan.header.step in self._proposed:
             return True
-        return self._parallel.is_leader and (not self._has_draft_role or self._gives_up(Awaited.DRAFTS, plan))
+        return self._is_first and (not self._has_draft_role or self._gives_up(Awaited.DRAFTS, plan))
+
+    def _lacks_progress(self, plan: StepPlan) -> bool:
+        """Its sender waits too. If it blocked on a device that awaits the first stage, that would await it for ever."""
+        is_party = self.config.layout.pp_size > 1 and (self._reports or not self._samples)
+        if (is_lacking := is_party and self._num_shared < plan.header.step - plan.overlap) and not self._samples:
+            self.board.words[AWAITED] = Awaited.PROGRESS
+        return is_lacking
 
     def _can_sample(self, plan: StepPlan) -> bool:
-        needs_masks = plan.has_masks and self._parallel.is_leader and plan.header.step not in self._masks
+        needs_masks = plan.has_masks and self._reports and plan.header.step not in self._masks
         return not needs_masks or self._gives_up(Awaited.MASKS, plan)
 
     def _gives_up(self, awaited: Awaited, plan: StepPlan) -> bool:
@@ -236,10 +259,17 @@ class TargetRank(Role):
         while self._launched and self._is_ready(self._launched[0]):
             if isinstance(launched := self._launched.popleft(), _LaunchedStep):
                 self._send_result(*launched)
+            elif isinstance(launched, PendingProgress):
+                self._share(launched.read())
             else:
                 self.send(self.group_peer(DRAFT), launched.read())
 
-    def _is_ready(self, launched: _LaunchedStep | PendingConfidences) -> bool:
+    def _share(self, progress: RequestProgress) -> None:
+        self._num_shared = progress.step + 1
+        for actor_id in self._group_ranks[: -self.config.layout.tp_size]:
+            self.send(actor_id, progress)
+
+    def _is_ready(self, launched: _Launched) -> bool:
         if isinstance(launched, _LaunchedStep):
             return launched.step in self._drafts and launched.pending.is_ready()
         return launched.is_ready()
@@ -274,18 +304,18 @@ class TargetRank(Role):
             self.send(self.group_peer(VERIFIER), Drafts(self.epoch, plan.header.step, drafts))
 
     def _take_drafts(self, plan: StepPlan) -> list[list[int]]:
-        """TP rank 0 decides whether the drafts came in time, and tells the other ranks."""
+        """The group's first rank decides whether the drafts came in time, and tells the other ranks."""
         step, placeholder = plan.header.step, [ON_DEVICE] if self.config.head else []
         proposed = self._proposed.pop(step, None)
         drafts = proposed.token_ids if proposed else [placeholder * entry.max_drafts for entry in plan.entries]
         if proposed and plan.has_masks and self.config.head:
             drafts = self._runner.request_state.overwrite_first_drafts(plan.entries, drafts)
-        if not self._parallel.is_leader:
+        for actor_id in self._group_ranks[1:] if self._is_first and plan.awaits_drafts else ():
+            self.send(actor_id, proposed or Drafts(self.epoch, step, drafts))
+        if not self._reports:
             return drafts
         if proposed:
             self._predicted_indices[step] = proposed.predicted_indices
-        for actor_id in self.config.layout.ranks_of(self.actor_id.dp_rank)[1:] if plan.awaits_drafts else ():
-            self.send(actor_id, proposed or Drafts(self.epoch, step, drafts))
         if plan.max_drafts and self.config.head:
             # The pass reads a head's drafts on the device. The host needs them only for masks and counts.
             self._head_drafts.append(_HeadDrafts(plan, drafts, HostCopy(self._runner.request_state.progress.drafts)))
@@ -302,7 +332,7 @@ class TargetRank(Role):
         for new_request in plan.new_requests:
             self._new_requests[new_request.request_index] = new_request
         self._enter(plan, Phase.FORWARD)
-        if self.config.training and plan.header.head_version != self.heads.version:
+        if self.config.training and self._samples and plan.header.head_version != self.heads.version:
             self.faults.fire_in_swap()
             self.heads.use(plan.header.head_version)
         self._runner.apply(plan.new_requests, plan.entries)
@@ -320,6 +350,8 @@ class TargetRank(Role):
     ) -> None:
         header = plan.header
         self._num_samplings = header.step + 1
+        if not self._samples:
+            return self._enter(plan, Phase.ENDED)
         self._enter(plan, Phase.VERIFY)
         pending = self._runner.sample(forward_pass, self._mask_indices(plan, forward_pass))
         if self._parallel.is_leader:
@@ -339,6 +371,8 @@ class TargetRank(Role):
             confidences = self._runner.confidences
             if confidences is not None and self._has_draft_role and plan.reports_confidences:
                 self._launched.append(PendingConfidences(plan, self._runner.request_state.progress.drafts, confidences))
+        if self._reports and self.config.layout.pp_size > 1:
+            self._launched.append(PendingProgress(plan, self._runner.request_state.progress))
         self._enter(plan, Phase.ENDED)
 
     def _enter(self, plan: StepPlan, phase: Phase, draft_pass: int = 0) -> None:

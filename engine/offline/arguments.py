@@ -8,7 +8,12 @@ from ..config.options import Options
 from .server_options import SERVER_OPTIONS
 
 _FIELDS = {name: field for name, field in Options.model_fields.items() if name not in SERVER_OPTIONS}
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "enable_expert_parallel": ["-ep"]}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "enable_expert_parallel": ["-ep"],
+}
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):

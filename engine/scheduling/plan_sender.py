@@ -84,6 +84,7 @@ class PlanSender:
             awaits_drafts=awaits_drafts,
             max_depth=self._depths.max_depth,
             wants_confidences=self._depths.wants_confidences,
+            overlap=len(self._has_batch) - 1 if self._config.layout.pp_size > 1 else 0,
         )
         others = (DRAFT, VERIFIER) if self._depths.has_draft_role else (VERIFIER,)
         for actor_id in (

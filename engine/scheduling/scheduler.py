@@ -36,6 +36,7 @@ from .backlog import Backlog, queued_tokens
 from .captures import CaptureTracker
 from .depths import DepthController, StepDepth
 from .kv_cache.prefix_cache import PrefixCache
+from .micro_batches import MicroBatches
 from .plan_sender import PlanSender
 from .prefill_budget import PrefillBudget
 from .request_stats import RequestStats
@@ -76,6 +77,7 @@ class Scheduler(Role):
         self._depths.reset(epoch.head_version)
         self._sender = PlanSender(self, self._depths, self._metrics.graph_steps)
         self._prefill = PrefillBudget(self.config)
+        self._micro_batches = MicroBatches(self.config.layout.pp_size)
         self._transfers = TransferTracker(self, self._cache)
         self._is_board_stale = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
@@ -206,13 +208,14 @@ class Scheduler(Role):
         if new_requests:
             self._show_requests()
         self._in_flight.append(entries)
+        self._micro_batches.note_batch(sequence for sequence, _ in entries)
         awaits_drafts = any(each.depth.awaits_drafts for each in work)
         self._sender.submit_batch(new_requests, [entry for _, entry in entries], awaits_drafts, self._prefill.spent)
         return True
 
     def _running_work(self) -> list[_Work]:
-        """Every running request gets one row. The rest of the token budget goes to drafts, and then to prefills."""
-        active = [sequence for sequence in self._running.values() if sequence.tokens_left > 0]
+        """Every chosen request gets one row. The rest of the token budget goes to drafts, and then to prefills."""
+        active = self._micro_batches.choose(self._running.values())
         prefilling = [sequence for sequence in active if sequence.prefill_left]
         draft_rows = min(self._depths.max_draft_rows(len(active)), self.config.max_batch_rows - len(active))
         work = []

@@ -20,6 +20,7 @@ class Sequence:
         self.num_output_steps = 0  # in this epoch
         self.first_step_s: float | None = None
         self.first_token_s = 0.0
+        self.last_batch = 0  # the number of the last that it was in
         self.was_preempted = False
         self.ended = False
         self.finished_normally = False  # it ended by a stop or its length, and not by an abort or error

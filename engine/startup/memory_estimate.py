@@ -19,7 +19,7 @@ from ..execution.memory import free_and_total_bytes
 from ..execution.sizes import ModelSizes, check_fit, size_model, staging_bytes
 from ..role import MemoryFootprint
 from ..training.sizes import trainer_bytes
-from .kv_cache_size import longest_fit, size_kv_cache
+from .kv_cache_size import affordable_blocks, longest_fit, size_kv_cache
 
 # The indexer scores this many positions at once, in float32.
 _INDEXER_BYTES = 4 * 2**26
@@ -71,11 +71,12 @@ class MemoryEstimate:
         self._keeps_fp8 = hardware.has_fp8_gemm and getattr(torch, config.dtype).itemsize == 2
         layout, experts = config.layout, config.target.spec.experts
         # When the experts do not divide evenly, the last rank has the most.
-        is_uneven = experts is not None and layout.uses_ep and experts.count % layout.num_ranks > 0
+        is_uneven = experts is not None and experts.count % layout.ep_size > 0
         shard = layout.shard(layout.actor_id_of(layout.num_ranks - 1 if is_uneven else 0))
-        self.rank = self._load(config.target, shard, config.num_speculative_tokens + 1)
-        if config.device == "cuda":
-            self.rank = self.rank._replace(collective_bytes=_collective_bytes(config))
+        collective_bytes = _collective_bytes(config) if config.device == "cuda" else 0
+        shards = (shard._replace(pp_rank=stage) for stage in range(layout.pp_size))
+        stages = (self._load(config.target, each, config.num_speculative_tokens + 1) for each in shards)
+        self._stages = [each._replace(collective_bytes=collective_bytes) for each in stages]
         self.draft = self._load(config.draft, UNSHARDED, DRAFT_QUERY_LEN) if config.draft else None
         self.trainer = None
         if config.training and not config.training.options.dedicated_gpu:
@@ -90,13 +91,33 @@ class MemoryEstimate:
             sizes, _working_bytes(self._config, source, shard) + dequantized + staging_bytes(self._config, shard)
         )
 
+    def _by_device(self) -> list[list[ModelMemory]]:
+        """A GPU holds one rank, and on the last stage perhaps a draft model or trainer. A CPU holds all."""
+        layout, beside = self._config.layout, [self.trainer] if self.trainer else []
+        if self._config.device == "cpu":
+            drafts = [self.draft] * layout.dp_size if self.draft else []
+            return [self._stages[::-1] * (layout.tp_size * layout.dp_size) + drafts + beside]
+        *earlier, last = self._stages
+        return [[last, *filter(None, [self.draft]), *beside], *([each] for each in earlier)]
+
+    def fullest(self) -> list[ModelMemory]:
+        """The loads on the device with room for the fewest KV blocks. The first is a rank."""
+
+        def room(loads: list[ModelMemory]) -> tuple[int, int]:
+            return affordable_blocks(self._config, self._footprints(loads)), -sum(each.fixed_bytes for each in loads)
+
+        return min(self._by_device(), key=room)
+
+    @property
+    def rank(self) -> ModelMemory:
+        return self.fullest()[0]
+
     def footprints(self) -> list[MemoryFootprint]:
-        """Those on the fullest device. A GPU holds one rank, and perhaps a draft model or trainer. A CPU holds all."""
-        config, layout, on_cpu = self._config, self._config.layout, self._config.device == "cpu"
-        loads = [self.rank] * (layout.num_ranks if on_cpu else 1)
-        loads += [self.draft] * (layout.dp_size if on_cpu else 1) if self.draft else []
-        loads += [self.trainer] if self.trainer else []
-        check_fit(config, _together([each.sizes for each in loads]), self._hardware.free_bytes)
+        """Those on the fullest device."""
+        check_fit(self._config, _together([each.sizes for each in self.fullest()]), self._hardware.free_bytes)
+        return self._footprints(self.fullest())
+
+    def _footprints(self, loads: list[ModelMemory]) -> list[MemoryFootprint]:
         free_bytes, total_bytes = self._hardware.free_bytes, self._hardware.total_bytes
         free_bytes -= sum(each.fixed_bytes for each in loads)
         return [
@@ -116,10 +137,11 @@ def _together(sizes: Sequence[ModelSizes]) -> ModelSizes:
 
 def _collective_bytes(config: EngineConfig) -> int:
     layout = config.layout
-    group_sizes = [size for size in (layout.tp_size, layout.num_ranks if layout.is_dp_ep else 1) if size > 1]
+    group_sizes = [size for size in (layout.tp_size, layout.ep_size if layout.is_dp_ep else 1) if size > 1]
+    group_sizes += [2] * min(2, layout.pp_size - 1)
     size_bytes = _NCCL_BYTES_PER_PEER * sum(min(size, _NVLINK_PEERS) for size in group_sizes)
     if layout.is_dp_ep and config.options.all2all_backend == "symm_mem":
-        size_bytes += SymmetricExchange.size_bytes(layout.num_ranks, widest_row(config))
+        size_bytes += SymmetricExchange.size_bytes(layout.ep_size, widest_row(config))
     return size_bytes
 
 
@@ -134,6 +156,8 @@ def _working_bytes(config: EngineConfig, source: ModelSource, shard: Shard) -> i
     by_request = 4 * (config.max_requests + 1) * (table_entries + spec.vocab_size)
     # The final state, and a head's inputs.
     kept = size * config.max_batch_rows * spec.hidden_size * (1 + (len(head.spec.aux_layers) if head else 0))
+    # The same again, for what a stage receives and for what it sends.
+    kept *= 1 + min(2, shard.pp_size - 1)
     eager = _pass_bytes(config, spec, shard, config.max_batch_rows, max(_PROMPT_LOGIT_ROWS, config.max_logit_rows))
     graphs = sum(
         _pass_bytes(config, spec, shard, rows, min(rows, config.max_logit_rows)) for rows in config.graph_sizes[-1:]

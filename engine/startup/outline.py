@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from ...models.errors import StartupError
+from ...models.heads.spec import AssistantSpec
 from ...models.parallel.sharding import check_sharding
+from ...models.parallel.stages import split_layers
 from ...models.spec import ModelSpec
 from ...models.weights.quantization import FP8_AT_START_UP
 from ..config.capture import describe_capture
@@ -89,7 +91,7 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
         device=hardware.device,
         dtype=dtype,
         max_batch_rows=max_batch_rows,
-        steps_in_flight=2 if run_ahead else 1,
+        steps_in_flight=max(options.pipeline_parallel_size, 2 if run_ahead else 1),
         graph_sizes=(),
         eos_token_ids=_declared_eos(folder, model_config),
         tokenizer_json="",
@@ -179,6 +181,7 @@ def _check_layout(options: Options, spec: ModelSpec, problems: Problems) -> bool
     if options.enable_expert_parallel and spec.experts is None:
         problems.add(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
     with problems.recording():
+        split_layers(spec, options.pipeline_parallel_size)
         check_sharding(spec, options.layout.shard(ActorId(TARGET)), "the model's")
         return True
     return False
@@ -190,6 +193,13 @@ def _outline_drafter(options: Options, target: ModelSource, checks_sharding: boo
     if (head := drafter.head) and (checks_sharding or drafter.method != "mtp"):
         shard = options.layout.shard(ActorId(TARGET))
         check_sharding(head.spec.blocks, shard, "the draft head's", head.spec.vocab_size)
+    if head and checks_sharding and isinstance(head.spec, AssistantSpec):
+        first, own = min(head.spec.target_layers), shard.attention_layers(target.spec)
+        if first < own.start:
+            raise StartupError(
+                f"pipeline_parallel_size is {shard.pp_size}, but the assistant reads the KV of layer {first}, which "
+                "would not be on the last stage. Lower it."
+            )
     return drafter
 
 

@@ -26,6 +26,7 @@ class Awaited(IntEnum):
     NOTHING = 0
     DRAFTS = 1
     MASKS = 2
+    PROGRESS = 3  # of the requests, from the pipeline's last stage
 
 
 # The words of a board. STAGE is the activity before any failure. TICKS counts the role's ticks. LAYERS counts the

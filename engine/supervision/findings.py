@@ -15,6 +15,8 @@ _OPERATIONS = {
     Operation.ALL_GATHER: "the all-gather of logits",
     Operation.TOKENS: "the hand-over of tokens",
     **dict.fromkeys((Operation.DISPATCH, Operation.COMBINE), "the expert all-to-all"),
+    Operation.SEND: "the send to the next stage",
+    Operation.RECEIVE: "the receive from the stage before",
 }
 _PHASES = {Phase.FORWARD: "the forward pass", Phase.VERIFY: "verification", Phase.FOLLOW: "the head's first pass"}
 _MAX_NAMED_RANKS = 16
@@ -31,6 +33,8 @@ class Finding(NamedTuple):
 def name_ranks(layout: ParallelLayout, actor_ids: Sequence[ActorId]) -> str:
     numbers = [str(layout.rank(actor_id)) for actor_id in actor_ids]
     more = f" and {len(numbers) - _MAX_NAMED_RANKS} more" if len(numbers) > _MAX_NAMED_RANKS else ""
+    stages = {layout.pp_rank(actor_id) for actor_id in actor_ids}
+    more += f" (stage {stages.pop()})" if layout.pp_size > 1 and len(stages) == 1 else ""
     return f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(numbers[:_MAX_NAMED_RANKS])}{more}"
 
 

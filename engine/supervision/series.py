@@ -72,6 +72,7 @@ def info_series(config: EngineConfig) -> Metric:
         "dtype": config.dtype,
         "logprobs_mode": config.options.logprobs_mode,
         "tensor_parallel_size": layout.tp_size,
+        "pipeline_parallel_size": layout.pp_size,
         "data_parallel_size": layout.dp_size,
         "expert_parallel": str(layout.uses_ep).lower(),
         "drafter": config.draft_method or "none",

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from ...kernels import trace as layout
-from ...kernels.trace import Phase
+from ...kernels.trace import Operation, Phase
 from ..config.parallel import COORDINATOR, DRAFT, SCHEDULER, TARGET, VERIFIER, ActorId, ParallelLayout
 from .board import AWAITED, COMMITTED, HAS_BATCH, LAYERS, PLANNED, TICKS, Activity, Awaited, BoardSnapshot
 from .findings import Finding, Snapshots, make_finding, name_ranks, where
@@ -12,7 +12,7 @@ POLL_S = 0.2
 # If the watchdog itself was paused, the whole machine may have been. That time counts against no role.
 _LONGEST_COUNTED_GAP_S = 2.0
 _MAX_STEPS_AHEAD = 2
-_SUPPLIERS = {Awaited.DRAFTS: DRAFT, Awaited.MASKS: VERIFIER}
+_SUPPLIERS = {Awaited.DRAFTS: DRAFT, Awaited.MASKS: VERIFIER, Awaited.PROGRESS: TARGET}
 
 
 class Watchdog:
@@ -71,7 +71,7 @@ class Watchdog:
     def _find_divergence(self, snapshots: Snapshots) -> Finding | None:
         for actor_id, rank in snapshots.items():
             plan = snapshots.get(ActorId(SCHEDULER, actor_id.dp_rank))
-            if actor_id.role != TARGET or plan is None:
+            if actor_id.role != TARGET or actor_id.later_stages or plan is None:
                 continue
             planned = int(plan.words[PLANNED])
             step, oldest = min(planned, rank.steps_ended) - 1, planned - layout.HISTORY_STEPS // 2
@@ -163,8 +163,9 @@ class Watchdog:
         if not (silent or owing or any(plan[HAS_BATCH] for plan in plans.values())):
             return None
 
-        last = min(snapshot.position for snapshot in ranks.values())
-        laggards = [actor_id for actor_id, snapshot in ranks.items() if snapshot.position == last]
+        places = {actor_id: self._place(actor_id, snapshot) for actor_id, snapshot in ranks.items()}
+        laggards = [actor_id for actor_id, place in places.items() if place == min(places.values())]
+        last = ranks[laggards[0]].position
         awaited = [(actor_id.dp_rank, Awaited(ranks[actor_id].words[AWAITED])) for actor_id in laggards]
         # The first of these that names anyone, from the surest sign of a fault to the weakest.
         culprits = (
@@ -181,6 +182,16 @@ class Watchdog:
             or [ActorId(COORDINATOR if self._layout.is_dp_ep else SCHEDULER, dp_ranks[0])]
         )
         return self._stalled(snapshots, culprits)
+
+    def _place(self, actor_id: ActorId, rank: BoardSnapshot) -> tuple[int, ...]:
+        """How far a rank has come. Each step goes through the stages in turn, so they are rightly at different ones."""
+        position, stage = rank.position, self._layout.pp_rank(actor_id)
+        if position.phase == Phase.ENDED:
+            return position.step + 1, stage
+        if position.collectives and rank.collectives()[-1][3] == Operation.SEND:
+            # It is as far as a next stage that waits to receive.
+            return position.step, stage + 1, Phase.FORWARD, 0, 1
+        return position.step, stage, *position[1:]
 
     def _find_lost_commits(self, snapshots: Snapshots, dp_rank: int) -> Finding | None:
         """The other DP groups go on without one whose steps are not committed, so `_find_stall` would miss it."""

@@ -85,10 +85,11 @@ class Fetches:
             return self._fail(fetch, f"the two engines differ: {'; '.join(differences)}")
         moves_drafter = grant.has_drafter_cache and grant.profile.drafter == own.drafter
         fetch.readers = set(self._workers)
+        command = ReadBlocks(
+            pull.epoch, pull, grant.agents, grant.extents, grant.block_size, moves_drafter, grant.pp_size
+        )
         for actor_id in self._workers:
-            self._role.send(
-                actor_id, ReadBlocks(pull.epoch, pull, grant.agents, grant.extents, grant.block_size, moves_drafter)
-            )
+            self._role.send(actor_id, command)
 
     def note_read(self, ended: ReadEnded) -> None:
         fetch = self._fetches.get(ended.request_id)

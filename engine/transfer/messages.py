@@ -3,7 +3,7 @@
 from ..config.parallel import ActorId
 from ..messages import Message
 from ..requests.types import KVSource
-from .protocol import AgentMetadata, Extents, LeaseReply, LeaseRequest
+from .protocol import TARGET_POOLS, AgentMetadata, Extents, LeaseReply, LeaseRequest
 
 
 class PeerMessage(Message, frozen=True):
@@ -94,6 +94,14 @@ class ReadBlocks(Message, frozen=True):
     source: Extents
     source_block_size: int
     moves_drafter: bool
+    source_pp_size: int = 1
+
+    @property
+    def stages(self) -> list[list[AgentMetadata]]:
+        """The other engine's ranks."""
+        ranks = [agent for agent in self.agents if TARGET_POOLS[0] in agent.pools]
+        size = len(ranks) // self.source_pp_size
+        return [ranks[first : first + size] for first in range(0, len(ranks), size)]
 
 
 class ReadEnded(Message, frozen=True):

@@ -82,7 +82,8 @@ def make_profile(config: EngineConfig) -> CompatibilityProfile:
     if config.has_fp8_cache:
         essential["kv_cache_dtype"] = f"fp8 with the scales {_short(repr(target.cache_scales))}"
     if target.spec.recurrent:
-        # A saved state is one rank's, and is not cut up by head.
+        # A saved state is one rank's, and is not cut up by head or by layer.
+        essential["pipeline_parallel_size of a recurrent model"] = str(config.layout.pp_size)
         essential["tensor_parallel_size of a recurrent model"] = str(config.layout.tp_size)
     if target.spec.recurrent or len(config.cache.layout.groups) > 1:
         essential["the number of tokens that decode may recompute"] = str(config.cache.tail_tokens)

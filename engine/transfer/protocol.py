@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..config.transfer import CompatibilityProfile
 
-VERSION = 3
+VERSION = 4
 Verb = Literal["renew", "read", "release"]
 TARGET_POOLS = ("keys", "values", "index keys")
 POOLS_BY_KV_SHAPE = (TARGET_POOLS, ("full-attention keys", "full-attention values"))
@@ -64,10 +64,11 @@ class Extents(Struct, frozen=True):
 
 class Grant(Struct, frozen=True):
     profile: CompatibilityProfile
-    agents: list[AgentMetadata]
+    agents: list[AgentMetadata]  # the ranks in order, and then any draft model
     extents: Extents
     block_size: int
     has_drafter_cache: bool
+    pp_size: int = 1
 
 
 class LeaseRequest(Struct, frozen=True, tag="Ask"):

@@ -13,10 +13,10 @@ from ..config.timeouts import ready_timeout_s
 from ..messages import Message
 from ..role import Role
 from .agent import TransferAgent
+from .by_layer import Side, read_by_layer
 from .chunks import extent_slots, split_into_chunks
 from .messages import AbandonFetch, Fence, Fenced, ReadBlocks, ReadEnded, ReadersActive
 from .protocol import DRAFTER_POOLS, AgentMetadata, Extent, Pool
-from .two_shapes import Side, read_two_shapes
 
 _BUSY_TICK_S = 0.001
 
@@ -72,7 +72,9 @@ class TransferWorker:
     def _read(self, command: ReadBlocks) -> None:
         config, source, own = self._role.config, command.source, command.pull.extents
         target_pools = {name: pool for name, pool in self._agent.pools.items() if name not in DRAFTER_POOLS}
-        rank, reads = config.layout.rank(self._role.actor_id), []
+        layout, actor_id, reads = config.layout, self._role.actor_id, []
+        # For the choice among the copies of a head, so without the stage.
+        rank, stage = actor_id.dp_rank * layout.tp_size + actor_id.tp_rank, layout.pp_rank(actor_id)
 
         def read(
             pools: Mapping[str, Pool], agents: list[AgentMetadata], theirs: Extent, ours: Extent, end: int
@@ -81,12 +83,12 @@ class TransferWorker:
             slots = extent_slots(ours, config.options.block_size, range(ours.start, end))
             reads.append(split_into_chunks(pools, rank, agents, source_slots, slots, self._agent.limits))
 
-        if not config.target.spec.full_kv:
+        if not config.target.spec.full_kv and command.source_pp_size == layout.pp_size:
             for pair in zip(source.tables, own.tables, strict=True):
-                read(target_pools, command.agents, *pair, own.end)
+                read(target_pools, command.stages[stage], *pair, own.end)
         elif target_pools:
-            here = Side(config.layout.tp_size, config.options.block_size, own)
-            reads.append(read_two_shapes(config.target.spec, target_pools, here, command, rank, self._agent.limits))
+            here, limits = Side(layout.tp_size, layout.pp_size, config.options.block_size, own), self._agent.limits
+            reads.append(read_by_layer(config.target.spec, target_pools, here, stage, command, rank, limits))
         drafter_pools = {name: pool for name, pool in self._agent.pools.items() if name in DRAFTER_POOLS}
         if command.moves_drafter:
             read(drafter_pools, command.agents, source.tables[0], own.tables[0], own.end)
@@ -96,7 +98,7 @@ class TransferWorker:
             )
         if own.state:
             # Ranks with the same KV head still have different parts of a state.
-            peer = command.agents[self._role.actor_id.tp_rank]
+            peer = command.stages[stage][actor_id.tp_rank]
             read(target_pools, [peer], Extent(0, source.state), Extent(0, own.state), config.cache.state_slots)
         self._agent.begin(command.pull.request_id, chain.from_iterable(reads))
 

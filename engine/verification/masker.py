@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -20,10 +21,10 @@ class Masker:
         self.memory = MaskMemory(config)
         self._executor = LLExecutor(min(_MAX_MASK_THREADS, len(os.sched_getaffinity(0))))
         self._last_lines: dict[int, list[int]] = {}
-        self._kept: dict[Constraint, np.ndarray] = {}
+        self._kept: WeakKeyDictionary[Constraint, np.ndarray] = WeakKeyDictionary()
 
     def keep_first_mask(self, request_index: int, constraint: Constraint) -> None:
-        """The step ran without this request's masks. Keeping one for the next step lets a slow grammar advance."""
+        """The step ran without this request's masks. Keeping one for its next step lets a slow grammar advance."""
         if (bitmask := self._last_lines[request_index][0]) >= 0:
             self._kept[constraint] = self.memory.bitmasks[bitmask].copy()
 
@@ -32,12 +33,12 @@ class Masker:
         bitmasks, indices_by_request, end = self.memory.bitmasks, {}, 0
         drafted: list[tuple[LLMatcher, int, list[int]]] = []
         undrafted: list[tuple[LLMatcher, int]] = []
-        firsts, kept, self._kept = [], self._kept, {}
+        firsts = []
         for request_index, constraint, drafts in runs:
             first, end = end, end + 1 + len(drafts)
-            if constraint in kept:
+            if constraint in self._kept:
                 bitmasks[first], indices_by_request[request_index] = (
-                    kept[constraint],
+                    self._kept.pop(constraint),
                     [first] + [WITHHELD] * len(drafts),
                 )
                 continue

@@ -17,6 +17,14 @@ class Communicator(Protocol):
     def all_to_all(self, out: Tensor, x: Tensor) -> None: ...
 
 
+class StageLink(Protocol):
+    """Between two ranks of neighbouring pipeline stages."""
+
+    def send(self, x: Tensor) -> None: ...
+
+    def receive(self, out: Tensor) -> None: ...
+
+
 class EchoCommunicator:
     """Answers with the rank's own data, so that a rank can warm up and be timed alone."""
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..errors import StartupError
 from ..spec import ModelSpec
 from ..weights.quantization import MIN_GROUP_SIZE
+from .stages import split_layers
 
 
 def _even_part(size: int, index: int, count: int) -> slice:
@@ -18,6 +19,26 @@ class Shard(NamedTuple):
     tp_size: int = 1
     ep_rank: int = 0
     ep_size: int = 1  # 1 without EP, where each expert is sharded by TP
+    pp_rank: int = 0
+    pp_size: int = 1
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp_rank == self.pp_size - 1
+
+    def layers(self, target: ModelSpec) -> range:
+        return split_layers(target, self.pp_size)[self.pp_rank]
+
+    def attention_layers(self, target: ModelSpec) -> slice:
+        """This stage's, among `target.sublayers("attention")`."""
+        own, counts = self.layers(target), [sum(each.kind == "attention" for each in layer) for layer in target.layers]
+        return slice(sum(counts[: own.start]), sum(counts[: own.stop]))
+
+    def stage_spec(self, target: ModelSpec) -> ModelSpec:
+        """With this rank's layers and head counts. PP does not cut a draft head."""
+        own = self.layers(target)
+        spec = replace(self.local_spec(target), layers=target.layers[own.start : own.stop])
+        return spec if spec.sublayers("recurrent") else replace(spec, recurrent=None)
 
     @property
     def exchanges_rows(self) -> bool:

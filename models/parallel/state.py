@@ -1,4 +1,4 @@
-"""A rank's parallel state: its shard of the model, and its TP and EP collectives."""
+"""A rank's parallel state: its shard of the model, and its TP, EP and PP collectives."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 from ...kernels.device_trace import TAG_WIDTH, DeviceTrace
 from ...kernels.linear.batch_invariant import invariant_sum
 from ...kernels.trace import Operation
-from .communicator import Communicator, EchoCommunicator
+from .communicator import Communicator, EchoCommunicator, StageLink
 from .exchange import AllGatherReduceScatter, ExpertExchange
 from .sharding import UNSHARDED, Shard
 from .side_stream import SideStream
@@ -19,6 +19,8 @@ class Backends(NamedTuple):
     tp_group: Communicator
     all_reduce: Callable[[Tensor], None]  # over the TP ranks, in place
     exchange: ExpertExchange
+    previous_stage: StageLink | None = None
+    next_stage: StageLink | None = None
 
 
 class ParallelState:
@@ -37,7 +39,7 @@ class ParallelState:
         self.disconnect()
 
     def connect(self, backends: Backends) -> None:
-        self._tp_group, self._all_reduce, self.exchange = backends
+        self._tp_group, self._all_reduce, self.exchange, self._previous_stage, self._next_stage = backends
 
     def disconnect(self) -> None:
         echo = EchoCommunicator()
@@ -67,3 +69,20 @@ class ParallelState:
             self.trace.check_tags(lines)
             if not self.is_leader:
                 tokens.copy_(lines[0, TAG_WIDTH:])
+
+    def send_states(self, packet: Tensor) -> None:
+        """To the next stage. `packet` is bytes, and begins with room for a tag."""
+        if self._next_stage:
+            self.trace.write_tag(_tag_of(packet))
+            self.trace.collective(Operation.SEND, packet.nbytes)
+            self._next_stage.send(packet)
+
+    def receive_states(self, packet: Tensor) -> None:
+        if self._previous_stage:
+            self.trace.collective(Operation.RECEIVE, packet.nbytes)
+            self._previous_stage.receive(packet)
+            self.trace.check_tags(_tag_of(packet)[None])
+
+
+def _tag_of(packet: Tensor) -> Tensor:
+    return packet[: 4 * TAG_WIDTH].view(torch.int32)

@@ -27,7 +27,10 @@ GIB = 2**30
     ("options", "message"),
     [
         ({"max_model_length": 5}, "max_model_length: unknown name. Did you mean max_model_len"),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size: not supported yet. Remove it, or set it to 1"),
+        (
+            {"decode_context_parallel_size": 2},
+            "decode_context_parallel_size: not supported yet. Remove it, or set it to 1",
+        ),
         ({"watchdog_config": {"timeout": 5}}, "watchdog_config: it needs Ray actors"),
         ({"enable_expert_parallel": True}, "has no experts"),
         ({"quantization": "compressed-tensors"}, "is unquantised. Remove it, or set it to 'fp8'"),

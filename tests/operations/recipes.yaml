@@ -299,7 +299,7 @@ recipes:
         --dtype bfloat16 --quantization fp8 --max-model-len 2048 --max-num-seqs 1 --max-num-batched-tokens 1024
         --enable-chunked-prefill --disable-log-requests --kv-cache-dtype fp8
       gib: 80
-      result: ["no pipeline parallelism"]
+      result: passes
   moonshotai/Kimi-K2-Think.md:
     - model: moonshotai/Kimi-K2-Thinking
       flags: >-
@@ -609,7 +609,7 @@ recipes:
         --dtype bfloat16 --quantization fp8 --max-model-len 2048 --max-num-seqs 1 --max-num-batched-tokens 1024
         --enable-chunked-prefill --disable-log-requests --kv-cache-dtype fp8 -dcp 8
       gib: 80
-      result: ["no pipeline parallelism", "no context parallelism"]
+      result: ["no context parallelism"]
     - model: moonshotai/Kimi-K2-Instruct
       flags: >-
         --port 8000 --served-model-name kimi-k2 --trust-remote-code --data-parallel-size 16

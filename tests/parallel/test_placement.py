@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from outrider.actors.placement import assign_devices, resource_bundles
+from outrider.actors.placement import assign_devices, bundle_of, hears_other_hosts, resource_bundles
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, ActorId
 from outrider.engine.requests.routing import Prefix, Router
@@ -23,6 +23,16 @@ def test_each_group_of_a_shipped_config_gets_a_bundle(name, gpus):
     options = parse_options(application["args"])
     assert [bundle["GPU"] for bundle in resource_bundles(options, True)] == gpus
     assert all(list(bundle) == ["CPU"] for bundle in resource_bundles(options, False))
+
+
+def test_each_stage_gets_a_bundle_and_a_groups_roles_are_beside_its_last():
+    sizes = {"tensor_parallel_size": 8, "pipeline_parallel_size": 2, "data_parallel_size": 2}
+    options = parse_options({"model": "m", **sizes})
+    layout = options.layout
+    assert [bundle["GPU"] for bundle in resource_bundles(options, True)] == [8] * 4
+    assert [bundle_of(layout, layout.actor_id_of(rank)) for rank in range(0, 32, 8)] == [2, 0, 3, 1]
+    assert bundle_of(layout, ActorId(SCHEDULER, 1)) == 1
+    assert [hears_other_hosts(each, ActorId(TARGET)) for each in (layout, layout._replace(pp_size=1))] == [True, False]
 
 
 def test_a_rank_sees_the_engines_gpus_on_its_host_and_uses_the_one_that_ray_gave_it():

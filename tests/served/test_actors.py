@@ -102,7 +102,7 @@ def test_streams_outlive_a_killed_actor(server, target, draft):
     ("flags", "message"),
     [
         ("--max-modle-len 5", "Did you mean max_model_len?"),
-        ("-pp 2", "pipeline_parallel_size: not supported yet"),
+        ("-dcp 2", "decode_context_parallel_size: not supported yet"),
         ("--port 70000", "option port: Input should be less than"),
         ("--gpu-memory-utilization 1e-9", "too little memory"),
     ],

@@ -47,7 +47,7 @@ def test_a_full_channel_refuses_the_message_and_keeps_the_others(tmp_path, monke
 
 def test_a_role_fails_at_a_full_channel_to_another_role_but_not_to_an_ingress(tmp_path, monkeypatch):
     monkeypatch.setattr(channel, "_MAX_QUEUED_MESSAGES", 1)
-    shell, nobody = RoleActor(ActorId(SCHEDULER), tmp_path / "sockets"), f"ipc://{tmp_path}/nobody"
+    shell, nobody = RoleActor(ActorId(SCHEDULER), tmp_path / "sockets", True), f"ipc://{tmp_path}/nobody"
     shell._addresses, shell._is_halted = {ActorId(VERIFIER): nobody}, False
     for to in (nobody, nobody, ActorId(VERIFIER)):
         shell._send(to, Abort(1, "a"))

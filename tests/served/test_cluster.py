@@ -1,5 +1,6 @@
 """Several Ray nodes, which drain, die and lose their link."""
 
+import re
 import time
 
 import pytest
@@ -64,10 +65,17 @@ def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
             node.wait(deadline_s - time.monotonic())
 
 
-def test_ranks_on_two_nodes_survive_a_cut_link_a_lost_node_and_a_drained_one(trained, tmp_path):
+@pytest.mark.parametrize(
+    ("sizes", "near", "far", "num_actors"),
+    [(layout(dp=2, ep=True), 0, 1, 11), (layout(pp=2), 1, 0, 7)],
+    ids=["DP groups", "stages"],
+)
+def test_ranks_on_two_nodes_survive_a_cut_link_a_lost_node_and_a_drained_one(
+    trained, tmp_path, sizes, near, far, num_actors
+):
     expected = tokens_of(make_llm(trained[0], **LONG_CONTEXT).generate(*BATCH))
-    args = tiny_options("mtp", **layout(dp=2, ep=True), **drilled_options(tmp_path, TIMEOUT_S))
-    # Each group on a node of its own, and the ingress with the first.
+    args = tiny_options("mtp", **sizes, **drilled_options(tmp_path, TIMEOUT_S))
+    # Each bundle on a node of its own, and the ingress with the first.
     model = {"name": "Model", "placement_group_bundles": [{"CPU": 1, "first": 0.5}, {"CPU": 1, "second": 1}]}
     ingress = {"name": "Ingress", "ray_actor_options": {"num_cpus": 0, "resources": {"first": 0.5}}}
     application = {"name": "outrider", "import_path": "outrider.deploy.app:build", "deployments": [model, ingress]}
@@ -105,11 +113,14 @@ def test_ranks_on_two_nodes_survive_a_cut_link_a_lost_node_and_a_drained_one(tra
         server.start({"num-cpus": 1, "resources": "'{\"first\": 1}'", "dashboard-host": HEAD, **SMALL})
         node = server.start(second)
         server.apply(config)
-        assert server.actor("Rank1") in server.processes(node) and server.actor("Rank0") in server.processes(1)
+        assert server.actor(f"Rank{far}") in server.processes(node) and server.actor(f"Rank{near}") in server.processes(
+            1
+        )
         assert survives(lambda: cut_for(TIMEOUT_S / 4)) == []
-        assert survives(lambda: cut_for(TIMEOUT_S * 3))[0]["summary"] == "the host of rank 1 does not answer"
+        summary = survives(lambda: cut_for(TIMEOUT_S * 3))[0]["summary"]
+        assert re.fullmatch(rf"the host of rank {far}( \(stage 0\))? does not answer", summary)
         survives(replace_node)
-        kept = server.actor("Rank0")
+        kept = server.actor(f"Rank{near}")
         assert survives(drain_node) == []
-        assert server.actor("Rank0") == kept and server.actor("Rank1") in server.processes(len(server.nodes))
-        wait_until(lambda: len(server.actor_names()) == 11, 30, "no actor to be left over")
+        assert server.actor(f"Rank{near}") == kept and server.actor(f"Rank{far}") in server.processes(len(server.nodes))
+        wait_until(lambda: len(server.actor_names()) == num_actors, 30, "no actor to be left over")

@@ -15,9 +15,9 @@ DURATION_S = int(os.environ.get("SOAK_SECONDS", "90"))
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(DURATION_S + 900)]
 
 
-@pytest.mark.parametrize(("module", "tp_size"), [("app", 2), ("disaggregated", 1)])
-def test_a_soak_of_dp_ep_mtp(trained, tmp_path, module, tp_size):
-    options = drilled_options(tmp_path, 10, max_restarts=1000) | layout(tp=tp_size, dp=2, ep=True)
+@pytest.mark.parametrize(("module", "tp_size", "pp_size"), [("app", 2, 1), ("app", 1, 2), ("disaggregated", 1, 1)])
+def test_a_soak_of_dp_ep_mtp(trained, tmp_path, module, tp_size, pp_size):
+    options = drilled_options(tmp_path, 10, max_restarts=1000) | layout(tp=tp_size, dp=2, ep=True, pp=pp_size)
     # Few enough blocks for a burst to be preempted.
     options = tiny_options("mtp", num_gpu_blocks_override=96, api_key=["a", "b"], **options)
     with serve_run(trained[0], options, tmp_path, module) as server:

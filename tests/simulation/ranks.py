@@ -3,14 +3,14 @@
 from collections import deque
 
 from outrider.engine.config.parallel import VERIFIER, ActorId
-from outrider.engine.messages import StepPlan, StepResult
-from outrider.engine.supervision.board import Activity
+from outrider.engine.messages import DECODING, RequestProgress, StepPlan, StepResult
+from outrider.engine.supervision.board import AWAITED, Activity, Awaited
 from outrider.kernels import trace as layout
 from outrider.kernels.trace import Operation, Phase, Trace
 from tests.simulation.transfers import FakeHolder
 from tests.support.fake_device import NUM_TOKENS, FakeDevice
 
-_TAGGED = (Operation.DISPATCH, Operation.TOKENS)
+_TAGGED = (Operation.DISPATCH, Operation.TOKENS, Operation.SEND)
 
 
 class FakeLink:
@@ -31,10 +31,12 @@ class FakeLink:
 
 
 class FakeRank:
-    def __init__(self, world, actor_id, tp_group, ep_group):
+    def __init__(self, world, actor_id, tp_group, ep_group, links):
+        """`links` lead to the stage before and to the next."""
         self.world, self.actor_id, self.board = world, actor_id, world.boards[actor_id]
         self.epoch = world.epochs[actor_id.dp_rank]
-        self.tp_group, self.ep_group = tp_group, ep_group
+        self.tp_group, self.ep_group, self.links = tp_group, ep_group, links
+        self.num_shared, self.last_sampled = 0, {}
         self.trace = Trace(self.board.trace)
         self.trace.reset(self.epoch)
         self.device = FakeDevice(world.rng, world.config)
@@ -47,12 +49,19 @@ class FakeRank:
         return self.step is not None
 
     def deliver(self, message):
-        if message.epoch == self.epoch:
+        if message.epoch == self.epoch and isinstance(message, RequestProgress):
+            self.num_shared = message.step + 1
+        elif message.epoch == self.epoch:
             (self.plans.append if isinstance(message, StepPlan) else self.holder.receive)(message)
 
     def tick(self):
         self.holder.tick(self.trace.words[layout.STEPS_ENDED])
         if self.step is None and self.plans:
+            plan = self.plans[0]
+            is_lacking = self.actor_id.later_stages and self.num_shared < plan.header.step - plan.overlap
+            self.board.words[AWAITED] = Awaited.PROGRESS if is_lacking else Awaited.NOTHING
+            if is_lacking:
+                return
             self.step = self._run(self.plans.popleft())
             self._resume()
 
@@ -75,6 +84,9 @@ class FakeRank:
         header, own_rows = plan.header, sum(entry.num_tokens + entry.max_drafts for entry in plan.entries)
         self.request_ids |= {new_request.request_index: new_request.request_id for new_request in plan.new_requests}
         assert not self.world.layout.is_dp_ep or header.rows >= own_rows
+        if self.actor_id.later_stages:
+            yield from self._run_earlier_stage(plan)
+            return
         if header.head_version != self.heads.version:
             if self.world.strikes(self.actor_id, "death in a swap"):
                 self.world.halted[self.actor_id] = "kill"
@@ -95,7 +107,20 @@ class FakeRank:
         for _ in range(self.num_passes(plan)):
             if not self.world.strikes(self.actor_id, "skip"):
                 yield from self._phase(plan, Phase.DRAFT, header.drafting_rows)
+        for actor_id in self.world.layout.ranks_of(self.actor_id.dp_rank) if self.actor_id.tp_rank == 0 else ():
+            if actor_id.later_stages:
+                self.world.send(self.actor_id, actor_id, RequestProgress(self.epoch, header.step, [], []))
         self.trace.enter(header.step, Phase.ENDED)
+
+    def _run_earlier_stage(self, plan):
+        for entry in plan.entries:
+            assert entry.start != DECODING or self.last_sampled[entry.request_index] < self.num_shared, "a stale token"
+        self.last_sampled |= {entry.request_index: plan.header.step for entry in plan.entries if entry.samples}
+        self.world.seen["full pipeline"] += plan.overlap == self.world.layout.pp_size - 1
+        yield from self._phase(plan, Phase.FORWARD, plan.header.rows)
+        self.trace.collective(Operation.SEND, plan.header.rows)
+        yield self.links[1].enter(self, Operation.SEND, plan.header.rows)
+        self.trace.enter(plan.header.step, Phase.ENDED)
 
     def _phase(self, plan, phase, rows):
         world = self.world
@@ -107,6 +132,9 @@ class FakeRank:
         ):
             world.fail(self.actor_id, RuntimeError("injected"))
             yield
+        if phase == Phase.FORWARD and self.links[0]:
+            self.trace.collective(Operation.RECEIVE, rows)
+            yield self.links[0].enter(self, Operation.SEND, rows)
         if world.strikes(self.actor_id, "compile"):
             self.board.show(Activity.COMPILING)
             yield self.resume_after(2 * world.timeout_s)

@@ -5,8 +5,10 @@ import pytest
 from outrider.actors.client.engine_client import EngineClient
 from outrider.actors.client.streams import Stream
 from outrider.actors.supervision.head_swaps import HeadSwaps
+from outrider.engine.scheduling.micro_batches import MicroBatches
 from outrider.engine.scheduling.transfers import TransferTracker
 from outrider.engine.supervision.crashes import CrashPolicy
+from outrider.engine.supervision.watchdog import Watchdog
 from outrider.engine.transfer.leases import Leases
 from outrider.engine.verification.clients import ClientWatch
 from tests.simulation.ranks import FakeRank
@@ -21,6 +23,7 @@ def test_all_work_finishes_and_every_fault_is_named():
         "conviction",
         "fault beside a rebuild",
         "flagged step",
+        "full pipeline",
         "late write",
         "resent request",
         "slow load",
@@ -71,6 +74,8 @@ async def stage_on_the_first_rank(self, head):
         (CrashPolicy, "clear_suspects", lambda _: None, "never finished"),
         (HeadSwaps, "_ask_versions", assume_swapped, "KeyError"),
         (HeadSwaps, "_stage", stage_on_the_first_rank, ""),
+        (MicroBatches, "choose", lambda _, running: [each for each in running if each.tokens_left > 0], "stale token"),
+        (Watchdog, "_place", lambda _, __, rank: rank.position, "stalled"),
     ],
     ids=[
         "no client timeout",
@@ -79,6 +84,8 @@ async def stage_on_the_first_rank(self, head):
         "no acquittal",
         "a head staged too soon",
         "a head not staged",
+        "a request twice in a pipeline",
+        "stages compared as one",
     ],
 )
 def test_it_catches_a_mistake_in_recovery(monkeypatch, owner, name, mistake, symptom):

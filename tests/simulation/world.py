@@ -53,6 +53,11 @@ LAYOUTS = [
     (1, 2, True),
     (2, 2, True),
     (1, 3, True),
+    (1, 1, False, 2),
+    (1, 1, False, 3),
+    (2, 1, False, 2),
+    (1, 2, True, 2),
+    (1, 2, False, 2),
 ]
 CACHES = ("full", "full", "mixed", "recurrent")
 HARMLESS = ("compile", "prefill")
@@ -74,7 +79,7 @@ SWAP_FAULTS = {"death in a swap": "died", "death in staging": "died"}
 @cache
 def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers, trains=False):
     """Roles outlive epochs, and so they can outlive seeds."""
-    names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel")
+    names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel", "pipeline_parallel_size")
     given = {
         "block_size": BLOCK,
         "max_num_seqs": 4,
@@ -85,7 +90,8 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, ha
         given["kv_transfer_config"] = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
     if trains:
         given["speculative_config"] |= {"method": "eagle3", "online_training": {"output_directory": "unused"}}
-    options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=True))})
+    options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=False))})
+    steps_in_flight = max(steps_in_flight, options.pipeline_parallel_size)
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
     target = ModelSource(fake_spec(cache_kind), None, MAX_LEN)
     head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), None)
@@ -378,13 +384,17 @@ class World:
         epoch, layout = 1 + max(self.epochs.values(), default=0), self.layout
         self.epochs |= dict.fromkeys(dp_ranks, epoch)
         self.halted = {actor_id: each for actor_id, each in self.halted.items() if actor_id.dp_rank not in dp_ranks}
-        ep_group = FakeLink(layout.num_ranks) if layout.uses_ep else None
-        tp_groups = {dp_rank: FakeLink(layout.tp_size) if layout.tp_size > 1 else None for dp_rank in dp_ranks}
+        ep_groups, tp_groups, links = (
+            defaultdict(lambda size=size: FakeLink(size) if size > 1 else None)
+            for size in (layout.ep_size, layout.tp_size, 2)
+        )
         for actor_id in self.actor_ids(dp_ranks):
             self.boards[actor_id].clear()
             if actor_id.role == TARGET:
-                self.roles[actor_id] = self.rank_class(self, actor_id, tp_groups[actor_id.dp_rank], ep_group)
-                self.roles[actor_id].heads.use(head_version)
+                stage, (_, dp_rank, tp_rank, _) = layout.pp_rank(actor_id), actor_id
+                own = [links[dp_rank, tp_rank, to] if 0 < to < layout.pp_size else None for to in (stage, stage + 1)]
+                self.roles[actor_id] = self.rank_class(self, actor_id, tp_groups[dp_rank, stage], ep_groups[stage], own)
+                self.roles[actor_id].heads.use(0 if actor_id.later_stages else head_version)
             else:
                 self.roles[actor_id].start(Epoch(epoch, self.num_blocks, head_version=head_version))
             self.boards[actor_id].show(Activity.RUNNING)

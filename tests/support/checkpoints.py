@@ -138,10 +138,10 @@ def save_scripted(folder, scripts=SCRIPTS, family="llama", **settings):
 @torch.no_grad()
 def _table_model(following, width, family="llama", **settings):
     sizes = {"vocab_size": len(following), "hidden_size": width, "max_position_embeddings": 65536}
-    model = build(family, num_hidden_layers=1, **sizes, **settings)
-    layer = model.model.layers[0]
-    layer.self_attn.o_proj.weight.zero_()
-    layer.mlp.down_proj.weight.zero_()
+    model = build(family, **{"num_hidden_layers": 1, **sizes, **settings})
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
     model.model.embed_tokens.weight.copy_(torch.eye(len(following), width))
     model.model.embed_tokens.weight[encode(POISON)] = torch.nan
     model.lm_head.weight.zero_()

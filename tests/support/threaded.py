@@ -39,8 +39,9 @@ class Alarm(AssertionError):
     pass
 
 
-def layout(tp=1, dp=1, ep=False):
-    return {"tensor_parallel_size": tp, "data_parallel_size": dp, "enable_expert_parallel": ep}
+def layout(tp=1, dp=1, ep=False, pp=1):
+    stages = {"pipeline_parallel_size": pp} if pp > 1 else {}
+    return {"tensor_parallel_size": tp, "data_parallel_size": dp, "enable_expert_parallel": ep, **stages}
 
 
 class ThreadedEngine:
@@ -52,7 +53,7 @@ class ThreadedEngine:
             actor_id: create_role(config, RoleContext(actor_id, partial(self._send, actor_id), StatusBoard()))
             for actor_id in actor_ids
         }
-        self.outputs, self.headers = defaultdict(list), []
+        self.outputs, self.headers, self.plans = defaultdict(list), [], []
         self.watchdog = Watchdog(config.layout, timeout_s, 120)
         self.is_stopping, self.leases = False, {}
         self.side_channels = [
@@ -71,6 +72,7 @@ class ThreadedEngine:
             return
         if to == ActorId(TARGET) and hasattr(message, "header"):
             self.headers.append(message.header)
+            self.plans.append(message)
         self.mail[to].put(message)
 
     def host(self, role, epoch):
@@ -135,7 +137,7 @@ class ThreadedEngine:
             return read_metrics(render(families + rank_series(self.config.layout, counts)))
 
         def is_idle():
-            values, size = read(), self.config.layout.tp_size
+            values, size = read(), len(self.config.layout.ranks_of(0))
             has_ended = sum(values[f"rank_steps/{rank}"] for rank in ranks) == values["steps"] * size
             return has_ended and values["kv_cache_usage_perc"] == 0
 

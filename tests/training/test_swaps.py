@@ -25,7 +25,9 @@ def head(request, drafter_for_trained, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "sizes", [layout(tp=2), layout(dp=2, ep=True), layout(tp=2, dp=2, ep=True)], ids=["TP", "DP+EP", "both"]
+    "sizes",
+    [layout(tp=2), layout(dp=2, ep=True), layout(tp=2, dp=2, ep=True), layout(tp=2, pp=2)],
+    ids=["TP", "DP+EP", "both", "PP"],
 )
 def test_all_ranks_change_at_one_step_and_then_accept_what_one_rank_does(trained, head, tmp_path, sizes):
     (method, folder), during, after = head, traffic(4, max_tokens=100), traffic(6, 50, max_tokens=20)
@@ -33,7 +35,10 @@ def test_all_ranks_change_at_one_step_and_then_accept_what_one_rank_does(trained
     with threaded(
         trained[0], speculative_config=training_keys(tmp_path / "heads", method, model=folder), **sizes
     ) as engine:
-        ranks, steps = [role for actor_id, role in engine.roles.items() if actor_id.role == TARGET], []
+        ranks, steps = (
+            [role for actor_id, role in engine.roles.items() if actor_id.role == TARGET and not actor_id.later_stages],
+            [],
+        )
         promoted, _ = read_first_head(engine.config, HeadFolder(str(tmp_path / "heads"), "", method))
         for rank in ranks:
             rank.faults.fire_in_swap = lambda rank=rank: steps.append(rank._num_forwards)

@@ -93,7 +93,7 @@ def _check_gpu_count(options: Options, is_here: bool, problems: Problems) -> Non
     needed = layout.num_ranks * gpus_per_rank(layout, True)
     if is_here and needed > (found := torch.cuda.device_count()):
         problems.add(
-            f"tensor_parallel_size times data_parallel_size needs {needed:g} GPUs, and this machine has {found}. "
+            f"{layout.size_options} needs {needed:g} GPUs, and this machine has {found}. "
             "Lower one of them, or plan for other machines with --gpu-memory-gib."
         )
     elif layout.tp_size > _USUAL_GPUS_A_HOST:

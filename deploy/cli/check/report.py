@@ -14,7 +14,9 @@ def _gib(size_bytes: float) -> float:
 
 
 def figures(plan: Plan) -> dict[str, Any]:
-    config, rank, draft = plan.config, plan.forecast.rank, plan.forecast.draft
+    config, (rank, *beside) = plan.config, plan.forecast.fullest()
+    # Under PP they share the last stage's GPU, which need not be the fullest.
+    draft, trainer = (each if each in beside else None for each in (plan.forecast.draft, plan.forecast.trainer))
     layout, block_size, on_gpu = config.layout, config.options.block_size, config.device == "cuda"
     loads = [rank, draft] if draft else [rank]
     token_bytes = sum(each.sizes.block_bytes for each in loads) // block_size
@@ -32,12 +34,13 @@ def figures(plan: Plan) -> dict[str, Any]:
         "drafter": config.draft_method or None,
         "num_speculative_tokens": config.num_speculative_tokens,
         "tensor_parallel_size": layout.tp_size,
+        "pipeline_parallel_size": layout.pp_size,
         "data_parallel_size": layout.dp_size,
-        "expert_parallel_size": layout.num_ranks if layout.uses_ep else 1,
+        "expert_parallel_size": layout.ep_size,
         "num_ranks": layout.num_ranks,
         "weights_gib_per_rank": _gib(rank.sizes.weight_bytes),
         "draft_model_gib": _gib(draft.sizes.weight_bytes if draft else 0),
-        "trainer_gib": _gib(plan.forecast.trainer.fixed_bytes if plan.forecast.trainer else 0),
+        "trainer_gib": _gib(trainer.fixed_bytes if trainer else 0),
         "recurrent_state_gib_per_rank": _gib(rank.sizes.state_bytes),
         "activations_gib_per_rank": _gib(sum(each.working_bytes for each in loads)),
         "reserved_gib_per_rank": _gib(GPU_RESERVE_BYTES * len(loads) + rank.collective_bytes if on_gpu else 0),
@@ -52,11 +55,12 @@ def as_text(known: dict[str, Any]) -> str:
     size, ranks = known["device_memory_gib"], known["num_ranks"]
     place = f"{ranks} {'GPUs' if ranks > 1 else 'GPU'}" if known["device"] == "cuda" else "this machine's CPU"
     drafter = f"{known['drafter']}, up to {known['num_speculative_tokens']} drafts" if known["drafter"] else "none"
-    sizes = (known[f"{kind}_parallel_size"] for kind in ("tensor", "data", "expert"))
+    sizes = "TP {}, DP {}, EP {}".format(*(known[f"{kind}_parallel_size"] for kind in ("tensor", "data", "expert")))
+    sizes += f", PP {stages}" if (stages := known["pipeline_parallel_size"]) > 1 else ""
     encodings = (known["quantization"] or "").upper().replace("+", " and ")
     lines = {
         "model": f"{known['model']}, in {known['dtype']}" + (f" with {encodings} weights" if encodings else ""),
-        "layout": "TP {}, DP {}, EP {}".format(*sizes) + f" on {place}" + (f" of {size:.4g} GiB" if size else ""),
+        "layout": f"{sizes} on {place}" + (f" of {size:.4g} GiB" if size else ""),
         "drafter": drafter,
         "max_model_len": f"{known['max_model_len']:,} tokens",
         "max_num_seqs": f"{known['max_num_seqs']:,}",

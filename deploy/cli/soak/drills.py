@@ -6,6 +6,7 @@ import random
 import time
 from typing import NamedTuple
 
+from ....engine.config.parallel import ParallelLayout
 from ....engine.verification.clients import CLIENT_TIMEOUT_S
 from .audits import engines_of, trained_replicas
 from .server import Json, Server, ServerFailure
@@ -48,15 +49,23 @@ class Driller:
         self._seen.update(map(_identity, reports))
         return reports
 
+    def _draw_rank(self, engine: dict[str, str], must_sample: bool) -> tuple[int, bool]:
+        """Also says whether it is on the last stage. The others have only a forward pass."""
+        tp_size, dp_size, pp_size = (int(engine[f"{kind}_parallel_size"]) for kind in ("tensor", "data", "pipeline"))
+        layout = ParallelLayout(tp_size, dp_size, pp_size=pp_size)
+        ranks = [(rank, not layout.actor_id_of(rank).later_stages) for rank in range(layout.num_ranks)]
+        return self._draw.choice([(rank, samples) for rank, samples in ranks if samples or not must_sample])
+
     def _choose(self, engine: dict[str, str]) -> Json:
-        num_ranks = int(engine["tensor_parallel_size"]) * int(engine["data_parallel_size"])
         # A prefill engine ends each request before its head would draft.
         num_passes = int(engine["draft_passes"]) if engine["deployment"] != "prefill" else 0
         kinds = ["raise", "die", "stall", "skip_draft_pass"] if num_passes else ["raise", "die", "stall"]
         turn = self._num_serving - (self._num_serving + 1) // 3
-        fault: Json = {"kind": kinds[turn % len(kinds)], "rank": self._draw.randrange(num_ranks)}
-        phase = self._draw.choice(["forward", "verify", "draft"] if num_passes else ["forward", "verify"])
-        if fault["kind"] == "skip_draft_pass" or phase == "draft":
+        kind = kinds[turn % len(kinds)]
+        rank, samples = self._draw_rank(engine, must_sample=kind == "skip_draft_pass")
+        fault: Json = {"kind": kind, "rank": rank}
+        phase = self._draw.choice(["forward", *["verify"] * samples, *["draft"] * (samples and num_passes > 0)])
+        if kind == "skip_draft_pass" or phase == "draft":
             return fault | {"draft_pass": self._draw.randint(1, num_passes)}
         return fault | {"phase": phase}
 
@@ -129,7 +138,7 @@ class Driller:
         engine = engines_of(scrape)[replica]
         place = {"deployment": engine["deployment"], "replica": replica}
         if kind.startswith("swap"):
-            rank = self._draw.randrange(int(engine["tensor_parallel_size"]) * int(engine["data_parallel_size"]))
+            rank, _ = self._draw_rank(engine, must_sample=True)
             fault = {"kind": "die", "rank": rank, "phase": "swap" if kind == "swap with a death" else "forward"}
             await self._strike_rank(fault, place, kind, swaps=True)
         else:

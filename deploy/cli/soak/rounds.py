@@ -65,6 +65,7 @@ class Soak:
         await self._driller.take_new_reports()
         summary.subject = (
             "{model_name!r} on {device} in {dtype}, DP {data_parallel_size} x TP {tensor_parallel_size}"
+            + (" x PP {pipeline_parallel_size}" if engine["pipeline_parallel_size"] != "1" else "")
             + (" + EP" if engine["expert_parallel"] == "true" else "")
             + ", drafter {drafter}, replicas: {count}"
         ).format(**engine, count=len(engines))

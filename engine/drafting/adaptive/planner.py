@@ -1,6 +1,6 @@
 """Updates the cost and acceptance estimates from plans and results, and asks the policy with them."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from statistics import fmean
 
@@ -34,8 +34,8 @@ class Planner:
         self._lengths = np.zeros(config.max_requests, int)
         self._outputs = [0] * config.max_requests
         self._output_lengths = OutputLengths()
-        self._last_plan: StepPlan | None = None
-        self._last_end_s: float | None = None  # when the last step ended, if it was pure decode
+        # The last steps, and when each ended if it was pure decode.
+        self._ended: deque[tuple[StepPlan, float | None]] = deque(maxlen=config.layout.pp_size)
         self.load = DecodeLoad(1, 0)
         self._blocks: BlockTracker | None = None
         if config.cuts_drafts and config.head and isinstance(head := config.head.spec, BlockHeadSpec):
@@ -48,6 +48,9 @@ class Planner:
         self._alike: list[tuple[StepShape, float]] = []  # steps of one shape, whose times the costs have yet to get
 
     def take_times(self, target: PassTimes, drafter: PassTimes | None) -> None:
+        # They are the last stage's, and a step goes through all.
+        size = self._config.layout.pp_size
+        target = PassTimes(target.rows, [size * each for each in target.times_s], size * target.context_s)
         self._costs = CostModel(self._config, target, drafter)
         self._policy = Policy(self._config, self._costs)
 
@@ -211,7 +214,7 @@ class Planner:
                 if agrees := [ours == theirs for ours, theirs in pairs]:
                     right = [*agrees, False].index(False)
                     lookups.append(Trial(entry.request_index, proposal.match_len, min(len(agrees), right + 1), right))
-        if self._blocks and self._last_plan and self._last_plan.wants_confidences:
+        if self._blocks and self._ended and self._ended[-1][0].wants_confidences:
             neural = self._blocks.score(indices)
         if self._config.head or self._config.draft:
             self._neural.note_step(neural)
@@ -221,12 +224,13 @@ class Planner:
     def note_time(
         self, plan: StepPlan, result: StepResult, model_depths: Mapping[int, int], has_caught_up: bool, num_lookups: int
     ) -> None:
-        """The time between two results covers a step and the drafting for it."""
-        header, last_plan, began_s = plan.header, self._last_plan, self._last_end_s
+        """The time between two results of the same requests covers a step and the drafting for it."""
+        header = plan.header
+        last_plan, began_s = self._ended[-1 - plan.overlap] if plan.overlap < len(self._ended) else (None, None)
         is_decoding = bool(plan.entries) and all(entry.start == DECODING for entry in plan.entries)
         # Ignore steps in which another DP group ran a prefill.
         is_decoding &= not header.has_prefill
-        self._last_plan, self._last_end_s = plan, result.time_s if is_decoding and not has_caught_up else None
+        self._ended.append((plan, result.time_s if is_decoding and not has_caught_up else None))
         if not (self._costs and self._policy and is_decoding):
             return
         self._policy.note_step()

@@ -25,7 +25,7 @@ class RequestState:
     ) -> None:
         # Padding rows belong to one extra request index, whose rows are all dead.
         self.padding_index, num_tables = num_requests, len(views)
-        self._multiplied = views if any(view.multiplier > 1 for view in views) else None
+        self._views = views
         self._tables = torch.zeros(
             (num_tables, aligned(num_requests + 1), max_blocks), dtype=torch.int32, device=device
         )
@@ -45,10 +45,9 @@ class RequestState:
         blocks: list[int] = []
         _, num_lines, width = self._tables.shape
         for entry in entries:
-            by_table = entry.new_blocks
-            if by_table and self._multiplied:
-                by_table = [[block * factor for block in by_table[table]] for table, factor in self._multiplied]
-            for table, new_blocks in enumerate(by_table):
+            for table, (source, factor) in enumerate(self._views) if entry.new_blocks else ():
+                new_blocks = entry.new_blocks[source]
+                new_blocks = new_blocks if factor == 1 else [block * factor for block in new_blocks]
                 counts = self._num_blocks[entry.request_index]
                 first = (table * num_lines + entry.request_index) * width + counts[table]
                 places += range(first, first + len(new_blocks))

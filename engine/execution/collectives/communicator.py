@@ -68,6 +68,18 @@ class TorchCommunicator:
     def all_to_all(self, out: Tensor, x: Tensor) -> None:
         self._run(lambda: self.group.alltoall_base(out, x, [], []))
 
+    def send(self, x: Tensor) -> None:
+        """In a group of two, from its first rank."""
+        self._run(lambda: self.group.send([x], 1, 0))
+
+    def receive(self, out: Tensor) -> None:
+        self._run(lambda: self.group.recv([out], 0, 0))
+
+    def warm_up_link(self) -> None:
+        for num_values in _WARM_UP_VALUES if self.is_nccl else ():
+            (self.receive if self.rank else self.send)(torch.zeros(num_values, dtype=torch.uint8, device="cuda"))
+            torch.cuda.synchronize()
+
     def warm_up(self, uses_all_to_all: bool) -> None:
         """NCCL connects and allocates at the first use of each algorithm, which it picks by the operation and size."""
         for num_values in _WARM_UP_VALUES if self.is_nccl else ():

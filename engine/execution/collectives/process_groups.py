@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ....kernels.collectives.packed_rows import RowFormat
 from ....models.errors import StartupError
+from ....models.parallel.communicator import Communicator, EchoCommunicator
 from ....models.parallel.exchange import AllGatherReduceScatter, ExpertExchange
 from ....models.parallel.state import Backends
 from ....models.parallel.symmetric import SIGNAL_BYTES, SymmetricAllReduce, SymmetricBuffers, SymmetricExchange
@@ -36,37 +37,52 @@ class ProcessGroups:
         def on_this_host(name: str) -> dist.Store:
             return dist.FileStore(str(Path(epoch.rendezvous_folder, f"{name}-{epoch.number}")), -1)
 
-        self._config, layout = config, config.layout
-        if epoch.rendezvous_address and config.options.all2all_backend == "symm_mem":
+        def on_any_host(name: str) -> dist.Store:
+            if address := epoch.rendezvous_address:
+                return dist.PrefixStore(name, dist.TCPStore(*address, timeout=deadline()))
+            return on_this_host(name)
+
+        def link(to_stage: int) -> TorchCommunicator | None:
+            if not 0 < to_stage < layout.pp_size:
+                return None
+            store = on_any_host(f"link-{actor_id.dp_rank}-{to_stage}-{actor_id.tp_rank}")
+            return TorchCommunicator(store, int(to_stage == shard.pp_rank), 2, config.device)
+
+        self._config, layout, shard = config, config.layout, config.layout.shard(actor_id)
+        if epoch.rendezvous_address and layout.is_dp_ep and config.options.all2all_backend == "symm_mem":
             raise StartupError(
                 "all2all_backend is 'symm_mem', which needs all ranks on one host, and they are on several. Remove it."
             )
-        self._groups: list[TorchCommunicator] = []
+        self._tp = self._ep = None
         if layout.tp_size > 1:
-            store = on_this_host(f"group-{actor_id.dp_rank}")
-            self._groups.append(TorchCommunicator(store, actor_id.tp_rank, layout.tp_size, config.device))
+            store = on_this_host(f"group-{actor_id.dp_rank}-{shard.pp_rank}")
+            self._tp = TorchCommunicator(store, actor_id.tp_rank, layout.tp_size, config.device)
         if layout.is_dp_ep:
-            address = epoch.rendezvous_address
-            store = dist.TCPStore(*address, timeout=deadline()) if address else on_this_host("experts")
-            self._groups.append(TorchCommunicator(store, layout.rank(actor_id), layout.num_ranks, config.device))
+            store = on_any_host(f"experts-{shard.pp_rank}")
+            self._ep = TorchCommunicator(store, shard.ep_rank, shard.ep_size, config.device)
+        self._links = link(shard.pp_rank), link(shard.pp_rank + 1)
+        self._groups = [each for each in (self._tp, self._ep, *self._links) if each]
         self._symmetric: list[tuple[SymmetricBuffers, Any]] = []
         self._aborts: list[threading.Thread] = []
 
     def open_backends(self) -> tuple[Backends, int]:
         """Returns once all ranks have connected, with the GPU memory that this took."""
-        options, layout, on_gpu = self._config.options, self._config.layout, self._config.device == "cuda"
+        options, on_gpu = self._config.options, self._config.device == "cuda"
         before_bytes = _bytes_outside_torch() if on_gpu else 0
-        tp, ep = self._groups[0], self._groups[-1]
-        for group in self._groups:
-            group.warm_up(uses_all_to_all=options.batch_invariant and layout.is_dp_ep and group is ep)
+        for group in filter(None, (self._tp, self._ep)):
+            group.warm_up(uses_all_to_all=options.batch_invariant and group is self._ep)
+        for link in filter(None, self._links):
+            link.warm_up_link()
+        tp: Communicator = self._tp or EchoCommunicator()
         all_reduce: Any = tp.all_reduce
-        if options.all_reduce_backend == "symm_mem" and layout.tp_size > 1:
-            all_reduce = SymmetricAllReduce(self._allocate(tp, SymmetricAllReduce.SIZE_BYTES), for_large=tp.all_reduce)
-        exchange: ExpertExchange = AllGatherReduceScatter(ep, options.batch_invariant)
-        if options.all2all_backend == "symm_mem" and layout.is_dp_ep:
-            sizes = (ep.size, widest_row(self._config))
-            exchange = SymmetricExchange(self._allocate(ep, SymmetricExchange.size_bytes(*sizes)), *sizes)
-        return Backends(tp, all_reduce, exchange), max(0, _bytes_outside_torch() - before_bytes) if on_gpu else 0
+        if options.all_reduce_backend == "symm_mem" and self._tp:
+            all_reduce = SymmetricAllReduce(self._allocate(self._tp, SymmetricAllReduce.SIZE_BYTES), tp.all_reduce)
+        exchange: ExpertExchange = AllGatherReduceScatter(self._ep or tp, options.batch_invariant)
+        if options.all2all_backend == "symm_mem" and self._ep:
+            sizes = (self._ep.size, widest_row(self._config))
+            exchange = SymmetricExchange(self._allocate(self._ep, SymmetricExchange.size_bytes(*sizes)), *sizes)
+        size_bytes = max(0, _bytes_outside_torch() - before_bytes) if on_gpu else 0
+        return Backends(tp, all_reduce, exchange, *self._links), size_bytes
 
     def _allocate(self, group: TorchCommunicator, size_bytes: int) -> SymmetricBuffers:
         blocks, owner = allocate_symmetric(group, SIGNAL_BYTES + size_bytes)

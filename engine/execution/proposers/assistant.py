@@ -25,7 +25,8 @@ class AssistantProposer(AutoregressiveProposer):
         self._last_positions = torch.zeros_like(self._row_numbers)
 
     def allocate(self, num_blocks: int, target: Cache) -> None:
-        self._target_layers = [target[layer] for layer in self._spec.target_layers]
+        first = self._parallel.shard.attention_layers(self._config.target.spec).start
+        self._target_layers = [target[layer - first] for layer in self._spec.target_layers]
 
     def _fill_cache(self, target: TargetRows) -> None:
         """There is no cache to fill, so it only keeps each request's last state."""

@@ -9,8 +9,6 @@ import torch
 from ....models.heads.trainable.head import Windows
 from .ring import IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, TRAINER_TURNS, Ring
 
-# A request that has had no row for this many steps has ended. Under DP+EP its group may sit some out.
-_SILENT_STEPS = 8
 _IDLE_S = 0.25
 # Of this many requests, the second is held out.
 _HELD_OUT_EVERY = 8
@@ -58,7 +56,7 @@ class RingReader:
             return (
                 self.is_idle
                 or not is_whole
-                or num_steps - run.last_step > _SILENT_STEPS
+                or num_steps - run.last_step > self._ring.silent_steps
                 or run.num_rows >= self._max_rows
             )
 

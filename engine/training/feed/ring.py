@@ -32,6 +32,8 @@ class Ring:
         assert config.head is not None and config.training is not None
         step_rows = min(config.max_batch_rows, config.training.options.max_recorded_requests * WINDOW)
         self.size = size = max(_MIN_ROWS, _RING_STEPS * step_rows)
+        # A request that has had no row for this many steps has ended. Under DP+EP its group may sit some out.
+        self.silent_steps = 8 * config.layout.pp_size
         dtype, width = getattr(torch, config.dtype), config.target.spec.hidden_size
         widths = (len(config.head.spec.aux_layers) * width, width)
         sizes_bytes = [_HEADER_BYTES, *(size * each * dtype.itemsize for each in widths), size * ROW.itemsize]

@@ -1,5 +1,6 @@
 """TP rank 0's part of training: copies some requests' states into the ring, and marks the rows that were accepted."""
 
+from collections import deque
 from collections.abc import Sequence
 from itertools import count
 from operator import attrgetter
@@ -13,7 +14,7 @@ from ....kernels.host_memory import pin_in_place
 from ....models.heads.trainable.settings import WINDOW
 from ...config.engine_config import EngineConfig
 from ...execution.batch.inputs import RequestInput
-from ...messages import DECODING, NewRequest, StepPlan
+from ...messages import DECODING, NewRequest, PlanEntry, StepPlan
 from .ring import IN_PROMPT, IS_IN_PASS, NO_RUN, ROWS_BEGUN, ROWS_ENDED, STEPS_BEGUN, STEPS_ENDED, TRAINER_TURNS, Ring
 
 
@@ -47,6 +48,7 @@ class Tap:
         self._runs: dict[int, _Run] = {}  # by request index
         self._is_full = False
         self._trainer_turns = 0
+        self._batches: deque[list[PlanEntry]] = deque(maxlen=config.layout.pp_size)
 
     def begin_epoch(self) -> None:
         self._runs = {}
@@ -67,6 +69,8 @@ class Tap:
         """Call it after each forward pass. A dummy batch counts too, since it keeps the device as busy."""
         ring = self.ring
         ring.header[STEPS_BEGUN] += 1
+        if plan.entries:
+            self._batches.append(plan.entries)
         if plan.new_requests:
             self._admit(plan)
         spans, ranges = self._find_spans(plan, inputs) if self._runs else ([], [])
@@ -84,8 +88,9 @@ class Tap:
 
     def _admit(self, plan: StepPlan) -> None:
         """Once full, it waits until half have ended. Recorded requests are then neighbours, whose rows copy at once."""
-        # A running request is in every batch.
-        older = {entry.request_index for entry in plan.entries} - {each.request_index for each in plan.new_requests}
+        # A running request is in every batch, or under PP in one for each stage.
+        older = {entry.request_index for entries in self._batches for entry in entries}
+        older -= {each.request_index for each in plan.new_requests}
         self._runs = runs = {index: run for index, run in self._runs.items() if index in older}
         for each in filter(attrgetter("trains_head"), plan.new_requests):
             self._is_full = len(runs) > self._max_runs // 2 if self._is_full else len(runs) == self._max_runs

@@ -1,0 +1,69 @@
+"""Pipeline stages in real processes, against one rank."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from outrider.engine import LLM, SamplingParams
+from tests.model.test_real_weights import GRANITE, QUESTIONS, SMALL
+from tests.support.drills import LONG_CONTEXT, batch_of, complete, drill, drilled_options, inject
+from tests.support.engines import generate_counted, make_llm, random_prompt, tiny_options, tokens_of
+from tests.support.servers import serve_run
+from tests.support.threaded import layout
+
+pytestmark = pytest.mark.timeout(900)
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param(layout(pp=2), id="pp2"),
+        pytest.param(layout(tp=2, pp=2), marks=SLOW, id="pp2-tp2"),
+        pytest.param(layout(dp=2, ep=True, pp=2), marks=SLOW, id="pp2-dp2-ep"),
+        pytest.param(layout(pp=2) | {"device": "cuda"}, marks=pytest.mark.gpus, id="pp2 on GPUs"),
+    ],
+)
+def test_mtp_is_accepted_as_on_one_rank_and_streams_outlive_either_stage(trained, tmp_path, sizes):
+    one_rank, batch, long = make_llm(trained[0], "mtp", **LONG_CONTEXT), batch_of(8, 30), batch_of(6, 150)
+    batch[0][3] = random_prompt(300)
+    (results, alone), expected = generate_counted(one_rank, *batch), tokens_of(one_rank.generate(*long))
+    last = sizes["tensor_parallel_size"]
+    with serve_run(trained[0], tiny_options("mtp", **sizes, **drilled_options(tmp_path, 8)), tmp_path) as server:
+        assert complete(server, *batch) == tokens_of(results)
+        assert server.metrics()["accepted_tokens"] == alone["accepted_tokens"] > 0
+        refusal = server.http.post("/debug/faults", json={"kind": "stall", "rank": 0, "draft_pass": 1})
+        assert refusal.status_code == 400 and "not on the last stage" in refusal.text
+
+        report, *_ = drill(server, long, expected, lambda: inject(server, kind="stall", rank=0))
+        assert report["summary"].startswith("rank 0 (stage 0) stalled in the forward pass")
+        assert report["recovery"]["replaced"] == ["rank 0"]
+        report, *_ = drill(server, long, expected, lambda: inject(server, kind="die", rank=last, draft_pass=2))
+        assert report["summary"].startswith(f"rank {last} (stage 1) died in draft pass 2")
+        assert report["recovery"]["replaced"] == [f"rank {last}"]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [
+        *((SMALL, each) for each in (layout(pp=2), layout(pp=4), layout(tp=3, pp=2))),
+        *((GRANITE, each) for each in (layout(pp=5), layout(tp=2, pp=2), layout(dp=2, ep=True, pp=2))),
+    ],
+    ids=lambda value: value.split("/")[1] if isinstance(value, str) else "-".join(map(str, value.values())),
+)
+def test_real_weights(model, sizes, tmp_path):
+    """SmolLM2's 30 layers make four uneven stages, and Granite's 24 five."""
+    tokenizer, chats = AutoTokenizer.from_pretrained(model), [[{"role": "user", "content": each}] for each in QUESTIONS]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    batch = (prompts, [SamplingParams(temperature=0, max_tokens=40), SamplingParams(seed=1, max_tokens=40)])
+    results, alone = generate_counted(make_llm(model, "ngram"), *batch)
+    with serve_run(model, tiny_options("ngram", num_gpu_blocks_override=64, **sizes), tmp_path) as server:
+        assert complete(server, *batch) == tokens_of(results)
+        assert server.metrics()["accepted_tokens"] == alone["accepted_tokens"] > 0
+
+
+@SLOW
+def test_offline(tiny, tiny_draft):
+    batch = batch_of(4, 20)
+    llm = LLM(tiny, **tiny_options(tiny_draft, **layout(pp=2)))
+    assert tokens_of(llm.generate(*batch)) == tokens_of(make_llm(tiny).generate(*batch))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import ray
 from prometheus_client import Metric
 
+from ..engine.balancing.expert_map import ExpertMap, LayerLoad
 from ..engine.config.commits import Commits
 from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options
@@ -197,6 +198,16 @@ class RoleActor:
 
     async def head_version(self) -> int:
         return self._role.heads.version
+
+    async def expert_progress(self) -> tuple[int, int]:
+        """The steps that it has launched, and the version of its expert map."""
+        return self._role.num_launched, self._role.experts.version
+
+    async def expert_loads(self) -> dict[str, LayerLoad]:
+        return await asyncio.to_thread(self._role.experts.read_loads)
+
+    async def stage_experts(self, change: ExpertMap) -> None:
+        await asyncio.to_thread(self._role.experts.stage, change)
 
     async def backlog(self) -> Backlog:
         return self._role.backlog()

@@ -71,6 +71,7 @@ class StepHeader(Struct, array_like=True, frozen=True):
     max_query_len: int = 0
     has_prefill: bool = False
     head_version: int = 0  # under `online_training`, in any layout: the head that drafts from this step on
+    expert_version: int = 0  # under EPLB: the expert map from this step on
 
 
 class Message(Struct, array_like=True, frozen=True, tag=True):
@@ -146,6 +147,12 @@ class DepthLimit(Message, frozen=True):
 
 class UseHead(Message, frozen=True):
     """To the role that makes a lockstep group's headers: all its ranks have staged this trained head."""
+
+    version: int
+
+
+class UseExperts(Message, frozen=True):
+    """The same for an expert map."""
 
     version: int
 
@@ -277,6 +284,7 @@ StepMessage = (
     | DrafterLost
     | DepthLimit
     | UseHead
+    | UseExperts
     | DraftLengths
     | Timings
     | StepPlan

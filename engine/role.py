@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 
+from .balancing.expert_map import ExpertMap
 from .config.engine_config import EngineConfig
 from .config.parallel import ActorId
 from .messages import Message
@@ -33,6 +34,7 @@ class Epoch(NamedTuple):
     rendezvous_folder: str = ""  # where the ranks of one host find each other
     rendezvous_address: tuple[str, int] | None = None  # the same for ranks on several hosts
     head_version: int = 0  # of the trained head, which every rank has staged
+    expert_map: ExpertMap = ExpertMap()  # under EPLB
 
 
 class MemoryFootprint(NamedTuple):

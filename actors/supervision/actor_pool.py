@@ -18,6 +18,7 @@ from ray._private.state import state as cluster_state
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ...engine.balancing.expert_map import ExpertMap
 from ...engine.config.commits import Commits
 from ...engine.config.engine_config import EngineConfig
 from ...engine.config.options import AUTO_LEN, Options
@@ -291,11 +292,11 @@ class ActorPool:
             epoch = epoch._replace(rendezvous_address=(first.identity.host, port))
         return epoch
 
-    async def start(self, dp_ranks: range, head_version: int = 0) -> int:
+    async def start(self, dp_ranks: range, head_version: int, expert_map: ExpertMap) -> int:
         """Returns the new epoch's number."""
         epoch = self._connected.pop(dp_ranks, None) or await self._new_epoch(dp_ranks)
         epoch, members = (
-            epoch._replace(num_blocks=self.num_blocks, head_version=head_version),
+            epoch._replace(num_blocks=self.num_blocks, head_version=head_version, expert_map=expert_map),
             self.members_of(dp_ranks),
         )
         await asyncio.gather(

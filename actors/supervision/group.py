@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...engine.balancing.expert_map import ExpertMap
 from ...engine.config.options import WatchdogOptions
 from ...engine.config.parallel import DRAFT, SCHEDULER, TARGET, TRANSFER, ActorId
 from ...engine.messages import DepthLimit, DrafterLost
@@ -17,6 +18,7 @@ from ...engine.supervision.faults import Fault
 from ...engine.supervision.report import Report
 from ..client.endpoint import Endpoint, EngineDown
 from .actor_pool import ActorPool
+from .expert_balancer import ExpertBalancer
 from .head_swaps import HeadSwaps
 from .launcher import Launcher
 from .telemetry import Telemetry
@@ -44,6 +46,7 @@ class ReplicaState:
     note_recovery: Callable[[Report, float, list[str]], None]
     announce: Callable[[], None]  # that an endpoint has changed
     trainer: TrainerKeeper | None
+    balancer: ExpertBalancer | None  # under EP a replica has one lockstep group
     # The operator's, which survive rebuilds.
     depth_limit: int | None = None
     lasting_faults: list[Fault] = field(default_factory=list)
@@ -71,7 +74,8 @@ class GroupSupervisor:
     async def _start_epoch(self) -> None:
         pool, dp_ranks = self._pool, self._dp_ranks
         await pool.arm(dp_ranks, self._replica.lasting_faults, is_only=True)
-        epoch = await pool.start(dp_ranks, await self.swaps.stage_for_epoch() if self.swaps else 0)
+        head_version, balancer = await self.swaps.stage_for_epoch() if self.swaps else 0, self._replica.balancer
+        epoch = await pool.start(dp_ranks, head_version, balancer.map if balancer else ExpertMap())
         self._publish(
             is_ready=True,
             is_draining=bool(pool.on_draining_nodes(dp_ranks)),
@@ -94,7 +98,8 @@ class GroupSupervisor:
 
     async def _run_epoch(self) -> None:
         """Never returns."""
-        await asyncio.gather(self._run_bisection(), *([self.swaps.follow(self.endpoint.epoch)] if self.swaps else []))
+        followers = (each.follow(self.endpoint.epoch) for each in (self.swaps, self._replica.balancer) if each)
+        await asyncio.gather(self._run_bisection(), *followers)
 
     async def _recover(self, first: Alarm) -> None:
         began_s, before, is_drain = self._clock(), self._pool.members_of(self._dp_ranks), bool(self._drained(first))
@@ -135,8 +140,8 @@ class GroupSupervisor:
         pool, run_watched = self._pool, self._launcher.run_watched
         await pool.kill(actor_ids)
         for actor_id in actor_ids:
-            for role in (SCHEDULER, TARGET, TRANSFER):
-                if member := pool.members.get(ActorId(role, actor_id.dp_rank)):
+            for peer, member in pool.members_of(range(actor_id.dp_rank, actor_id.dp_rank + 1)).items():
+                if peer.role in (SCHEDULER, TARGET, TRANSFER):
                     member.actor.enqueue.remote(DrafterLost(self.endpoint.epoch))
         # The second watch includes the new actors.
         return await run_watched(pool.create_missing(self._dp_ranks)) or await run_watched(pool.load(self._dp_ranks))

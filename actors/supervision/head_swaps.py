@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from ...engine.config.parallel import COORDINATOR, SCHEDULER, TARGET, ActorId
+from ...engine.config.parallel import TARGET, ActorId
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.messages import UseHead
 from ...models.errors import first_line
@@ -68,6 +68,6 @@ class HeadSwaps:
                 "A rank could not take head %d (%s). All keep the one that they have.", head.version, first_line(error)
             )
             return await asyncio.sleep(_RETRY_S)
-        planner = ActorId(COORDINATOR) if self._pool.layout.is_dp_ep else ActorId(SCHEDULER, self._dp_ranks[0])
+        planner = self._pool.layout.planner_of(self._dp_ranks[0])
         self._named = head.version
         self._pool.members[planner].actor.enqueue.remote(UseHead(epoch, head.version))

@@ -15,6 +15,7 @@ from ...engine.supervision.series import cache_series, info_series, recovery_ser
 from ...models.errors import StartupError, TransientStartupError
 from ..client.endpoint import Endpoint, EngineDown
 from .actor_pool import ActorPool
+from .expert_balancer import ExpertBalancer
 from .group import GroupSupervisor, ReplicaState
 from .launcher import Launcher
 from .telemetry import Telemetry
@@ -51,6 +52,7 @@ class EngineSupervisor:
             note_recovery=self.hangs.note_recovery,
             announce=self._announce,
             trainer=self._trainer,
+            balancer=ExpertBalancer(self.pool, options.eplb_config) if layout.uses_eplb else None,
         )
         self._groups = [GroupSupervisor(self._state, dp_ranks) for dp_ranks in layout.lockstep_groups()]
 
@@ -140,6 +142,7 @@ class EngineSupervisor:
                 rank: each for group in self._groups if group.swaps for rank, each in group.swaps.versions.items()
             }
             facts += self._trainer.record.series(self.pool.layout, versions)
+        facts += self._state.balancer.series() if self._state.balancer else []
         num_ready = sum(len(each.dp_ranks) for each in self._endpoints() if each.is_ready)
         return [*families, *recovery_series(self.hangs, num_ready), *facts]
 

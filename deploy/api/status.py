@@ -142,12 +142,13 @@ class StatusApi:
         num_passes = config.num_draft_passes(config.num_speculative_tokens)
         if fault.rank >= layout.num_ranks:
             raise RequestError(f"rank: the last is {layout.num_ranks - 1}.", "rank")
-        if fault.phase != "forward" and layout.actor_id_of(fault.rank).later_stages:
-            raise RequestError(f"phase: rank {fault.rank} is not on the last stage, so it has only 'forward'.", "phase")
+        is_on_every_stage = fault.phase == "forward" or (fault.phase == "swap" and layout.uses_eplb)
+        if not is_on_every_stage and layout.actor_id_of(fault.rank).later_stages:
+            raise RequestError(f"phase: rank {fault.rank} is not on the last stage, which alone has it.", "phase")
         if fault.phase == "draft" and fault.draft_pass > num_passes:
             raise RequestError(f"draft_pass: a step has at most {num_passes} passes of a draft head.", "draft_pass")
-        if fault.phase == "swap" and not config.training:
-            raise RequestError("phase: only online_training swaps heads.", "phase")
+        if fault.phase == "swap" and not (config.training or layout.uses_eplb):
+            raise RequestError("phase: only online_training swaps heads, and only enable_eplb experts.", "phase")
         if (fault.token_id or 0) >= config.target.spec.vocab_size:
             raise RequestError(f"token_id: the last is {config.target.spec.vocab_size - 1}.", "token_id")
         return fault

@@ -100,6 +100,14 @@ class WatchdogOptions(OptionSchema):
     max_restarts: NonNegativeInt = 3
 
 
+class EplbOptions(OptionSchema):
+    window_size: PositiveInt = 1000
+    step_interval: PositiveInt = 3000
+    num_redundant_experts: NonNegativeInt = 0
+    rebalance: bool = True
+    log_balancedness: bool = False
+
+
 class Options(OptionSchema):
     UNSUPPORTED: ClassVar = UNSUPPORTED_OPTIONS
     HINTS: ClassVar = HINTS
@@ -134,6 +142,10 @@ class Options(OptionSchema):
     )
     data_parallel_size: int = Field(1, ge=1, le=256, description="groups of those ranks, each with its own requests")
     enable_expert_parallel: bool = Field(False, description="spread the experts over all ranks")
+    enable_eplb: bool = Field(False, description="move and duplicate experts, so that the ranks' loads stay even")
+    eplb_config: Annotated[EplbOptions, FromJson] = Field(
+        EplbOptions(), description="JSON: how often the experts move, and the number of redundant ones"
+    )
     all2all_backend: Literal["allgather_reducescatter", "symm_mem"] = Field(
         "allgather_reducescatter", description="how rows reach their experts under DP+EP; symm_mem is for one host"
     )
@@ -276,6 +288,16 @@ class Options(OptionSchema):
         return self
 
     @model_validator(mode="after")
+    def _check_eplb(self) -> Self:
+        if self.enable_eplb and not self.enable_expert_parallel:
+            raise FieldError("enable_eplb", "needs enable_expert_parallel.")
+        if self.enable_eplb and self.batch_invariant:
+            raise FieldError("enable_eplb", "changes the order of sums, which batch_invariant forbids. Remove one.")
+        if self.eplb_config != EplbOptions() and not self.enable_eplb:
+            raise FieldError("eplb_config", "needs enable_eplb.")
+        return self
+
+    @model_validator(mode="after")
     def _check_capture(self) -> Self:
         if self.save_hidden_states_config and self.kv_transfer_config:
             raise FieldError(
@@ -325,7 +347,8 @@ class Options(OptionSchema):
     @property
     def layout(self) -> ParallelLayout:
         sizes = (self.tensor_parallel_size, self.data_parallel_size)
-        return ParallelLayout(*sizes, self.enable_expert_parallel, self.pipeline_parallel_size)
+        num_redundant = self.eplb_config.num_redundant_experts if self.enable_eplb else None
+        return ParallelLayout(*sizes, self.enable_expert_parallel, self.pipeline_parallel_size, num_redundant)
 
     @property
     def actor_ids(self) -> list[ActorId]:

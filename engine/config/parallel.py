@@ -21,6 +21,7 @@ class ParallelLayout(NamedTuple):
     dp_size: int = 1
     enable_ep: bool = False
     pp_size: int = 1
+    num_redundant_experts: int | None = None  # None without EPLB
 
     @property
     def num_ranks(self) -> int:
@@ -34,6 +35,10 @@ class ParallelLayout(NamedTuple):
     @property
     def uses_ep(self) -> bool:
         return self.ep_size > 1
+
+    @property
+    def uses_eplb(self) -> bool:
+        return self.uses_ep and self.num_redundant_experts is not None
 
     @property
     def size_options(self) -> str:
@@ -74,6 +79,10 @@ class ParallelLayout(NamedTuple):
             return [range(self.dp_size)]
         return [range(dp_rank, dp_rank + 1) for dp_rank in range(self.dp_size)]
 
+    def planner_of(self, dp_rank: int) -> ActorId:
+        """The role that makes that group's step headers."""
+        return ActorId(COORDINATOR) if self.is_dp_ep else ActorId(SCHEDULER, dp_rank)
+
     def pp_rank(self, actor_id: ActorId) -> int:
         return self.pp_size - 1 - actor_id.later_stages
 
@@ -86,7 +95,8 @@ class ParallelLayout(NamedTuple):
 
     def shard(self, actor_id: ActorId) -> Shard:
         ep_rank = actor_id.dp_rank * self.tp_size + actor_id.tp_rank if self.uses_ep else 0
-        return Shard(actor_id.tp_rank, self.tp_size, ep_rank, self.ep_size, self.pp_rank(actor_id), self.pp_size)
+        places = (actor_id.tp_rank, self.tp_size, ep_rank, self.ep_size, self.pp_rank(actor_id), self.pp_size)
+        return Shard(*places, self.num_redundant_experts if self.uses_eplb else None)
 
     def name(self, actor_id: ActorId) -> str:
         if actor_id.role == TARGET:

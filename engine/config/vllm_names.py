@@ -12,7 +12,7 @@ _TUNING_SWITCHES = _names(
     disable_chunked_mm_input disable_custom_all_reduce disable_fastapi_docs disable_frontend_multiprocessing
     disable_hybrid_kv_cache_manager disable_log_requests disable_mm_preprocessor_cache
     disable_nccl_for_dp_synchronization disable_uvicorn_access_log enable_batch_sharded_sampling enable_chunked_prefill
-    enable_cumem_allocator enable_dbo enable_ep_weight_filter enable_eplb enable_extensible_kv_cache
+    enable_cumem_allocator enable_dbo enable_ep_weight_filter enable_extensible_kv_cache
     enable_flash_late_interaction enable_flashinfer_autotune enable_hc_sp enable_layerwise_nvtx_tracing
     enable_log_deltas enable_log_requests enable_logging_iteration_details enable_mamba_cache_stochastic_rounding
     enable_mamba_shared_prefix_checkpoint enable_mfu_metrics enable_nccl_comm_suspend enable_offline_docs
@@ -30,7 +30,7 @@ TUNING = (_TUNING_SWITCHES | TUNING_LISTS) | _names(
     data_parallel_coordinator_startup_timeout_seconds data_parallel_rpc_port dbo_decode_token_threshold
     dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
     disable_access_log_for_endpoints distributed_executor_backend distributed_timeout_seconds dp_sync_interval
-    encoder_cache_size eplb_config expert_placement_strategy gdn_prefill_backend guided_decoding_backend ir_op_priority
+    encoder_cache_size expert_placement_strategy gdn_prefill_backend guided_decoding_backend ir_op_priority
     jit_monitor_mode kda_decode_backend kda_prefill_backend kernel_config kv_cache_metrics_sample limit_mm_per_prompt
     linear_backend long_prefill_token_threshold mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode
     mamba_cache_philox_rounds mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port
@@ -50,6 +50,9 @@ TUNING_KEYS = {
         """attention_backend disable_by_batch_size disable_padded_drafter_batch draft_enable_eplb draft_load_config
         draft_tensor_parallel_size enforce_eager index_share_for_mtp_iteration moe_backend
         prefill_skip_draft_verification suffix_decoding_corpus_tokens use_local_argmax_reduction"""
+    ),
+    "eplb_config": _names(
+        "communicator draft_num_redundant_experts initial_placement log_balancedness_interval policy use_async"
     ),
     "kv_events_config": _names("max_queue_size"),
     "structured_outputs_config": _names("backend disable_fallback"),

@@ -10,6 +10,7 @@ from ...models.errors import StartupError
 from ...models.heads.loading import head_bytes
 from ...models.parallel.sharding import Shard
 from ...models.spec import ModelSpec
+from ..balancing.expert_map import MAX_MOVES
 from ..config.engine_config import EngineConfig
 from ..logs import gib
 
@@ -48,10 +49,14 @@ def size_model(config: EngineConfig, spec: ModelSpec, shard: Shard, query_len: i
 
 
 def staging_bytes(config: EngineConfig, shard: Shard) -> int:
-    """For a trained head beside the one in use, with the copies that loading makes."""
-    if not (config.training and config.head and shard.is_last_stage):
-        return 0
-    return 2 * head_bytes(config.head.spec, getattr(torch, config.dtype), shard, False, torch.device(config.device))
+    """For a trained head beside the one in use, and for experts that move, with the copies that loading makes."""
+    dtype, spec, size_bytes = getattr(torch, config.dtype), config.target.spec, 0
+    if config.training and config.head and shard.is_last_stage:
+        size_bytes += 2 * head_bytes(config.head.spec, dtype, shard, False, torch.device(config.device))
+    if spec.experts and shard.num_redundant is not None:
+        num_values = 3 * spec.experts.width * (spec.experts.latent_width or spec.hidden_size)
+        size_bytes += (min(MAX_MOVES, len(shard.slots(spec.experts.count))) + 2) * num_values * dtype.itemsize
+    return size_bytes
 
 
 def check_fit(config: EngineConfig, sizes: ModelSizes, free_bytes: int) -> None:

@@ -45,6 +45,7 @@ from ..verification.mask_memory import MaskMemory
 from .batch.inputs import RequestInput
 from .collectives.communicator import create_rendezvous_store
 from .collectives.process_groups import ProcessGroups
+from .expert_mover import ExpertMover
 from .loader import load_model
 from .model_runner import ForwardPass
 from .progress_feed import PendingProgress, apply_progress
@@ -111,6 +112,7 @@ class TargetRank(Role):
         if config.training and (proposer := self._runner.proposer):
             self.heads = HeadVersions(proposer.stage_head, proposer.install_head)
             self.tap = Tap(config) if self._reports else None
+        self.experts = ExpertMover(self._parallel.balanced_layers, config.device)
         self._trace.enter(0, Phase.ENDED)  # compiles the trace kernel
         return loaded.footprint
 
@@ -151,6 +153,7 @@ class TargetRank(Role):
         }
         # Seeded, so that all TP ranks draw the same numbers.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)
+        self.experts.adopt(epoch.expert_map)
         if not self._groups:
             self.connect(epoch)
         if self.config.device == "cuda" and self._parallel.is_leader:
@@ -164,6 +167,10 @@ class TargetRank(Role):
             self.tap.begin_epoch()
         if self.config.options.kv_transfer_config:
             self._transfer = TransferWorker(self, self._runner.pools())
+
+    @property
+    def num_launched(self) -> int:
+        return self._num_forwards
 
     def interrupt(self) -> None:
         if groups := self._groups:
@@ -335,6 +342,9 @@ class TargetRank(Role):
         if self.config.training and self._samples and plan.header.head_version != self.heads.version:
             self.faults.fire_in_swap()
             self.heads.use(plan.header.head_version)
+        if plan.header.expert_version != self.experts.version:
+            self.faults.fire_in_swap()
+            self.experts.use(plan.header.expert_version)
         self._runner.apply(plan.new_requests, plan.entries)
         inputs = [self._make_input(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
         forward_pass, snapshot = self._runner.forward(inputs, plan.header), None

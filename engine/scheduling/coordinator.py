@@ -5,17 +5,21 @@ from collections.abc import Collection
 
 from ..config.engine_config import EngineConfig
 from ..config.parallel import SCHEDULER, ActorId
-from ..messages import BatchReady, BatchSizes, Message, StepHeader, StepStart, UseHead
+from ..messages import BatchReady, BatchSizes, Message, StepHeader, StepStart, UseExperts, UseHead
 from ..role import Epoch, Role
 from .prefill_budget import PrefillTimer
 
 _MIN_WAIT_S = 0.05
 
 
-def merge_sizes(config: EngineConfig, step: int, batches: Collection[BatchSizes], head_version: int = 0) -> StepHeader:
+def merge_sizes(
+    config: EngineConfig, step: int, batches: Collection[BatchSizes], head_version: int = 0, expert_version: int = 0
+) -> StepHeader:
     rows, head_passes = max(each.rows for each in batches), max(each.head_passes for each in batches)
     if not config.layout.is_dp_ep:
-        return StepHeader(step, config.fits_graph(rows), head_passes, head_version=head_version)
+        return StepHeader(
+            step, config.fits_graph(rows), head_passes, head_version=head_version, expert_version=expert_version
+        )
     return StepHeader(
         step,
         config.fits_graph(rows),
@@ -26,6 +30,7 @@ def merge_sizes(config: EngineConfig, step: int, batches: Collection[BatchSizes]
         max_query_len=max(each.max_query_len for each in batches),
         has_prefill=any(each.rows > each.decode_rows for each in batches),
         head_version=head_version,
+        expert_version=expert_version,
     )
 
 
@@ -43,6 +48,7 @@ class Coordinator(Role):
         self._committed = [0] * len(self._schedulers)
         self._batches: dict[int, BatchSizes] = {}
         self._next_step, self._head_version = 0, epoch.head_version
+        self._expert_version = epoch.expert_map.version
         # The steps that no group has committed: when each was started, and its batches.
         self._issued: deque[tuple[float, list[BatchSizes]]] = deque()
         self._prefill_timer = PrefillTimer(self.config)
@@ -57,6 +63,8 @@ class Coordinator(Role):
                 self._end_step(*self._issued.popleft())
         elif isinstance(message, UseHead):
             self._head_version = message.version
+        elif isinstance(message, UseExperts):
+            self._expert_version = message.version
 
     def _end_step(self, issued_s: float, batches: list[BatchSizes]) -> None:
         now_s = self.clock()
@@ -73,7 +81,7 @@ class Coordinator(Role):
         if about_to_commit in self._committed and self.clock() - self._first_commit_s < self._wait_budget_s:
             return False
         batches = list(self._batches.values())
-        header = merge_sizes(self.config, self._next_step, batches, self._head_version)
+        header = merge_sizes(self.config, self._next_step, batches, self._head_version, self._expert_version)
         max_cost = self._prefill_timer.max_cost(batches)
         for dp_rank, scheduler in enumerate(self._schedulers):
             self.send(scheduler, StepStart(self.epoch, header, dp_rank in self._batches, max_cost))

@@ -14,10 +14,11 @@ from .depths import DepthController
 
 
 class PlanSender:
-    def __init__(self, scheduler: Role, depths: DepthController, graph_steps: Counter) -> None:
+    def __init__(self, scheduler: Role, depths: DepthController, graph_steps: Counter, expert_version: int) -> None:
         self._config, self._epoch, self._dp_rank = scheduler.config, scheduler.epoch, scheduler.actor_id.dp_rank
         self._send, self._board = scheduler.send, scheduler.board
         self._depths, self._graph_steps = depths, graph_steps
+        self.expert_version = expert_version
         self._pending_batch: tuple[list[NewRequest], list[PlanEntry], bool] | None = None
         self._has_batch: deque[bool] = deque()  # for each step that is not committed
         self.num_committed = self._num_reported = self._total_passes = 0
@@ -45,9 +46,8 @@ class PlanSender:
             self._board.words[HAS_BATCH] = 1
             self._tell_coordinator(sizes)
         else:
-            header = merge_sizes(
-                self._config, self.num_committed + len(self._has_batch), [sizes], self._depths.head_version
-            )
+            step = self.num_committed + len(self._has_batch)
+            header = merge_sizes(self._config, step, [sizes], self._depths.head_version, self.expert_version)
             prefills = (entry for entry in entries if entry.start != DECODING)
             if any(self._config.is_faster_eager(entry.start, entry.num_tokens) for entry in prefills):
                 header = replace(header, use_graph=False)

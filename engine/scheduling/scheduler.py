@@ -25,6 +25,7 @@ from ..messages import (
     Reject,
     StepStart,
     Submit,
+    UseExperts,
     UseHead,
 )
 from ..metrics import SchedulerMetrics
@@ -75,7 +76,7 @@ class Scheduler(Role):
         self._cache = self._prefix_cache.new_manager(epoch.num_blocks)
         self._pool = self._cache.pool
         self._depths.reset(epoch.head_version)
-        self._sender = PlanSender(self, self._depths, self._metrics.graph_steps)
+        self._sender = PlanSender(self, self._depths, self._metrics.graph_steps, epoch.expert_map.version)
         self._prefill = PrefillBudget(self.config)
         self._micro_batches = MicroBatches(self.config.layout.pp_size)
         self._transfers = TransferTracker(self, self._cache)
@@ -109,6 +110,8 @@ class Scheduler(Role):
             self._depths.depth_limit = message.depth
         elif isinstance(message, UseHead):
             self._depths.head_version = message.version
+        elif isinstance(message, UseExperts):
+            self._sender.expert_version = message.version
         elif isinstance(message, Submit):
             self._submit(message.request, message.reply_to)
             # Forwarded from here, so that it reaches the verifier in order with the plans.

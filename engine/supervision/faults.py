@@ -34,7 +34,9 @@ class Fault(Schema):
                 raise FieldError("phase", "a draft pass is in the phase 'draft'. Remove it.")
             self.phase = "draft"
         if self.phase == "swap" and (unused := given & {"step", "token_id"}):
-            raise FieldError(min(unused), "a fault in the phase 'swap' fires at the next new head. Remove it.")
+            raise FieldError(
+                min(unused), "a fault in the phase 'swap' fires at the next new head or expert map. Remove it."
+            )
         if "seconds" in given and self.kind not in ("stall", "compile"):
             raise FieldError("seconds", f"{self.kind!r} takes no time. Remove it.")
         return self
@@ -61,7 +63,7 @@ class FaultInjector:
             self._strike(fault)
 
     def fire_in_swap(self) -> None:
-        """Called once a plan has named a new head, and before the rank has changed to it."""
+        """Called once a plan has named a new head or expert map, and before the rank has changed to it."""
         if fault := next((each for each in self.armed if each.phase == "swap"), None):
             self.armed.remove(fault)
             self._strike(fault)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -73,7 +73,18 @@ def experts_torch(
     return out.view(len(hidden), top_k, -1)
 
 
-class PackedExperts:
+class ListedExperts:
+    """A torch twin that has each expert as layers of its own."""
+
+    _ups: list[Any]
+    _downs: list[Any]
+
+    def put(self, index: int, other: "ListedExperts") -> None:
+        """`other` has one expert."""
+        [self._ups[index]], [self._downs[index]] = other._ups, other._downs
+
+
+class PackedExperts(ListedExperts):
     """The torch twin. It keeps each expert's weights in the CPU's fastest layout."""
 
     def __init__(self, weights: ExpertWeights, is_invariant: bool = False) -> None:

@@ -13,7 +13,7 @@ from ..linear.fp8_gemm import Fp8Blocks, quantize_groups, quantized_matmul_torch
 from ..linear.fp8_layer import Fp8Linear
 from ..linear.fp8_matrix import FP8, GROUP, Fp8Matrix, layout_of
 from ..linear.matrix import Matrix
-from .fused_moe import ExpertWeights, experts_torch
+from .fused_moe import ExpertWeights, ListedExperts, experts_torch
 from .routing import Routing
 from .tiles import count_tiles, expected_tiles, find_tile
 
@@ -21,7 +21,7 @@ _GROUP = tl.constexpr(GROUP)
 _ACTIVATION_PAIRS = 8
 
 
-class Fp8Experts:
+class Fp8Experts(ListedExperts):
     """The torch twin."""
 
     def __init__(self, weights: ExpertWeights, dtype: torch.dtype, is_invariant: bool = False) -> None:

@@ -14,6 +14,7 @@ from ...kernels.moe.routing import RoutingRule, route
 from ..spec import ModelSpec
 from ..weights.checkpoint import Weights
 from ..weights.stored import ALL
+from .balanced_experts import BalancedExperts
 from .experts import RoutedExperts
 from .linear import MergedProjections, load_column_parallel, load_row_parallel
 from .mlp import Mlp
@@ -55,7 +56,8 @@ class MoE:
         if layout.choice_bias:
             shape = (1, choices) if layout.is_bias_a_row else (choices,)
             self._bias = weights.take(f"{prefix}.{layout.choice_bias}", *shape, dtype=torch.float32).flatten()
-        self._experts = RoutedExperts(weights, prefix, spec, spec.latent_width or width)
+        kind = RoutedExperts if weights.parallel.shard.num_redundant is None else BalancedExperts
+        self._experts = kind(weights, prefix, spec, spec.latent_width or width)
         self._to_latent = self._from_latent = self._shared_gate = None
         if inner := spec.latent_width:
             self._to_latent = load_column_parallel(weights, prefix, {"fc1_latent_proj": inner}, width, model.mlp_bias)

@@ -21,6 +21,7 @@ class Shard(NamedTuple):
     ep_size: int = 1  # 1 without EP, where each expert is sharded by TP
     pp_rank: int = 0
     pp_size: int = 1
+    num_redundant: int | None = None  # the spare slots for experts on all ranks together; None without EPLB
 
     @property
     def is_last_stage(self) -> bool:
@@ -63,6 +64,18 @@ class Shard(NamedTuple):
 
     def experts(self, count: int, rank: int | None = None) -> range:
         return range(count)[_even_part(count, self.ep_rank if rank is None else rank, self.ep_size)]
+
+    def slots(self, count: int, rank: int | None = None) -> range:
+        """The ids by which rows are sent to a rank. Without EPLB they are those of its experts."""
+        if self.num_redundant is None:
+            return self.experts(count, rank)
+        size, rank = -(-(count + self.num_redundant) // self.ep_size), self.ep_rank if rank is None else rank
+        return range(rank * size, (rank + 1) * size)
+
+    def first_experts(self, count: int, rank: int | None = None) -> list[int]:
+        """Those that a rank loads: its own, and in any spare slots the next ones."""
+        first = self.experts(count, rank).start
+        return [(first + slot) % count for slot in range(len(self.slots(count, rank)))]
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """With this rank's head counts, which shape its cache."""
@@ -150,6 +163,11 @@ def check_sharding(spec: ModelSpec, shard: Shard, owner: str, vocab_size: int | 
         raise StartupError(f"tensor_parallel_size is {size}, which {problems[0]}. Choose another.")
     for each in spec.by_kv_shape():
         _check_scales(each, shard, owner)
+    if spec.experts and len(shard.slots(spec.experts.count)) > spec.experts.count:
+        raise StartupError(
+            f"eplb_config.num_redundant_experts is {shard.num_redundant}, which gives a rank more slots than {owner} "
+            f"{spec.experts.count} experts. Lower it."
+        )
     if spec.experts and spec.experts.count < shard.ep_size:
         raise StartupError(
             f"enable_expert_parallel would spread {owner} {spec.experts.count} experts over {shard.ep_size} "

@@ -1,7 +1,7 @@
 """A rank's parallel state: its shard of the model, and its TP, EP and PP collectives."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class ParallelState:
         self.shard, self.heartbeat, self.is_invariant = shard, heartbeat, is_invariant
         self.is_leader = shard.tp_rank == 0
         self.side_stream = SideStream()
+        self.balanced_layers: dict[str, Any] = {}  # under EPLB, each `BalancedExperts` of the target and its head
         self.disconnect()
 
     def connect(self, backends: Backends) -> None:

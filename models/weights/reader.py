@@ -64,6 +64,7 @@ class SafetensorsReader:
         """A copy to a GPU from pinned memory does not hold up the loader."""
         self._pins_memory = pins_memory
         self._descriptors: dict[Path, int] = {}
+        self._identities: dict[Path, tuple[int, int]] = {}
         weakref.finalize(self, _close_all, self._descriptors)
         self._threads: ThreadPoolExecutor | None = None
         self._planned: deque[Span] = deque()
@@ -76,6 +77,11 @@ class SafetensorsReader:
                 self._descriptors[path] = os.open(path, os.O_RDONLY)
             except OSError as error:
                 raise _unreadable(path, error) from None
+            # An expert that moves is read long after the others.
+            status = os.fstat(self._descriptors[path])
+            if self._identities.setdefault(path, found := (status.st_size, status.st_mtime_ns)) != found:
+                os.close(self._descriptors.pop(path))
+                raise _unreadable(path, "it has changed since the model was loaded")
         return self._descriptors[path]
 
     def header(self, path: Path) -> list[Stored]:

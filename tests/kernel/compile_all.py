@@ -35,7 +35,7 @@ from outrider.kernels.linear.fp8_matrix import FP8, Fp8Matrix
 from outrider.kernels.linear.token_bias import add_token_bias_triton
 from outrider.kernels.linear.weight_only.gemm import choose_tiling, weight_only_matmul_triton
 from outrider.kernels.linear.weight_only.layer import WeightOnlyLinear
-from outrider.kernels.moe import expert_gemv, fused_moe, fused_moe_fp8, pair_sums, routing
+from outrider.kernels.moe import expert_gemv, expert_slots, fused_moe, fused_moe_fp8, pair_sums, routing
 from outrider.kernels.moe.epilogue import BiasedSwiGLU
 from outrider.kernels.moe.fused_moe_weight_only import weight_only_experts_triton
 from outrider.kernels.recurrent import convolution, scan, state_runs
@@ -127,6 +127,7 @@ def launch_layers(dtype):
         routes = routed(randn(rows, 8), RULE, randn(8), route=routing.route_triton)
         pairs = fused_moe.fused_experts_triton(weights, 8, randn(rows, 512, dtype=dtype), routes)
     summed(pairs, routes, sum_pairs=pair_sums.sum_pairs_triton)
+    expert_slots.to_slots_triton(routes.topk_ids, expert_slots.SlotTable(ints([0]), ints([0, 1]), ints([0]).long()), 0)
 
 
 def launch_gpt_oss():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from outrider.actors.channel import Address
 from outrider.actors.supervision import actor_pool
 from outrider.actors.supervision.watchdog import Member
+from outrider.engine.balancing.expert_map import ExpertMap
 from outrider.engine.config.engine_config import EngineConfig, ModelSource
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import TARGET
@@ -42,7 +43,7 @@ def test_the_kv_cache_leaves_room_for_the_largest_connection(monkeypatch):
 
     async def two_epochs():
         await pool.load(range(1))
-        return [await pool.start(range(1)) for _ in range(2)]
+        return [await pool.start(range(1), 0, ExpertMap()) for _ in range(2)]
 
     first, second = asyncio.run(two_epochs())
     # 90% of the GPU, less the weights, the CUDA context and rank 1's connection.

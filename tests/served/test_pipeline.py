@@ -43,6 +43,15 @@ def test_mtp_is_accepted_as_on_one_rank_and_streams_outlive_either_stage(trained
 
 
 @SLOW
+def test_streams_outlive_the_draft_actor(tiny, tmp_path):
+    batch = batch_of(6, 150)
+    expected = tokens_of(make_llm(tiny, **LONG_CONTEXT).generate(*batch))
+    with serve_run(tiny, tiny_options("ngram", **layout(pp=2), **drilled_options(tmp_path, 8)), tmp_path) as server:
+        report, *_ = drill(server, batch, expected, server.actor("Draft0").kill)
+        assert report["recovery"]["replaced"] == ["the draft actor"]
+
+
+@SLOW
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [

@@ -4,18 +4,20 @@ import asyncio
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 from ray.exceptions import RayActorError
 
 from outrider.actors.channel import Address
 from outrider.actors.role_actor import Identity
 from outrider.actors.supervision.watchdog import Member
-from outrider.engine.config.parallel import TRANSFER
+from outrider.engine.config.parallel import TARGET, TRANSFER, ActorId
+from outrider.engine.execution.expert_mover import ExpertMover
 from outrider.engine.requests.types import KVSource
 from outrider.engine.supervision.board import Activity
 from outrider.engine.training.versions import HeadVersions
 from tests.simulation.trainer import FakeTrainer
 
-NODE = "node"
+NODE, NUM_EXPERTS = "node", 8
 
 
 class FakeProcess(NamedTuple):
@@ -39,15 +41,51 @@ class FakeActor:
         return SimpleNamespace(remote=lambda *args: asyncio.create_task(call(*args)))
 
 
+class FakeLayer:
+    """In place of `BalancedExperts`."""
+
+    def __init__(self, world):
+        shard = world.layout.shard(ActorId(TARGET))
+        first = [each for rank in range(shard.ep_size) for each in shard.first_experts(NUM_EXPERTS, rank)]
+        self.placement = self.first_placement = first
+        self.table = SimpleNamespace(loads=np.zeros(NUM_EXPERTS, int))
+
+    def stage(self, placement):
+        return placement
+
+    def install(self, staged):
+        assert set(staged) == set(range(NUM_EXPERTS))
+        self.placement = staged
+
+    move_now = install
+
+
 class FakeShell:
     def __init__(self, world, actor_id):
         self.world, self.actor_id = world, actor_id
         self.heads = HeadVersions(lambda head: head.version, lambda _: None)
+        self.layer = FakeLayer(world)
+        self.experts = ExpertMover({"0/0": self.layer}, "cpu")
+
+    async def expert_progress(self):
+        return self.world.roles[self.actor_id].num_launched, self.experts.version
+
+    async def expert_loads(self):
+        self.layer.table.loads += [self.world.rng.choice([0, 1, 50]) for _ in range(NUM_EXPERTS)]
+        return self.experts.read_loads()
+
+    async def stage_experts(self, change):
+        await self._take_time_to_stage()
+        self.experts.stage(change)
 
     async def ring_path(self):
         return "ring"
 
     async def stage_head(self, head):
+        await self._take_time_to_stage()
+        self.heads.stage(head)
+
+    async def _take_time_to_stage(self):
         world = self.world
         world.seen["staging in a rebuild"] += bool(world.epochs) and world.halted.get(self.actor_id) in (
             "new",
@@ -58,7 +96,6 @@ class FakeShell:
             world.halted[self.actor_id] = "kill"
         if world.halted.get(self.actor_id) == "kill":
             raise RayActorError
-        self.heads.stage(head)
 
     async def head_version(self):
         return self.heads.version
@@ -143,8 +180,8 @@ class FakeActorPool:
     async def arm(self, dp_ranks, faults, is_only):
         pass
 
-    async def start(self, dp_ranks, head_version):
-        return self.world.begin_epoch(dp_ranks, head_version)
+    async def start(self, dp_ranks, head_version, expert_map):
+        return self.world.begin_epoch(dp_ranks, head_version, expert_map)
 
     async def halt(self, dp_ranks):
         world, members = self.world, self.members_of(dp_ranks)

@@ -42,7 +42,8 @@ class FakeRank:
         self.device = FakeDevice(world.rng, world.config)
         self.plans, self.step, self.is_corrupt, self.request_ids = deque(), None, False, {}
         self.holder = FakeHolder(self)
-        self.heads = world.supervisor.pool.members[actor_id].actor.body.heads
+        shell = world.supervisor.pool.members[actor_id].actor.body
+        self.heads, self.experts, self.layer, self.num_launched = shell.heads, shell.experts, shell.layer, 0
 
     @property
     def is_busy(self):
@@ -84,6 +85,14 @@ class FakeRank:
         header, own_rows = plan.header, sum(entry.num_tokens + entry.max_drafts for entry in plan.entries)
         self.request_ids |= {new_request.request_index: new_request.request_id for new_request in plan.new_requests}
         assert not self.world.layout.is_dp_ep or header.rows >= own_rows
+        self.num_launched = header.step + 1
+        if header.expert_version != self.experts.version:
+            if self.world.strikes(self.actor_id, "death in a swap"):
+                self.world.halted[self.actor_id] = "kill"
+                yield
+            self.experts.use(header.expert_version)
+            self.world.seen["experts moved"] += 1
+        self.world.check_experts(self, header.step)
         if self.actor_id.later_stages:
             yield from self._run_earlier_stage(plan)
             return

@@ -5,6 +5,7 @@ import pytest
 from outrider.actors.client.engine_client import EngineClient
 from outrider.actors.client.streams import Stream
 from outrider.actors.supervision.head_swaps import HeadSwaps
+from outrider.engine.execution.expert_mover import ExpertMover
 from outrider.engine.scheduling.micro_batches import MicroBatches
 from outrider.engine.scheduling.transfers import TransferTracker
 from outrider.engine.supervision.crashes import CrashPolicy
@@ -21,6 +22,7 @@ def test_all_work_finishes_and_every_fault_is_named():
     others = {
         "abort",
         "conviction",
+        "experts moved",
         "fault beside a rebuild",
         "flagged step",
         "full pipeline",
@@ -76,6 +78,7 @@ async def stage_on_the_first_rank(self, head):
         (HeadSwaps, "_stage", stage_on_the_first_rank, ""),
         (MicroBatches, "choose", lambda _, running: [each for each in running if each.tokens_left > 0], "stale token"),
         (Watchdog, "_place", lambda _, __, rank: rank.position, "stalled"),
+        (ExpertMover, "adopt", lambda self, wanted: setattr(self, "version", wanted.version), "two expert maps"),
     ],
     ids=[
         "no client timeout",
@@ -86,6 +89,7 @@ async def stage_on_the_first_rank(self, head):
         "a head not staged",
         "a request twice in a pipeline",
         "stages compared as one",
+        "an epoch without its expert map",
     ],
 )
 def test_it_catches_a_mistake_in_recovery(monkeypatch, owner, name, mistake, symptom):

@@ -18,7 +18,14 @@ from tokenizers import Tokenizer, models
 
 from outrider.actors.client import engine_client
 from outrider.actors.client.streams import request_id_of
-from outrider.actors.supervision import head_swaps, supervisor, trainer_keeper, watchdog, watchdog_handle
+from outrider.actors.supervision import (
+    expert_balancer,
+    head_swaps,
+    supervisor,
+    trainer_keeper,
+    watchdog,
+    watchdog_handle,
+)
 from outrider.engine.config.engine_config import EngineConfig, HeadSource, ModelSource
 from outrider.engine.config.options import WatchdogOptions, parse_options
 from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, TRANSFER, VERIFIER, ActorId
@@ -77,7 +84,9 @@ SWAP_FAULTS = {"death in a swap": "died", "death in staging": "died"}
 
 
 @cache
-def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers, trains=False):
+def cast_for(
+    sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers, trains=False, balances=False
+):
     """Roles outlive epochs, and so they can outlive seeds."""
     names = ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel", "pipeline_parallel_size")
     given = {
@@ -90,6 +99,11 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, ha
         given["kv_transfer_config"] = {"kv_connector_extra_config": {"kv_lease_duration": LEASE_S}}
     if trains:
         given["speculative_config"] |= {"method": "eagle3", "online_training": {"output_directory": "unused"}}
+    if balances and sizes[2]:
+        given |= {
+            "enable_eplb": True,
+            "eplb_config": {"window_size": 2, "step_interval": 3, "num_redundant_experts": 4},
+        }
     options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=False))})
     steps_in_flight = max(steps_in_flight, options.pipeline_parallel_size)
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
@@ -114,6 +128,10 @@ def cast_for(sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, ha
     return cast
 
 
+async def at_once(function, *args):
+    return function(*args)
+
+
 class World:
     timeout_s, ready_timeout_s = 1.0, 3.0
 
@@ -121,7 +139,7 @@ class World:
         self.rng, self.rank_class, self.seen = (rng := random.Random(seed)), rank_class, Counter()
         self.has_transfers = rng.random() < 0.4
         choices = [*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)], CACHES))]
-        cast = cast_for(*choices, self.has_transfers, not self.has_transfers and rng.random() < 0.4)
+        cast = cast_for(*choices, self.has_transfers, not self.has_transfers and rng.random() < 0.4, rng.random() < 0.5)
         cast.world, self.config, self.boards, self.roles = self, cast.config, cast.boards, dict(cast.roles)
         self.layout, self.num_blocks = (
             cast.config.layout,
@@ -131,7 +149,7 @@ class World:
         self.channels, self.channel_ends, self.full_until_s = defaultdict(deque), {}, {}
         self.epochs, self.fault, self.struck, self.halted = {}, None, {}, {}
         self.ingresses, self.users, self.poisons = {}, {}, set()
-        self.trainer, self.head_by_step = None, {}
+        self.trainer, self.head_by_step, self.experts_by_step = None, {}, {}
 
     @property
     def now_s(self):
@@ -172,6 +190,7 @@ class World:
                 "ray": ray,
                 "ready_timeout_s": lambda: self.ready_timeout_s,
             },
+            expert_balancer: {"POLL_S": 0.01, "asyncio": SimpleNamespace(**vars(asyncio) | {"to_thread": at_once})},
             head_swaps: {"POLL_S": 0.02, "_RETRY_S": 0.2},
             trainer_keeper: {"POLL_S": 0.02, "_FIRST_PAUSE_S": 0.05, "_PATIENCE": 0.3},
             watchdog: {"Probe": probe, "this_process": tuple},
@@ -230,6 +249,10 @@ class World:
         """All ranks of a lockstep group run a step with one head, and none goes back to an older one."""
         version = self.head_by_step.setdefault((rank.epoch, step), rank.heads.version)
         assert rank.heads.version == version >= self.head_by_step.get((rank.epoch, step - 1), 0), "two heads in a step"
+
+    def check_experts(self, rank, step):
+        placement = self.experts_by_step.setdefault((rank.epoch, step), rank.layer.placement)
+        assert rank.layer.placement == placement, "two expert maps in a step"
 
     def _start_ingress(self):
         name = f"ingress {len(self.ingresses)}"
@@ -317,7 +340,8 @@ class World:
             return
         self.seen["fault beside a rebuild"] += bool(busy)
         actor_ids = self.actor_ids(self.rng.choice(groups))
-        kind = self.rng.choice([*FINDINGS, *HARMLESS, *([*SWAP_FAULTS] * 3 if self.config.training else ())])
+        swaps = self.config.training or self.layout.uses_eplb
+        kind = self.rng.choice([*FINDINGS, *HARMLESS, *([*SWAP_FAULTS] * 3 if swaps else ())])
         ranks = [actor_id for actor_id in actor_ids if actor_id.role == TARGET]
         if kind in ("kill", "suspend", "freeze"):
             actor_id = self.rng.choice(actor_ids)
@@ -379,7 +403,7 @@ class World:
     def actor_ids(self, dp_ranks):
         return [actor_id for actor_id in self.boards if actor_id.dp_rank in dp_ranks]
 
-    def begin_epoch(self, dp_ranks, head_version):
+    def begin_epoch(self, dp_ranks, head_version, expert_map):
         """Messages of the old epoch are still on their way."""
         epoch, layout = 1 + max(self.epochs.values(), default=0), self.layout
         self.epochs |= dict.fromkeys(dp_ranks, epoch)
@@ -395,8 +419,11 @@ class World:
                 own = [links[dp_rank, tp_rank, to] if 0 < to < layout.pp_size else None for to in (stage, stage + 1)]
                 self.roles[actor_id] = self.rank_class(self, actor_id, tp_groups[dp_rank, stage], ep_groups[stage], own)
                 self.roles[actor_id].heads.use(0 if actor_id.later_stages else head_version)
+                self.roles[actor_id].experts.adopt(expert_map)
             else:
-                self.roles[actor_id].start(Epoch(epoch, self.num_blocks, head_version=head_version))
+                self.roles[actor_id].start(
+                    Epoch(epoch, self.num_blocks, head_version=head_version, expert_map=expert_map)
+                )
             self.boards[actor_id].show(Activity.RUNNING)
         return epoch
 

@@ -44,6 +44,10 @@ def layout(tp=1, dp=1, ep=False, pp=1):
     return {"tensor_parallel_size": tp, "data_parallel_size": dp, "enable_expert_parallel": ep, **stages}
 
 
+def eplb(**keys):
+    return {"enable_eplb": True, "eplb_config": keys}
+
+
 class ThreadedEngine:
     def __init__(self, config, timeout_s):
         self.config, self.factory = config, RequestFactory(config)

@@ -1,0 +1,1 @@
+"""EPLB: where each expert lies, and how that follows the load."""

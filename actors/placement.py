@@ -14,6 +14,10 @@ PROCESS_CPUS = 0.05
 _EXTRA_PROCESSES = 2
 # For tests on a machine with one GPU. NCCL then talks over sockets, and nothing about its speed carries over.
 SHARE_GPU_VARIABLE = "OUTRIDER_RANKS_SHARE_GPU"
+TP_SPANS_HOSTS = (
+    "A TP group spans hosts, so every layer waits twice for an all-reduce over the network. "
+    "It is usually faster to keep tensor_parallel_size within a host, and to raise pipeline_parallel_size."
+)
 
 
 class Device(NamedTuple):
@@ -28,22 +32,28 @@ def gpus_per_rank(layout: ParallelLayout, use_gpu: bool) -> float:
 
 
 def bundle_of(layout: ParallelLayout, actor_id: ActorId) -> int:
-    """A DP group's other roles are beside its last stage."""
-    return actor_id.later_stages * layout.dp_size + actor_id.dp_rank
+    """A DP group's other roles are beside its last stage's leader."""
+    part = actor_id.tp_rank // layout.gpus_per_host
+    return (part * layout.pp_size + actor_id.later_stages) * layout.dp_size + actor_id.dp_rank
 
 
 def hears_other_hosts(layout: ParallelLayout, actor_id: ActorId) -> bool:
     """Only such an actor listens on the network."""
-    return actor_id.role in (SCHEDULER, COORDINATOR) or (layout.pp_size > 1 and actor_id.role in (TARGET, TRANSFER))
+    is_spread = layout.pp_size > 1 or layout.tp_spans_hosts
+    return actor_id.role in (SCHEDULER, COORDINATOR) or (is_spread and actor_id.role in (TARGET, TRANSFER))
 
 
 def resource_bundles(options: Options, use_gpu: bool) -> list[dict[str, float]]:
-    """One bundle for each stage of each DP group, which keeps its ranks and roles on one host."""
+    """One bundle for each TP group, or for each host's part of it. A bundle's ranks and roles are on one host."""
     layout = options.layout
-    gpus = {"GPU": gpus_per_rank(layout, use_gpu) * layout.tp_size} if use_gpu else {}
-    sizes = [count for _, count in sorted(Counter(bundle_of(layout, each) for each in options.actor_ids).items())]
+    sizes = Counter(bundle_of(layout, each) for each in options.actor_ids)
     sizes[0] += _EXTRA_PROCESSES + (options.training is not None)
-    bundles = [{"CPU": round(size * PROCESS_CPUS, 2), **gpus} for size in sizes]
+    bundles = [{"CPU": round(sizes[index] * PROCESS_CPUS, 2)} for index in range(len(sizes))]
+    if use_gpu:
+        for index, count in Counter(
+            bundle_of(layout, each) for each in options.actor_ids if each.role == TARGET
+        ).items():
+            bundles[index]["GPU"] = gpus_per_rank(layout, use_gpu) * count
     if use_gpu and options.training and options.training.dedicated_gpu:
         bundles[0]["GPU"] += 1
     return bundles

@@ -33,6 +33,7 @@ from ..folders import SocketFolder
 from ..placement import (
     PROCESS_CPUS,
     SHARE_GPU_VARIABLE,
+    TP_SPANS_HOSTS,
     Device,
     assign_devices,
     bundle_of,
@@ -259,6 +260,8 @@ class ActorPool:
         unloaded = (each for each in self.members_of(dp_ranks) if each not in self._footprints)
         await asyncio.gather(*map(load_one, unloaded), load_beside())
         if not self.num_blocks:
+            if any(self._node(each) != self._node(each._replace(tp_rank=0)) for each in self.members):
+                logger.warning(TP_SPANS_HOSTS)
             await asyncio.gather(*map(self._connect, self.layout.lockstep_groups()))
             self._size_kv_cache(beside)
 

@@ -15,7 +15,7 @@ from pydantic import (
 from .api_keys import EMPTY_KEY, ApiKeys
 from .capture import CaptureOptions
 from .kv_events import KVEventsOptions
-from .parallel import ActorId, ParallelLayout
+from .parallel import USUAL_GPUS_PER_HOST, ActorId, ParallelLayout
 from .speculation import SpeculativeOptions
 from .tool_parsers import TOOL_PARSERS
 from .training import TrainingOptions
@@ -136,7 +136,8 @@ class Options(OptionSchema):
         None, description="fp8 quantises a 16-bit checkpoint at start-up; a quantised one is recognised without this"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
-    tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer, on one host")
+    tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer")
+    gpus_per_host: PositiveInt = Field(USUAL_GPUS_PER_HOST, description="a TP group with more ranks may span hosts")
     pipeline_parallel_size: int = Field(
         1, ge=1, le=64, description="stages of those ranks, each with some of the layers"
     )
@@ -288,6 +289,16 @@ class Options(OptionSchema):
         return self
 
     @model_validator(mode="after")
+    def _check_all_reduce(self) -> Self:
+        if self.all_reduce_backend == "symm_mem" and self.layout.tp_spans_hosts:
+            raise FieldError(
+                "all_reduce_backend",
+                "'symm_mem' needs a TP group on one host, but tensor_parallel_size is above gpus_per_host. "
+                "Remove it, or raise gpus_per_host.",
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_eplb(self) -> Self:
         if self.enable_eplb and not self.enable_expert_parallel:
             raise FieldError("enable_eplb", "needs enable_expert_parallel.")
@@ -346,9 +357,14 @@ class Options(OptionSchema):
 
     @property
     def layout(self) -> ParallelLayout:
-        sizes = (self.tensor_parallel_size, self.data_parallel_size)
+        sizes = (
+            self.tensor_parallel_size,
+            self.data_parallel_size,
+            self.enable_expert_parallel,
+            self.pipeline_parallel_size,
+        )
         num_redundant = self.eplb_config.num_redundant_experts if self.enable_eplb else None
-        return ParallelLayout(*sizes, self.enable_expert_parallel, self.pipeline_parallel_size, num_redundant)
+        return ParallelLayout(*sizes, num_redundant, self.gpus_per_host)
 
     @property
     def actor_ids(self) -> list[ActorId]:

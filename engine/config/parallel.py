@@ -6,6 +6,7 @@ from ...models.parallel.sharding import Shard
 
 SCHEDULER, TARGET, DRAFT, VERIFIER = "scheduler", "target", "draft", "verifier"
 COORDINATOR, WATCHDOG, TRANSFER = "coordinator", "watchdog", "transfer"
+USUAL_GPUS_PER_HOST = 8
 _DISPLAY_NAMES = {DRAFT: "draft actor", TRANSFER: "KV-transfer actor"}
 
 
@@ -22,6 +23,7 @@ class ParallelLayout(NamedTuple):
     enable_ep: bool = False
     pp_size: int = 1
     num_redundant_experts: int | None = None  # None without EPLB
+    gpus_per_host: int = USUAL_GPUS_PER_HOST
 
     @property
     def num_ranks(self) -> int:
@@ -39,6 +41,11 @@ class ParallelLayout(NamedTuple):
     @property
     def uses_eplb(self) -> bool:
         return self.uses_ep and self.num_redundant_experts is not None
+
+    @property
+    def tp_spans_hosts(self) -> bool:
+        """Whether it may: Ray can still put all parts of a TP group on one large host."""
+        return self.tp_size > self.gpus_per_host
 
     @property
     def size_options(self) -> str:

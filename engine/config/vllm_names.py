@@ -70,7 +70,7 @@ VLLM_SWITCHES = _TUNING_SWITCHES | _UNSUPPORTED_SWITCHES
 
 _HINTS = {
     "There is no context parallelism.": "decode_context_parallel_size prefill_context_parallel_size",
-    "There is no command for each host: `serve run` spreads data-parallel groups over a Ray cluster.": """
+    "There is no command for each host: `serve run` spreads the ranks over a Ray cluster.": """
         data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb data_parallel_rank
         data_parallel_size_local data_parallel_start_rank headless nnodes node_rank""",
     "There is no LoRA: merge the adapter into the model.": """

@@ -27,7 +27,10 @@ def rank_series(layout: ParallelLayout, counts: RankCounts) -> list[Metric]:
     for name, (_, meaning) in COUNTERS.items():
         families.append(family := CounterMetricFamily(f"outrider:rank_{name}", meaning, labels=("engine", "rank")))
         for rank, each in counts.items():
-            family.add_metric((str(layout.actor_id_of(rank).dp_rank), str(rank)), each[name])
+            actor_id = layout.actor_id_of(rank)
+            # Only the last stage drafts, and ranks that show draft passes must agree on them.
+            if not (actor_id.later_stages and name.startswith("draft_passes")):
+                family.add_metric((str(actor_id.dp_rank), str(rank)), each[name])
     return families
 
 

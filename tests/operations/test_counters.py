@@ -14,6 +14,7 @@ from outrider.engine.config.parallel import SCHEDULER, ActorId, ParallelLayout
 from outrider.engine.messages import DepthLimit
 from outrider.engine.metrics import render
 from outrider.engine.supervision.ledger import ActorLedger, RankLedger
+from outrider.engine.supervision.series import rank_series
 from tests.support.checkpoints import ENDLESS, encode
 from tests.support.engines import make_llm, random_prompt, read_metrics, speculation_with
 
@@ -53,6 +54,14 @@ def test_after_a_rebuild_ranks_that_share_steps_count_alike_again(shares_experts
     assert ledger.totals()[0] == counts(4, 11, 10)
     note(2, {0: counts(1, 3, 3), 1: counts(1, 3, 3)})
     assert list(ledger.totals().values()) == [counts(*each) for each in expected]
+
+
+def test_a_rebuild_gives_no_draft_passes_to_a_stage_that_does_not_draft():
+    ledger = RankLedger(layout := ParallelLayout(pp_size=2))
+    ledger.note(range(1), 1, {0: {"steps": 4}, 1: {"steps": 3, "draft_passes_begun": 9, "draft_passes_ended": 8}})
+    ledger.note(range(1), 2, {})
+    samples = [each for family in rank_series(layout, ledger.totals()) for each in family.samples]
+    assert [(each.labels["rank"], each.value) for each in samples if "draft_passes" in each.name] == [("1", 9)] * 2
 
 
 @pytest.mark.parametrize("drafter", ["draft_model", "mtp", "eagle3"])

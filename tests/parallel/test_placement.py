@@ -10,6 +10,7 @@ from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import DRAFT, SCHEDULER, TARGET, ActorId
 from outrider.engine.requests.routing import Prefix, Router
 from outrider.engine.requests.types import Request, Sampling
+from outrider.models.errors import StartupError
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -33,6 +34,27 @@ def test_each_stage_gets_a_bundle_and_a_groups_roles_are_beside_its_last():
     assert [bundle_of(layout, layout.actor_id_of(rank)) for rank in range(0, 32, 8)] == [2, 0, 3, 1]
     assert bundle_of(layout, ActorId(SCHEDULER, 1)) == 1
     assert [hears_other_hosts(each, ActorId(TARGET)) for each in (layout, layout._replace(pp_size=1))] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "gpus"),
+    [
+        ({"tensor_parallel_size": 16}, [8, 8]),
+        ({"tensor_parallel_size": 16, "gpus_per_host": 16}, [16]),
+        ({"tensor_parallel_size": 12, "data_parallel_size": 2}, [8, 8, 4, 4]),
+        ({"tensor_parallel_size": 8, "pipeline_parallel_size": 2, "gpus_per_host": 4}, [4] * 4),
+    ],
+)
+def test_a_tp_group_that_no_host_holds_is_cut_into_bundles(sizes, gpus):
+    options = parse_options({"model": "m", **sizes})
+    assert [bundle["GPU"] for bundle in resource_bundles(options, True)] == gpus
+    assert bundle_of(options.layout, ActorId(TARGET)) == bundle_of(options.layout, ActorId(SCHEDULER)) == 0
+    assert hears_other_hosts(options.layout, ActorId(TARGET)) == (len(gpus) > 1)
+
+
+def test_symmetric_memory_is_refused_across_hosts():
+    with pytest.raises(StartupError, match="needs a TP group on one host"):
+        parse_options({"model": "m", "tensor_parallel_size": 16, "all_reduce_backend": "symm_mem"})
 
 
 def test_a_rank_sees_the_engines_gpus_on_its_host_and_uses_the_one_that_ray_gave_it():

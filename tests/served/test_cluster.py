@@ -67,8 +67,8 @@ def test_the_cpu_trial_runs_answers_its_probes_and_drains_on_sigterm(tmp_path):
 
 @pytest.mark.parametrize(
     ("sizes", "near", "far", "num_actors"),
-    [(layout(dp=2, ep=True), 0, 1, 11), (layout(pp=2), 1, 0, 7)],
-    ids=["DP groups", "stages"],
+    [(layout(dp=2, ep=True), 0, 1, 11), (layout(pp=2), 1, 0, 7), (layout(tp=2) | {"gpus_per_host": 1}, 0, 1, 7)],
+    ids=["DP groups", "stages", "one TP group"],
 )
 def test_ranks_on_two_nodes_survive_a_cut_link_a_lost_node_and_a_drained_one(
     trained, tmp_path, sizes, near, far, num_actors
@@ -116,6 +116,8 @@ def test_ranks_on_two_nodes_survive_a_cut_link_a_lost_node_and_a_drained_one(
         assert server.actor(f"Rank{far}") in server.processes(node) and server.actor(f"Rank{near}") in server.processes(
             1
         )
+        logs = "".join(each.read_text() for each in server.ray_folder.glob("ray/*/logs/serve/replica_*Model*"))
+        assert ("A TP group spans hosts" in logs) == ("gpus_per_host" in sizes)
         assert survives(lambda: cut_for(TIMEOUT_S / 4)) == []
         summary = survives(lambda: cut_for(TIMEOUT_S * 3))[0]["summary"]
         assert re.fullmatch(rf"the host of rank {far}( \(stage 0\))? does not answer", summary)

@@ -51,7 +51,8 @@ class Cluster(HostedServer):
         own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._token, "RAY_TMPDIR": f"/tmp/{self._token[:8]}"}
         own |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "UCX_NET_DEVICES"), "eth0")
         self._environment = os.environ | own | environment
-        cleanup.callback(shutil.rmtree, own["RAY_TMPDIR"], ignore_errors=True)
+        self.ray_folder = Path(own["RAY_TMPDIR"])
+        cleanup.callback(shutil.rmtree, self.ray_folder, ignore_errors=True)
         # Nodes need addresses of their own here.
         for name in ("RAY_ADDRESS", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
             del self._environment[name]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ....actors.placement import gpus_per_rank
+from ....actors.placement import TP_SPANS_HOSTS, gpus_per_rank
 from ....engine.config.engine_config import EngineConfig
 from ....engine.config.options import AUTO_LEN, Options
 from ....engine.config.validation.problems import Problems
@@ -17,7 +17,6 @@ from ....models.errors import StartupError
 logger = logging.getLogger(__name__)
 
 GIB = 2**30
-_USUAL_GPUS_A_HOST = 8
 # If one of these is refused, a memory estimate would describe a launch that nobody asked for.
 _SIZING_OPTIONS = frozenset(
     """block_size config data_parallel_size device dtype enable_expert_parallel gpu_memory_gib gpu_memory_utilization
@@ -96,7 +95,8 @@ def _check_gpu_count(options: Options, is_here: bool, problems: Problems) -> Non
             f"{layout.size_options} needs {needed:g} GPUs, and this machine has {found}. "
             "Lower one of them, or plan for other machines with --gpu-memory-gib."
         )
-    elif layout.tp_size > _USUAL_GPUS_A_HOST:
-        logger.warning("Tensor parallelism does not span hosts, so one host must have %d GPUs.", layout.tp_size)
-    elif layout.num_ranks > _USUAL_GPUS_A_HOST:
+        return
+    if layout.tp_spans_hosts and not is_here:
+        logger.warning("With %d GPUs on a host (gpus_per_host): %s", layout.gpus_per_host, TP_SPANS_HOSTS)
+    if layout.num_ranks > layout.gpus_per_host:
         logger.warning("If its %d GPUs are on several hosts, start it with `serve run` on a Ray cluster.", needed)

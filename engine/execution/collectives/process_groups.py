@@ -55,7 +55,9 @@ class ProcessGroups:
             )
         self._tp = self._ep = None
         if layout.tp_size > 1:
-            store = on_this_host(f"group-{actor_id.dp_rank}-{shard.pp_rank}")
+            store = (on_any_host if layout.tp_spans_hosts else on_this_host)(
+                f"group-{actor_id.dp_rank}-{shard.pp_rank}"
+            )
             self._tp = TorchCommunicator(store, actor_id.tp_rank, layout.tp_size, config.device)
         if layout.is_dp_ep:
             store = on_any_host(f"experts-{shard.pp_rank}")

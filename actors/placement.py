@@ -25,9 +25,9 @@ class Device(NamedTuple):
     position: int  # the index of its own GPU among those
 
 
-def gpus_per_rank(layout: ParallelLayout, use_gpu: bool) -> float:
+def gpus_per_rank(options: Options, use_gpu: bool) -> float:
     if use_gpu and os.environ.get(SHARE_GPU_VARIABLE):
-        return 100 // layout.num_ranks / 100
+        return 100 // options.at_largest.layout.num_ranks / 100
     return int(use_gpu)
 
 
@@ -53,7 +53,7 @@ def resource_bundles(options: Options, use_gpu: bool) -> list[dict[str, float]]:
         for index, count in Counter(
             bundle_of(layout, each) for each in options.actor_ids if each.role == TARGET
         ).items():
-            bundles[index]["GPU"] = gpus_per_rank(layout, use_gpu) * count
+            bundles[index]["GPU"] = gpus_per_rank(options, use_gpu) * count
     if use_gpu and options.training and options.training.dedicated_gpu:
         bundles[0]["GPU"] += 1
     return bundles

@@ -172,6 +172,7 @@ class Ingress:
         from .api.generation import Generation
         from .api.prompter import Prompter
         from .api.routes import Api
+        from .api.scaling import ScalingApi
 
         def load_tokenizer(files: TokenizerFiles) -> PromptEncoder:
             with tempfile.TemporaryDirectory() as folder:
@@ -189,7 +190,8 @@ class Ingress:
         gate = TransferGate(None if prefill else config.options.kv_transfer_config, _node_addresses)
         self._engine = describe_engine(config, decode.num_blocks)
         status = StatusApi(config, client, self._deployments, self._gate, await self._find_ingresses())
-        return Api(Generation(config, prompter, client, gate), status, self._gate).application()
+        scaling = ScalingApi(config, next(iter(self._deployments.values())))
+        return Api(Generation(config, prompter, client, gate), status, scaling, self._gate).application()
 
     async def _find_ingresses(self) -> Replicas | None:
         if self._is_alone:
@@ -262,7 +264,7 @@ def bind_ingress(*models: tuple[serve.Application, Options], port: OwnPort | Non
 
 
 def resources_needed(options: Options, use_gpu: bool) -> dict[str, float]:
-    bundles = [*resource_bundles(options, use_gpu), {"CPU": PROCESS_CPUS}]
+    bundles = [*resource_bundles(options.at_largest, use_gpu), {"CPU": PROCESS_CPUS}]
     return {name: round(sum(bundle.get(name, 0) for bundle in bundles), 2) for name in ("CPU", "GPU")}
 
 

@@ -14,6 +14,7 @@ from ray import serve
 
 from ..actors.client.endpoint import Endpoint, EngineDown
 from ..actors.placement import PROCESS_CPUS, resource_bundles
+from ..actors.supervision.elastic import ScaleFailed, ScaleState
 from ..actors.supervision.supervisor import EngineSupervisor
 from ..engine.config.engine_config import EngineConfig
 from ..engine.config.options import Options
@@ -150,6 +151,18 @@ class Model:
 
     async def reset_prefix_cache(self, tenant_id: str) -> bool:
         return await self._engine.reset_prefix_cache(tenant_id)
+
+    async def scale(self, dp_size: int, patience_s: float) -> ScaleFailed | None:
+        """It goes on if the caller leaves."""
+        assert self._engine.elastic is not None
+        try:
+            await asyncio.shield(self._engine.elastic.scale(dp_size, patience_s))
+        except ScaleFailed as error:
+            return error
+        return None
+
+    async def scale_state(self) -> ScaleState:
+        return self._engine.elastic.state if self._engine.elastic else ScaleState()
 
     async def hang_reports(self) -> list[Report]:
         return list(self._engine.hangs.recent)

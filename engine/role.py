@@ -35,6 +35,7 @@ class Epoch(NamedTuple):
     rendezvous_address: tuple[str, int] | None = None  # the same for ranks on several hosts
     head_version: int = 0  # of the trained head, which every rank has staged
     expert_map: ExpertMap = ExpertMap()  # under EPLB
+    dp_size: int = 0  # if given, it replaces that of the roles' configs
 
 
 class MemoryFootprint(NamedTuple):
@@ -75,7 +76,7 @@ class Role(ABC):
 
     def start(self, epoch: Epoch) -> None:
         """Forgets every request, and keeps what was loaded."""
-        self.epoch = epoch.number
+        self.epoch, self.config = epoch.number, self.config.with_dp_size(epoch.dp_size or self.config.layout.dp_size)
 
     def interrupt(self) -> None:  # noqa: B027
         """Called from another thread before `stop`, to end a wait for other ranks."""

@@ -21,6 +21,7 @@ class Endpoint(NamedTuple):
     side_channels: Sequence[KVSource] = ()  # of each DP group, in a prefill engine
     first_dp_rank: int = 0
     is_draining: bool = False  # one of its hosts is about to leave
+    is_resizing: bool = False  # it is not ready, but new requests wait for it
 
     @property
     def name(self) -> str:

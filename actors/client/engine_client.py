@@ -76,8 +76,12 @@ class EngineClient:
         """KV blocks of one DP group, in the replica that has the fewest."""
         return min(group.endpoint.num_blocks for group in self._groups.values())
 
+    @property
+    def dp_size(self) -> int:
+        return max(group.endpoint.dp_ranks.stop for group in self._groups.values())
+
     def require_engine(self) -> None:
-        if not self.is_ready:
+        if not (self.is_ready or any(each.answers and each.endpoint.is_resizing for each in self._groups.values())):
             raise EngineDown("the engine is down and is being rebuilt. Try again shortly.")
 
     async def generate(
@@ -152,6 +156,8 @@ class EngineClient:
             [stream.group] if stream.group else list(self._groups.values()),
             stream.wanted_dp_rank,
         )
+        if dp_rank and all(dp_rank >= each.endpoint.dp_ranks.stop for each in candidates):
+            dp_rank = None  # the engine has shrunk
         leader = self._streams.get(request.follows)
         if leader and leader.has_source and leader.group and leader.placement and not stream.group:
             candidates, dp_rank = [leader.group], leader.placement.dp_rank

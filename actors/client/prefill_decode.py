@@ -29,6 +29,10 @@ class PrefillDecodeProxy:
     def __init__(self, prefill: EngineClient, decode: EngineClient, recomputes: bool) -> None:
         self._prefill, self._decode, self._recomputes = prefill, decode, recomputes
 
+    @property
+    def dp_size(self) -> int:
+        return self._decode.dp_size
+
     def require_engine(self) -> None:
         self._decode.require_engine()
         if not self._recomputes:

@@ -16,7 +16,7 @@ import ray
 from msgspec.structs import replace
 from ray._private.state import state as cluster_state
 from ray.experimental import internal_kv
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.placement_group import PlacementGroup
 
 from ...engine.balancing.expert_map import ExpertMap
 from ...engine.config.commits import Commits
@@ -29,19 +29,19 @@ from ...engine.requests.types import KVSource
 from ...engine.role import Epoch, MemoryFootprint
 from ...engine.startup.kv_cache_size import size_kv_cache
 from ...engine.supervision.faults import Fault
+from ...models.errors import StartupError
 from ..folders import SocketFolder
 from ..placement import (
-    PROCESS_CPUS,
     SHARE_GPU_VARIABLE,
     TP_SPANS_HOSTS,
     Device,
     assign_devices,
-    bundle_of,
     gpus_per_rank,
     hears_other_hosts,
 )
 from ..role_actor import RoleActor
 from ..trainer_actor import OutriderTrainer
+from .bundles import Bundles, create_actor
 from .probe import Probe, Process
 from .watchdog import Member, answer_within, within
 
@@ -50,15 +50,6 @@ logger = logging.getLogger("ray.serve")
 # A healthy rank first finishes its current step.
 _MIN_HALT_TIMEOUT_S = 10.0
 _KILL_TIMEOUT_S = 5.0
-
-
-def create_actor(actor_class: type, bundle: int, *args: Any, cpus: float = PROCESS_CPUS, gpus: float = 0) -> Any:
-    """Creates an actor in that bundle of the replica's placement group. Ray ends it when this process ends."""
-    bundles = ray.util.get_current_placement_group()
-    assert bundles is not None
-    strategy = PlacementGroupSchedulingStrategy(bundles, bundle)
-    remote_class: Any = ray.remote(actor_class)
-    return remote_class.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote(*args)
 
 
 def _node_cores() -> dict[str, int]:
@@ -74,6 +65,8 @@ class ActorPool:
         self.side_channels: dict[ActorId, KVSource] = {}
         self.num_blocks = 0
         self._options, self.layout, self._use_gpu = options, options.layout, use_gpu
+        self.bundles, self._actor_ids = Bundles(options.layout), options.at_largest.actor_ids
+        self._probe_groups: dict[str, PlacementGroup] = {}  # by node
         self._launch_id = launch_id
         self._commits: Commits | None = None
         self._folder = SocketFolder()
@@ -93,13 +86,15 @@ class ActorPool:
     @property
     def config(self) -> EngineConfig:
         """With this node's paths."""
-        return self._configs.get(self._node_id) or next(iter(self._configs.values()))
+        return (self._configs.get(self._node_id) or next(iter(self._configs.values()))).with_dp_size(
+            self.layout.dp_size
+        )
 
     def _node(self, actor_id: ActorId) -> str:
         return self.members[actor_id].identity.address.node_id
 
     def members_of(self, dp_ranks: range) -> dict[ActorId, Member]:
-        actor_ids = (each for each in self._options.actor_ids if each.dp_rank in dp_ranks and each in self.members)
+        actor_ids = (each for each in self._actor_ids if each.dp_rank in dp_ranks and each in self.members)
         return {actor_id: self.members[actor_id] for actor_id in actor_ids}
 
     def unloaded(self, dp_ranks: range) -> list[ActorId]:
@@ -107,6 +102,9 @@ class ActorPool:
         actor_ids = [actor_id for actor_id in self._actors if actor_id.dp_rank in dp_ranks]
         silent = [actor_id for actor_id in actor_ids if actor_id not in self.members]
         return silent or [actor_id for actor_id in actor_ids if actor_id not in self._footprints]
+
+    def lacking(self, dp_ranks: range) -> list[ActorId]:
+        return [each for each in self._actor_ids if each.dp_rank in dp_ranks and each not in self._footprints]
 
     async def find_draining_nodes(self) -> None:
         if self.remote_probes:
@@ -163,7 +161,7 @@ class ActorPool:
 
     async def create_missing(self, dp_ranks: range) -> None:
         """Creates every missing actor. Whether a draft actor needs a device is known only after `resolve`."""
-        actor_ids = [actor_id for actor_id in self._options.actor_ids if self._configs or actor_id.role != DRAFT]
+        actor_ids = [actor_id for actor_id in self._actor_ids if self._configs or actor_id.role != DRAFT]
         new = [actor_id for actor_id in actor_ids if actor_id.dp_rank in dp_ranks and actor_id not in self._actors]
         for actor_id in new:
             number = (
@@ -177,9 +175,10 @@ class ActorPool:
             actor_class = type(
                 f"Outrider{'Rank' if actor_id.role == TARGET else actor_id.role.title()}{number}", (RoleActor,), {}
             )
-            gpus = gpus_per_rank(self.layout, self._use_gpu and actor_id.role == TARGET)
+            gpus = gpus_per_rank(self._options, self._use_gpu and actor_id.role == TARGET)
             arguments = (actor_id, self._folder.path, hears_other_hosts(self.layout, actor_id))
-            self._actors[actor_id] = create_actor(actor_class, bundle_of(self.layout, actor_id), *arguments, gpus=gpus)
+            group, bundle = self.bundles.find(actor_id)
+            self._actors[actor_id] = create_actor(actor_class, bundle, *arguments, gpus=gpus, group=group)
         async with asyncio.timeout(ready_timeout_s()):
             await asyncio.gather(*map(self._register, new))
             await self._set_environment(new)
@@ -190,14 +189,17 @@ class ActorPool:
         # It may have been killed meanwhile, after another actor failed.
         if self._actors.get(actor_id) is actor:
             self.members[actor_id] = Member(actor, identity)
-            if (node := self._node(actor_id)) != self._node_id and node not in self.remote_probes:
-                bundle = bundle_of(self.layout, actor_id)
-                self.remote_probes[node] = create_actor(type("OutriderProbe", (Probe,), {}), bundle, cpus=0)
+            self._add_probe(actor_id)
+
+    def _add_probe(self, actor_id: ActorId) -> None:
+        if (node := self._node(actor_id)) != self._node_id and node not in self.remote_probes:
+            group, bundle = self.bundles.find(actor_id)
+            self.remote_probes[node] = create_actor(type("OutriderProbe", (Probe,), {}), bundle, cpus=0, group=group)
+            self._probe_groups[node] = group
 
     async def _set_environment(self, actor_ids: list[ActorId]) -> None:
-        members = self.members_of(range(self.layout.dp_size))
         devices = assign_devices(
-            {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in members.items()}
+            {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in self.members.items()}
         )
         self._devices |= devices
         calls, threads = [], self._threads_by_node()
@@ -248,7 +250,8 @@ class ActorPool:
             if actor_id.role == TRANSFER and self.config.transfer.produces:
                 source = await self._actors[actor_id].open_side_channel.remote()
                 self.side_channels[actor_id] = replace(source, tp_size=self.layout.tp_size)
-            self._footprints[actor_id] = await self._actors[actor_id].load.remote(self._configs[self._node(actor_id)])
+            config = self._configs[self._node(actor_id)].with_dp_size(max(self.layout.dp_size, dp_ranks.stop))
+            self._footprints[actor_id] = await self._actors[actor_id].load.remote(config)
             self._load_times_s[actor_id] = time.monotonic() - began_s
 
         beside: list[MemoryFootprint] = []
@@ -274,11 +277,23 @@ class ActorPool:
             if footprint := self._footprints[actor_id]:
                 self._footprints[actor_id] = footprint.with_more(size_bytes)
 
-    def _size_kv_cache(self, beside: list[MemoryFootprint]) -> None:
+    def _by_device(self, dp_ranks: range) -> dict[tuple[str, str], list[MemoryFootprint]]:
         by_device = defaultdict(list)
         for actor_id, footprint in self._footprints.items():
-            if footprint:
+            if footprint and actor_id.dp_rank in dp_ranks:
                 by_device[self._node(actor_id), footprint.device].append(footprint)
+        return by_device
+
+    def has_room_for_cache(self, dp_ranks: range) -> bool:
+        """Of groups that join later. On a CPU they share memory with the others, and only their start can tell."""
+        try:
+            sizes = (size_kv_cache(self.config, each) for each in self._by_device(dp_ranks).values())
+            return not self._use_gpu or min(sizes) >= self.num_blocks
+        except StartupError:
+            return False
+
+    def _size_kv_cache(self, beside: list[MemoryFootprint]) -> None:
+        by_device = self._by_device(range(self.layout.dp_size))
         for footprint in beside:
             # A trainer with a GPU of its own is beside no cache.
             by_device.get((self._node_id, footprint.device), []).append(footprint)
@@ -288,7 +303,8 @@ class ActorPool:
         logger.info("Allocating the KV cache (%d blocks, %s on each device).", self.num_blocks, size)
 
     async def _new_epoch(self, dp_ranks: range) -> Epoch:
-        epoch, members = Epoch(time.time_ns(), 0, str(self._folder.path)), self.members_of(dp_ranks)
+        epoch = Epoch(time.time_ns(), 0, str(self._folder.path), dp_size=self.layout.dp_size)
+        members = self.members_of(dp_ranks)
         if len(set(map(self._node, members))) > 1:
             first = members[ActorId(TARGET, dp_ranks[0])]
             port = await first.actor.create_rendezvous_store.remote(first.identity.host)
@@ -356,6 +372,18 @@ class ActorPool:
                     if self.remote_probes.get(node) is probe:
                         del self.remote_probes[node]
 
+    async def remove(self, dp_ranks: range) -> None:
+        await self.kill([actor_id for actor_id in self._actors if actor_id.dp_rank in dp_ranks])
+
+    def release(self, dp_size: int) -> None:
+        """Gives the bundles past that size back to Ray. Their actors must be gone."""
+        released = self.bundles.release(dp_size)
+        for node in [node for node, group in self._probe_groups.items() if group in released]:
+            self.remote_probes.pop(node, None)
+            del self._probe_groups[node]
+        for actor_id in self.members:
+            self._add_probe(actor_id)
+
     def stop(self) -> None:
         """Calls no actor, since any of them may be stuck."""
         for actor in self._actors.values():
@@ -372,6 +400,7 @@ class ActorPool:
         for probe in self.remote_probes.values():
             ray.kill(probe)
         self._actors, self.members, self.remote_probes = {}, {}, {}
+        self.release(0)
 
 
 def _processes_by_node(members: Iterable[Member]) -> dict[str, list[Process]]:

@@ -38,7 +38,7 @@ class ExpertBalancer:
         self._placements: Placements = {}  # of all layers, as the ranks have them
 
     async def _ask(self, call: Callable[[Any], Awaitable[T]]) -> list[T]:
-        members = self._pool.members.items()
+        members = self._pool.members_of(range(self._pool.layout.dp_size)).items()
         calls = (call(each.actor) for actor_id, each in members if actor_id.role == TARGET)
         return await within(ready_timeout_s(), asyncio.gather(*calls))
 

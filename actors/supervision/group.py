@@ -78,6 +78,7 @@ class GroupSupervisor:
         epoch = await pool.start(dp_ranks, head_version, balancer.map if balancer else ExpertMap())
         self._publish(
             is_ready=True,
+            is_resizing=False,
             is_draining=bool(pool.on_draining_nodes(dp_ranks)),
             epoch=epoch,
             num_blocks=pool.num_blocks,
@@ -92,9 +93,11 @@ class GroupSupervisor:
         """Ends only by raising, once the group is beyond repair."""
         self._launcher.has_served = True
         while True:
-            alarm = await self._launcher.run_watched(self._run_epoch())
-            assert alarm is not None
-            await self._recover(alarm)
+            await self._after_epoch(await self._launcher.run_watched(self._run_epoch()))
+
+    async def _after_epoch(self, alarm: Alarm | None) -> None:
+        assert alarm is not None
+        await self._recover(alarm)
 
     async def _run_epoch(self) -> None:
         """Never returns."""
@@ -108,19 +111,25 @@ class GroupSupervisor:
         if not is_drain and all(actor_id.role == DRAFT for actor_id in first.culprits):
             self._count(first)
             alarm = await self._replace_drafts(first.culprits)
-        while True:
-            self._publish(is_ready=False)
-            if alarm:
-                await self._remove_culprits(alarm)
-            await self._pool.halt(self._dp_ranks)
-            if (alarm := await self._launcher.load_missing() or await self.start_epoch()) is None:
-                break
+        await self._rebuild(alarm)
         members = self._pool.members_of(self._dp_ranks)
         replaced = [self._pool.layout.name(each) for each, member in members.items() if member != before.get(each)]
         if is_drain:
             logger.info("The engine is back after %.1f s. Moved: %s.", self._clock() - began_s, ", ".join(replaced))
         else:
             self._replica.note_recovery(first.report, self._clock() - began_s, replaced)
+
+    async def _rebuild(self, alarm: Alarm | None) -> None:
+        while True:
+            self._publish(is_ready=False)
+            if alarm:
+                await self._remove_culprits(alarm)
+            await self._pool.halt(self._dp_ranks)
+            if (alarm := await self._load_missing() or await self.start_epoch()) is None:
+                return
+
+    async def _load_missing(self) -> Alarm | None:
+        return await self._launcher.load_missing()
 
     def _drained(self, alarm: Alarm) -> list[ActorId]:
         """The actors that went with a drained node, if that is what the alarm is about."""

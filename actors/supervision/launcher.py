@@ -35,8 +35,10 @@ class Launcher:
         return await self.run_watched(pool.load(dp_ranks))
 
     async def run_watched(self, work: Coroutine[Any, Any, None]) -> Alarm | None:
-        members = self._pool.members_of(self._dp_ranks)
-        watching = asyncio.create_task(self._watchdog.next_alarm(self._dp_ranks, members, self._pool.remote_probes))
+        pool, members = self._pool, self._pool.members_of(self._dp_ranks)
+        watching = asyncio.create_task(
+            self._watchdog.next_alarm(pool.layout, self._dp_ranks, members, pool.remote_probes)
+        )
         working = asyncio.create_task(work)
         try:
             await asyncio.wait((watching, working), return_when=asyncio.FIRST_COMPLETED)

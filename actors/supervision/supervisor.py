@@ -15,6 +15,7 @@ from ...engine.supervision.series import cache_series, info_series, recovery_ser
 from ...models.errors import StartupError, TransientStartupError
 from ..client.endpoint import Endpoint, EngineDown
 from .actor_pool import ActorPool
+from .elastic import ElasticSupervisor
 from .expert_balancer import ExpertBalancer
 from .group import GroupSupervisor, ReplicaState
 from .launcher import Launcher
@@ -34,11 +35,11 @@ class EngineSupervisor:
         """`labels` are added to its hang reports. `labels["replica"]` is its name."""
         layout, settings = options.layout, options.watchdog_config or WatchdogOptions()
         self.hangs = HangLog(settings, logger)
-        self._labels, self._dp_ranks = labels, range(layout.dp_size)
+        self._labels = labels
         self.failure: str | None = None  # once set, only Serve can replace this replica
         self._changed = asyncio.Event()
         self._supervising: asyncio.Task[None] | None = None
-        self._watchdog = WatchdogHandle(layout, settings.timeout, self._report)
+        self._watchdog = WatchdogHandle(settings.timeout, self._report)
         self.pool = ActorPool(options, use_gpu, launch_id)
         self._trainer = TrainerKeeper(self.pool, settings.timeout) if options.training else None
         self.pool.load_trainer = self._trainer.start if self._trainer else None
@@ -47,14 +48,23 @@ class EngineSupervisor:
             settings=settings,
             pool=self.pool,
             watchdog=self._watchdog,
-            telemetry=Telemetry(layout, self.pool, self._endpoints),
+            telemetry=Telemetry(options.at_largest.layout, self.pool, self._endpoints),
             report=self._report,
             note_recovery=self.hangs.note_recovery,
             announce=self._announce,
             trainer=self._trainer,
             balancer=ExpertBalancer(self.pool, options.eplb_config) if layout.uses_eplb else None,
         )
-        self._groups = [GroupSupervisor(self._state, dp_ranks) for dp_ranks in layout.lockstep_groups()]
+        self.elastic = ElasticSupervisor(self._state, self._dp_ranks) if options.enable_elastic_ep else None
+        self._groups: list[GroupSupervisor] = (
+            [self.elastic]
+            if self.elastic
+            else [GroupSupervisor(self._state, each) for each in layout.lockstep_groups()]
+        )
+
+    @property
+    def _dp_ranks(self) -> range:
+        return range(self.pool.layout.dp_size)
 
     async def start(self) -> None:
         logger.info("Starting the engine's processes.")
@@ -84,6 +94,8 @@ class EngineSupervisor:
                 for group in self._groups:
                     tasks.create_task(group.supervise())
                 tasks.create_task(self._follow_drains())
+                if self.elastic:
+                    tasks.create_task(self.elastic.regrow())
                 if self._trainer:
                     tasks.create_task(self._trainer.supervise())
         except ExceptionGroup as errors:  # whatever they are, only Serve can help now

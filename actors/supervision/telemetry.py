@@ -18,6 +18,7 @@ from .watchdog import CALL_TIMEOUT_S, Member, answer_within
 
 class Telemetry:
     def __init__(self, layout: ParallelLayout, pool: ActorPool, endpoints: Callable[[], list[Endpoint]]) -> None:
+        """`layout` is the largest that the engine may have."""
         self._layout, self._pool, self._endpoints = layout, pool, endpoints
         self._actor_ids: defaultdict[ActorId, ActorLedger] = defaultdict(ActorLedger)
         self._ranks = RankLedger(layout)
@@ -29,7 +30,8 @@ class Telemetry:
         ]
         gauges = [family for families in await asyncio.gather(*calls, self._read(watchdog)) for family in families]
         totals = [family for ledger in self._actor_ids.values() for family in ledger.totals()]
-        return gauges + totals + rank_series(self._layout, self._ranks.totals())
+        counts = {rank: each for rank, each in self._ranks.totals().items() if rank < self._pool.layout.num_ranks}
+        return gauges + totals + rank_series(self._layout, counts)
 
     async def _ask(self, actor_id: ActorId, member: Member) -> list[Metric]:
         families: list[Metric] | None = await answer_within(CALL_TIMEOUT_S, member.actor.metrics.remote())

@@ -36,6 +36,7 @@ class Alarm(NamedTuple):
 
 
 class _Watch(NamedTuple):
+    layout: ParallelLayout
     watchdog: Watchdog
     members: Mapping[ActorId, Member]
     remote_probes: Mapping[str, Any]
@@ -59,19 +60,28 @@ async def answer_within(timeout_s: float, call: Awaitable[T]) -> T | None:
 class OutriderWatchdog:
     """Watches each set of DP groups by itself, so that one can be rebuilt while the others run."""
 
-    def __init__(self, layout: ParallelLayout, timeout_s: float, slow_timeout_s: float) -> None:
-        self._layout, self._timeouts_s = layout, (timeout_s, slow_timeout_s)
+    def __init__(self, timeout_s: float, slow_timeout_s: float) -> None:
+        self._timeouts_s = timeout_s, slow_timeout_s
         self._probe = Probe()
         self._watches: dict[range, _Watch] = {}
 
     async def identify(self) -> Process:
         return this_process()
 
-    async def begin(self, dp_ranks: range, members: Mapping[ActorId, Member], remote_probes: Mapping[str, Any]) -> None:
+    async def begin(
+        self,
+        layout: ParallelLayout,
+        dp_ranks: range,
+        members: Mapping[ActorId, Member],
+        remote_probes: Mapping[str, Any],
+    ) -> None:
         """`remote_probes` has an actor for each node but this one."""
+        await self.forget(dp_ranks)
+        watchdog = Watchdog(layout, *self._timeouts_s, dp_ranks)
+        self._watches[dp_ranks] = _Watch(layout, watchdog, members, remote_probes, {})
+
+    async def forget(self, dp_ranks: range) -> None:
         self._watches = {others: each for others, each in self._watches.items() if set(others).isdisjoint(dp_ranks)}
-        watchdog = Watchdog(self._layout, *self._timeouts_s, dp_ranks)
-        self._watches[dp_ranks] = _Watch(watchdog, members, remote_probes, {})
 
     async def watch(self, dp_ranks: range) -> Alarm | None:
         """Returns within about a second even if all is well, which shows its caller that it is alive."""
@@ -121,7 +131,7 @@ class OutriderWatchdog:
             return {"host": member.identity.host, "pid": member.identity.process.pid, "stack": stack}
 
         found = await asyncio.gather(*(details(watch.members[actor_id], each) for actor_id, each in snapshots.items()))
-        report = make_report(self._layout, finding, snapshots, dict(zip(snapshots, found, strict=True)))
+        report = make_report(watch.layout, finding, snapshots, dict(zip(snapshots, found, strict=True)))
         has_committed = any(each.words[COMMITTED] for actor_id, each in snapshots.items() if actor_id.role == SCHEDULER)
         advancing_ids = [each for snapshot in snapshots.values() for each in snapshot.advancing_ids.split()]
         return Alarm(finding.culprits, report, has_committed, advancing_ids)

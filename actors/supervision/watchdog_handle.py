@@ -11,9 +11,9 @@ from ...engine.config.timeouts import ready_timeout_s
 from ...engine.supervision.findings import Finding
 from ...engine.supervision.report import make_report
 from ..client.endpoint import EngineDown
-from .actor_pool import create_actor
+from .bundles import create_actor
 from .probe import Probe, Process
-from .watchdog import Alarm, Member, OutriderWatchdog, within
+from .watchdog import Alarm, Member, OutriderWatchdog, answer_within, within
 
 # Added to the timeout: a call's own second, and the time to collect stacks.
 _SLACK_S = 6.0
@@ -22,27 +22,34 @@ _MAX_USELESS_WATCHDOGS = 5
 
 
 class WatchdogHandle:
-    def __init__(self, layout: ParallelLayout, timeout_s: float, on_loss: Callable[[Alarm], None]) -> None:
-        self._layout, self._timeout_s, self._on_loss = layout, timeout_s, on_loss
+    def __init__(self, timeout_s: float, on_loss: Callable[[Alarm], None]) -> None:
+        self._timeout_s, self._on_loss = timeout_s, on_loss
         self._num_useless = 0
         self._create()
 
     def _create(self) -> None:
-        self.actor = create_actor(OutriderWatchdog, 0, self._layout, self._timeout_s, ready_timeout_s())
+        self.actor = create_actor(OutriderWatchdog, 0, self._timeout_s, ready_timeout_s())
         self._process: Process | None = None
 
     def kill(self) -> None:
         ray.kill(self.actor)
         Probe().kill([self._process] if self._process else [])
 
+    async def forget(self, dp_ranks: range) -> None:
+        await answer_within(_SLACK_S, self.actor.forget.remote(dp_ranks))
+
     async def next_alarm(
-        self, dp_ranks: range, members: Mapping[ActorId, Member], remote_probes: Mapping[str, Any]
+        self,
+        layout: ParallelLayout,
+        dp_ranks: range,
+        members: Mapping[ActorId, Member],
+        remote_probes: Mapping[str, Any],
     ) -> Alarm:
         """No step depends on the watchdog, so one that is lost is replaced here, and the engine goes on."""
         while True:
             actor = self.actor
             try:
-                return await self._watch(actor, dp_ranks, members, remote_probes)
+                return await self._watch(actor, layout, dp_ranks, members, remote_probes)
             except RayTaskError as error:
                 kind, cause = "raised", f" ({error.cause!r})"
             except RayError:
@@ -53,7 +60,7 @@ class WatchdogHandle:
             if actor is not self.actor:
                 continue
             finding = Finding(kind, f"the watchdog {kind}{cause}", [ActorId(WATCHDOG)])
-            self._on_loss(Alarm(finding.culprits, make_report(self._layout, finding, {}, {})))
+            self._on_loss(Alarm(finding.culprits, make_report(layout, finding, {}, {})))
             self._num_useless += 1
             if self._num_useless > _MAX_USELESS_WATCHDOGS:
                 raise EngineDown(f"no watchdog can be kept running: {finding.summary}")
@@ -61,14 +68,19 @@ class WatchdogHandle:
             self._create()
 
     async def _watch(
-        self, actor: Any, dp_ranks: range, members: Mapping[ActorId, Member], remote_probes: Mapping[str, Any]
+        self,
+        actor: Any,
+        layout: ParallelLayout,
+        dp_ranks: range,
+        members: Mapping[ActorId, Member],
+        remote_probes: Mapping[str, Any],
     ) -> Alarm:
         if self._process is None:
             process = await within(ready_timeout_s(), actor.identify.remote())
             if actor is self.actor:
                 self._process = process
         deadline_s = self._timeout_s + _SLACK_S
-        await within(deadline_s, actor.begin.remote(dp_ranks, members, remote_probes))
+        await within(deadline_s, actor.begin.remote(layout, dp_ranks, members, remote_probes))
         while True:
             alarm = await within(deadline_s, actor.watch.remote(dp_ranks))
             self._num_useless = 0

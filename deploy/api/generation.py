@@ -133,7 +133,7 @@ class Generation:
         return partial(_collect, reply, self._outputs(http, reply))
 
     def _outputs(self, http: HttpRequest, reply: Reply[Any]) -> AsyncGenerator[OutputBatch, None]:
-        dp_rank, dp_size = http.headers.get(_GROUP_HEADER), self.config.layout.dp_size
+        dp_rank, dp_size = http.headers.get(_GROUP_HEADER), self._client.dp_size
         if dp_rank is not None and dp_rank not in map(str, range(dp_size)):
             raise RequestError(f"the header {_GROUP_HEADER} must be a number from 0 to {dp_size - 1}.")
         batches = self._client.generate(reply.requests, int(dp_rank) if dp_rank else None, is_paced=reply.is_streamed)

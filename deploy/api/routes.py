@@ -25,6 +25,7 @@ from .openapi import describe_api
 from .replies import Reply
 from .responses.body import ResponsesBody
 from .responses.routes import ResponsesApi
+from .scaling import ScalingApi
 from .server.admission import AdmissionGate
 from .server.bodies import json_response
 from .server.keys import Keys
@@ -56,9 +57,6 @@ _UNSUPPORTED = {
         *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/classify"),
         *("/pooling", "/v1/embeddings", "/v2/embed", "/v1/audio/transcriptions", "/v1/audio/translations"),
     ),
-    "the parallel sizes are fixed at start-up. Add or remove whole replicas.": (
-        *("/scale_elastic_ep", "/is_scaling_elastic_ep"),
-    ),
     "LoRA adapters are not supported. Merge the adapter into the weights.": (
         *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     ),
@@ -83,8 +81,8 @@ def _description() -> bytes:
 
 
 class Api:
-    def __init__(self, generation: Generation, status: StatusApi, gate: AdmissionGate) -> None:
-        self._generation, self._status, self._gate = generation, status, gate
+    def __init__(self, generation: Generation, status: StatusApi, scaling: ScalingApi, gate: AdmissionGate) -> None:
+        self._generation, self._status, self._scaling, self._gate = generation, status, scaling, gate
         self._keys, self._cards = Keys(generation.config.options), ModelCards(generation.config)
         self._responses = ResponsesApi(generation)
 
@@ -114,6 +112,7 @@ class Api:
             ("/v1/responses/{id}", responses.delete, ["DELETE"]),
             ("/v1/responses/{id}/cancel", responses.cancel, ["POST"]),
             *self._status.debug_routes(),
+            *((path, handler, ["POST"]) for path, handler in self._scaling.handlers().items()),
         ]
         key, gate = Middleware(self._keys.guard), Middleware(self._gate.guard)
         routes = [

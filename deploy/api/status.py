@@ -131,7 +131,10 @@ class StatusApi:
                 raise RequestError("actor: must be trainer, in a POST to a server with online_training.", "actor")
             fault = parse_body(TrainerFault, await read_body(http))
         elif http.method == "POST":
-            fault = self._checked(parse_body(Fault, await read_body(http)), replicas.options.layout)
+            layout = replicas.options.layout
+            if replicas.options.enable_elastic_ep:
+                layout = layout._replace(dp_size=self._client.dp_size)
+            fault = self._checked(parse_body(Fault, await read_body(http)), layout)
         if not any(await replicas.ask_all("inject", fault, http.query_params.get("replica"))):
             raise RequestError("replica: none of that name is ready. /metrics has their names.", "replica")
         return Response(status_code=204)

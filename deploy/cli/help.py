@@ -16,7 +16,7 @@ _GROUPS = {
     "speculative decoding": "speculative_config per_request_spec_decode_metrics",
     "parallelism": """tensor_parallel_size pipeline_parallel_size data_parallel_size enable_expert_parallel
         enable_eplb eplb_config gpus_per_host all2all_backend all_reduce_backend max_prefill_step_ms
-        kv_transfer_config""",
+        enable_elastic_ep elastic_ep_max_dp_size kv_transfer_config""",
     "memory and KV cache": """max_model_len gpu_memory_utilization kv_cache_dtype kv_cache_memory_bytes
         num_gpu_blocks_override block_size enable_prefix_caching kv_events_config""",
     "scheduling": """max_num_seqs max_num_batched_tokens scheduling_policy async_scheduling enforce_eager
@@ -25,7 +25,8 @@ _GROUPS = {
         allow_control_tokens enable_auto_tool_choice tool_call_parser reasoning_parser reasoning_config""",
     "sampling and replies": """generation_config override_generation_config seed batch_invariant max_logprobs
         logprobs_mode structured_outputs_config enable_prompt_tokens_details fingerprint_mode fingerprint_value""",
-    _NETWORK: """api_key api_key_tenants allowed_origins allowed_methods allowed_headers allow_credentials
+    _NETWORK: """api_key api_key_tenants admin_api_key allowed_origins allowed_methods allowed_headers
+        allow_credentials
         enable_scale_out tokens_only""",
     "logs and operation": """log_level log_format disable_log_stats shutdown_timeout watchdog_config
         enable_fault_injection save_hidden_states_config""",

@@ -82,6 +82,13 @@ class Replicas:
             return bool(results) and all(each is True for each in results)
         return False
 
+    async def ask_each(self, method: str, *args: Any, timeout_s: float) -> list[Any]:
+        """Each replica's answer or error."""
+        with suppress(RayError, RayServeException, TimeoutError):
+            if results := await self._broadcast(None, timeout_s, method, *args):
+                return results
+        raise EngineDown("the engine cannot answer now. Try again shortly.")
+
     async def ask_all(self, method: str, *args: Any, timeout_s: float = _ANSWER_TIMEOUT_S) -> list[Any]:
         try:
             return await self._call_all(None, timeout_s, method, *args)

@@ -11,7 +11,7 @@ Placements = dict[str, list[int]]
 
 class ExpertMap(NamedTuple):
     version: int = 0  # it only rises
-    placements: Placements = {}  # noqa: RUF012  # a layer that it lacks is as it was loaded
+    placements: Placements = {}  # noqa: RUF012  # `Shard.placement` fills in what it lacks
 
 
 class LayerLoad(NamedTuple):

@@ -73,6 +73,7 @@ class EngineConfig:
     caches_prefixes: bool = True
     commits: Commits = Commits()  # noqa: RUF009
     default_num_seqs: int = DEFAULT_NUM_SEQS  # for options without `max_num_seqs`
+    dp_size: int = 0  # once an elastic engine has changed it
 
     @property
     def pinned_options(self) -> Options:
@@ -85,7 +86,10 @@ class EngineConfig:
 
     @cached_property
     def layout(self) -> ParallelLayout:
-        return self.options.layout
+        return self.options.layout._replace(dp_size=self.dp_size or self.options.data_parallel_size)
+
+    def with_dp_size(self, dp_size: int) -> "EngineConfig":
+        return self if dp_size == self.layout.dp_size else replace(self, dp_size=dp_size)
 
     @property
     def max_model_len(self) -> int:

@@ -147,6 +147,10 @@ class Options(OptionSchema):
     eplb_config: Annotated[EplbOptions, FromJson] = Field(
         EplbOptions(), description="JSON: how often the experts move, and the number of redundant ones"
     )
+    enable_elastic_ep: bool = Field(False, description="let the number of DP groups change while serving")
+    elastic_ep_max_dp_size: int | None = Field(
+        None, ge=2, le=256, description="the most that it may become (default: data_parallel_size)"
+    )
     all2all_backend: Literal["allgather_reducescatter", "symm_mem"] = Field(
         "allgather_reducescatter", description="how rows reach their experts under DP+EP; symm_mem is for one host"
     )
@@ -233,6 +237,7 @@ class Options(OptionSchema):
     api_key_tenants: list[str] = Field(
         [], description="a name for each key; keys of one name share responses and caches (default: none share)"
     )
+    admin_api_key: ApiKeys = Field([], description="those of several keys that may call /scale_elastic_ep")
     allowed_origins: Annotated[list[str], FromJson] = Field([], description="the web origins that may call (CORS)")
     allowed_methods: Annotated[list[str], FromJson] = Field(["*"], description="the methods that they may use")
     allowed_headers: Annotated[list[str], FromJson] = Field(["*"], description="the headers that they may send")
@@ -309,6 +314,28 @@ class Options(OptionSchema):
         return self
 
     @model_validator(mode="after")
+    def _check_elastic_ep(self) -> Self:
+        if set(self.admin_api_key) - set(self.api_key):
+            raise FieldError("admin_api_key", "holds a key that api_key lacks. Correct it.")
+        if not self.enable_elastic_ep:
+            for name in filter(lambda name: getattr(self, name), ("elastic_ep_max_dp_size", "admin_api_key")):
+                raise FieldError(name, "needs enable_elastic_ep.")
+            return self
+        if not self.enable_eplb or self.data_parallel_size < 2:
+            raise FieldError("enable_elastic_ep", "needs enable_eplb, and a data_parallel_size of 2 or more.")
+        if self.at_largest.data_parallel_size < self.data_parallel_size:
+            raise FieldError("elastic_ep_max_dp_size", "is below data_parallel_size. Raise it.")
+        conflicts = {
+            "pipeline_parallel_size": self.pipeline_parallel_size > 1,
+            "kv_transfer_config": self.kv_transfer_config,
+            "save_hidden_states_config": self.save_hidden_states_config,
+            "online_training": self.training,
+        }
+        for name in filter(conflicts.get, conflicts):
+            raise FieldError("enable_elastic_ep", f"does not work with {name}. Remove one.")
+        return self
+
+    @model_validator(mode="after")
     def _check_capture(self) -> Self:
         if self.save_hidden_states_config and self.kv_transfer_config:
             raise FieldError(
@@ -364,7 +391,13 @@ class Options(OptionSchema):
             self.pipeline_parallel_size,
         )
         num_redundant = self.eplb_config.num_redundant_experts if self.enable_eplb else None
-        return ParallelLayout(*sizes, num_redundant, self.gpus_per_host)
+        first_dp_size = self.data_parallel_size if self.enable_elastic_ep else 0
+        return ParallelLayout(*sizes, num_redundant, self.gpus_per_host, first_dp_size)
+
+    @property
+    def at_largest(self) -> Self:
+        """With the most DP groups that it may have. Use it only to count actors and resources."""
+        return self.model_copy(update={"data_parallel_size": self.elastic_ep_max_dp_size or self.data_parallel_size})
 
     @property
     def actor_ids(self) -> list[ActorId]:
@@ -383,7 +416,7 @@ class Options(OptionSchema):
         # Elsewhere a null means the default, which here would be a server without a key.
         if "api_key" in given and given["api_key"] in (None, []):
             raise FieldError("api_key", EMPTY_KEY)
-        for name in ("api_key", "api_key_tenants"):
+        for name in ("api_key", "api_key_tenants", "admin_api_key"):
             if isinstance(given.get(name), str):
                 given[name] = [given[name]]
         if isinstance(given.get("log_level"), str):

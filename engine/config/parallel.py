@@ -24,6 +24,7 @@ class ParallelLayout(NamedTuple):
     pp_size: int = 1
     num_redundant_experts: int | None = None  # None without EPLB
     gpus_per_host: int = USUAL_GPUS_PER_HOST
+    first_dp_size: int = 0  # only of an elastic engine
 
     @property
     def num_ranks(self) -> int:
@@ -51,7 +52,8 @@ class ParallelLayout(NamedTuple):
     def size_options(self) -> str:
         """For messages: the options whose product is the number of ranks."""
         kinds = ("tensor", *["pipeline"] * (self.pp_size > 1), "data")
-        return " times ".join(f"{kind}_parallel_size" for kind in kinds)
+        names = " times ".join(f"{kind}_parallel_size" for kind in kinds)
+        return f"{names} (or elastic_ep_max_dp_size)" if self.first_dp_size else names
 
     @property
     def is_dp_ep(self) -> bool:
@@ -103,7 +105,7 @@ class ParallelLayout(NamedTuple):
     def shard(self, actor_id: ActorId) -> Shard:
         ep_rank = actor_id.dp_rank * self.tp_size + actor_id.tp_rank if self.uses_ep else 0
         places = (actor_id.tp_rank, self.tp_size, ep_rank, self.ep_size, self.pp_rank(actor_id), self.pp_size)
-        return Shard(*places, self.num_redundant_experts if self.uses_eplb else None)
+        return Shard(*places, self.num_redundant_experts if self.uses_eplb else None, self.first_dp_size * self.tp_size)
 
     def name(self, actor_id: ActorId) -> str:
         if actor_id.role == TARGET:

@@ -60,7 +60,7 @@ TUNING_KEYS = {
 
 _UNSUPPORTED_SWITCHES = _names(
     """calculate_kv_scales data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
-    disable_sliding_window enable_elastic_ep enable_fault_tolerance enable_force_include_usage enable_log_outputs
+    disable_sliding_window enable_fault_tolerance enable_force_include_usage enable_log_outputs
     enable_lora enable_mm_embeds enable_per_request_metrics enable_prompt_embeds enable_prompt_token_ids
     enable_return_routed_experts enable_sleep_mode enable_ssl_refresh enable_tokenizer_info_endpoint
     exclude_tools_when_tool_choice_none fully_sharded_loras grpc headless return_sampling_mask

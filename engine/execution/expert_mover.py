@@ -57,5 +57,5 @@ class ExpertMover:
         with self._lock:
             self._staged.clear()
             for name, layer in self._layers.items():
-                layer.move_now(wanted.placements.get(name, layer.first_placement))
+                layer.move_now(wanted.placements.get(name, ()))
             self.version, self._newest = wanted.version, max(self._newest, wanted.version)

@@ -153,6 +153,7 @@ class TargetRank(Role):
         }
         # Seeded, so that all TP ranks draw the same numbers.
         self._synthetic_chance = random.Random(self.config.options.seed or 0)
+        self._parallel.shard = self.config.layout.shard(self.actor_id)
         self.experts.adopt(epoch.expert_map)
         if not self._groups:
             self.connect(epoch)

@@ -9,6 +9,7 @@ SERVER_OPTIONS = (
     *("tool_call_parser", "enable_auto_tool_choice", "log_level", "log_format"),
     *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials", "enable_scale_out", "tokens_only"),
     *("enable_fault_injection", "kv_transfer_config", "kv_events_config", "shutdown_timeout"),
+    *("enable_elastic_ep", "elastic_ep_max_dp_size", "admin_api_key"),
 )
 
 

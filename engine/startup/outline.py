@@ -183,6 +183,11 @@ def _check_layout(options: Options, spec: ModelSpec, problems: Problems) -> bool
     with problems.recording():
         split_layers(spec, options.pipeline_parallel_size)
         check_sharding(spec, options.layout.shard(ActorId(TARGET)), "the model's")
+        if spec.experts and spec.experts.count < (most := options.at_largest.layout.ep_size):
+            raise StartupError(
+                f"elastic_ep_max_dp_size would spread the model's {spec.experts.count} experts over {most} ranks. "
+                "Lower it."
+            )
         return True
     return False
 

@@ -1,5 +1,6 @@
 """Routed experts under EPLB. A rank has slots, and a table on the device says which expert each one holds."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,10 +32,7 @@ class BalancedExperts(RoutedExperts):
     def __init__(self, weights: Weights, prefix: str, spec: ExpertSpec, width: int) -> None:
         super().__init__(weights, prefix, spec, width)
         shard, self._weights, self._count = weights.parallel.shard, weights, spec.count
-        ranks = range(shard.ep_size)
-        self.placement = self.first_placement = [
-            each for rank in ranks for each in shard.first_experts(spec.count, rank)
-        ]
+        self.placement = shard.placement(spec.count)
         self.table = SlotTable(*self._table_of(self.placement), torch.zeros(spec.count, device=weights.device).long())
         # A DP group's TP ranks hold the same rows, and must send each to the same copy.
         self._first_turn = shard.ep_rank // shard.tp_size
@@ -79,8 +77,11 @@ class BalancedExperts(RoutedExperts):
             live.copy_(new)
         self.placement = staged.placement
 
-    def move_now(self, placement: list[int]) -> None:
-        """Between two epochs. It holds only one expert twice, however many move."""
+    def move_now(self, wanted: Sequence[int]) -> None:
+        """Between two epochs, which may differ in their EP size. It holds only one expert twice, however many move."""
+        shard = self._parallel.shard
+        placement = shard.placement(self._count, wanted)
+        self._by_rank = tuple(shard.slots(self._count, rank) for rank in range(shard.ep_size))
         for slot in self._new_slots(placement):
             self._loaded.put(slot - self._local.start, self._read(placement[slot]))
-        self.install(StagedExperts(placement, self._table_of(placement), {}))
+        self.table, self.placement = SlotTable(*self._table_of(placement), self.table.loads), placement

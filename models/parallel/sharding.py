@@ -1,6 +1,8 @@
 """How a model is sharded among ranks, as plain numbers."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ class Shard(NamedTuple):
     pp_rank: int = 0
     pp_size: int = 1
     num_redundant: int | None = None  # the spare slots for experts on all ranks together; None without EPLB
+    first_ep_size: int = 0  # of an elastic engine. It sets a rank's number of slots at every later size
 
     @property
     def is_last_stage(self) -> bool:
@@ -69,13 +72,33 @@ class Shard(NamedTuple):
         """The ids by which rows are sent to a rank. Without EPLB they are those of its experts."""
         if self.num_redundant is None:
             return self.experts(count, rank)
-        size, rank = -(-(count + self.num_redundant) // self.ep_size), self.ep_rank if rank is None else rank
+        size = -(-(count + self.num_redundant) // (self.first_ep_size or self.ep_size))
+        rank = self.ep_rank if rank is None else rank
         return range(rank * size, (rank + 1) * size)
 
     def first_experts(self, count: int, rank: int | None = None) -> list[int]:
-        """Those that a rank loads: its own, and in any spare slots the next ones."""
-        first = self.experts(count, rank).start
-        return [(first + slot) % count for slot in range(len(self.slots(count, rank)))]
+        """Those that a rank loads."""
+        slots = self.slots(count, rank)
+        return list(slots) if self.num_redundant is None else self.placement(count)[slots.start : slots.stop]
+
+    def placement(self, count: int, earlier: Sequence[int] = ()) -> list[int]:
+        """The expert in each slot of all ranks. It keeps what it can of `earlier`, which may be of another EP size.
+
+        A rank begins with its own experts, and then the next ones. A rank that joins later copies some of each.
+        """
+        size, num_ranks = len(self.slots(count)), self.first_ep_size or self.ep_size
+        starts, total = [_even_part(count, rank, num_ranks).start for rank in range(num_ranks)], size * self.ep_size
+        first = [(start + slot) % count for start in starts for slot in range(size)]
+        copies = [(start + slot) % count for slot in range(size) for start in starts]
+        slots = [*earlier, *(first + copies * (total // len(copies)))[len(earlier) :]][:total]
+        held = Counter(slots)
+        missing = [expert for expert in range(count) if expert not in held]
+        # Every rank takes its turn, so that they share the reads.
+        for slot in sorted(range(total), key=lambda slot: -(slot % size)):
+            if missing and held[slots[slot]] > 1:
+                held[slots[slot]] -= 1
+                slots[slot] = missing.pop()
+        return slots
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """With this rank's head counts, which shape its cache."""

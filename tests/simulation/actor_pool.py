@@ -9,6 +9,7 @@ from ray.exceptions import RayActorError
 
 from outrider.actors.channel import Address
 from outrider.actors.role_actor import Identity
+from outrider.actors.supervision.bundles import Bundles
 from outrider.actors.supervision.watchdog import Member
 from outrider.engine.config.parallel import TARGET, TRANSFER, ActorId
 from outrider.engine.execution.expert_mover import ExpertMover
@@ -45,9 +46,8 @@ class FakeLayer:
     """In place of `BalancedExperts`."""
 
     def __init__(self, world):
-        shard = world.layout.shard(ActorId(TARGET))
-        first = [each for rank in range(shard.ep_size) for each in shard.first_experts(NUM_EXPERTS, rank)]
-        self.placement = self.first_placement = first
+        self.world = world
+        self.move_now(())
         self.table = SimpleNamespace(loads=np.zeros(NUM_EXPERTS, int))
 
     def stage(self, placement):
@@ -57,7 +57,9 @@ class FakeLayer:
         assert set(staged) == set(range(NUM_EXPERTS))
         self.placement = staged
 
-    move_now = install
+    def move_now(self, wanted):
+        shard = self.world.layout.shard(ActorId(TARGET))
+        self.install(shard.placement(NUM_EXPERTS, wanted) if self.world.layout.uses_eplb else range(NUM_EXPERTS))
 
 
 class FakeShell:
@@ -103,6 +105,9 @@ class FakeShell:
     async def enqueue(self, message):
         self.world.turn(self.actor_id, message)
 
+    async def metrics(self):
+        return []
+
     async def stack(self):
         return ""
 
@@ -121,9 +126,27 @@ class FakeProbe:
         pass
 
 
+class FakeBundles:
+    """Each booking is a host of its own, and is known by the time from which that is there."""
+
+    def __init__(self, world):
+        self.world, self.there_s = world, [0.0] * world.layout.dp_size
+
+    def book(self, dp_size):
+        delays_s = self.world.rng.choices([0, 0.1, 5], [4, 2, 1], k=max(0, dp_size - len(self.there_s)))
+        self.there_s += [self.world.now_s + each for each in delays_s]
+
+    async def placed(self):
+        return [each <= self.world.now_s for each in self.there_s]
+
+    def fill_gaps(self, placed, dp_ranks):
+        Bundles.fill_gaps(SimpleNamespace(_bookings=self.there_s), placed, dp_ranks)
+
+
 class FakeActorPool:
     def __init__(self, world):
         self.world, self.config, self.layout, self.num_blocks = world, world.config, world.layout, world.num_blocks
+        world.pool, self.bundles = self, FakeBundles(world)
         self.members, self.remote_probes, self.loading = {}, {}, set()
         self.load_trainer = None
         self.side_channels = {
@@ -136,6 +159,8 @@ class FakeActorPool:
     async def create_missing(self, dp_ranks):
         for actor_id in self.world.actor_ids(dp_ranks):
             if actor_id not in self.members:
+                while not (await self.bundles.placed())[actor_id.dp_rank]:
+                    await asyncio.sleep(0.1)
                 self.world.boards[actor_id].clear()
                 self.world.halted[actor_id] = "new"
                 identity = Identity(Address(NODE, actor_id, ""), "", FakeProcess(actor_id), [])
@@ -158,7 +183,7 @@ class FakeActorPool:
         self.loading.difference_update(actor_ids)
         if self.load_trainer and not world.epochs:
             await self.load_trainer()
-        if world.epochs and world.rng.random() < 0.1:
+        if world.epochs and world.rng.random() < 0.1 and boards:
             world.seen["slow load"] += 1
             for _ in range(3):
                 for board in boards:
@@ -181,12 +206,42 @@ class FakeActorPool:
         pass
 
     async def start(self, dp_ranks, head_version, expert_map):
-        return self.world.begin_epoch(dp_ranks, head_version, expert_map)
+        world = self.world
+        if world.is_resizing and world.rng.random() < 0.1 and not world.seen["death in a resize"]:
+            world.seen["death in a resize"] += 1
+            victim = ActorId(TARGET, dp_ranks[-1])
+            world.halted[victim], world.struck[victim] = "kill", ("kill", world.now_s)
+            raise RayActorError
+        return world.begin_epoch(dp_ranks, head_version, expert_map)
+
+    def lacking(self, dp_ranks):
+        return [each for each in self.world.actor_ids(dp_ranks) if each not in self.members]
+
+    unloaded = lacking
+
+    def has_room_for_cache(self, dp_ranks):
+        return True
+
+    async def remove(self, dp_ranks):
+        for actor_id in self.world.actor_ids(dp_ranks):
+            for each in (self.members, self.world.halted, self.world.struck):
+                each.pop(actor_id, None)
+
+    def release(self, dp_size):
+        assert all(actor_id.dp_rank < dp_size for actor_id in self.members), "an actor has lost its bundle"
+        del self.bundles.there_s[dp_size:]
 
     async def halt(self, dp_ranks):
         world, members = self.world, self.members_of(dp_ranks)
-        assert any(each.dp_rank in dp_ranks for each in world.halted), f"the healthy groups {dp_ranks} were halted"
-        await self.kill([actor_id for actor_id in members if actor_id in world.halted or actor_id in world.struck])
+        has_cause = world.is_resizing or any(each.dp_rank in dp_ranks for each in world.halted)
+        assert has_cause, f"the healthy groups {dp_ranks} were halted"
+        await self.kill(
+            [
+                actor_id
+                for actor_id in members
+                if world.halted.get(actor_id, "halted") != "halted" or actor_id in world.struck
+            ]
+        )
         world.struck = {actor_id: each for actor_id, each in world.struck.items() if actor_id.dp_rank not in dp_ranks}
         for actor_id in self.members_of(dp_ranks):
             world.halted[actor_id] = "halted"

@@ -23,6 +23,7 @@ def test_all_work_finishes_and_every_fault_is_named():
         "abort",
         "conviction",
         "experts moved",
+        *("resize", "failed resize", "death in a resize", "lost host", "epoch without a lost host"),
         "fault beside a rebuild",
         "flagged step",
         "full pipeline",

@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models
 from outrider.actors.client import engine_client
 from outrider.actors.client.streams import request_id_of
 from outrider.actors.supervision import (
+    elastic,
     expert_balancer,
     head_swaps,
     supervisor,
@@ -80,6 +81,7 @@ FINDINGS = {
     "freeze": "stalled",
     "raise": "raised",
 }
+MAX_DP_SIZE = 4
 SWAP_FAULTS = {"death in a swap": "died", "death in staging": "died"}
 
 
@@ -104,18 +106,20 @@ def cast_for(
             "enable_eplb": True,
             "eplb_config": {"window_size": 2, "step_interval": 3, "num_redundant_experts": 4},
         }
+        if sizes[1] > 1 and not (sizes[3:] or has_transfers or trains):
+            given |= {"enable_elastic_ep": True, "elastic_ep_max_dp_size": MAX_DP_SIZE}
     options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=False))})
     steps_in_flight = max(steps_in_flight, options.pipeline_parallel_size)
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
     target = ModelSource(fake_spec(cache_kind), None, MAX_LEN)
-    head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN)), None)
+    head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN, experts=None)), None)
     limits = (max_batch_rows, steps_in_flight, graph_sizes, frozenset(), tokenizer.to_str())
     config = EngineConfig(
         options, target, None, "cpu", "float32", *limits, head=head, profile=CompatibilityProfile({}, "", "")
     )
     config = dataclasses.replace(config, training=TrainingSpec(options.training, {}, None) if trains else None)
     cast = SimpleNamespace(config=config, world=None)
-    cast.boards = {actor_id: StatusBoard() for actor_id in options.layout.actor_ids(False, has_transfers)}
+    cast.boards = {actor_id: StatusBoard() for actor_id in options.at_largest.layout.actor_ids(False, has_transfers)}
 
     def post(actor_id):
         return RoleContext(
@@ -141,10 +145,8 @@ class World:
         choices = [*map(rng.choice, (LAYOUTS, [6, 64], [1, 2, 2], [(), (4, 16)], CACHES))]
         cast = cast_for(*choices, self.has_transfers, not self.has_transfers and rng.random() < 0.4, rng.random() < 0.5)
         cast.world, self.config, self.boards, self.roles = self, cast.config, cast.boards, dict(cast.roles)
-        self.layout, self.num_blocks = (
-            cast.config.layout,
-            cast.config.cache.request_blocks(MAX_LEN) + rng.choice([0, 3, 32]),
-        )
+        self.num_blocks = cast.config.cache.request_blocks(MAX_LEN) + rng.choice([0, 3, 32])
+        self.pool, self.scalings, self.wanted_size = cast.config, set(), cast.config.layout.dp_size
         self.loop, self.errors, self.num_due = VirtualLoop(), [], 0
         self.channels, self.channel_ends, self.full_until_s = defaultdict(deque), {}, {}
         self.epochs, self.fault, self.struck, self.halted = {}, None, {}, {}
@@ -154,6 +156,17 @@ class World:
     @property
     def now_s(self):
         return self.loop.time()
+
+    @property
+    def layout(self):
+        return self.pool.layout
+
+    @property
+    def is_resizing(self):
+        return bool(self.supervisor.elastic and self.supervisor.elastic.endpoint.is_resizing)
+
+    def _present_roles(self):
+        return [(actor_id, role) for actor_id, role in self.roles.items() if actor_id.dp_rank < self.layout.dp_size]
 
     def after(self, delay_s, action):
         def act():
@@ -191,6 +204,7 @@ class World:
                 "ready_timeout_s": lambda: self.ready_timeout_s,
             },
             expert_balancer: {"POLL_S": 0.01, "asyncio": SimpleNamespace(**vars(asyncio) | {"to_thread": at_once})},
+            elastic: {"POLL_S": 0.02, "_HOST_WAIT_S": 0.3, "_REGROW_PAUSE_S": 0.5},
             head_swaps: {"POLL_S": 0.02, "_RETRY_S": 0.2},
             trainer_keeper: {"POLL_S": 0.02, "_FIRST_PAUSE_S": 0.05, "_PATIENCE": 0.3},
             watchdog: {"Probe": probe, "this_process": tuple},
@@ -207,7 +221,14 @@ class World:
         await self.supervisor.start()
         self._start_ingress()
         while (
-            self.num_due or self.users or self.struck or self.halted or self._has_blocks_out() or self._lacks_trainer()
+            self.num_due
+            or self.users
+            or self.struck
+            or self.halted
+            or self._has_blocks_out()
+            or self._lacks_trainer()
+            or self.scalings
+            or self.layout.dp_size != self.wanted_size
         ):
             await asyncio.sleep(POLL_S)
             self._poll()
@@ -228,7 +249,32 @@ class World:
             self.after(rng.uniform(0.001, arrival_s + 0.2), self._recommend_depths)
         for _ in range(8 if self.config.training else 0):
             self.after(rng.uniform(0.001, arrival_s + 0.4), self._disturb_trainer)
+        for _ in range(rng.randrange(5) if self.config.options.enable_elastic_ep else 0):
+            self.after(
+                rng.uniform(0.001, arrival_s + 0.4), lambda: self.scalings.add(asyncio.create_task(self._scale()))
+            )
         return 50 if has_poison else num_faults
+
+    async def _scale(self):
+        """Whether it works or not, it may cost no request and no restart."""
+        size = self.rng.randint(2, MAX_DP_SIZE)
+        try:
+            await self.supervisor.elastic.scale(size, 1)
+            assert self.layout.dp_size == size
+            self.seen["resize"] += size != self.wanted_size
+            self.wanted_size = size
+        except elastic.ScaleFailed:
+            self.seen["failed resize"] += 1
+        except Exception as error:
+            self.errors.append(error)
+        self.scalings.remove(asyncio.current_task())
+
+    def _lose_host(self):
+        dp_rank = self.rng.randrange(1, self.layout.dp_size)
+        self.pool.bundles.there_s[dp_rank] = self.now_s + self.rng.choice([0.1, 2, 4])
+        for actor_id in self.actor_ids([dp_rank]):
+            self.halted[actor_id], self.struck[actor_id] = "kill", ("kill", self.now_s)
+        self.seen["lost host"] += 1
 
     def _disturb_trainer(self):
         """None of this may cost a restart of the engine."""
@@ -275,10 +321,10 @@ class World:
             rng.randint(0, DEPTH), {name: rng.randint(0, DEPTH) for name in sorted(self.users)[::2]}
         )
         to = ActorId(SCHEDULER, rng.randrange(self.layout.dp_size))
-        self.send(ActorId(DRAFT), to, DraftLengths(self.epochs[to.dp_rank], depths, DepthByRequest()))
+        self.send(ActorId(DRAFT), to, DraftLengths(self.epochs.get(to.dp_rank, 0), depths, DepthByRequest()))
 
     def _has_blocks_out(self):
-        pools = (role._pool for actor_id, role in self.roles.items() if actor_id.role == SCHEDULER)
+        pools = (role._pool for actor_id, role in self._present_roles() if actor_id.role == SCHEDULER)
         return any(pool.num_available < self.num_blocks for pool in pools)
 
     def _count_metrics(self):
@@ -308,7 +354,7 @@ class World:
     def turn(self, actor_id, message=None):
         if actor_id in self.ingresses:
             self.ingresses[actor_id].deliver(message)
-        elif actor_id not in self.halted:
+        elif actor_id not in self.halted and actor_id.dp_rank < self.layout.dp_size:
             try:
                 if message:
                     self.roles[actor_id].deliver(message)
@@ -338,6 +384,8 @@ class World:
         groups = [group for group in self.layout.lockstep_groups() if busy.isdisjoint(group)]
         if self.fault or not groups:
             return
+        if self.config.options.enable_elastic_ep and self.rng.random() < 0.5:
+            return self._lose_host()
         self.seen["fault beside a rebuild"] += bool(busy)
         actor_ids = self.actor_ids(self.rng.choice(groups))
         swaps = self.config.training or self.layout.uses_eplb
@@ -371,7 +419,7 @@ class World:
         self.halted[actor_id] = "failed"
 
     def _poll(self):
-        for actor_id, role in self.roles.items():
+        for actor_id, role in self._present_roles():
             if actor_id not in self.halted and not (actor_id.role == TARGET and role.is_busy):
                 self.boards[actor_id].count_tick()
                 self.turn(actor_id)
@@ -382,7 +430,7 @@ class World:
         patience_s = self.timeout_s + 2 + self.seen["lost watchdog"] * (self.timeout_s + 1)
         for actor_id, (kind, struck_s) in self.struck.items():
             assert self.now_s - struck_s < patience_s, f"a {kind} of {actor_id} went unseen"
-        for actor_id, role in self.roles.items() if not self.halted else ():
+        for actor_id, role in self._present_roles() if not self.halted else ():
             for name in role._reply_addresses.values() if actor_id.role == VERIFIER else ():
                 # Its last message and the abort each cross two channels.
                 limit_s, died_s = CLIENT_TIMEOUT_S + 4 * SLOWEST_MESSAGE_S + POLL_S, self.ingresses[name].died_s
@@ -407,6 +455,7 @@ class World:
         """Messages of the old epoch are still on their way."""
         epoch, layout = 1 + max(self.epochs.values(), default=0), self.layout
         self.epochs |= dict.fromkeys(dp_ranks, epoch)
+        self.seen["epoch without a lost host"] += layout.dp_size < self.wanted_size and not self.scalings
         self.halted = {actor_id: each for actor_id, each in self.halted.items() if actor_id.dp_rank not in dp_ranks}
         ep_groups, tp_groups, links = (
             defaultdict(lambda size=size: FakeLink(size) if size > 1 else None)
@@ -422,7 +471,9 @@ class World:
                 self.roles[actor_id].experts.adopt(expert_map)
             else:
                 self.roles[actor_id].start(
-                    Epoch(epoch, self.num_blocks, head_version=head_version, expert_map=expert_map)
+                    Epoch(
+                        epoch, self.num_blocks, head_version=head_version, expert_map=expert_map, dp_size=layout.dp_size
+                    )
                 )
             self.boards[actor_id].show(Activity.RUNNING)
         return epoch

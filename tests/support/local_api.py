@@ -31,7 +31,9 @@ class LocalApi:
         self.client, self.gate = EngineClient(self._locate, 16, "node", "127.0.0.1"), AdmissionGate(config.options)
         prompter = Prompter(config, PromptEncoder(config.options))
         generation = Generation(config, prompter, self.client, TransferGate(None, list))
-        application = Api(generation, SimpleNamespace(debug_routes=list, open_routes=list), self.gate).application()
+        application = Api(
+            generation, SimpleNamespace(debug_routes=list, open_routes=list), SimpleNamespace(handlers=dict), self.gate
+        ).application()
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://localhost")
 
     async def _locate(self, known_versions, trials):

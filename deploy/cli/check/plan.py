@@ -88,8 +88,8 @@ def make_plan(options: Options, gpu_memory_gib: float | None, problems: Problems
 
 
 def _check_gpu_count(options: Options, is_here: bool, problems: Problems) -> None:
-    layout = options.layout
-    needed = layout.num_ranks * gpus_per_rank(layout, True)
+    layout = options.at_largest.layout
+    needed = layout.num_ranks * gpus_per_rank(options, True)
     if is_here and needed > (found := torch.cuda.device_count()):
         problems.add(
             f"{layout.size_options} needs {needed:g} GPUs, and this machine has {found}. "

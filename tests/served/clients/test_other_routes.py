@@ -100,7 +100,13 @@ def test_a_batch_has_a_choice_for_each_conversation(server):
     assert server.http.post("/v1/chat/completions/batch", json=body | {"stream": True}).status_code == 400
 
 
-@pytest.mark.parametrize("path", ["/v1/score", "/scale_elastic_ep"])
+def test_an_engine_that_is_not_elastic_says_so(server):
+    reply = server.http.post("/scale_elastic_ep", json={"new_data_parallel_size": 2})
+    assert reply.status_code == 400 and "enable_elastic_ep" in reply.text
+    assert server.http.post("/is_scaling_elastic_ep").json()["is_scaling_elastic_ep"] is False
+
+
+@pytest.mark.parametrize("path", ["/v1/score", "/v1/load_lora_adapter"])
 def test_vllms_other_routes_say_why_not(server, path):
     error = server.http.post(path, json={}).json()["error"]
     assert error["code"] == 501 and error["message"].startswith("this route is not built: ")

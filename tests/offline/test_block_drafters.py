@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from outrider.engine import SamplingParams, StartupError
 from outrider.engine.config.options import parse_options
+from outrider.engine.config.parallel import TARGET, ActorId
 from outrider.engine.drafting.adaptive.cost_model import CostModel
 from outrider.engine.drafting.health import DraftHealth
 from outrider.engine.startup.resolve import resolve
@@ -149,7 +150,7 @@ def test_a_heads_cache_in_fp8_takes_less_and_accepts_about_as_much(trained, draf
     engines = [make_llm(trained[0], drafter_for_trained(head), 3, keys) for keys in ({}, {"kv_cache_dtype": "fp8"})]
     (tokens, count), (fp8_tokens, fp8_count) = map(accepted, engines)
     assert fp8_tokens == tokens and fp8_count == pytest.approx(count, rel=0.2)
-    caches = (llm._engine.roles["target", 0, 0]._runner.pools()["drafter keys"][0] for llm in engines)
+    caches = (llm._engine.roles[ActorId(TARGET)]._runner.pools()["drafter keys"][0] for llm in engines)
     assert [each.element_size() for each in caches] == [4, 1]
 
 

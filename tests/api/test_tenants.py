@@ -67,7 +67,7 @@ def test_a_single_tenant_keeps_its_salt(scripted, keys):
 
 def test_servers_agree_on_whose_lease_it_is_in_any_order_of_keys():
     def digest(keys, key):
-        tenant, _ = Keys(parse_options({"model": "m", "api_key": keys}))._find({"x-api-key": key})
+        tenant, *_ = Keys(parse_options({"model": "m", "api_key": keys}))._find({"x-api-key": key})
         [request] = tenant.claim([Request("0" * 32, [1, 2], 9, Sampling(0))])
         return prompt_digest(request.prompt_ids, request.cache_salt)
 
@@ -127,7 +127,14 @@ def test_a_key_that_is_missing_stops_the_start(monkeypatch, value):
 
 @pytest.mark.parametrize("key", ["pa$$word", "$ecret123", "a{b}", "#abc"])
 def test_a_key_may_hold_such_characters(key):
-    assert Keys(parse_options({"model": "m", "api_key": key}))._find({"x-api-key": key}) == (Tenant(), False)
+    assert Keys(parse_options({"model": "m", "api_key": key}))._find({"x-api-key": key}) == (Tenant(), False, True)
+
+
+@pytest.mark.parametrize(("named", "expected"), [({}, [False, False]), ({"admin_api_key": "b"}, [False, True])])
+def test_of_several_keys_only_a_named_one_may_scale(named, expected):
+    elastic = {"enable_expert_parallel": True, "enable_eplb": True, "enable_elastic_ep": True, "data_parallel_size": 2}
+    keys = Keys(parse_options({"model": "m", "api_key": ["a", "b"], **elastic, **named}))
+    assert [keys._find({"x-api-key": key})[2] for key in "ab"] == expected
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import psutil
@@ -65,7 +66,7 @@ class ActorPool:
         self.side_channels: dict[ActorId, KVSource] = {}
         self.num_blocks = 0
         self._options, self.layout, self._use_gpu = options, options.layout, use_gpu
-        self.bundles, self._actor_ids = Bundles(options.layout), options.at_largest.actor_ids
+        self._actor_ids = options.at_largest.actor_ids
         self._probe_groups: dict[str, PlacementGroup] = {}  # by node
         self._launch_id = launch_id
         self._commits: Commits | None = None
@@ -82,6 +83,10 @@ class ActorPool:
         self._trainer_processes: list[Process] = []
         # Loads what else takes memory beside the first rank, before the KV cache is sized.
         self.load_trainer: Callable[[], Awaitable[MemoryFootprint]] | None = None
+
+    @cached_property
+    def bundles(self) -> Bundles:
+        return Bundles(self._options.layout)
 
     @property
     def config(self) -> EngineConfig:

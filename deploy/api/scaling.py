@@ -34,10 +34,10 @@ class ScalingApi:
         return {"/scale_elastic_ep": self._scale, "/is_scaling_elastic_ep": self._state}
 
     async def _scale(self, http: HttpRequest) -> Response:
-        if not is_admin(http):
-            raise HTTPException(403, "the server has several API keys, and only one in admin_api_key may scale it.")
         if not self._config.options.enable_elastic_ep:
             raise RequestError("the parallel sizes are fixed. Start the server with enable_elastic_ep.")
+        if not is_admin(http):
+            raise HTTPException(403, "the server has several API keys, and only one in admin_api_key may scale it.")
         body = parse_body(ScaleBody, await read_body(http))
         try:
             check_dp_size(self._config, size := body.new_data_parallel_size)

@@ -50,9 +50,8 @@ def resource_bundles(options: Options, use_gpu: bool) -> list[dict[str, float]]:
     sizes[0] += _EXTRA_PROCESSES + (options.training is not None)
     bundles = [{"CPU": round(sizes[index] * PROCESS_CPUS, 2)} for index in range(len(sizes))]
     if use_gpu:
-        for index, count in Counter(
-            bundle_of(layout, each) for each in options.actor_ids if each.role == TARGET
-        ).items():
+        num_ranks = Counter(bundle_of(layout, each) for each in options.actor_ids if each.role == TARGET)
+        for index, count in num_ranks.items():
             bundles[index]["GPU"] = gpus_per_rank(options, use_gpu) * count
     if use_gpu and options.training and options.training.dedicated_gpu:
         bundles[0]["GPU"] += 1

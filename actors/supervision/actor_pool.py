@@ -91,9 +91,8 @@ class ActorPool:
     @property
     def config(self) -> EngineConfig:
         """With this node's paths."""
-        return (self._configs.get(self._node_id) or next(iter(self._configs.values()))).with_dp_size(
-            self.layout.dp_size
-        )
+        config = self._configs.get(self._node_id) or next(iter(self._configs.values()))
+        return config.with_dp_size(self.layout.dp_size)
 
     def _node(self, actor_id: ActorId) -> str:
         return self.members[actor_id].identity.address.node_id
@@ -289,11 +288,15 @@ class ActorPool:
                 by_device[self._node(actor_id), footprint.device].append(footprint)
         return by_device
 
+    def _most_blocks(self, devices: Iterable[list[MemoryFootprint]]) -> int:
+        return min(size_kv_cache(self.config, footprints) for footprints in devices)
+
     def has_room_for_cache(self, dp_ranks: range) -> bool:
         """Of groups that join later. On a CPU they share memory with the others, and only their start can tell."""
+        if not self._use_gpu:
+            return True
         try:
-            sizes = (size_kv_cache(self.config, each) for each in self._by_device(dp_ranks).values())
-            return not self._use_gpu or min(sizes) >= self.num_blocks
+            return self._most_blocks(self._by_device(dp_ranks).values()) >= self.num_blocks
         except StartupError:
             return False
 
@@ -302,7 +305,7 @@ class ActorPool:
         for footprint in beside:
             # A trainer with a GPU of its own is beside no cache.
             by_device.get((self._node_id, footprint.device), []).append(footprint)
-        self.num_blocks = min(size_kv_cache(self.config, footprints) for footprints in by_device.values())
+        self.num_blocks = self._most_blocks(by_device.values())
         block_bytes = max(sum(each.block_bytes for each in footprints) for footprints in by_device.values())
         size = gib(self.num_blocks * block_bytes)
         logger.info("Allocating the KV cache (%d blocks, %s on each device).", self.num_blocks, size)

@@ -18,6 +18,7 @@ from ...engine.text.tokenizer_files import TokenizerFiles
 _ANSWER_TIMEOUT_S = 10.0
 # Serve takes a replica off its list for a moment when its `user_config` changes, which must not cost a 503.
 _UNLISTED_S = 2.0
+_NO_ANSWER = "the engine cannot answer now. Try again shortly."
 
 
 async def _hold(call: DeploymentBroadcastResponse) -> None:
@@ -87,10 +88,10 @@ class Replicas:
         with suppress(RayError, RayServeException, TimeoutError):
             if results := await self._broadcast(None, timeout_s, method, *args):
                 return results
-        raise EngineDown("the engine cannot answer now. Try again shortly.")
+        raise EngineDown(_NO_ANSWER)
 
     async def ask_all(self, method: str, *args: Any, timeout_s: float = _ANSWER_TIMEOUT_S) -> list[Any]:
         try:
             return await self._call_all(None, timeout_s, method, *args)
         except (RayError, RayServeException, TimeoutError, EngineDown):
-            raise EngineDown("the engine cannot answer now. Try again shortly.") from None
+            raise EngineDown(_NO_ANSWER) from None

@@ -87,21 +87,13 @@ class FakeRank:
         assert not self.world.layout.is_dp_ep or header.rows >= own_rows
         self.num_launched = header.step + 1
         if header.expert_version != self.experts.version:
-            if self.world.strikes(self.actor_id, "death in a swap"):
-                self.world.halted[self.actor_id] = "kill"
-                yield
-            self.experts.use(header.expert_version)
-            self.world.seen["experts moved"] += 1
+            yield from self._swap(self.experts, header.expert_version, "experts moved")
         self.world.check_experts(self, header.step)
         if self.actor_id.later_stages:
             yield from self._run_earlier_stage(plan)
             return
         if header.head_version != self.heads.version:
-            if self.world.strikes(self.actor_id, "death in a swap"):
-                self.world.halted[self.actor_id] = "kill"
-                yield
-            self.heads.use(header.head_version)
-            self.world.seen["swap"] += 1
+            yield from self._swap(self.heads, header.head_version, "swap")
         self.world.check_head(self, header.step)
         assert self.heads.version or not (self.world.config.training and header.head_passes)
         yield from self._phase(plan, Phase.FORWARD, header.rows)
@@ -120,6 +112,13 @@ class FakeRank:
             if actor_id.later_stages:
                 self.world.send(self.actor_id, actor_id, RequestProgress(self.epoch, header.step, [], []))
         self.trace.enter(header.step, Phase.ENDED)
+
+    def _swap(self, versions, version, event):
+        if self.world.strikes(self.actor_id, "death in a swap"):
+            self.world.halted[self.actor_id] = "kill"
+            yield
+        versions.use(version)
+        self.world.seen[event] += 1
 
     def _run_earlier_stage(self, plan):
         for entry in plan.entries:

@@ -58,17 +58,22 @@ def resource_bundles(options: Options, use_gpu: bool) -> list[dict[str, float]]:
     return bundles
 
 
-def assign_devices(booked: Mapping[ActorId, tuple[str, list[str]]]) -> dict[ActorId, Device]:
+def assign_devices(
+    booked: Mapping[ActorId, tuple[str, list[str]]], gpus_by_node: dict[str, list[str]]
+) -> dict[ActorId, Device]:
     """Takes each process's node and the GPUs that Ray gave it. A draft actor uses the GPU of TP rank 0.
 
-    Ray shows an actor only its own GPU, but NCCL needs to see its peers'. So each sees all of the engine's GPUs on its
-    node.
+    Ray shows an actor only its own GPU, so all would be device 0, which torch's symmetric memory refuses. So each sees
+    the engine's GPUs on its node. A later GPU goes at the end of `gpus_by_node`, since running ranks keep their index.
     """
     ranks = {actor_id: (node, gpus[0]) for actor_id, (node, gpus) in booked.items() if actor_id.role == TARGET and gpus}
+    # By length first, so that 10 follows 9. An id can also be a UUID.
+    for node, gpu in sorted(ranks.values(), key=lambda owned: (len(owned[1]), owned[1])):
+        if gpu not in gpus_by_node.setdefault(node, []):
+            gpus_by_node[node].append(gpu)
     devices = {}
     for actor_id in booked:
         if owned := ranks.get(actor_id._replace(role=TARGET) if actor_id.role == DRAFT else actor_id):
-            # By length first, so that 10 follows 9. An id can also be a UUID.
-            visible = sorted({gpu for node, gpu in ranks.values() if node == owned[0]}, key=lambda gpu: (len(gpu), gpu))
+            visible = gpus_by_node[owned[0]]
             devices[actor_id] = Device(",".join(visible), visible.index(owned[1]))
     return devices

@@ -14,12 +14,12 @@ from ray.exceptions import RayError
 
 from ...engine.balancing.expert_map import MAX_MOVES, ExpertMap, Placements
 from ...engine.balancing.policy import imbalance, rebalanced
-from ...engine.config.options import EplbOptions
 from ...engine.config.parallel import TARGET
+from ...engine.config.parallel_options import EplbOptions
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.messages import UseExperts
 from ...models.errors import first_line
-from .actor_pool import ActorPool
+from .pool.actor_pool import ActorPool
 from .watchdog import within
 
 logger = logging.getLogger("ray.serve")

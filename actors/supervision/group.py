@@ -17,10 +17,10 @@ from ...engine.supervision.crashes import WINDOW_S, CrashPolicy
 from ...engine.supervision.faults import Fault
 from ...engine.supervision.report import Report
 from ..client.endpoint import Endpoint, EngineDown
-from .actor_pool import ActorPool
 from .expert_balancer import ExpertBalancer
 from .head_swaps import HeadSwaps
 from .launcher import Launcher
+from .pool.actor_pool import ActorPool
 from .telemetry import Telemetry
 from .trainer_keeper import TrainerKeeper
 from .watchdog import Alarm

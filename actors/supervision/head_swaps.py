@@ -11,7 +11,7 @@ from ...engine.config.parallel import TARGET, ActorId
 from ...engine.config.timeouts import ready_timeout_s
 from ...engine.messages import UseHead
 from ...models.errors import first_line
-from .actor_pool import ActorPool
+from .pool.actor_pool import ActorPool
 from .trainer_keeper import POLL_S, HeldHead
 from .watchdog import CALL_TIMEOUT_S, answer_within, within
 

@@ -10,7 +10,7 @@ from ...engine.config.timeouts import ready_timeout_s
 from ...engine.supervision.findings import Finding
 from ...engine.supervision.report import make_report
 from ...models.errors import StartupError, first_line
-from .actor_pool import ActorPool
+from .pool.actor_pool import ActorPool
 from .watchdog import CALL_TIMEOUT_S, Alarm, answer_within
 from .watchdog_handle import WatchdogHandle
 

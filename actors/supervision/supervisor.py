@@ -14,11 +14,11 @@ from ...engine.supervision.hang_log import HangLog
 from ...engine.supervision.series import cache_series, info_series, recovery_series
 from ...models.errors import StartupError, TransientStartupError
 from ..client.endpoint import Endpoint, EngineDown
-from .actor_pool import ActorPool
 from .elastic import ElasticSupervisor
 from .expert_balancer import ExpertBalancer
 from .group import GroupSupervisor, ReplicaState
 from .launcher import Launcher
+from .pool.actor_pool import ActorPool
 from .telemetry import Telemetry
 from .trainer_keeper import TrainerKeeper
 from .watchdog import CALL_TIMEOUT_S, Alarm, answer_within, within

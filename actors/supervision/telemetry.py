@@ -12,7 +12,7 @@ from ...engine.supervision.ledger import ActorLedger, RankLedger
 from ...engine.supervision.report import Report
 from ...engine.supervision.series import memory_series, rank_counts, rank_series
 from ..client.endpoint import Endpoint
-from .actor_pool import ActorPool
+from .pool.actor_pool import ActorPool
 from .watchdog import CALL_TIMEOUT_S, Member, answer_within
 
 

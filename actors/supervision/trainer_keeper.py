@@ -15,7 +15,7 @@ from ...engine.training.status import TrainingRecord
 from ...engine.training.versions import NO_HEAD
 from ...models.errors import first_line
 from ..client.endpoint import EngineDown
-from .actor_pool import ActorPool
+from .pool.actor_pool import ActorPool
 from .probe import Process
 from .watchdog import CALL_TIMEOUT_S, answer_within, within
 

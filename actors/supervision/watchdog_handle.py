@@ -11,7 +11,7 @@ from ...engine.config.timeouts import ready_timeout_s
 from ...engine.supervision.findings import Finding
 from ...engine.supervision.report import make_report
 from ..client.endpoint import EngineDown
-from .bundles import create_actor
+from .pool.bundles import create_actor
 from .probe import Probe, Process
 from .watchdog import Alarm, Member, OutriderWatchdog, answer_within, within
 

@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from outrider.actors.channel import Address
-from outrider.actors.supervision import actor_pool
+from outrider.actors.supervision.pool import actor_pool
 from outrider.actors.supervision.watchdog import Member
 from outrider.engine.balancing.expert_map import ExpertMap
 from outrider.engine.config.engine_config import EngineConfig, ModelSource
@@ -23,7 +23,7 @@ def test_the_kv_cache_leaves_room_for_the_largest_connection(monkeypatch):
     monkeypatch.setattr(actor_pool, "SocketFolder", lambda: SimpleNamespace(path=""))
     options, epochs = parse_options({"model": "m", "tensor_parallel_size": 2}), []
     pool = actor_pool.ActorPool(options, True, "")
-    pool._configs["node"] = EngineConfig(
+    pool._configs.by_node["node"] = EngineConfig(
         options, ModelSource(fake_spec(), None, 16), None, "cuda", "", 256, 2, (), (), ""
     )
 

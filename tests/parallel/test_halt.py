@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from outrider.actors.supervision import actor_pool
+from outrider.actors.supervision.pool import actor_pool
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import TARGET, ActorId
 from tests.simulation.actor_pool import FakeActor

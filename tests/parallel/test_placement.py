@@ -71,8 +71,15 @@ def test_a_rank_sees_the_engines_gpus_on_its_host_and_uses_the_one_that_ray_gave
     }
     on_a, on_b = "2,5,9,10", "GPU-0c,GPU-f2"
     expected = [(on_a, 3), (on_a, 2), (on_b, 1), (on_b, 0), (on_a, 0), (on_a, 1), (on_a, 3), (on_b, 1)]
-    assert assign_devices(booked) == dict(zip(list(booked)[:-1], expected, strict=True))
-    assert assign_devices({actor_id: (node, []) for actor_id, (node, _) in booked.items()}) == {}
+    assert assign_devices(booked, {}) == dict(zip(list(booked)[:-1], expected, strict=True))
+    assert assign_devices({actor_id: (node, []) for actor_id, (node, _) in booked.items()}, {}) == {}
+
+
+def test_a_rank_that_joins_later_takes_no_running_ranks_device_index():
+    gpus, booked = {}, {ActorId(TARGET, 0): ("a", ["2"]), ActorId(TARGET, 1): ("a", ["3"])}
+    assert list(assign_devices(booked, gpus).values()) == [("2,3", 0), ("2,3", 1)]
+    booked[ActorId(TARGET, 2)] = ("a", ["0"])
+    assert list(assign_devices(booked, gpus).values()) == [("2,3,0", 0), ("2,3,0", 1), ("2,3,0", 2)]
 
 
 def prefix_of(prompt, salt=""):

@@ -9,7 +9,7 @@ from ray.exceptions import RayActorError
 
 from outrider.actors.channel import Address
 from outrider.actors.role_actor import Identity
-from outrider.actors.supervision.bundles import Bundles
+from outrider.actors.supervision.pool.bundles import Bundles
 from outrider.actors.supervision.watchdog import Member
 from outrider.engine.config.parallel import TARGET, TRANSFER, ActorId
 from outrider.engine.execution.expert_mover import ExpertMover

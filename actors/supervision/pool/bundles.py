@@ -7,8 +7,8 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...engine.config.parallel import ActorId, ParallelLayout
-from ..placement import PROCESS_CPUS, bundle_of
+from ....engine.config.parallel import ActorId, ParallelLayout
+from ...placement import PROCESS_CPUS, bundle_of
 
 
 def create_actor(

@@ -1,38 +1,31 @@
 """The actors of one model replica: creates the missing ones, and takes them from epoch to epoch."""
 
 import asyncio
-import dataclasses
-import json
 import logging
 import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import psutil
 import ray
 from msgspec.structs import replace
-from ray._private.state import state as cluster_state
-from ray.experimental import internal_kv
-from ray.util.placement_group import PlacementGroup
 
-from ...engine.balancing.expert_map import ExpertMap
-from ...engine.config.commits import Commits
-from ...engine.config.engine_config import EngineConfig
-from ...engine.config.options import AUTO_LEN, Options
-from ...engine.config.parallel import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, ActorId
-from ...engine.config.timeouts import ready_timeout_s
-from ...engine.logs import gib
-from ...engine.requests.types import KVSource
-from ...engine.role import Epoch, MemoryFootprint
-from ...engine.startup.kv_cache_size import size_kv_cache
-from ...engine.supervision.faults import Fault
-from ...models.errors import StartupError
-from ..folders import SocketFolder
-from ..placement import (
+from ....engine.balancing.expert_map import ExpertMap
+from ....engine.config.engine_config import EngineConfig
+from ....engine.config.options import Options
+from ....engine.config.parallel import COORDINATOR, DRAFT, SCHEDULER, TARGET, TRANSFER, ActorId, ParallelLayout
+from ....engine.config.timeouts import ready_timeout_s
+from ....engine.logs import gib
+from ....engine.requests.types import KVSource
+from ....engine.role import Epoch, MemoryFootprint
+from ....engine.startup.kv_cache_size import size_kv_cache
+from ....engine.supervision.faults import Fault
+from ....models.errors import StartupError
+from ...folders import SocketFolder
+from ...placement import (
     SHARE_GPU_VARIABLE,
     TP_SPANS_HOSTS,
     Device,
@@ -40,17 +33,18 @@ from ..placement import (
     gpus_per_rank,
     hears_other_hosts,
 )
-from ..role_actor import RoleActor
-from ..trainer_actor import OutriderTrainer
+from ...role_actor import RoleActor
+from ...trainer_actor import OutriderTrainer
+from ..probe import Probe, Process
+from ..watchdog import Member, answer_within
 from .bundles import Bundles, create_actor
-from .probe import Probe, Process
-from .watchdog import Member, answer_within, within
+from .hosts import Hosts
+from .model_configs import ModelConfigs
 
 logger = logging.getLogger("ray.serve")
 
 # A healthy rank first finishes its current step.
 _MIN_HALT_TIMEOUT_S = 10.0
-_KILL_TIMEOUT_S = 5.0
 
 
 def _node_cores() -> dict[str, int]:
@@ -59,26 +53,29 @@ def _node_cores() -> dict[str, int]:
     return {node: min(count, physical or count) for node, count in booked.items()}
 
 
+def _class_name(layout: ParallelLayout, actor_id: ActorId) -> str:
+    """Each actor has its own, so that `ps` and Ray's dashboard tell them apart."""
+    if actor_id.role == TARGET:
+        return f"OutriderRank{layout.rank(actor_id)}"
+    return f"Outrider{actor_id.role.title()}{'' if actor_id.role == COORDINATOR else actor_id.dp_rank}"
+
+
 class ActorPool:
     def __init__(self, options: Options, use_gpu: bool, launch_id: str) -> None:
         self.members: dict[ActorId, Member] = {}
-        self.remote_probes: dict[str, Any] = {}
         self.side_channels: dict[ActorId, KVSource] = {}
         self.num_blocks = 0
         self._options, self.layout, self._use_gpu = options, options.layout, use_gpu
         self._actor_ids = options.at_largest.actor_ids
-        self._probe_groups: dict[str, PlacementGroup] = {}  # by node
-        self._launch_id = launch_id
-        self._commits: Commits | None = None
         self._folder = SocketFolder()
         self._node_id = ray.get_runtime_context().get_node_id()
         self._actors: dict[ActorId, Any] = {}  # including those that have not answered yet
-        self._configs: dict[str, EngineConfig] = {}  # by node, since paths can differ
+        self._configs, self._hosts = ModelConfigs(options, launch_id), Hosts(self._node_id)
         self._footprints: dict[ActorId, MemoryFootprint | None] = {}  # of those that are loaded
         self._load_times_s: dict[ActorId, float] = {}
         self._connected: dict[range, Epoch] = {}  # first epochs that are yet to start
-        self._draining_nodes: set[str] = set()  # including those that have left since
         self._devices: dict[ActorId, Device] = {}
+        self._gpus_by_node: dict[str, list[str]] = {}
         self._trainer: Any = None
         self._trainer_processes: list[Process] = []
         # Loads what else takes memory beside the first rank, before the KV cache is sized.
@@ -91,8 +88,12 @@ class ActorPool:
     @property
     def config(self) -> EngineConfig:
         """With this node's paths."""
-        config = self._configs.get(self._node_id) or next(iter(self._configs.values()))
-        return config.with_dp_size(self.layout.dp_size)
+        configs = self._configs.by_node
+        return (configs.get(self._node_id) or next(iter(configs.values()))).with_dp_size(self.layout.dp_size)
+
+    @property
+    def remote_probes(self) -> dict[str, Any]:
+        return self._hosts.probes
 
     def _node(self, actor_id: ActorId) -> str:
         return self.members[actor_id].identity.address.node_id
@@ -111,74 +112,25 @@ class ActorPool:
         return [each for each in self._actor_ids if each.dp_rank in dp_ranks and each not in self._footprints]
 
     async def find_draining_nodes(self) -> None:
-        if self.remote_probes:
-            with suppress(Exception):  # whatever the error, the GCS is asked again soon
-                self._draining_nodes.update(await asyncio.to_thread(cluster_state.get_draining_nodes))
-            self._draining_nodes.discard(self._node_id)
+        await self._hosts.find_draining()
 
     def on_draining_nodes(self, dp_ranks: range) -> list[ActorId]:
-        return [actor_id for actor_id in self.members_of(dp_ranks) if self._node(actor_id) in self._draining_nodes]
+        return [actor_id for actor_id in self.members_of(dp_ranks) if self._node(actor_id) in self._hosts.draining]
 
     async def resolve(self, dp_ranks: range) -> None:
-        """Fetches the model's files to each host that lacks them."""
         ranks = {
             self._node(actor_id): each.actor
             for actor_id, each in reversed(self.members_of(dp_ranks).items())
             if actor_id.role == TARGET
         }
-        unread = {node: actor for node, actor in ranks.items() if node not in self._configs}
-        if self._commits is None:
-            self._commits = await self._agree_on_commits()
-        calls = (actor.resolve.remote(self._options, self._commits) for actor in unread.values())
-        configs = await asyncio.gather(*calls)
-        if configs and self._options.max_model_len == AUTO_LEN:
-            max_len = await self._agree_on("max_model_len", min(config.max_model_len for config in configs))
-            configs = [config.with_max_len(max_len) for config in configs]
-        if configs and configs[0].target.spec.recurrent:
-            count = await self._agree_on("max_num_seqs", min(config.default_num_seqs for config in configs))
-            configs = [config.with_default_num_seqs(count) for config in configs]
-        self._configs |= zip(unread, configs, strict=True)
-        if self._options.training:
-            # Only the trainer's host need see the folder of heads.
-            first = self._configs[self._node(ActorId(TARGET))]
-            self._configs = {
-                node: dataclasses.replace(each, head=first.head, training=first.training)
-                for node, each in self._configs.items()
-            }
-
-    async def _agree_on(self, limit: str, own: int) -> int:
-        """The limit depends on a GPU's size, and hosts may differ. A launch's first replica sets it for the others."""
-        key = f"outrider/{limit}/{self._launch_id}"
-        await asyncio.to_thread(internal_kv._internal_kv_put, key, str(own), overwrite=False)
-        return int(await asyncio.to_thread(internal_kv._internal_kv_get, key))
-
-    async def _agree_on_commits(self) -> Commits:
-        """The first replica of a launch asks the Hub, and Ray's GCS keeps the answer for the others."""
-        key = f"outrider/commits/{self._launch_id}"
-        if not await asyncio.to_thread(internal_kv._internal_kv_exists, key):
-            found = await self._actors[ActorId(TARGET)].find_commits.remote(self._options)
-            await asyncio.to_thread(internal_kv._internal_kv_put, key, json.dumps(found), overwrite=False)
-        commits = Commits(*json.loads(await asyncio.to_thread(internal_kv._internal_kv_get, key)))
-        if any(commits):
-            logger.info("From the Hub: %s.", commits.describe())
-        return commits
+        await self._configs.resolve(ranks, self._node_id, self._actors.get(ActorId(TARGET)))
 
     async def create_missing(self, dp_ranks: range) -> None:
         """Creates every missing actor. Whether a draft actor needs a device is known only after `resolve`."""
-        actor_ids = [actor_id for actor_id in self._actor_ids if self._configs or actor_id.role != DRAFT]
+        actor_ids = [actor_id for actor_id in self._actor_ids if self._configs.by_node or actor_id.role != DRAFT]
         new = [actor_id for actor_id in actor_ids if actor_id.dp_rank in dp_ranks and actor_id not in self._actors]
         for actor_id in new:
-            number = (
-                self.layout.rank(actor_id)
-                if actor_id.role == TARGET
-                else ""
-                if actor_id.role == COORDINATOR
-                else actor_id.dp_rank
-            )
-            # A class for each actor, so that `ps` and Ray's dashboard tell them apart.
-            actor_class = type(
-                f"Outrider{'Rank' if actor_id.role == TARGET else actor_id.role.title()}{number}", (RoleActor,), {}
-            )
+            actor_class = type(_class_name(self.layout, actor_id), (RoleActor,), {})
             gpus = gpus_per_rank(self._options, self._use_gpu and actor_id.role == TARGET)
             arguments = (actor_id, self._folder.path, hears_other_hosts(self.layout, actor_id))
             group, bundle = self.bundles.find(actor_id)
@@ -193,18 +145,11 @@ class ActorPool:
         # It may have been killed meanwhile, after another actor failed.
         if self._actors.get(actor_id) is actor:
             self.members[actor_id] = Member(actor, identity)
-            self._add_probe(actor_id)
-
-    def _add_probe(self, actor_id: ActorId) -> None:
-        if (node := self._node(actor_id)) != self._node_id and node not in self.remote_probes:
-            group, bundle = self.bundles.find(actor_id)
-            self.remote_probes[node] = create_actor(type("OutriderProbe", (Probe,), {}), bundle, cpus=0, group=group)
-            self._probe_groups[node] = group
+            self._hosts.add(self._node(actor_id), *self.bundles.find(actor_id))
 
     async def _set_environment(self, actor_ids: list[ActorId]) -> None:
-        devices = assign_devices(
-            {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in self.members.items()}
-        )
+        booked = {actor_id: (self._node(actor_id), each.identity.gpu_ids) for actor_id, each in self.members.items()}
+        devices = assign_devices(booked, self._gpus_by_node)
         self._devices |= devices
         calls, threads = [], self._threads_by_node()
         for actor_id in actor_ids:
@@ -254,7 +199,7 @@ class ActorPool:
             if actor_id.role == TRANSFER and self.config.transfer.produces:
                 source = await self._actors[actor_id].open_side_channel.remote()
                 self.side_channels[actor_id] = replace(source, tp_size=self.layout.tp_size)
-            config = self._configs[self._node(actor_id)].with_dp_size(max(self.layout.dp_size, dp_ranks.stop))
+            config = self._configs.by_node[self._node(actor_id)].with_dp_size(max(self.layout.dp_size, dp_ranks.stop))
             self._footprints[actor_id] = await self._actors[actor_id].load.remote(config)
             self._load_times_s[actor_id] = time.monotonic() - began_s
 
@@ -368,51 +313,23 @@ class ActorPool:
             self._footprints.pop(actor_id, None)
             if actor := self._actors.pop(actor_id, None):
                 ray.kill(actor)
-        for node, processes in _processes_by_node(members).items():
-            if node == self._node_id:
-                Probe().kill(processes)
-            elif probe := self.remote_probes.get(node):
-                try:
-                    await within(_KILL_TIMEOUT_S, probe.kill.remote(processes))
-                except (ray.exceptions.RayError, TimeoutError):
-                    ray.kill(probe)
-                    # Another group may have replaced it meanwhile.
-                    if self.remote_probes.get(node) is probe:
-                        del self.remote_probes[node]
+        await self._hosts.end_processes(members)
 
     async def remove(self, dp_ranks: range) -> None:
         await self.kill([actor_id for actor_id in self._actors if actor_id.dp_rank in dp_ranks])
 
     def release(self, dp_size: int) -> None:
         """Gives the bundles past that size back to Ray. Their actors must be gone."""
-        released = self.bundles.release(dp_size)
-        for node in [node for node, group in self._probe_groups.items() if group in released]:
-            self.remote_probes.pop(node, None)
-            del self._probe_groups[node]
+        self._hosts.forget(self.bundles.release(dp_size))
         for actor_id in self.members:
-            self._add_probe(actor_id)
+            self._hosts.add(self._node(actor_id), *self.bundles.find(actor_id))
 
     def stop(self) -> None:
         """Calls no actor, since any of them may be stuck."""
         for actor in self._actors.values():
             ray.kill(actor)
         self._kill_trainer()
-        processes = _processes_by_node(self.members.values())
-        Probe().kill(processes.get(self._node_id, []))
+        self._hosts.stop(self.members.values(), self._folder.path)
         self._folder.remove()
-        calls = []
-        for node, probe in self.remote_probes.items():
-            calls += [probe.kill.remote(processes.get(node, [])), probe.remove.remote(self._folder.path)]
-        if calls:
-            ray.wait(calls, num_returns=len(calls), timeout=_KILL_TIMEOUT_S)
-        for probe in self.remote_probes.values():
-            ray.kill(probe)
-        self._actors, self.members, self.remote_probes = {}, {}, {}
+        self._actors, self.members = {}, {}
         self.release(0)
-
-
-def _processes_by_node(members: Iterable[Member]) -> dict[str, list[Process]]:
-    processes = defaultdict(list)
-    for member in members:
-        processes[member.identity.address.node_id].append(member.identity.process)
-    return processes

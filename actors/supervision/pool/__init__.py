@@ -1,0 +1,1 @@
+"""A model replica's actors, and what they are placed and sized by."""

@@ -15,7 +15,7 @@ _ROLES = {"decode": "kv_consumer", "prefill": "kv_producer"}
 # The others shape the cache or the request, and so must be the same on both sides.
 _OWN_OPTIONS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
-    *("enable_eplb", "eplb_config", "gpus_per_host"),
+    *("enable_eplb", "eplb_config", "gpus_per_host", "pp_layer_partition"),
     *("block_size", "num_gpu_blocks_override", "gpu_memory_utilization", "enable_prefix_caching", "kv_events_config"),
     *("max_num_seqs", "max_num_batched_tokens", "async_scheduling", "enforce_eager", "watchdog_config"),
 )

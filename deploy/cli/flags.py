@@ -4,9 +4,9 @@ import re
 from collections import deque
 from typing import Any, NamedTuple, get_origin
 
-from ...engine.config.options import SWITCHES, FromJson, switches_of
+from ...engine.config.options import SWITCHES, switches_of
 from ...engine.config.validation.problems import Problems
-from ...engine.config.validation.schema import decoded
+from ...engine.config.validation.schema import FromJson, decoded
 from ...engine.config.validation.suggestions import closest_name
 from ...engine.config.vllm_names import TUNING_LISTS
 from ...models.errors import StartupError

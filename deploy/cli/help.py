@@ -16,7 +16,7 @@ _GROUPS = {
     "speculative decoding": "speculative_config per_request_spec_decode_metrics",
     "parallelism": """tensor_parallel_size pipeline_parallel_size data_parallel_size enable_expert_parallel
         enable_eplb eplb_config gpus_per_host all2all_backend all_reduce_backend max_prefill_step_ms
-        enable_elastic_ep elastic_ep_max_dp_size kv_transfer_config""",
+        pp_layer_partition enable_elastic_ep elastic_ep_max_dp_size kv_transfer_config""",
     "memory and KV cache": """max_model_len gpu_memory_utilization kv_cache_dtype kv_cache_memory_bytes
         num_gpu_blocks_override block_size enable_prefix_caching kv_events_config""",
     "scheduling": """max_num_seqs max_num_batched_tokens scheduling_policy async_scheduling enforce_eager

@@ -9,8 +9,7 @@ def check_dp_size(config: EngineConfig, dp_size: int) -> None:
     layout, most = config.options.layout, config.options.at_largest.data_parallel_size
     if not 2 <= dp_size <= most:
         raise StartupError(f"must be from 2 to {most}, which is elastic_ep_max_dp_size.")
-    specs = (config.target.spec, config.head and config.head.spec.blocks)
-    for count in (each.experts.count for each in specs if each and each.experts):
+    for count in (each.experts.count for each in config.moe_specs if each.experts):
         num_slots = len(layout.shard(layout.actor_id_of(0)).slots(count)) * layout.tp_size * dp_size
         if num_slots < count:
             needed = -(-count // (layout.tp_size * dp_size)) * layout.ep_size - count

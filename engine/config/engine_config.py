@@ -10,6 +10,7 @@ from ...kernels.sampling.thinking import Markers
 from ...models.cache_layout import CacheLayout, for_stage, grouped_by_window, saved_state_slots
 from ...models.heads.spec import HeadSpec
 from ...models.parallel.sharding import Shard
+from ...models.parallel.stages import Partition
 from ...models.spec import ModelSpec
 from .cache import CacheConfig
 from .capture import CaptureSpec
@@ -74,6 +75,7 @@ class EngineConfig:
     commits: Commits = Commits()  # noqa: RUF009
     default_num_seqs: int = DEFAULT_NUM_SEQS  # for options without `max_num_seqs`
     dp_size: int = 0  # once an elastic engine has changed it
+    pp_partition: Partition = ()
 
     @property
     def pinned_options(self) -> Options:
@@ -86,10 +88,16 @@ class EngineConfig:
 
     @cached_property
     def layout(self) -> ParallelLayout:
-        return self.options.layout._replace(dp_size=self.dp_size or self.options.data_parallel_size)
+        dp_size = self.dp_size or self.options.data_parallel_size
+        return self.options.layout._replace(dp_size=dp_size, pp_partition=self.pp_partition)
 
     def with_dp_size(self, dp_size: int) -> "EngineConfig":
         return self if dp_size == self.layout.dp_size else replace(self, dp_size=dp_size)
+
+    @property
+    def moe_specs(self) -> list[ModelSpec]:
+        """Of the target and its head, those that have experts."""
+        return [each for each in (self.target.spec, self.head and self.head.spec.blocks) if each and each.experts]
 
     @property
     def max_model_len(self) -> int:

@@ -1,6 +1,5 @@
 """The one schema behind `outrider serve`, the `args` of a `serve run` YAML, and `LLM`."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -15,14 +14,15 @@ from pydantic import (
 from .api_keys import EMPTY_KEY, ApiKeys
 from .capture import CaptureOptions
 from .kv_events import KVEventsOptions
-from .parallel import USUAL_GPUS_PER_HOST, ActorId, ParallelLayout
+from .parallel import ActorId
+from .parallel_options import ParallelOptions
 from .speculation import SpeculativeOptions
 from .tool_parsers import TOOL_PARSERS
 from .training import TrainingOptions
 from .transfer import TransferOptions
 from .validation.paths import AbsolutePath, NameOrPath, local_path
 from .validation.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from .validation.schema import FieldError, OptionSchema, Schema
+from .validation.schema import FieldError, FromJson, OptionSchema, Schema
 from .vllm_names import HINTS, QUANT_METHODS, TUNING, UNSUPPORTED_OPTIONS, VLLM_SWITCHES
 from .vllm_options import normalize_vllm_options, with_negations_applied
 
@@ -35,16 +35,6 @@ FROM_RAY_LLM = (
     "engine_kwargs beside them. docs/migrating-from-vllm.md shows a whole file."
 )
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-
-
-def parse_json(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"not valid JSON ({error}). Correct the quoting.") from None
-
-
-FromJson = BeforeValidator(parse_json)
 
 
 def _checked_length(length: int) -> int:
@@ -100,15 +90,7 @@ class WatchdogOptions(OptionSchema):
     max_restarts: NonNegativeInt = 3
 
 
-class EplbOptions(OptionSchema):
-    window_size: PositiveInt = 1000
-    step_interval: PositiveInt = 3000
-    num_redundant_experts: NonNegativeInt = 0
-    rebalance: bool = True
-    log_balancedness: bool = False
-
-
-class Options(OptionSchema):
+class Options(ParallelOptions):
     UNSUPPORTED: ClassVar = UNSUPPORTED_OPTIONS
     HINTS: ClassVar = HINTS
     OTHER_NAMES: ClassVar = (*TUNING, *UNSUPPORTED_OPTIONS, "host", "port", "ssl_certfile", "ssl_keyfile")
@@ -136,30 +118,6 @@ class Options(OptionSchema):
         None, description="fp8 quantises a 16-bit checkpoint at start-up; a quantised one is recognised without this"
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field("auto", description="dummy makes random weights")
-    tensor_parallel_size: int = Field(1, ge=1, le=64, description="ranks that share each layer")
-    gpus_per_host: PositiveInt = Field(USUAL_GPUS_PER_HOST, description="a TP group with more ranks may span hosts")
-    pipeline_parallel_size: int = Field(
-        1, ge=1, le=64, description="stages of those ranks, each with some of the layers"
-    )
-    data_parallel_size: int = Field(1, ge=1, le=256, description="groups of those ranks, each with its own requests")
-    enable_expert_parallel: bool = Field(False, description="spread the experts over all ranks")
-    enable_eplb: bool = Field(False, description="move and duplicate experts, so that the ranks' loads stay even")
-    eplb_config: Annotated[EplbOptions, FromJson] = Field(
-        EplbOptions(), description="JSON: how often the experts move, and the number of redundant ones"
-    )
-    enable_elastic_ep: bool = Field(False, description="let the number of DP groups change while serving")
-    elastic_ep_max_dp_size: int | None = Field(
-        None, ge=2, le=256, description="the most that it may become (default: data_parallel_size)"
-    )
-    all2all_backend: Literal["allgather_reducescatter", "symm_mem"] = Field(
-        "allgather_reducescatter", description="how rows reach their experts under DP+EP; symm_mem is for one host"
-    )
-    all_reduce_backend: Literal["auto", "symm_mem"] = Field(
-        "auto", description="how TP ranks sum their parts; auto is NCCL on GPUs and gloo on CPUs"
-    )
-    max_prefill_step_ms: float = Field(
-        100.0, gt=0, description="under DP+EP, the time that prefill may add to a step in which any request decodes"
-    )
     watchdog_config: Annotated[WatchdogOptions | None, FromJson] = Field(
         None, description="JSON: the hang timeout, the reports' folder and the limit on restarts"
     )
@@ -294,44 +252,20 @@ class Options(OptionSchema):
         return self
 
     @model_validator(mode="after")
-    def _check_all_reduce(self) -> Self:
-        if self.all_reduce_backend == "symm_mem" and self.layout.tp_spans_hosts:
-            raise FieldError(
-                "all_reduce_backend",
-                "'symm_mem' needs a TP group on one host, but tensor_parallel_size is above gpus_per_host. "
-                "Remove it, or raise gpus_per_host.",
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_eplb(self) -> Self:
-        if self.enable_eplb and not self.enable_expert_parallel:
-            raise FieldError("enable_eplb", "needs enable_expert_parallel.")
+    def _check_moving_experts(self) -> Self:
         if self.enable_eplb and self.batch_invariant:
             raise FieldError("enable_eplb", "changes the order of sums, which batch_invariant forbids. Remove one.")
-        if self.eplb_config != EplbOptions() and not self.enable_eplb:
-            raise FieldError("eplb_config", "needs enable_eplb.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_elastic_ep(self) -> Self:
         if set(self.admin_api_key) - set(self.api_key):
             raise FieldError("admin_api_key", "holds a key that api_key lacks. Correct it.")
-        if not self.enable_elastic_ep:
-            for name in filter(lambda name: getattr(self, name), ("elastic_ep_max_dp_size", "admin_api_key")):
-                raise FieldError(name, "needs enable_elastic_ep.")
-            return self
-        if not self.enable_eplb or self.data_parallel_size < 2:
-            raise FieldError("enable_elastic_ep", "needs enable_eplb, and a data_parallel_size of 2 or more.")
-        if self.at_largest.data_parallel_size < self.data_parallel_size:
-            raise FieldError("elastic_ep_max_dp_size", "is below data_parallel_size. Raise it.")
+        if self.admin_api_key and not self.enable_elastic_ep:
+            raise FieldError("admin_api_key", "needs enable_elastic_ep.")
         conflicts = {
             "pipeline_parallel_size": self.pipeline_parallel_size > 1,
             "kv_transfer_config": self.kv_transfer_config,
             "save_hidden_states_config": self.save_hidden_states_config,
             "online_training": self.training,
         }
-        for name in filter(conflicts.get, conflicts):
+        for name in filter(conflicts.get, conflicts if self.enable_elastic_ep else ()):
             raise FieldError("enable_elastic_ep", f"does not work with {name}. Remove one.")
         return self
 
@@ -381,23 +315,6 @@ class Options(OptionSchema):
     def compact_json(self) -> bool:
         """Whether constrained JSON has no white space between its parts."""
         return bool(self.structured_outputs_config and self.structured_outputs_config.disable_any_whitespace)
-
-    @property
-    def layout(self) -> ParallelLayout:
-        sizes = (
-            self.tensor_parallel_size,
-            self.data_parallel_size,
-            self.enable_expert_parallel,
-            self.pipeline_parallel_size,
-        )
-        num_redundant = self.eplb_config.num_redundant_experts if self.enable_eplb else None
-        first_dp_size = self.data_parallel_size if self.enable_elastic_ep else 0
-        return ParallelLayout(*sizes, num_redundant, self.gpus_per_host, first_dp_size)
-
-    @property
-    def at_largest(self) -> Self:
-        """With the most DP groups that it may have. Use it only to count actors and resources."""
-        return self.model_copy(update={"data_parallel_size": self.elastic_ep_max_dp_size or self.data_parallel_size})
 
     @property
     def actor_ids(self) -> list[ActorId]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...models.parallel.sharding import Shard
+from ...models.parallel.stages import Partition
 
 SCHEDULER, TARGET, DRAFT, VERIFIER = "scheduler", "target", "draft", "verifier"
 COORDINATOR, WATCHDOG, TRANSFER = "coordinator", "watchdog", "transfer"
@@ -25,6 +26,7 @@ class ParallelLayout(NamedTuple):
     num_redundant_experts: int | None = None  # None without EPLB
     gpus_per_host: int = USUAL_GPUS_PER_HOST
     first_dp_size: int = 0  # only of an elastic engine
+    pp_partition: Partition = ()  # only once the model is known
 
     @property
     def num_ranks(self) -> int:
@@ -105,7 +107,8 @@ class ParallelLayout(NamedTuple):
     def shard(self, actor_id: ActorId) -> Shard:
         ep_rank = actor_id.dp_rank * self.tp_size + actor_id.tp_rank if self.uses_ep else 0
         places = (actor_id.tp_rank, self.tp_size, ep_rank, self.ep_size, self.pp_rank(actor_id), self.pp_size)
-        return Shard(*places, self.num_redundant_experts if self.uses_eplb else None, self.first_dp_size * self.tp_size)
+        num_redundant = self.num_redundant_experts if self.uses_eplb else None
+        return Shard(*places, num_redundant, self.first_dp_size * self.tp_size, self.pp_partition)
 
     def name(self, actor_id: ActorId) -> str:
         if actor_id.role == TARGET:

@@ -65,7 +65,7 @@ def check_fit(config: EngineConfig, sizes: ModelSizes, free_bytes: int) -> None:
         if config.target.spec.experts and layout.dp_size > 1 and not layout.uses_ep:
             ways = "enable_expert_parallel: without it, each data-parallel group holds all the experts"
         elif config.device == "cuda":
-            ways = f"more ranks, {ways}"
+            ways = f"more ranks, {'another pp_layer_partition, ' * (layout.pp_size > 1)}{ways}"
         raise StartupError(
             f"too little memory: the weights need {gib(sizes.weight_bytes)} in {config.dtype}, and "
             f"{gib(free_bytes)} is free on the {'GPU' if config.device == 'cuda' else 'CPU'}. Use {ways}."

@@ -5,9 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ...kernels.sampling.limits import MAX_BAD_SEQUENCES, MAX_BIASES, MAX_LOGPROB_IDS
-from ..config.options import FromJson
 from ..config.validation.ranges import MinP, Penalty, RepetitionPenalty, Temperature, TopK, TopP
-from ..config.validation.schema import FieldError, ListOf
+from ..config.validation.schema import FieldError, FromJson, ListOf
 from .json_budget import WithinBudget
 from .unknown_fields import RequestSchema
 

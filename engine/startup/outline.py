@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from ...models.errors import StartupError
-from ...models.heads.spec import AssistantSpec
 from ...models.parallel.sharding import check_sharding
-from ...models.parallel.stages import split_layers
+from ...models.parallel.stages import check_partition, stage_starts
 from ...models.spec import ModelSpec
 from ...models.weights.quantization import FP8_AT_START_UP
 from ..config.capture import describe_capture
@@ -29,6 +28,7 @@ from .drafters import ResolvedDrafter, resolve_drafter
 from .generation_config import read_generation_defaults
 from .hub import read_json
 from .memory_estimate import Hardware, MemoryEstimate
+from .partition import choose_partition
 from .sources import read_model
 
 logger = logging.getLogger(__name__)
@@ -103,6 +103,10 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
     )
     if config.training:
         _check_training(config, config.training.options, problems)
+    with problems.recording():
+        config = replace(config, pp_partition=choose_partition(config))
+    if config.layout.pp_size > 1 and not config.pp_partition:
+        return None
     return config.with_default_num_seqs(_fitting_num_seqs(config, hardware))
 
 
@@ -181,7 +185,9 @@ def _check_layout(options: Options, spec: ModelSpec, problems: Problems) -> bool
     if options.enable_expert_parallel and spec.experts is None:
         problems.add(f"enable_expert_parallel is set, but {options.model} has no experts. Remove it.")
     with problems.recording():
-        split_layers(spec, options.pipeline_parallel_size)
+        stage_starts(spec, options.pipeline_parallel_size)
+        if options.pp_layer_partition:
+            check_partition(spec, options.pp_layer_partition)
         check_sharding(spec, options.layout.shard(ActorId(TARGET)), "the model's")
         if spec.experts and spec.experts.count < (most := options.at_largest.layout.ep_size):
             raise StartupError(
@@ -198,13 +204,6 @@ def _outline_drafter(options: Options, target: ModelSource, checks_sharding: boo
     if (head := drafter.head) and (checks_sharding or drafter.method != "mtp"):
         shard = options.layout.shard(ActorId(TARGET))
         check_sharding(head.spec.blocks, shard, "the draft head's", head.spec.vocab_size)
-    if head and checks_sharding and isinstance(head.spec, AssistantSpec):
-        first, own = min(head.spec.target_layers), shard.attention_layers(target.spec)
-        if first < own.start:
-            raise StartupError(
-                f"pipeline_parallel_size is {shard.pp_size}, but the assistant reads the KV of layer {first}, which "
-                "would not be on the last stage. Lower it."
-            )
     return drafter
 
 

@@ -1,6 +1,6 @@
 """Reads each layer by itself, where the two engines lay their caches out differently.
 
-A layout depends on the PP size, and with two KV shapes on the TP size too.
+A layout depends on the PP partition, and with two KV shapes on the TP size too.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ import numpy as np
 
 from ...models.cache_layout import LayerPlace, for_stage
 from ...models.parallel.sharding import Shard
+from ...models.parallel.stages import Partition
 from ...models.spec import ModelSpec
 from .chunks import Chunk, Limits, extent_slots, split_into_chunks
 from .messages import ReadBlocks
@@ -29,13 +30,14 @@ class _Held(NamedTuple):
 
 class Side(NamedTuple):
     tp_size: int
-    pp_size: int
+    pp_partition: Partition
     block_size: int
     extents: Extents
 
     def layers(self, spec: ModelSpec) -> Iterator[_Held]:
-        for stage in range(self.pp_size):
-            shard, index_planes = Shard(tp_size=self.tp_size, pp_rank=stage, pp_size=self.pp_size), count()
+        first = Shard(tp_size=self.tp_size, pp_size=len(self.pp_partition) or 1, pp_partition=self.pp_partition)
+        for stage in range(first.pp_size):
+            shard, index_planes = first._replace(pp_rank=stage), count()
             places = for_stage(shard.local_spec(spec), held := shard.stage_spec(spec)).places
             for layer, place in zip(held.sublayers("attention"), places, strict=True):
                 yield _Held(stage, place, next(index_planes) if layer.has_indexer else -1)
@@ -51,7 +53,7 @@ def read_by_layer(
     spec: ModelSpec, pools: Mapping[str, Pool], here: Side, stage: int, command: ReadBlocks, rank: int, limits: Limits
 ) -> Iterator[Chunk]:
     stages = command.stages
-    there = Side(len(stages[0]), len(stages), command.source_block_size, command.source)
+    there = Side(len(stages[0]), command.source_partition, command.source_block_size, command.source)
     for layer, theirs, ours in zip(spec.sublayers("attention"), there.layers(spec), here.layers(spec), strict=True):
         if ours.stage == stage and not layer.shares_kv:
             names = POOLS_BY_KV_SHAPE[spec.kv_shape_index(layer)][:2]

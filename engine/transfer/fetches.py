@@ -86,7 +86,7 @@ class Fetches:
         moves_drafter = grant.has_drafter_cache and grant.profile.drafter == own.drafter
         fetch.readers = set(self._workers)
         command = ReadBlocks(
-            pull.epoch, pull, grant.agents, grant.extents, grant.block_size, moves_drafter, grant.pp_size
+            pull.epoch, pull, grant.agents, grant.extents, grant.block_size, moves_drafter, grant.pp_partition
         )
         for actor_id in self._workers:
             self._role.send(actor_id, command)

@@ -80,8 +80,8 @@ class Leases:
         config, agents = self._role.config, [lease.agents[actor_id] for actor_id in self._workers]
         assert config.profile is not None
         has_drafter_cache = lease.order.has_drafter_cache and any(agent.has_drafter_cache for agent in agents)
-        block_size, pp_size = config.options.block_size, config.layout.pp_size
-        return Grant(config.profile, agents, lease.order.extents, block_size, has_drafter_cache, pp_size)
+        block_size = config.options.block_size
+        return Grant(config.profile, agents, lease.order.extents, block_size, has_drafter_cache, config.pp_partition)
 
     def _end(self, lease_id: str) -> None:
         role, lease = self._role, self._leases.pop(lease_id)

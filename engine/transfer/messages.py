@@ -94,13 +94,13 @@ class ReadBlocks(Message, frozen=True):
     source: Extents
     source_block_size: int
     moves_drafter: bool
-    source_pp_size: int = 1
+    source_partition: tuple[int, ...] = ()
 
     @property
     def stages(self) -> list[list[AgentMetadata]]:
         """The other engine's ranks."""
         ranks = [agent for agent in self.agents if TARGET_POOLS[0] in agent.pools]
-        size = len(ranks) // self.source_pp_size
+        size = len(ranks) // (len(self.source_partition) or 1)
         return [ranks[first : first + size] for first in range(0, len(ranks), size)]
 
 

@@ -84,6 +84,7 @@ def make_profile(config: EngineConfig) -> CompatibilityProfile:
     if target.spec.recurrent:
         # A saved state is one rank's, and is not cut up by head or by layer.
         essential["pipeline_parallel_size of a recurrent model"] = str(config.layout.pp_size)
+        essential["pp_layer_partition of a recurrent model"] = str(list(config.pp_partition))
         essential["tensor_parallel_size of a recurrent model"] = str(config.layout.tp_size)
     if target.spec.recurrent or len(config.cache.layout.groups) > 1:
         essential["the number of tokens that decode may recompute"] = str(config.cache.tail_tokens)

@@ -68,7 +68,7 @@ class Grant(Struct, frozen=True):
     extents: Extents
     block_size: int
     has_drafter_cache: bool
-    pp_size: int = 1
+    pp_partition: tuple[int, ...] = ()
 
 
 class LeaseRequest(Struct, frozen=True, tag="Ask"):

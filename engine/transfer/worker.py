@@ -83,11 +83,11 @@ class TransferWorker:
             slots = extent_slots(ours, config.options.block_size, range(ours.start, end))
             reads.append(split_into_chunks(pools, rank, agents, source_slots, slots, self._agent.limits))
 
-        if not config.target.spec.full_kv and command.source_pp_size == layout.pp_size:
+        if not config.target.spec.full_kv and command.source_partition == layout.pp_partition:
             for pair in zip(source.tables, own.tables, strict=True):
                 read(target_pools, command.stages[stage], *pair, own.end)
         elif target_pools:
-            here, limits = Side(layout.tp_size, layout.pp_size, config.options.block_size, own), self._agent.limits
+            here, limits = Side(layout.tp_size, layout.pp_partition, config.options.block_size, own), self._agent.limits
             reads.append(read_by_layer(config.target.spec, target_pools, here, stage, command, rank, limits))
         drafter_pools = {name: pool for name, pool in self._agent.pools.items() if name in DRAFTER_POOLS}
         if command.moves_drafter:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..errors import StartupError
 from ..spec import ModelSpec
 from ..weights.quantization import MIN_GROUP_SIZE
-from .stages import split_layers
+from .stages import Partition
 
 
 def _even_part(size: int, index: int, count: int) -> slice:
@@ -25,13 +25,17 @@ class Shard(NamedTuple):
     pp_size: int = 1
     num_redundant: int | None = None  # the spare slots for experts on all ranks together; None without EPLB
     first_ep_size: int = 0  # of an elastic engine. It sets a rank's number of slots at every later size
+    pp_partition: Partition = ()  # empty without PP
 
     @property
     def is_last_stage(self) -> bool:
         return self.pp_rank == self.pp_size - 1
 
     def layers(self, target: ModelSpec) -> range:
-        return split_layers(target, self.pp_size)[self.pp_rank]
+        if self.pp_size == 1:
+            return range(len(target.layers))
+        first = sum(self.pp_partition[: self.pp_rank])
+        return range(first, first + self.pp_partition[self.pp_rank])
 
     def attention_layers(self, target: ModelSpec) -> slice:
         """This stage's, among `target.sublayers("attention")`."""

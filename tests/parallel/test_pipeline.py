@@ -4,17 +4,13 @@ from functools import cache
 
 import pytest
 
-from outrider.engine import SamplingParams, StartupError
-from outrider.engine.config.options import parse_options
-from outrider.engine.config.parallel import TARGET, ActorId, ParallelLayout
-from outrider.engine.startup.resolve import resolve
-from outrider.models.decoder import weight_shapes
-from outrider.models.parallel.stages import split_layers
+from outrider.engine import SamplingParams
+from outrider.engine.config.parallel import TARGET, ActorId
 from tests.capture.test_rows import flush
 from tests.model.test_families import CHECKPOINTS
 from tests.parallel.test_shards import assert_equals_one_rank, save
 from tests.support.block_heads import save_speculators
-from tests.support.captures import assert_captured, capturing
+from tests.support.captures import assert_captured, assert_same_records, capturing
 from tests.support.checkpoints import save_random
 from tests.support.engines import (
     GRAMMARS,
@@ -29,7 +25,7 @@ from tests.support.engines import (
     tokens_of,
 )
 from tests.support.gemma4 import VARIANTS, save_gemma4
-from tests.support.heads import TAPS, save_random_eagle3
+from tests.support.heads import TAPS, save_random_eagle3, save_random_mtp
 from tests.support.newer_families import NEWER, save_with_head
 from tests.support.threaded import SYMMETRIC, ids_of, layout, threaded
 from tests.transfer.test_handover import assert_equal_to_one_engine, lease, pair
@@ -44,6 +40,8 @@ def saved(tmp_path_factory):
     @cache
     def find(name):
         folder = tmp_path_factory.mktemp("staged")
+        if name == "deepseek-mtp":
+            return save_random_mtp(folder, num_hidden_layers=4)
         if name in VARIANTS:
             return save_gemma4(folder, name)
         return (save_with_head if name in NEWER else save)(name, folder)
@@ -73,6 +71,19 @@ def test_each_family_gives_one_ranks_logprobs(saved, name):
 def test_a_drafter_is_accepted_as_on_one_rank(trained, drafter_for_trained, name, head):
     """So the first stage has each rejection and draft, and the head on the last has the embedding and its `fc`."""
     assert_accepts_as_one_rank(LAYOUTS[name], trained[0], drafter_for_trained(head))
+
+
+@pytest.mark.parametrize("name", ["deepseek-mtp", "nemotron"])
+@pytest.mark.parametrize("sizes", [*LAYOUTS.values(), layout(pp=3)], ids=[*LAYOUTS, "pp3"])
+@pytest.mark.slow_on_cpu(when=lambda name, sizes: sizes != layout(pp=3))
+def test_mtp_gives_one_ranks_tokens_acceptance_and_captured_states(saved, name, sizes, tmp_path):
+    """Four or five layers make three uneven stages. A random head is accepted through the noise that it shares."""
+    model, batch, options = saved(name), mixed_batch(7, 24), {"async_scheduling": False}
+    results, alone = generate_counted(make_llm(model, "mtp", **options, **capturing(tmp_path / "one", [0, 2])), *batch)
+    with threaded(model, "mtp", **sizes, **options, **capturing(tmp_path / "stages", [0, 2])) as engine:
+        assert ids_of(engine.generate(*batch)) == tokens_of(results)
+        assert flush(engine, 7)["accepted_tokens"] == alone["accepted_tokens"] > 0
+    assert_same_records(tmp_path / "stages", tmp_path / "one")
 
 
 def test_a_draft_model_is_accepted_as_on_one_rank(tiny, tiny_draft):
@@ -120,7 +131,7 @@ def test_auxiliary_states_cross_uneven_stages_to_the_head_and_to_capture(head, t
         return drafts
 
     imitate_graphs(monkeypatch)
-    assert drafts_of(layout(pp=3)) == drafts_of(layout()) != []
+    assert drafts_of(layout(pp=3) | {"pp_layer_partition": "3,3,2"}) == drafts_of(layout()) != []
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "ngram"])
@@ -155,8 +166,9 @@ def test_a_transfer_moves_every_stage_and_the_heads_cache(trained, first, second
         ("gemma3", layout(pp=3), layout(pp=2)),
         ("experts", layout(tp=2, pp=2), layout(pp=3)),
         ("nemotron", layout(pp=3), layout(pp=3)),
+        ("gemma3", *(layout(pp=2) | {"pp_layer_partition": each} for each in ("1,2", "2,1"))),
     ],
-    ids=["index keys", "windows", "two KV shapes", "recurrent state"],
+    ids=["index keys", "windows", "two KV shapes", "recurrent state", "two partitions"],
 )
 def test_a_transfer_between_stages_changes_no_token(saved, name, first, second):
     prompt, params = random_prompt(45), SamplingParams(seed=1, max_tokens=12, ignore_eos=True)
@@ -166,11 +178,15 @@ def test_a_transfer_between_stages_changes_no_token(saved, name, first, second):
     assert ids_of(outputs) == tokens_of(make_llm(saved(name)).generate([prompt], params))
 
 
-def test_a_recurrent_state_is_not_sent_to_other_stages(saved):
-    with pair(saved("nemotron"), None, layout(pp=2)) as (prefill, decode):
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [(layout(), "pipeline_parallel_size"), (layout(pp=2) | {"pp_layer_partition": "1,4"}, "pp_layer_partition")],
+)
+def test_a_recurrent_state_is_not_sent_to_other_stages(saved, second, cause):
+    with pair(saved("nemotron"), None, layout(pp=2), second) as (prefill, decode):
         prompt = random_prompt(30)
         [output] = decode.finish([decode.submit(prompt, SamplingParams(), 0, source=lease(prefill, prompt))])
-    assert "pipeline_parallel_size of a recurrent model" in output.stop_reason
+    assert f"{cause} of a recurrent model" in output.stop_reason
 
 
 def test_the_stages_of_a_batch_invariant_engine_change_no_bit(trained):
@@ -199,36 +215,3 @@ def test_a_long_prompts_chunks_are_in_flight_together(saved):
     with threaded(saved("gemma3"), **layout(pp=3), max_num_batched_tokens=16) as engine:
         engine.generate([random_prompt(100)], [SamplingParams(max_tokens=1)])
     assert [plan.overlap for plan in engine.plans] == [0, 1, 2, 2, 2, 2, 2]
-
-
-def test_a_stage_reads_only_its_own_layers(saved):
-    spec, parallel = resolve(parse_options({"model": saved("gemma3")})).target.spec, ParallelLayout(pp_size=3)
-    names = [set(weight_shapes(spec, parallel.shard(parallel.actor_id_of(rank)))) for rank in range(3)]
-    for number, own in enumerate(names):
-        assert {name.split(".")[2] for name in own if ".layers." in name} == {str(number)}
-    assert ["model.embed_tokens.weight" in own for own in names] == [True, False, True]
-    assert set.union(*names) == set(weight_shapes(spec))
-
-
-@pytest.mark.parametrize(
-    ("indexers", "pp", "sizes"),
-    [("FFFFFFF", 3, [3, 2, 2]), ("FFFFF", 5, [1] * 5), ("FFFSSSFSSSFS", 2, [6, 6]), ("FFFSSSSSS", 3, [1, 1, 7])],
-)
-def test_a_stage_begins_at_a_layer_with_an_indexer(saved, indexers, pp, sizes):
-    spec = resolve(parse_options({"model": saved("glm-5")})).target.spec
-    spec = spec.with_layers(*(spec.layers[kind == "S"] for kind in indexers))
-    assert list(map(len, split_layers(spec, pp))) == sizes
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("llama", layout(pp=3), "pipeline_parallel_size is 3, but the model has only 2 layers"),
-        ("glm-5", layout(pp=3), "has only 2 runs of layers that share an indexer"),
-        ("shared", layout(pp=2), "later layers read the KV or the embeddings of earlier ones"),
-        ("llama", {"pipeline_parallel_size": 0}, "pipeline_parallel_size: Input should be greater than or equal to 1"),
-    ],
-)
-def test_stages_that_cannot_work_are_refused(saved, name, options, message):
-    with pytest.raises(StartupError, match=message):
-        resolve(parse_options({"model": saved(name), **options}))

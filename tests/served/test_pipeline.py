@@ -5,13 +5,19 @@ from transformers import AutoTokenizer
 
 from outrider.engine import LLM, SamplingParams
 from tests.model.test_real_weights import GRANITE, QUESTIONS, SMALL
+from tests.parallel.test_pipeline import saved  # noqa: F401
+from tests.support.captures import assert_same_records, capturing
 from tests.support.drills import LONG_CONTEXT, batch_of, complete, drill, drilled_options, inject
 from tests.support.engines import generate_counted, make_llm, random_prompt, tiny_options, tokens_of
-from tests.support.servers import serve_run
+from tests.support.servers import serve_run, wait_until
 from tests.support.threaded import layout
 
 pytestmark = pytest.mark.timeout(900)
 SLOW = pytest.mark.slow
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+ON_GPUS, UNEVEN = layout(pp=2) | {"device": "cuda"}, layout(pp=3) | {"pp_layer_partition": [2, 17, 11]}
+FOUR_RANKS = layout(tp=2, pp=2), layout(dp=2, ep=True, pp=2)
+LAYERS = [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -20,7 +26,7 @@ SLOW = pytest.mark.slow
         pytest.param(layout(pp=2), id="pp2"),
         pytest.param(layout(tp=2, pp=2), marks=SLOW, id="pp2-tp2"),
         pytest.param(layout(dp=2, ep=True, pp=2), marks=SLOW, id="pp2-dp2-ep"),
-        pytest.param(layout(pp=2) | {"device": "cuda"}, marks=pytest.mark.gpus, id="pp2 on GPUs"),
+        pytest.param(ON_GPUS, marks=pytest.mark.gpus, id="pp2 on GPUs"),
     ],
 )
 def test_mtp_is_accepted_as_on_one_rank_and_streams_outlive_either_stage(trained, tmp_path, sizes):
@@ -51,24 +57,50 @@ def test_streams_outlive_the_draft_actor(tiny, tmp_path):
         assert report["recovery"]["replaced"] == ["the draft actor"]
 
 
-@SLOW
+def assert_serves_as_one_rank(model, drafter, batch, sizes, folder):
+    options = {"num_gpu_blocks_override": 64, "async_scheduling": False}
+    results, alone = generate_counted(make_llm(model, drafter, **options, **capturing(folder / "one", LAYERS)), *batch)
+    options |= sizes | capturing(folder / "stages", LAYERS)
+    with serve_run(model, tiny_options(drafter, **options), folder) as server:
+        assert complete(server, *batch) == tokens_of(results)
+        assert server.metrics()["accepted_tokens"] == alone["accepted_tokens"] > 0
+        wait_until(lambda: server.metrics()["capture_records/saved"] == len(results), 30, "the records")
+        assert (server.metrics()["graph_steps"] > 0) == (sizes.get("device") == "cuda")
+    assert_same_records(folder / "stages", folder / "one")
+
+
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [
-        *((SMALL, each) for each in (layout(pp=2), layout(pp=4), layout(tp=3, pp=2))),
-        *((GRANITE, each) for each in (layout(pp=5), layout(tp=2, pp=2), layout(dp=2, ep=True, pp=2))),
+        *(
+            pytest.param(SMALL, each, marks=SLOW)
+            for each in (layout(pp=2), UNEVEN, layout(3, pp=2), layout(1, 2, pp=2))
+        ),
+        pytest.param(LARGE, layout(tp=2, pp=2), marks=SLOW),
+        *(
+            pytest.param(GRANITE, each, marks=SLOW)
+            for each in (layout(pp=2), layout(pp=3) | {"pp_layer_partition": [2, 13, 9]}, *FOUR_RANKS)
+        ),
+        *(pytest.param(each, ON_GPUS, marks=pytest.mark.gpus) for each in (SMALL, GRANITE)),
     ],
     ids=lambda value: value.split("/")[1] if isinstance(value, str) else "-".join(map(str, value.values())),
 )
 def test_real_weights(model, sizes, tmp_path):
-    """SmolLM2's 30 layers make four uneven stages, and Granite's 24 five."""
+    """The small SmolLM2 has nine heads, so TP 2 takes the large one. Neither has experts."""
     tokenizer, chats = AutoTokenizer.from_pretrained(model), [[{"role": "user", "content": each}] for each in QUESTIONS]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
     batch = (prompts, [SamplingParams(temperature=0, max_tokens=40), SamplingParams(seed=1, max_tokens=40)])
-    results, alone = generate_counted(make_llm(model, "ngram"), *batch)
-    with serve_run(model, tiny_options("ngram", num_gpu_blocks_override=64, **sizes), tmp_path) as server:
-        assert complete(server, *batch) == tokens_of(results)
-        assert server.metrics()["accepted_tokens"] == alone["accepted_tokens"] > 0
+    assert_serves_as_one_rank(model, "ngram", batch, sizes, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["deepseek-mtp", "nemotron"])
+@pytest.mark.parametrize(
+    "sizes",
+    [pytest.param(layout(pp=2), marks=SLOW), pytest.param(ON_GPUS, marks=pytest.mark.gpus)],
+    ids=["CPU", "GPUs"],
+)
+def test_tiny_models_with_mtp(saved, name, sizes, tmp_path):  # noqa: F811
+    assert_serves_as_one_rank(saved(name), "mtp", batch_of(6, 30), sizes, tmp_path)
 
 
 @SLOW

@@ -57,3 +57,11 @@ def assert_captured(folder, model, prompts, outputs, layers=(0, 1)):
     for token_ids, _, states in records:
         assert_states(states, model, token_ids, [*layers, -2])
     assert not list(Path(folder).glob(".outrider/writers/*/*/*")) + list(Path(folder).glob(".outrider/staged/*"))
+
+
+def assert_same_records(folder, expected_folder):
+    """In any order. Real models' states have a few values in the thousands, so the bound goes by each row's norm."""
+    found, expected = (sorted(read_records(each), key=lambda record: record[0]) for each in (folder, expected_folder))
+    assert [record[:2] for record in found] == [record[:2] for record in expected] != []
+    for (*_, states), (*_, wanted) in zip(found, expected, strict=True):
+        assert ((states - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max() < 1e-4

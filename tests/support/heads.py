@@ -87,8 +87,8 @@ def add_mtp(folder, layers):
     return str(folder)
 
 
-def save_random_mtp(folder, family="deepseek_v3", count=1):
-    save(fill_random(build(family, **MTP_FAMILIES[family])), folder)
+def save_random_mtp(folder, family="deepseek_v3", count=1, **changes):
+    save(fill_random(build(family, **MTP_FAMILIES[family] | changes)), folder)
     return add_mtp(folder, [fill_random(MtpLayer(family), seed=2 + index) for index in range(count)])
 
 

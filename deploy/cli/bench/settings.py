@@ -5,10 +5,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ....engine.config.options import FromJson
 from ....engine.config.validation.paths import AbsolutePath
 from ....engine.config.validation.ranges import Temperature
-from ....engine.config.validation.schema import FieldError, OptionSchema
+from ....engine.config.validation.schema import FieldError, FromJson, OptionSchema
 from ..addresses import ServerUrl
 
 

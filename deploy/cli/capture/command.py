@@ -7,7 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ....engine.config.options import Options, parse_json, parse_options
+from ....engine.config.options import Options, parse_options
+from ....engine.config.validation.schema import parse_json
 from ....models.errors import StartupError
 from ..exit_codes import DONE, FOUND_FAULT, INTERRUPTED
 from ..prompt_file import read_prompts

@@ -22,7 +22,7 @@ _SIZING_OPTIONS = frozenset(
     """block_size config data_parallel_size device dtype enable_expert_parallel gpu_memory_gib gpu_memory_utilization
     hf_overrides kv_cache_memory_bytes max_model_len max_num_batched_tokens max_num_seqs num_gpu_blocks_override
     quantization tensor_parallel_size kv_cache_dtype pipeline_parallel_size decode_context_parallel_size
-    prefill_context_parallel_size cpu_offload_gb eplb_config""".split()  # noqa: SIM905
+    prefill_context_parallel_size cpu_offload_gb eplb_config pp_layer_partition""".split()  # noqa: SIM905
 )
 
 

@@ -35,6 +35,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "num_speculative_tokens": config.num_speculative_tokens,
         "tensor_parallel_size": layout.tp_size,
         "pipeline_parallel_size": layout.pp_size,
+        "pp_layer_partition": list(config.pp_partition) or None,
         "data_parallel_size": layout.dp_size,
         "expert_parallel_size": layout.ep_size,
         "num_ranks": layout.num_ranks,
@@ -56,7 +57,8 @@ def as_text(known: dict[str, Any]) -> str:
     place = f"{ranks} {'GPUs' if ranks > 1 else 'GPU'}" if known["device"] == "cuda" else "this machine's CPU"
     drafter = f"{known['drafter']}, up to {known['num_speculative_tokens']} drafts" if known["drafter"] else "none"
     sizes = "TP {}, DP {}, EP {}".format(*(known[f"{kind}_parallel_size"] for kind in ("tensor", "data", "expert")))
-    sizes += f", PP {stages}" if (stages := known["pipeline_parallel_size"]) > 1 else ""
+    if partition := known["pp_layer_partition"]:
+        sizes += f", PP {len(partition)} ({' + '.join(map(str, partition))} layers)"
     encodings = (known["quantization"] or "").upper().replace("+", " and ")
     lines = {
         "model": f"{known['model']}, in {known['dtype']}" + (f" with {encodings} weights" if encodings else ""),

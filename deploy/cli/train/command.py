@@ -6,7 +6,8 @@ from contextlib import closing
 from typing import Any
 
 from ....engine.config.engine_config import DEFAULT_NUM_SEQS
-from ....engine.config.options import Options, parse_json, parse_options
+from ....engine.config.options import Options, parse_options
+from ....engine.config.validation.schema import parse_json
 from ....engine.config.vllm_options import move_key_flags
 from ....models.errors import StartupError
 from ..capture.settings import CaptureSettings

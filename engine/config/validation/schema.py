@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from .problems import Problems
 from .suggestions import closest_name
@@ -19,6 +19,16 @@ ListOf = Annotated[list[T], Field(fail_fast=True)]
 _SHOWN_CHARACTERS = 200
 # Each problem costs a validation, so a file of unrelated settings is not read to its end.
 _MAX_PROBLEMS = 50
+
+
+def parse_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON ({error}). Correct the quoting.") from None
+
+
+FromJson = BeforeValidator(parse_json)
 
 
 class FieldError(ValueError):

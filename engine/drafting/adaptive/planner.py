@@ -48,8 +48,9 @@ class Planner:
         self._alike: list[tuple[StepShape, float]] = []  # steps of one shape, whose times the costs have yet to get
 
     def take_times(self, target: PassTimes, drafter: PassTimes | None) -> None:
-        # They are the last stage's, and a step goes through all.
-        size = self._config.layout.pp_size
+        # They are the last stage's, and a step goes through all layers.
+        partition = self._config.pp_partition
+        size = sum(partition) / partition[-1] if partition else 1
         target = PassTimes(target.rows, [size * each for each in target.times_s], size * target.context_s)
         self._costs = CostModel(self._config, target, drafter)
         self._policy = Policy(self._config, self._costs)

@@ -22,7 +22,7 @@ from .symmetric_memory import allocate_symmetric
 
 def widest_row(config: EngineConfig) -> RowFormat:
     """Of an EP dispatch, by the target or its head."""
-    specs = [each for each in (config.target.spec, config.head and config.head.spec.blocks) if each and each.experts]
+    specs = config.moe_specs
     top_k = max(each.experts.per_token for each in specs if each.experts)
     return RowFormat(top_k, max(each.hidden_size for each in specs), getattr(torch, config.dtype))
 

@@ -5,32 +5,27 @@ columns are a projection to 61 layers, and not a measurement.
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
 from gpu_floors import read_bytes_per_s
+from lone_rank import load_rank, median_ms, route_evenly
 
 from outrider.engine.config.engine_config import EngineConfig
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import TARGET, ActorId
 from outrider.engine.execution.batch.inputs import RequestInput
-from outrider.engine.execution.loader import LoadedModel, load_model
+from outrider.engine.execution.loader import LoadedModel
 from outrider.engine.execution.model_runner import ModelRunner
 from outrider.engine.messages import NewRequest, PlanEntry
 from outrider.engine.requests.types import Sampling
 from outrider.engine.startup.memory_estimate import Hardware, MemoryEstimate
 from outrider.engine.startup.resolve import resolve
-from outrider.engine.supervision.board import Activity, StatusBoard
-from outrider.kernels.device_trace import DeviceTrace
-from outrider.kernels.moe.routing import Routing, route
+from outrider.engine.supervision.board import StatusBoard
 from outrider.kernels.trace import COLLECTIVES, Operation
-from outrider.models.parallel.state import ParallelState
 
 SHAPE = Path(__file__).parent / "shapes" / "deepseek-v3-cut"
 FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -44,27 +39,12 @@ DEEPEP_S = {8: 77e-6 + 114e-6, 16: 118e-6 + 195e-6, 64: 173e-6 + 314e-6}
 RING_BYTES_PER_S = 400e9
 
 
-@cache
-def even_logits(device: torch.device) -> torch.Tensor:
-    """A row picks two experts in each of four groups. Any 32 rows in turn pick every expert once."""
-    rows, picks = torch.arange(8192)[:, None], torch.arange(8)
-    experts = (rows % 2 + picks // 2 * 2) * 32 + rows // 2 % 16 * 2 + picks % 2
-    return torch.zeros(8192, 256).scatter_(1, experts, 4.0).to(device)
-
-
-def route_evenly(logits: torch.Tensor, *rest: Any) -> Routing:
-    return route(even_logits(logits.device)[: len(logits)], *rest)
-
-
-def load_rank(num_ranks: int, tokenizer: str, layers: int = LAYERS) -> tuple[EngineConfig, LoadedModel, StatusBoard]:
+def prepare(num_ranks: int, tokenizer: str, layers: int = LAYERS) -> tuple[EngineConfig, LoadedModel, StatusBoard]:
     options = {"model": str(SHAPE), "tokenizer": tokenizer, "load_format": "dummy", "max_model_len": 4096}
     options |= {"data_parallel_size": num_ranks, "enable_expert_parallel": True}
     options |= {"hf_overrides": {"num_hidden_layers": layers, "quantization_config": FP8_BLOCKS}}
-    config, board = resolve(parse_options(options)), StatusBoard()
-    board.show(Activity.RUNNING)
-    parallel = ParallelState(config.layout.shard(ActorId(TARGET)))
-    parallel.trace = DeviceTrace(board.trace, torch.device(config.device))
-    loaded = load_model(config, config.target, parallel, query_len=1, is_target=True)
+    config = resolve(parse_options(options))
+    loaded, board = load_rank(config, ActorId(TARGET))
     sizes = {config.graph_size(sum(lengths)) for lengths in CASES.values()}
     loaded.runner.allocate(BLOCKS_EACH * config.max_requests, sorted(sizes))
     return config, loaded, board
@@ -82,13 +62,9 @@ def admit(runner: ModelRunner, lengths: list[int]) -> list[RequestInput]:
 
 
 def forward_ms(runner: ModelRunner, inputs: list[RequestInput]) -> float:
-    events = []
-    for _ in range(30):
-        if not runner.forward(inputs).graphs:
-            raise SystemExit("The pass did not run in a CUDA graph.")
-        events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events[4:], events[5:]))
+    if not runner.forward(inputs).graphs:
+        raise SystemExit("The pass did not run in a CUDA graph.")
+    return median_ms(lambda: runner.forward(inputs), "cuda")
 
 
 def traffic(runner: ModelRunner, inputs: list[RequestInput], board: StatusBoard, num_ranks: int) -> tuple[int, int]:
@@ -130,7 +106,7 @@ def main() -> None:
     args = parser.parse_args()
     if len(args.ranks) == 1:
         with patch("outrider.models.layers.moe.route", route_evenly):
-            report(args.ranks[0], *load_rank(args.ranks[0], args.tokenizer))
+            report(args.ranks[0], *prepare(args.ranks[0], args.tokenizer))
     else:
         # A process each, so that none finds memory that another has left.
         for num_ranks in args.ranks:

@@ -25,22 +25,22 @@ class MeasuredTimes(NamedTuple):
     head: PassTimes | None
 
 
-def _mark(on_gpu: bool) -> Any:
+def mark_time(on_gpu: bool) -> Any:
     """A CUDA event on a GPU, so that launch time which overlaps the device's work is not counted."""
     return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if on_gpu else time.perf_counter()
 
 
 def _run_step(runner: ModelRunner, config: EngineConfig, inputs: list[RequestInput]) -> tuple[Any, Any, Any]:
     """Returns marks of its start, the end of the model's pass, and the end of the head's passes."""
-    began = _mark(on_gpu := config.device == "cuda")
+    began = mark_time(on_gpu := config.device == "cuda")
     forward_pass = runner.forward(inputs)
     runner.sample(forward_pass, {})
     # Every step has this pass, with or without drafts.
     runner.extend(forward_pass)
-    verified = _mark(on_gpu)
+    verified = mark_time(on_gpu)
     for run_pass in runner.draft_passes(inputs, config.num_draft_passes(inputs[0].next_drafts)):
         run_pass()
-    return began, verified, _mark(on_gpu)
+    return began, verified, mark_time(on_gpu)
 
 
 def _time_steps(runner: ModelRunner, config: EngineConfig, steps: list[list[RequestInput]], repeats: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What hangs other engines' pipelines, and how the watchdog names a stage."""
 
 import threading
+import time
 
 import pytest
 
@@ -51,6 +52,17 @@ def test_a_request_whose_sampling_fails_leaves_the_others_whole(tmp_path):
         first, failed, last = engine.generate(prompts, params)
     assert failed.finish_reason == "error"
     assert ids_of([first, last]) == tokens_of(make_llm(scripted).generate(prompts[::2], params[::2]))
+
+
+def test_a_slow_stage_gets_no_buffer_that_a_later_step_has_written(three_layers):
+    """A prompt's chunks follow each other at once, and all leave a stage from one buffer."""
+    batch = [random_prompt(100), [5]], [sampled(0, 6), sampled(1, 12)]
+    with threaded(three_layers, max_num_batched_tokens=16, **layout(pp=3)) as engine:
+        link = rank_of(engine, 2)._parallel._previous_stage
+        receive = link.receive
+        link.receive = lambda out: time.sleep(0.05) or receive(out)
+        assert ids_of(engine.generate(*batch)) == tokens_of(make_llm(three_layers).generate(*batch))
+    assert max(plan.overlap for plan in engine.plans) == 2
 
 
 def test_the_last_stage_begins_no_step_whose_drafts_it_has_yet_to_share(trained, monkeypatch):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from ..config.elastic import dp_sizes
 from ..config.engine_config import EngineConfig
 from ..config.parallel import TARGET, ParallelLayout
 from .board import DEVICE_BYTES
@@ -77,6 +78,8 @@ def info_series(config: EngineConfig) -> Metric:
         "tensor_parallel_size": layout.tp_size,
         "pipeline_parallel_size": layout.pp_size,
         "data_parallel_size": layout.dp_size,
+        "min_data_parallel_size": dp_sizes(config)[0],
+        "max_data_parallel_size": dp_sizes(config)[-1],
         "expert_parallel": str(layout.uses_ep).lower(),
         "drafter": config.draft_method or "none",
         "draft_passes": config.num_draft_passes(config.num_speculative_tokens),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from outrider.engine.config.elastic import check_dp_size
+from outrider.engine.config.elastic import check_dp_size, dp_sizes
 from outrider.engine.config.options import parse_options
 from outrider.engine.startup.resolve import resolve
 from outrider.models.errors import StartupError
@@ -34,7 +34,8 @@ def test_a_size_without_room_for_the_experts_names_the_redundancy_that_makes_roo
     options = {"model": saved("mixtral"), **ELASTIC, "data_parallel_size": 4}
     with pytest.raises(StartupError, match=r"2 DP groups have 2 slots for 4 experts.* at 4 or more"):
         check_dp_size(resolve(parse_options(options)), 2)
-    check_dp_size(resolve(parse_options(options | eplb(num_redundant_experts=4))), 2)
+    check_dp_size(roomy := resolve(parse_options(options | eplb(num_redundant_experts=4))), 2)
+    assert [list(dp_sizes(each)) for each in (resolve(parse_options(options)), roomy)] == [[4], [2, 3, 4]]
 
 
 @pytest.mark.parametrize(

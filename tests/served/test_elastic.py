@@ -2,16 +2,23 @@
 
 import os
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from transformers import AutoTokenizer
 
+from outrider import SamplingParams
+from tests.model.test_real_weights import GRANITE, QUESTIONS
+from tests.parallel.test_pipeline import saved  # noqa: F401
+from tests.served.test_replicas import wait_for_replicas
 from tests.support.drills import LONG_CONTEXT, batch_of, body_of, complete, drilled_options, inject, reports_of
 from tests.support.engines import generate_counted, make_llm, tiny_options, tokens_of
 from tests.support.nodes import HEAD, cluster
-from tests.support.servers import serve_run, wait_until
+from tests.support.own_ray import own_ray
+from tests.support.servers import OUTRIDER, free_port, running, serve_run, wait_until
 from tests.support.threaded import eplb, layout
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -112,6 +119,55 @@ def test_a_soak_that_resizes_and_rebalances_under_faults_loses_no_token(trained,
         values = server.metrics()
         print(num_batches, "batches,", values["rebuilds"], "rebuilds,", values["expert_moves"], "moves")
         assert num_batches > 2 and values["rebuilds"] > 0 and values["expert_moves"] > 0
+
+
+def test_outrider_soak_resizes_it_and_leaves_it_as_it_was(trained, tmp_path):
+    options = elastic(tmp_path, 2, 3, api_key=["a", "b"], admin_api_key="b", num_gpu_blocks_override=96)
+    with serve_run(trained[0], options, tmp_path) as server:
+        sizes = "--round-seconds 10 --concurrency 8 --max-tokens 48"
+        report = server.soak(f"--duration {os.environ.get('SOAK_SECONDS', '180')} {sizes} --api-key a b")
+        assert server.metrics()["dp_groups_ready"] == 2
+    assert int(re.search(r"resizes +(\d+)", report)[1]) > 1 and re.search(r"experts +\d+ moved", report)
+
+
+def assert_scales_under_traffic(server, batch, expected, sizes, num_replicas=1):
+    for size in sizes:
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(scale, server, size)
+            while not reply.done():
+                assert complete(server, *batch) == expected
+        assert reply.result().status_code == 200, reply.result().text
+        assert complete(server, *batch) == expected and server.metrics()["dp_groups_ready"] == size * num_replicas
+    assert server.metrics()["expert_moves"] > 0 == server.metrics()["rebuilds"]
+
+
+def test_real_granite_under_outrider_serve(tmp_path):
+    """It starts with three groups, so that two must read the experts that the third takes with it."""
+    tokenizer, port = AutoTokenizer.from_pretrained(GRANITE), free_port()
+    batch = [tokenizer.encode(each) for each in QUESTIONS], [SamplingParams(temperature=0, max_tokens=24)] * 2
+    expected = tokens_of(make_llm(GRANITE).generate(*batch))
+    flags = (
+        f"--port {port} --max-model-len 128 --num-gpu-blocks-override 64 -dp 3 -ep --enable-eplb --enable-elastic-ep"
+    )
+    flags += " --eplb-config.num_redundant_experts 16 --eplb-config.step_interval 20"
+    with running([*OUTRIDER, "serve", GRANITE, *flags.split()], port, tmp_path) as server:
+        assert_scales_under_traffic(server, batch, expected, [2, 3])
+
+
+def test_with_tensor_parallelism(saved, tmp_path):  # noqa: F811
+    model, batch = saved("deepseek-mtp"), batch_of(4, 40)
+    expected = tokens_of(make_llm(model, **LONG_CONTEXT).generate(*batch))
+    with serve_run(model, elastic(tmp_path, 2, 3) | {"tensor_parallel_size": 2}, tmp_path) as server:
+        assert_scales_under_traffic(server, batch, expected, [3, 2])
+
+
+def test_every_replica_is_scaled(trained, tmp_path):
+    batch = batch_of(4, 40)
+    expected = tokens_of(make_llm(trained[0], **LONG_CONTEXT).generate(*batch))
+    with own_ray(tmp_path, num_cpus=2) as server:
+        server.deploy(trained[0], elastic(tmp_path, 2, 3), "app", [{"name": "Model", "num_replicas": 2}])
+        wait_for_replicas(server, 2)
+        assert_scales_under_traffic(server, batch, expected, [3, 2], num_replicas=2)
 
 
 def test_it_shrinks_when_a_host_is_lost_and_grows_back(trained, tmp_path):

@@ -14,6 +14,7 @@ from .cases import SOURCE_TEXT, Case, make_cases
 from .drills import Driller
 from .isolation import leaks_between
 from .judge import Judge
+from .resizes import Resizer
 from .server import Series, Server, ServerFailure
 from .settings import SoakSettings
 from .summary import Summary
@@ -33,10 +34,11 @@ class Soak:
         self._server, self._settings = server, settings
         self._draw = random.Random(settings.seed)
         self._driller = Driller(server, random.Random(settings.seed), settings.timeout)
+        self._resizer = Resizer(server, random.Random(settings.seed), settings.timeout)
         self._counters, self._memory = CounterWatch(), MemoryWatch()
         self._scraping = asyncio.Lock()
         self._num_sent = 0
-        self.summary = Summary(drills=self._driller.done, risen=self._counters.risen)
+        self.summary = Summary(drills=self._driller.done, resizes_s=self._resizer.times_s, risen=self._counters.risen)
 
     async def prepare(self) -> None:
         """Raises if this server cannot be judged."""
@@ -62,6 +64,8 @@ class Soak:
         self._has_drills = settings.faults and await self._driller.is_allowed()
         if not self._has_drills:
             summary.why_no_drills = "the server does not allow them" if settings.faults else "--no-faults"
+        else:
+            summary.why_no_resizes = await self._resizer.prepare(engine)
         await self._driller.take_new_reports()
         summary.subject = (
             "{model_name!r} on {device} in {dtype}, DP {data_parallel_size} x TP {tensor_parallel_size}"
@@ -84,6 +88,7 @@ class Soak:
                 )
                 if time.monotonic() >= end_s:
                     break
+            await self._resizer.restore()
         except* ServerFailure as failures:
             summary.problems += map(str, failures.exceptions)
         finally:
@@ -113,6 +118,7 @@ class Soak:
     async def _drill(self, delay_s: float) -> None:
         if self._has_drills:
             await asyncio.sleep(delay_s)
+            await self._resizer.resize()
             await self._check_reports()
             await self._driller.fire()
 

@@ -26,6 +26,8 @@ class Summary:
     num_audits: int = 0
     drills: list[Drill] = field(default_factory=list)
     why_no_drills: str = "the run was too short"
+    resizes_s: list[float] = field(default_factory=list)
+    why_no_resizes: str = ""
     risen: Mapping[str, float] = field(default_factory=dict)
     growths: list[Growth] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -45,6 +47,14 @@ class Summary:
         accepted = self.risen.get("vllm:spec_decode_num_accepted_tokens_total", 0)
         return f"{accepted:.0f} of {drafted:.0f} accepted" if drafted else "none, so speculation was not tested"
 
+    def _experts(self) -> dict[str, str]:
+        rows = {"resizes": f"none: {self.why_no_resizes}"} if self.why_no_resizes else {}
+        if times_s := self.resizes_s:
+            rows["resizes"] = f"{len(times_s)}; each took {median(times_s):.1f} s, and at most {max(times_s):.1f}"
+        if moves := self.risen.get("outrider:expert_moves_total"):
+            rows["experts"] = f"{moves:.0f} moved"
+        return rows
+
     def __str__(self) -> str:
         memory = f"not judged: it takes {FEWEST_MEMORY_SAMPLES} rounds"
         rows = {
@@ -55,6 +65,7 @@ class Summary:
             "tokens": f"{self.num_tokens} checked; {self.num_ties} ties, within a margin of {self.margin:g}",
             "drafts": self._drafts(),
             "faults": self._faults(),
+            **self._experts(),
             "503s": f"{self.num_refusals}, each tried again",
             "idle audits": f"{self.num_audits}, of blocks and rank counters"
             + (f", and for leaks between {self.num_keys} keys" if self.num_keys > 1 else ""),

@@ -9,7 +9,7 @@ import logging
 import random
 from collections import Counter, defaultdict, deque
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -85,7 +85,8 @@ MAX_DP_SIZE = 4
 SWAP_FAULTS = {"death in a swap": "died", "death in staging": "died"}
 
 
-@cache
+# Keeping every cast takes gigabytes, and saves no time.
+@lru_cache(32)
 def cast_for(
     sizes, max_batch_rows, steps_in_flight, graph_sizes, cache_kind, has_transfers, trains=False, balances=False
 ):

@@ -40,6 +40,7 @@ class Traffic:
     [
         pytest.param("dspark", layout(), id="one rank"),
         pytest.param("eagle3", layout(tp=2, dp=2, ep=True), marks=pytest.mark.slow, id="TP and DP+EP"),
+        pytest.param("eagle3", layout(pp=2), marks=pytest.mark.slow, id="PP"),
         pytest.param("dspark", layout(tp=2) | {"device": "cuda"}, marks=pytest.mark.gpus, id="TP on GPUs"),
         pytest.param("eagle3", layout(dp=2, ep=True) | {"device": "cuda"}, marks=pytest.mark.gpus, id="EP on GPUs"),
     ],
@@ -47,7 +48,8 @@ class Traffic:
 def test_it_learns_from_the_named_key_and_outlives_its_trainer_and_a_rank(trained, tmp_path, method, sizes):
     keys = training_keys(tmp_path / "heads", method, {"api_keys": ["a"], "time_share": 0.5, "buffer_gib": 0.05})
     options = tiny_options(speculative_config=keys, api_key=["a", "b"], **drilled_options(tmp_path, 30), **sizes)
-    ranks = range(sizes["tensor_parallel_size"] * sizes["data_parallel_size"])
+    # Of a pipeline's ranks, only the last stage's have a head.
+    ranks = [1] if sizes == layout(pp=2) else range(sizes["tensor_parallel_size"] * sizes["data_parallel_size"])
 
     def versions(metrics):
         return {metrics[f"head_version/{rank}"] for rank in ranks}

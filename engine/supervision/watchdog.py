@@ -149,11 +149,7 @@ class Watchdog:
         # Steps go on while a new draft actor loads.
         present = {actor_id: each for actor_id, each in snapshots.items() if actor_id.role != DRAFT or each.has_started}
         members = {actor_id: snapshot for actor_id, snapshot in present.items() if actor_id.dp_rank in dp_ranks}
-        work = tuple(
-            (each.activity, each.words[LAYERS:].tobytes(), each.trace[: layout.RING].tobytes())
-            for each in members.values()
-        )
-        is_still = self._unchanged_s(("work", dp_ranks), work) >= self._timeout_s
+        is_still = self._unchanged_s(("work", dp_ranks), self._work(members)) >= self._timeout_s
         if not is_still or any(snapshot.activity < Activity.RUNNING for snapshot in members.values()):
             return None
         ranks = {actor_id: snapshot for actor_id, snapshot in members.items() if actor_id.role == TARGET}
@@ -182,6 +178,24 @@ class Watchdog:
             or [ActorId(COORDINATOR if self._layout.is_dp_ep else SCHEDULER, dp_ranks[0])]
         )
         return self._stalled(snapshots, culprits)
+
+    def _work(self, members: Snapshots) -> Hashable:
+        """What changes while the group makes progress.
+
+        A pipeline's earlier stages take new steps while a later one is stuck, so only its oldest step counts.
+        """
+        work: dict[ActorId, Hashable] = {
+            actor_id: (each.words[LAYERS:].tobytes(), each.trace[: layout.RING].tobytes())
+            for actor_id, each in members.items()
+        }
+        if self._layout.pp_size > 1:
+            steps = {own: self._place(own, each)[0] for own, each in members.items() if own.role == TARGET}
+            oldest = min(steps.values(), default=0)
+            work |= {actor_id: None for actor_id, step in steps.items() if step > oldest}
+            for actor_id, each in members.items():
+                if actor_id.role == SCHEDULER and each.words[PLANNED] > oldest:
+                    work[actor_id] = int(each.words[COMMITTED])
+        return tuple((each.activity, work[actor_id]) for actor_id, each in members.items())
 
     def _place(self, actor_id: ActorId, rank: BoardSnapshot) -> tuple[int, ...]:
         """How far a rank has come. Each step goes through the stages in turn, so they are rightly at different ones."""

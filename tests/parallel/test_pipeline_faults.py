@@ -9,6 +9,8 @@ from outrider.engine.config.parallel import TARGET, VERIFIER, ActorId
 from outrider.engine.execution.progress_feed import PendingProgress
 from outrider.engine.messages import DrafterLost
 from outrider.engine.supervision.faults import Fault
+from outrider.engine.supervision.watchdog import Watchdog
+from outrider.kernels.trace import Phase
 from tests.parallel.test_lockstep import sampled
 from tests.support.checkpoints import POISON, encode, save_random, save_scripted
 from tests.support.engines import make_llm, random_prompt, tokens_of
@@ -111,6 +113,24 @@ def test_the_stage_that_stalls_is_named(three_layers, sizes, fault, sentence):
         rank_of(engine, fault["rank"]).faults.armed.append(Fault(kind="stall", step=9, seconds=3.5, **fault))
         with pytest.raises(Alarm, match=sentence):
             engine.generate(*BATCH)
+
+
+def test_requests_that_enter_earlier_stages_do_not_put_off_the_alarm(three_layers):
+    """On the watchdog's own clock. The second request's step gets as far as the second stage."""
+    with threaded(three_layers, **layout(pp=3)) as engine:
+        rank_of(engine, 2).faults.armed.append(Fault(kind="stall", rank=2, step=0, phase="verify", seconds=5))
+        watchdog = Watchdog(engine.config.layout, 1.5, 120)
+
+        def check_after(step, now_s):
+            engine.submit([5], sampled(step), 0)
+            engine.run_until(lambda: rank_of(engine, 0).board.read().steps_ended > step)
+            engine.run_until(lambda: rank_of(engine, 2).board.read().position.phase == Phase.VERIFY)
+            engine.run_until(lambda: rank_of(engine, 1).board.read().steps_ended > 0)
+            return watchdog.check(engine.snapshots(), now_s)
+
+        assert not check_after(0, 0) and not check_after(1, 1)
+        findings = [watchdog.check(engine.snapshots(), now_s) for now_s in (1.6, 1.7)]
+    assert findings[-1] and findings[-1].summary.startswith("rank 2 (stage 2) stalled in verification of step 0")
 
 
 def test_a_last_stage_that_keeps_its_progress_is_named_and_not_those_that_await_it(three_layers, monkeypatch):

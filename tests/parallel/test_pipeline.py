@@ -6,6 +6,8 @@ import pytest
 
 from outrider.engine import SamplingParams
 from outrider.engine.config.parallel import TARGET, ActorId
+from outrider.engine.drafting.adaptive.planner import Planner
+from outrider.engine.messages import PassTimes
 from tests.capture.test_rows import flush
 from tests.model.test_families import CHECKPOINTS
 from tests.parallel.test_shards import assert_equals_one_rank, save
@@ -143,7 +145,10 @@ def test_options_and_grammars_under_preemption(trained, drafter):
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "dspark", "draft model"])
-def test_an_adaptive_depth_changes_no_token(trained, drafter_for_trained, tiny, tiny_draft, drafter):
+def test_an_adaptive_depth_changes_no_token(trained, drafter_for_trained, tiny, tiny_draft, drafter, monkeypatch):
+    """By this machine's own times, no draft might pay. So the policy starts from times by which all do."""
+    take_times, times = Planner.take_times, [PassTimes([1, 32], [each] * 2, 0) for each in (0.1, 1e-5)]
+    monkeypatch.setattr(Planner, "take_times", lambda self, *_: take_times(self, *times))
     model, draft = (tiny, tiny_draft) if drafter == "draft model" else (trained[0], drafter_for_trained(drafter))
     batch, adaptive = mixed_batch(6, 40), {"enable_adaptive_verification": True}
     with threaded(model, draft, 3, adaptive, **layout(pp=2)) as engine:

@@ -10,11 +10,11 @@ import statistics
 import time
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from gpu_ep_rank import FP8_BLOCKS, SHAPE
 from lone_rank import device_name, median_ms
 
 from outrider.engine.balancing.expert_map import MAX_MOVES, ExpertMap
@@ -29,8 +29,6 @@ from outrider.models.decoder import open_weights
 from outrider.models.layers.balanced_experts import BalancedExperts
 from outrider.models.parallel.state import ParallelState
 
-SHAPE = Path(__file__).parent / "shapes" / "deepseek-v3-cut"
-FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 DECODE_ROWS_PER_RANK, PREFILL_ROWS = 128, 8192
 WINDOW_STEPS, MEASURED_STEPS = 100, 3
 

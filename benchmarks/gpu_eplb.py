@@ -31,6 +31,8 @@ from outrider.models.parallel.state import ParallelState
 
 DECODE_ROWS_PER_RANK, PREFILL_ROWS = 128, 8192
 WINDOW_STEPS, MEASURED_STEPS = 100, 3
+# No dense or shared MLP is built, but their FP8 blocks must divide among the ranks.
+OVERRIDES = {"quantization_config": FP8_BLOCKS, "intermediate_size": 4096, "n_shared_experts": 2}
 
 
 class Layer:
@@ -115,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 16, 32], help="each has one redundant expert")
     parser.add_argument("--exponent", type=float, default=0.8, help="of Zipf's law")
-    parser.add_argument("--hf-overrides", type=json.loads, default={"quantization_config": FP8_BLOCKS})
+    parser.add_argument("--hf-overrides", type=json.loads, default=OVERRIDES)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any will do")
     args = parser.parse_args()
     torch.manual_seed(0)

@@ -7,21 +7,26 @@ measurement: no pipeline runs here.
 import argparse
 import json
 import multiprocessing
-import statistics
-from functools import cache
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from harness import serving, stream_all
-from lone_rank import device_name, load_rank, median_ms, route_evenly
+from lone_rank import NUM_RUNS, device_name, median_ms, route_evenly
 
+from outrider.actors.channel import Inbox, Outbox
 from outrider.engine.config.engine_config import EngineConfig
 from outrider.engine.config.options import parse_options
-from outrider.engine.execution.batch.inputs import RequestInput
-from outrider.engine.messages import NewRequest, PlanEntry
+from outrider.engine.config.parallel import ActorId
+from outrider.engine.execution.target import TargetRank
+from outrider.engine.messages import DECODING, Message, NewRequest, PlanEntry, RequestProgress, StepHeader, StepPlan
 from outrider.engine.requests.types import Sampling
+from outrider.engine.role import DEVICE_POLL_S, Epoch, RoleContext
 from outrider.engine.startup.resolve import resolve
+from outrider.engine.supervision.board import StatusBoard
 
 SHAPES = Path(__file__).parent / "shapes"
 FIXED_DEPTH = {"num_speculative_tokens": 3, "enable_adaptive_verification": False}
@@ -40,55 +45,91 @@ CASES: dict[str, dict[str, Any]] = {
     "llama-70b-pp4": LLAMA | {"hf_overrides": SIZES_70B, "pipeline_parallel_size": 4},
     "llama-8b-pp2": LLAMA | {"speculative_config": EAGLE3, "pipeline_parallel_size": 2},
 }
-# Its step is short, so that the host's part of it is a large difference of two small times.
-STUB = {"model": str(SHAPES / "llama-3.2-1b"), "hf_overrides": {"num_hidden_layers": 1, "vocab_size": 49152}}
-STUB_TOKENS = 512
 COMMON = {"load_format": "dummy", "max_model_len": 2048, "max_num_batched_tokens": 512}
-# Assumed, for each link: 400 Gb/s carry a step's largest packet here in a third of this.
+# Assumed, for each link and for the way back: 400 Gb/s carry a step's largest packet here in a third of this.
 LINK_MS = 0.1
 
 
-def time_stage(config: EngineConfig, stage: int, num_requests: int, context: int) -> float:
-    """A decode step in which each request verifies all its drafts. The last stage also samples and drafts."""
-    depth, rows = config.num_speculative_tokens, config.num_speculative_tokens + 1
-    with patch("outrider.models.layers.moe.route", route_evenly):
-        runner = load_rank(config, config.layout.actor_id_of(stage * config.layout.tp_size))[0].runner
-        max_len, sizes = context + 3 * rows, {config.padded_size(num_requests * each) for each in (1, rows)}
-        num_blocks = config.cache.blocks_for(max_len)
-        runner.allocate(num_requests * num_blocks, sorted(sizes) if config.graph_sizes else ())
-        for pool, _ in runner.pools().values():
+class LoneStage(TargetRank):
+    """It has no links. What it sends to the first stage comes back to it, through a real channel."""
+
+    def __init__(self, config: EngineConfig, stage: int, folder: Path) -> None:
+        self._feedback, self._unread, self._outbox = Inbox(folder / "feedback"), Inbox(folder / "unread"), Outbox()
+        actor_id = config.layout.actor_id_of(stage * config.layout.tp_size)
+        super().__init__(config, RoleContext(actor_id, self._post, StatusBoard()))
+
+    def _post(self, to: ActorId | str, message: Message) -> None:
+        is_feedback = to == self._group_ranks[self.config.layout.tp_size - 1]
+        self._outbox.send((self._feedback if is_feedback else self._unread).local_address, message)
+
+    def connect(self, epoch: Epoch) -> int:
+        return 0
+
+    def admit(self, num_requests: int, context: int) -> None:
+        """Requests that have `context` tokens, and room for two timings."""
+        depth = self.config.num_speculative_tokens
+        max_len = context + (2 * NUM_RUNS + 2) * (depth + 1)
+        num_blocks, indices = self.config.cache.blocks_for(max_len), range(num_requests)
+        self.start(Epoch(0, num_requests * num_blocks))
+        for pool, _ in self._runner.pools().values():
             pool.zero_()
-        requests, entries, inputs = [], [], []
-        for index in range(num_requests):
+        requests, entries = [], []
+        for index in indices:
             tokens, blocks = [1 + index] * context, [*range(index * num_blocks, (index + 1) * num_blocks)]
             requests.append(NewRequest(index, "", tokens, context - 1, max_len, Sampling(index), depth, context))
-            entries.append(PlanEntry(index, context - 1, 1, depth, samples=True, new_blocks=[blocks]))
-            inputs.append(RequestInput(index, context - 1, tokens[:rows], rows, next_drafts=depth))
-        runner.apply(requests, entries)
-        return median_ms(lambda: runner.launch(inputs), config.device)
+            entries.append(PlanEntry(index, context - 1, 1, 0, True, [blocks], next_drafts=depth))
+        self._launch(requests, entries, overlap=0)
+        if not self._samples:
+            rows = [[1 + index, context, max_len - 2, depth, *range(depth)] for index in indices]
+            self.deliver(RequestProgress(0, 0, list(indices), rows))
+        self._entries = [PlanEntry(index, DECODING, 1, depth, True, [], next_drafts=depth) for index in indices]
+
+    def _launch(self, requests: list[NewRequest], entries: list[PlanEntry], overlap: int) -> None:
+        passes = self.config.num_draft_passes(self.config.num_speculative_tokens)
+        header = StepHeader(self.num_launched, bool(self.config.graph_sizes), passes)
+        self.deliver(StepPlan(0, header, requests, entries, entries[0].max_drafts, overlap=overlap))
+        while self.num_launched == header.step:
+            self.tick()
+
+    def step(self) -> None:
+        """Each request verifies all its drafts. The last stage also samples and drafts."""
+        self._launch([], self._entries, overlap=self.num_launched)
+
+    def step_and_feed_back(self) -> None:
+        """The last stage's step. Then its host does what the first stage's would do with the tokens."""
+        self._launch([], self._entries, overlap=0)
+        while self.tick():
+            time.sleep(DEVICE_POLL_S)
+        for progress in iter(partial(self._feedback.receive, 10), []):
+            if isinstance(newest := progress[-1], RequestProgress) and newest.step == self.num_launched - 1:
+                return self.deliver(newest)
+        raise TimeoutError("the step's tokens did not come back")
 
 
-def time_apart(*arguments: Any) -> float:
+def time_stage(config: EngineConfig, stage: int, num_requests: int, context: int) -> tuple[float, float]:
+    """A decode step. For the last stage, also the hosts' turn from its end until the batch's next step begins."""
+    sizes = {config.padded_size(num_requests * rows) for rows in (1, config.num_speculative_tokens + 1)}
+    config = replace(config, graph_sizes=tuple(each for each in config.graph_sizes if each in sizes))
+    with patch("outrider.models.layers.moe.route", route_evenly), tempfile.TemporaryDirectory() as folder:
+        rank = LoneStage(config, stage, Path(folder))
+        rank.load()
+        rank.admit(num_requests, context)
+        step_ms = median_ms(rank.step, config.device)
+        if rank.actor_id.later_stages:
+            return step_ms, 0
+        return step_ms, median_ms(rank.step_and_feed_back, config.device) - step_ms
+
+
+def time_apart(*arguments: Any) -> tuple[float, float]:
     """In a process of its own, so that it finds no memory that another stage has left."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(time_stage, arguments)
 
 
-@cache
-def host_turn_ms(num_requests: int, tokenizer: str) -> float:
-    """From a step's end on the device, through the verifier and the scheduler, until the next one begins there."""
-    options = COMMON | STUB | {"tokenizer": tokenizer, "max_num_seqs": num_requests, "async_scheduling": False}
-    alone_ms = time_apart(resolve(parse_options(options)), 0, num_requests, STUB_TOKENS // 2)
-    bodies = [{"prompt": [1 + each], "max_tokens": STUB_TOKENS, "ignore_eos": True} for each in range(num_requests)]
-    with serving(**options) as client:
-        replies = [stream_all(client, bodies, num_requests) for _ in range(2)][-1]
-    return 1000 * statistics.median(each.last_s - each.first_s for each in replies) / (STUB_TOKENS - 1) - alone_ms
-
-
 def busy_shares(stages_ms: list[float], turn_ms: float) -> list[float]:
     """Each stage runs each batch once in a round. That lasts as long as the slowest stage needs, or one batch's way."""
     count = len(stages_ms)
-    round_ms = max(count * max(stages_ms), sum(stages_ms) + (count - 1) * LINK_MS + turn_ms)
+    round_ms = max(count * max(stages_ms), sum(stages_ms) + count * LINK_MS + turn_ms)
     return [count * each / round_ms for each in stages_ms]
 
 
@@ -104,9 +145,9 @@ def main() -> None:
         options = COMMON | {"tokenizer": args.tokenizer, "max_num_seqs": args.clients} | CASES[name] | args.options
         config = resolve(parse_options(options))
         num_requests = -(-args.clients // (pp_size := config.layout.pp_size))
-        stages_ms = [time_apart(config, stage, num_requests, args.context) for stage in range(pp_size)]
-        turn_ms = host_turn_ms(num_requests, args.tokenizer)
-        print(f"{name} on {device_name(config.device)}, batches of {num_requests}: the host's turn is {turn_ms:.2f} ms")
+        times_ms = [time_apart(config, stage, num_requests, args.context) for stage in range(pp_size)]
+        stages_ms, turn_ms = [step_ms for step_ms, _ in times_ms], times_ms[-1][1]
+        print(f"{name} on {device_name(config.device)}, batches of {num_requests}: the hosts' turn is {turn_ms:.2f} ms")
         for layers, took_ms, share in zip(config.pp_partition, stages_ms, busy_shares(stages_ms, turn_ms), strict=True):
             print(f"  {layers:3} layers {took_ms:7.2f} ms  projected: busy {share:.0%}", flush=True)
 

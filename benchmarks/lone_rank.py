@@ -17,7 +17,7 @@ from outrider.kernels.device_trace import DeviceTrace
 from outrider.kernels.moe.routing import Routing, route
 from outrider.models.parallel.state import ParallelState
 
-_WARM_UPS, _REPEATS = 5, 25
+_WARM_UPS, NUM_RUNS = 5, 30
 
 
 @cache
@@ -42,7 +42,7 @@ def load_rank(config: EngineConfig, actor_id: ActorId) -> tuple[LoadedModel, Sta
 def median_ms(work: Callable[[], object], device: str) -> float:
     """On a GPU it is the device's time, as long as the host launches faster than that."""
     on_gpu, marks = device == "cuda", []
-    for _ in range(_WARM_UPS + _REPEATS):
+    for _ in range(NUM_RUNS):
         work()
         marks.append(mark_time(on_gpu))
     if on_gpu:

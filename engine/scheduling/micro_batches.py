@@ -3,20 +3,30 @@
 from collections.abc import Collection, Iterable
 from operator import attrgetter
 
+from ..config.engine_config import EngineConfig
 from .sequence import Sequence
 
 
 class MicroBatches:
-    def __init__(self, pp_size: int) -> None:
-        self._pp_size, self._num_batches = pp_size, 0
+    def __init__(self, config: EngineConfig) -> None:
+        self._pp_size, self._num_batches = config.layout.pp_size, 0
+        self._runs_ahead = config.steps_in_flight > self._pp_size
 
-    def choose(self, running: Collection[Sequence]) -> list[Sequence]:
-        """Those that the next batch may hold, in their order. A prompt's chunks can follow each other at once."""
+    def choose(self, running: Collection[Sequence], num_overlapped: int) -> list[Sequence]:
+        """Those that the next batch may hold, in their order. It may run beside the last `num_overlapped` batches.
+
+        A prompt's chunks can follow each other at once.
+        """
         if self._pp_size == 1:
             return [each for each in running if each.tokens_left > 0]
         decoding = [each for each in running if not each.prefill_left]
         # The first stage needs a request's last token, so that must have left the last stage.
-        ready = [each for each in decoding if each.tokens_left > 0 and not each.min_in_flight]
+        last_awaited = self._num_batches - num_overlapped if self._runs_ahead else 0
+        ready = [
+            each
+            for each in decoding
+            if each.tokens_left > 0 and (not each.min_in_flight or each.last_batch <= last_awaited)
+        ]
         chosen = set(sorted(ready, key=attrgetter("last_batch"))[: -(-len(decoding) // self._pp_size)])
         return [each for each in running if each.prefill_left or each in chosen]
 

@@ -1,6 +1,7 @@
 """Sends a scheduler's batches as plans: at once, or under DP+EP when the coordinator starts a step."""
 
 from collections import deque
+from itertools import islice
 
 from msgspec.structs import replace
 from prometheus_client import Counter
@@ -26,6 +27,16 @@ class PlanSender:
     @property
     def takes_batch(self) -> bool:
         return self._pending_batch is None
+
+    @property
+    def _overlap(self) -> int:
+        """Of the next step: the other stages can each hold one step."""
+        return min(len(self._has_batch), self._config.layout.pp_size - 1)
+
+    @property
+    def num_overlapped(self) -> int:
+        """The batches that may still be on later stages when the next step begins."""
+        return sum(islice(reversed(self._has_batch), self._overlap))
 
     def submit_batch(
         self, new_requests: list[NewRequest], entries: list[PlanEntry], awaits_drafts: bool, prefill_cost: float
@@ -69,7 +80,6 @@ class PlanSender:
             assert self._pending_batch is not None
             (new_requests, entries, awaits_drafts), self._pending_batch = self._pending_batch, None
             self._board.words[HAS_BATCH] = 0
-        self._has_batch.append(has_batch)
         self._depths.head_version = header.head_version
         self._graph_steps.inc(header.use_graph)
         self._total_passes += header.head_passes
@@ -84,8 +94,9 @@ class PlanSender:
             awaits_drafts=awaits_drafts,
             max_depth=self._depths.max_depth,
             wants_confidences=self._depths.wants_confidences,
-            overlap=len(self._has_batch) - 1 if self._config.layout.pp_size > 1 else 0,
+            overlap=self._overlap,
         )
+        self._has_batch.append(has_batch)
         others = (DRAFT, VERIFIER) if self._depths.has_draft_role else (VERIFIER,)
         for actor_id in (
             *self._config.layout.ranks_of(self._dp_rank),

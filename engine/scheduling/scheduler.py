@@ -78,7 +78,7 @@ class Scheduler(Role):
         self._depths.reset(epoch.head_version)
         self._sender = PlanSender(self, self._depths, self._metrics.graph_steps, epoch.expert_map.version)
         self._prefill = PrefillBudget(self.config)
-        self._micro_batches = MicroBatches(self.config.layout.pp_size)
+        self._micro_batches = MicroBatches(self.config)
         self._transfers = TransferTracker(self, self._cache)
         self._is_board_stale = False
         self._compiling: dict[str, Sequence] = {}  # kept apart, so that a slow grammar holds up no other request
@@ -218,7 +218,7 @@ class Scheduler(Role):
 
     def _running_work(self) -> list[_Work]:
         """Every chosen request gets one row. The rest of the token budget goes to drafts, and then to prefills."""
-        active = self._micro_batches.choose(self._running.values())
+        active = self._micro_batches.choose(self._running.values(), self._sender.num_overlapped)
         prefilling = [sequence for sequence in active if sequence.prefill_left]
         draft_rows = min(self._depths.max_draft_rows(len(active)), self.config.max_batch_rows - len(active))
         work = []

@@ -91,7 +91,7 @@ def outline(options: Options, folder: Path, hardware: Hardware, problems: Proble
         device=hardware.device,
         dtype=dtype,
         max_batch_rows=max_batch_rows,
-        steps_in_flight=max(options.pipeline_parallel_size, 2 if run_ahead else 1),
+        steps_in_flight=options.pipeline_parallel_size + run_ahead,
         graph_sizes=(),
         eos_token_ids=_declared_eos(folder, model_config),
         tokenizer_json="",

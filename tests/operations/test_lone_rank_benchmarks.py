@@ -11,6 +11,7 @@ import torch
 
 from outrider.engine.config.options import parse_options
 from outrider.engine.startup.resolve import resolve
+from tests.support.drills import LONG_CONTEXT
 from tests.support.engines import imitate_graphs, tiny_options
 from tests.support.threaded import eplb, layout
 
@@ -30,16 +31,17 @@ def test_the_projection_is_what_a_pipeline_with_those_times_does(load, seed):
         for batch, now in enumerate(ready):
             for stage, took in enumerate(times):
                 now = free[stage] = max(now + stages.LINK_MS * (stage > 0), free[stage]) + took
-            ready[batch] = now + turn
+            ready[batch] = now + stages.LINK_MS + turn
     assert stages.busy_shares(list(times), turn) == pytest.approx(num_rounds * len(times) * times / free[-1], rel=0.01)
 
 
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_stage_is_timed_in_its_graphs(load, trained, stage, monkeypatch):
     replayed, options = imitate_graphs(monkeypatch), tiny_options("mtp", device="cpu", **layout(tp=2, pp=2))
-    config = replace(resolve(parse_options({"model": trained[0], **options})), graph_sizes=(2, 4, 8))
+    config = replace(resolve(parse_options({"model": trained[0], **options, **LONG_CONTEXT})), graph_sizes=(2, 4, 8))
     monkeypatch.setattr(stages := load("gpu_stages"), "route_evenly", load("lone_rank").route)
-    assert stages.time_stage(config, stage, 2, 20) > 0
+    step_ms, turn_ms = stages.time_stage(config, stage, 2, 20)
+    assert step_ms > 0 and bool(turn_ms) == bool(stage)
     assert replayed == {"forward"} if stage == 0 else replayed > {"forward", "verify"}
 
 

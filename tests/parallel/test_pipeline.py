@@ -8,6 +8,7 @@ from outrider.engine import SamplingParams
 from outrider.engine.config.parallel import TARGET, ActorId
 from outrider.engine.drafting.adaptive.planner import Planner
 from outrider.engine.messages import PassTimes
+from outrider.engine.scheduling.micro_batches import MicroBatches
 from tests.capture.test_rows import flush
 from tests.model.test_families import CHECKPOINTS
 from tests.parallel.test_shards import assert_equals_one_rank, save
@@ -82,7 +83,7 @@ def test_mtp_gives_one_ranks_tokens_acceptance_and_captured_states(saved, name, 
     """Four or five layers make three uneven stages. A random head is accepted through the noise that it shares."""
     model, batch, options = saved(name), mixed_batch(7, 24), {"async_scheduling": False}
     results, alone = generate_counted(make_llm(model, "mtp", **options, **capturing(tmp_path / "one", [0, 2])), *batch)
-    with threaded(model, "mtp", **sizes, **options, **capturing(tmp_path / "stages", [0, 2])) as engine:
+    with threaded(model, "mtp", **sizes, **capturing(tmp_path / "stages", [0, 2])) as engine:
         assert ids_of(engine.generate(*batch)) == tokens_of(results)
         assert flush(engine, 7)["accepted_tokens"] == alone["accepted_tokens"] > 0
     assert_same_records(tmp_path / "stages", tmp_path / "one")
@@ -214,6 +215,21 @@ def test_under_load_each_stage_has_a_batch_of_an_equal_share(saved, pp):
         engine.generate([[seed + 1] for seed in range(12)], params)
     steady = engine.plans[4 * pp : -4 * pp]
     assert {(len(plan.entries), plan.overlap) for plan in steady} == {(12 // pp, pp - 1)}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("name", ["pp2", "pp2-dp2-ep"])
+def test_a_requests_next_step_is_planned_before_its_last_is_committed(trained, name, is_async, monkeypatch):
+    in_flight, note_batch = set(), MicroBatches.note_batch
+
+    def count_steps(self, batch):
+        note_batch(self, batch := list(batch))
+        in_flight.update(each.min_in_flight for each in batch)
+
+    monkeypatch.setattr(MicroBatches, "note_batch", count_steps)
+    with threaded(trained[0], "mtp", **LAYOUTS[name], async_scheduling=is_async) as engine:
+        engine.generate(*mixed_batch(8, 20))
+    assert max(in_flight) == 1 + is_async
 
 
 def test_a_long_prompts_chunks_are_in_flight_together(saved):

@@ -27,6 +27,8 @@ LAYERS = [0, 2]
         pytest.param(layout(tp=2, pp=2), marks=SLOW, id="pp2-tp2"),
         pytest.param(layout(dp=2, ep=True, pp=2), marks=SLOW, id="pp2-dp2-ep"),
         pytest.param(ON_GPUS, marks=pytest.mark.gpus, id="pp2 on GPUs"),
+        pytest.param(FOUR_RANKS[0] | {"device": "cuda"}, marks=pytest.mark.gpus, id="pp2-tp2 on GPUs"),
+        pytest.param(FOUR_RANKS[1] | {"device": "cuda"}, marks=pytest.mark.gpus, id="pp2-dp2-ep on GPUs"),
     ],
 )
 def test_mtp_is_accepted_as_on_one_rank_and_streams_outlive_either_stage(trained, tmp_path, sizes):
@@ -44,8 +46,20 @@ def test_mtp_is_accepted_as_on_one_rank_and_streams_outlive_either_stage(trained
         assert report["summary"].startswith("rank 0 (stage 0) stalled in the forward pass")
         assert report["recovery"]["replaced"] == ["rank 0"]
         report, *_ = drill(server, long, expected, lambda: inject(server, kind="die", rank=last, draft_pass=2))
-        assert report["summary"].startswith(f"rank {last} (stage 1) died in draft pass 2")
+        # The report says where the device was, and a GPU is behind its host.
+        assert report["summary"].startswith(
+            f"rank {last} (stage 1) died" + " in draft pass 2" * ("device" not in sizes)
+        )
         assert report["recovery"]["replaced"] == [f"rank {last}"]
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=SLOW), pytest.param("cuda", marks=pytest.mark.gpus)])
+def test_a_soak_at_an_adaptive_depth(trained, tmp_path, device):
+    options = drilled_options(tmp_path, 8) | layout(pp=2) | {"device": device}
+    adapts = {"enable_adaptive_verification": True}
+    with serve_run(trained[0], tiny_options("mtp", 3, adapts, **options), tmp_path) as server:
+        server.soak("--duration 90 --round-seconds 10 --concurrency 12 --max-tokens 48")
+        assert server.metrics()["rebuilds"] > 0
 
 
 @SLOW
@@ -58,7 +72,7 @@ def test_streams_outlive_the_draft_actor(tiny, tmp_path):
 
 
 def assert_serves_as_one_rank(model, drafter, batch, sizes, folder):
-    options = {"num_gpu_blocks_override": 64, "async_scheduling": False}
+    options = {"num_gpu_blocks_override": 64}
     results, alone = generate_counted(make_llm(model, drafter, **options, **capturing(folder / "one", LAYERS)), *batch)
     options |= sizes | capturing(folder / "stages", LAYERS)
     with serve_run(model, tiny_options(drafter, **options), folder) as server:

@@ -6,7 +6,7 @@ from outrider.actors.client.engine_client import EngineClient
 from outrider.actors.client.streams import Stream
 from outrider.actors.supervision.head_swaps import HeadSwaps
 from outrider.engine.execution.expert_mover import ExpertMover
-from outrider.engine.scheduling.micro_batches import MicroBatches
+from outrider.engine.scheduling.plan_sender import PlanSender
 from outrider.engine.scheduling.transfers import TransferTracker
 from outrider.engine.supervision.crashes import CrashPolicy
 from outrider.engine.supervision.watchdog import Watchdog
@@ -77,7 +77,7 @@ async def stage_on_the_first_rank(self, head):
         (CrashPolicy, "clear_suspects", lambda _: None, "never finished"),
         (HeadSwaps, "_ask_versions", assume_swapped, "KeyError"),
         (HeadSwaps, "_stage", stage_on_the_first_rank, ""),
-        (MicroBatches, "choose", lambda _, running: [each for each in running if each.tokens_left > 0], "stale token"),
+        (PlanSender, "num_overlapped", 0, "stale token"),
         (Watchdog, "_place", lambda _, __, rank: rank.position, "stalled"),
         (ExpertMover, "adopt", lambda self, wanted: setattr(self, "version", wanted.version), "two expert maps"),
     ],

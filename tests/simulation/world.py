@@ -110,7 +110,7 @@ def cast_for(
         if sizes[1] > 1 and not (sizes[3:] or has_transfers or trains):
             given |= {"enable_elastic_ep": True, "elastic_ep_max_dp_size": MAX_DP_SIZE}
     options = parse_options({"model": "m", **given, **dict(zip(names, sizes, strict=False))})
-    steps_in_flight = max(steps_in_flight, options.pipeline_parallel_size)
+    steps_in_flight += options.pipeline_parallel_size - 1
     tokenizer = Tokenizer(models.WordLevel({str(token): token for token in range(NUM_TOKENS)}, "0"))
     target = ModelSource(fake_spec(cache_kind), None, MAX_LEN)
     head = HeadSource(HeadSpec("", SimpleNamespace(max_positions=MAX_LEN, experts=None)), None)

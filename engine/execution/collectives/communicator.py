@@ -69,11 +69,11 @@ class TorchCommunicator:
         self._run(lambda: self.group.alltoall_base(out, x, [], []))
 
     def send(self, x: Tensor) -> None:
-        """In a group of two, from its first rank."""
-        self._run(lambda: self.group.send([x], 1, 0))
+        """In a group of two, from its first rank. torch's own `send` warns that it makes another communicator."""
+        self._run(lambda: self.group.broadcast([x]))
 
     def receive(self, out: Tensor) -> None:
-        self._run(lambda: self.group.recv([out], 0, 0))
+        self._run(lambda: self.group.broadcast([out]))
 
     def warm_up_link(self) -> None:
         for num_values in _WARM_UP_VALUES if self.is_nccl else ():

@@ -62,15 +62,15 @@ def admit(runner: ModelRunner, lengths: list[int]) -> list[RequestInput]:
 
 
 def forward_ms(runner: ModelRunner, inputs: list[RequestInput]) -> float:
-    if not runner.forward(inputs).graphs:
+    if not runner.forward(runner.stage(inputs)).graphs:
         raise SystemExit("The pass did not run in a CUDA graph.")
-    return median_ms(lambda: runner.forward(inputs), "cuda")
+    return median_ms(lambda: runner.forward(runner.stage(inputs)), "cuda")
 
 
 def traffic(runner: ModelRunner, inputs: list[RequestInput], board: StatusBoard, num_ranks: int) -> tuple[int, int]:
     """A pass's collectives, and the bytes that each rank's link carries for them in a ring. Both are from the trace."""
     before = int(board.trace[COLLECTIVES])
-    runner.forward(inputs)
+    runner.forward(runner.stage(inputs))
     torch.cuda.synchronize()
     count = int(board.trace[COLLECTIVES]) - before
     lines = board.read().collectives()

@@ -7,21 +7,24 @@ measurement: no pipeline runs here.
 import argparse
 import json
 import multiprocessing
+import statistics
 import tempfile
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from lone_rank import NUM_RUNS, device_name, median_ms, route_evenly
+import torch
+from lone_rank import NUM_RUNS, device_name, elapsed_ms, median_ms, route_evenly
+from msgspec import structs
 
 from outrider.actors.channel import Inbox, Outbox
 from outrider.engine.config.engine_config import EngineConfig
 from outrider.engine.config.options import parse_options
 from outrider.engine.config.parallel import ActorId
 from outrider.engine.execution.target import TargetRank
+from outrider.engine.execution.timing import mark_time
 from outrider.engine.messages import DECODING, Message, NewRequest, PlanEntry, RequestProgress, StepHeader, StepPlan
 from outrider.engine.requests.types import Sampling
 from outrider.engine.role import DEVICE_POLL_S, Epoch, RoleContext
@@ -51,16 +54,15 @@ LINK_MS = 0.1
 
 
 class LoneStage(TargetRank):
-    """It has no links. What it sends to the first stage comes back to it, through a real channel."""
+    """It has no links. What it sends comes back to it, through a real channel."""
 
     def __init__(self, config: EngineConfig, stage: int, folder: Path) -> None:
-        self._feedback, self._unread, self._outbox = Inbox(folder / "feedback"), Inbox(folder / "unread"), Outbox()
+        self._inbox, self._outbox = Inbox(folder / "inbox"), Outbox()
         actor_id = config.layout.actor_id_of(stage * config.layout.tp_size)
         super().__init__(config, RoleContext(actor_id, self._post, StatusBoard()))
 
-    def _post(self, to: ActorId | str, message: Message) -> None:
-        is_feedback = to == self._group_ranks[self.config.layout.tp_size - 1]
-        self._outbox.send((self._feedback if is_feedback else self._unread).local_address, message)
+    def _post(self, _: ActorId | str, message: Message) -> None:
+        self._outbox.send(self._inbox.local_address, message)
 
     def connect(self, epoch: Epoch) -> int:
         return 0
@@ -69,7 +71,7 @@ class LoneStage(TargetRank):
         """Requests that have `context` tokens, and room for two timings."""
         depth = self.config.num_speculative_tokens
         max_len = context + (2 * NUM_RUNS + 2) * (depth + 1)
-        num_blocks, indices = self.config.cache.blocks_for(max_len), range(num_requests)
+        num_blocks, indices = self.config.cache.blocks_for(max_len), list(range(num_requests))
         self.start(Epoch(0, num_requests * num_blocks))
         for pool, _ in self._runner.pools().values():
             pool.zero_()
@@ -78,36 +80,48 @@ class LoneStage(TargetRank):
             tokens, blocks = [1 + index] * context, [*range(index * num_blocks, (index + 1) * num_blocks)]
             requests.append(NewRequest(index, "", tokens, context - 1, max_len, Sampling(index), depth, context))
             entries.append(PlanEntry(index, context - 1, 1, 0, True, [blocks], next_drafts=depth))
-        self._launch(requests, entries, overlap=0)
+        self._plan(requests, entries, overlap=0)
+        rows = [[1 + index, context, max_len - 2, depth, *range(depth)] for index in indices]
+        self._progress = RequestProgress(0, 0, indices, rows)
         if not self._samples:
-            rows = [[1 + index, context, max_len - 2, depth, *range(depth)] for index in indices]
-            self.deliver(RequestProgress(0, 0, list(indices), rows))
+            self.deliver(self._progress)
         self._entries = [PlanEntry(index, DECODING, 1, depth, True, [], next_drafts=depth) for index in indices]
 
-    def _launch(self, requests: list[NewRequest], entries: list[PlanEntry], overlap: int) -> None:
+    def _plan(self, requests: list[NewRequest], entries: list[PlanEntry], overlap: int) -> None:
+        """The step is launched, unless it lacks progress."""
+        # Batches take turns in a pipeline, so a step cannot reuse the tables that the last one uploaded.
+        entries = entries[:: -1 if self.num_launched % 2 else 1]
         passes = self.config.num_draft_passes(self.config.num_speculative_tokens)
         header = StepHeader(self.num_launched, bool(self.config.graph_sizes), passes)
         self.deliver(StepPlan(0, header, requests, entries, entries[0].max_drafts, overlap=overlap))
-        while self.num_launched == header.step:
-            self.tick()
+        self.tick()
 
     def step(self) -> None:
         """Each request verifies all its drafts. The last stage also samples and drafts."""
-        self._launch([], self._entries, overlap=self.num_launched)
+        self._plan([], self._entries, overlap=self.num_launched)
 
-    def step_and_feed_back(self) -> None:
-        """The last stage's step. Then its host does what the first stage's would do with the tokens."""
-        self._launch([], self._entries, overlap=0)
+    def time_sending(self) -> float:
+        """The last stage's part of the turn: from the device's end of a step until its tokens are sent."""
+        self.step()
+        ended = mark_time(on_gpu := self.config.device == "cuda")
         while self.tick():
             time.sleep(DEVICE_POLL_S)
-        for progress in iter(partial(self._feedback.receive, 10), []):
-            if isinstance(newest := progress[-1], RequestProgress) and newest.step == self.num_launched - 1:
-                return self.deliver(newest)
-        raise TimeoutError("the step's tokens did not come back")
+        return elapsed_ms(ended, mark_time(on_gpu))
+
+    def step_after_waiting(self) -> None:
+        """The first stage's step, whose tokens are sent only once the device is idle."""
+        self._plan([], self._entries, overlap=0)
+        self._inbox.receive()  # what it has sent to other roles
+        if self.config.device == "cuda":
+            torch.cuda.synchronize()
+        self._post(self.actor_id, structs.replace(self._progress, step=self.num_launched - 1))
+        [progress] = self._inbox.receive(10)
+        self.deliver(progress)
+        self.tick()
 
 
 def time_stage(config: EngineConfig, stage: int, num_requests: int, context: int) -> tuple[float, float]:
-    """A decode step. For the last stage, also the hosts' turn from its end until the batch's next step begins."""
+    """A decode step, and the stage's part in the hosts' turn between the end of a batch's step and its next."""
     sizes = {config.padded_size(num_requests * rows) for rows in (1, config.num_speculative_tokens + 1)}
     config = replace(config, graph_sizes=tuple(each for each in config.graph_sizes if each in sizes))
     with patch("outrider.models.layers.moe.route", route_evenly), tempfile.TemporaryDirectory() as folder:
@@ -115,9 +129,11 @@ def time_stage(config: EngineConfig, stage: int, num_requests: int, context: int
         rank.load()
         rank.admit(num_requests, context)
         step_ms = median_ms(rank.step, config.device)
+        if stage == 0:
+            return step_ms, median_ms(rank.step_after_waiting, config.device) - step_ms
         if rank.actor_id.later_stages:
             return step_ms, 0
-        return step_ms, median_ms(rank.step_and_feed_back, config.device) - step_ms
+        return step_ms, statistics.median(rank.time_sending() for _ in range(NUM_RUNS))
 
 
 def time_apart(*arguments: Any) -> tuple[float, float]:
@@ -146,7 +162,7 @@ def main() -> None:
         config = resolve(parse_options(options))
         num_requests = -(-args.clients // (pp_size := config.layout.pp_size))
         times_ms = [time_apart(config, stage, num_requests, args.context) for stage in range(pp_size)]
-        stages_ms, turn_ms = [step_ms for step_ms, _ in times_ms], times_ms[-1][1]
+        stages_ms, turn_ms = [step_ms for step_ms, _ in times_ms], sum(part_ms for _, part_ms in times_ms)
         print(f"{name} on {device_name(config.device)}, batches of {num_requests}: the hosts' turn is {turn_ms:.2f} ms")
         for layers, took_ms, share in zip(config.pp_partition, stages_ms, busy_shares(stages_ms, turn_ms), strict=True):
             print(f"  {layers:3} layers {took_ms:7.2f} ms  projected: busy {share:.0%}", flush=True)

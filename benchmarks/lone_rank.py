@@ -39,16 +39,21 @@ def load_rank(config: EngineConfig, actor_id: ActorId) -> tuple[LoadedModel, Sta
     return load_model(config, config.target, parallel, config.num_speculative_tokens + 1, is_target=True), board
 
 
+def elapsed_ms(first: Any, second: Any) -> float:
+    """Between two results of `mark_time`."""
+    if isinstance(first, float):
+        return 1000 * (second - first)
+    second.synchronize()
+    return first.elapsed_time(second)
+
+
 def median_ms(work: Callable[[], object], device: str) -> float:
     """On a GPU it is the device's time, as long as the host launches faster than that."""
-    on_gpu, marks = device == "cuda", []
+    marks = []
     for _ in range(NUM_RUNS):
         work()
-        marks.append(mark_time(on_gpu))
-    if on_gpu:
-        torch.cuda.synchronize()
-    pairs = pairwise(marks[_WARM_UPS - 1 :])
-    return statistics.median(a.elapsed_time(b) if on_gpu else 1000 * (b - a) for a, b in pairs)
+        marks.append(mark_time(device == "cuda"))
+    return statistics.median(elapsed_ms(*pair) for pair in pairwise(marks[_WARM_UPS - 1 :]))
 
 
 def device_name(device: str) -> str:

@@ -43,6 +43,15 @@ from .sampling.pending import PendingPass
 from .sampling.sampler import Sampler
 
 
+class StagedPass(NamedTuple):
+    """A pass whose tables are uploaded. The runner holds one at a time."""
+
+    inputs: Sequence[RequestInput]
+    header: StepHeader
+    shape: PassShape
+    backend: BackendFactory
+
+
 class ForwardPass(NamedTuple):
     """A pass whose forward part is launched. The runner holds one at a time."""
 
@@ -229,7 +238,7 @@ class ModelRunner:
 
     def launch(self, inputs: Sequence[RequestInput]) -> PendingPass:
         """A whole step, for a model that takes its steps alone."""
-        forward_pass = self.forward(inputs)
+        forward_pass = self.forward(self.stage(inputs))
         if not self._samples:
             return PendingPass([], self._sampled[:0], None, {})
         pending = self.sample(forward_pass, {})
@@ -239,16 +248,21 @@ class ModelRunner:
             run_pass()
         return pending
 
-    def forward(self, inputs: Sequence[RequestInput], header: StepHeader | None = None) -> ForwardPass:
-        """Launches the forward pass. Without `inputs` it is a dummy batch. Without a plan, any graph that fits."""
+    def stage(self, inputs: Sequence[RequestInput], header: StepHeader | None = None) -> StagedPass:
+        """Without `inputs` it is a dummy batch. Without a plan, it takes any graph that fits."""
         if header is None:
             num_rows = sum(len(request_input.token_ids) for request_input in inputs)
             header = StepHeader(step=0, use_graph=self._graphs is not None and self._config.fits_graph(num_rows))
-        graphs, shape = self._graphs if header.use_graph else None, self._shapes.choose(inputs, header)
+        shape = self._shapes.choose(inputs, header)
         self._row_table.upload(stage_rows(inputs, shape.num_rows, self.request_state.padding_index))
         backend = self.attention.stage(inputs, shape.attention, header.use_graph)
         if self._states:
             self._states.stage(inputs, shape.num_rows, header.use_graph)
+        return StagedPass(inputs, header, shape, backend)
+
+    def forward(self, staged: StagedPass) -> ForwardPass:
+        inputs, header, shape, backend = staged
+        graphs = self._graphs if header.use_graph else None
         if self._incoming:
             self._parallel.receive_states(self._incoming.packet(shape.num_rows))
         if graphs:

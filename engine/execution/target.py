@@ -4,16 +4,13 @@ Under PP only the last stage goes beyond the forward pass. Its TP rank 0 reports
 decides which collectives a rank enters. Whatever depends on timing is decided by one rank, and changes only the data.
 """
 
-import random
 from collections import deque
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from ...kernels.device_trace import DeviceTrace
-from ...kernels.inputs.progress import BY_MATCH
 from ...kernels.sampling.limits import ON_DEVICE, WITHHELD
 from ...kernels.trace import Phase
 from ...models.parallel.state import ParallelState
@@ -21,19 +18,7 @@ from ..capture.messages import RecordEnd
 from ..capture.recorder import Recorder, Snapshot
 from ..config.engine_config import EngineConfig
 from ..config.parallel import DRAFT, SCHEDULER, VERIFIER
-from ..messages import (
-    DECODING,
-    DrafterLost,
-    Drafts,
-    GrammarMasks,
-    Message,
-    NewRequest,
-    PlanEntry,
-    RequestProgress,
-    StepPlan,
-    StepResult,
-    Timings,
-)
+from ..messages import DrafterLost, Drafts, GrammarMasks, Message, RequestProgress, StepPlan, StepResult, Timings
 from ..role import Epoch, MemoryFootprint, Role, RoleContext
 from ..startup.rdma import check_rdma
 from ..supervision.board import AWAITED, Awaited
@@ -42,12 +27,12 @@ from ..training.feed.tap import Tap, TappedStep
 from ..training.versions import HeadVersions
 from ..transfer.worker import TransferWorker
 from ..verification.mask_memory import MaskMemory
-from .batch.inputs import RequestInput
+from .batch.plan_inputs import PlanInputs
 from .collectives.communicator import create_rendezvous_store
 from .collectives.process_groups import ProcessGroups
 from .expert_mover import ExpertMover
 from .loader import load_model
-from .model_runner import ForwardPass
+from .model_runner import ForwardPass, StagedPass
 from .progress_feed import PendingProgress, apply_progress
 from .proposers.confidences import PendingConfidences
 from .sampling.pending import HostCopy, PendingPass
@@ -96,7 +81,6 @@ class TargetRank(Role):
         self._transfer: TransferWorker | None = None
         self.recorder: Recorder | None = None
         self.tap: Tap | None = None
-        self._synthetic_rates = config.speculation.synthetic_rates if config.num_speculative_tokens else None
         if config.layout.is_dp_ep:
             self.idle_tick_s = 0.02
 
@@ -133,6 +117,7 @@ class TargetRank(Role):
         super().start(epoch)
         # A step is queued, then has its forward pass launched, then its sampling, and is then reported.
         self._plans: deque[StepPlan] = deque()
+        self._staged: StagedPass | None = None  # of the next plan, while it lacks progress
         self._begun: _BegunStep | None = None
         self._launched: deque[_Launched] = deque()
         self._num_forwards = self._num_samplings = 0  # launched
@@ -144,15 +129,13 @@ class TargetRank(Role):
         self._masks: dict[int, GrammarMasks] = {}
         self._head_drafts: deque[_HeadDrafts] = deque()
         self._mask_memory: MaskMemory | None = None
-        self._new_requests: dict[int, NewRequest] = {}  # by request index
+        self._inputs = PlanInputs(self.config)
         self._has_draft_role = self.config.num_speculative_tokens > 0
         is_dp_ep = self.config.layout.is_dp_ep
         self._wait_budgets: dict[Awaited, WaitBudget | SilenceTimer] = {
             Awaited.DRAFTS: WaitBudget(self.clock, adapts=True) if is_dp_ep else SilenceTimer(self.clock),
             Awaited.MASKS: WaitBudget(self.clock, adapts=False),
         }
-        # Seeded, so that all TP ranks draw the same numbers.
-        self._synthetic_chance = random.Random(self.config.options.seed or 0)
         self._parallel.shard = self.config.layout.shard(self.actor_id)
         self.experts.adopt(epoch.expert_map)
         if not self._groups:
@@ -202,7 +185,7 @@ class TargetRank(Role):
             if message.step >= self._num_samplings:
                 self._masks[message.step] = message
         elif isinstance(message, RequestProgress):
-            apply_progress(self._runner.request_state.progress, message)
+            apply_progress(self._runner.request_state, message)
             self._num_shared = message.step + 1
         elif isinstance(message, DrafterLost):
             self._has_draft_role = False
@@ -216,6 +199,8 @@ class TargetRank(Role):
             # Launching an eager pass takes long, and finished tokens should not wait for it.
             self._report()
             self._launch_forward(self._plans.popleft())
+        elif self._can_stage_early():
+            self._staged = self._stage(self._plans[0], self._inputs.own_drafts(self._plans[0]))
         if self._begun and self._can_sample(self._begun.plan):
             self._launch_sampling(*self._begun)
             self._begun = None
@@ -235,6 +220,13 @@ class TargetRank(Role):
         if not plan.awaits_drafts or plan.header.step in self._proposed:
             return True
         return self._is_first and (not self._has_draft_role or self._gives_up(Awaited.DRAFTS, plan))
+
+    def _can_stage_early(self) -> bool:
+        """An earlier stage uploads a plan's tables while it awaits the tokens, so that it then only has to launch."""
+        if self._samples or self._staged or not self._plans:
+            return False
+        # The awaited progress could be that of a new request's predecessor at its index.
+        return not (self._plans[0].new_requests or self._plans[0].awaits_drafts)
 
     def _lacks_progress(self, plan: StepPlan) -> bool:
         """Its sender waits too. If it blocked on a device that awaits the first stage, that would await it for ever."""
@@ -313,9 +305,8 @@ class TargetRank(Role):
 
     def _take_drafts(self, plan: StepPlan) -> list[list[int]]:
         """The group's first rank decides whether the drafts came in time, and tells the other ranks."""
-        step, placeholder = plan.header.step, [ON_DEVICE] if self.config.head else []
-        proposed = self._proposed.pop(step, None)
-        drafts = proposed.token_ids if proposed else [placeholder * entry.max_drafts for entry in plan.entries]
+        proposed = self._proposed.pop(step := plan.header.step, None)
+        drafts = proposed.token_ids if proposed else self._inputs.own_drafts(plan)
         if proposed and plan.has_masks and self.config.head:
             drafts = self._runner.request_state.overwrite_first_drafts(plan.entries, drafts)
         for actor_id in self._group_ranks[1:] if self._is_first and plan.awaits_drafts else ():
@@ -332,13 +323,16 @@ class TargetRank(Role):
             self._record_drafts(plan, drafts)
         return drafts
 
+    def _stage(self, plan: StepPlan, drafts: list[list[int]]) -> StagedPass:
+        self._runner.apply(plan.new_requests, plan.entries)
+        return self._runner.stage(self._inputs.make(plan, drafts), plan.header)
+
     def _launch_forward(self, plan: StepPlan) -> None:
         if not self._num_forwards and self._times and self._has_draft_role:
             self.send(self.group_peer(DRAFT), Timings(self.epoch, *self._times))
         self._num_forwards = plan.header.step + 1
         drafts = self._take_drafts(plan)
-        for new_request in plan.new_requests:
-            self._new_requests[new_request.request_index] = new_request
+        self._inputs.add_requests(plan)
         self._enter(plan, Phase.FORWARD)
         if self.config.training and self._samples and plan.header.head_version != self.heads.version:
             self.faults.fire_in_swap()
@@ -346,13 +340,11 @@ class TargetRank(Role):
         if plan.header.expert_version != self.experts.version:
             self.faults.fire_in_swap()
             self.experts.use(plan.header.expert_version)
-        self._runner.apply(plan.new_requests, plan.entries)
-        inputs = [self._make_input(entry, tokens) for entry, tokens in zip(plan.entries, drafts, strict=True)]
-        forward_pass, snapshot = self._runner.forward(inputs, plan.header), None
+        forward_pass = self._runner.forward(self._staged or self._stage(plan, drafts))
         self._runner.save_states(plan.entries)
+        self._staged, inputs, snapshot = None, forward_pass.inputs, None
         if self.recorder:
-            new_requests = [self._new_requests[entry.request_index] for entry in plan.entries]
-            snapshot = self.recorder.take(new_requests, inputs, *self._runner.hidden_states_to_save())
+            snapshot = self.recorder.take(self._inputs.requests(plan), inputs, *self._runner.hidden_states_to_save())
         tapped = self.tap.take(plan, inputs, *self._runner.states_for_training()) if self.tap else None
         self._begun = _BegunStep(plan, forward_pass, snapshot, tapped)
 
@@ -376,14 +368,14 @@ class TargetRank(Role):
                 self._runner.extend(forward_pass)
             passes = self._runner.draft_passes(forward_pass.inputs, header.head_passes, header.drafting_rows)
             for number, run_pass in enumerate(passes, 1):
-                if not self.faults.skips(header.step, number, partial(self._prompts, plan)):
+                if not self.faults.skips(header.step, number, partial(self._inputs.prompts, plan)):
                     self._enter(plan, Phase.DRAFT, number)
                     run_pass()
             confidences = self._runner.confidences
             if confidences is not None and self._has_draft_role and plan.reports_confidences:
                 self._launched.append(PendingConfidences(plan, self._runner.request_state.progress.drafts, confidences))
         if self._reports and self.config.layout.pp_size > 1:
-            self._launched.append(PendingProgress(plan, self._runner.request_state.progress))
+            self._launched.append(PendingProgress(plan, self._runner.request_state))
         self._enter(plan, Phase.ENDED)
 
     def _enter(self, plan: StepPlan, phase: Phase, draft_pass: int = 0) -> None:
@@ -391,11 +383,7 @@ class TargetRank(Role):
         self._trace.enter(plan.header.step, phase)
         if self.tap:
             self.tap.note_pass(phase != Phase.ENDED)
-        self.faults.fire(plan.header.step, phase, draft_pass, partial(self._prompts, plan))
-
-    def _prompts(self, plan: StepPlan) -> Iterator[list[int]]:
-        new_requests = (self._new_requests[entry.request_index] for entry in plan.entries)
-        return (new_request.token_ids[: new_request.num_prompt_tokens] for new_request in new_requests)
+        self.faults.fire(plan.header.step, phase, draft_pass, partial(self._inputs.prompts, plan))
 
     def _mask_indices(self, plan: StepPlan, forward_pass: ForwardPass) -> dict[int, list[int]]:
         masks = self._masks.pop(plan.header.step, None)
@@ -410,26 +398,3 @@ class TargetRank(Role):
             self._mask_memory = self._mask_memory or MaskMemory(self.config, masks.path)
             self._runner.set_masks(self._mask_memory.bitmasks[: masks.num_masks])
         return masks.mask_indices
-
-    def _make_input(self, entry: PlanEntry, drafts: list[int]) -> RequestInput:
-        if entry.start != DECODING:
-            new_request, end = self._new_requests[entry.request_index], entry.start + entry.num_tokens
-            logprob_token_ids = (
-                new_request.token_ids[entry.start + 1 : end + 1] if new_request.wants_prompt_logprobs else []
-            )
-            chunk = new_request.token_ids[entry.start : end]
-            request_input = RequestInput(
-                entry.request_index, entry.start, chunk, int(entry.samples), logprob_token_ids=logprob_token_ids
-            )
-            return request_input._replace(
-                next_token=ON_DEVICE if entry.samples else new_request.token_ids[end], next_drafts=entry.next_drafts
-            )
-        forced_accepts = BY_MATCH
-        # Synthetic acceptance could accept a draft that the grammar forbids.
-        if self._synthetic_rates is not None and not entry.is_constrained:
-            chance = self._synthetic_chance.random()
-            forced_accepts = sum(chance < rate for rate in self._synthetic_rates)
-        tokens = [ON_DEVICE, *drafts]
-        return RequestInput(
-            entry.request_index, ON_DEVICE, tokens, len(tokens), forced_accepts, next_drafts=entry.next_drafts
-        )

@@ -33,7 +33,7 @@ def mark_time(on_gpu: bool) -> Any:
 def _run_step(runner: ModelRunner, config: EngineConfig, inputs: list[RequestInput]) -> tuple[Any, Any, Any]:
     """Returns marks of its start, the end of the model's pass, and the end of the head's passes."""
     began = mark_time(on_gpu := config.device == "cuda")
-    forward_pass = runner.forward(inputs)
+    forward_pass = runner.forward(runner.stage(inputs))
     runner.sample(forward_pass, {})
     # Every step has this pass, with or without drafts.
     runner.extend(forward_pass)

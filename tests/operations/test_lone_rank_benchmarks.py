@@ -41,7 +41,7 @@ def test_a_stage_is_timed_in_its_graphs(load, trained, stage, monkeypatch):
     config = replace(resolve(parse_options({"model": trained[0], **options, **LONG_CONTEXT})), graph_sizes=(2, 4, 8))
     monkeypatch.setattr(stages := load("gpu_stages"), "route_evenly", load("lone_rank").route)
     step_ms, turn_ms = stages.time_stage(config, stage, 2, 20)
-    assert step_ms > 0 and bool(turn_ms) == bool(stage)
+    assert step_ms > 0 and turn_ms != 0
     assert replayed == {"forward"} if stage == 0 else replayed > {"forward", "verify"}
 
 

@@ -81,6 +81,18 @@ def test_the_last_stage_begins_no_step_whose_drafts_it_has_yet_to_share(trained,
         assert ids_of(engine.finish([request_id])) == tokens_of(make_llm(trained[0]).generate([5], sampled(0)))
 
 
+def test_the_first_stage_uploads_a_steps_tables_while_it_awaits_the_tokens(trained, monkeypatch):
+    is_drafted = threading.Event()
+    monkeypatch.setattr(PendingProgress, "is_ready", lambda _: is_drafted.is_set())
+    with threaded(trained[0], "mtp", block_size=4, **layout(pp=2)) as engine:
+        request_id, first = engine.submit([5, 6, 7], sampled(0), 0), rank_of(engine, 0)
+        engine.run_until(lambda: first._staged)
+        assert first._staged.header.step == first.num_launched == 1
+        is_drafted.set()
+        outputs = engine.finish([request_id])
+    assert ids_of(outputs) == tokens_of(make_llm(trained[0]).generate([5, 6, 7], sampled(0)))
+
+
 def test_steps_go_on_when_the_draft_actor_is_lost(tiny):
     with threaded(tiny, "ngram", **layout(pp=2)) as engine:
         ids = [engine.submit(*each, 0) for each in zip(*BATCH, strict=True)]

@@ -126,11 +126,11 @@ class RequestColumns:
     """Several values for each request in one tensor, so that a step's new requests cost one upload."""
 
     def __init__(self, defaults: Sequence[float], num_requests: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._table = torch.tensor(defaults, dtype=dtype, device=device)[:, None].repeat(1, aligned(num_requests))
-        self.columns = self._table.unbind()
+        self.table = torch.tensor(defaults, dtype=dtype, device=device)[:, None].repeat(1, aligned(num_requests))
+        self.columns = self.table.unbind()
 
     def set(self, request_indices: Tensor, values: Sequence[Sequence[float]]) -> None:
-        self._table.index_copy_(1, request_indices, to_device(values, self._table.dtype, request_indices.device).T)
+        self.table.index_copy_(1, request_indices, to_device(values, self.table.dtype, request_indices.device).T)
 
 
 class DeviceTable:

@@ -34,6 +34,8 @@ class RequestState:
         recent = torch.zeros((num_requests + 1, RECENT_TOKENS.value), dtype=torch.int32, device=device)
         drafts = torch.zeros((num_requests + 1, 1 + head_depth), dtype=torch.int32, device=device)
         self.progress = Progress._make((*self._columns.columns, drafts, recent))
+        # A row for each request: its last token, that token's position and the final position.
+        self.positions = self._columns.table[:3, : len(drafts)].T
         self._num_blocks = [[0] * num_tables for _ in range(num_requests)]
         self._max_positions = max_positions
         self._device = device

@@ -17,8 +17,14 @@ from ....models.errors import PeerLost, first_line
 from ...config.timeouts import ready_timeout_s
 from ...startup.rdma import keep_nccl_log
 
-# torch's own monitor would kill a healthy rank, or let a collective return garbage. Our watchdog handles hangs.
-_NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_NCCL_SETTINGS = {
+    # torch's own monitor would kill a healthy rank, or let a collective return garbage. Our watchdog handles hangs.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # After a lost peer, torch's threads would sleep for minutes around a debug dump, and the group could not be freed.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
 _WARM_UP_VALUES = (2**10, 2**17, 2**21, 2**25)
 
 

@@ -52,11 +52,11 @@ def saved(tmp_path_factory):
     return find
 
 
-def assert_accepts_as_one_rank(sizes, model, *drafter, batch=None, **options):
+def assert_accepts_as_one_rank(sizes, model, *drafter, batch=None, end=None, **options):
     batch = batch or mixed_batch(7, 16)
-    results, alone = generate_counted(make_llm(model, *drafter, async_scheduling=False, **options), *batch)
+    results, alone = generate_counted(make_llm(model, *drafter, async_scheduling=False), *batch)
     with threaded(model, *drafter, **sizes, **options) as engine:
-        assert ids_of(engine.generate(*batch)) == tokens_of(results)
+        assert [ids[:end] for ids in ids_of(engine.generate(*batch))] == [ids[:end] for ids in tokens_of(results)]
         assert engine.metrics()["accepted_tokens"] == alone["accepted_tokens"] > 0
 
 
@@ -94,14 +94,16 @@ def test_a_draft_model_is_accepted_as_on_one_rank(tiny, tiny_draft):
 
 
 @pytest.mark.parametrize("sizes", [*LAYOUTS.values(), layout(pp=3), layout(pp=5)], ids=[*LAYOUTS, "pp3", "pp5"])
-@pytest.mark.slow_on_cpu(when=lambda sizes: sizes not in (layout(pp=3), layout(pp=5)))
+@pytest.mark.slow_on_cpu(when=lambda sizes: sizes in (LAYOUTS["pp2-tp2"], LAYOUTS["pp2-dp2-ep"]))
 def test_recurrent_states_do_not_run_ahead_of_rejected_drafts(saved, sizes):
     """With five stages, most have no attention, and some no state either."""
     batch = mixed_batch(4, 12)
     with threaded(saved("nemotron"), "mtp", **sizes) as engine:
         assert ids_of(engine.generate(*batch)) == tokens_of(make_llm(saved("nemotron")).generate(*batch))
         assert engine.metrics()["draft_tokens"] > 2 * engine.metrics()["accepted_tokens"]
-    assert_accepts_as_one_rank(sizes, saved("nemotron"), "mtp", 3, IMPOSED, batch=batch)
+    assert_accepts_as_one_rank(sizes, saved("nemotron"), "mtp", 3, IMPOSED, batch=batch, async_scheduling=False)
+    # A step that is planned ahead can hold a draft for the last token. Synthetic acceptance takes it, on one rank too.
+    assert_accepts_as_one_rank(sizes, saved("nemotron"), "mtp", 3, IMPOSED, batch=batch, end=-1)
 
 
 @pytest.mark.parametrize(("name", "pp"), [("nemotron", 3), ("nemotron", 5), ("qwen3-next", 2), ("gemma3", 3)])
